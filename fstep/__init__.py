@@ -1,0 +1,1 @@
+"""fstep: a functional training core on PyTorch."""

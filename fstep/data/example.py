@@ -1,0 +1,59 @@
+"""What the encoder makes of a row, and what every objective trains on."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from attrs import field, frozen
+from numpy.typing import ArrayLike, NDArray
+
+Kind = Literal["sequence", "pair", "labelled", "prompt"]
+"""What the examples of a set are.
+
+sequence: token sequences with targets; usually one, several where a conversation must be split by turn.
+pair: two sequences with one prompt, chosen then rejected.
+labelled: one sequence, with a bool in `fields["label"]`.
+prompt: one sequence with no targets, ready for generation.
+"""
+
+
+def _ids(values: ArrayLike) -> NDArray[np.int64]:
+    return np.asarray(values, dtype=np.int64)
+
+
+def _floats(values: ArrayLike) -> NDArray[np.float32]:
+    return np.asarray(values, dtype=np.float32)
+
+
+@frozen(eq=False)
+class Tokens:
+    """One sequence. `weights[i]` is the loss weight of predicting `ids[i]`; 0 means that it is not a target."""
+
+    ids: NDArray[np.int64] = field(converter=_ids)
+    weights: NDArray[np.float32] = field(converter=_floats)
+
+    def __attrs_post_init__(self) -> None:
+        if self.ids.ndim != 1 or self.ids.shape != self.weights.shape or not len(self.ids):
+            raise ValueError(f"Tokens needs one weight an id, and an id; got {self.ids.shape} and {self.weights.shape}")
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def targets(self) -> NDArray[np.intp]:
+        """The positions that carry loss. Nothing predicts position 0, so it is never one of them."""
+        return np.flatnonzero(self.weights[1:]) + 1
+
+
+@frozen(eq=False)
+class Example:
+    """The unit that `batch_size` counts. Its sequences always stay in one microbatch."""
+
+    sequences: tuple[Tokens, ...]
+    id: int = 0
+    """Its place in the dataset. Dropout is keyed by it."""
+    fields: Mapping[str, Any] = field(factory=dict)
+    """The row's other fields, untouched."""
+    corpus: str = ""
+    origin: str = ""
+    """The file and line, for messages."""

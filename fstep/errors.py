@@ -1,0 +1,16 @@
+"""The error for input that the user can mend, and the wording its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or all of them when none is near."""
+    names = sorted(valid)
+    if near := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,1 @@
+"""The command line, its config and the one training loop."""
