@@ -1,0 +1,89 @@
+"""The cache folder: entries that appear whole or not at all, and are built once however many processes ask."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from filelock import FileLock
+
+from fstep.errors import InputError
+
+FORMAT = 1
+REMEMBERED_BYTES = 2**26
+SETTLED_SECONDS = 5
+
+T = TypeVar("T")
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("FSTEP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fstep"
+    return Path(home).expanduser() / f"data-v{FORMAT}"
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()
+
+
+@functools.cache
+def _code() -> object:
+    """The code that fills the cache: no entry outlives a change to it."""
+    sources = [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    return sources, [version(name) for name in ("transformers", "tokenizers", "jinja2")]
+
+
+def file_digest(path: Path) -> str:
+    """The hash of a file's bytes. A large file's is remembered until the file system says that it changed."""
+    try:
+        status = path.stat()
+        stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        # A file written just now could be written again within the same tick of the clock.
+        remember = status.st_size >= REMEMBERED_BYTES and time.time() - status.st_ctime > SETTLED_SECONDS
+        note = cache_folder() / "digests" / digest_of(stamp)
+        if remember and note.is_file() and len(known := note.read_text()) == 64:
+            return known
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if remember:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+    return digest
+
+
+def cached(identity: object, build: Callable[[Path], None], open_entry: Callable[[Path], T | None]) -> T:
+    """Open the entry for `identity`, first building it where `open_entry` finds it missing or damaged."""
+    entry = cache_folder() / digest_of((identity, _code()))[:32]
+    if (found := open_entry(entry)) is not None:
+        return found
+    draft = entry.with_suffix(".draft")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if (found := open_entry(entry)) is not None:
+                return found
+            for stale in (draft, entry):  # left by a killed process, or damaged
+                shutil.rmtree(stale, ignore_errors=True)
+            draft.mkdir()
+            try:
+                build(draft)
+                for path in draft.iterdir():
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+                draft.rename(entry)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            found = open_entry(entry)
+    except OSError as error:
+        raise InputError(f"The data cache cannot be written: {error}. Set FSTEP_CACHE to a folder with room.") from None
+    assert found is not None
+    return found

@@ -1,0 +1,90 @@
+"""Rows from a file of any format that fstep reads."""
+
+import gzip
+import importlib
+import io
+import json
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from fstep.data.json_rows import read_json
+from fstep.data.paths import format_of
+from fstep.data.rows import FileError, Row, RowError, check_text, printable
+from fstep.data.table_rows import read_table
+from fstep.errors import InputError
+
+DOCUMENT_CHARACTERS = 2**22
+ARROW_BATCH_ROWS = 256
+_TOOL_FIELDS = {"tools", "functions", "tool_calls", "function_call"}
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f'{purpose} needs {module}. Install it with: pip install "fstep[{extra}]"') from None
+
+
+def read_file(path: Path, known: Collection[str]) -> Iterator[Row]:
+    """`known` holds the column names by which a table's header is found."""
+    try:
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            if (form := format_of(path)) == "parquet":
+                yield from _read_parquet(stream, path)
+                return
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+                if form == "json":
+                    yield from read_json(text)
+                elif form == "text":
+                    yield from _read_text(text)
+                else:
+                    yield from read_table(text, "\t" if form == "tsv" else ",", known)
+    except FileError as error:
+        raise InputError(printable(f"{path}{error}. The rows after it cannot be found until it is mended.")) from None
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}. Check that it is whole and readable.") from None
+
+
+def _read_text(file: TextIO) -> Iterator[Row]:
+    """The file is one document. A very long one becomes several, parted at line ends."""
+    line = 1
+    while text := file.read(DOCUMENT_CHARACTERS) + file.readline(DOCUMENT_CHARACTERS):
+        try:
+            for number, part in enumerate(text.split("\n"), line):  # noqa: B007 - the handler reads it
+                check_text(part)
+        except RowError as error:
+            yield Row(f":{number}", error)
+        else:
+            yield Row(f":{line}", {"text": text})
+        line += text.count("\n")
+
+
+def _read_parquet(stream: Any, path: Path) -> Iterator[Row]:
+    parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
+    try:
+        batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(ARROW_BATCH_ROWS)
+        yield from arrow_rows(row for batch in batches for row in batch.to_pylist())
+    except importlib.import_module("pyarrow").ArrowException as error:
+        raise InputError(printable(f"{path} is not a whole Parquet file: {error}")) from None
+
+
+def arrow_rows(rows: Iterable[Any]) -> Iterator[Row]:
+    """Arrow gives every tool the keys of all the others, as nulls. They are taken out, or they would be trained."""
+    for number, row in enumerate(rows, 1):
+        yield Row(f" row {number}", _unpadded(row, False))
+
+
+def _unpadded(value: Any, in_tool: bool) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: _unpadded(item, in_tool or key in _TOOL_FIELDS)
+            for key, item in value.items()
+            if item is not None or not in_tool
+        }
+    if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
+        return [_unpadded(item, in_tool) for item in value]
+    return value

@@ -1,0 +1,117 @@
+"""`load`: from a config, paths or rows to a dataset."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from fstep.data.cache import cached
+from fstep.data.config import Corpus, DataConfig, check_columns, check_paths, corpora
+from fstep.data.dataset import Dataset, Part
+from fstep.data.example import Kind
+from fstep.data.layout import KINDS
+from fstep.data.prepare import prepare
+from fstep.data.sources import Input, from_path, from_rows
+from fstep.data.store import Store
+from fstep.data.tokenizer import tokenizer_digest
+from fstep.errors import InputError, suggest
+
+_ROWS = "rows"
+
+
+def load(
+    source: Any,
+    tokenizer: Any,
+    *,
+    kinds: Sequence[Kind] = KINDS,
+    context_length: int | None = None,
+    key: str = "data.path",
+    **options: Any,
+) -> Dataset:
+    """Tokenize `source`, or find it in the cache.
+
+    `source` is a DataConfig, a path, a list of paths and Corpus tables, a sequence of rows, or a `datasets` set.
+    `options` are DataConfig's other fields. `kinds` are the kinds of example that the objective takes,
+    `context_length` is the model's, and `key` is what messages call the path.
+    """
+    for kind in kinds:
+        if kind not in KINDS:
+            raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
+    config, inputs = resolve(source, context_length, key, options)
+    settings = tokenizer_digest(tokenizer), replace(config, path=_ROWS, columns={}, function=None, shuffle=True)
+    parts: list[Part] = []
+    for corpus in inputs:
+        build = partial(prepare, corpus=corpus, source=tokenizer, config=config, kinds=kinds, key=key)
+        store = cached((corpus.identity(), settings, sorted(kinds)), build, Store.open)
+        parts.append(Part(corpus.name, [source.name for source in corpus.sources], store, sum(map(len, parts))))
+        kinds = (store.manifest.kind,)
+    weighted = any(corpus.weight for corpus in inputs)
+    return Dataset(parts, [corpus.weight or 1.0 for corpus in inputs] if weighted else (), config.max_length)
+
+
+def resolve(
+    source: Any, context_length: int | None, key: str, options: Mapping[str, Any]
+) -> tuple[DataConfig, list[Input]]:
+    """The checked config, with its `max_length` filled in, and the corpora that it names."""
+    rows = None
+    if isinstance(source, DataConfig):
+        fields = asdict(source)
+    elif _is_path(source) or (isinstance(source, (list, tuple)) and source and all(map(_is_path, source))):
+        fields = {"path": source}
+    elif isinstance(source, Iterator) or (hasattr(source, "__len__") and not isinstance(source, Mapping)):
+        fields, rows = {"path": _ROWS}, list(source) if isinstance(source, Iterator) else source
+    else:
+        raise InputError(f"{key}: a {type(source).__name__} is not a path or a sequence of rows. Of splits, pick one.")
+    config = _checked({**fields, **options})
+    if config.max_length and context_length and config.max_length > context_length:
+        raise InputError(
+            f"data.max_length is {config.max_length:,}, but the model's context is {context_length:,} tokens. "
+            "Lower it, or remove it to use the whole context."
+        )
+    config = replace(config, max_length=config.max_length or context_length)
+    if rows is not None:
+        check_columns(config.columns)
+        return config, [Input(_ROWS, [from_rows(rows, "the given")], config.columns, config.function)]
+    check_paths(config, key)
+    inputs = []
+    for corpus, name in zip(corpora(config), _names(corpora(config), key), strict=True):
+        columns = config.columns if corpus.columns is None else corpus.columns
+        function = corpus.function or config.function
+        inputs.append(Input(name, from_path(corpus, columns, key), columns, function, corpus.weight))
+    return config, inputs
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, (str, os.PathLike, Corpus))
+
+
+def _checked(fields: dict[str, Any]) -> DataConfig:
+    for name in fields:
+        if name not in DataConfig.__struct_fields__:
+            raise InputError(f"data.{name} is not a key. {suggest(name, DataConfig.__struct_fields__)}")
+    try:
+        # Through plain values, since building a Struct checks nothing.
+        return msgspec.convert(msgspec.to_builtins(fields, enc_hook=os.fspath), DataConfig)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(str(error).replace("$", "data")) from None
+
+
+def _names(tables: list[Corpus], key: str) -> list[str]:
+    given = [corpus.name for corpus in tables if corpus.name]
+    if len(set(given)) < len(given):
+        raise InputError(f"{key}: two corpora are named {max(given, key=given.count)}. Give each its own name.")
+    names: list[str] = []
+    for corpus in tables:
+        stems = (re.split(r"[*?\[]|\.(?=\D)", part)[0].rstrip("-_") for part in reversed(Path(corpus.path).parts))
+        name = stem = corpus.name or next(filter(None, stems), "data")
+        number = 1
+        while not corpus.name and name in (*given, *names):
+            number += 1
+            name = f"{stem}-{number}"
+        names.append(name)
+    return names

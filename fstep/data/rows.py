@@ -1,0 +1,84 @@
+"""A row as a reader hands it over, its limits, and the error for one that is broken."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+MAX_CHARACTERS = 64 * 2**20
+MAX_DEPTH = 100
+MAX_MESSAGES = 5000
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class RowError(Exception):
+    """One row is broken, and the next can still be read. Rows are counted by `reason`; `detail` is this row's own."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+
+
+class FileError(Exception):
+    """The file is broken so that the next row cannot be found."""
+
+    def __init__(self, line: int, cause: object) -> None:
+        super().__init__(f":{line}: {cause}")
+
+
+class Remark(str):
+    """What a reader yields in place of a row to say that it passed over something that is not one."""
+
+
+class Row(NamedTuple):
+    place: str
+    """What follows the file's name in a message: ":12" for a line, " row 12" where there are no lines."""
+    value: Any
+    """The row, a RowError or a Remark."""
+
+
+def too_large() -> RowError:
+    return RowError(f"the row is over the limit of {MAX_CHARACTERS // 2**20} MB", "cut it into several")
+
+
+def too_deep() -> RowError:
+    return RowError(f"the row is nested more than {MAX_DEPTH} deep", "flatten it")
+
+
+def check_depth(row: Any) -> None:
+    level: Iterable[Any] = (row,)
+    for _ in range(MAX_DEPTH):
+        # Keyed by identity, so that a Python row that contains itself does not multiply.
+        level = {
+            id(child): child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        }.values()
+        if not level:
+            return
+    raise too_deep()
+
+
+def check_text(text: str) -> str:
+    """Refuse what no tokenizer takes. Files are decoded so that a bad byte becomes a lone surrogate."""
+    if len(text) > MAX_CHARACTERS:
+        raise too_large()
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        code = ord(found[0])
+        if 0xDC80 <= code <= 0xDCFF:
+            raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; save the file as UTF-8")
+        raise RowError("the text is not Unicode", f"it has half of a surrogate pair, \\u{code:04x}")
+    return text
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters, other than newlines, spelt out, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def brief(value: object, width: int = 60) -> str:
+    """A value, short enough for a message."""
+    text = repr(value[:width] if isinstance(value, (str, list)) else value)
+    return text if len(text) <= width else text[: width - 3] + "..."

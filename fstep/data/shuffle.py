@@ -1,0 +1,38 @@
+"""Seeded permutations from integer arithmetic alone, so that no library's version can change an order."""
+
+import hashlib
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_ROUNDS = 8
+
+Bits = TypeVar("Bits", int, NDArray[Any])
+
+
+def key_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def mix(value: Bits) -> Bits:
+    """SplitMix64's finalizer: a bijection of 64-bit values, for an int or an array of uint64."""
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK
+    value ^= value >> 31
+    return value
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """Where `index` goes in the permutation of range(size) that `key` picks, without building the rest of it.
+
+    A Feistel network permutes the next even power of two, and is applied again until the result is in range.
+    """
+    half = max(((size - 1).bit_length() + 1) // 2, 3)  # fewer bits would favour some orders
+    low = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & low
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (mix(key ^ (turn << 56) ^ right) & low)
+        if (index := left << half | right) < size:
+            return index
