@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
 
 
+class SplitWarning(UserWarning):
+    """Something in the loss function makes the result depend on how a window is cut into microbatches."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to `name`, or all of them when none is near."""
     names = sorted(valid)

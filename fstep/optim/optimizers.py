@@ -1,0 +1,140 @@
+"""The optimizer protocol, AdamW and SGD on torch's fused kernels, and an adapter for `torch.optim` classes."""
+
+import inspect
+from collections import defaultdict
+from typing import Any, Protocol
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+Slots = dict[str, Any]
+"""An optimizer's state for one parameter."""
+
+
+class Optimizer(Protocol):
+    """The arithmetic of an update. Copying, groups, schedules and clipping are added around it."""
+
+    @property
+    def lr(self) -> float: ...
+
+    @property
+    def weight_decay(self) -> float: ...
+
+    def init(self, param: Tensor) -> Slots:
+        """The first state for one parameter."""
+
+    def update(
+        self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
+    ) -> None:
+        """Change `params` and `slots` in place; they belong to the new state alone. Leave `grads` as they are."""
+
+
+class _Tagged(msgspec.Struct, frozen=True, tag_field="kind", forbid_unknown_fields=True):
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            if isinstance(value, int | float) and not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, not {value}.")
+
+
+class AdamW(_Tagged, frozen=True, tag="adamw"):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) g^2;  p = p - lr (m' / (sqrt(v') + eps) + weight_decay p),
+    where m' and v' are corrected for their bias by the number of updates applied.
+    """
+
+    lr: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"AdamW: betas must be at least 0 and below 1, not {self.betas}.")
+
+    def init(self, param: Tensor) -> Slots:
+        step = torch.zeros((), dtype=torch.float32, device=param.device)
+        return {"step": step, "exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
+
+    def update(
+        self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
+    ) -> None:
+        means, squares, steps = ([slot[name] for slot in slots] for name in ("exp_avg", "exp_avg_sq", "step"))
+        adamw(
+            params,
+            grads,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=self.eps,
+            maximize=False,
+        )
+
+
+class SGD(_Tagged, frozen=True, tag="sgd"):
+    """g = g + weight_decay p;  m = momentum m + g;  p = p - lr m."""
+
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def init(self, param: Tensor) -> Slots:
+        return {"momentum": torch.zeros_like(param)} if self.momentum else {}
+
+    def update(
+        self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
+    ) -> None:
+        sgd(
+            params,
+            grads,
+            [slot.get("momentum") for slot in slots],
+            fused=True,
+            weight_decay=weight_decay,
+            momentum=self.momentum,
+            lr=lr,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+class Torch:
+    """Any `torch.optim.Optimizer` class whose step needs no closure: `Torch(torch.optim.RMSprop, lr=1e-3)`."""
+
+    def __init__(self, cls: type[torch.optim.Optimizer], lr: float, **options: Any) -> None:
+        defaults = cls([torch.zeros(1, 1)], lr=lr, **options).defaults  # type: ignore[call-arg]
+        closure = inspect.signature(cls.step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise ValueError(f"{cls.__name__} evaluates the loss itself, so it cannot take a reduced gradient.")
+        self.cls, self.lr, self.options = cls, lr, options
+        self.weight_decay: float = defaults.get("weight_decay", 0.0)
+        self._decays = "weight_decay" in defaults
+
+    def init(self, param: Tensor) -> Slots:
+        return {}  # torch's optimizers fill their state on the first update
+
+    def update(
+        self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
+    ) -> None:
+        if weight_decay and not self._decays:
+            raise ValueError(f"{self.cls.__name__} has no weight decay, so a group cannot set one.")
+        views = [param.detach() for param in params]
+        optimizer = self.cls(views, lr=self.lr, **self.options)  # type: ignore[call-arg]
+        optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
+        for view, grad, slot in zip(views, grads, slots, strict=True):
+            view.grad = grad.clone()  # some optimizers write to it
+            if not slot:
+                slot.update(optimizer.state.get(view, {}))  # and some make their state on construction
+        optimizer.state = defaultdict(dict, zip(views, slots, strict=True))
+        optimizer.step()

@@ -1,0 +1,101 @@
+"""Randomness that is derived from names, never carried from one call to the next."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+
+@frozen
+class Key:
+    """A point in a tree of random streams. `Key(seed).fold(step, "site")` is the same wherever it is computed."""
+
+    seed: int
+
+    def fold(self, *names: int | str) -> "Key":
+        """An independent key for these names."""
+        path = [int(self.seed), *(name if isinstance(name, str) else int(name) for name in names)]
+        return Key(int.from_bytes(hashlib.blake2b(ascii(path).encode(), digest_size=8).digest()) >> 1)
+
+    def generator(self, device: torch.device | str = "cpu") -> torch.Generator:
+        """A fresh torch generator for this key."""
+        return torch.Generator(device).manual_seed(self.seed)
+
+
+def _signed(value: int, bits: int) -> int:
+    return value - (1 << bits) if value >> (bits - 1) else value
+
+
+def _mix(x: Tensor, rounds: tuple[tuple[int, int], ...]) -> Tensor:
+    """Xorshift and multiply in place. Products wrap around, and the mask makes torch's signed shift a logical one."""
+    bits = 8 * x.element_size()
+    for shift, factor in rounds:
+        x.bitwise_xor_((x >> shift).bitwise_and_((1 << (bits - shift)) - 1)).mul_(_signed(factor, bits))
+    return x
+
+
+# The constants of the SplitMix64 and MurmurHash3 finalizers.
+_ROUNDS_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_ROUNDS_32 = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
+
+
+def combine(first: Tensor | int, second: Tensor) -> Tensor:
+    """One int64 id for each (broadcast) pair of ids."""
+    scrambled = _mix(second.long() + _signed(0x9E3779B97F4A7C15, 64), _ROUNDS_64)
+    return _mix(scrambled + first, _ROUNDS_64)
+
+
+def random_bits(key: Key, rows: Tensor, columns: Tensor) -> Tensor:
+    """Uniform int32s of shape [*rows.shape, len(columns)], each a function of (key, row id, column id) alone.
+
+    A hash, unlike a generator, gives the same draw in any batch and on any device.
+    """
+    by_row = combine(key.fold("row").seed, rows).int()
+    by_column = combine(key.fold("column").seed, columns).int()
+    return _mix(by_row[..., None] ^ by_column, _ROUNDS_32)
+
+
+def drop(x: Tensor, p: float, key: Key, rows: Tensor, columns: Tensor) -> Tensor:
+    """Dropout on `x`, which holds one value for each row id and column id."""
+    if p == 1:
+        return x * 0
+    kept = random_bits(key, rows, columns) >= min(round(p * 2**32), 2**32 - 1) - 2**31
+    return x * kept.view(x.shape) / (1 - p)
+
+
+def dropout(x: Tensor, p: float, key: Key | None, ids: Tensor) -> Tensor:
+    """Dropout whose mask for a row depends on `key` and that row's id, so it is the same in any split.
+
+    `ids` holds an integer for each row of `x` (or for each entry of its leading dimensions), such as the example's
+    index in the dataset. Give each site its own key: `context.key.fold("hidden")`. With no key, `x` is returned.
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"The dropout probability must be between 0 and 1, not {p}.")
+    if x.shape[: ids.ndim] != ids.shape:
+        raise ValueError(f"Dropout needs one id a row: the input is {tuple(x.shape)} and ids is {tuple(ids.shape)}.")
+    if key is None or p == 0:
+        return x
+    return drop(x, p, key, ids.to(x.device), torch.arange(math.prod(x.shape[ids.ndim :]), device=x.device))
+
+
+def global_generators() -> list[torch.Generator]:
+    """Torch's own generators that are in use."""
+    cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *cuda]
+
+
+@contextmanager
+def seeded(key: Key) -> Iterator[None]:
+    """Seed torch's global generators from `key`, for code that takes no key, and put them back afterwards."""
+    saved = [(generator, generator.get_state()) for generator in global_generators()]
+    try:
+        for generator, _ in saved:
+            generator.manual_seed(key.seed)
+        yield
+    finally:
+        for generator, state in saved:
+            generator.set_state(state)

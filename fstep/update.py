@@ -1,0 +1,65 @@
+"""Applying a gradient: the only place that writes to parameters, and the only donor."""
+
+from collections import defaultdict
+
+import attrs
+import torch
+
+from fstep import trees
+from fstep.cursor import Cursor
+from fstep.optim.rule import Group, group_of
+from fstep.reducer import Gradient
+from fstep.state import Buffers, TrainState, working_dtype
+
+
+def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
+    """The state one step on: clipped and updated, unless the gradient is skipped.
+
+    With `donate`, the new state takes over the old one's tensors, and any later use of the old one raises.
+    """
+    return advance(update(state, gradient, donate), cursor)
+
+
+def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
+    cursor = Cursor(state.cursor.epoch, state.cursor.window + 1) if cursor is None else cursor
+    return attrs.evolve(state, step=state.step + 1, cursor=cursor)
+
+
+@torch.no_grad()
+def update(state: TrainState, gradient: Gradient, donate: bool) -> TrainState:
+    params, slots, rule = state.params, state.opt_state, state._rule
+    if {n: params[n].shape for n in slots} != {n: grad.shape for n, grad in gradient.grads.items()}:
+        raise ValueError("This gradient was computed for other parameters than the state's.")
+    if donate:
+        state._buffers.donated = True
+    else:
+        params, slots = trees.copy((params, slots))
+    state = attrs.evolve(state, buffers=Buffers(params, slots))
+    if gradient.skipped:
+        return state
+
+    scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
+    for group, names in _buckets(state):
+        # The fused kernels silently misread a gradient that is not contiguous.
+        grads = [(gradient.grads[n] * scale if scale < 1 else gradient.grads[n]).contiguous() for n in names]
+        working = [params[name].to(working_dtype(params[name])) for name in names]
+        rule.optimizer.update(
+            working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group)
+        )
+        for name, param in zip(names, working, strict=True):
+            if param is not params[name]:
+                params[name].copy_(param)
+    return attrs.evolve(state, updates=state.updates + 1)
+
+
+_BUCKET_ELEMENTS = 2**24
+
+
+def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:
+    """Trained names by group, in runs small enough that a clipped copy of their gradient costs little memory."""
+    buckets: dict[tuple[Group, int], list[str]] = defaultdict(list)
+    params, elements = state.params, 0
+    for name in state.opt_state:
+        buckets[group_of(name, state._rule.groups), elements // _BUCKET_ELEMENTS].append(name)
+        elements += params[name].numel()
+    return [(group, names) for (group, _), names in buckets.items()]

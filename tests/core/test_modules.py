@@ -1,0 +1,54 @@
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import fstep
+from fstep import Key, Sum, accumulate
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+def test_dropout_keeps_the_right_share_with_no_pattern(p):
+    x = torch.ones(400, 500)
+    first, second = (fstep.dropout(x, p, Key(0).fold(site), torch.arange(400)) for site in "ab")
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - p)])
+    assert first.mean().item() == pytest.approx(1, abs=0.03)
+    for a, b in (
+        (first, second),
+        (first[1:], first[:-1]),
+        (first[:, 1:], first[:, :-1]),
+        (first[:, :400], first[:, :400].T),
+    ):
+        assert abs(torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1]) < 0.01
+
+
+def test_a_module_with_dropout_has_one_gradient_in_any_split():
+    torch.manual_seed(0)
+    params, call = fstep.functional(nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 8), nn.Dropout(0.5)))
+    x, state = torch.randn(7, 3), fstep.init(params, fstep.optim.SGD(0.0))
+    step = accumulate(lambda p, ids, context: Sum(call(p, x[ids], key=context.key, ids=ids).square().sum(), len(ids)))
+    with warnings.catch_warnings(action="error"):
+        whole = step.gradient(state, [torch.arange(7)])
+        parts = step.gradient(state, torch.tensor([6, 2, 0, 1, 5, 4, 3]).split([1, 0, 4, 2]))
+    torch.testing.assert_close(parts.grads, whole.grads)
+    later = step.gradient(fstep.apply(state, whole), [torch.arange(7)])
+    assert len({whole.metrics["loss"], later.metrics["loss"], step.evaluate(state, [torch.arange(7)])["loss"]}) == 3
+
+
+def test_batch_norm_in_training_mode_gets_a_warning_and_the_module_is_untouched():
+    module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    params, call = fstep.functional(module)
+    step, state = accumulate(lambda p, x: Sum(call(p, x).sum(), len(x))), fstep.init(params, fstep.optim.SGD(0.1))
+    with pytest.warns(fstep.SplitWarning, match="BatchNorm1d"):
+        step(state, [torch.randn(4, 3)])
+    assert not module[1].running_mean.any()
+    module.eval()
+    with warnings.catch_warnings(action="error"):
+        step(state, [torch.randn(4, 3)])
+
+
+def test_a_missing_parameter_is_an_error():
+    params, call = fstep.functional(nn.Linear(3, 3))
+    with pytest.raises(RuntimeError, match="bias"):
+        call({"weight": params["weight"]}, torch.ones(3))
