@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from typing import TypeVar
 import msgspec
 from filelock import FileLock
 
+from fstep.atomic import write_folder
 from fstep.errors import InputError
 
 FORMAT = 1
@@ -65,23 +65,13 @@ def cached(identity: object, build: Callable[[Path], None], open_entry: Callable
     entry = cache_folder() / digest_of((identity, _code()))[:32]
     if (found := open_entry(entry)) is not None:
         return found
-    draft = entry.with_suffix(".draft")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
             if (found := open_entry(entry)) is not None:
                 return found
-            for stale in (draft, entry):  # left by a killed process, or damaged
-                shutil.rmtree(stale, ignore_errors=True)
-            draft.mkdir()
-            try:
+            with write_folder(entry) as draft:
                 build(draft)
-                for path in draft.iterdir():
-                    with path.open("rb+") as file:
-                        os.fsync(file.fileno())
-                draft.rename(entry)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
             found = open_entry(entry)
     except OSError as error:
         raise InputError(f"The data cache cannot be written: {error}. Set FSTEP_CACHE to a folder with room.") from None

@@ -14,7 +14,7 @@ from fstep.data.rows import RowError
 from fstep.data.template import GIVE_ONE, Template
 from fstep.data.tokenizer import Encoded, Span, Text, Tokenizer
 from fstep.data.truncation import Sequences, longest
-from fstep.data.turns import Conversation
+from fstep.data.turns import EMPTY_ANSWER, Conversation
 from fstep.errors import InputError
 
 _MANY_TURNS = 8
@@ -87,6 +87,7 @@ class Encoder:
             prompt, ends = [], [prompt]
         elif ends is None:
             ends = self.tokenizer.ids(row.completions)
+            notes.add("the prompt is empty")
         if bos and (prompt or next(iter(ends), []))[: len(bos)] != bos:
             prompt = bos + prompt
         self.terminators.add(eos)
@@ -96,7 +97,7 @@ class Encoder:
         sequences = []
         for end in ends:
             if not end:
-                notes.add("an answer is empty, so only its terminator is trained")
+                notes.add(EMPTY_ANSWER)
             ids = prompt + end if end and end[-1] == eos else [*prompt, *end, eos]
             sequences.append(Encoded(ids, [(start, len(ids), 1.0)]))
         return sequences
@@ -174,6 +175,8 @@ class Encoder:
         """Record the tokens that end the turns."""
         for sequence in sequences:
             for _, end, weight in sequence.spans:
+                if end > self.limit:
+                    continue
                 if sequence.ids[end - 1] in self.tokenizer.markers:
                     self.terminators.add(sequence.ids[end - 1])
                 elif weight and self.config.targets != "all":

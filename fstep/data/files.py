@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from fstep.data.json_rows import read_json
 from fstep.data.paths import format_of
-from fstep.data.rows import FileError, Row, RowError, check_text, printable
+from fstep.data.rows import FileError, Progress, Row, RowError, check_text, printable, tracked
 from fstep.data.table_rows import read_table
 from fstep.errors import InputError
 
@@ -27,22 +27,21 @@ def require(module: str, extra: str, purpose: str) -> Any:
         raise InputError(f'{purpose} needs {module}. Install it with: pip install "fstep[{extra}]"') from None
 
 
-def read_file(path: Path, known: Collection[str]) -> Iterator[Row]:
+def read_file(path: Path, known: Collection[str], progress: Progress | None = None) -> Iterator[Row]:
     """`known` holds the column names by which a table's header is found."""
     try:
+        size = path.stat().st_size
         with path.open("rb") as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             if (form := format_of(path)) == "parquet":
-                yield from _read_parquet(stream, path)
-                return
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+                rows = _read_parquet(stream, path)
+            else:
+                text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
                 if form == "json":
-                    yield from read_json(text)
-                elif form == "text":
-                    yield from _read_text(text)
+                    rows = read_json(text)
                 else:
-                    yield from read_table(text, "\t" if form == "tsv" else ",", known)
+                    rows = _read_text(text) if form == "text" else read_table(text, ",\t"[form == "tsv"], known)
+            yield from tracked(rows, lambda _: raw.tell() / size, progress)
     except FileError as error:
         raise InputError(printable(f"{path}{error}. The rows after it cannot be found until it is mended.")) from None
     except (OSError, EOFError, UnicodeError, zlib.error) as error:

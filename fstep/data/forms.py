@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from fstep.data.config import COLUMNS
 from fstep.data.example import Kind
-from fstep.data.layout import Layout, find_layout, kinds_of, mismatch, plain
+from fstep.data.layout import Layout, kinds_of, layout_of, mismatch, plain
 from fstep.data.messages import Message, read_messages, read_tools, structured
 from fstep.data.rows import RowError, brief, check_depth, check_text
 from fstep.data.tokenizer import shared_length
@@ -80,29 +81,16 @@ class Forms:
         kinds = [kind for kind in offered if kind in self.kinds]
         if not kinds:
             raise mismatch(row, self.columns, self.kinds)
-        label = next((name for name in names if plain(name) in ("label", "kto_tag")), None)
+        label = next((name for name in names if plain(name) in COLUMNS["label"]), None)
         if kinds[0] == "labelled" and kinds[1:] and label and str(row[label]).strip().lower() not in _LABELS:
             del kinds[0]  # a class name, not a verdict
-        whole = find_layout(row, self.columns, kinds[0]) if len(names) < len(row) and self.columns else None
-        nulls = [name for name in (whole.keys.values() if whole else row) if row[name] is None]
-        named_null = whole and any(whole.keys.get(role) in nulls for role in self.columns)
-        layout = None if named_null else find_layout(names, self.columns, kinds[0])
-        if layout is None:
-            raise RowError("a field that the row needs is null", ", ".join(map(brief, nulls)))
-        if "instruction" in layout.keys or "instruction" in map(plain, layout.keys.values()):
-            layout = self._with_null_input(row, names, layout)
+        layout = layout_of(row, self.columns, kinds[0])
         self.kinds = [layout.kind]
         unwanted = layout.kind == "sequence" and "labelled" in offered and not self.columns
         if len(self._layouts) > 1000:  # rows whose keys are all different must not fill the memory
             self._layouts.clear()
         self._layouts[names] = layout, ", ".join(map(str, layout.keys.values())), label if unwanted else None
         return self._layouts[names]
-
-    def _with_null_input(self, row: dict[str, Any], names: tuple[str, ...], layout: Layout) -> Layout:
-        """An Alpaca row stays one where its input is null."""
-        inputs = [name for name in row if name not in names and plain(name) in ("input", "context")]
-        wider = find_layout([*names, *inputs], self.columns, layout.kind) or layout
-        return Layout(wider.kind, {role: name for role, name in wider.keys.items() if name in names}, wider.chat_keys)
 
 
 def _content(values: dict[str, Any], layout: Layout, chat: bool) -> Content:
@@ -177,7 +165,8 @@ def _chat(prompt: list[Message], replies: list[list[Message]], kind: Kind, tools
             )
         return Chat(chosen[:shared], (chosen[shared:], rejected[shared:]), tools)
     if replies:
-        return Chat(prompt, tuple(replies), tools)
+        repeats = bool(prompt) and all(reply[: len(prompt)] == prompt for reply in replies)
+        return Chat(prompt, tuple(reply[len(prompt) :] if repeats else reply for reply in replies), tools)
     if kind == "sequence":
         return Chat([], (prompt,), tools)
     if kind == "labelled":

@@ -30,6 +30,10 @@ def plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
+class Unfit(RowError):
+    """A row's field names are the trouble, so the other rows probably share it."""
+
+
 @frozen
 class Layout:
     kind: Kind
@@ -50,7 +54,7 @@ class _Names:
         found = [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
         if len(found) != 1:
             hint = suggest(wanted, map(str, names)).removesuffix(".") if names else ""
-            raise RowError(f"the row has no field {wanted!r}, which data.columns.{role} names", hint)
+            raise Unfit(f"the row has no field {wanted!r}, which data.columns.{role} names", hint)
         return found[0]
 
     def candidates(self, role: str) -> list[str]:
@@ -68,7 +72,7 @@ class _Names:
         for role in roles:
             if len(found := self.candidates(role)) > 1:
                 advice = f'choose one with data.columns, such as {{ {role} = "{found[0]}" }}'
-                raise RowError(f"{' and '.join(map(brief, found))} could each be the {role}", advice)
+                raise Unfit(f"{' and '.join(map(brief, found))} could each be the {role}", advice)
         return {role: self.candidates(role)[0] for role in roles if self.has(role)}
 
     def opening(self) -> tuple[str, ...]:
@@ -106,24 +110,49 @@ def kinds_of(names: Collection[str], columns: Mapping[str, str]) -> list[Kind]:
     return [kind for kind in KINDS if found.roles(kind)]
 
 
-def find_layout(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> Layout | None:
+def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind) -> Layout:
+    """How to read a row that `kinds_of` says is of this kind, leaving out its null fields.
+
+    A table that mixes forms pads each row with the other forms' fields. Any other null is a hole in the row.
+    """
+    filled = [name for name, value in row.items() if value is not None]
+    try:
+        whole = _find(row, columns, kind)
+    except Unfit:
+        if len(filled) == len(row) or (spare := _find(filled, columns, kind)) is None:
+            raise
+        return spare
+    assert whole is not None
+    optional = ("input", "history", "completion") if "messages" in whole.keys else ("input", "history")
+    if holes := [name for role, name in whole.keys.items() if name not in filled and role not in optional]:
+        spare = None if set(holes) & set(columns.values()) else _find(filled, columns, kind)
+        if spare is None or set(spare.keys.values()) <= set(whole.keys.values()):
+            raise RowError(f"{holes[0]} is null")
+        return spare
+    keys, chat_keys = (
+        {r: name for r, name in part.items() if name in filled} for part in (whole.keys, whole.chat_keys)
+    )
+    return Layout(kind, keys, chat_keys)
+
+
+def _find(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> Layout | None:
     found = _Names(names, columns)
     roles = found.roles(kind)
     if not roles:
         return None
     if kind != "prompt" and (unused := sorted(set(columns) - {*roles, *_CHAT})):
         used = ", ".join(found.keys(*roles))
-        raise RowError(f"data.columns.{unused[0]} has no use in a row that is read as {used}", "remove it")
+        raise Unfit(f"data.columns.{unused[0]} has no use in a row that is read as {used}", "remove it")
     return Layout(kind, found.keys(*roles), found.keys(*_CHAT))
 
 
-def mismatch(names: Collection[str], columns: Mapping[str, str], wanted: Sequence[Kind]) -> RowError:
+def mismatch(names: Collection[str], columns: Mapping[str, str], wanted: Sequence[Kind]) -> Unfit:
     """Why a row with these fields is of none of the wanted kinds."""
     fields = f"its fields are {', '.join(map(brief, list(names)[:20])) or 'none'}"
     needs = "; ".join(f"{DESCRIPTIONS[kind][0]} need {DESCRIPTIONS[kind][1]}" for kind in wanted)
     advice = "Name the fields with data.columns, or build the row with data.function"
     if not (kinds := kinds_of(names, columns)):
-        return RowError("the row has no form that fstep knows", f"{fields}, but {needs}. {advice}")
+        return Unfit("the row has no form that fstep knows", f"{fields}, but {needs}. {advice}")
     found, _, objectives = DESCRIPTIONS[kinds[0]]
     reason = f"the row holds {found}, not {' or '.join(DESCRIPTIONS[kind][0] for kind in wanted)}"
-    return RowError(reason, f"{fields}, but {needs}. {advice}. As it is, it suits objective.kind = {objectives}")
+    return Unfit(reason, f"{fields}, but {needs}. {advice}. As it is, it suits objective.kind = {objectives}")

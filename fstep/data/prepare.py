@@ -1,6 +1,10 @@
 """One pass over a corpus: read, parse and encode its rows in batches, and store the examples."""
 
+import contextlib
+import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +15,9 @@ from fstep.data.config import DataConfig
 from fstep.data.encoder import Encoder, Outcome, count_targets
 from fstep.data.example import Kind
 from fstep.data.forms import Chat, Content, Forms, Ids, Parsed
+from fstep.data.layout import Unfit
 from fstep.data.report import Change, Report
-from fstep.data.rows import Remark, RowError, printable
+from fstep.data.rows import Progress, Remark, RowError, printable
 from fstep.data.sources import Input
 from fstep.data.store import Writer, pack_fields
 from fstep.data.tokenizer import Tokenizer
@@ -21,6 +26,7 @@ from fstep.errors import InputError
 
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 2**19
+_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class Entry(Struct):
@@ -28,12 +34,15 @@ class Entry(Struct):
     place: str
     value: Parsed | RowError | Remark | None
     """None where the row function left the row out."""
+    extra: bool = False
+    """Whether the row function made it beside another of the same row."""
 
 
-def entries(corpus: Input, forms: Forms) -> Iterator[Entry]:
+def entries(corpus: Input, forms: Forms, progress: Progress | None = None) -> Iterator[Entry]:
     function = corpus.row_function()
     for number, source in enumerate(corpus.sources):
-        for place, value in source.rows():
+        of_corpus = progress and partial(_of_corpus, progress, number, len(corpus.sources))
+        for place, value in source.rows(of_corpus):
             if isinstance(value, (RowError, Remark)):
                 yield Entry(number, place, value)
                 continue
@@ -43,8 +52,12 @@ def entries(corpus: Input, forms: Forms) -> Iterator[Entry]:
             except RowError as error:
                 yield Entry(number, place, error)
                 continue
-            for one in parsed or (None,):
-                yield Entry(number, place, one)
+            for index, one in enumerate(parsed or (None,)):
+                yield Entry(number, place, one, index > 0)
+
+
+def _of_corpus(progress: Progress, source: int, sources: int, fraction: float) -> None:
+    progress((source + fraction) / sources)
 
 
 def _apply(function: Callable[[Any], Any], row: Any) -> list[Any]:
@@ -81,19 +94,37 @@ def batches(stream: Iterable[Entry], stop_at_error: bool) -> Iterator[list[Entry
         yield batch
 
 
+@contextlib.contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    """A batch's many small lists would set off full collections of all that is imported: a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds: Sequence[Kind], key: str) -> None:
     """Write the corpus's examples into `folder`. `source` is the transformers tokenizer."""
     forms = Forms(kinds, corpus.columns, config.chat)
     names = [source.name for source in corpus.sources]
     encoder: Encoder | None = None
-    with Writer(folder) as writer, tqdm(desc=f"Tokenizing {corpus.name}", unit=" rows", delay=1, leave=False) as bar:
+    pace = 0.1 if sys.stderr.isatty() else 30  # a log gets a line now and then
+    bar = tqdm(
+        total=1, bar_format=_BAR, desc=f"Tokenizing {corpus.name}", delay=max(pace, 1), mininterval=pace, leave=False
+    )
+    with Writer(folder) as writer, bar, _collecting_by_hand():
         ledger = _Ledger(writer, names, config.bad_rows == "drop")
-        for batch in batches(entries(corpus, forms), config.bad_rows == "error"):
+        stream = entries(corpus, forms, lambda fraction: bar.update(max(fraction - bar.n, 0)))
+        for batch in batches(stream, config.bad_rows == "error"):
             contents = [entry.value.content for entry in batch if isinstance(entry.value, Parsed)]
             if contents and encoder is None:
                 encoder = Encoder(Tokenizer(source), config, forms.kinds[0])
             ledger.record(batch, encoder.encode(contents) if encoder else [])
-            bar.update(len(batch))
+            bar.set_postfix_str(f"{ledger.report.rows:,} rows", refresh=False)
+            gc.collect(0)
         report = ledger.report
         if encoder is None or not report.examples:
             account = report.describe(corpus.name, names)
@@ -118,7 +149,7 @@ class _Ledger:
             if isinstance(value, Remark):
                 self._log(entry, "note", str(value))
                 continue
-            report.rows += 1
+            report.rows += not entry.extra
             if value is None:
                 self._log(entry, "dropped", "data.function left it out")
             elif isinstance(value, RowError):
@@ -155,7 +186,9 @@ class _Ledger:
         message = printable(f"{self.names[entry.source]}{entry.place}: {error}")
         message += "" if message.endswith("?") else "."
         if not self.drop_bad_rows:
-            raise InputError(f'{message} To leave such rows out, set data.bad_rows = "drop".') from error.__cause__
+            if self.report.examples or not isinstance(error, Unfit):
+                message += ' To leave such rows out, set data.bad_rows = "drop".'
+            raise InputError(message) from error.__cause__
         self.first_error = self.first_error or message
         self._log(entry, "dropped", printable(error.reason))
 

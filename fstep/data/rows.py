@@ -1,7 +1,7 @@
 """A row as a reader hands it over, its limits, and the error for one that is broken."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 MAX_CHARACTERS = 64 * 2**20
@@ -36,6 +36,17 @@ class Row(NamedTuple):
     """What follows the file's name in a message: ":12" for a line, " row 12" where there are no lines."""
     value: Any
     """The row, a RowError or a Remark."""
+
+
+Progress = Callable[[float], object]
+"""Is told now and then what fraction of a source has been read."""
+
+
+def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: Progress | None) -> Iterator[Row]:
+    for number, row in enumerate(rows):
+        if progress and (number < 64 or not number % 64):
+            progress(fraction(number))
+        yield row
 
 
 def too_large() -> RowError:

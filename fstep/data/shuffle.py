@@ -19,8 +19,8 @@ def mix(value: Bits) -> Bits:
     """SplitMix64's finalizer: a bijection of 64-bit values, for an int or an array of uint64."""
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK
-    value ^= value >> 31
-    return value
+    mixed: Bits = value ^ (value >> 31)
+    return mixed
 
 
 def permute(index: int, size: int, key: int) -> int:

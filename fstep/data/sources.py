@@ -15,7 +15,7 @@ from fstep.data.config import COLUMNS, Corpus
 from fstep.data.files import arrow_rows, read_file, require
 from fstep.data.layout import plain
 from fstep.data.paths import find_files, format_of, hub_name, is_saved_set
-from fstep.data.rows import Row, printable
+from fstep.data.rows import Progress, Row, printable, tracked
 from fstep.errors import InputError, suggest
 from fstep.functions import load_function, locate
 
@@ -26,7 +26,7 @@ class Source:
 
     name: str
     digest: str
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[Progress | None], Iterator[Row]]
 
 
 @frozen
@@ -83,22 +83,26 @@ def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **
     if not rows.cache_files:
         return from_rows(rows, corpus.path)
     digests = [file_digest(Path(file["filename"])) for file in rows.cache_files]
-    return Source(corpus.path, f"arrow:{corpus.split}:{digests}", partial(arrow_rows, rows))
+    return Source(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, arrow_rows, rows))
 
 
 def from_rows(rows: Iterable[Any], name: str) -> Source:
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(rows, datasets.Dataset):
-        read = partial(arrow_rows, rows.with_format(None))
+        read = partial(_in_memory, arrow_rows, rows.with_format(None))
     else:
-        read = partial(_numbered, rows)
+        read = partial(_in_memory, _numbered, rows)
     digest = hashlib.sha256()
-    for _, value in read():
+    for _, value in read(None):
         try:
             digest.update(_ENCODER.encode(value))
         except (TypeError, OverflowError, UnicodeError, RecursionError):  # reported when the row is read
             digest.update(ascii(value).encode())
     return Source(name, f"rows:{digest.hexdigest()}", read)
+
+
+def _in_memory(read: Callable[[Any], Iterator[Row]], rows: Any, progress: Progress | None) -> Iterator[Row]:
+    return tracked(read(rows), lambda number: number / len(rows), progress)
 
 
 def _numbered(rows: Iterable[Any]) -> Iterator[Row]:

@@ -22,10 +22,13 @@ def read_table(file: TextIO, usual_separator: str, known: Collection[str]) -> It
     file.seek(0)
     guesses = {separator: _find_header(sample, separator, known) for separator in (usual_separator, *",\t;|")}
     separator = max(guesses, key=lambda separator: guesses[separator][0])
-    records = _records(file, separator)
-    for line, _ in itertools.islice(records, guesses[separator][1]):
-        yield Row(f":{line}", Remark("a line above the header is not a row"))
-    line, header = next(records, (1, []))
+    *titles, (line, header) = [*itertools.islice(_records(file, separator), guesses[separator][1] + 1)] or [(1, [])]
+    yield from (Row(f":{title}", Remark("a line above the header is not a row")) for title, _ in titles)
+    if spaced := len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
+        yield Row(f":{line}", Remark("the header has a space after each separator, so such spaces are not text"))
+    file.seek(0)
+    records = _records(file, separator, spaced)
+    line, header = next(itertools.islice(records, len(titles), None), (1, []))
     names = _names(line, header)
     named = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
     for line, cells in records:
@@ -34,7 +37,7 @@ def read_table(file: TextIO, usual_separator: str, known: Collection[str]) -> It
             check_text("".join(cells))
             if len(cells) < named or any(cells[named:]):
                 advice = f"put quotes around a cell that holds {separator!r} or a line break"
-                raise RowError("the row does not fit the header", f"{len(cells)} cells for {named} columns; {advice}")
+                raise RowError("the row has the wrong number of cells", f"it has {len(cells)}, not {named}; {advice}")
             repeated = cells[:named] == header[:named] and named > 1
             value = Remark("a repeated header is not a row") if repeated else dict(zip(names, cells, strict=False))
         except RowError as error:
@@ -56,7 +59,7 @@ def _names(line: int, header: list[str]) -> list[str]:
     return names
 
 
-def _records(file: TextIO, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(file: TextIO, separator: str, spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, each with the line that it starts on."""
     line = 1
 
@@ -66,7 +69,7 @@ def _records(file: TextIO, separator: str) -> Iterator[tuple[int, list[str]]]:
                 raise FileError(line, too_large())
             yield text
 
-    reader = csv.reader(lines(), delimiter=separator, strict=True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -89,10 +92,10 @@ def _find_header(sample: str, separator: str, known: Collection[str]) -> tuple[t
     widths = Counter(map(len, records))
     width = max(widths, key=lambda width: (widths[width], width))
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in records]
-    hits = [len({plain(cell) for cell in cells}.intersection(known)) for cells in records]
+    hits = [len({plain(cell.strip(' "')) for cell in cells}.intersection(known)) for cells in records]
     # A title has one cell, or is narrower than the table.
     wide = [index for index, count in enumerate(filled) if count > 1 or hits[index] == len(records[index])]
     named = [index for index in wide if hits[index] >= min(2, filled[index]) or (hits[index] and index == wide[0])]
     fitting = [index for index in wide if len(records[index]) == width]
     header = next(iter(named or fitting), 0)
-    return (hits[header], widths[width] / len(records) if width > 1 else 0), header
+    return (hits[header], widths[width] / len(records) if width > 1 and header in fitting else 0), header

@@ -1,8 +1,10 @@
 """A chat template, and what trying it on small conversations shows about how it writes a turn."""
 
+import contextlib
 import itertools
 import json
 import re
+import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -73,7 +75,13 @@ class Template:
         self.tokenizer, self.options = tokenizer, options
         # Markers are kept whole, so that "<think>" and "</think>" do not seem to share a "<".
         self._marker = re.compile(r"<[^<>\n]{1,40}>|\[/?[A-Z_]{1,40}\]")
+        self.written: set[tuple[str, bool, bool]] = set()
+        """The messages that it has been seen to write, by role, by whether they lead, and by dialect."""
+        self._direct_for: Dialect | None = None
         text = tokenizer.source.get_chat_template()
+        for name in options:
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.source.chat_template)):
+                raise InputError(f"data.template_options.{name} does not appear in the chat template. Remove it.")
         self._parts = not self._writes(Dialect(text), [_ASK, _REPLY], None, _ASK["content"], STAND_IN)
         self.plain = Dialect(with_preamble(text, parts=self._parts))
         try:
@@ -81,10 +89,32 @@ class Template:
                 self.render(Dialect(text), [_ASK, _REPLY])
                 raise RowError("it leaves out their text")
             self.shape = self._shape()
+            self.dated = "strftime_now" in text and time.strftime("%Y") in self.render(self.plain, [_ASK])
+            self._try_direct()
         except RowError as error:
             raise InputError(
                 f"The chat template cannot write a question and its answer ({error}): {GIVE_ONE}."
             ) from None
+
+    def _try_direct(self) -> None:
+        """Most of `apply_chat_template`'s time goes to copying its input, which bare role and content do not need.
+
+        The shortcut rests on a private function, so it is taken only where that exists and gives the same text.
+        """
+        with contextlib.suppress(Exception):
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            compiled = _compile_jinja_template(self.plain.text)
+            specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
+            fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
+
+            def direct(messages: list[Message], prompt: bool) -> str:
+                variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
+                return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
+
+            trials = ([_ASK], True), ([_ASK, _REPLY], False)
+            if all(direct(turns, prompt) == self.render(self.plain, turns, prompt=prompt) for turns, prompt in trials):
+                self._direct, self._direct_for = direct, self.plain
 
     def render(
         self,
@@ -97,6 +127,8 @@ class Template:
         if dialect.json_arguments or dialect.null_content:
             messages = [_respell(message, dialect) if "tool_calls" in message else message for message in messages]
         try:
+            if dialect is self._direct_for and not (tools or options) and max(map(len, messages)) == 2:
+                return self._direct(messages, prompt)
             text: str = self.tokenizer.source.apply_chat_template(
                 messages,
                 tools=tools,

@@ -17,6 +17,7 @@ Span = tuple[int, int, float]
 """A start, an end, and the loss weight of what lies between."""
 
 _BLOCK = 2**16
+_BLOCKS_AT_ONCE = 8
 _SEAM = re.compile(r"(?<=\w) (?=\w)")
 
 
@@ -83,15 +84,21 @@ class Tokenizer:
         """A private copy of the Rust tokenizer that pads, cuts and adds nothing; None for a Python tokenizer."""
         if (backend := getattr(self.source, "backend_tokenizer", None)) is None:
             return None
-        parts = json.loads(backend.to_str()) | dict.fromkeys(("truncation", "padding", "post_processor"))
-        if parts["model"].get("dropout"):
-            parts["model"]["dropout"] = None
+        steps = [json.loads(step.__getstate__()) if step is not None else None for step in _steps(backend)]
+        if continuing and _without_prefix(steps) == steps:
+            return self._opening
+        copy = type(backend).from_str(backend.to_str())
+        copy.no_padding()
+        copy.no_truncation()
+        copy.post_processor = None
+        if getattr(copy.model, "dropout", None):
+            copy.model.dropout = None
         if continuing:
-            changed = {name: _without_prefix(parts[name]) for name in ("normalizer", "pre_tokenizer")}
-            if all(parts[name] == part for name, part in changed.items()):
-                return self._opening
-            parts |= changed
-        copy = type(backend).from_str(json.dumps(parts))
+            normalizer, pre_tokenizer = _steps(copy)
+            for step, state in zip((normalizer, pre_tokenizer), _without_prefix(steps), strict=True):
+                if state:
+                    step.__setstate__(json.dumps(state).encode())
+            copy.normalizer, copy.pre_tokenizer = normalizer, pre_tokenizer
         copy.encode_special_tokens = self.source.split_special_tokens
         return copy
 
@@ -99,11 +106,15 @@ class Tokenizer:
         """Each text alone. One that continues another gets none of the space that SentencePiece puts first."""
         if not texts or max(map(len, texts)) <= 2 * _BLOCK:
             return self._ids(texts, continuing)
-        # The library needs hundreds of bytes a character, so a long text goes in blocks that end between words.
-        return [
-            [token for i, block in enumerate(_blocks(text)) for token in self._ids([block], continuing or i > 0)[0]]
-            for text in texts
-        ]
+        return [self._ids_in_blocks(text, continuing) for text in texts]
+
+    def _ids_in_blocks(self, text: str, continuing: bool) -> list[int]:
+        """The library needs hundreds of bytes a character, so a long text goes in blocks that end between words."""
+        first, *rest = _blocks(text)
+        (ids,) = self._ids([first], continuing)
+        for start in range(0, len(rest), _BLOCKS_AT_ONCE):
+            ids += itertools.chain(*self._ids(rest[start : start + _BLOCKS_AT_ONCE], continuing=True))
+        return ids
 
     def _ids(self, texts: Sequence[str], continuing: bool) -> list[list[int]]:
         if not texts:
@@ -131,6 +142,10 @@ class Tokenizer:
             before, through = self.ids([text.text[:start], text.text[:end]])
             spans.append((shared_length(before, ids), min(len(through), len(ids)), weight))
         return Encoded(ids, spans)
+
+
+def _steps(backend: Any) -> tuple[Any, Any]:
+    return backend.normalizer, backend.pre_tokenizer
 
 
 def _token_span(encoding: Any, start: int, end: int, weight: float) -> Span:

@@ -16,6 +16,7 @@ from fstep.data.template import GIVE_ONE, STAND_IN, Template
 from fstep.data.tokenizer import Text
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
+EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
 _THINK = re.compile("</?think>")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -35,6 +36,8 @@ class Conversation:
         every = (message for part in (chat.prompt, *chat.completions) for message in part)
         if chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in every):
             self.dialect = template.for_tools
+        if template.dated:
+            notes.add("the chat template writes the date, so these tokens differ from those prepared on another day")
         if self.dialect.as_text:
             if not tools_as_text:
                 raise RowError(
@@ -54,6 +57,8 @@ class Conversation:
         """The places of the turns that carry loss."""
         turns = [i for i in range(len(self.chat.prompt), len(messages)) if messages[i]["role"] == "assistant"]
         turns = [i for i in (turns[-1:] if last_only else turns) if messages[i].get("weight", 1)]
+        if turns and messages[-1]["role"] != "assistant":
+            self.notes.add("the messages after the last assistant turn are left out")
         if turns[:1] == [0]:
             self.notes.add("an assistant turn that opens the conversation has no prompt, and is not trained")
             return turns[1:]
@@ -104,13 +109,14 @@ class Conversation:
             if "tool_calls" in message or shape.opening.strip():
                 raise RowError("the chat template leaves out the assistant's text", f"message {index + 1}; {GIVE_ONE}")
             # The template drops reasoning even from the last turn. The model generates it all the same.
-            reply = message["content"].removeprefix(shape.prefill.rstrip()).removeprefix(shape.prefill[-1:].strip(">"))
+            content = message["content"]
+            reply = content.removeprefix(shape.prefill if content.startswith(shape.prefill) else shape.prefill.rstrip())
             text, start = prompt + shape.opening + reply + shape.closing + shape.trailer, len(prompt)
             self.notes.add(
                 "the chat template would drop part of a reply, so it follows the generation prompt as written"
             )
-        elif start < len(prompt) and shape.prefill:
-            self.notes.add(f"the generation prompt ends in {shape.prefill!r}, which a finished turn does not have")
+        elif start < len(prompt) and text.startswith(prompt[:start]):
+            self.notes.add(f"the generation prompt ends in {brief(prompt[start:])}, which a finished turn lacks")
         if len(message) > 2 or not message["content"]:
             self._check_extras(message, index, text[start:])
         end = len(text.removesuffix(shape.trailer).rstrip()) if shape.closing else len(text.rstrip())
@@ -142,18 +148,26 @@ class Conversation:
             if reply.count(name) < count:
                 raise RowError("the chat template leaves out a tool call", f"{brief(name)} in message {index + 1}")
         if not names and not message["content"].strip():
-            self.notes.add("an answer is empty, so only its terminator is trained")
+            self.notes.add(EMPTY_ANSWER)
         if any(isinstance(message.get(key), str) and message[key].strip() not in reply for key in _REASONING):
             self.notes.add("the chat template leaves out a message's reasoning, so it is not trained")
 
     def _check_context(self, messages: list[Message], text: str, prompt: bool) -> None:
-        """Refuse a message that the template passes over. One that it only respells is found by a stand-in."""
+        """Refuse a message that the template passes over.
+
+        A stand-in settles it where the text is not found, as it may be respelt, and the first time that a role
+        comes up, as a short text may be found by chance.
+        """
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" and message["content"].strip() not in text:
+            if message["role"] == "assistant":
+                continue
+            case = message["role"], not index, self.dialect is self.template.plain
+            if case not in self.template.written or message["content"].strip() not in text:
                 marked = [*messages[:index], {**message, "content": STAND_IN}, *messages[index + 1 :]]
                 if STAND_IN not in self.render(marked, prompt):
                     where = f"message {index + 1}; change the row, or {GIVE_ONE}"
                     raise RowError(f"the chat template leaves out a {message['role']} message", where)
+                self.template.written.add(case)
 
 
 def _holds(text: str, start: int, content: str) -> bool:
