@@ -1,5 +1,6 @@
 """The one encoder: parsed rows to token sequences with targets, within the length limit, for every objective."""
 
+import bisect
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from fstep.data import truncation
 from fstep.data.config import DataConfig
 from fstep.data.example import Kind
 from fstep.data.forms import Chat, Content, Ids, Strings
+from fstep.data.messages import Message
 from fstep.data.rows import RowError
 from fstep.data.template import GIVE_ONE, Template
 from fstep.data.tokenizer import Encoded, Span, Text, Tokenizer
@@ -133,11 +135,8 @@ class Encoder:
             if self.config.targets == "all":
                 return [conversation.everything(messages)]
             turns = conversation.trained(messages, self.config.targets == "last")
-            if len(turns) > _MANY_TURNS and self.config.truncation != "right" and self.kind == "sequence":
-                # Finding every turn is quadratic work, and wasted on a conversation that has to be cut first.
-                last = conversation.sequences(messages, turns[-1:])
-                if longest(self._tokenize(last)) > self.limit:
-                    return last
+            if len(turns) > _MANY_TURNS and self.kind == "sequence":
+                turns = self._worth_finding(conversation, messages, turns)
             found = conversation.sequences(messages, turns)
             if not found:
                 return []
@@ -146,6 +145,18 @@ class Encoder:
                 raise RowError("the chat template rewrites earlier turns, so the answer is not one sequence", advice)
             texts += found
         return texts
+
+    def _worth_finding(self, conversation: Conversation, messages: list[Message], turns: list[int]) -> list[int]:
+        """Finding every turn is quadratic work, and wasted on those that a cut will take away or move."""
+
+        def overflows(turn: int) -> bool:
+            return longest(self._tokenize(conversation.sequences(messages, [turn]))) > self.limit
+
+        if self.config.max_length is None or not overflows(turns[-1]):
+            return turns
+        if self.config.truncation == "right":
+            return turns[: bisect.bisect_left(turns, True, key=overflows) + 1]
+        return turns[-1:]  # enough to show that the row is too long
 
     @cached_property
     def _closers(self) -> list[int]:

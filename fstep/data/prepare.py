@@ -116,7 +116,7 @@ def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds:
         total=1, bar_format=_BAR, desc=f"Tokenizing {corpus.name}", delay=max(pace, 1), mininterval=pace, leave=False
     )
     with Writer(folder) as writer, bar, _collecting_by_hand():
-        ledger = _Ledger(writer, names, config.bad_rows == "drop")
+        ledger = _Ledger(writer, names, config)
         stream = entries(corpus, forms, lambda fraction: bar.update(max(fraction - bar.n, 0)))
         for batch in batches(stream, config.bad_rows == "error"):
             contents = [entry.value.content for entry in batch if isinstance(entry.value, Parsed)]
@@ -136,8 +136,10 @@ def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds:
 class _Ledger:
     """Sends each row's examples to the store, and what happened to it to the report."""
 
-    def __init__(self, writer: Writer, names: list[str], drop_bad_rows: bool) -> None:
-        self.writer, self.names, self.drop_bad_rows = writer, names, drop_bad_rows
+    def __init__(self, writer: Writer, names: list[str], config: DataConfig) -> None:
+        self.writer, self.names, self.drop_bad_rows = writer, names, config.bad_rows == "drop"
+        self.limit = config.max_length or sys.maxsize
+        self.shortest_over = 0
         self.report = Report()
         self.first_error = ""
         self._seen: object = None
@@ -176,7 +178,8 @@ class _Ledger:
                 report.tokens += len(sequence.ids)
                 report.targets += count_targets(sequence)
         if outcome.change:
-            report.too_long += outcome.change[1].startswith("over ")
+            if outcome.length > self.limit:
+                self.shortest_over = min(self.shortest_over or outcome.length, outcome.length)
             self._log(entry, *outcome.change)
         if outcome.notes and outcome.examples:
             for note in sorted(outcome.notes):
@@ -202,7 +205,8 @@ class _Ledger:
         reasons = " ".join(self.report.tallies)
         hints = [
             (not self.report.rows, "It has no rows."),
-            (self.report.too_long, "Raise data.max_length, or choose another data.truncation."),
+            (self.shortest_over, f"The shortest row over the limit has {self.shortest_over:,} tokens."),
+            (self.shortest_over, "Raise data.max_length, or choose another data.truncation."),
             ("no token is a target" in reasons, 'Check data.columns, or train every token with data.targets = "all".'),
             ("data.function" in reasons, "Check what data.function returns."),
             (self.first_error, f"The first bad row is {self.first_error}"),

@@ -32,8 +32,6 @@ class Report(Struct):
     examples: int = 0
     tokens: int = 0
     targets: int = 0
-    too_long: int = 0
-    """Rows over the limit, whatever became of them."""
     forms: list[str] = []
     carried: list[str] = []
     tallies: dict[str, Tally] = {}

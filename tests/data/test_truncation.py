@@ -85,6 +85,14 @@ def test_the_most_exchanges_that_fit_are_kept(sizes, room):
     assert shown([{"messages": messages}], max_length=limit) == shown([{"messages": kept}])
 
 
+@given(st.integers(1, 14), st.integers(25, 400))
+def test_a_conversation_cut_from_the_right_is_the_start_of_the_whole(exchanges, limit):
+    rows = [{"messages": chat("user", "one", "assistant", "two three") * exchanges}]
+    (whole,) = load(rows, TOKENIZER)[0].sequences
+    (cut,) = load(rows, TOKENIZER, max_length=limit, truncation="right")[0].sequences
+    assert (cut.ids.tolist(), cut.weights.tolist()) == (whole.ids[:limit].tolist(), whole.weights[:limit].tolist())
+
+
 def test_a_call_is_never_parted_from_its_result_and_the_tools_stay():
     tools = [{"type": "function", "function": {"name": "f"}}]
     middle = [*chat("user", "two"), call("f", {}), *chat("user", "wait", "tool", "four", "assistant", "no")]

@@ -1,0 +1,43 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import msgspec
+
+from fstep.data import Corpus, DataConfig, load
+from fstep.data.config import COLUMNS
+from tests.data.examples import TOKENIZER, chat, write_jsonl
+
+PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", PAGE)
+
+
+def test_the_pages_rows_are_of_the_kinds_that_it_says():
+    for block, kind in zip(blocks("jsonl"), ["sequence", "pair", "labelled", "prompt"], strict=True):
+        for line in block.splitlines():
+            assert load([json.loads(line)], TOKENIZER).kind == kind, line
+
+
+def test_the_pages_configs_and_code_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    function, script = blocks("python")
+    Path("rows.py").write_text(function)
+    Path("menus.csv").write_text("dish,blurb\nsoup,hot\n")
+    write_jsonl(Path("reviews.jsonl"), [{"stars": stars, "dish": "soup", "review": "hot"} for stars in (1, 4, 5)])
+    write_jsonl(Path("chats.jsonl"), [{"messages": chat("user", "one", "assistant", "two")}] * 3)
+    configs = [msgspec.convert(tomllib.loads(block)["data"], DataConfig) for block in blocks("toml")]
+    assert [load(config, TOKENIZER).sizes for config in configs] == [(2,), (3, 1)]
+    exec(script, {"tokenizer": TOKENIZER})
+
+
+def test_the_page_lists_every_key_and_column():
+    for key in DataConfig.__struct_fields__:
+        assert f"\n| `{key}` |" in PAGE
+    for key in Corpus.__struct_fields__:
+        assert f"`{key}`" in PAGE.partition("A table takes")[2].partition("\n\n")[0]
+    for column, names in COLUMNS.items():
+        assert f"| `{column}` | {', '.join(f'`{name}`' for name in names)} |" in PAGE
