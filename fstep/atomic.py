@@ -61,3 +61,9 @@ def remove_folder(path: Path) -> None:
     doomed = _beside(path, "partial")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(path.rename(doomed))
+
+
+def sweep(parent: Path) -> None:
+    """Remove the unfinished folders that crashes left in `parent`."""
+    for leftover in parent.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fstep import atomic, trees
 from fstep.cursor import Cursor
-from fstep.errors import InputError
+from fstep.errors import InputError, check_format
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
 from fstep.optim.rule import Rule
 from fstep.state import Buffers, TrainState
@@ -134,13 +134,6 @@ def load_params(path: Path, device: torch.device | str) -> dict[str, Tensor]:
         return dict(trees.decode(manifest.params, lambda name: _read(name, manifest.tensors[name], files, device)))
 
 
-def check_format(content: bytes, known: int, path: Path) -> None:
-    """Refuse a later version's file before its unknown fields are taken for damage."""
-    found = msgspec.json.decode(content, type=dict[str, Any]).get("format")
-    if isinstance(found, int) and found > known:
-        raise InputError(f"{path} has format {found}, and this fstep reads formats up to {known}. Upgrade fstep.")
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[_Manifest, dict[str, Any]]]:
     atomic.recover(path)
@@ -148,7 +141,7 @@ def _opened(path: Path) -> Iterator[tuple[_Manifest, dict[str, Any]]]:
         raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
     try:
         content = (path / MANIFEST).read_bytes()
-        check_format(content, FORMAT, path)
+        check_format(msgspec.json.decode(content), FORMAT, path)
         manifest = msgspec.json.decode(content, type=_Manifest)
         names = {part.file for stored in manifest.tensors.values() for part in stored.slices}
         with ExitStack() as stack:

@@ -18,3 +18,10 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if near := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def check_format(stored: object, known: int, path: object) -> None:
+    """Refuse a later version's file before its unknown fields are taken for damage."""
+    found = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(found, int) and found > known:
+        raise InputError(f"{path} has format {found}, and this fstep reads formats up to {known}. Upgrade fstep.")

@@ -14,19 +14,18 @@ Drop = Callable[[Tensor, float, Key], Tensor]
 
 
 class KeyedDropout(TorchFunctionMode):
-    """Sends each active `F.dropout` call to `drop`, with a key for its place in the order of calls."""
+    """Sends each active `F.dropout` call to `drop`, with the next key. Where there is none, dropout is off."""
 
-    def __init__(self, key: Key | None, drop: Drop) -> None:
+    def __init__(self, next_key: Callable[[], Key | None], drop: Drop) -> None:
         super().__init__()
-        self._key, self._drop, self._sites = key, drop, itertools.count()
+        self._next_key, self._drop = next_key, drop
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not nn.functional.dropout:
             return func(*args, **kwargs)
-        if self._key is None or not kwargs["training"] or not kwargs["p"]:
-            return args[0]
-        return self._drop(args[0], kwargs["p"], self._key.fold(next(self._sites)))
+        key = self._next_key() if kwargs["training"] and kwargs["p"] else None
+        return self._drop(args[0], kwargs["p"], key) if key else args[0]
 
 
 def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]]:
@@ -53,7 +52,8 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
             if key is not None:
                 raise ValueError("Keyed dropout needs ids=, one integer for each row of the batch, beside key=.")
             return torch.func.functional_call(module, tensors, args, kwargs, strict=True)
-        with KeyedDropout(key, lambda x, p, site: dropout(x, p, site, ids)):
+        sites = itertools.count()
+        with KeyedDropout(lambda: key and key.fold(next(sites)), lambda x, p, site: dropout(x, p, site, ids)):
             return torch.func.functional_call(module, tensors, args, kwargs, strict=True)
 
     return params, call

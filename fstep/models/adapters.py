@@ -1,0 +1,140 @@
+"""LoRA and DoRA, through peft."""
+
+from typing import Any
+
+import peft
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from fstep.models.skeleton import LINEAR
+
+from fstep.errors import InputError, suggest
+from fstep.models import skeleton
+from fstep.models.config import LoraConfig
+from fstep.models.source import Source
+from fstep.rng import Key, seeded
+
+
+def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward: bool) -> Any:
+    """`model` with the adapter that trains: a new one, or the source's own. With no `lora`, that one is merged."""
+    if source.adapter:
+        return _resume(model, source, lora, reward)
+    if lora is None:
+        return model
+    rank = lora.rank or 8
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS" if reward else "CAUSAL_LM",
+        r=rank,
+        lora_alpha=lora.alpha or 2 * rank,
+        lora_dropout=lora.dropout,
+        target_modules=_targets(model, lora),
+        modules_to_save=list(lora.train) if lora.train else None,
+        use_dora=bool(lora.dora),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, source, lora),
+    )
+    with seeded(key):
+        try:
+            return peft.get_peft_model(model, config)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"lora: peft refuses these settings for this model. Change lora.targets. ({error})") from error
+
+
+def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
+    """Refuse settings that cannot apply, before weights load. `hollow` is the model without them."""
+    if lora is None:
+        return
+    if not source.adapter:
+        _targets(hollow, lora)
+        _match(lora.train or (), [n for n, m in hollow.named_modules() if n and list(m.parameters())], "lora.train")
+        return
+    saved = peft.LoraConfig.from_pretrained(source.adapter)
+    theirs = {"rank": saved.r, "alpha": saved.lora_alpha, "dora": saved.use_dora}
+    differing = [name for name, value in theirs.items() if getattr(lora, name) not in (None, value)]
+    for name, modules in (("targets", saved.target_modules), ("train", saved.modules_to_save)):
+        theirs[name] = sorted(modules or ())
+        if getattr(lora, name) is not None and sorted(getattr(lora, name)) != theirs[name]:
+            differing.append(name)
+    merge = "To start a new adapter, train from a merged export (export.merge = true)."
+    if differing:
+        name = differing[0]
+        raise InputError(
+            f"lora.{name}: model.name is an adapter with {name} = {theirs[name]}, which goes on training. Leave "
+            f"lora.{name} out. {merge}"
+        )
+    rows = saved.trainable_token_indices or []
+    if not set(source.trained_tokens) <= set(next(iter(rows.values())) if isinstance(rows, dict) else rows):
+        raise InputError(f"model.add_tokens: model.name is an adapter that has no rows for these tokens. {merge}")
+
+
+def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool) -> Any:
+    config = peft.LoraConfig.from_pretrained(source.adapter)
+    config.lora_dropout = lora.dropout if lora else 0.0
+    if (config.task_type == "SEQ_CLS") > reward:
+        raise InputError(f"{source.key}: {source.adapter} is a reward model's adapter. Give a language model's.")
+    if reward and config.task_type != "SEQ_CLS":
+        config.task_type = None  # the new head is not among the adapter's weights
+    adapted = peft.PeftModel.from_pretrained(model, source.adapter, config=config, is_trainable=True)
+    stored = peft.load_peft_weights(source.adapter, device="cpu")
+    if missing := peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - stored.keys():
+        raise InputError(
+            f"{source.key}: the adapter {source.adapter} has no weight {min(missing)}. It was made for another model, "
+            "or its keys were renamed."
+        )
+    if lora is None:
+        return merge(adapted).requires_grad_()
+    if config.task_type is None and reward:
+        weights = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        config.task_type, config.inference_mode = "SEQ_CLS", False
+        adapted = peft.get_peft_model(adapted.unload(), config)
+        head = {k: v for k, v in peft.get_peft_model_state_dict(adapted).items() if ".score." in k}
+        peft.set_peft_model_state_dict(adapted, weights | head)
+    return adapted
+
+
+def merge(adapted: Any) -> Any:
+    """The transformers model with the adapter added in. If the head and the embedding have come apart, it says so."""
+    model = skeleton.inner(adapted)
+    tied = [p for p in model.get_input_embeddings().parameters()]
+    head = model.get_output_embeddings()
+    for module in head.modules() if head is not None else ():
+        # Merging writes in place, and through a tie it would change the embedding too.
+        if isinstance(module, nn.Linear) and any(module.weight is p for p in tied):
+            module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
+    model = adapted.merge_and_unload()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and getattr(model.config, "tie_word_embeddings", False):
+        if head.weight.equal(embedding.weight):
+            head.weight = embedding.weight
+        else:
+            model.config.tie_word_embeddings = False
+            model.all_tied_weights_keys = {}
+    vars(model).pop("peft_config", None)
+    return model
+
+
+def _targets(model: Any, lora: LoraConfig) -> list[str]:
+    if lora.targets:
+        names = [name for name, module in model.named_modules() if isinstance(module, LINEAR | nn.Embedding)]
+        _match(lora.targets, names, "lora.targets")
+        return list(lora.targets)
+    head = skeleton.head_of(model)
+    names = [name for name, module in model.named_modules() if isinstance(module, LINEAR) and module is not head]
+    # peft matches the ends of names, so the last part will do unless it is a bare index.
+    ends = {name if name.rpartition(".")[2].isdigit() else name.rpartition(".")[2] for name in names}
+    return sorted(ends - set(lora.train or ()))
+
+
+def _match(wanted: tuple[str, ...], names: list[str], key: str) -> None:
+    for end in wanted:
+        if not any(name == end or name.endswith(f".{end}") for name in names):
+            ends = {name.rpartition(".")[2] for name in names}
+            raise InputError(f"{key}: {end!r} matches no module. {suggest(end, [e for e in ends if not e.isdigit()])}")
+
+
+def _token_rows(model: Any, source: Source, lora: LoraConfig) -> dict[str, list[int]] | None:
+    """The rows of new tokens, in the embedding and in a head that is not tied to it, unless those train whole."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
+    rows = {name: list(source.trained_tokens) for name in names if not name.endswith(lora.train or ())}
+    return rows if rows and source.trained_tokens else None

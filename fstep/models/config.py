@@ -1,0 +1,60 @@
+"""The `[model]` and `[lora]` sections of a config. Nothing heavy is imported, so mistakes are reported at once."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fstep.errors import InputError
+from fstep.settings import Section
+
+Name = Annotated[str, Meta(min_length=1)]
+Precision = Literal["auto", "fp32", "bf16"]
+Dtype = Literal["source", "fp32", "bf16", "fp16"]
+
+
+class ModelConfig(Section, frozen=True, kw_only=True):
+    name: Name
+    """A hub name, or a folder: a model, an adapter, an earlier run, or one of a run's checkpoints."""
+    chat_template: Name | None = None
+    """A Jinja file, the template's text, or a model whose template to borrow. Default: the model's own."""
+    add_tokens: tuple[Name, ...] = ()
+    """Tokens to add to the vocabulary. With adapters their rows train, even if they were there already."""
+    eos_token: Name | None = None
+    """The token that ends a completion. It is added if it is new."""
+    freeze: tuple[Name, ...] = ()
+    """Shell patterns for the names of weights that do not train."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the layers' matrices in 4 bits (QLoRA). It needs `[lora]`."""
+    dropout: bool | None = None
+    """Whether the dropout in the model's own config is on. Default: off for dpo, kto and reward, else on."""
+    router_balance: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    """The weight of a mixture of experts' balancing term. Default: the model's `router_aux_loss_coef`."""
+
+
+class LoraConfig(Section, frozen=True, kw_only=True):
+    """What is left out takes its default or, where the model is already an adapter, that adapter's setting."""
+
+    rank: Annotated[int, Meta(ge=1)] | None = None
+    """Default: 8."""
+    alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    """On the adapters' inputs."""
+    targets: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+    """The ends of module names, such as `q_proj`. Default: every linear layer but the head."""
+    train: tuple[Name, ...] | None = None
+    """Modules that train in full beside the adapters, such as `norm` or `lm_head`."""
+    dora: bool | None = None
+    """Learn each row's magnitude apart from its direction (DoRA). Default: false."""
+
+
+def check_name(name: str, key: str) -> None:
+    """Refuse what can only be a missing folder, without asking the hub."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise InputError(f"{key}: {name} is a file. Give the folder that holds the model's config.json.")
+    hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).is_dir()
+    if not path.is_dir() and not hub_like:
+        raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name such as owner/model.")

@@ -1,0 +1,174 @@
+"""`load`: from a name to a pure model and the weights that train."""
+
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import attrs
+import msgspec
+import torch
+from torch import Tensor
+
+from fstep import settings
+from fstep.errors import InputError
+from fstep.models import quantized, selfcheck, skeleton, vocabulary, weights
+from fstep.models.config import LoraConfig, ModelConfig, Precision
+from fstep.models.model import Model
+from fstep.models.network import Call
+from fstep.models.source import Source, customize, open_source
+from fstep.rng import Key, seeded
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    lora: LoraConfig | None = None,
+    head: Literal["lm", "reward"] = "lm",
+    seed: int = 0,
+    device: torch.device | str = "auto",
+    precision: Precision = "auto",
+    recompute: bool = False,
+    packed: bool = True,
+    **options: Any,
+) -> tuple[Model, dict[str, Tensor]]:
+    """A causal language model as a pure function, and the fp32 weights that train.
+
+    `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
+    adapters and a reward head. `options` are the other keys of a config's `[model]` section.
+    """
+    config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
+    lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
+    if head not in ("lm", "reward") or precision not in ("auto", "fp32", "bf16"):
+        raise InputError('fstep.models.load: head is "lm" or "reward", and precision is "auto", "fp32" or "bf16".')
+    place = find_device(device)
+    source = customize(open_source(config.name), config)
+    model, params = build(source, config, lora, reward=head == "reward", seed=seed, device=place, packed=packed)
+    return with_execution(model, find_precision(precision, place), recompute), params
+
+
+def find_device(device: torch.device | str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise InputError('execution.device: torch finds no CUDA device here. Use "auto" or "cpu".')
+    return torch.device(device)
+
+
+def find_precision(precision: Precision, device: torch.device) -> Precision:
+    if precision != "auto":
+        return precision
+    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
+def with_execution(model: Model, precision: Precision, recompute: bool) -> Model:
+    return attrs.evolve(model, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, recompute=recompute)
+
+
+def build(
+    source: Source,
+    config: ModelConfig,
+    lora: LoraConfig | None = None,
+    *,
+    reward: bool = False,
+    seed: int = 0,
+    device: torch.device,
+    packed: bool = True,
+) -> tuple[Model, dict[str, Tensor]]:
+    key = Key(seed).fold("model")
+    with seeded(key):  # transformers initialises from the global generator
+        module = _assemble(source, config, lora, reward, key)
+    compressed = _compressed(skeleton.inner(module)) if config.quantize else set()
+    bones, parameters = skeleton.strip(module)
+    module.to(torch.float32)
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        skeleton.assign(module, name, buffer.to(device))
+    held = _held(config.freeze, bones, [name for name, parameter in parameters.items() if parameter.requires_grad])
+
+    params: dict[str, Tensor] = {}
+    frozen: dict[str, Tensor | quantized.Quantized] = {}
+    for name in list(parameters):  # a tensor at a time, so that a 4-bit model never exists in fp32
+        parameter = parameters.pop(name)
+        weight = parameter.detach().to(device, torch.float32, copy=True)
+        if parameter.requires_grad and name not in held:
+            params[name] = weight
+        else:
+            frozen[name] = quantized.quantize(weight) if id(parameter) in compressed else weight
+    if not params:
+        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
+
+    body = skeleton.inner(module)
+    route = selfcheck.find_route(body, bones.placed({**frozen, **params}), device, reward, packed)
+    model = Model(source, bones, frozen, route, device, reward=reward)
+    return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
+
+
+def _assemble(source: Source, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key) -> Any:
+    """An ordinary module with its new tokens and its adapter, in the mode that it will train in."""
+    if config.quantize:
+        if lora is None:
+            raise InputError("model.quantize: 4-bit weights cannot train. Add a [lora] section.")
+        quantized.bitsandbytes()
+    hollow = weights.hollow_model(source, reward)
+    adapted = lora is not None or source.adapter is not None
+    if adapted:
+        from fstep.models import adapters  # peft takes seconds to import
+
+        adapters.check(source, lora, hollow)
+    module = weights.read_model(source, hollow, reward, key)
+    if not (config.quantize and lora):
+        module.float()  # peft derives DoRA's magnitudes, and merges, in the weights' dtype
+    vocabulary.grow(module, source)
+    text = module.config.get_text_config()
+    if reward and text.pad_token_id is None:  # a classifier needs it to find the end of a padded row
+        pad = source.tokenizer.pad_token_id
+        module.config.pad_token_id = text.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
+    if adapted:
+        module = adapters.attach(module, source, lora, key.fold("adapter"), reward)
+    module.train(config.dropout is not False)
+    for name, part in module.named_modules():
+        if name.endswith("lora_dropout"):
+            part.train()
+    return module
+
+
+def _compressed(model: Any) -> set[int]:
+    """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
+    return {
+        id(parameter)
+        for layer in skeleton.layers(model).values()
+        for module in layer.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim == 3 or (parameter.ndim == 2 and isinstance(module, skeleton.LINEAR))
+    }
+
+
+def _held(patterns: Iterable[str], bones: skeleton.Skeleton, trainable: list[str]) -> set[str]:
+    held: set[str] = set()
+    for pattern in patterns:
+        matched = {name for place, name in bones.names.items() if fnmatchcase(place, pattern) and name in trainable}
+        if not matched:
+            raise InputError(
+                f"model.freeze: {pattern!r} matches no weight that would train. Patterns match whole names, such as "
+                f"{', '.join(trainable[:2])}; use * for the parts that vary."
+            )
+        held |= matched
+    return held
+
+
+@torch.no_grad()
+def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None) -> float:
+    weight = getattr(model.config, "router_aux_loss_coef", 0.0) if asked is None else asked
+    if not weight:
+        return 0.0
+    tokens = torch.zeros(2, dtype=torch.long, device=model.device)
+    call = Call(model._skeleton.placed({**model._frozen, **params}), routers=True)
+    try:
+        routers = model._route.plain.run(call, tokens, tokens, None, to_head=False)[1:]
+    except (AttributeError, TypeError, RuntimeError):
+        routers = []
+    if routers and hasattr(model.config, "num_experts_per_tok"):
+        return weight
+    if asked:
+        raise InputError("model.router_balance: this model gives no router logits to balance. Leave the key out.")
+    return 0.0

@@ -1,0 +1,143 @@
+"""A causal language model, or a reward model, as a pure function of (params, microbatch, key)."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.data.example import Example, Tokens
+from fstep.data.forest import Forest, Sharing, forest, pack
+from fstep.models.network import Call, Network
+from fstep.models.prediction import Prediction
+from fstep.models.quantized import Weights
+from fstep.models.skeleton import Skeleton
+from fstep.models.source import Source
+from fstep.rng import Key
+from fstep.state import Params
+
+
+@attrs.frozen
+class Squash:
+    """What a model does to its head's output: cap * tanh(scale * x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+@attrs.frozen(eq=False)
+class Route:
+    """How a model is run: what the self-check found."""
+
+    plain: Network
+    """The model's own forward, a sequence at a time."""
+    packed: Network | None = None
+    why_plain: str = ""
+    reach: float = math.inf
+    """The longest sequence that packs exactly. Longer ones take the plain path."""
+    squash: Squash | None = None
+    """None where the head cannot be run apart from the model."""
+    width: int = 1
+    """The size of the head's output."""
+    dropout: bool = True
+
+
+@attrs.frozen(eq=False)
+class Model:
+    """Made by `fstep.models.load`. It holds the weights that do not train; those that do are passed to each call."""
+
+    _source: Source = attrs.field(repr=False)
+    _skeleton: Skeleton = attrs.field(repr=False)
+    _frozen: Weights = attrs.field(repr=False)
+    _route: Route = attrs.field(repr=False)
+    device: torch.device
+    _dtype: torch.dtype = torch.float32
+    _recompute: bool = False
+    _reward: bool = False
+    _router_balance: float = 0.0
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._source.tokenizer
+
+    @property
+    def config(self) -> Any:
+        """The transformers config of the language model."""
+        return self._route.plain.model.config.get_text_config()
+
+    @property
+    def path(self) -> str:
+        """ "packed" or "plain", with the reason for any limit."""
+        route = self._route
+        if not route.packed:
+            return f"plain ({route.why_plain})"
+        return "packed" if route.reach == math.inf else f"packed up to {route.reach} tokens ({route.why_plain})"
+
+    def batch(self, examples: Iterable[Example]) -> Forest:
+        """One microbatch of all these examples."""
+        examples = list(examples)
+        return forest(examples, sharing=self._sharing if self._packs(examples) else "none", device=self.device)
+
+    def microbatches(self, examples: Iterable[Example], tokens: int = 2048) -> list[Forest]:
+        """A window, cut so that the model runs at most `tokens` positions at once, or else one example."""
+        packed: list[Example] = []
+        plain: list[Example] = []
+        for example in examples:
+            (packed if self._packs([example]) else plain).append(example)
+        groups = pack(packed, tokens, self._sharing) + pack(plain, tokens, "none")
+        return [self.batch(group) for group in groups]
+
+    def __call__(self, params: Params, batch: Forest, key: Key | None = None) -> Prediction:
+        """Run the model up to its head. Dropout is keyed by `key`, and off without one."""
+        route = self._route
+        if len(batch.tokens) < len(batch.paths) and not self._packs(batch.examples):
+            batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
+        weights = self._skeleton.placed({**self._frozen, **params})
+        call = Call(weights, self._dtype, key, route.dropout, self._recompute, bool(self._router_balance))
+        # An empty microbatch runs one token, so that it still reaches every weight.
+        body = batch if batch.spans else self.batch([_FILLER])
+        features, *routers = self._nodes(call, body)
+        features = features.index_select(0, self._scored(batch) if self._reward else batch.targets.node)
+        routers = [logits[: len(batch.tokens)] for logits in routers]
+        if route.squash is None:
+            return Prediction(batch, features, lambda _, logits: logits.float(), {}, route.width, tuple(routers))
+        squash, head = route.squash, functools.partial(route.plain.apply_head, self._dtype)
+        own = route.plain.head_weights(call)
+        return Prediction(batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers))
+
+    @property
+    def _sharing(self) -> Sharing:
+        """A node that two examples shared would need two dropout masks."""
+        return "example" if self._route.dropout else "all"
+
+    def _packs(self, examples: Iterable[Example]) -> bool:
+        lengths = (len(sequence) for example in examples for sequence in example.sequences)
+        return bool(self._route.packed) and max(lengths, default=0) <= self._route.reach
+
+    def _nodes(self, call: Call, batch: Forest) -> list[Tensor]:
+        """`Network.run`'s outputs, with a row for each node."""
+        route, to_head = self._route, self._route.squash is not None
+        if route.packed and self._packs(batch.examples):
+            return route.packed.run(call, batch.tokens, batch.ids, batch, to_head)
+        paths = batch.paths.split([span.length for span in batch.spans])
+        runs = [route.plain.run(call, batch.tokens[path], batch.ids[path], None, to_head) for path in paths]
+        return [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
+
+    def _scored(self, batch: Forest) -> Tensor:
+        """Each sequence's last node that is not the pad token, which is where transformers' classifiers score."""
+        places, start = [], 0
+        for sequence in (sequence for example in batch.examples for sequence in example.sequences):
+            (real,) = (sequence.ids != self.config.pad_token_id).nonzero()
+            places.append(start + int(real.max(initial=0)))
+            start += len(sequence)
+        return batch.paths[places]
+
+
+_FILLER = Example((Tokens([0], [0]),))

@@ -1,0 +1,166 @@
+"""Running a skeleton on the weights it is given, with one wrapper around every layer."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from fstep import rng
+from fstep.data.forest import Forest
+from fstep.models import attention, quantized, skeleton
+from fstep.models.quantized import Weights
+from fstep.modules import KeyedDropout
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """Everything that one forward pass depends on, beside its tokens. Recomputation closes over it."""
+
+    weights: Weights
+    """By place: see `Skeleton.placed`."""
+    dtype: torch.dtype = torch.float32
+    key: rng.Key | None = None
+    dropout: bool = True
+    """Whether the model may call dropout. Watching for it slows every operation a little."""
+    recompute: bool = False
+    routers: bool = False
+    """Whether to collect the router logits of a mixture of experts."""
+    windows: dict[int | None, int | None] = attrs.field(factory=dict)
+    dropped: set[str] = attrs.field(factory=set)
+    """Filled with the layers that applied dropout."""
+
+
+class _AtHead(Exception):  # a signal, not an error
+    pass
+
+
+class Network:
+    """A private copy of a skeleton, with one attention implementation and its layers wrapped."""
+
+    def __init__(self, model: Any, implementation: str | None) -> None:
+        self.model = copy.deepcopy(model)
+        if implementation:
+            self.model.config._attn_implementation = implementation
+        self.head = skeleton.head_of(self.model)
+        self._prefixes = {module: name + "." for name, module in self.model.named_modules()}
+        self._running: tuple[Call, Tensor, Forest | None] | None = None
+        self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
+        for layer in skeleton.layers(self.model).values():
+            layer.forward = functools.partial(self._layer, layer, copy.copy(layer), _places(layer))
+
+    def run(self, call: Call, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
+        """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
+
+        With `forest` the tokens are its nodes; without, they are one sequence. `ids` are their dropout identities.
+        """
+        found: list[Tensor] = []
+        routers: list[Tensor] = []
+
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            found.append(inputs[0])
+            raise _AtHead
+
+        inputs = {"input_ids": tokens[None], "use_cache": False}
+        if forest:
+            inputs["position_ids"] = forest.depth[None]
+        with ExitStack() as stack, suppress(_AtHead):
+            if to_head:
+                stack.enter_context(self.head.register_forward_pre_hook(stop))
+            if call.routers:
+                inputs["output_router_logits"] = True
+                collect = self.model.base_model.register_forward_hook
+                stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
+            stack.enter_context(self._during((call, ids, forest)))
+            stack.enter_context(_scope("", call, ids, forest))
+            stack.enter_context(_autocast(tokens, call.dtype))
+            tensors = {place: weight for place, weight in call.weights.items() if isinstance(weight, Tensor)}
+            found.append(functional_call(self.model, tensors, (), inputs, tie_weights=False).logits)
+        return [x.reshape(len(tokens), x.shape[-1]) for x in (*found, *routers)]
+
+    def head_weights(self, call: Call) -> dict[str, Tensor]:
+        weights = {place: call.weights[self._prefixes[self.head] + place] for place in _places(self.head)}
+        return {place: weight for place, weight in weights.items() if isinstance(weight, Tensor)}
+
+    def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
+        # An adapter on the head runs without dropout: its rows are targets, whose masks would follow the chunks.
+        with _autocast(features, dtype), KeyedDropout(lambda: None, lambda x, p, key: x):
+            logits: Tensor = functional_call(self.head, weights, features, tie_weights=False)
+        return logits.float()
+
+    def _layer(self, layer: nn.Module, unwrapped: nn.Module, places: list[str], /, *args: Any, **kwargs: Any) -> Any:
+        """Dequantize, call and recompute. Stock checkpointing would recompute after the weights were unbound."""
+        assert self._running is not None
+        call, ids, forest = self._running
+        prefix = self._prefixes[layer]
+        recompute = call.recompute and torch.is_grad_enabled()
+
+        def run(*args: Any) -> Any:
+            weights = {place: call.weights[prefix + place] for place in places}
+            with (
+                quantized.restored(weights, call.dtype, forget=not recompute) as tensors,
+                _scope(prefix, call, ids, forest),
+            ):
+                return functional_call(unwrapped, tensors, args, kwargs, tie_weights=False)
+
+        return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
+
+    @contextmanager
+    def _during(self, running: tuple[Call, Tensor, Forest | None]) -> Iterator[None]:
+        """Dynamic RoPE and LongRoPE rewrite their frequencies as they run. Let them do it to copies."""
+        saved = [(module, dict(vars(module))) for module in self._rotaries]
+        for module in self._rotaries:
+            module._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
+        self._running = running
+        try:
+            yield
+        finally:
+            self._running = None
+            for module, attributes in saved:
+                vars(module).clear()
+                vars(module).update(attributes)
+
+
+def _places(module: nn.Module) -> list[str]:
+    return [place for place, _ in module.named_parameters(remove_duplicate=False)]
+
+
+def _autocast(like: Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return torch.autocast(like.device.type, torch.bfloat16, enabled=dtype != torch.float32)
+
+
+@contextmanager
+def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterator[None]:
+    """Dropout sites are numbered within their layer, so a recomputed layer draws the same masks."""
+    sites = itertools.count()
+
+    def next_key() -> rng.Key | None:
+        call.dropped.add(site)
+        return call.key and call.key.fold(site, next(sites))
+
+    with ExitStack() as stack:
+        if forest:
+            stack.callback(attention.SCOPE.reset, attention.SCOPE.set(attention.Scope(forest, next_key, call.windows)))
+        if call.dropout:
+            stack.enter_context(KeyedDropout(next_key, _drop(ids, packed=bool(forest))))
+        yield
+
+
+def _drop(ids: Tensor, packed: bool) -> Callable[[Tensor, float, rng.Key], Tensor]:
+    def drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
+        if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
+            return rng.drop(x, p, key, ids, torch.arange(x.shape[-1], device=x.device))
+        if packed:
+            raise attention.UnsupportedError("it applies dropout to something other than tokens")
+        if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
+            return attention.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device))
+        return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))
+
+    return drop

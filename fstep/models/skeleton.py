@@ -1,0 +1,80 @@
+"""A module without its weights. They lie on the meta device, so a weight that is not passed in cannot be used."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+T = TypeVar("T")
+LINEAR = nn.Linear | Conv1D
+
+
+@attrs.frozen(eq=False)
+class Skeleton:
+    module: Any
+    """A transformers model, or a peft model around one. Its buffers are real."""
+    names: Mapping[str, str]
+    """For every place that holds a parameter, the name that the parameter goes by. Tied weights share a name."""
+    prefix: str
+    """What peft puts before each name."""
+
+    def placed(self, weights: Mapping[str, T]) -> dict[str, T]:
+        """`weights` under the name of every place in the transformers model that holds them."""
+        if wrong := weights.keys() ^ set(self.names.values()):
+            name = min(wrong)
+            raise KeyError(f"params {'holds the unknown weight' if name in weights else 'lacks'} {name}")
+        return {place: weights[name] for place, name in self.names.items()}
+
+    def filled(self, weights: Mapping[str, Tensor]) -> Any:
+        """An ordinary module that holds `weights`, with its ties."""
+        module = copy.deepcopy(self.module)
+        parameters = {name: nn.Parameter(weight, requires_grad=False) for name, weight in weights.items()}
+        for place, parameter in self.placed(parameters).items():
+            assign(module, self.prefix + place, parameter)
+        return module
+
+
+def inner(module: Any) -> Any:
+    """The transformers model inside a peft one."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def assign(module: nn.Module, place: str, tensor: Tensor) -> None:
+    owner, _, attribute = place.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
+
+
+def strip(module: Any) -> tuple[Skeleton, dict[str, nn.Parameter]]:
+    """Take the parameters out of `module`. Unlike `.to("meta")`, this keeps tied weights tied."""
+    model = inner(module)
+    parameters = dict(model.named_parameters())
+    first = {id(parameter): name for name, parameter in parameters.items()}
+    names = {place: first[id(parameter)] for place, parameter in model.named_parameters(remove_duplicate=False)}
+    hollow = {
+        name: nn.Parameter(torch.empty(p.shape, device="meta"), requires_grad=p.requires_grad)
+        for name, p in parameters.items()
+    }
+    for place, name in names.items():
+        assign(model, place, hollow[name])
+    return Skeleton(module, names, "" if model is module else "base_model.model."), parameters
+
+
+def layers(model: Any) -> dict[str, nn.Module]:
+    """The model's repeated blocks, by name."""
+    classes = getattr(model, "_no_split_modules", None) or ()
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in classes
+        if is_layer and not name.startswith(tuple(f"{outer}." for outer in found)):
+            found[name] = module
+    return found
+
+
+def head_of(model: Any) -> Any:
+    """The last linear map: to a score, or to the vocabulary."""
+    return model.score if hasattr(model, "score") else model.get_output_embeddings()

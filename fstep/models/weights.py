@@ -1,0 +1,72 @@
+"""Reading a transformers model's weights into an ordinary module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from fstep.errors import InputError
+from fstep.models import skeleton
+from fstep.models.source import Source
+from fstep.rng import Key
+
+
+def hollow_model(source: Source, reward: bool) -> Any:
+    """The model with real fp32 buffers and no weights."""
+
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        try:
+            model = _auto(reward).from_config(_config(source, reward), dtype=torch.float32)
+        except ValueError as error:
+            wanted = "a sequence classifier" if reward else "a causal language model"
+            raise InputError(f"{source.key}: transformers cannot build {source.base} as {wanted}.") from error
+    if reward and not hasattr(model, "score"):
+        raise InputError(f"{source.key}: a {source.config.model_type} classifier has no score head. Use another model.")
+    return model
+
+
+def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
+    """The model in its stored dtype, so that its weights stay mapped from their files until each is converted."""
+    dtype, *others = source.dtypes()
+    try:
+        model, report = _auto(reward).from_pretrained(
+            source.base,
+            config=_config(source, reward),
+            dtype=torch.float32 if others else dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    except RuntimeError as error:
+        raise InputError(f"{source.key}: the weights of {source.base} do not fit its config.json. ({error})") from error
+    new = {name for name in report["missing_keys"] if reward and name.startswith("score.")}
+    if missing := set(report["missing_keys"]) - new:
+        raise InputError(
+            f"{source.key}: {source.base} lacks {len(missing)} of the model's weights, such as {min(missing)}. "
+            "It is incomplete, or not a causal language model."
+        )
+    for name in new:
+        shape = model.get_parameter(name).shape
+        fresh = torch.randn(shape, generator=key.fold(name).generator()) * (shape[-1] + 1) ** -0.5
+        skeleton.assign(model, name, nn.Parameter(fresh))
+    # Buffers that are computed, not stored, were rounded to the stored dtype as the model was built.
+    stored = model.state_dict().keys()
+    for name, buffer in hollow.named_buffers(remove_duplicate=False):
+        if name not in stored:
+            skeleton.assign(model, name, buffer)
+    return model
+
+
+def _auto(reward: bool) -> Any:
+    return AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+
+
+def _config(source: Source, reward: bool) -> Any:
+    config = copy.deepcopy(source.config)
+    if reward:
+        config.num_labels = 1
+    return config

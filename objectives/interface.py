@@ -1,0 +1,68 @@
+"""What the one loop needs of an objective."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+from torch import Tensor
+
+from fstep.data.example import Example
+from fstep.data.forest import Forest
+from fstep.models.model import Model
+from fstep.models.prediction import Prediction
+from fstep.objectives import balancing
+from fstep.passes import as_loss
+from fstep.rng import Key
+from fstep.state import Params
+from fstep.step import Stats
+from fstep.sums import Context, Loss, Sum
+
+Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
+Measure = Callable[[Params, Forest, Context], Stats]
+
+
+def one_update(params: Params, window: Sequence[Example], key: Key | None) -> Iterable[Sequence[Example]]:
+    return [window]
+
+
+@attrs.frozen
+class Objective:
+    """A loss function over microbatches, with what must come before it. Made by `objective`."""
+
+    _loss_fn: Callable[[Params, Forest, Context], Sum | Loss]
+    measure: Measure | None = None
+    """The first pass: see `accumulate`, which finds it here."""
+    prepare: Prepare = one_update
+    """`prepare(params, window, key)` gives the examples of each update, before they are cut into microbatches."""
+
+    def __call__(self, params: dict[str, Tensor], batch: Forest, context: Context = Context()) -> Sum | Loss:  # noqa: B008
+        return self._loss_fn(params, batch, context)
+
+
+def objective(
+    model: Model,
+    loss: Callable[[Prediction, Forest, Context], Sum | Loss],
+    *,
+    measure: Measure | None = None,
+    prepare: Prepare = one_update,
+) -> Objective:
+    """An objective from `loss(prediction, batch, context)`. It runs the model with the step's key.
+
+    For a mixture of experts it adds the balancing term. `measure` should give each term's count under the term's
+    name, or under "loss" for a lone `Sum`.
+    """
+
+    def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
+        prediction = model(params, batch, context.key)
+        result = loss(prediction, batch, context)
+        if not model._router_balance:
+            return result
+        own = as_loss(result)
+        term = balancing.term(prediction.router_logits, batch.multiplicity, context.stats["expert_load"].mean)
+        return Loss({**own.terms, "balance": model._router_balance * term}, own.metrics)
+
+    def with_load(params: Params, batch: Forest, context: Context) -> Stats:
+        routers = model(params, batch, context.key).router_logits
+        load = balancing.load(routers, batch.multiplicity, model.config.num_experts_per_tok)
+        return {**(measure(params, batch, context) if measure else {}), "expert_load": load, "balance": load.count}
+
+    return Objective(loss_fn, with_load if model._router_balance else measure, prepare)
