@@ -16,11 +16,13 @@ from fstep.sums import Context, Loss, Sum
 _RESERVED = ("loss", "step", "lr", "grad_norm", "skipped")
 
 
-def takes_context(function: Callable[..., Any]) -> bool:
-    """Whether there is a third positional parameter that is required or is called `context`."""
+def with_context(function: Callable[..., Any]) -> Callable[[Any, Any, Context], Any]:
+    """It is given the context if it has a third positional parameter that is required or is called `context`."""
     parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return any(p.default is p.empty or p.name == "context" for p in positional[2:3])
+    if any(p.default is p.empty or p.name == "context" for p in positional[2:3]):
+        return function
+    return lambda params, batch, context: function(params, batch)
 
 
 def call(function: Callable[..., Any], params: Params, batch: object, context: Context, index: int) -> Any:
@@ -28,7 +30,7 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
     with rng.seeded((context.key or rng.Key(0)).fold("microbatch", index)):
         before = [generator.get_state() for generator in rng.global_generators()]
         with nn.modules.module.register_module_forward_pre_hook(_warn_of_batch_statistics):
-            result = function(dict(params), batch, *([context] if takes_context(function) else []))
+            result = with_context(function)(dict(params), batch, context)
         after = [generator.get_state() for generator in rng.global_generators()]
     if index and not all(map(torch.equal, before, after)):
         warnings.warn(

@@ -36,7 +36,7 @@ def export(
         raise InputError(f"{path} holds files that fstep did not export. Export to a new or empty folder.")
     adapted = bool(model._skeleton.prefix)
     adapter_only = adapted and not merge
-    stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtypes()[0])
+    stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtype or model._source.dtypes()[0])
     weights = {}
     for name, weight in {**model._frozen, **params}.items():
         if isinstance(weight, Quantized):

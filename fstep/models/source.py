@@ -37,6 +37,8 @@ class Source:
     """The ids that the tokenizer gained."""
     trained_tokens: tuple[int, ...] = ()
     """The ids whose rows train beside adapters."""
+    dtype: torch.dtype | None = None
+    """The dtype that the model was published in, where these files are a wider copy."""
 
     @property
     def context_length(self) -> int | None:

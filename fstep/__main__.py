@@ -1,0 +1,8 @@
+"""`python -m fstep` is the `fstep` command."""
+
+import sys
+
+from fstep.run.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

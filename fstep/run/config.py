@@ -1,0 +1,154 @@
+"""A run's config. Nothing heavy is imported, so mistakes are reported at once."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, field
+
+from fstep.data.config import Corpus, DataConfig
+from fstep.errors import InputError
+from fstep.models.config import Dtype, LoraConfig, ModelConfig, Name, Precision
+from fstep.objectives.config import ObjectiveConfig, Weight
+from fstep.settings import Section
+
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
+
+
+class GroupConfig(Section, frozen=True, kw_only=True):
+    pattern: Name
+    """A shell pattern for whole parameter names. The first group that matches wins."""
+    lr: Weight | None = None
+    """The group's peak rate."""
+    weight_decay: Weight | None = None
+    """The group's decay."""
+
+
+class OptimizerConfig(Section, frozen=True, kw_only=True):
+    kind: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer."""
+    lr: Weight | None = None
+    """The peak rate. Default: 2e-5, or 1e-6 for dpo and kto; ten times that with `[lora]`."""
+    weight_decay: Weight = 0.0
+    """On every trained weight that no group exempts."""
+    clip_norm: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
+    """The limit on the gradient's global norm. 0: off."""
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """The rate's shape after the warm-up."""
+    warmup_steps: Annotated[int, Meta(ge=0)] = 0
+    """The rate rises in a line, to reach its peak on this step."""
+    decay_steps: Count | None = None
+    """The steps, warm-up included, after which the decay ends. Default: the run's first length."""
+    final_lr_ratio: Share = 0.0
+    """Where the decay ends, as a share of the peak."""
+    betas: tuple[Share, Share] | None = None
+    """For adamw. Default: [0.9, 0.999]."""
+    eps: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """For adamw. Default: 1e-8."""
+    momentum: Share = 0.0
+    """For sgd."""
+    groups: tuple[GroupConfig, ...] = ()
+    """Tables that give some parameters their own rate or decay."""
+
+    def __post_init__(self) -> None:
+        unused = dict.fromkeys(("momentum",) if self.kind == "adamw" else ("betas", "eps"), self.kind)
+        if self.schedule == "constant":
+            unused |= dict.fromkeys(("decay_steps", "final_lr_ratio"), "the constant schedule")
+        for key, user in unused.items():
+            if getattr(self, key):
+                raise InputError(f"optimizer.{key} is not used by {user}. Leave it out.")
+
+
+class TrainConfig(Section, frozen=True, kw_only=True):
+    batch_size: Count = 8
+    """The examples in one update. An epoch's last window may be short."""
+    epochs: Count | None = None
+    """The run's length. Default: 1."""
+    steps: Count | None = None
+    """The run's length, in place of `epochs`."""
+    max_steps_per_epoch: Count | None = None
+    """The rest of each epoch is left out."""
+
+    def __post_init__(self) -> None:
+        if self.epochs and self.steps:
+            raise InputError("train.epochs and train.steps both set the run's length. Keep one.")
+
+
+class EvalConfig(Section, frozen=True, kw_only=True):
+    path: Name | Corpus | Annotated[list[Name | Corpus], Meta(min_length=1)] | None = None
+    """Held-out rows, read with the settings of `[data]`."""
+    fraction: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """The share of `data.path` to hold out, in place of `path`."""
+    every: Count | None = None
+    """The steps between evaluations. The last step always evaluates."""
+
+    def __post_init__(self) -> None:
+        if (self.path is None) == (self.fraction is None):
+            raise InputError("[eval] needs its rows from one of eval.path and eval.fraction. Give exactly one.")
+
+
+class CheckpointConfig(Section, frozen=True, kw_only=True):
+    every: Count = 100
+    """The steps between checkpoints. A run also saves when it stops or ends."""
+    keep: Count = 2
+    """How many of the latest to keep."""
+
+
+class ExportConfig(Section, frozen=True, kw_only=True):
+    dtype: Dtype = "source"
+    """source is the dtype of the checkpoint that was loaded, and fp32 for an adapter."""
+    merge: bool = False
+    """With `[lora]`: write the whole model with the adapter added in."""
+
+
+class ExecutionConfig(Section, frozen=True, kw_only=True):
+    microbatch_tokens: Count | None = None
+    """The most positions that the model runs at once. Default: from the model and the memory."""
+    precision: Precision = "auto"
+    """The dtype of matmuls. auto is bf16 on a GPU that has it, else fp32."""
+    recompute: bool | Literal["auto"] = "auto"
+    """Whether backward computes each layer again, to save memory. auto: if the longest example needs it."""
+    packed: bool = True
+    """False runs the model's own forward, a sequence at a time."""
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    deterministic: bool = False
+    """Use only deterministic kernels. On CUDA, a bit-for-bit resume needs it."""
+    shard: bool = False
+    """Only false is supported."""
+    tensor_parallel: Count = 1
+    """Only 1 is supported."""
+    compile: bool = False
+    """Only false is supported."""
+
+    def __post_init__(self) -> None:
+        for key, used in (("shard", self.shard), ("tensor_parallel", self.tensor_parallel > 1), ("compile", self.compile)):
+            if used:
+                raise InputError(f"execution.{key} is not supported by this version of fstep. Leave it out.")
+
+
+class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
+    output: Name
+    """The run's folder."""
+    seed: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    """For the order of the data, dropout, and new weights."""
+    model: ModelConfig
+    lora: LoraConfig | None = None
+    data: DataConfig
+    objective: Chosen
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig | None = None
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+
+    def __post_init__(self) -> None:
+        for key, used in (("export.merge", self.export.merge), ("model.quantize", self.model.quantize)):
+            if used and self.lora is None:
+                raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
+        if self.objective.kind == "kto" and self.train.batch_size == 1:
+            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
+
+
+RunConfig = Config[ObjectiveConfig]

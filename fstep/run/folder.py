@@ -1,0 +1,120 @@
+"""A run's folder: its record, metrics, checkpoints and export."""
+
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from fstep import atomic
+from fstep.errors import InputError, check_format
+
+FORMAT = 1
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """run.json: what a resume is checked against."""
+
+    format: int = FORMAT
+    config: dict[str, Any]
+    """With every automatic value filled in."""
+    fingerprints: dict[str, str]
+    """Of what the config only names: weights and encoded data."""
+    sources: dict[str, str]
+    """Of the files that hold the user's functions."""
+    layout: dict[str, Any]
+    base: str
+    """The absolute folder, or hub name, of the model that the run started from."""
+    exported: dict[str, Any] | None = None
+    """The step and settings of the export, once it is whole."""
+
+
+@attrs.frozen
+class RunFolder:
+    path: Path
+
+    @property
+    def export(self) -> Path:
+        return self.path / "export"
+
+    def check(self) -> None:
+        """Refuse to write among a stranger's files."""
+        if self.path.exists() and not (self.path / "run.json").is_file():
+            ours = re.compile(r"\..*|start")
+            if not self.path.is_dir() or any(not ours.fullmatch(entry.name) for entry in self.path.iterdir()):
+                raise InputError(f"output: {self.path} holds files that are not an fstep run. Choose a new folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock with the process. A folder that was made only to be locked is removed again."""
+        fresh = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"output: cannot write to {self.path} ({error.strerror}). Choose another folder.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"output: another run is using {self.path}. Wait for it, or choose a new folder.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            try:
+                yield
+            finally:
+                if fresh and [entry.name for entry in self.path.iterdir()] == [".lock"]:
+                    (self.path / ".lock").unlink()
+                    self.path.rmdir()
+
+    def record(self) -> Record | None:
+        path = self.path / "run.json"
+        if not path.is_file():
+            return None
+        try:
+            check_format(json.loads(path.read_bytes()), FORMAT, path)
+            return msgspec.json.decode(path.read_bytes(), type=Record)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it, or choose a new output folder.") from None
+
+    def write_record(self, record: Record) -> None:
+        for name, content in (("run.json", record), ("config.json", record.config)):
+            atomic.write_file(self.path / name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/step-*"))
+        return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+    def prune(self, keep: int) -> None:
+        for path in list(self.checkpoints().values())[:-keep]:
+            atomic.remove_folder(path)
+        atomic.sweep(self.path / "checkpoints")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the rows after `step`, which will be trained again, and a line that a crash cut short."""
+        path = self.path / "metrics.jsonl"
+        kept = []
+        for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+            match = re.match(rb'\{"step": ?(\d+).*\}\n', line)
+            if match and int(match[1]) <= step:
+                kept.append(line)
+        atomic.write_file(path, b"".join(kept))
+
+    def log(self, row: dict[str, Any], sync: bool) -> None:
+        with (self.path / "metrics.jsonl").open("a") as stream:
+            stream.write(json.dumps(row, allow_nan=False) + "\n")
+            if sync:
+                stream.flush()
+                os.fsync(stream.fileno())

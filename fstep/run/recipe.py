@@ -1,0 +1,91 @@
+"""The recipe is what decides a run's result. Its automatic values are settled once, and a resume may not change it."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fstep import functions
+from fstep.data.config import corpora
+from fstep.errors import InputError
+from fstep.objectives.config import CustomConfig
+from fstep.run.config import RunConfig
+
+# Free to change, or known by a fingerprint of what they name.
+_NOT_RECIPE = (
+    *("output", "execution", "checkpoint", "export", "train.epochs", "train.steps", "eval.path", "eval.every"),
+    *("model.name", "data.path", "objective.teacher"),
+)
+_NAMED = {
+    "model": "model.name: the model's weights or config are not those that the run started from",
+    "teacher": "objective.teacher: the teacher's weights or config have changed",
+    "data": "data.path: the examples have changed (the rows, their order, the tokenizer or the template)",
+}
+
+
+def with_defaults(config: RunConfig) -> RunConfig:
+    """Fill in the defaults that follow from other keys."""
+    model, optimizer = config.model, config.optimizer
+    if model.dropout is None:
+        model = replace(model, dropout=config.objective.dropout)
+    if optimizer.lr is None:
+        rates = (1e-6, 1e-5) if config.objective.kind in ("dpo", "kto") else (2e-5, 2e-4)
+        optimizer = replace(optimizer, lr=rates[config.lora is not None])
+    return replace(config, model=model, optimizer=optimizer)
+
+
+def with_length(config: RunConfig, steps: int, earlier: RunConfig | None) -> RunConfig:
+    """The decay keeps the run's first length, so that more steps leave the past rates as they were."""
+    if config.optimizer.schedule == "constant" or config.optimizer.decay_steps:
+        return config
+    first = earlier and earlier.optimizer.decay_steps
+    return replace(config, optimizer=replace(config.optimizer, decay_steps=first or steps))
+
+
+def sources(config: RunConfig) -> dict[str, str]:
+    """A hash of the file behind each of the user's functions."""
+    named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
+    if isinstance(config.objective, CustomConfig):
+        named[config.objective.kind] = "objective.kind"
+    return {name: functions.source_digest(name, key) for name, key in named.items() if name}
+
+
+def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
+    old, new = (dict(_flat(msgspec.to_builtins(side), "")) for side in (earlier, config))
+    if config.optimizer.decay_steps is None:
+        del old["optimizer.decay_steps"], new["optimizer.decay_steps"]
+    if earlier.objective.kind != config.objective.kind:  # its other keys would only add noise
+        old, new = ({k: v for k, v in side.items() if k == "objective.kind" or "objective." not in k} for side in (old, new))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return [f"{key}: was {json.dumps(old.get(key))}, now {json.dumps(new.get(key))}" for key in changed]
+
+
+def changed_inputs(earlier: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
+    return [_NAMED[name] for name, digest in fingerprints.items() if earlier.get(name) != digest]
+
+
+def refuse(changes: list[str], checkpoint: Path) -> None:
+    if changes:
+        run = checkpoint.parent.parent
+        raise InputError(
+            f"{run} cannot resume, because its recipe has changed:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "To go on with it, undo the change. Otherwise add to the same command:\n"
+            f"  to start afresh:            output={run}-2\n"
+            f"  to branch from its weights: output={run}-2 model.name={checkpoint}"
+        )
+
+
+def _flat(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if path in _NOT_RECIPE:
+        return
+    if not isinstance(tree, dict):
+        yield path, tree
+        return
+    if path == "lora":  # its presence matters even when it holds no key
+        yield path, True
+    for key, value in tree.items():
+        yield from _flat(value, f"{path}.{key}".lstrip("."))

@@ -1,0 +1,84 @@
+"""Tiny runs through the command line."""
+
+import json
+import random
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from fstep.run import cli
+from tests.families import save_model
+
+ROOT = Path(__file__).parent.parent
+TIMINGS = ("step_seconds", "tokens_per_second")
+
+
+def words(generator, most):
+    return " ".join(generator.choices(["one", "two", "three", "four", "five", "yes", "no"], k=generator.randint(1, most)))
+
+
+def make_rows(kind="sft", count=10, seed=0):
+    generator = random.Random(seed)
+    rows = [
+        {"prompt": f"what is {words(generator, 6)}?", "completion": f" {words(generator, 7)}"} for _ in range(count)
+    ]
+    if kind in ("dpo", "reward"):
+        return [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": f" the {words(generator, 5)}"} for r in rows]
+    return [row | {"label": index % 3 > 0} for index, row in enumerate(rows)] if kind == "kto" else rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def make_config(folder, family="llama", kind="sft", rows=None, **changes):
+    """A config file, with its model and data. Runs go to folder/run."""
+    config = {
+        "output": str(folder / "run"),
+        "model": {"name": save_model(folder / "model", family, **changes)},
+        "data": {"path": write_rows(folder / "rows.jsonl", rows or make_rows(kind))},
+        "objective": {"kind": kind},
+        "optimizer": {"lr": 0.01},
+        "train": {"batch_size": 4},
+    }
+    if kind == "distill":
+        config["objective"]["teacher"] = save_model(folder / "teacher", seed=1)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder / "config.json")
+
+
+def fstep(*arguments):
+    with warnings.catch_warnings():  # the command changes how they are shown
+        return cli.main(list(map(str, arguments)))
+
+
+def train(*arguments):
+    assert fstep("train", *arguments) == 0
+
+
+def train_in_new_process(*arguments):
+    command = [sys.executable, ROOT / "scripts/train.py", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def history(run, without=TIMINGS):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key not in without} for row in rows]
+
+
+def exported(run):
+    (file,) = (run / "export").glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_run(run, unbroken):
+    assert history(run) == history(unbroken)
+    found, expected = exported(run), exported(unbroken)
+    assert found.keys() == expected.keys()
+    assert all(found[name].equal(expected[name]) for name in expected)
