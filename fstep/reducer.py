@@ -46,7 +46,7 @@ def gradient(
     leaves = {name: params[name].detach().requires_grad_() for name in state.opt_state}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)  # type: ignore[attr-defined]
-    context = attrs.evolve(context, stats=_first_pass(measure, params, batches, context))
+    context = attrs.evolve(context, stats=first_pass(measure, params, batches, context))
     counts: dict[str, Tensor | float] = {}
     parts = []
     with torch.enable_grad():
@@ -78,7 +78,7 @@ def evaluate(
     loss_fn: Function, measure: Function | None, params: Params, batches: Sequence[object], context: Context
 ) -> Loss:
     """The reduced sums, with no gradient."""
-    context = attrs.evolve(context, stats=_first_pass(measure, params, batches, context))
+    context = attrs.evolve(context, stats=first_pass(measure, params, batches, context))
     return _read(add(_forward(loss_fn, params, batches, context)), [])[0]
 
 
@@ -99,9 +99,7 @@ def means(sums: Loss) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _first_pass(
-    measure: Function | None, params: Params, batches: Sequence[object], context: Context
-) -> dict[str, Sum]:
+def first_pass(measure: Function | None, params: Params, batches: Sequence[object], context: Context) -> dict[str, Sum]:
     if measure is None:
         return {}
     results = [passes.as_stats(passes.call(measure, params, b, context, i)) for i, b in enumerate(batches)]

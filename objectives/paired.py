@@ -92,7 +92,10 @@ def dpo(model: Model, reference: Params | None = None, **options: Any) -> Object
     sft_weight = float(config.loss == "orpo") if config.sft_weight is None else config.sft_weight
 
     def counts(params: Params, batch: Forest, context: Context) -> Stats:
-        return {"preference": len(batch.examples), "sft": (batch.targets.weight * (batch.targets.sequence % 2 == 0)).sum()}
+        return {
+            "preference": len(batch.examples),
+            "sft": (batch.targets.weight * (batch.targets.sequence % 2 == 0)).sum(),
+        }
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         logprobs = prediction.logprobs()

@@ -59,7 +59,9 @@ def kto(model: Model, reference: Params, **options: Any) -> Objective:
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         if any(_MISMATCHED not in example.fields for example in batch.examples):
-            raise ValueError("KTO's baseline needs the whole window: (window,) = objective.prepare(params, window, None)")
+            raise ValueError(
+                "KTO's baseline needs the whole window: (window,) = objective.prepare(params, window, None)"
+            )
         wrong = model.batch(Example((example.fields[_MISMATCHED],), example.id) for example in batch.examples)
         ratios = log_ratios(model(params, wrong), wrong)
         return {"kl": Sum(ratios.sum(), len(ratios)), "kto": len(ratios)}

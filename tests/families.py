@@ -41,7 +41,13 @@ DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 
 
 def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, **changes):
-    settings = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    settings = {
+        "vocab_size": VOCABULARY,
+        "initializer_range": 0.2,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     config = AutoConfig.for_model(family, **settings | (FAMILIES | MIXTURES).get(family, _SIZES) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)

@@ -17,7 +17,9 @@ TIMINGS = ("step_seconds", "tokens_per_second")
 
 
 def words(generator, most):
-    return " ".join(generator.choices(["one", "two", "three", "four", "five", "yes", "no"], k=generator.randint(1, most)))
+    return " ".join(
+        generator.choices(["one", "two", "three", "four", "five", "yes", "no"], k=generator.randint(1, most))
+    )
 
 
 def make_rows(kind="sft", count=10, seed=0):
@@ -26,7 +28,9 @@ def make_rows(kind="sft", count=10, seed=0):
         {"prompt": f"what is {words(generator, 6)}?", "completion": f" {words(generator, 7)}"} for _ in range(count)
     ]
     if kind in ("dpo", "reward"):
-        return [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": f" the {words(generator, 5)}"} for r in rows]
+        return [
+            {"prompt": r["prompt"], "chosen": r["completion"], "rejected": f" the {words(generator, 5)}"} for r in rows
+        ]
     return [row | {"label": index % 3 > 0} for index, row in enumerate(rows)] if kind == "kto" else rows
 
 

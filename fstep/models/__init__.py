@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy.exports(
         __name__,
-        {"LoraConfig": "config", "Model": "model", "Prediction": "prediction", "export": "exporting", "load": "loading"},
+        {
+            "LoraConfig": "config",
+            "Model": "model",
+            "Prediction": "prediction",
+            "export": "exporting",
+            "load": "loading",
+        },
     )
 
 __all__ = ["LoraConfig", "Model", "Prediction", "export", "load"]

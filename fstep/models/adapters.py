@@ -5,11 +5,11 @@ from typing import Any
 import peft
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from fstep.models.skeleton import LINEAR
 
 from fstep.errors import InputError, suggest
 from fstep.models import skeleton
 from fstep.models.config import LoraConfig
+from fstep.models.skeleton import LINEAR
 from fstep.models.source import Source
 from fstep.rng import Key, seeded
 
@@ -36,7 +36,9 @@ def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward
         try:
             return peft.get_peft_model(model, config)
         except (ValueError, TypeError) as error:
-            raise InputError(f"lora: peft refuses these settings for this model. Change lora.targets. ({error})") from error
+            raise InputError(
+                f"lora: peft refuses these settings for this model. Change lora.targets. ({error})"
+            ) from error
 
 
 def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
@@ -94,7 +96,8 @@ def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool) -
 def merge(adapted: Any) -> Any:
     """The transformers model with the adapter added in. If the head and the embedding have come apart, it says so."""
     model = skeleton.inner(adapted)
-    tied = [p for p in model.get_input_embeddings().parameters()]
+    was_tied = getattr(model.config, "tie_word_embeddings", False)
+    tied = list(model.get_input_embeddings().parameters())
     head = model.get_output_embeddings()
     for module in head.modules() if head is not None else ():
         # Merging writes in place, and through a tie it would change the embedding too.
@@ -102,11 +105,11 @@ def merge(adapted: Any) -> Any:
             module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
     model = adapted.merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is not None and getattr(model.config, "tie_word_embeddings", False):
-        if head.weight.equal(embedding.weight):
+    if head is not None and was_tied:
+        model.config.tie_word_embeddings = head.weight.equal(embedding.weight)
+        if model.config.tie_word_embeddings:
             head.weight = embedding.weight
         else:
-            model.config.tie_word_embeddings = False
             model.all_tied_weights_keys = {}
     vars(model).pop("peft_config", None)
     return model

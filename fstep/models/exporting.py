@@ -40,7 +40,9 @@ def export(
     weights = {}
     for name, weight in {**model._frozen, **params}.items():
         if isinstance(weight, Quantized):
-            weights[name] = torch.empty(weight.shape, device="meta") if adapter_only else weight.restore(torch.float32).cpu()
+            weights[name] = (
+                torch.empty(weight.shape, device="meta") if adapter_only else weight.restore(torch.float32).cpu()
+            )
         else:
             # Merging writes to the base in place, in fp32.
             weights[name] = weight.detach().to("cpu", torch.float32 if adapted and merge else stored, copy=merge)

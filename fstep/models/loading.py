@@ -164,7 +164,7 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
     call = Call(model._skeleton.placed({**model._frozen, **params}), routers=True)
     try:
-        routers = model._route.plain.run(call, tokens, tokens, None, to_head=False)[1:]
+        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._reward)[1:]
     except (AttributeError, TypeError, RuntimeError):
         routers = []
     if routers and hasattr(model.config, "num_experts_per_tok"):

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fstep.data.forest import Forest
 
-CHUNK_LOGITS = 2**24
-"""The most logits that exist at once: 64 MB in fp32."""
+CHUNK_LOGITS = 2**25
+"""The most logits that exist at once: 128 MB in fp32. Smaller chunks make slower matmuls."""
 
 Head = Callable[[dict[str, Tensor], Tensor], Tensor]
 
@@ -64,7 +64,9 @@ class Prediction:
         """
         inputs = [self._features, *self._weights.values()]
         wanted = [torch.is_grad_enabled() and x.requires_grad for x in inputs]
-        weights = {n: w.detach().requires_grad_(on) for (n, w), on in zip(self._weights.items(), wanted[1:], strict=True)}
+        weights = {
+            n: w.detach().requires_grad_(on) for (n, w), on in zip(self._weights.items(), wanted[1:], strict=True)
+        }
         totals: dict[str, Tensor] = {}
         rows = []
         for features, at in self._chunks(self._features.detach()):

@@ -96,7 +96,9 @@ def open_source(name: str, key: str = "model.name") -> Source:
         if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
         if getattr(config, "quantization_config", None):
-            raise InputError(f'{key}: {name} is already quantized. Give its 16-bit original, and model.quantize = "nf4".')
+            raise InputError(
+                f'{key}: {name} is already quantized. Give its 16-bit original, and model.quantize = "nf4".'
+            )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
         raise InputError(f"{key}: {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")

@@ -23,7 +23,9 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     if inputs.teacher:
         settings = ModelConfig(name=options.pop("teacher"), dropout=False, router_balance=0.0)
         teacher, weights = loading.build(inputs.teacher, settings, device=model.device, packed=config.execution.packed)
-        return objectives.distill(model, loading.with_execution(teacher, config.execution.precision, False), weights, **options)
+        return objectives.distill(
+            model, loading.with_execution(teacher, config.execution.precision, False), weights, **options
+        )
     if isinstance(chosen, DpoConfig):
         return objectives.dpo(model, None if chosen.reference_free else start, **options)
     if chosen.kind == "kto":
@@ -39,7 +41,9 @@ def _custom(config: RunConfig, chosen: CustomConfig, inputs: Inputs, model: Mode
     if not callable(made):
         raise InputError(f"objective.kind: {chosen.kind} returned a {type(made).__name__}. Return the loss function.")
     if config.model.router_balance:
-        raise InputError(f"model.router_balance: {chosen.kind} must return fstep.objectives.objective(...) to be balanced.")
+        raise InputError(
+            f"model.router_balance: {chosen.kind} must return fstep.objectives.objective(...) to be balanced."
+        )
     return Objective(passes.with_context(made), getattr(made, "measure", None))
 
 

@@ -1,6 +1,7 @@
 """The command line. torch is imported only once the config has been checked."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -36,10 +37,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         ("preview", _preview, "Show exactly what would be trained, without loading weights."),
     ):
         sub = commands.add_parser(name, help=purpose, description=purpose)
-        sub.add_argument("config", metavar="CONFIG", help="a TOML, YAML or JSON file with output, model.name and data.path")
-        sub.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help="replaces the file's value")
+        sub.add_argument(
+            "config", metavar="CONFIG", help="a TOML, YAML or JSON file with output, model.name and data.path"
+        )
+        sub.add_argument(
+            "overrides", nargs="*", default=[], metavar="section.key=value", help="replaces the file's value"
+        )
         sub.set_defaults(command=command)
-    commands.choices["train"].add_argument("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
+    commands.choices["train"].add_argument(
+        "--stop-after", type=_count, metavar="STEP", help="save and stop at this step"
+    )
     commands.choices["preview"].add_argument("--examples", type=_count, default=3, metavar="N", help="how many to show")
     return parser, commands.choices
 
@@ -77,7 +84,18 @@ def _preview(arguments: argparse.Namespace) -> int:
 
     console.quieten_libraries()
     source = origin.open_model(config)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     kinds, context = config.objective.kinds, source.context_length
-    print(preview(config.data, source.tokenizer, kinds=kinds, context_length=context, examples=arguments.examples, colour=colour))
+    print(
+        preview(
+            config.data,
+            source.tokenizer,
+            kinds=kinds,
+            context_length=context,
+            examples=arguments.examples,
+            colour=colour,
+        )
+    )
     return 0

@@ -122,7 +122,11 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """Only false is supported."""
 
     def __post_init__(self) -> None:
-        for key, used in (("shard", self.shard), ("tensor_parallel", self.tensor_parallel > 1), ("compile", self.compile)):
+        for key, used in (
+            ("shard", self.shard),
+            ("tensor_parallel", self.tensor_parallel > 1),
+            ("compile", self.compile),
+        ):
             if used:
                 raise InputError(f"execution.{key} is not supported by this version of fstep. Leave it out.")
 

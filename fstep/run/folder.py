@@ -58,12 +58,16 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a")
         except OSError as error:
-            raise InputError(f"output: cannot write to {self.path} ({error.strerror}). Choose another folder.") from None
+            raise InputError(
+                f"output: cannot write to {self.path} ({error.strerror}). Choose another folder."
+            ) from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"output: another run is using {self.path}. Wait for it, or choose a new folder.") from None
+                raise InputError(
+                    f"output: another run is using {self.path}. Wait for it, or choose a new folder."
+                ) from None
             except OSError:
                 pass  # some cluster file systems have no locks
             try:

@@ -49,6 +49,8 @@ def _branch_point(config: RunConfig) -> Path | None:
 def _parent(branch: Path) -> tuple[Record, RunConfig, Source]:
     record = RunFolder(branch.resolve().parent.parent).record()
     if record is None:
-        raise InputError(f"model.name: the checkpoint {branch} is not in its run's folder, which says what model it is.")
+        raise InputError(
+            f"model.name: the checkpoint {branch} is not in its run's folder, which says what model it is."
+        )
     parent = to_config(record.config)
     return record, parent, customize(open_source(record.base), parent.model)

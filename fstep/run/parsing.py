@@ -45,7 +45,9 @@ def to_config(tree: dict[str, Any]) -> RunConfig:
     kind = tree["objective"].get("kind", "sft") if isinstance(tree["objective"], dict) else "sft"
     chosen = CustomConfig if ":" in str(kind) or str(kind).endswith(".py") else BUILT_IN.get(str(kind))
     if chosen is None:
-        raise InputError(f'objective.kind cannot be {kind!r}. {suggest(str(kind), BUILT_IN)} Your own is "file.py:function".')
+        raise InputError(
+            f'objective.kind cannot be {kind!r}. {suggest(str(kind), BUILT_IN)} Your own is "file.py:function".'
+        )
     for key in tree["objective"] if isinstance(tree["objective"], dict) else ():
         users = [name for name, other in BUILT_IN.items() if key in other.__struct_fields__]
         if key not in chosen.__struct_fields__ and (users or chosen is CustomConfig):
@@ -70,7 +72,9 @@ class _Yaml(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 2e-5 as a string.
-_Yaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789"))  # type: ignore[no-untyped-call]
+_Yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+)  # type: ignore[no-untyped-call]
 _PARSERS: dict[str, Any] = {
     ".toml": tomllib.loads,
     ".json": json.loads,
@@ -87,7 +91,9 @@ def _read(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
         tree = _PARSERS[path.suffix.lower()](content.decode(json.detect_encoding(content)))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read as {path.suffix[1:].upper()}: {' '.join(str(error).split())}") from None
+        raise InputError(
+            f"{path} cannot be read as {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
+        ) from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
     # A bare `lora:` in YAML asks for the defaults, as a bare [lora] does in TOML.

@@ -58,7 +58,9 @@ def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
     if config.optimizer.decay_steps is None:
         del old["optimizer.decay_steps"], new["optimizer.decay_steps"]
     if earlier.objective.kind != config.objective.kind:  # its other keys would only add noise
-        old, new = ({k: v for k, v in side.items() if k == "objective.kind" or "objective." not in k} for side in (old, new))
+        old, new = (
+            {k: v for k, v in side.items() if k == "objective.kind" or "objective." not in k} for side in (old, new)
+        )
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     return [f"{key}: was {json.dumps(old.get(key))}, now {json.dumps(new.get(key))}" for key in changed]
 

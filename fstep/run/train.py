@@ -44,10 +44,14 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
         note("stopped", f"this run is already at step {done}. Leave out --stop-after to go on.")
         return 0
 
-    note("data", "\n".join(rows.summary() for rows in (inputs.train, inputs.held_out) if rows is not None))
+    note("data", inputs.train.summary())
+    if config.eval and inputs.held_out:
+        note("eval", inputs.held_out.summary() if config.eval.path else f"{len(inputs.held_out):,} examples held out")
     same_device = past is not None and past.layout["device"] == device.type
     loop, state = _assemble(config, inputs, source, folder, device, latest, earlier if same_device else None)
-    record = replace(record, config=msgspec.to_builtins(loop.config), layout=layout.describe(loop.config.execution, device))
+    record = replace(
+        record, config=msgspec.to_builtins(loop.config), layout=layout.describe(loop.config.execution, device)
+    )
     _announce(loop, state, past, record)
     folder.write_record(record)
     folder.rewind_metrics(state.step)
@@ -55,8 +59,8 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     with process.stop_signals() as signals:
         state = loop.run(state, lambda state: bool(signals) or state.step == stop_after)
     if state.step < inputs.steps:
-        note("stopped", f"at step {state.step} of {inputs.steps}. Run the same command, without --stop-after, to go on."
-             if not signals else f"at step {state.step} of {inputs.steps}. Run the same command to go on.")
+        how = "the same command" if signals else "it again without --stop-after"
+        note("stopped", f"at step {state.step} of {inputs.steps}. Run {how} to go on.")
         return 128 + signals[0] if signals else 0
     options = msgspec.structs.asdict(config.export)
     exporting.export(loop.model, state.params, folder.export, stop_tokens=sorted(inputs.train.terminators), **options)
@@ -118,7 +122,10 @@ def _announce(loop: Loop, state: TrainState, past: Record | None, record: Record
     note("model", f"{config.model.name}: {_sizes(model, state.params)}")
     note("path", model.path)
     recompute = ", recomputing layers" if now["recompute"] else ""
-    note("layout", f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{recompute}")
+    note(
+        "layout",
+        f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{recompute}",
+    )
     resumed = f", resumed from step {state.step}" if past else ""
     note("run", f"{config.objective.kind}, {steps:,} steps of {config.train.batch_size} examples{resumed}")
     if past and (moved := [f"{k} {past.layout.get(k)} -> {v}" for k, v in now.items() if past.layout.get(k) != v]):

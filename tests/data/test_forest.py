@@ -42,4 +42,6 @@ def test_packing_keeps_every_example_and_only_a_lone_one_exceeds_the_budget(exam
 
 
 def test_neither_a_first_token_nor_the_next_documents_start_is_a_target():
-    assert len(forest([Example((Tokens([1, 2, 3], [1, 1, 1]),)), Example((Tokens([4, 5, 6], [1, 1, 1]),))]).targets) == 4
+    assert (
+        len(forest([Example((Tokens([1, 2, 3], [1, 1, 1]),)), Example((Tokens([4, 5, 6], [1, 1, 1]),))]).targets) == 4
+    )

@@ -77,7 +77,9 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     ],
 )
 def test_unusual_models_are_right_on_the_path_they_take(family, changes, path, tmp_path):
-    assert_trains_like_a_plain_loop(save_model(tmp_path, family, **changes), path, (999,), recompute=True, dropout=False)
+    assert_trains_like_a_plain_loop(
+        save_model(tmp_path, family, **changes), path, (999,), recompute=True, dropout=False
+    )
 
 
 def test_dynamic_rope_remembers_nothing_of_earlier_sequences(tmp_path):

@@ -83,7 +83,9 @@ def test_a_model_with_a_missing_weight_is_refused(tmp_path, capsys):
     assert "such as model.norm.weight" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", ["--help", "train --help", "train config.json trian.steps=1", "train absent.toml"])
+@pytest.mark.parametrize(
+    "arguments", ["--help", "train --help", "train config.json trian.steps=1", "train absent.toml"]
+)
 def test_help_and_config_errors_do_not_import_torch(arguments, folder):
     command = [sys.executable, "-X", "importtime", "-m", "fstep", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)

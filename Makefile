@@ -1,0 +1,40 @@
+# Every target sets up .venv first, so a fresh clone needs only Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: install demo test test-full lint bench
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/python scripts/demo.py
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+test-full: lint
+	$(BIN)/pytest -q -n 2 -m ""
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python scripts/bench/sft.py $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fstep needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing fstep into .venv. The first time, this takes a few minutes."
+	$(PIP) -e .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing fstep and its test tools into .venv. The first time, this takes a few minutes."
+	$(PIP) -e '.[dev]'
+	@touch $@ .venv/.installed

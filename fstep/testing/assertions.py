@@ -1,0 +1,215 @@
+"""Assertions on a loss function. A failure names the term and the likely cause.
+
+Each takes `(loss_fn, params, examples, collate)`, and `measure=` and `extra=` if the function needs them. `collate`
+makes one microbatch from a list of examples, even an empty one; for a language model it is `model.batch`.
+"""
+
+import math
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from fstep import checkpoint, rng, trees
+from fstep.data.example import Example
+from fstep.state import Params
+from fstep.testing.case import Case, Collate, make_case, named, tensors
+
+LossFn = Callable[..., Any]
+_TOLERANCE = 1e-4
+
+
+def check(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+    """Every assertion of the kit, the most basic first."""
+    for assertion in (
+        assert_pure,
+        assert_deterministic,
+        assert_split_invariant,
+        assert_counts_match,
+        assert_empty_safe,
+        assert_resumes,
+    ):
+        assertion(loss_fn, params, examples, collate, **options)
+
+
+def assert_pure(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+    """It changes neither its arguments nor a global random generator."""
+    case = make_case(loss_fn, params, examples, collate, **options)
+    given, batch = case.state.params, collate(case.window)
+    arguments = {f"params[{name!r}]": p for name, p in given.items()} | {"its batch": batch, "extra": case.state.extra}
+    before, generators = {name: trees.copy(list(tensors(tree))) for name, tree in arguments.items()}, _generators()
+    case.call(given, batch, case.context())
+    for name, tree in arguments.items():
+        if not _same(list(tensors(tree)), before[name]):
+            raise AssertionError(
+                f"The loss function changed {name}. Look for an in-place operation, such as += or mul_."
+            )
+    for library, state in _generators().items():
+        if state != generators[library]:
+            terms = ", ".join(_unsteady(case)) or "The loss function"
+            raise AssertionError(f"{terms} draws from {library}'s global RNG. Derive randomness from context.key.")
+
+
+def assert_deterministic(
+    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+) -> None:
+    """The same arguments give the same bits."""
+    if unsteady := _unsteady(make_case(loss_fn, params, examples, collate, **options)):
+        raise AssertionError(
+            f"The {unsteady[0]} differs between two calls with the same arguments. It uses a global RNG, or keeps "
+            "state between calls. Use context.key and the state's extra."
+        )
+
+
+def assert_split_invariant(
+    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+) -> None:
+    """Totals, counts and the raw gradient are the same in any split into microbatches, to 1e-4 relative."""
+    case = make_case(loss_fn, params, examples, collate, **options)
+    size = len(case.window)
+    whole = case.step.gradient(case.state, case.batches([size]))
+    if not whole.norm or not math.isfinite(whole.norm):
+        raise AssertionError(f"The gradient's norm on these examples is {whole.norm}, so they show nothing.")
+    for sizes in ([1] * size, [1, size - 1], [size // 2, size - size // 2 - 1, 1]):
+        parts = case.step.gradient(case.state, case.batches(sizes))
+        for name, (total, count) in named(parts._sums).items():
+            wanted_total, wanted_count = named(whole._sums)[name]
+            if not _close(count, wanted_count):
+                cause = "Its count is not a sum over examples: is this a mean of means, with a count of 1?"
+            elif not _close(total, wanted_total, floor=0.1 * count):
+                cause = (
+                    "Its total is not a sum over examples. Either it is divided already (a mean of means), or it uses a "
+                    "statistic of the microbatch, which belongs in measure, or randomness not keyed by example."
+                )
+            else:
+                continue
+            raise AssertionError(
+                f"The {name} depends on the split: {wanted_total:.6g} / {wanted_count:.6g} whole, "
+                f"{total:.6g} / {count:.6g} as {sizes}. {cause}"
+            )
+        if not _agree(parts.grads, whole.grads):
+            terms = [term for term in whole._sums.terms if not _split_agrees(case.only(term), sizes)]
+            raise AssertionError(
+                f"The gradient of the term {', '.join(map(repr, terms or whole._sums.terms))} depends on the split "
+                f"{sizes}, though its value does not. It may use a statistic of the microbatch, which belongs in measure."
+            )
+
+
+def assert_counts_match(
+    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+) -> None:
+    """Each term's count comes from the same mask as its total. A count that is equal for all examples is taken as one
+    of examples, and passes. For `fstep.data.Example`s, targets are removed to see what follows them."""
+    case = make_case(loss_fn, params, examples, collate, **options)
+    context = case.context()
+
+    def terms(window: list[Any]) -> dict[str, tuple[float, float]]:
+        return named(attrs.evolve(case.call(case.state.params, collate(window), context), metrics={}))
+
+    alone, whole = [terms([example]) for example in case.window], terms(case.window)
+    thinned = [terms(window) for window in _with_fewer_targets(case.window)]
+    for name, (total, count) in whole.items():
+        if len({sums[name][1] for sums in alone} - {0}) <= 1:
+            continue
+        counts_nothing = any(sums[name][1] and not sums[name][0] for sums in alone) and not thinned
+        if counts_nothing or any(_close(s[name][0], total) != _close(s[name][1], count) for s in thinned):
+            raise AssertionError(
+                f"The {name} takes its count from the wrong mask: the count does not follow what is in the total. "
+                "Count exactly the things that are added up."
+            )
+
+
+def assert_empty_safe(
+    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+) -> None:
+    """An empty microbatch adds nothing: 0 to each total, each count and the gradient."""
+    case = make_case(loss_fn, params, examples, collate, **options)
+    try:
+        sums = named(case.call(case.state.params, collate([]), case.context()))
+    except Exception as error:
+        raise AssertionError(f"An empty microbatch raises {error!r}. Look for max, stack or [0] on no rows.") from error
+    for name, (total, count) in sums.items():
+        if total or count:
+            raise AssertionError(
+                f"The {name} is {total} / {count} on an empty microbatch, not 0 / 0. Does it take a mean?"
+            )
+    for name in case.call(case.state.params, collate([]), case.context()).terms:
+        if not _split_agrees(case.only(name), [0, len(case.window), 0]):
+            raise AssertionError(f"An empty microbatch changes the gradient of the term {name!r}. Does it divide by 0?")
+
+
+def assert_resumes(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+    """Steps with a save and a load between them end on the same bits as steps without."""
+    case = make_case(loss_fn, params, examples, collate, **options)
+    batches, ends = case.batches([1, len(case.window) - 1]), []
+    with tempfile.TemporaryDirectory() as folder:
+        for resuming in (False, True):
+            state, history = case.state, []
+            for _ in range(3):
+                state, metrics = case.step(state, batches)
+                history.append(metrics)
+                if resuming:
+                    checkpoint.save(state, folder)
+                    state = checkpoint.load(folder)
+            ends.append((history, list(state.params.values())))
+    differing = [key for a, b in zip(ends[0][0], ends[1][0], strict=True) for key in a if a[key] != b.get(key)]
+    if differing or not _same(ends[0][1], ends[1][1]):
+        raise AssertionError(
+            f"After a resume, these differ: {', '.join(dict.fromkeys(differing)) or 'the params'}. The loss function "
+            "keeps state that is not in the TrainState. Keep it in extra."
+        )
+
+
+def _generators() -> dict[str, object]:
+    return {
+        "torch": [generator.get_state().tolist() for generator in rng.global_generators()],
+        "Python": random.getstate(),
+        "numpy": repr([np.asarray(part).tolist() for part in np.random.get_state()]),
+    }
+
+
+def _unsteady(case: Case) -> list[str]:
+    context, results = case.context(), []
+    for seed in range(2):
+        with rng.seeded(rng.Key(seed)):
+            results.append(named(case.call(trees.copy(case.state.params), case.collate(case.window), context)))
+    return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
+
+
+def _with_fewer_targets(window: list[Any]) -> Iterator[list[Example]]:
+    """For each branch, the window without the second half of that branch's targets."""
+    if not all(isinstance(example, Example) for example in window):
+        return
+    for branch in range(min(len(example.sequences) for example in window)):
+        thinned = []
+        for example in window:
+            sequences = list(example.sequences)
+            targets, weights = sequences[branch].targets, sequences[branch].weights.copy()
+            weights[targets[(len(targets) + 1) // 2 :]] = 0
+            sequences[branch] = attrs.evolve(sequences[branch], weights=weights)
+            thinned.append(attrs.evolve(example, sequences=tuple(sequences)))
+        yield thinned
+
+
+def _split_agrees(case: Case, sizes: list[int]) -> bool:
+    return _agree(*(case.step.gradient(case.state, case.batches(s)).grads for s in (sizes, [len(case.window)])))
+
+
+def _agree(found: Params, wanted: Params) -> bool:
+    flat, target = (torch.cat([grad.flatten() for grad in grads.values()]) for grads in (found, wanted))
+    return bool((flat - target).norm() <= _TOLERANCE * target.norm())
+
+
+def _close(found: float, wanted: float, floor: float = 0.0) -> bool:
+    return abs(found - wanted) <= _TOLERANCE * max(abs(wanted), floor)
+
+
+def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    return all(
+        a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+        for a, b in zip(first, second, strict=True)
+    )

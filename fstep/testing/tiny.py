@@ -1,0 +1,49 @@
+"""A tiny seeded language model."""
+
+import functools
+import tempfile
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from fstep.models.loading import load
+from fstep.models.model import Model
+from fstep.rng import Key, seeded
+
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_model(seed: int = 0, **options: Any) -> tuple[Model, dict[str, Tensor]]:
+    """A two-layer Llama with a byte tokenizer and a chat template, on CPU. `options` go to `fstep.models.load`."""
+    return load(_saved(seed).name, **{"seed": seed, "device": "cpu", **options})
+
+
+@functools.cache
+def _saved(seed: int) -> tempfile.TemporaryDirectory[str]:
+    """The cache keeps the folder until the process ends."""
+    folder = tempfile.TemporaryDirectory(prefix="fstep-tiny-")
+    tokens = ["<|pad|>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(tokens[:3])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=tokens[0], eos_token=tokens[2], chat_template=_CHATML
+    ).save_pretrained(folder.name)
+    config = LlamaConfig(
+        vocab_size=len(tokens),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.2,  # large enough that each position's prediction depends on its context
+        pad_token_id=0,
+    )
+    with seeded(Key(seed)):
+        LlamaForCausalLM(config).save_pretrained(folder.name)
+    return folder

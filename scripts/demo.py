@@ -1,0 +1,50 @@
+"""Fine-tune a small model, and show its answers to unseen prompts before and after. Arguments go to `fstep train`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fstep.run.console import quieten_libraries
+from fstep.run.parsing import read_config
+
+CONFIG = "scripts/configs/demo.toml"
+UNSEEN = Path("scripts/data/bookings_unseen.jsonl")
+
+
+def answers(name: str, prompts: list[Any]) -> list[str]:
+    """Greedy answers, from plain transformers."""
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=40, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    return [" ".join(text.split()) for text in tokenizer.batch_decode(tokens, skip_special_tokens=True)]
+
+
+def main(overrides: list[str]) -> int:
+    quieten_libraries()
+    config = read_config(CONFIG, overrides)
+    chats = [json.loads(line)["messages"] for line in UNSEEN.read_text().splitlines()]
+    prompts, wanted = [chat[:-1] for chat in chats], [chat[-1]["content"] for chat in chats]
+    print(f"The task: {chats[0][0]['content']}\n", flush=True)
+    with subprocess.Popen([sys.executable, "scripts/train.py", CONFIG, *overrides]) as training:
+        while training.returncode is None:
+            try:
+                training.wait()
+            except KeyboardInterrupt:
+                continue  # the run got the same Ctrl-C, and is saving
+    if training.returncode:
+        return training.returncode
+    before, after = (answers(name, prompts) for name in (config.model.name, f"{config.output}/export"))
+    for prompt, old, new in zip(prompts, before, after, strict=True):
+        print(f"\nprompt  {prompt[-1]['content']}\nbefore  {old}\nafter   {new}")
+    right = [sum(map(str.__eq__, found, wanted)) for found in (before, after)]
+    print(f"\nExactly right: {right[0]} of {len(chats)} before, {right[1]} of {len(chats)} after.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
