@@ -45,7 +45,7 @@ def gradient(
     params = state.params
     leaves = {name: params[name].detach().requires_grad_() for name in state.opt_state}
     for leaf in leaves.values():
-        leaf.grad_dtype = working_dtype(leaf)  # type: ignore[attr-defined]
+        leaf.grad_dtype = working_dtype(leaf)
     context = attrs.evolve(context, stats=first_pass(measure, params, batches, context))
     counts: dict[str, Tensor | float] = {}
     parts = []

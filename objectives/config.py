@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from fstep.errors import InputError
 from fstep.settings import Section
@@ -30,7 +30,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
         for key, variants in users.items():
             if getattr(self, key) and chosen not in variants:
                 raise InputError(
-                    f"objective.{key} is not used by {choice} = {chosen!r}, only by {', '.join(variants)}. Leave it out."
+                    f"objective.{key} is not used by {choice} = {chosen!r}. It is for {', '.join(variants)}."
                 )
 
 
@@ -128,7 +128,7 @@ class DistillConfig(DistillOptions, frozen=True, kw_only=True):
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
     data: Kind | None = None
     """The kind of example that your objective takes. Default: whatever the rows are."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for your function."""
 
     @property

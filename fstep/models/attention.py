@@ -62,7 +62,7 @@ def attention(
     own, whole = [span.length - span.shared for span in spans], [span.length for span in spans]
     pieces = zip(query.split(own), key.split(whole), value.split(whole), forest.ids.split(own), strict=True)
     outputs = [
-        kernel.sequence(*(x.transpose(0, 1)[None] for x in (q, k, v)), ids)[0].transpose(0, 1)
+        kernel.sequence(_heads_first(q), _heads_first(k), _heads_first(v), ids)[0].transpose(0, 1)
         for q, k, v, ids in pieces
         if len(q)
     ]
@@ -118,6 +118,10 @@ class _Kernel:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
         return (drop_weights(weights, self.p, self.key, ids, depths) if self.key else weights) @ v
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

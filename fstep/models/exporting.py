@@ -26,7 +26,7 @@ def export(
     merge: bool = False,
     stop_tokens: Iterable[int] = (),
 ) -> None:
-    """Write a transformers folder with the tokenizer, whole or not at all; for an adapter that is not merged, a peft one.
+    """Write a transformers folder, or for an unmerged adapter a peft one, with the tokenizer, whole or not at all.
 
     The "source" dtype is that of the checkpoint that was loaded, and fp32 for an adapter. A 4-bit base is merged as
     it was trained on: dequantized. Generation stops at the tokenizer's EOS and at `stop_tokens`.

@@ -78,7 +78,7 @@ class Prediction:
         if any(wanted):
             through_rows = torch.cat([row.grad for row in rows if row.grad is not None]) if wanted[0] else None
             grads = [through_rows, *(weight.grad for weight in weights.values())]
-            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)
+            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
         return totals
 
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:

@@ -19,7 +19,7 @@ def hollow_model(source: Source, reward: bool) -> Any:
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
             model = _auto(reward).from_config(_config(source, reward), dtype=torch.float32)
         except ValueError as error:

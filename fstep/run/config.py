@@ -51,7 +51,7 @@ class OptimizerConfig(Section, frozen=True, kw_only=True):
     """Tables that give some parameters their own rate or decay."""
 
     def __post_init__(self) -> None:
-        unused = dict.fromkeys(("momentum",) if self.kind == "adamw" else ("betas", "eps"), self.kind)
+        unused: dict[str, str] = dict.fromkeys(("momentum",) if self.kind == "adamw" else ("betas", "eps"), self.kind)
         if self.schedule == "constant":
             unused |= dict.fromkeys(("decay_steps", "final_lr_ratio"), "the constant schedule")
         for key, user in unused.items():

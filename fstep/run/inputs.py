@@ -37,7 +37,7 @@ def read_inputs(config: RunConfig) -> Inputs:
     if isinstance(config.objective, CustomConfig):
         factory = _factory(config.objective)
 
-    context = min(filter(None, (source.context_length, teacher and teacher.context_length)), default=None)
+    context = min((model.context_length for model in (source, teacher) if model and model.context_length), default=None)
     train = data.load(config.data, source.tokenizer, kinds=config.objective.kinds, context_length=context)
     held_out = None
     if rows := eval_data(config):

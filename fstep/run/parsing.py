@@ -74,7 +74,7 @@ class _Yaml(yaml.SafeLoader):
 # YAML 1.1 reads 2e-5 as a string.
 _Yaml.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
-)  # type: ignore[no-untyped-call]
+)
 _PARSERS: dict[str, Any] = {
     ".toml": tomllib.loads,
     ".json": json.loads,
@@ -112,7 +112,7 @@ def _override(tree: dict[str, Any], override: str) -> None:
         tree = tree[section]
         if not isinstance(tree, dict):
             raise InputError(f"{override}: {section} is not a table. Give its whole value instead.")
-    tree.pop(_ALTERNATIVES.get(key), None)
+    tree.pop(_ALTERNATIVES.get(key, name), None)
     if text == "null":
         tree.pop(name, None)
     else:
@@ -126,7 +126,7 @@ def _value(key: str, text: str) -> Any:
         return text
     for parse in (lambda: tomllib.loads(f"value = {text}")["value"], lambda: json.loads(text), lambda: float(text)):
         try:
-            return parse()  # type: ignore[no-untyped-call]
+            return parse()
         except ValueError:
             continue
     if text.startswith("[") and text.endswith("]"):  # a shell strips the quotes inside ["a","b"]

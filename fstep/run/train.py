@@ -26,7 +26,7 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     """The exit status. The caller holds the folder's lock."""
     done, latest = max(folder.checkpoints().items(), default=(0, None))
     past = folder.record() if latest else None  # with no checkpoint, there is nothing to go on with
-    earlier = past and to_config(past.config)
+    earlier = to_config(past.config) if past else None
     config = recipe.with_defaults(config)
     if earlier and latest:
         recipe.refuse(recipe.differences(earlier, config), latest)
@@ -105,13 +105,13 @@ def _assemble(
     model, params = loading.build(
         source, config.model, config.lora, reward=reward, seed=config.seed, device=device, packed=packed
     )
-    execution = layout.resolve(config.execution, earlier and earlier.execution, model, params, inputs.train.longest)
+    execution = layout.resolve(config.execution, earlier.execution if earlier else None, model, params, inputs.train.longest)
     config = replace(config, execution=execution)
     model = loading.with_execution(model, execution.precision, bool(execution.recompute))
     state = checkpoint.load(latest, device=device) if latest else assembly.first_state(config, params)
     if state.params.keys() != params.keys():
         raise InputError(
-            f"{latest} names its weights differently from the model, such as {min(state.params.keys() ^ params.keys())}. "
+            f"{latest} and the model disagree on the weight {min(state.params.keys() ^ params.keys())}. "
             "Resume with the versions of transformers and peft that the run began with."
         )
     return Loop(config, inputs, model, assembly.make_objective(config, inputs, model, params), folder), state

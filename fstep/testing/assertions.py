@@ -82,7 +82,7 @@ def assert_split_invariant(
                 cause = "Its count is not a sum over examples: is this a mean of means, with a count of 1?"
             elif not _close(total, wanted_total, floor=0.1 * count):
                 cause = (
-                    "Its total is not a sum over examples. Either it is divided already (a mean of means), or it uses a "
+                    "Its total is no sum over examples. Either it is divided already (a mean of means), or it uses a "
                     "statistic of the microbatch, which belongs in measure, or randomness not keyed by example."
                 )
             else:
@@ -95,7 +95,7 @@ def assert_split_invariant(
             terms = [term for term in whole._sums.terms if not _split_agrees(case.only(term), sizes)]
             raise AssertionError(
                 f"The gradient of the term {', '.join(map(repr, terms or whole._sums.terms))} depends on the split "
-                f"{sizes}, though its value does not. It may use a statistic of the microbatch, which belongs in measure."
+                f"{sizes}, though its value does not. A statistic of the microbatch belongs in measure."
             )
 
 

@@ -124,4 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("--as-trl", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--output", help=argparse.SUPPRESS)
     parsed = parser.parse_args()
-    sys.exit(run_trl(parsed) if parsed.as_trl else compare(parsed))
+    if parsed.as_trl:
+        run_trl(parsed)
+    else:
+        sys.exit(compare(parsed))

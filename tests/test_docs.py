@@ -1,0 +1,132 @@
+"""The examples in the docs, the shipped configs and the demo."""
+
+import importlib
+import json
+import math
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fstep
+from tests.families import save_model
+from tests.runs import ROOT, assert_same_run, history, make_config, train
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_script(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    with torch.random.fork_rng():
+        return runpy.run_path(str(ROOT / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/core.md", "python"), ids=len)
+def test_python_blocks_run_and_their_assertions_hold(code, tmp_path, monkeypatch):
+    assert "\nassert " in code
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+
+
+def test_the_readmes_config_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_config(tmp_path)
+    (tmp_path / "rows.jsonl").rename("train.jsonl")
+    (tmp_path / "my.toml").write_text(blocks("README.md", "toml")[0])
+    train("my.toml", "train.epochs=2", "model.name=model")
+    assert len(history(tmp_path / "runs/mine")) == 4
+
+
+def test_a_real_model_is_fine_tuned_in_under_20_lines(tmp_path):
+    script = ROOT / "docs/examples/sft.py"
+    assert len(script.read_text().splitlines()) < 20
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
+    assert losses[2] < losses[0]
+    assert (tmp_path / "doubler/model.safetensors").is_file()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*set_vital")
+def test_a_users_own_loop_resumes_exactly(tmp_path, monkeypatch, capsys):
+    unbroken = run_script(monkeypatch, "docs/examples/own_loop.py", tmp_path / "unbroken", 18)["state"]
+    printed = capsys.readouterr().out
+    for steps in (3, 7, 9, 18):  # an epoch is 7 steps
+        resumed = run_script(monkeypatch, "docs/examples/own_loop.py", tmp_path / "resumed", steps)["state"]
+    assert capsys.readouterr().out == printed
+    assert printed.count("loss/consistency") == 18
+    torch.testing.assert_close(resumed.params, unbroken.params, rtol=0, atol=0)
+    torch.testing.assert_close(resumed.extra["ema"], unbroken.extra["ema"], rtol=0, atol=0)
+
+
+def test_the_documented_objective_passes_its_test_and_gets_the_whole_loop(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    objective, test = blocks("docs/own-objective.md", "python")
+    (tmp_path / "focal.py").write_text(objective)
+    exec(test + "\ntest_focal_keeps_the_promise()", {})
+
+    config = make_config(tmp_path)
+    keys = [f"objective.{line.replace(' = ', '=', 1)}" for line in blocks("docs/own-objective.md", "toml")[0].splitlines()[1:]]
+    train(config, *keys, "eval.fraction=0.2", "output=unbroken")
+    train(config, *keys, "eval.fraction=0.2", "--stop-after", 1)
+    (tmp_path / "focal.py").write_text(objective + "# edited\n")
+    train(config, *keys, "eval.fraction=0.2")
+    assert "focal.py:focal has changed" in capsys.readouterr().err
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert "eval/sure" in history(tmp_path / "run")[-1]
+    train(config, keys[0], "objective.options.gamma=0", "output=flat")
+    train(config, "output=sft")
+    flat, sft = ([row["loss"] for row in history(tmp_path / name)] for name in ("flat", "sft"))
+    assert flat == pytest.approx(sft, rel=1e-4)
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("scripts/configs/*.toml")), ids=lambda path: path.stem)
+def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
+    train(config, f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher)
+    assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
+
+
+def test_the_demo_prints_answers_before_and_after(tmp_path):
+    keys = f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2"
+    done = subprocess.run([sys.executable, "scripts/demo.py", *keys], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert (done.stdout.count("\nbefore "), done.stdout.count("\nafter ")) == (4, 4)
+    prompts = [
+        {json.loads(line)["messages"][1]["content"] for line in (ROOT / f"scripts/data/{name}.jsonl").read_text().splitlines()}
+        for name in ("bookings", "bookings_unseen")
+    ]
+    assert not prompts[0] & prompts[1]
+
+
+def test_the_page_of_config_keys_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/config_docs.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run python scripts/config_docs.py"
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    sections = re.findall(r"## (\S+)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/reference.md").read_text(), re.DOTALL)
+    modules = [name for name in fstep.__all__ if type(getattr(fstep, name)) is type(fstep)]
+    assert sorted(name for name, _ in sections) == ["fstep", *(f"fstep.{name}" for name in modules)]
+    for name, text in sections:
+        module = importlib.import_module(name)
+        listed = re.findall(r"`(\w+)[^`]*`", " ".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)))
+        assert sorted(listed) == sorted(module.__all__)
+        assert all(getattr(module, public) is not None for public in module.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs import ROOT, history, make_config
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_importing_fstep_is_light_and_the_core_needs_no_transformers():
+    code = "import sys, fstep; print('torch' in sys.modules); fstep.accumulate, fstep.save; print('transformers' in sys.modules)"
+    assert run(sys.executable, "-c", code).split() == ["False", "False"]
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+def test_an_install_outside_the_checkout_trains(origin, tmp_path):
+    source = f"git+{ROOT.as_uri()}"
+    if origin == "wheel":  # by way of the sdist
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+        (source,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    code = "import fstep.objectives, fstep.parallel; print(fstep.objectives.__file__)"
+    assert run(sys.executable, "-c", code, **options).strip() == str(site / "fstep/objectives/__init__.py")
+    assert (site / "fstep/py.typed").is_file()
+    assert not (site / "objectives").exists()
+    run(site / "bin/fstep", "train", make_config(tmp_path), **options)
+    assert len(history(tmp_path / "run")) == 3
+
+
+def test_a_type_checker_catches_a_wrong_batch(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import torch, fstep\n"
+        "def loss_fn(params: fstep.Params, batch: torch.Tensor) -> fstep.Sum:\n"
+        "    return fstep.Sum(batch.sum(), 1)\n"
+        "def use(state: fstep.TrainState, model: fstep.models.Model) -> None:\n"
+        "    fstep.accumulate(loss_fn)(state, [torch.ones(1)])\n"
+        "    fstep.accumulate(loss_fn)(state, ['text'])\n"
+        "    fstep.accumulate(fstep.objectives.sft(model))(state, model.microbatches([]))\n"
+        "    fstep.accumulate(fstep.objectives.sft(model))(state, [torch.ones(1)])\n"
+    )
+    done = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=ROOT, capture_output=True, text=True)
+    assert [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line] == ["6", "8"], done.stdout
