@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fstep import lazy
 
 if TYPE_CHECKING:
-    from fstep import data, models, objectives, optim, testing
+    from fstep import data, models, objectives, optim, parallel, testing
     from fstep.checkpoint import load, save
     from fstep.cursor import Cursor
     from fstep.errors import InputError, SplitWarning
@@ -20,7 +20,7 @@ else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            **{name: name for name in ("data", "models", "objectives", "optim", "testing")},
+            **{name: name for name in ("data", "models", "objectives", "optim", "parallel", "testing")},
             **dict.fromkeys(("load", "save"), "checkpoint"),
             **dict.fromkeys(("InputError", "SplitWarning"), "errors"),
             **dict.fromkeys(("Key", "dropout"), "rng"),
@@ -56,6 +56,7 @@ __all__ = [
     "models",
     "objectives",
     "optim",
+    "parallel",
     "save",
     "testing",
 ]

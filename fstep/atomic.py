@@ -2,12 +2,12 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -22,31 +22,41 @@ def _beside(path: Path, role: str) -> Path:
 def write_file(path: Path, content: bytes) -> None:
     partial = _beside(path, "partial")
     partial.write_bytes(content)
-    _flush(partial)
+    flush(partial)
     partial.replace(path)
-    _flush(path.parent)
+    flush(path.parent)
 
 
 @contextmanager
-def write_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that."""
+def write_folder(path: Path, first: bool = True, barrier: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
+
+    Several processes may fill it together: each flushes its own files, and the `first` one commits.
+    """
     path = path.resolve()
-    recover(path)
     partial, old = _beside(path, "partial"), _beside(path, "old")
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
+    if first:
+        recover(path)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
     try:
+        barrier()
         yield partial
-        for written in (*partial.rglob("*"), partial):
-            _flush(written)
-        if path.exists():
-            path.rename(old)
-        partial.rename(path)
-        _flush(path.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        barrier()
+        if first:
+            for written in (*partial.rglob("*"), partial):
+                flush(written)
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
+            flush(path.parent)
+            shutil.rmtree(old, ignore_errors=True)
+        barrier()
+    except BaseException:
+        if first:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
 
 
 def recover(path: Path) -> None:

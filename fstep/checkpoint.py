@@ -2,42 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
-from fstep import atomic, trees
+from fstep import atomic, slices, trees
 from fstep.cursor import Cursor
 from fstep.errors import InputError, check_format
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
 from fstep.optim.rule import Rule
-from fstep.state import Buffers, TrainState
+from fstep.ranks import ALONE, Ranks, Sharding
+from fstep.state import Buffers, Params, TrainState
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_TENSORS = "tensors-0.safetensors"
 
 
 class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
-
-
-class _Slice(_Record, frozen=True):
-    file: Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.safetensors$")]  # a bare name: it cannot leave the folder
-    offset: list[int]
-
-
-class _Stored(_Record, frozen=True):
-    shape: list[int]
-    dtype: str
-    device: str
-    slices: list[_Slice]
 
 
 class _Custom(_Record, frozen=True, tag_field="kind", tag="custom"):
@@ -57,29 +45,18 @@ class _Manifest(_Record, frozen=True):
     params: Any
     opt_state: Any
     extra: Any
-    tensors: dict[str, _Stored]
+    tensors: dict[str, slices.Stored]
 
 
 def save(state: TrainState, path: str | os.PathLike[str]) -> None:
-    """Write `state` to the folder `path`, whole or not at all. A checkpoint already there is replaced."""
-    path = Path(path)
+    """Write `state` to the folder `path`, whole or not at all. A checkpoint already there is replaced.
+
+    On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
+    """
+    path, ranks = Path(path), state._live().ranks
     if path.exists() and not _replaceable(path):
         raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-    tensors: dict[str, Tensor] = {}
-    stored: dict[str, _Stored] = {}
-    storages: set[int] = set()
-
-    def store(name: str, tensor: Tensor) -> str:
-        while name in tensors:
-            name += "'"
-        local = tensor.detach().contiguous()
-        # safetensors refuses tensors that share memory.
-        tensors[name] = local.clone() if local.untyped_storage().data_ptr() in storages else local
-        storages.add(local.untyped_storage().data_ptr())
-        whole = _Slice(_TENSORS, [0] * tensor.ndim)
-        stored[name] = _Stored(list(tensor.shape), _dtype_name(tensor), tensor.device.type, [whole])
-        return name
-
+    writer = slices.Writer(ranks)
     rule = state._rule
     manifest = _Manifest(
         FORMAT,
@@ -91,14 +68,15 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
         _tagged(rule.schedule, Constant, Linear, Cosine),
         rule.groups,
         rule.clip_norm,
-        trees.encode(state.params, "params", store),
-        trees.encode(state.opt_state, "opt_state", store),
-        trees.encode(state.extra, "extra", store),
-        stored,
+        trees.encode(state.params, "params", writer.add),
+        trees.encode(state.opt_state, "opt_state", writer.add),
+        trees.encode(state.extra, "extra", writer.add_first),
+        writer.stored,
     )
-    with atomic.write_folder(path) as folder:
-        save_file(tensors, folder / _TENSORS)
-        (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    with atomic.write_folder(path, ranks.rank == 0, ranks.barrier) as folder:
+        writer.write(folder)
+        if ranks.rank == 0:
+            (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
 
 def load(
@@ -107,35 +85,64 @@ def load(
     optimizer: Optimizer | None = None,
     schedule: Schedule | None = None,
     device: torch.device | str | None = None,
+    mesh: Ranks = ALONE,
+    like: Params | None = None,
 ) -> TrainState:
-    """Read a state back. An optimizer or schedule that is not built in is code, so pass it again here.
+    """Read a state back, whatever layout wrote it. An optimizer or schedule of your own is code: pass it again.
 
     Tensors return to the kind of device they were saved from, where there is one. `device` moves the parameters and
-    the optimizer's state elsewhere.
+    the optimizer's state elsewhere. On a `mesh`, each rank reads the pieces that it holds of the params in `like`, or
+    else all of them.
     """
-    with _opened(Path(path)) as (manifest, files):
+    with _opened(Path(path)) as (manifest, reader):
         if optimizer is None:
             optimizer = _built_in(manifest.optimizer, path, "optimizer")
         if schedule is None:
             schedule = _built_in(manifest.schedule, path, "schedule")
-        params, slots, extra = (
-            trees.decode(tree, lambda name, to=to: _read(name, manifest.tensors[name], files, to))  # type: ignore[misc]
-            for tree, to in ((manifest.params, device), (manifest.opt_state, device), (manifest.extra, None))
-        )
+        stored = _names(manifest.params)
+        shardings = {name: Sharding(tuple(manifest.tensors[key].shape)) for name, key in stored.items()}
+        if like is not None:
+            shardings = _fitted(shardings, {name: mesh.split(param)[1] for name, param in like.items()}, path)
+
+        def read(name: str, key: str) -> Tensor:
+            follows = tuple(manifest.tensors[key].shape) == shardings[name].shape
+            return reader.read(key, mesh.region(shardings[name]) if follows else None, device)
+
+        params = {name: read(name, key) for name, key in stored.items()}
+        slots = {name: trees.decode(tree, partial(read, name)) for name, tree in manifest.opt_state["dict"]}
+        extra = trees.decode(manifest.extra, reader.read)
     rule = Rule(optimizer, schedule, manifest.groups, manifest.clip_norm)
-    return TrainState(
-        Buffers(params, slots), rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra
-    )
+    buffers = Buffers(params, slots, shardings, mesh)
+    return TrainState(buffers, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
 
 
-def load_params(path: Path, device: torch.device | str) -> dict[str, Tensor]:
-    """The parameters alone."""
-    with _opened(path) as (manifest, files):
-        return dict(trees.decode(manifest.params, lambda name: _read(name, manifest.tensors[name], files, device)))
+def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:
+    """The parameters alone, split as those in `like` are."""
+    with _opened(path) as (manifest, reader):
+        params = {}
+        for name, key in _names(manifest.params).items():
+            sharding = mesh.split(like[name])[1] if like else Sharding(tuple(manifest.tensors[key].shape))
+            params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
+        return params
+
+
+def _names(params: Any) -> dict[str, str]:
+    """The name of each parameter's tensor."""
+    return {name: entry["tensor"] for name, entry in params["dict"]}
+
+
+def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: object) -> dict[str, Sharding]:
+    ours, theirs = ({(name, sharding.shape) for name, sharding in side.items()} for side in (stored, wanted))
+    if ours != theirs:
+        raise InputError(
+            f"{path} and the model disagree on the weight {min(ours ^ theirs)[0]}. Load it with the model, and the "
+            "versions of transformers and peft, that wrote it."
+        )
+    return wanted
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[_Manifest, dict[str, Any]]]:
+def _opened(path: Path) -> Iterator[tuple[_Manifest, slices.Reader]]:
     atomic.recover(path)
     if not (path / MANIFEST).is_file():
         raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
@@ -143,26 +150,12 @@ def _opened(path: Path) -> Iterator[tuple[_Manifest, dict[str, Any]]]:
         content = (path / MANIFEST).read_bytes()
         check_format(msgspec.json.decode(content), FORMAT, path)
         manifest = msgspec.json.decode(content, type=_Manifest)
-        names = {part.file for stored in manifest.tensors.values() for part in stored.slices}
-        with ExitStack() as stack:
-            yield manifest, {name: stack.enter_context(safe_open(path / name, "pt")) for name in names}
+        with slices.Reader(path, manifest.tensors) as reader:
+            yield manifest, reader
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, OSError, SafetensorError) as error:
+    except (ValueError, LookupError, TypeError, OSError, SafetensorError) as error:
         raise InputError(f"The checkpoint {path} is damaged ({error}). Move it away to use an earlier one.") from error
-
-
-def _read(name: str, stored: _Stored, files: dict[str, Any], device: torch.device | str | None) -> Tensor:
-    (whole,) = stored.slices
-    tensor: Tensor = files[whole.file].get_tensor(name)
-    if list(tensor.shape) != stored.shape or _dtype_name(tensor) != stored.dtype:
-        raise ValueError(f"{name} is not what the manifest lists")
-    device = device or (stored.device if stored.device == "cuda" and torch.cuda.is_available() else "cpu")
-    return tensor.to(device, copy=True)  # the file is memory-mapped, and may be pruned or replaced
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _replaceable(path: Path) -> bool:

@@ -12,6 +12,7 @@ from fstep.cursor import Cursor
 from fstep.optim.optimizers import Optimizer, Slots
 from fstep.optim.rule import Group, Rule, check_groups, group_of
 from fstep.optim.schedules import Constant, Schedule
+from fstep.ranks import ALONE, Ranks, Sharding
 from fstep.rng import Key
 
 Params = Mapping[str, Tensor]
@@ -19,12 +20,18 @@ Params = Mapping[str, Tensor]
 
 @attrs.define(eq=False)
 class Buffers:
-    """The tensors that an update writes. States that share them learn together that they were donated."""
+    """This rank's pieces of the tensors that an update writes. States that share them are donated together."""
 
     params: dict[str, Tensor]
     slots: dict[str, Slots]
+    shardings: dict[str, Sharding]
+    ranks: Ranks
     # The fused kernels do not bump a tensor's version, so autograd would never notice.
     donated: bool = False
+
+    def joined(self, pieces: Params) -> dict[str, Tensor]:
+        """Pieces of the params' shapes, as users see them: DTensors where they are split."""
+        return {name: self.ranks.join(piece, self.shardings[name]) for name, piece in pieces.items()}
 
 
 @attrs.frozen(eq=False)
@@ -44,12 +51,18 @@ class TrainState:
 
     @property
     def params(self) -> dict[str, Tensor]:
-        return dict(self._live().params)
+        return self._live().joined(self._live().params)
 
     @property
     def opt_state(self) -> dict[str, Slots]:
         """The optimizer's state for each parameter that is not frozen."""
-        return {name: dict(slots) for name, slots in self._live().slots.items()}
+        own = self._live()
+
+        def join(name: str, slot: Any) -> Any:
+            follows = isinstance(slot, Tensor) and slot.shape == own.params[name].shape
+            return own.ranks.join(slot, own.shardings[name]) if follows else slot
+
+        return {name: {key: join(name, slot) for key, slot in slots.items()} for name, slots in own.slots.items()}
 
     @property
     def key(self) -> Key:
@@ -84,8 +97,12 @@ def init(
     groups: Iterable[Group] = (),
     clip_norm: float = 0.0,
     extra: Any = None,
+    mesh: Ranks = ALONE,
 ) -> TrainState:
-    """The state at step 0, on copies of `params`. A `clip_norm` of 0 turns clipping off."""
+    """The state at step 0, on copies of `params`. A `clip_norm` of 0 turns clipping off.
+
+    With a `mesh`, the state's steps are shared among its ranks, and all start from the first rank's params.
+    """
     if not isinstance(params, Mapping):
         raise TypeError("params must map names to tensors. For a module: params, call = fstep.functional(module).")
     if not params:
@@ -94,14 +111,20 @@ def init(
         raise ValueError(f"clip_norm must be 0 (off) or more, not {clip_norm}.")
     rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
     check_groups(rule.groups, params)
-    own, slots = {}, {}
+    own, shardings = {}, {}
     for name, param in params.items():
         if not isinstance(param, Tensor):
             raise TypeError(f"params[{name!r}] is a {type(param).__name__}. params must be a flat dict of tensors.")
-        own[name] = trees.copy(param)
-        if group_of(name, rule.groups).frozen:
-            continue
-        if not param.is_floating_point():
+        if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
             raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
-        slots[name] = optimizer.init(own[name].to(working_dtype(param)))
-    return TrainState(Buffers(own, slots), rule, seed, extra=trees.copy(extra))
+        own[name], shardings[name] = mesh.split(param.detach())
+    unsplit = [name for name, sharding in shardings.items() if sharding == Sharding(sharding.shape)]
+    if len(unsplit) < len(own) and not getattr(optimizer, "elementwise", True):
+        raise ValueError(
+            "This optimizer looks at whole matrices, so it cannot update pieces of them. Do not split them."
+        )
+    own = trees.copy(own)
+    mesh.copy_first(own[name] for name in unsplit)
+    trained = [name for name in own if not group_of(name, rule.groups).frozen]
+    slots = {name: optimizer.init(own[name].to(working_dtype(own[name]))) for name in trained}
+    return TrainState(Buffers(own, slots, shardings, mesh), rule, seed, extra=trees.copy(extra))

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import attrs
 from torch import Tensor
 
-from fstep import reducer
+from fstep import reducer, totals
 from fstep.cursor import Cursor
 from fstep.reducer import Gradient
 from fstep.state import TrainState
@@ -30,7 +30,10 @@ class Step(Generic[Batch]):
     def __call__(
         self, state: TrainState, microbatches: Iterable[Batch], *, cursor: Cursor | None = None
     ) -> tuple[TrainState, dict[str, Any]]:
-        """Consume one window. The new state's cursor is `cursor`, or else the next window of the same epoch."""
+        """Consume one window. The new state's cursor is `cursor`, or else the next window of the same epoch.
+
+        On a mesh, every rank passes the whole window, and each runs its share of the microbatches.
+        """
         return self.several(state, [_listed(microbatches)], cursor=cursor)
 
     def several(
@@ -46,7 +49,7 @@ class Step(Generic[Batch]):
             state = update(state, gradient, donate=self._donate or index > 0)
             done.append(gradient := attrs.evolve(gradient, grads={}))
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
-        whole = Gradient({}, max(g.norm for g in applied), reducer.add([g._sums for g in applied]))
+        whole = Gradient({}, max(g.norm for g in applied), totals.add([g._sums for g in applied]))
         return advance(state, cursor), {"step": start.step + 1, **whole.metrics, "lr": start._rule.lr(start.step)}
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
@@ -56,8 +59,8 @@ class Step(Generic[Batch]):
     def evaluate(self, state: TrainState, microbatches: Iterable[Batch]) -> dict[str, Any]:
         """The loss and metrics over these microbatches, with no gradient and no key."""
         context = Context(None, extra=state.extra, step=state.step)
-        sums = reducer.evaluate(self._loss_fn, self._measure, state.params, _listed(microbatches), context)
-        return reducer.means(sums)
+        sums = reducer.evaluate(self._loss_fn, self._measure, state, _listed(microbatches), context)
+        return totals.means(sums)
 
     def _gradient(self, state: TrainState, microbatches: Iterable[Batch], index: int) -> Gradient:
         context = Context(state.key.fold("update", index), extra=state.extra, step=state.step)

@@ -9,7 +9,7 @@ from fstep import trees
 from fstep.cursor import Cursor
 from fstep.optim.rule import Group, group_of
 from fstep.reducer import Gradient
-from fstep.state import Buffers, TrainState, working_dtype
+from fstep.state import TrainState, working_dtype
 
 
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
@@ -27,21 +27,20 @@ def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
 
 @torch.no_grad()
 def update(state: TrainState, gradient: Gradient, donate: bool) -> TrainState:
-    params, slots, rule = state.params, state.opt_state, state._rule
-    if {n: params[n].shape for n in slots} != {n: grad.shape for n, grad in gradient.grads.items()}:
+    own, rule = state._live(), state._rule
+    if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
         raise ValueError("This gradient was computed for other parameters than the state's.")
-    if donate:
-        state._buffers.donated = True
-    else:
-        params, slots = trees.copy((params, slots))
-    state = attrs.evolve(state, buffers=Buffers(params, slots))
+    params, slots = (own.params, own.slots) if donate else trees.copy((own.params, own.slots))
+    state = attrs.evolve(state, buffers=attrs.evolve(own, params=params, slots=slots))
+    own.donated = donate
     if gradient.skipped:
         return state
 
     scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
     for group, names in _buckets(state):
+        pieces = [own.ranks.split(gradient.grads[name])[0] for name in names]
         # The fused kernels silently misread a gradient that is not contiguous.
-        grads = [(gradient.grads[n] * scale if scale < 1 else gradient.grads[n]).contiguous() for n in names]
+        grads = [(grad * scale if scale < 1 else grad).contiguous() for grad in pieces]
         working = [params[name].to(working_dtype(params[name])) for name in names]
         rule.optimizer.update(
             working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group)
@@ -58,8 +57,8 @@ _BUCKET_ELEMENTS = 2**24
 def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:
     """Trained names by group, in runs small enough that a clipped copy of their gradient costs little memory."""
     buckets: dict[tuple[Group, int], list[str]] = defaultdict(list)
-    params, elements = state.params, 0
-    for name in state.opt_state:
+    params, elements = state._live().params, 0
+    for name in state._live().slots:
         buckets[group_of(name, state._rule.groups), elements // _BUCKET_ELEMENTS].append(name)
         elements += params[name].numel()
     return [(group, names) for (group, _), names in buckets.items()]

@@ -1,1 +1,5 @@
-"""Reserved for meshes, sharding and tensor-parallel plans. fstep trains in one process today."""
+"""Data, sharded and tensor parallelism. The layout changes speed and memory, never the result."""
+
+from fstep.parallel.mesh import Mesh
+
+__all__ = ["Mesh"]

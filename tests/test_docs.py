@@ -73,7 +73,10 @@ def test_the_documented_objective_passes_its_test_and_gets_the_whole_loop(tmp_pa
     exec(test + "\ntest_focal_keeps_the_promise()", {})
 
     config = make_config(tmp_path)
-    keys = [f"objective.{line.replace(' = ', '=', 1)}" for line in blocks("docs/own-objective.md", "toml")[0].splitlines()[1:]]
+    keys = [
+        f"objective.{line.replace(' = ', '=', 1)}"
+        for line in blocks("docs/own-objective.md", "toml")[0].splitlines()[1:]
+    ]
     train(config, *keys, "eval.fraction=0.2", "output=unbroken")
     train(config, *keys, "eval.fraction=0.2", "--stop-after", 1)
     (tmp_path / "focal.py").write_text(objective + "# edited\n")
@@ -91,16 +94,23 @@ def test_the_documented_objective_passes_its_test_and_gets_the_whole_loop(tmp_pa
 def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
-    train(config, f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher)
+    train(
+        config, f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher
+    )
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
 
 
 def test_the_demo_prints_answers_before_and_after(tmp_path):
     keys = f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2"
-    done = subprocess.run([sys.executable, "scripts/demo.py", *keys], cwd=ROOT, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "scripts/demo.py", *keys], cwd=ROOT, capture_output=True, text=True, check=True
+    )
     assert (done.stdout.count("\nbefore "), done.stdout.count("\nafter ")) == (4, 4)
     prompts = [
-        {json.loads(line)["messages"][1]["content"] for line in (ROOT / f"scripts/data/{name}.jsonl").read_text().splitlines()}
+        {
+            json.loads(line)["messages"][1]["content"]
+            for line in (ROOT / f"scripts/data/{name}.jsonl").read_text().splitlines()
+        }
         for name in ("bookings", "bookings_unseen")
     ]
     assert not prompts[0] & prompts[1]

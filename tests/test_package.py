@@ -25,7 +25,18 @@ def test_an_install_outside_the_checkout_trains(origin, tmp_path):
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
         (source,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        source,
+    )
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     code = "import fstep.objectives, fstep.parallel; print(fstep.objectives.__file__)"
     assert run(sys.executable, "-c", code, **options).strip() == str(site / "fstep/objectives/__init__.py")
@@ -46,5 +57,7 @@ def test_a_type_checker_catches_a_wrong_batch(tmp_path):
         "    fstep.accumulate(fstep.objectives.sft(model))(state, model.microbatches([]))\n"
         "    fstep.accumulate(fstep.objectives.sft(model))(state, [torch.ones(1)])\n"
     )
-    done = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=ROOT, capture_output=True, text=True
+    )
     assert [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line] == ["6", "8"], done.stdout

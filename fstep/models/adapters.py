@@ -1,9 +1,13 @@
 """LoRA and DoRA, through peft."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import peft
-from torch import nn
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fstep.errors import InputError, suggest
@@ -13,11 +17,14 @@ from fstep.models.skeleton import LINEAR
 from fstep.models.source import Source
 from fstep.rng import Key, seeded
 
+Keep = Callable[[Tensor], Tensor]
+"""Where a merged weight goes, in place of memory."""
 
-def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward: bool) -> Any:
+
+def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward: bool, keep: Keep) -> Any:
     """`model` with the adapter that trains: a new one, or the source's own. With no `lora`, that one is merged."""
     if source.adapter:
-        return _resume(model, source, lora, reward)
+        return _resume(model, source, lora, reward, keep)
     if lora is None:
         return model
     rank = lora.rank or 8
@@ -34,11 +41,18 @@ def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward
     )
     with seeded(key):
         try:
-            return peft.get_peft_model(model, config)
+            adapted = peft.get_peft_model(model, config)
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"lora: peft refuses these settings for this model. Change lora.targets. ({error})"
             ) from error
+    for layer in adapted.modules():
+        # peft takes DoRA's magnitudes in the base's stored dtype, which would move the model before it trains.
+        if isinstance(layer, LoraLayer) and lora.dora:
+            base = layer.get_base_layer()
+            magnitudes = base.weight.detach().float().norm(dim=1 if isinstance(base, nn.Linear) else 0)
+            layer.lora_magnitude_vector["default"].weight.data = magnitudes
+    return adapted
 
 
 def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
@@ -68,7 +82,7 @@ def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
         raise InputError(f"model.add_tokens: model.name is an adapter that has no rows for these tokens. {merge}")
 
 
-def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool) -> Any:
+def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool, keep: Keep) -> Any:
     config = peft.LoraConfig.from_pretrained(source.adapter)
     config.lora_dropout = lora.dropout if lora else 0.0
     if (config.task_type == "SEQ_CLS") > reward:
@@ -82,8 +96,12 @@ def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool) -
             f"{source.key}: the adapter {source.adapter} has no weight {min(missing)}. It was made for another model, "
             "or its keys were renamed."
         )
+    for parameter in adapted.parameters():  # peft read some of them in the base's stored dtype
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    peft.set_peft_model_state_dict(adapted, stored)
     if lora is None:
-        return merge(adapted).requires_grad_()
+        return merge(adapted, keep).requires_grad_()
     if config.task_type is None and reward:
         weights = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         config.task_type, config.inference_mode = "SEQ_CLS", False
@@ -93,17 +111,27 @@ def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool) -
     return adapted
 
 
-def merge(adapted: Any) -> Any:
+def merge(adapted: Any, keep: Keep) -> Any:
     """The transformers model with the adapter added in. If the head and the embedding have come apart, it says so."""
     model = skeleton.inner(adapted)
     was_tied = getattr(model.config, "tie_word_embeddings", False)
     tied = list(model.get_input_embeddings().parameters())
     head = model.get_output_embeddings()
+    for table in filter(None, (model.get_input_embeddings(), head)):
+        for parameter in table.parameters():
+            parameter.data = parameter.data.to(torch.float32, copy=True)
     for module in head.modules() if head is not None else ():
         # Merging writes in place, and through a tie it would change the embedding too.
         if isinstance(module, nn.Linear) and any(module.weight is p for p in tied):
             module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
-    model = adapted.merge_and_unload()
+    for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
+        # A layer at a time, in fp32, and on a copy: the weight may be mapped from its file, or be the model's own.
+        weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+        weight.data = weight.data.to(torch.float32, copy=True)
+        layer.merge()
+        weight.data = keep(weight.data)
+    with warnings.catch_warnings(action="ignore"):  # peft says that the layers are merged already
+        model = adapted.merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not None and was_tied:
         model.config.tie_word_embeddings = head.weight.equal(embedding.weight)

@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from fstep import rng
 from fstep.data.forest import Forest
+from fstep.models.spread import PLACE
 
 IMPLEMENTATION = "fstep_forest"
 _BLOCK = 256  # queries under one explicit mask
@@ -71,7 +72,7 @@ def attention(
 
 def drop_weights(weights: Tensor, p: float, key: rng.Key, ids: Tensor, depths: Tensor) -> Tensor:
     """Dropout on [1, heads, queries, keys], keyed by the query's node, the head and the key's depth."""
-    heads = torch.arange(weights.shape[1], device=weights.device)
+    heads = torch.arange(weights.shape[1], device=weights.device) + PLACE.get().heads * weights.shape[1]
     return rng.drop(weights, p, key, rng.combine(ids, heads[:, None]), depths)
 
 

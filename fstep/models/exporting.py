@@ -1,17 +1,20 @@
 """Writing trained weights as a folder that plain transformers, or peft, loads."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fstep import atomic
 from fstep.errors import InputError
+from fstep.models import quantized
 from fstep.models.config import Dtype
 from fstep.models.model import Model
 from fstep.models.quantized import Quantized
+from fstep.models.spread import spill
 from fstep.state import Params
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,6 +33,8 @@ def export(
 
     The "source" dtype is that of the checkpoint that was loaded, and fp32 for an adapter. A 4-bit base is merged as
     it was trained on: dequantized. Generation stops at the tokenizer's EOS and at `stop_tokens`.
+
+    On a mesh every rank calls it. The first one writes, and takes the weights a tensor at a time by way of the disk.
     """
     path = Path(path)
     if path.exists() and any(path.iterdir()) and not (path / _MARK).is_file():
@@ -37,34 +42,55 @@ def export(
     adapted = bool(model._skeleton.prefix)
     adapter_only = adapted and not merge
     stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtype or model._source.dtypes()[0])
-    weights = {}
-    for name, weight in {**model._frozen, **params}.items():
-        if isinstance(weight, Quantized):
-            weights[name] = (
-                torch.empty(weight.shape, device="meta") if adapter_only else weight.restore(torch.float32).cpu()
-            )
-        else:
-            # Merging writes to the base in place, in fp32.
-            weights[name] = weight.detach().to("cpu", torch.float32 if adapted and merge else stored, copy=merge)
-    module = model._skeleton.filled(weights).eval()
-    with atomic.write_folder(path) as folder:
-        if adapter_only:
-            module.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form
-        else:
-            if adapted:
-                from fstep.models import adapters  # peft takes seconds to import
+    ranks, split = model._spread.ranks, model._spread.sharded or model._spread.splits_blocks
+    with atomic.write_folder(path, ranks.rank == 0, ranks.barrier) as folder:
 
-                module = adapters.merge(module).to(stored)
-            module.config.dtype = stored
-        if not model._reward:
-            _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stop_tokens])
-            if adapter_only:
-                module.generation_config.save_pretrained(folder)
-        if not adapter_only:
-            module.save_pretrained(folder)
-        model.tokenizer.save_pretrained(folder)
-        (folder / _MARK).write_text('{"format": 1}\n')
+        def keep(weight: Tensor) -> Tensor:
+            return spill(weight, folder) if split else weight
+
+        weights = {}
+        for name, weight in {**model._frozen, **params}.items():
+            if adapter_only and name not in params and not _is_adapters(name):
+                weights[name] = torch.empty(weight.shape, device="meta")
+                continue
+            whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
+            if ranks.rank == 0:
+                whole = Quantized(whole, *scales, weight.shape).restore(torch.float32) if scales else whole
+                weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
+        if ranks.rank == 0:
+            module = model._skeleton.filled(weights).eval()
+            del weights
+            if adapted and merge:
+                module = _merged(module, stored, keep)
+            _write(model, module, folder, stored, adapter_only, stop_tokens)
+
+
+def _is_adapters(name: str) -> bool:
+    """Such a weight is exported even if model.freeze held it."""
+    return any(part in name for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
+
+
+def _merged(module: Any, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -> Any:
+    from fstep.models import adapters  # peft takes seconds to import
+
+    module = adapters.merge(module, keep)
+    for parameter in module.parameters():
+        parameter.data = parameter.data if parameter.dtype == dtype else keep(parameter.data.to(dtype))
+    return module
+
+
+def _write(model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter: bool, stops: Iterable[int]) -> None:
+    if not model._reward:
+        _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stops])
+        module.generation_config.save_pretrained(folder)
+    if adapter:
+        module.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form
+    else:
+        module.config.dtype = dtype
+        module.save_pretrained(folder, max_shard_size="5GB")
+    model.tokenizer.save_pretrained(folder)
+    (folder / _MARK).write_text('{"format": 1}\n')
 
 
 _MARK = "fstep.json"

@@ -1,9 +1,10 @@
 """`load`: from a name to a pure model and the weights that train."""
 
+import functools
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import msgspec
@@ -17,7 +18,12 @@ from fstep.models.config import LoraConfig, ModelConfig, Precision
 from fstep.models.model import Model
 from fstep.models.network import Call
 from fstep.models.source import Source, customize, open_source
+from fstep.models.spread import Spread, spill
+from fstep.ranks import find_device
 from fstep.rng import Key, seeded
+
+if TYPE_CHECKING:
+    from fstep.parallel import Mesh
 
 
 def load(
@@ -30,29 +36,25 @@ def load(
     precision: Precision = "auto",
     recompute: bool = False,
     packed: bool = True,
+    mesh: "Mesh | None" = None,
     **options: Any,
 ) -> tuple[Model, dict[str, Tensor]]:
     """A causal language model as a pure function, and the fp32 weights that train.
 
     `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
-    adapters and a reward head. `options` are the other keys of a config's `[model]` section.
+    adapters and a reward head. `options` are the other keys of a config's `[model]` section. With a `mesh`, the
+    model is on its device, and the weights that it splits are DTensors.
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
     if head not in ("lm", "reward") or precision not in ("auto", "fp32", "bf16"):
         raise InputError('fstep.models.load: head is "lm" or "reward", and precision is "auto", "fp32" or "bf16".')
-    place = find_device(device)
+    place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_source(config.name), config)
-    model, params = build(source, config, lora, reward=head == "reward", seed=seed, device=place, packed=packed)
+    model, params = build(
+        source, config, lora, reward=head == "reward", seed=seed, device=place, packed=packed, mesh=mesh
+    )
     return with_execution(model, find_precision(precision, place), recompute), params
-
-
-def find_device(device: torch.device | str) -> torch.device:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise InputError('execution.device: torch finds no CUDA device here. Use "auto" or "cpu".')
-    return torch.device(device)
 
 
 def find_precision(precision: Precision, device: torch.device) -> Precision:
@@ -74,10 +76,12 @@ def build(
     seed: int = 0,
     device: torch.device,
     packed: bool = True,
+    mesh: "Mesh | None" = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     key = Key(seed).fold("model")
     with seeded(key):  # transformers initialises from the global generator
-        module = _assemble(source, config, lora, reward, key)
+        module = _assemble(source, config, lora, reward, key, mesh)
+    spread = mesh.spread(skeleton.inner(module)) if mesh else Spread()
     compressed = _compressed(skeleton.inner(module)) if config.quantize else set()
     bones, parameters = skeleton.strip(module)
     module.to(torch.float32)
@@ -87,27 +91,35 @@ def build(
 
     params: dict[str, Tensor] = {}
     frozen: dict[str, Tensor | quantized.Quantized] = {}
-    for name in list(parameters):  # a tensor at a time, so that a 4-bit model never exists in fp32
+    for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
         parameter = parameters.pop(name)
-        weight = parameter.detach().to(device, torch.float32, copy=True)
-        if parameter.requires_grad and name not in held:
-            params[name] = weight
+        trains = parameter.requires_grad and name not in held
+        if id(parameter) in compressed and not trains:
+            whole = quantized.quantize(parameter.detach().to(device))
+            codes, scales = (spread.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
+            frozen[name] = quantized.Quantized(codes, scales, whole.shape)
         else:
-            frozen[name] = quantized.quantize(weight) if id(parameter) in compressed else weight
+            (params if trains else frozen)[name] = spread.piece(name, parameter.detach(), device, torch.float32)
     if not params:
         raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
 
-    body = skeleton.inner(module)
-    route = selfcheck.find_route(body, bones.placed({**frozen, **params}), device, reward, packed)
-    model = Model(source, bones, frozen, route, device, reward=reward)
+    placed = bones.placed({**frozen, **params})
+    route = selfcheck.find_route(skeleton.inner(module), placed, spread, device, reward, packed)
+    if spread.splits_blocks:
+        selfcheck.check_split_blocks(route, placed, device)
+    model = Model(source, bones, frozen, route, device, spread, reward=reward)
     return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
 
 
-def _assemble(source: Source, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key) -> Any:
+def _assemble(
+    source: Source, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
+) -> Any:
     """An ordinary module with its new tokens and its adapter, in the mode that it will train in."""
     if config.quantize:
         if lora is None:
             raise InputError("model.quantize: 4-bit weights cannot train. Add a [lora] section.")
+        if mesh and mesh.tensor_size > 1:
+            raise InputError("execution.tensor_parallel cannot split 4-bit weights. Use shard = true in its place.")
         quantized.bitsandbytes()
     hollow = weights.hollow_model(source, reward)
     adapted = lora is not None or source.adapter is not None
@@ -115,16 +127,17 @@ def _assemble(source: Source, config: ModelConfig, lora: LoraConfig | None, rewa
         from fstep.models import adapters  # peft takes seconds to import
 
         adapters.check(source, lora, hollow)
+    if mesh:
+        mesh.spread(hollow)  # refuses a plan that cannot work, before the weights load
     module = weights.read_model(source, hollow, reward, key)
-    if not (config.quantize and lora):
-        module.float()  # peft derives DoRA's magnitudes, and merges, in the weights' dtype
     vocabulary.grow(module, source)
     text = module.config.get_text_config()
     if reward and text.pad_token_id is None:  # a classifier needs it to find the end of a padded row
         pad = source.tokenizer.pad_token_id
         module.config.pad_token_id = text.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
     if adapted:
-        module = adapters.attach(module, source, lora, key.fold("adapter"), reward)
+        keep = functools.partial(spill, folder=None) if mesh and mesh.shard else lambda weight: weight
+        module = adapters.attach(module, source, lora, key.fold("adapter"), reward, keep)
     module.train(config.dropout is not False)
     for name, part in module.named_modules():
         if name.endswith("lora_dropout"):
@@ -162,7 +175,7 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     if not weight:
         return 0.0
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
-    call = Call(model._skeleton.placed({**model._frozen, **params}), routers=True)
+    call = Call(model._route.plain.supply(model._skeleton.placed({**model._frozen, **params})), routers=True)
     try:
         routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._reward)[1:]
     except (AttributeError, TypeError, RuntimeError):

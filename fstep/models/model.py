@@ -1,6 +1,7 @@
 """A causal language model, or a reward model, as a pure function of (params, microbatch, key)."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from fstep.data.dealing import deal
 from fstep.data.example import Example, Tokens
 from fstep.data.forest import Forest, Sharing, forest, pack
 from fstep.models.network import Call, Network
@@ -16,6 +18,7 @@ from fstep.models.prediction import Prediction
 from fstep.models.quantized import Weights
 from fstep.models.skeleton import Skeleton
 from fstep.models.source import Source
+from fstep.models.spread import Spread
 from fstep.rng import Key
 from fstep.state import Params
 
@@ -58,6 +61,7 @@ class Model:
     _frozen: Weights = attrs.field(repr=False)
     _route: Route = attrs.field(repr=False)
     device: torch.device
+    _spread: Spread = attrs.field(repr=False)
     _dtype: torch.dtype = torch.float32
     _recompute: bool = False
     _reward: bool = False
@@ -82,25 +86,28 @@ class Model:
 
     def batch(self, examples: Iterable[Example]) -> Forest:
         """One microbatch of all these examples."""
-        examples = list(examples)
-        return forest(examples, sharing=self._sharing if self._packs(examples) else "none", device=self.device)
+        return self._forest(list(examples), self.device)
 
     def microbatches(self, examples: Iterable[Example], tokens: int = 2048) -> list[Forest]:
-        """A window, cut so that the model runs at most `tokens` positions at once, or else one example."""
-        packed: list[Example] = []
-        plain: list[Example] = []
-        for example in examples:
-            (packed if self._packs([example]) else plain).append(example)
-        groups = pack(packed, tokens, self._sharing) + pack(plain, tokens, "none")
-        return [self.batch(group) for group in groups]
+        """A window, cut so that the model runs at most `tokens` positions at once, or else one example.
+
+        On a mesh it is first dealt to the ranks by cost, and the list holds their microbatches in turn.
+        """
+        ranks, width = self._spread.ranks, getattr(self.config, "hidden_size", None) or 4096
+        shares = [self._groups(part, tokens) for part in deal(list(examples), ranks.data_size, width)]
+        return [
+            self._forest(group, self.device if rank == ranks.data_rank else "cpu")
+            for turn in itertools.zip_longest(*shares, fillvalue=[])
+            for rank, group in enumerate(turn)
+        ]
 
     def __call__(self, params: Params, batch: Forest, key: Key | None = None) -> Prediction:
         """Run the model up to its head. Dropout is keyed by `key`, and off without one."""
         route = self._route
         if len(batch.tokens) < len(batch.paths) and not self._packs(batch.examples):
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
-        weights = self._skeleton.placed({**self._frozen, **params})
-        call = Call(weights, self._dtype, key, route.dropout, self._recompute, bool(self._router_balance))
+        supply = route.plain.supply(self._skeleton.placed({**self._frozen, **params}), self._dtype)
+        call = Call(supply, key, route.dropout, self._recompute, bool(self._router_balance))
         # An empty microbatch runs one token, so that it still reaches every weight.
         body = batch if batch.spans else self.batch([_FILLER])
         features, *routers = self._nodes(call, body)
@@ -117,6 +124,13 @@ class Model:
         """A node that two examples shared would need two dropout masks."""
         return "example" if self._route.dropout else "all"
 
+    def _groups(self, examples: list[Example], tokens: int) -> list[list[Example]]:
+        packed, plain = ([e for e in examples if self._packs([e]) == packs] for packs in (True, False))
+        return pack(packed, tokens, self._sharing) + pack(plain, tokens, "none")
+
+    def _forest(self, examples: list[Example], device: torch.device | str) -> Forest:
+        return forest(examples, sharing=self._sharing if self._packs(examples) else "none", device=device)
+
     def _packs(self, examples: Iterable[Example]) -> bool:
         lengths = (len(sequence) for example in examples for sequence in example.sequences)
         return bool(self._route.packed) and max(lengths, default=0) <= self._route.reach
@@ -124,11 +138,17 @@ class Model:
     def _nodes(self, call: Call, batch: Forest) -> list[Tensor]:
         """`Network.run`'s outputs, with a row for each node."""
         route, to_head = self._route, self._route.squash is not None
-        if route.packed and self._packs(batch.examples):
-            return route.packed.run(call, batch.tokens, batch.ids, batch, to_head)
+        packed = route.packed if self._packs(batch.examples) else None
         paths = batch.paths.split([span.length for span in batch.spans])
-        runs = [route.plain.run(call, batch.tokens[path], batch.ids[path], None, to_head) for path in paths]
-        return [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
+        own = 1 if packed else len(paths)
+        needed = own if route.packed and route.reach == math.inf else self._spread.runs(own)
+        if packed:
+            runs = [packed.run(call, batch.tokens, batch.ids, batch, to_head)]
+        else:
+            runs = [route.plain.run(call, batch.tokens[path], batch.ids[path], None, to_head) for path in paths]
+        for _ in range(needed - own):  # their empty outputs keep them in the graph, so backward gathers too
+            runs.append([x[:0] for x in route.plain.run(call, batch.tokens[:1], batch.ids[:1], None, to_head)])
+        return runs[0] if len(runs) == 1 else [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
 
     def _scored(self, batch: Forest) -> Tensor:
         """Each sequence's last node that is not the pad token, which is where transformers' classifiers score."""

@@ -15,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fstep import rng
 from fstep.data.forest import Forest
-from fstep.models import attention, quantized, skeleton
+from fstep.models import attention, skeleton
 from fstep.models.quantized import Weights
+from fstep.models.spread import PLACE, Place, Spread
+from fstep.models.supply import Supply
 from fstep.modules import KeyedDropout
 
 
@@ -24,9 +26,7 @@ from fstep.modules import KeyedDropout
 class Call:
     """Everything that one forward pass depends on, beside its tokens. Recomputation closes over it."""
 
-    weights: Weights
-    """By place: see `Skeleton.placed`."""
-    dtype: torch.dtype = torch.float32
+    supply: Supply
     key: rng.Key | None = None
     dropout: bool = True
     """Whether the model may call dropout. Watching for it slows every operation a little."""
@@ -45,7 +45,7 @@ class _AtHead(Exception):  # a signal, not an error
 class Network:
     """A private copy of a skeleton, with one attention implementation and its layers wrapped."""
 
-    def __init__(self, model: Any, implementation: str | None) -> None:
+    def __init__(self, model: Any, implementation: str | None, spread: Spread) -> None:
         self.model = copy.deepcopy(model)
         if implementation:
             self.model.config._attn_implementation = implementation
@@ -53,8 +53,17 @@ class Network:
         self._prefixes = {module: name + "." for name, module in self.model.named_modules()}
         self._running: tuple[Call, Tensor, Forest | None] | None = None
         self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
-        for layer in skeleton.layers(self.model).values():
-            layer.forward = functools.partial(self._layer, layer, copy.copy(layer), _places(layer))
+        self._spread = spread
+        spread.wrap_blocks(self.model)
+        layers = skeleton.layers(self.model)
+        self._layers = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers.items()}
+        linear = (f"{name}.weight" for name, part in self.model.named_modules() if isinstance(part, skeleton.LINEAR))
+        self._matrices = frozenset(place for place in linear if place.startswith(tuple(self._layers)))
+        for layer in layers.values():
+            layer.forward = functools.partial(self._layer, self._prefixes[layer], copy.copy(layer))
+
+    def supply(self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False) -> Supply:
+        return Supply(weights, self._spread, self._layers, self._matrices, dtype, whole)
 
     def run(self, call: Call, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
         """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
@@ -80,14 +89,12 @@ class Network:
                 stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
             stack.enter_context(self._during((call, ids, forest)))
             stack.enter_context(_scope("", call, ids, forest))
-            stack.enter_context(_autocast(tokens, call.dtype))
-            tensors = {place: weight for place, weight in call.weights.items() if isinstance(weight, Tensor)}
-            found.append(functional_call(self.model, tensors, (), inputs, tie_weights=False).logits)
+            stack.enter_context(_autocast(tokens, call.supply.dtype))
+            found.append(functional_call(self.model, dict(call.supply.root), (), inputs, tie_weights=False).logits)
         return [x.reshape(len(tokens), x.shape[-1]) for x in (*found, *routers)]
 
     def head_weights(self, call: Call) -> dict[str, Tensor]:
-        weights = {place: call.weights[self._prefixes[self.head] + place] for place in _places(self.head)}
-        return {place: weight for place, weight in weights.items() if isinstance(weight, Tensor)}
+        return {place: call.supply.root[self._prefixes[self.head] + place] for place in _places(self.head)}
 
     def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         # An adapter on the head runs without dropout: its rows are targets, whose masks would follow the chunks.
@@ -95,22 +102,24 @@ class Network:
             logits: Tensor = functional_call(self.head, weights, features, tie_weights=False)
         return logits.float()
 
-    def _layer(self, layer: nn.Module, unwrapped: nn.Module, places: list[str], /, *args: Any, **kwargs: Any) -> Any:
-        """Dequantize, call and recompute. Stock checkpointing would recompute after the weights were unbound."""
+    def _layer(self, prefix: str, unwrapped: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Gather, dequantize, call and recompute. Stock checkpointing would recompute with the weights unbound."""
         assert self._running is not None
         call, ids, forest = self._running
-        prefix = self._prefixes[layer]
-        recompute = call.recompute and torch.is_grad_enabled()
+        attempts = itertools.count()
 
-        def run(*args: Any) -> Any:
-            weights = {place: call.weights[prefix + place] for place in places}
-            with (
-                quantized.restored(weights, call.dtype, forget=not recompute) as tensors,
-                _scope(prefix, call, ids, forest),
-            ):
-                return functional_call(unwrapped, tensors, args, kwargs, tie_weights=False)
+        def run(tensors: dict[str, Tensor], *args: Any) -> Any:
+            own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
+            with _scope(prefix, call, ids, forest):
+                return functional_call(unwrapped, own, args, kwargs, tie_weights=False)
 
-        return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
+        def recomputable(*args: Any) -> Any:
+            return run(call.supply.fetch(prefix, forward=next(attempts) == 0), *args)
+
+        if call.recompute and torch.is_grad_enabled():
+            return checkpoint(recomputable, *args, use_reentrant=False)
+        with call.supply.lend(prefix) as tensors:
+            return run(tensors, *args)
 
     @contextmanager
     def _during(self, running: tuple[Call, Tensor, Forest | None]) -> Iterator[None]:
@@ -145,7 +154,7 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
         call.dropped.add(site)
         return call.key and call.key.fold(site, next(sites))
 
-    with ExitStack() as stack:
+    with Place(whole=call.supply.whole).entered(), ExitStack() as stack:
         if forest:
             stack.callback(attention.SCOPE.reset, attention.SCOPE.set(attention.Scope(forest, next_key, call.windows)))
         if call.dropout:
@@ -156,7 +165,8 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
 def _drop(ids: Tensor, packed: bool) -> Callable[[Tensor, float, rng.Key], Tensor]:
     def drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
         if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
-            return rng.drop(x, p, key, ids, torch.arange(x.shape[-1], device=x.device))
+            columns = torch.arange(x.shape[-1], device=x.device) + PLACE.get().features * x.shape[-1]
+            return rng.drop(x, p, key, ids, columns)
         if packed:
             raise attention.UnsupportedError("it applies dropout to something other than tokens")
         if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):

@@ -1,7 +1,6 @@
 """4-bit frozen weights, as plain tensors of codes and scales that bitsandbytes writes and reads."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -21,10 +20,6 @@ class Quantized:
     scales: Tensor
     shape: torch.Size
 
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
-
     def restore(self, dtype: torch.dtype) -> Tensor:
         library = bitsandbytes()
         state = library.QuantState(self.scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
@@ -33,6 +28,11 @@ class Quantized:
 
 
 Weights = Mapping[str, Tensor | Quantized]
+
+
+def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
+    """The tensors that hold it."""
+    return (weight,) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
 
 
 def bitsandbytes() -> Any:
@@ -46,23 +46,3 @@ def bitsandbytes() -> Any:
 def quantize(weight: Tensor) -> Quantized:
     codes, state = bitsandbytes().quantize_4bit(weight.float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
     return Quantized(codes, state.absmax, weight.shape)
-
-
-@contextmanager
-def restored(weights: Weights, dtype: torch.dtype, forget: bool) -> Iterator[dict[str, Tensor]]:
-    """`weights` as tensors. With `forget`, autograd keeps the 4-bit form and restores it again for backward."""
-    tensors = {name: w.restore(dtype) if isinstance(w, Quantized) else w for name, w in weights.items()}
-    homes = {tensors[n].untyped_storage().data_ptr(): w for n, w in weights.items() if isinstance(w, Quantized)}
-
-    def pack(tensor: Tensor) -> Any:
-        home = homes.get(tensor.untyped_storage().data_ptr())
-        return (home, tensor.shape, tensor.stride(), tensor.storage_offset()) if home else tensor.detach()
-
-    def unpack(saved: Any) -> Any:
-        return saved if isinstance(saved, Tensor) else saved[0].restore(dtype).as_strided(*saved[1:])
-
-    if homes and forget:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield tensors
-    else:
-        yield tensors

@@ -1,6 +1,8 @@
 """The fast path proves itself: on loading, it is compared with the model's own forward."""
 
+import functools
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import attrs
@@ -10,29 +12,30 @@ from torch import Tensor
 from fstep.data.example import Example, Tokens
 from fstep.data.forest import Forest, forest
 from fstep.errors import InputError
-from fstep.models import attention
+from fstep.models import attention, skeleton
 from fstep.models.model import Route, Squash
 from fstep.models.network import Call, Network
 from fstep.models.quantized import Weights
+from fstep.models.spread import Spread
 from fstep.rng import Key, seeded
 
 _TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten times below
 
 
 @torch.no_grad()
-def find_route(model: Any, weights: Weights, device: torch.device, reward: bool, packed: bool) -> Route:
+def find_route(model: Any, weights: Weights, spread: Spread, device: torch.device, reward: bool, packed: bool) -> Route:
     """The fastest way to run `model`, a skeleton, that gives what its own forward gives on `weights`."""
     config = model.config.get_text_config()
     batch = _probe(model.get_input_embeddings().weight.shape[0], device)
-    call = Call(weights, key=Key(0))
     # Only eager attention shows its dropout, and SDPA has no soft cap.
-    plain = Network(model, "eager")
+    plain = Network(model, "eager", spread)
+    call = Call(plain.supply(weights, whole=spread.splits_blocks), key=Key(0))
     try:
         expected = _alone(plain, call, batch, to_head=reward)
     except Exception as error:
         raise InputError(f"model.name: this {config.model_type} model's own forward fails: {error!r}") from error
     if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
-        plain = Network(model, None)
+        plain = Network(model, None, spread)
     width = 1 if reward else expected.shape[-1]
     route = Route(plain, width=width, dropout=bool(call.dropped), squash=Squash() if reward else None)
     if not reward:
@@ -42,7 +45,7 @@ def find_route(model: Any, weights: Weights, device: torch.device, reward: bool,
         return attrs.evolve(route, why_plain="packing is turned off")
     if getattr(config, "attention_chunk_size", None):
         return attrs.evolve(route, why_plain="it attends in chunks")
-    network, to_head = Network(model, attention.IMPLEMENTATION), route.squash is not None
+    network, to_head = Network(model, attention.IMPLEMENTATION, spread), route.squash is not None
     try:
         with seeded(Key(0)):
             found = network.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
@@ -53,6 +56,35 @@ def find_route(model: Any, weights: Weights, device: torch.device, reward: bool,
         return attrs.evolve(route, why_plain="its packed output differs from its own forward's")
     reach, why = _reach(config, call.windows)
     return attrs.evolve(route, packed=network, reach=reach, why_plain=why)
+
+
+@torch.no_grad()
+def check_split_blocks(route: Route, weights: Weights, device: torch.device) -> None:
+    """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
+    network = route.packed or route.plain
+    batch = _probe(network.model.get_input_embeddings().weight.shape[0], device)
+    tokens, ids = (x if route.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
+    layers, advice = skeleton.layers(network.model), "Use shard = true in place of tensor parallelism."
+    whole: dict[str, Tensor] = {}
+
+    def compare(name: str, _: object, __: object, output: Any) -> None:
+        found = output[0] if isinstance(output, tuple) else output
+        if not _close(found, whole.setdefault(name, found)):
+            raise InputError(
+                f"execution.tensor_parallel: split by the model's plan, {name} gives another result. {advice}"
+            )
+
+    with ExitStack() as stack, seeded(Key(0)):
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(functools.partial(compare, name)))
+        for unsplit in (True, False):
+            call = Call(network.supply(weights, whole=unsplit), key=Key(0))
+            try:
+                network.run(call, tokens, ids, batch if route.packed else None, to_head=route.squash is not None)
+            except RuntimeError as error:
+                raise InputError(
+                    f"execution.tensor_parallel: this model fails when split ({error}). {advice}"
+                ) from error
 
 
 def _probe(vocabulary: int, device: torch.device) -> Forest:

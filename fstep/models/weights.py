@@ -39,6 +39,7 @@ def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
             config=_config(source, reward),
             dtype=torch.float32 if others else dtype,
             use_safetensors=True,
+            use_kernels=False,  # they are remote code, and replace the layers that the self-check trusts
             output_loading_info=True,
         )
     except RuntimeError as error:

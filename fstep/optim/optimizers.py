@@ -15,7 +15,10 @@ Slots = dict[str, Any]
 
 
 class Optimizer(Protocol):
-    """The arithmetic of an update. Copying, groups, schedules and clipping are added around it."""
+    """The arithmetic of an update. Copying, groups, schedules and clipping are added around it.
+
+    Where weights are split over ranks it sees only pieces. One that needs whole tensors sets `elementwise = False`.
+    """
 
     @property
     def lr(self) -> float: ...
@@ -119,6 +122,7 @@ class Torch:
             raise ValueError(f"{cls.__name__} evaluates the loss itself, so it cannot take a reduced gradient.")
         self.cls, self.lr, self.options = cls, lr, options
         self.weight_decay: float = defaults.get("weight_decay", 0.0)
+        self.elementwise = cls.__module__.startswith("torch.") and cls.__name__ not in ("Adafactor", "Muon")
         self._decays = "weight_decay" in defaults
 
     def init(self, param: Tensor) -> Slots:

@@ -9,12 +9,13 @@ from fstep.models.config import ModelConfig
 from fstep.models.model import Model
 from fstep.objectives.config import CustomConfig, DpoConfig
 from fstep.objectives.interface import Objective
+from fstep.parallel import Mesh
 from fstep.run.config import RunConfig
 from fstep.run.inputs import Inputs, factory_arguments
 from fstep.state import Params, TrainState, init
 
 
-def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params) -> Objective:
+def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:
     """`start` is the starting policy as loaded, never a checkpoint's: a resume does not move the reference."""
     chosen = config.objective
     if isinstance(chosen, CustomConfig):
@@ -22,7 +23,9 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     options = msgspec.to_builtins(chosen)
     if inputs.teacher:
         settings = ModelConfig(name=options.pop("teacher"), dropout=False, router_balance=0.0)
-        teacher, weights = loading.build(inputs.teacher, settings, device=model.device, packed=config.execution.packed)
+        teacher, weights = loading.build(
+            inputs.teacher, settings, device=model.device, packed=config.execution.packed, mesh=mesh
+        )
         return objectives.distill(
             model, loading.with_execution(teacher, config.execution.precision, False), weights, **options
         )
@@ -47,7 +50,7 @@ def _custom(config: RunConfig, chosen: CustomConfig, inputs: Inputs, model: Mode
     return Objective(passes.with_context(made), getattr(made, "measure", None))
 
 
-def first_state(config: RunConfig, params: Params) -> TrainState:
+def first_state(config: RunConfig, params: Params, mesh: Mesh) -> TrainState:
     c = config.optimizer
     assert c.lr is not None
     optimizer: optim.Optimizer = optim.SGD(c.lr, c.momentum, c.weight_decay)
@@ -58,4 +61,4 @@ def first_state(config: RunConfig, params: Params) -> TrainState:
         shape = optim.Cosine if c.schedule == "cosine" else optim.Linear
         schedule = shape(c.decay_steps, c.final_lr_ratio, warmup_steps=c.warmup_steps)
     groups = [optim.Group(group.pattern, group.lr, group.weight_decay) for group in c.groups]
-    return init(params, optimizer, seed=config.seed, schedule=schedule, groups=groups, clip_norm=c.clip_norm)
+    return init(params, optimizer, seed=config.seed, schedule=schedule, groups=groups, clip_norm=c.clip_norm, mesh=mesh)

@@ -4,7 +4,9 @@ import argparse
 import io
 import os
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.command(arguments)
     except InputError as error:
+        if not _first_rank():
+            time.sleep(2)  # if the first rank has the same error, it says so, and torchrun ends this one
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -34,6 +38,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
         ("train", _train, "Train, or go on with the run in the config's output folder."),
+        (
+            "verify",
+            _verify,
+            "Check that a few steps give one result in several splits and layouts, and across a resume.",
+        ),
         ("preview", _preview, "Show exactly what would be trained, without loading weights."),
     ):
         sub = commands.add_parser(name, help=purpose, description=purpose)
@@ -48,6 +57,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--stop-after", type=_count, metavar="STEP", help="save and stop at this step"
     )
     commands.choices["preview"].add_argument("--examples", type=_count, default=3, metavar="N", help="how many to show")
+    verify = commands.choices["verify"]
+    verify.add_argument("--steps", type=_count, default=3, metavar="N", help="the steps to compare (default: 3)")
+    verify.add_argument(
+        "--ranks", type=_count, metavar="N", help="the processes to use (default: 2, where there is room)"
+    )
     return parser, commands.choices
 
 
@@ -61,18 +75,35 @@ def _train(arguments: argparse.Namespace) -> int:
     from fstep.run.folder import RunFolder
     from fstep.run.parsing import read_config
 
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("This version of fstep trains in one process. Launch it with --nproc-per-node 1.")
     config = read_config(arguments.config, arguments.overrides)
     folder = RunFolder(Path(config.output).expanduser())
-    folder.check()
-    with folder.locked():
+    with ExitStack() as stack:
+        if _first_rank():
+            folder.check()
+            stack.enter_context(folder.locked())
+        else:
+            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         from fstep.run import console, process
         from fstep.run.train import train
 
         console.quieten_libraries()
         process.keep_freed_memory()
         return train(config, folder, arguments.stop_after)
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    from fstep.run.parsing import read_config
+
+    config = read_config(arguments.config, arguments.overrides)
+    if "RANK" in os.environ:
+        raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
+    from fstep.run.verify import verify
+
+    return verify(config, arguments.steps, arguments.ranks)
 
 
 def _preview(arguments: argparse.Namespace) -> int:

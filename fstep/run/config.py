@@ -61,7 +61,7 @@ class OptimizerConfig(Section, frozen=True, kw_only=True):
 
 class TrainConfig(Section, frozen=True, kw_only=True):
     batch_size: Count = 8
-    """The examples in one update. An epoch's last window may be short."""
+    """The examples in one update, over all ranks. An epoch's last window may be short."""
     epochs: Count | None = None
     """The run's length. Default: 1."""
     steps: Count | None = None
@@ -115,20 +115,15 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     deterministic: bool = False
     """Use only deterministic kernels. On CUDA, a bit-for-bit resume needs it."""
     shard: bool = False
-    """Only false is supported."""
+    """Split weights, gradients and optimizer state among the data-parallel ranks."""
     tensor_parallel: Count = 1
-    """Only 1 is supported."""
+    """The ranks that split each attention and MLP block."""
     compile: bool = False
     """Only false is supported."""
 
     def __post_init__(self) -> None:
-        for key, used in (
-            ("shard", self.shard),
-            ("tensor_parallel", self.tensor_parallel > 1),
-            ("compile", self.compile),
-        ):
-            if used:
-                raise InputError(f"execution.{key} is not supported by this version of fstep. Leave it out.")
+        if self.compile:
+            raise InputError("execution.compile is not supported by this version of fstep. Leave it out.")
 
 
 class Config(Section, Generic[Chosen], frozen=True, kw_only=True):

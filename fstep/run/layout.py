@@ -11,6 +11,8 @@ import torch
 
 from fstep.models.loading import find_precision
 from fstep.models.model import Model
+from fstep.models.quantized import stored
+from fstep.parallel import Mesh
 from fstep.run.config import ExecutionConfig
 from fstep.state import Params
 
@@ -18,7 +20,7 @@ from fstep.state import Params
 def resolve(
     asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Model, params: Params, longest: int
 ) -> ExecutionConfig:
-    """`earlier` is the last layout of this run on this kind of device: a resume keeps its automatic values."""
+    """`earlier` is this run's last layout, if it had the same `machine`: a resume keeps its automatic values."""
     fallback = earlier or _from_memory(model, params, longest, asked.recompute)
     return msgspec.structs.replace(
         asked,
@@ -28,15 +30,28 @@ def resolve(
     )
 
 
-def describe(execution: ExecutionConfig, device: torch.device) -> dict[str, Any]:
-    machine = {"device": device.type, "threads": torch.get_num_threads()}
-    return {**msgspec.to_builtins(execution), **machine, **{name: version(name) for name in ("torch", "transformers")}}
+def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
+    """What decides the memory that a rank has."""
+    split = {"shard": execution.shard, "tensor_parallel": execution.tensor_parallel}
+    return {"device": mesh.device.type, "ranks": mesh.size, **split}
+
+
+def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "transformers")}
+    return {
+        **msgspec.to_builtins(execution),
+        **machine(execution, mesh),
+        "threads": torch.get_num_threads(),
+        **libraries,
+    }
 
 
 def _from_memory(model: Model, params: Params, longest: int, recompute: bool | str) -> ExecutionConfig:
     """Give activations half of what the weights, gradients, moments and a reference copy leave."""
-    held = 5 * sum(p.nbytes for p in params.values()) + sum(weight.nbytes for weight in model._frozen.values())
-    room = max(0, _memory(model.device) - held) / 2
+    ranks = model._spread.ranks
+    frozen = [part for weight in model._frozen.values() for part in stored(weight)]
+    held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * 5 + frozen)
+    room = max(0, min(ranks.exchange(_memory(model.device) - held))) / 2
     width = getattr(model.config, "hidden_size", None) or 4096
     layers = getattr(model.config, "num_hidden_layers", None) or 32
     inner = getattr(model.config, "intermediate_size", None)
@@ -54,4 +69,4 @@ def _memory(device: torch.device) -> int:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # a container's limit
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

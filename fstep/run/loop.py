@@ -13,6 +13,7 @@ from fstep.data.example import Example
 from fstep.data.forest import Forest
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective
+from fstep.parallel import Mesh
 from fstep.run.config import RunConfig
 from fstep.run.console import Progress
 from fstep.run.folder import RunFolder
@@ -28,6 +29,7 @@ class Loop:
     model: Model
     objective: Objective
     folder: RunFolder
+    mesh: Mesh
 
     def run(self, state: TrainState, should_stop: Callable[[TrainState], bool]) -> TrainState:
         """Train to the run's end, or until `should_stop`. The state that is returned has been saved."""
@@ -42,11 +44,13 @@ class Loop:
                 stopping = state.step == last or should_stop(state)
                 saving = stopping or state.step % config.checkpoint.every == 0
                 # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
-                self.folder.log(row, sync=saving)
+                if self.mesh.rank == 0:
+                    self.folder.log(row, sync=saving)
                 progress.show(row)
                 if saving:
                     checkpoint.save(state, self.folder.checkpoint(state.step))
-                    self.folder.prune(config.checkpoint.keep)
+                    if self.mesh.rank == 0:
+                        self.folder.prune(config.checkpoint.keep)
         return state
 
     def _train(self, step: Step[Forest], state: TrainState) -> tuple[TrainState, dict[str, Any]]:

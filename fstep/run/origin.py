@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import attrs
-import torch
 
 from fstep import checkpoint
 from fstep.errors import InputError
 from fstep.models import exporting, loading
 from fstep.models.source import Source, customize, open_source
+from fstep.parallel import Mesh
 from fstep.run.config import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.parsing import to_config
@@ -23,16 +23,18 @@ def open_model(config: RunConfig) -> Source:
     return customize(source, config.model)
 
 
-def materialize(config: RunConfig, source: Source, device: torch.device) -> Source:
+def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
     """`source`, with weights that can be read."""
     if (branch := _branch_point(config)) is None:
         return source
     record, parent, base = _parent(branch)
     if changes := changed_inputs(record.fingerprints, {"model": base.fingerprint()}):
         raise InputError(f"{branch} cannot be used, because in its run: {changes[0]}. Restore that model.")
-    params = checkpoint.load_params(branch, device)
-    reward = parent.objective.reward_head
-    model, _ = loading.build(base, parent.model, parent.lora, reward=reward, seed=parent.seed, device=device)
+    reward, device = parent.objective.reward_head, mesh.device
+    model, like = loading.build(
+        base, parent.model, parent.lora, reward=reward, seed=parent.seed, device=device, mesh=mesh
+    )
+    params = checkpoint.load_params(branch, device, mesh, like)
     exporting.export(model, params, start(config), dtype="fp32")
     return attrs.evolve(customize(open_source(str(start(config))), config.model), dtype=base.dtypes()[0])
 

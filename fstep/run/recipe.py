@@ -12,13 +12,12 @@ from fstep import functions
 from fstep.data.config import corpora
 from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig
+from fstep.ranks import Ranks
 from fstep.run.config import RunConfig
 
-# Free to change, or known by a fingerprint of what they name.
-_NOT_RECIPE = (
-    *("output", "execution", "checkpoint", "export", "train.epochs", "train.steps", "eval.path", "eval.every"),
-    *("model.name", "data.path", "objective.teacher"),
-)
+# These are known by a fingerprint of what they name.
+_PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
+_NOT_RECIPE = (*_PLACES, "output", "execution", "checkpoint", "export", "train.epochs", "train.steps", "eval.every")
 _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from",
     "teacher": "objective.teacher: the teacher's weights or config have changed",
@@ -54,7 +53,7 @@ def sources(config: RunConfig) -> dict[str, str]:
 
 
 def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
-    old, new = (dict(_flat(msgspec.to_builtins(side), "")) for side in (earlier, config))
+    old, new = flat(earlier, _NOT_RECIPE), flat(config, _NOT_RECIPE)
     if config.optimizer.decay_steps is None:
         del old["optimizer.decay_steps"], new["optimizer.decay_steps"]
     if earlier.objective.kind != config.objective.kind:  # its other keys would only add noise
@@ -81,13 +80,29 @@ def refuse(changes: list[str], checkpoint: Path) -> None:
         )
 
 
-def _flat(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if path in _NOT_RECIPE:
-        return
-    if not isinstance(tree, dict):
-        yield path, tree
-        return
-    if path == "lora":  # its presence matters even when it holds no key
-        yield path, True
-    for key, value in tree.items():
-        yield from _flat(value, f"{path}.{key}".lstrip("."))
+def agree(ranks: Ranks, facts: dict[str, Any]) -> None:
+    """Refuse to start if any rank has other facts than the first."""
+    first, *others = ranks.exchange(facts)
+    for rank, theirs in enumerate(others, 1):
+        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {keys[0]}: {json.dumps(first.get(keys[0]))} and "
+                f"{json.dumps(theirs.get(keys[0]))}. Give every host the same command, config and files."
+            )
+
+
+def flat(config: RunConfig, without: tuple[str, ...] = _PLACES) -> dict[str, Any]:
+    """The config by dotted key."""
+
+    def walk(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+        if path in without:
+            return
+        if not isinstance(tree, dict):
+            yield path, tree
+            return
+        if path == "lora":  # its presence matters even when it holds no key
+            yield path, True
+        for key, value in tree.items():
+            yield from walk(value, f"{path}.{key}".lstrip("."))
+
+    return dict(walk(msgspec.to_builtins(config), ""))

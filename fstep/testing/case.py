@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fstep import optim, passes, reducer
+from fstep.ranks import ALONE
 from fstep.rng import Key
 from fstep.state import Params, TrainState, init
 from fstep.step import Step, accumulate
@@ -34,8 +35,7 @@ class Case:
 
     def context(self) -> Context:
         context = Context(self.state.key, extra=self.state.extra)
-        stats = reducer.first_pass(self.measure, self.state.params, [self.collate(self.window)], context)
-        return attrs.evolve(context, stats=stats)
+        return reducer.Window([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
 
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:

@@ -1,0 +1,46 @@
+"""What a run says before its first step."""
+
+from fstep.models import vocabulary
+from fstep.models.model import Model
+from fstep.run.console import note
+from fstep.run.folder import Record
+from fstep.run.loop import Loop
+from fstep.state import Params, TrainState
+
+
+def announce(loop: Loop, state: TrainState, past: Record | None, record: Record) -> None:
+    config, model, steps, now = loop.config, loop.model, loop.inputs.steps, record.layout
+    note("model", f"{config.model.name}: {_sizes(model, state.params)}")
+    note("path", model.path)
+    recompute = ", recomputing layers" if now["recompute"] else ""
+    note(
+        "layout",
+        f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{recompute}",
+    )
+    if loop.mesh.size > 1:
+        mesh = loop.mesh
+        groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"
+        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model._spread.notes]))
+    resumed = f", resumed from step {state.step}" if past else ""
+    note("run", f"{config.objective.kind}, {steps:,} steps of {config.train.batch_size} examples{resumed}")
+    if past and (moved := [f"{k} {past.layout.get(k)} -> {v}" for k, v in now.items() if past.layout.get(k) != v]):
+        note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
+    if (decay := config.optimizer.decay_steps) and steps > decay and not config.optimizer.final_lr_ratio:
+        note(
+            "warning",
+            f"the rate has decayed to 0 after step {decay}, so later steps change nothing. To train further, start a "
+            f"new output with model.name={loop.folder.path}",
+        )
+    for token in vocabulary.stuck_tokens(model, state.params, loop.inputs.train.terminators):
+        text = model.tokenizer.convert_ids_to_tokens(token)
+        note(
+            "warning",
+            f"the terminator {text} looks untrained and its row is frozen, so the result may never stop generating. "
+            f"To train that row beside an adapter, set model.add_tokens = [{text!r}].",
+        )
+
+
+def _sizes(model: Model, params: Params) -> str:
+    trained = sum(param.numel() for param in params.values())
+    frozen = sum(weight.shape.numel() for weight in model._frozen.values())
+    return f"{trained:,} of {trained + frozen:,} parameters train"

@@ -1,0 +1,178 @@
+"""The ranks of a job, as a grid of data-parallel by tensor-parallel."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fstep.errors import InputError
+from fstep.parallel import collectives
+from fstep.ranks import Ranks, Region, Sharding, find_device
+
+if TYPE_CHECKING:
+    from fstep.models.spread import Spread
+
+
+class Mesh(Ranks):
+    """The processes that torchrun launched. Without torchrun it is one process, and changes nothing.
+
+    Neighbouring ranks form tensor-parallel groups of `tensor_parallel`, and the groups share each window. With `shard`,
+    the groups also split the weights of a model that is loaded with this mesh.
+    """
+
+    def __init__(self, *, shard: bool = False, tensor_parallel: int = 1, device: torch.device | str = "auto") -> None:
+        self.size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        if tensor_parallel < 1 or self.size % tensor_parallel:
+            raise InputError(
+                f"execution.tensor_parallel is {tensor_parallel}, but the job has {self.size} process(es). Launch a "
+                f"multiple of it, such as torchrun --nproc-per-node {max(1, tensor_parallel)}, or change it."
+            )
+        self.device = _device(device, self.size)
+        self.tensor_size, self.data_size = tensor_parallel, self.size // tensor_parallel
+        self.shard = shard and self.data_size > 1
+        if self.size > 1:
+            if not dist.is_initialized():
+                dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
+                atexit.register(_leave)
+            self.rank = dist.get_rank()
+            shape = self.data_size, self.tensor_size
+            self._grid = _grid(dist.group.WORLD, self.device.type, shape)
+        self.data_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
+
+    def __deepcopy__(self, memo: object) -> "Mesh":
+        return self
+
+    @property
+    def data_group(self) -> Any:
+        return self._grid.get_group("data")
+
+    @property
+    def tensor_group(self) -> Any:
+        return self._grid.get_group("tensor")
+
+    def spread(self, model: Any) -> "Spread":
+        """How a transformers model's weights lie on these ranks."""
+        from fstep.parallel.spread import MeshSpread  # a user's own model needs no transformers
+
+        return MeshSpread(self, model)
+
+    def add(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+        if self.size == 1 or not (sums or each):
+            return super().add(sums, each)
+        values = [torch.as_tensor(value, dtype=torch.float64).to(self.device) for value in (*sums, *each)]
+        flat = torch.cat([value.flatten() for value in values])
+        if self.tensor_rank:  # the first rank of the group has the same sums
+            flat[: sum(value.numel() for value in values[: len(sums)])] = 0
+        dist.all_reduce(flat)
+        parts = flat.split([value.numel() for value in values])
+        return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
+
+    def add_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
+        """Sharded weights were reduced in backward. Copies within a tensor-parallel group hold the same gradient but for
+        rounding, and are averaged so that they cannot drift."""
+        copies: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
+        for name, grad in grads.items():
+            _, data_dim, tensor_dim = shardings[name]
+            copies[data_dim is None and self.data_size > 1, tensor_dim is None and self.tensor_size > 1].append(grad)
+        for (over_data, over_tensor), tensors in copies.items():
+            if over_data or over_tensor:
+                group = None if over_data and over_tensor else self.data_group if over_data else self.tensor_group
+                collectives.add_in_buckets(tensors, group)
+            if over_tensor:
+                torch._foreach_div_(tensors, self.tensor_size)
+
+    def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
+        if not isinstance(tensor, DTensor):
+            return super().split(tensor)
+        data, across = (placement.dim if isinstance(placement, Shard) else None for placement in tensor.placements)
+        return tensor.to_local(), Sharding(tuple(tensor.shape), data, across)
+
+    def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
+        if sharding == Sharding(sharding.shape):
+            return piece
+        placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]  # type: ignore[arg-type]
+        whole = torch.empty(sharding.shape, device="meta")
+        return DTensor.from_local(piece, self._grid, placements, shape=whole.shape, stride=whole.stride())
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def region(self, sharding: Sharding) -> Region:
+        return self._region(sharding, self.data_rank, self.tensor_rank)
+
+    def owners(self, sharding: Sharding, turn: int = 0) -> dict[int, Region]:
+        row, column = divmod(turn % self.size, self.tensor_size)
+        rows = [row] if sharding.data_dim is None else range(self.data_size)
+        columns = [column] if sharding.tensor_dim is None else range(self.tensor_size)
+        return {r * self.tensor_size + c: self._region(sharding, r, c) for r in rows for c in columns}
+
+    def copy_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, 0)
+
+    def exchange(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)
+        longest = self.most(len(text), everyone=True)
+        padded = torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
+        rows = padded.new_empty(self.size * longest)
+        collectives.all_gather(rows, padded)
+        return [json.loads(bytes(row)) for row in rows.view(self.size, -1).tolist()]
+
+    def most(self, count: int, everyone: bool = False) -> int:
+        if (self.size if everyone else self.data_size) == 1:
+            return count
+        value = torch.tensor(count, device=self.device)
+        dist.all_reduce(value, dist.ReduceOp.MAX, None if everyone else self.data_group)
+        return int(value)
+
+    def _region(self, sharding: Sharding, row: int, column: int) -> Region:
+        """As `torch.chunk` cuts, and so DTensor: the last pieces may be short or empty."""
+        spans = [slice(0, size) for size in sharding.shape]
+        for dim, at, parts in (
+            (sharding.data_dim, row, self.data_size),
+            (sharding.tensor_dim, column, self.tensor_size),
+        ):
+            if dim is not None:
+                size = sharding.shape[dim]
+                chunk = -(-size // parts)
+                spans[dim] = slice(min(size, at * chunk), min(size, (at + 1) * chunk))
+        return tuple(spans)
+
+
+@functools.cache
+def _grid(world: object, device: str, shape: tuple[int, int]) -> DeviceMesh:
+    """Once for each `world`: a grid's groups keep their connections and threads for good."""
+    return init_device_mesh(device, shape, mesh_dim_names=("data", "tensor"))
+
+
+def _device(asked: torch.device | str, size: int) -> torch.device:
+    device = find_device(asked)
+    if device.type == "cuda" and size > 1:
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        if device.index is not None or index >= torch.cuda.device_count():
+            raise InputError(
+                f"execution.device: each rank takes its own GPU, and this host has {torch.cuda.device_count()}. Leave "
+                "the index out, and launch at most that many processes on it."
+            )
+        device = torch.device("cuda", index)
+    if device.index is not None and device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _leave() -> None:
+    # After a failure, NCCL would wait here for ranks that never come.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -1,0 +1,20 @@
+import functools
+
+import pytest
+
+from tests.parallel.group import Group
+
+
+@pytest.fixture(scope="session")
+def groups(tmp_path_factory):
+    """`groups(n)` is this session's group of n ranks."""
+    made = []
+
+    @functools.cache
+    def group(size):
+        made.append(Group(size, tmp_path_factory.mktemp("group")))
+        return made[-1]
+
+    yield group
+    for each in made:
+        each.close()

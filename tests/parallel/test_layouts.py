@@ -1,0 +1,112 @@
+"""Every layout gives the single process's result. SGD, since Adam would hide a wrong scale."""
+
+import itertools
+import json
+
+import pytest
+import torch
+
+from tests.families import DROPOUT, assert_same_tensors, plain_model
+from tests.objectives.variants import MAIN, VARIANTS
+from tests.runs import TIMINGS, assert_same_run, exported, history, make_config, make_rows, train
+
+LAYOUTS = {
+    "replicated": (2, ()),
+    "sharded": (2, ("execution.shard=true",)),
+    "tensor": (2, ("execution.tensor_parallel=2",)),
+    "2d": (4, ("execution.shard=true", "execution.tensor_parallel=2")),
+    "sharded-3": (3, ("execution.shard=true",)),
+    "replicated-2d": (4, ("execution.tensor_parallel=2",)),
+}
+ADAPTERS = {"full": (), "lora": ("lora.rank=3", "lora.dropout=0.2")}
+FAMILIES = {"llama": {"attention_bias": True, "mlp_bias": True}, "qwen3": {}, "gemma2": {"attention_dropout": 0.2}}
+SGD = ("optimizer.kind=sgd", "optimizer.lr=0.02", "optimizer.momentum=0.5", "optimizer.schedule=constant")
+ROWS = 5  # the last window is one example, which leaves a rank empty
+
+
+def assert_same_result(run, alone):
+    for found, expected in zip(*(history(r, (*TIMINGS, "computed_tokens")) for r in (run, alone)), strict=True):
+        assert found == {k: v if v is None else pytest.approx(v, rel=1e-4, abs=1e-5) for k, v in expected.items()}
+    assert_same_tensors(exported(run), exported(alone))
+
+
+def assert_layout_matches(groups, layout, tmp_path, *arguments):
+    (size, keys), alone = LAYOUTS[layout], tmp_path / "alone"
+    if not alone.exists():
+        train(*arguments, f"output={alone}", "execution.recompute=false", "execution.packed=true")
+    printed = groups(size).train(*arguments, *keys, "execution.microbatch_tokens=25", f"output={tmp_path / layout}")
+    assert_same_result(tmp_path / layout, alone)
+    return printed
+
+
+def matrix():
+    """Every objective, layout, family and adapter, with recomputation and clipping in turn. The quick cases put each
+    objective in each main layout, with the families and adapters in turn."""
+    for (v, variant), (n, layout) in itertools.product(enumerate(MAIN), enumerate(LAYOUTS)):
+        for (f, family), (a, adapter) in itertools.product(enumerate(FAMILIES), enumerate(ADAPTERS)):
+            chosen, main = (f, a) == ((v + n) % 3, (v + n) % 2), n < 4
+            if chosen or main:
+                recompute, clip_norm = bool((v + f + a) % 2), 0.3 * ((v // 2 + n + f) % 2)
+                marks = [] if chosen and main else pytest.mark.full
+                yield pytest.param(variant, layout, family, adapter, recompute, clip_norm, marks=marks)
+
+
+@pytest.mark.parametrize(("variant", "layout", "family", "adapter", "recompute", "clip_norm"), list(matrix()))
+def test_a_layout_gives_the_single_result(variant, layout, family, adapter, recompute, clip_norm, groups, tmp_path):
+    options = VARIANTS[variant][1]
+    config = make_config(tmp_path, family, options["kind"], make_rows(options["kind"], ROWS), **FAMILIES[family])
+    keys = [f"objective.{key}={json.dumps(value)}" for key, value in options.items() if key != "kind"]
+    keys += [f"execution.recompute={recompute}", f"optimizer.clip_norm={clip_norm}", f"eval.path={tmp_path}/rows.jsonl"]
+    assert_layout_matches(groups, layout, tmp_path, config, *SGD, *keys, *ADAPTERS[adapter])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "keys", "layouts"),
+    [
+        ("llama", {}, ("lora={}", "model.quantize=nf4", "export.merge=true"), ("replicated", "sharded")),
+        ("llama", {}, ("lora={}", "model.quantize=nf4", "execution.recompute=true"), ("sharded-3",)),
+        ("qwen2", {}, ("lora.dora=true", "model.add_tokens=[what]", "export.merge=true"), ("sharded",)),
+        ("qwen3", {}, ("lora.rank=1", "lora.train=[q_norm,lm_head]"), ("2d",)),  # a piece of each adapter is empty
+        ("mixtral", {"num_local_experts": 16, "num_experts_per_tok": 1}, (), ("replicated", "sharded", "2d")),
+        ("gpt2", DROPOUT, ("execution.packed=false",), ("sharded",)),  # ranks make unequally many forward passes
+    ],
+)
+def test_unusual_runs_give_the_single_result(family, changes, keys, layouts, groups, tmp_path):
+    config = make_config(tmp_path, family, rows=make_rows(count=ROWS), **changes)
+    for layout in layouts:
+        assert_layout_matches(groups, layout, tmp_path, config, *SGD, *keys)
+
+
+def test_a_block_that_does_not_divide_is_replicated_and_says_so(groups, tmp_path):
+    config = make_config(tmp_path, num_key_value_heads=1)
+    printed = assert_layout_matches(groups, "tensor", tmp_path, config, *SGD)
+    assert "self_attn is replicated, not split: its 4 heads and 1 key-value heads do not both divide by 2" in printed
+
+
+def test_a_run_may_change_layout_at_every_resume(groups, tmp_path):
+    arguments = make_config(tmp_path, "qwen3"), *SGD, "train.steps=6", "optimizer.schedule=linear", "checkpoint.keep=1"
+    train(*arguments, f"output={tmp_path / 'alone'}")
+    for step, layout in enumerate(["sharded", "2d", None, "tensor", "replicated", "2d"], 1):
+        launch, keys = (groups(LAYOUTS[layout][0]).train, LAYOUTS[layout][1]) if layout else (train, ())
+        launch(*arguments, *keys, "--stop-after", step)
+    assert_same_result(tmp_path / "run", tmp_path / "alone")
+    (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
+    assert len(list(checkpoint.glob("tensors-*"))) == 4
+    assert plain_model(tmp_path / "run/export")(torch.tensor([[5]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("layout", ["replicated", "2d"])
+def test_on_one_layout_a_resume_is_bit_for_bit(layout, groups, tmp_path):
+    (size, keys), config = LAYOUTS[layout], make_config(tmp_path, kind="dpo")
+    arguments = config, *keys, *ADAPTERS["lora"], "train.steps=4"
+    groups(size).train(*arguments, f"output={tmp_path / 'unbroken'}")
+    groups(size).train(*arguments, "--stop-after", 2)
+    groups(size).train(*arguments)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_sharded_ranks_branch_from_a_checkpoint(groups, tmp_path):
+    config = make_config(tmp_path)
+    train(config, "lora.rank=2", "--stop-after", 2)
+    branch = f"model.name={tmp_path / 'run/checkpoints/step-000002'}"
+    assert_layout_matches(groups, "sharded", tmp_path, config, *SGD, branch)
