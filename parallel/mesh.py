@@ -78,8 +78,8 @@ class Mesh(Ranks):
         return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
     def add_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
-        """Sharded weights were reduced in backward. Copies within a tensor-parallel group hold the same gradient but for
-        rounding, and are averaged so that they cannot drift."""
+        """Sharded weights were reduced in backward. Copies within a tensor-parallel group hold the same gradient
+        but for rounding, and are averaged so that they cannot drift."""
         copies: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for name, grad in grads.items():
             _, data_dim, tensor_dim = shardings[name]

@@ -46,7 +46,7 @@ def make_plan(model: Any, ranks: int) -> Plan:
         for pattern in rules:
             if not any(fnmatchcase(child, pattern) for b in blocks.values() for child, _ in b.named_modules()):
                 raise InputError(
-                    f"{KEY}: the model's plan has a rule for {name}.{pattern}, which matches no module. Was it renamed? "
+                    f"{KEY}: the model's plan has a rule for {name}.{pattern}, which matches no module. "
                     "Use shard = true in place of tensor parallelism."
                 )
         for place, block in blocks.items():

@@ -14,7 +14,10 @@ def run(*command, **options):
 
 
 def test_importing_fstep_is_light_and_the_core_needs_no_transformers():
-    code = "import sys, fstep; print('torch' in sys.modules); fstep.accumulate, fstep.save; print('transformers' in sys.modules)"
+    code = (
+        "import sys, fstep; print('torch' in sys.modules); fstep.accumulate, fstep.save, fstep.parallel.Mesh(); "
+        "print('transformers' in sys.modules)"
+    )
     assert run(sys.executable, "-c", code).split() == ["False", "False"]
 
 

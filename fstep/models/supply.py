@@ -46,7 +46,7 @@ class Supply:
 
     @contextmanager
     def lend(self, prefix: str) -> Iterator[dict[str, Tensor]]:
-        """A layer's weights, for a forward pass whose graph is kept. Backward fetches again those that were made for it."""
+        """A layer's weights, for a pass whose graph is kept. Backward fetches again those that were made for it."""
         tensors = self.fetch(prefix, forward=True)
         made = [place for place in tensors if self.spread.sharded or isinstance(self.weights[place], Quantized)]
         if not made or not torch.is_grad_enabled():

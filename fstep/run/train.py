@@ -22,7 +22,7 @@ from fstep.state import TrainState
 
 
 def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
-    """The exit status. On the first rank, which alone writes anything but tensors, the caller holds the folder's lock."""
+    """The exit status. On the first rank, which alone logs and prunes, the caller holds the folder's lock."""
     execution = config.execution
     mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
     recipe.agree(mesh, {**recipe.flat(config), "--stop-after": stop_after})

@@ -57,7 +57,8 @@ def raw_gradient(folder, layout, options):
     found = step.gradient(state, model.microbatches(ragged(), 20))
     state = fstep.apply(state, found)
     held = [*state.params.values(), *found.grads.values(), *(slots["exp_avg"] for slots in state.opt_state.values())]
-    share = sum(mesh.split(t)[0].untyped_storage().nbytes() for t in held) / sum(4 * t.numel() for t in held)
+    storages = {(storage := mesh.split(t)[0].untyped_storage()).data_ptr(): storage.nbytes() for t in held}
+    share = sum(storages.values()) / sum(4 * t.numel() for t in held)
     norms = [mesh.split(p)[0].tolist() for name, p in state.params.items() if "q_norm" in name]
     return {name: mesh.whole(grad).numpy() for name, grad in found.grads.items()}, found.norm, share, norms
 
