@@ -1,7 +1,7 @@
 """Collectives on many tensors at once, and those that autograd knows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class Gathering:
         return wholes
 
 
-class Gather(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     """Pieces to wholes. Backward adds the ranks' gradients and gives each its pieces, in one reduce-scatter."""
 
     @staticmethod
@@ -109,7 +109,7 @@ class Gather(torch.autograd.Function):
         return None, *found
 
 
-class Enter(torch.autograd.Function):
+class _Enter(torch.autograd.Function):
     """Into a split block. Every rank has these tensors whole, and finds a part of their gradients."""
 
     @staticmethod
@@ -124,7 +124,7 @@ class Enter(torch.autograd.Function):
         return None, *(part.view_as(g) for part, g in zip(flat.split([g.numel() for g in grads]), grads, strict=True))
 
 
-class Leave(torch.autograd.Function):
+class _Leave(torch.autograd.Function):
     """Out of a split block. Every rank has a part of the output, and needs all of its gradient."""
 
     @staticmethod
@@ -136,6 +136,11 @@ class Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
+
+
+gather: Callable[..., tuple[Tensor, ...]] = _Gather.apply
+enter: Callable[..., tuple[Tensor, ...]] = _Enter.apply
+leave: Callable[..., Tensor] = _Leave.apply
 
 
 def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:

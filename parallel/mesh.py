@@ -100,7 +100,7 @@ class Mesh(Ranks):
     def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
         if sharding == Sharding(sharding.shape):
             return piece
-        placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]  # type: ignore[arg-type]
+        placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]
         whole = torch.empty(sharding.shape, device="meta")
         return DTensor.from_local(piece, self._grid, placements, shape=whole.shape, stride=whole.stride())
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fstep.models.spread import PLACE, Place, Spread
-from fstep.parallel.collectives import Enter, Gather, Gathering, Leave
+from fstep.parallel.collectives import Gathering, enter, gather, leave
 from fstep.parallel.mesh import Mesh
 from fstep.parallel.plan import Plan, make_plan
 from fstep.ranks import Sharding
@@ -35,11 +35,11 @@ class MeshSpread(Spread):
         gathering = Gathering(sent, list(cuts.values()), self._mesh.data_group) if cuts else None
 
         def finish() -> dict[str, Tensor]:
-            wholes = dict(zip(cuts, Gather.apply(gathering, *sent), strict=True)) if cuts else {}
+            wholes = dict(zip(cuts, gather(gathering, *sent), strict=True)) if cuts else {}
             found = {place: wholes.get(id(weight), pieces[id(weight)][0]) for place, weight in weights.items()}
             copies = [place for place in found if place in self._plan.copies]
             if trained := [place for place in copies if found[place].requires_grad]:
-                entered = Enter.apply(self._mesh.tensor_group, *(found[place] for place in trained))
+                entered = enter(self._mesh.tensor_group, *(found[place] for place in trained))
                 found |= zip(trained, entered, strict=True)
             return found | {p: found[p] * self._plan.copies[p] for p in copies if self._plan.copies[p] != 1}
 
@@ -59,12 +59,12 @@ class MeshSpread(Spread):
             return forward(*args, **kwargs)
         group = self._mesh.tensor_group
         if "hidden_states" in kwargs:
-            (kwargs["hidden_states"],) = Enter.apply(group, kwargs["hidden_states"])
+            (kwargs["hidden_states"],) = enter(group, kwargs["hidden_states"])
         else:
-            args = (*Enter.apply(group, args[0]), *args[1:])
+            args = (*enter(group, args[0]), *args[1:])
         with Place(heads=self._mesh.tensor_rank).entered():
             output = forward(*args, **kwargs)
-        return (Leave.apply(group, output[0]), *output[1:]) if isinstance(output, tuple) else Leave.apply(group, output)
+        return (leave(group, output[0]), *output[1:]) if isinstance(output, tuple) else leave(group, output)
 
     def _rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with PLACE.get()._replace(features=PLACE.get().heads).entered():

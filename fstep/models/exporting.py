@@ -55,7 +55,7 @@ def export(
                 continue
             whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
             if ranks.rank == 0:
-                whole = Quantized(whole, *scales, weight.shape).restore(torch.float32) if scales else whole
+                whole = Quantized(whole, scales[0], weight.shape).restore(torch.float32) if scales else whole
                 weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
         if ranks.rank == 0:
             module = model._skeleton.filled(weights).eval()

@@ -38,7 +38,7 @@ class Trace(TorchDispatchMode):
     """The most bytes that were alive at once, of those made under it, and the collectives."""
 
     def __init__(self, known: list[torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak, self.collectives = 0, Counter[str]()
         self._alive, self._seen = 0, {id(tensor.untyped_storage()) for tensor in known}
 
