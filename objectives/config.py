@@ -5,24 +5,32 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, field
 
 from fstep.errors import InputError
+from fstep.models.config import Head, Name
 from fstep.settings import Section
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Kind = Literal["sequence", "pair", "labelled", "prompt"]
 
 
 class ObjectiveConfig(Section, frozen=True, kw_only=True):
     kind: str
-    """sft, dpo, kto, reward, distill, or your own "file.py:function"."""
+    """sft, dpo, kto, reward, distill, grpo, ppo, or your own "file.py:function"."""
 
     data_kinds: ClassVar[tuple[Kind, ...]] = ("sequence",)
     dropout: ClassVar[bool] = True
-    reward_head: ClassVar[bool] = False
+    head: ClassVar[Head] = "lm"
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
         return self.data_kinds
+
+    @property
+    def room(self) -> int:
+        """The tokens to leave free after a prompt."""
+        return getattr(self, "max_new_tokens", None) or 0
 
     def _only_for(self, choice: str, users: dict[str, tuple[str, ...]]) -> None:
         """Refuse a key that the chosen variant would ignore."""
@@ -102,7 +110,7 @@ class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("pair",)
     dropout = False
-    reward_head = True
+    head = "reward"
 
 
 class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
@@ -115,14 +123,118 @@ class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
     """Both models' logits are divided by it."""
     sft_weight: Weight = 0.0
     """The weight of cross-entropy on the targets, added to the divergence."""
+    max_new_tokens: Count | None = None
+    """Given, it is on-policy: the rows are prompts, and the student samples this much at `temperature`."""
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("prompt",) if self.max_new_tokens else ("sequence",)
 
     def __post_init__(self) -> None:
+        if self.max_new_tokens and self.sft_weight:
+            raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
         self._only_for("divergence", {"jsd_weight": ("jsd",)})
 
 
 class DistillConfig(DistillOptions, frozen=True, kw_only=True):
     teacher: Annotated[str, Meta(min_length=1)]
     """A model with the student's token map: a hub name, a folder, or a finished run."""
+
+
+class RewardEntry(Section, frozen=True, kw_only=True):
+    source: Name
+    """A "file.py:function"; exact_match, final_number, regex or length; or a reward model's hub name, folder or run."""
+    weight: Annotated[float, Meta(ge=-1e6, le=1e6)] = 1.0
+    """Its weight in the sum."""
+    name: Name | None = None
+    """What metrics call it. Default: the end of `source`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for a function."""
+
+    def __post_init__(self) -> None:
+        if self.options and self.is_model:
+            raise InputError(f"objective.rewards: {self.source} is a model, which takes no options. Leave them out.")
+
+    @property
+    def is_model(self) -> bool:
+        return self.source not in ("exact_match", "final_number", "regex", "length") and ".py" not in self.source
+
+
+class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
+    max_new_tokens: Count = 256
+    """The most tokens in a completion. Prompts are cut to leave this room."""
+    temperature: Positive = 1.0
+    """For sampling, and for the log-probabilities of the update."""
+    top_k: Annotated[int, Meta(ge=0)] = 0
+    """Sample among this many likeliest tokens. 0: off."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """Sample among the fewest tokens that hold this probability."""
+    stop: tuple[Name, ...] = ()
+    """Tokens that end a completion, beside the model's own."""
+    clip_low: Annotated[float, Meta(gt=0, le=1)] = 0.2
+    """The ratio is held above 1 - clip_low."""
+    clip_high: Positive | None = None
+    """The ratio is held below 1 + clip_high. Default: clip_low."""
+    epochs: Count = 1
+    """The passes over each rollout."""
+    minibatches: Count = 1
+    """The updates in each pass."""
+
+    data_kinds = ("prompt",)
+    dropout = False
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "stop")}
+
+
+class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
+    kind: str = "grpo"
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    """The completions of each prompt."""
+    beta: Weight = 0.0
+    """The weight of the KL to the starting policy."""
+    normalization: Literal["token", "sequence", "constant"] = "token"
+    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO)."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What a reward is compared with, in its group."""
+    scale_rewards: bool = True
+    """Divide the advantages by their group's standard deviation."""
+    mask_cut_off: bool = False
+    """Do not train on completions that reached max_new_tokens without stopping."""
+
+
+class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
+    kind: str = "ppo"
+    beta: Weight = 0.05
+    """The weight of the KL penalty in each token's reward."""
+    gamma: Share = 1.0
+    """The discount."""
+    gae_lambda: Share = 0.95
+    """GAE's lambda."""
+    value_weight: Weight = 0.1
+    """The weight of the value term."""
+    value_clip: Positive = 0.2
+    """How far a value may move from the one that the rollout saw."""
+
+    head = "value"
+
+
+Rewards = Annotated[tuple[Name | RewardEntry, ...], Meta(min_length=1)]
+
+
+class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
+    rewards: Rewards
+    """Each is a source, or a table."""
+
+
+class PpoConfig(PpoOptions, frozen=True, kw_only=True):
+    rewards: Rewards
+    """Each is a source, or a table."""
+
+
+def reward_entries(config: ObjectiveConfig) -> list[RewardEntry]:
+    return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in getattr(config, "rewards", ())]
 
 
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
@@ -142,4 +254,6 @@ BUILT_IN: dict[str, type[ObjectiveConfig]] = {
     "kto": KtoConfig,
     "reward": RewardConfig,
     "distill": DistillConfig,
+    "grpo": GrpoConfig,
+    "ppo": PpoConfig,
 }

@@ -1,20 +1,26 @@
 """Distillation (Hinton et al., 2015; Agarwal et al., 2024): a divergence from a teacher at each target position."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fstep import settings
+from fstep.data.example import Example
 from fstep.data.forest import Forest
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.prediction import Prediction
+from fstep.models.sampling import Sampler, sample
+from fstep.objectives import rollout
 from fstep.objectives.config import DistillOptions
-from fstep.objectives.interface import Objective, objective
+from fstep.objectives.interface import Objective, Updates, objective
 from fstep.objectives.supervised import cross_entropy
+from fstep.rng import Key
 from fstep.state import Params
+from fstep.step import Stats
 from fstep.sums import Context, Loss, Sum
 
 
@@ -46,7 +52,9 @@ def check_token_maps(student: Any, teacher: Any) -> None:
         )
 
 
-def distill(model: Model, teacher: Model, teacher_params: Params, **options: Any) -> Objective:
+def distill(
+    model: Model, teacher: Model, teacher_params: Params, *, sampler: Sampler = sample, **options: Any
+) -> Objective:
     """The teacher is as `load` returned it. `options` are the other keys of `[objective]` for distill."""
     config = settings.convert(options, DistillOptions, "objective.")
     check_token_maps(model.tokenizer, teacher.tokenizer)
@@ -69,4 +77,14 @@ def distill(model: Model, teacher: Model, teacher_params: Params, **options: Any
         sums = {name: Sum(total, weights.sum()) for name, total in prediction.total(chunk).items()}
         return Loss({"distill": sums.pop("loss")}, sums)
 
-    return objective(model, loss, measure=lambda params, batch, context: {"distill": batch.targets.weight.sum()})
+    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+        if config.max_new_tokens is None:
+            return Updates([window])
+        how = rollout.decoding(model, config.max_new_tokens, temperature=config.temperature)
+        played = rollout.roll_out(model, params, window, 1, how, key, sampler)
+        return Updates([played.examples], played.metrics)
+
+    def measure(params: Params, batch: Forest, context: Context) -> Stats:
+        return {"distill": batch.targets.weight.sum()}
+
+    return objective(model, loss, measure=measure, prepare=prepare)

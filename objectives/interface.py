@@ -1,6 +1,7 @@
 """What the one loop needs of an objective."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 from torch import Tensor
@@ -18,6 +19,19 @@ from fstep.sums import Context, Loss, Sum
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
 Measure = Callable[[Params, Forest, Context], Stats]
+
+
+@attrs.frozen(eq=False)
+class Updates:
+    """What `prepare` returns when it has something to report beside each update's examples."""
+
+    updates: Sequence[Sequence[Example]]
+    metrics: Mapping[str, float | None] = attrs.field(factory=dict)
+    samples: Sequence[Mapping[str, Any]] = ()
+    """A few completions, for people to read."""
+
+    def __iter__(self) -> Iterator[Sequence[Example]]:
+        return iter(self.updates)
 
 
 def one_update(params: Params, window: Sequence[Example], key: Key | None) -> Iterable[Sequence[Example]]:

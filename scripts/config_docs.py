@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fstep.models.config import LoraConfig, ModelConfig
-from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig
+from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig, RewardEntry
 from fstep.run import config
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
@@ -25,6 +25,7 @@ SECTIONS: dict[str, type] = {
     "## lora": LoraConfig,
     "## objective": ObjectiveConfig,
     **{f"### {kind}": section for kind, section in BUILT_IN.items() if kind != "sft"},
+    "### objective.rewards": RewardEntry,
     "### Your own": CustomConfig,
     "## optimizer": config.OptimizerConfig,
     "### optimizer.groups": config.GroupConfig,

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
+import fstep
 from fstep.run.console import quieten_libraries
 from fstep.run.parsing import read_config
 
@@ -16,12 +15,12 @@ UNSEEN = Path("scripts/data/bookings_unseen.jsonl")
 
 
 def answers(name: str, prompts: list[Any]) -> list[str]:
-    """Greedy answers, from plain transformers."""
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
-    tokens = model.generate(**inputs, max_new_tokens=40, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    return [" ".join(text.split()) for text in tokenizer.batch_decode(tokens, skip_special_tokens=True)]
+    model, params = fstep.models.load(name)
+    tokenizer = model.tokenizer
+    ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
+    greedy = fstep.models.Decoding(max_new_tokens=40, temperature=0, stop={tokenizer.eos_token_id})
+    groups = fstep.models.sample(model, params, ids, 1, greedy, fstep.Key(0))
+    return [" ".join(tokenizer.decode(tokens, skip_special_tokens=True).split()) for (tokens,) in groups]
 
 
 def main(overrides: list[str]) -> int:

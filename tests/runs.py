@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 import subprocess
 import sys
 import warnings
@@ -13,7 +14,7 @@ from fstep.run import cli
 from tests.families import save_model
 
 ROOT = Path(__file__).parent.parent
-TIMINGS = ("step_seconds", "tokens_per_second")
+TIMINGS = ("step_seconds", "tokens_per_second", "sampling_seconds", "eval/sampling_seconds")
 
 
 def words(generator, most):
@@ -86,3 +87,23 @@ def assert_same_run(run, unbroken):
     found, expected = exported(run), exported(unbroken)
     assert found.keys() == expected.keys()
     assert all(found[name].equal(expected[name]) for name in expected)
+
+
+ON_POLICY = {
+    "grpo": ("objective.group_size=3", "objective.beta=0.1", "objective.minibatches=2"),
+    "ppo": ("objective.epochs=2",),
+    "distill": ("objective.divergence=reverse_kl",),
+}
+
+
+def on_policy(folder, method, family="llama"):
+    """The arguments of a short run that samples. The reward `low` is the share of tokens with a low id."""
+    (folder / "rewards.py").write_text(
+        "def low(prompts, completions, completion_ids, **columns):\n"
+        "    return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]\n"
+    )
+    keys = [*ON_POLICY[method], "objective.max_new_tokens=4", "eval.fraction=0.3", "train.steps=2"]
+    if method != "distill":
+        rewards = [f"{folder}/rewards.py:low", {"source": "length", "weight": 0.5, "options": {"target": 2}}]
+        keys += [f"objective.rewards={json.dumps(rewards)}", f"objective.stop={json.dumps(list(string.ascii_letters))}"]
+    return make_config(folder, family, method), *keys

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from fstep.models.loading import load
     from fstep.models.model import Model
     from fstep.models.prediction import Prediction
+    from fstep.models.sampling import Decoding, Sampler, sample
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
+            **dict.fromkeys(("Decoding", "Sampler", "sample"), "sampling"),
             "LoraConfig": "config",
             "Model": "model",
             "Prediction": "prediction",
@@ -22,4 +24,4 @@ else:
         },
     )
 
-__all__ = ["LoraConfig", "Model", "Prediction", "export", "load"]
+__all__ = ["Decoding", "LoraConfig", "Model", "Prediction", "Sampler", "export", "load", "sample"]

@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from fstep import rng
 from fstep.data.forest import Forest
+from fstep.models.cache import Cache
 from fstep.models.spread import PLACE
 
 IMPLEMENTATION = "fstep_forest"
@@ -30,6 +31,7 @@ class Scope:
     next_key: Callable[[], rng.Key | None]
     windows: dict[int | None, int | None]
     """Filled with the sliding window that each layer asked for."""
+    cache: Cache | None
 
 
 SCOPE: ContextVar[Scope] = ContextVar("scope")
@@ -58,6 +60,10 @@ def attention(
 
     # With nodes first, a sequence is one contiguous piece and the backward of each split is one concatenation.
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    if scope.cache and scope.cache.live is not None:
+        return scope.cache.attend(module, query, key, value, kernel.scale, sliding_window, softcap)[None], None
+    if scope.cache:
+        scope.cache.prefill(module, key, value)
     if len(forest.paths) > len(forest.tokens):
         key, value = key.index_select(0, forest.paths), value.index_select(0, forest.paths)
     own, whole = [span.length - span.shared for span in spans], [span.length for span in spans]

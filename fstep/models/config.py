@@ -11,6 +11,7 @@ from fstep.settings import Section
 
 Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16"]
+Head = Literal["lm", "reward", "value"]
 Dtype = Literal["source", "fp32", "bf16", "fp16"]
 
 
@@ -28,7 +29,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     quantize: Literal["nf4"] | None = None
     """Hold the layers' matrices in 4 bits (QLoRA). It needs `[lora]`."""
     dropout: bool | None = None
-    """Whether the dropout in the model's own config is on. Default: off for dpo, kto and reward, else on."""
+    """Whether the dropout in the model's own config is on. Default: on for sft, distill and your own, else off."""
     router_balance: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     """The weight of a mixture of experts' balancing term. Default: the model's `router_aux_loss_coef`."""
 

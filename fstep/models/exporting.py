@@ -49,7 +49,7 @@ def export(
             return spill(weight, folder) if split else weight
 
         weights = {}
-        for name, weight in {**model._frozen, **params}.items():
+        for name, weight in model._weights(params).items():
             if adapter_only and name not in params and not _is_adapters(name):
                 weights[name] = torch.empty(weight.shape, device="meta")
                 continue

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import msgspec
@@ -14,8 +14,8 @@ from torch import Tensor
 from fstep import settings
 from fstep.errors import InputError
 from fstep.models import quantized, selfcheck, skeleton, vocabulary, weights
-from fstep.models.config import LoraConfig, ModelConfig, Precision
-from fstep.models.model import Model
+from fstep.models.config import Head, LoraConfig, ModelConfig, Precision
+from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.network import Call
 from fstep.models.source import Source, customize, open_source
 from fstep.models.spread import Spread, spill
@@ -30,11 +30,12 @@ def load(
     name: str | os.PathLike[str],
     *,
     lora: LoraConfig | None = None,
-    head: Literal["lm", "reward"] = "lm",
+    head: Head = "lm",
     seed: int = 0,
     device: torch.device | str = "auto",
     precision: Precision = "auto",
     recompute: bool = False,
+    microbatch_tokens: int = 2048,
     packed: bool = True,
     mesh: "Mesh | None" = None,
     **options: Any,
@@ -42,19 +43,17 @@ def load(
     """A causal language model as a pure function, and the fp32 weights that train.
 
     `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
-    adapters and a reward head. `options` are the other keys of a config's `[model]` section. With a `mesh`, the
+    adapters, and a reward or value head. `options` are the other keys of a config's `[model]` section. With a `mesh`, the
     model is on its device, and the weights that it splits are DTensors.
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
-    if head not in ("lm", "reward") or precision not in ("auto", "fp32", "bf16"):
-        raise InputError('fstep.models.load: head is "lm" or "reward", and precision is "auto", "fp32" or "bf16".')
+    if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
+        raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_source(config.name), config)
-    model, params = build(
-        source, config, lora, reward=head == "reward", seed=seed, device=place, packed=packed, mesh=mesh
-    )
-    return with_execution(model, find_precision(precision, place), recompute), params
+    model, params = build(source, config, lora, head=head, seed=seed, device=place, packed=packed, mesh=mesh)
+    return with_execution(model, find_precision(precision, place), recompute, microbatch_tokens), params
 
 
 def find_precision(precision: Precision, device: torch.device) -> Precision:
@@ -63,8 +62,9 @@ def find_precision(precision: Precision, device: torch.device) -> Precision:
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
-def with_execution(model: Model, precision: Precision, recompute: bool) -> Model:
-    return attrs.evolve(model, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, recompute=recompute)
+def with_execution(model: Model, precision: Precision, recompute: bool, tokens: int) -> Model:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return attrs.evolve(model, dtype=dtype, recompute=recompute, tokens=tokens)
 
 
 def build(
@@ -72,13 +72,13 @@ def build(
     config: ModelConfig,
     lora: LoraConfig | None = None,
     *,
-    reward: bool = False,
+    head: Head = "lm",
     seed: int = 0,
     device: torch.device,
     packed: bool = True,
     mesh: "Mesh | None" = None,
 ) -> tuple[Model, dict[str, Tensor]]:
-    key = Key(seed).fold("model")
+    key, reward = Key(seed).fold("model"), head == "reward"
     with seeded(key):  # transformers initialises from the global generator
         module = _assemble(source, config, lora, reward, key, mesh)
     spread = mesh.spread(skeleton.inner(module)) if mesh else Spread()
@@ -108,6 +108,8 @@ def build(
     if spread.splits_blocks:
         selfcheck.check_split_blocks(route, placed, device)
     model = Model(source, bones, frozen, route, device, spread, reward=reward)
+    if head == "value":
+        params |= _value_head(model, key.fold("value"))
     return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
 
 
@@ -145,6 +147,15 @@ def _assemble(
     return module
 
 
+def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
+    """On the head's input. It starts small, since those features can be large and first values should be near 0."""
+    if model._route.squash is None:
+        raise InputError("model.name: this model's head cannot be run apart from it, so it takes no value head.")
+    width = next(model._route.plain.head.parameters()).shape[-1]
+    weight = torch.randn(1, width, generator=key.generator()) * 0.01 / width**0.5
+    return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
+
+
 def _compressed(model: Any) -> set[int]:
     """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
     return {
@@ -175,7 +186,7 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     if not weight:
         return 0.0
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
-    call = Call(model._route.plain.supply(model._skeleton.placed({**model._frozen, **params})), routers=True)
+    call = Call(model._supply(params), routers=True)
     try:
         routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._reward)[1:]
     except (AttributeError, TypeError, RuntimeError):

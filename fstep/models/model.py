@@ -19,8 +19,11 @@ from fstep.models.quantized import Weights
 from fstep.models.skeleton import Skeleton
 from fstep.models.source import Source
 from fstep.models.spread import Spread
+from fstep.models.supply import Supply
 from fstep.rng import Key
 from fstep.state import Params
+
+VALUE_HEAD = ("value_head.weight", "value_head.bias")
 
 
 @attrs.frozen
@@ -66,6 +69,7 @@ class Model:
     _recompute: bool = False
     _reward: bool = False
     _router_balance: float = 0.0
+    _tokens: int = 2048
 
     @property
     def tokenizer(self) -> Any:
@@ -88,13 +92,14 @@ class Model:
         """One microbatch of all these examples."""
         return self._forest(list(examples), self.device)
 
-    def microbatches(self, examples: Iterable[Example], tokens: int = 2048) -> list[Forest]:
+    def microbatches(self, examples: Iterable[Example], tokens: int | None = None) -> list[Forest]:
         """A window, cut so that the model runs at most `tokens` positions at once, or else one example.
 
-        On a mesh it is first dealt to the ranks by cost, and the list holds their microbatches in turn.
+        The default is the model's `microbatch_tokens`. On a mesh the window is first dealt to the ranks by cost, and
+        the list holds their microbatches in turn.
         """
         ranks, width = self._spread.ranks, getattr(self.config, "hidden_size", None) or 4096
-        shares = [self._groups(part, tokens) for part in deal(list(examples), ranks.data_size, width)]
+        shares = [self._groups(part, tokens or self._tokens) for part in deal(list(examples), ranks.data_size, width)]
         return [
             self._forest(group, self.device if rank == ranks.data_rank else "cpu")
             for turn in itertools.zip_longest(*shares, fillvalue=[])
@@ -106,8 +111,7 @@ class Model:
         route = self._route
         if len(batch.tokens) < len(batch.paths) and not self._packs(batch.examples):
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
-        supply = route.plain.supply(self._skeleton.placed({**self._frozen, **params}), self._dtype)
-        call = Call(supply, key, route.dropout, self._recompute, bool(self._router_balance))
+        call = Call(self._supply(params), key, route.dropout, self._recompute, bool(self._router_balance))
         # An empty microbatch runs one token, so that it still reaches every weight.
         body = batch if batch.spans else self.batch([_FILLER])
         features, *routers = self._nodes(call, body)
@@ -117,7 +121,15 @@ class Model:
             return Prediction(batch, features, lambda _, logits: logits.float(), {}, route.width, tuple(routers))
         squash, head = route.squash, functools.partial(route.plain.apply_head, self._dtype)
         own = route.plain.head_weights(call)
-        return Prediction(batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers))
+        value = tuple(params[name] for name in VALUE_HEAD if name in params)
+        return Prediction(batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers), value)
+
+    def _weights(self, params: Params) -> Weights:
+        """All those of the transformers model."""
+        return {**self._frozen, **{name: param for name, param in params.items() if name not in VALUE_HEAD}}
+
+    def _supply(self, params: Params) -> Supply:
+        return self._route.plain.supply(self._skeleton.placed(self._weights(params)), self._dtype)
 
     @property
     def _sharing(self) -> Sharing:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from fstep import rng
 from fstep.data.forest import Forest
 from fstep.models import attention, skeleton
+from fstep.models.cache import Cache
 from fstep.models.quantized import Weights
 from fstep.models.spread import PLACE, Place, Spread
 from fstep.models.supply import Supply
@@ -33,6 +34,7 @@ class Call:
     recompute: bool = False
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
+    cache: Cache | None = None
     windows: dict[int | None, int | None] = attrs.field(factory=dict)
     dropped: set[str] = attrs.field(factory=set)
     """Filled with the layers that applied dropout."""
@@ -156,7 +158,9 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
 
     with Place(whole=call.supply.whole).entered(), ExitStack() as stack:
         if forest:
-            stack.callback(attention.SCOPE.reset, attention.SCOPE.set(attention.Scope(forest, next_key, call.windows)))
+            stack.callback(
+                attention.SCOPE.reset, attention.SCOPE.set(attention.Scope(forest, next_key, call.windows, call.cache))
+            )
         if call.dropout:
             stack.enter_context(KeyedDropout(next_key, _drop(ids, packed=bool(forest))))
         yield

@@ -29,6 +29,7 @@ class Prediction:
     _width: int
     router_logits: tuple[Tensor, ...] = ()
     """For each layer of a mixture of experts that is being balanced, a row for each node."""
+    _value_head: tuple[Tensor, ...] = ()
 
     def logprobs(self) -> Tensor:
         """The log-probability of each target."""
@@ -40,6 +41,12 @@ class Prediction:
         if self._width != 1:
             raise ValueError('This is a language model, which gives no scores. Load it with head="reward".')
         return self.logits()[:, 0]
+
+    def values(self) -> Tensor:
+        """The value head's estimate before each target."""
+        if not self._value_head:
+            raise ValueError('This model has no value head. Load it with head="value".')
+        return functional.linear(self._features.float(), *self._value_head)[:, 0]
 
     def logits(self, at: slice = slice(None)) -> Tensor:
         """The fp32 logits for `batch.targets[at]`. For all targets that is a large tensor: prefer `map` or `total`."""

@@ -37,6 +37,8 @@ class Source:
     """The ids that the tokenizer gained."""
     trained_tokens: tuple[int, ...] = ()
     """The ids whose rows train beside adapters."""
+    scores: bool = False
+    """Whether it has a trained reward head."""
     dtype: torch.dtype | None = None
     """The dtype that the model was published in, where these files are a wider copy."""
 
@@ -102,7 +104,8 @@ def open_source(name: str, key: str = "model.name") -> Source:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
         raise InputError(f"{key}: {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    return Source(name, None, config, tokenizer, key)
+    scores = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
+    return Source(name, None, config, tokenizer, key, scores=scores and config.num_labels == 1)
 
 
 def _open_adapter(name: str, settings: dict[str, Any], key: str) -> Source:
@@ -113,7 +116,7 @@ def _open_adapter(name: str, settings: dict[str, Any], key: str) -> Source:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         added = tuple(range(len(source.tokenizer), len(tokenizer)))
         source = attrs.evolve(source, tokenizer=tokenizer, new_tokens=added)
-    return attrs.evolve(source, adapter=name, key=key)
+    return attrs.evolve(source, adapter=name, key=key, scores=settings.get("task_type") == "SEQ_CLS")
 
 
 def customize(source: Source, config: ModelConfig) -> Source:

@@ -5,9 +5,10 @@ import msgspec
 from fstep import objectives, optim, passes
 from fstep.errors import InputError
 from fstep.models import loading
-from fstep.models.config import ModelConfig
+from fstep.models.config import Head, ModelConfig
 from fstep.models.model import Model
-from fstep.objectives.config import CustomConfig, DpoConfig
+from fstep.objectives import rewards
+from fstep.objectives.config import CustomConfig, DpoConfig, reward_entries
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
 from fstep.run.config import RunConfig
@@ -21,19 +22,36 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     if isinstance(chosen, CustomConfig):
         return _custom(config, chosen, inputs, model, start)
     options = msgspec.to_builtins(chosen)
-    if inputs.teacher:
-        settings = ModelConfig(name=options.pop("teacher"), dropout=False, router_balance=0.0)
-        teacher, weights = loading.build(
-            inputs.teacher, settings, device=model.device, packed=config.execution.packed, mesh=mesh
+
+    def frozen(name: str, head: Head) -> tuple[Model, Params]:
+        settings, packed = ModelConfig(name=name, dropout=False, router_balance=0.0), config.execution.packed
+        other, params = loading.build(
+            inputs.others[name], settings, head=head, device=mesh.device, packed=packed, mesh=mesh
         )
-        return objectives.distill(
-            model, loading.with_execution(teacher, config.execution.precision, False), weights, **options
-        )
+        return executed(other, config), params
+
+    if options.pop("teacher", None):
+        return objectives.distill(model, *frozen("teacher", "lm"), **options)
+    if options.pop("rewards", None):
+        scorers = [
+            rewards.model_reward(e, *frozen(f"reward {e.source}", "reward"))
+            if e.is_model
+            else rewards.function_reward(e)
+            for e in reward_entries(chosen)
+        ]
+        method = objectives.grpo if chosen.kind == "grpo" else objectives.ppo
+        return method(model, scorers, start if options["beta"] else None, **options)
     if isinstance(chosen, DpoConfig):
         return objectives.dpo(model, None if chosen.reference_free else start, **options)
     if chosen.kind == "kto":
         return objectives.kto(model, start, **options)
     return objectives.reward(model, **options) if chosen.kind == "reward" else objectives.sft(model)
+
+
+def executed(model: Model, config: RunConfig) -> Model:
+    execution = config.execution
+    assert execution.microbatch_tokens is not None
+    return loading.with_execution(model, execution.precision, bool(execution.recompute), execution.microbatch_tokens)
 
 
 def _custom(config: RunConfig, chosen: CustomConfig, inputs: Inputs, model: Model, start: Params) -> Objective:

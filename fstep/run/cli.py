@@ -118,7 +118,7 @@ def _preview(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    kinds, context = config.objective.kinds, source.context_length
+    kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
     print(
         preview(
             config.data,

@@ -28,7 +28,7 @@ class OptimizerConfig(Section, frozen=True, kw_only=True):
     kind: Literal["adamw", "sgd"] = "adamw"
     """The optimizer."""
     lr: Weight | None = None
-    """The peak rate. Default: 2e-5, or 1e-6 for dpo and kto; ten times that with `[lora]`."""
+    """The peak rate. Default: 2e-5, or 1e-6 for dpo, kto, grpo and ppo; ten times that with `[lora]`."""
     weight_decay: Weight = 0.0
     """On every trained weight that no group exempts."""
     clip_norm: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
@@ -148,6 +148,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
         if self.objective.kind == "kto" and self.train.batch_size == 1:
             raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
+        if getattr(self.objective, "minibatches", 1) > self.train.batch_size:
+            raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
 
 
 RunConfig = Config[ObjectiveConfig]

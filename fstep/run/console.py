@@ -38,6 +38,7 @@ class Progress:
 
     def show(self, row: dict[str, Any]) -> None:
         status = f"loss {_number(row['loss'])}, lr {row['lr']:.3g}, {row['tokens_per_second']:,.0f} tokens/s"
+        status = f"reward {_number(row['reward'])}, {status}" if "reward" in row else status
         place = f"step {row['step']}/{self._total}"
         if self._bar.disable:
             say(f"{place}: {status}")

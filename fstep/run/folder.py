@@ -2,9 +2,8 @@
 
 import fcntl
 import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -106,19 +105,12 @@ class RunFolder:
             atomic.remove_folder(path)
         atomic.sweep(self.path / "checkpoints")
 
-    def rewind_metrics(self, step: int) -> None:
+    def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which will be trained again, and a line that a crash cut short."""
-        path = self.path / "metrics.jsonl"
-        kept = []
-        for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
-            match = re.match(rb'\{"step": ?(\d+).*\}\n', line)
-            if match and int(match[1]) <= step:
-                kept.append(line)
-        atomic.write_file(path, b"".join(kept))
+        for path in filter(Path.exists, (self.path / "metrics.jsonl", self.path / "samples.jsonl")):
+            matches = (re.match(rb'\{"step": ?(\d+).*\}\n', line) for line in path.read_bytes().splitlines(True))
+            atomic.write_file(path, b"".join(match[0] for match in matches if match and int(match[1]) <= step))
 
-    def log(self, row: dict[str, Any], sync: bool) -> None:
-        with (self.path / "metrics.jsonl").open("a") as stream:
-            stream.write(json.dumps(row, allow_nan=False) + "\n")
-            if sync:
-                stream.flush()
-                os.fsync(stream.fileno())
+    def log(self, name: str, row: Mapping[str, Any]) -> None:
+        with (self.path / f"{name}.jsonl").open("a") as stream:
+            stream.write(json.dumps(row, default=str) + "\n")

@@ -10,7 +10,8 @@ from fstep import data, functions
 from fstep.data.dataset import Dataset
 from fstep.errors import InputError
 from fstep.models.source import Source, open_source
-from fstep.objectives.config import CustomConfig, DistillConfig
+from fstep.objectives import rewards
+from fstep.objectives.config import CustomConfig, DistillConfig, reward_entries
 from fstep.objectives.distillation import check_token_maps
 from fstep.run import origin
 from fstep.run.config import RunConfig
@@ -20,7 +21,8 @@ from fstep.run.parsing import eval_data
 @attrs.frozen(eq=False)
 class Inputs:
     source: Source
-    teacher: Source | None
+    others: dict[str, Source]
+    """The teacher, and each reward model under "reward NAME"."""
     factory: Callable[..., Any] | None
     """The user's objective."""
     train: Dataset
@@ -30,20 +32,24 @@ class Inputs:
 
 
 def read_inputs(config: RunConfig) -> Inputs:
-    source, teacher, factory = origin.open_model(config), None, None
-    if isinstance(config.objective, DistillConfig):
-        teacher = open_source(config.objective.teacher, "objective.teacher")
-        check_token_maps(source.tokenizer, teacher.tokenizer)
-    if isinstance(config.objective, CustomConfig):
-        factory = _factory(config.objective)
+    source, chosen = origin.open_model(config), config.objective
+    factory = _factory(chosen) if isinstance(chosen, CustomConfig) else None
+    entries = reward_entries(chosen)
+    checks = [rewards.function_reward(entry) for entry in entries if not entry.is_model]
+    others = {f"reward {entry.source}": _reward_model(entry.source) for entry in entries if entry.is_model}
+    if isinstance(chosen, DistillConfig):
+        others["teacher"] = open_source(chosen.teacher, "objective.teacher")
+        check_token_maps(source.tokenizer, others["teacher"].tokenizer)
 
-    context = min((model.context_length for model in (source, teacher) if model and model.context_length), default=None)
+    context = _context([source, others.get("teacher", source)], chosen.room, config.data.max_length)
     train = data.load(config.data, source.tokenizer, kinds=config.objective.kinds, context_length=context)
     held_out = None
     if rows := eval_data(config):
         held_out = data.load(rows, source.tokenizer, kinds=(train.kind,), context_length=context, key="eval.path")
     elif config.eval and config.eval.fraction:
         train, held_out = train.split(config.eval.fraction, config.seed)
+    for check in checks:
+        rewards.check_columns(check, {name for example in train[:1000] for name in example.fields} - {"prompt"})
     if train.chat_template:
         source.tokenizer.chat_template = train.chat_template  # the export must render as training did
 
@@ -55,13 +61,31 @@ def read_inputs(config: RunConfig) -> Inputs:
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(source, teacher, factory, train, held_out, order, steps)
+    return Inputs(source, others, factory, train, held_out, order, steps)
 
 
 def factory_arguments(factory: Callable[..., Any], config: CustomConfig, reference: object) -> dict[str, Any]:
     """A function that names `reference` gets the starting params."""
     wanted = "reference" in inspect.signature(factory).parameters
     return {**config.options, **({"reference": reference} if wanted else {})}
+
+
+def _context(models: list[Source], room: int, max_length: int | None) -> int | None:
+    """The most tokens that a row may have."""
+    context = min((model.context_length for model in models if model.context_length), default=None)
+    if context and room and room + (max_length or 2) > context:
+        raise InputError(
+            f"objective.max_new_tokens is {room:,}, which leaves no room for prompts of {max_length or 2:,} tokens in the "
+            f"model's context of {context:,}. Lower it{', or data.max_length' if max_length else ''}."
+        )
+    return context and context - room
+
+
+def _reward_model(name: str) -> Source:
+    source = open_source(name, "objective.rewards")
+    if not source.scores:
+        raise InputError(f'objective.rewards: {name} is not a reward model. Train one with objective.kind = "reward".')
+    return source
 
 
 def _factory(config: CustomConfig) -> Callable[..., Any]:

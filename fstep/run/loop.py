@@ -8,12 +8,14 @@ from typing import Any
 import attrs
 import torch
 
-from fstep import checkpoint
+from fstep import atomic, checkpoint
 from fstep.data.example import Example
 from fstep.data.forest import Forest
+from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.objectives.interface import Objective
+from fstep.objectives.interface import Objective, Updates
 from fstep.parallel import Mesh
+from fstep.rng import Key
 from fstep.run.config import RunConfig
 from fstep.run.console import Progress
 from fstep.run.folder import RunFolder
@@ -38,25 +40,37 @@ class Loop:
         stopping = state.step >= last
         with Progress(state.step, last) as progress:
             while not stopping:
-                state, row = self._train(step, state)
+                state, row, samples = self._train(step, state)
                 if config.eval and (state.step == last or state.step % (config.eval.every or last) == 0):
                     row |= self._evaluate(step, state)
                 stopping = state.step == last or should_stop(state)
-                saving = stopping or state.step % config.checkpoint.every == 0
                 # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
                 if self.mesh.rank == 0:
-                    self.folder.log(row, sync=saving)
+                    self.folder.log("metrics", row)
+                    for sample in samples:
+                        self.folder.log("samples", {"step": state.step, **sample})
                 progress.show(row)
-                if saving:
-                    checkpoint.save(state, self.folder.checkpoint(state.step))
-                    if self.mesh.rank == 0:
-                        self.folder.prune(config.checkpoint.keep)
+                if stopping or state.step % config.checkpoint.every == 0:
+                    self._save(state)
         return state
 
-    def _train(self, step: Step[Forest], state: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    def _save(self, state: TrainState) -> None:
+        if self.mesh.rank == 0:
+            atomic.flush(self.folder.path / "metrics.jsonl")
+        checkpoint.save(state, self.folder.checkpoint(state.step))
+        if self.mesh.rank == 0:
+            self.folder.prune(self.config.checkpoint.keep)
+
+    def _train(self, step: Step[Forest], state: TrainState) -> tuple[TrainState, dict[str, Any], Sequence[Any]]:
         started = time.perf_counter()
         window, cursor = self.inputs.order.window(state.cursor)
-        updates = [self._cut(part) for part in self.objective.prepare(state.params, window, state.key.fold("prepare"))]
+        try:
+            prepared = self._prepare(state, window, state.key.fold("prepare"))
+        except InputError:  # from a reward function, say. The state is still whole, so no step need be lost.
+            if state.step:
+                self._save(state)
+            raise
+        updates = [self.model.microbatches(examples) for examples in prepared]
         state, metrics = step.several(state, updates, cursor=cursor)
         if self.model.device.type == "cuda":
             torch.cuda.synchronize(self.model.device)
@@ -65,23 +79,27 @@ class Loop:
         standard = counts | {"step_seconds": seconds, "tokens_per_second": counts["input_tokens"] / seconds}
         if taken := metrics.keys() & standard.keys():
             raise ValueError(f"The run itself reports {min(taken)!r}. Give your metric another name.")
-        return state, metrics | standard
+        return state, {**metrics, **prepared.metrics, **standard}, prepared.samples
 
     def _evaluate(self, step: Step[Forest], state: TrainState) -> dict[str, Any]:
-        """The whole held-out set is one window."""
-        parts = self.objective.prepare(state.params, list(self.inputs.held_out or ()), None)
-        metrics = step.evaluate(state, [batch for part in parts for batch in self._cut(part)])
+        """The whole held-out set is one window. An objective that prepares no update from it has no loss."""
+        prepared = self._prepare(state, list(self.inputs.held_out or ()), None)
+        batches = [batch for examples in prepared for batch in self.model.microbatches(examples)]
+        metrics = {**(step.evaluate(state, batches) if batches else {}), **prepared.metrics}
         return {f"eval/{name}": value for name, value in metrics.items()}
 
-    def _cut(self, examples: Sequence[Example]) -> list[Forest]:
-        assert self.config.execution.microbatch_tokens is not None
-        return self.model.microbatches(examples, self.config.execution.microbatch_tokens)
+    def _prepare(self, state: TrainState, window: list[Example], key: Key | None) -> Updates:
+        prepared = self.objective.prepare(state.params, window, key)
+        return prepared if isinstance(prepared, Updates) else Updates(list(prepared))
 
     def _counts(self, window: Sequence[Example], batches: list[Forest]) -> dict[str, int]:
+        # An example that several updates train on counts once.
+        examples = {id(example): example for batch in batches for example in batch.examples}.values()
+        sequences = [tokens for example in examples for tokens in example.sequences]
         counts = {
             "examples": len(window),
-            "input_tokens": sum(len(batch.paths) for batch in batches),
-            "target_tokens": sum(len(batch.targets) for batch in batches),
+            "input_tokens": sum(map(len, sequences)),
+            "target_tokens": sum(len(tokens.targets) for tokens in sequences),
             "computed_tokens": sum(len(batch.tokens) for batch in batches),
         }
         corpora, drawn = self.inputs.train.corpora, Counter(example.corpus for example in window)

@@ -30,10 +30,8 @@ def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
     record, parent, base = _parent(branch)
     if changes := changed_inputs(record.fingerprints, {"model": base.fingerprint()}):
         raise InputError(f"{branch} cannot be used, because in its run: {changes[0]}. Restore that model.")
-    reward, device = parent.objective.reward_head, mesh.device
-    model, like = loading.build(
-        base, parent.model, parent.lora, reward=reward, seed=parent.seed, device=device, mesh=mesh
-    )
+    head, device = parent.objective.head, mesh.device
+    model, like = loading.build(base, parent.model, parent.lora, head=head, seed=parent.seed, device=device, mesh=mesh)
     params = checkpoint.load_params(branch, device, mesh, like)
     exporting.export(model, params, start(config), dtype="fp32")
     return attrs.evolve(customize(open_source(str(start(config))), config.model), dtype=base.dtypes()[0])

@@ -14,7 +14,7 @@ from fstep import functions, settings
 from fstep.data.config import DataConfig, check_paths
 from fstep.errors import InputError, suggest
 from fstep.models.config import check_name
-from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig
+from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
 from fstep.run.config import Config, RunConfig
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
@@ -33,6 +33,11 @@ def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
             check_paths(held_out, "eval.path")
         if isinstance(config.objective, DistillConfig):
             check_name(config.objective.teacher, "objective.teacher")
+        for entry in reward_entries(config.objective):
+            if entry.is_model:
+                check_name(entry.source, "objective.rewards")
+            elif ".py" in entry.source:
+                functions.locate(entry.source, "objective.rewards")
         if isinstance(config.objective, CustomConfig):
             functions.locate(config.objective.kind, "objective.kind")
     except InputError as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fstep import functions
 from fstep.data.config import corpora
 from fstep.errors import InputError
-from fstep.objectives.config import CustomConfig
+from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.ranks import Ranks
 from fstep.run.config import RunConfig
 
@@ -31,7 +31,7 @@ def with_defaults(config: RunConfig) -> RunConfig:
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
     if optimizer.lr is None:
-        rates = (1e-6, 1e-5) if config.objective.kind in ("dpo", "kto") else (2e-5, 2e-4)
+        rates = (1e-6, 1e-5) if config.objective.kind in ("dpo", "kto", "grpo", "ppo") else (2e-5, 2e-4)
         optimizer = replace(optimizer, lr=rates[config.lora is not None])
     return replace(config, model=model, optimizer=optimizer)
 
@@ -49,6 +49,7 @@ def sources(config: RunConfig) -> dict[str, str]:
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
     if isinstance(config.objective, CustomConfig):
         named[config.objective.kind] = "objective.kind"
+    named |= {e.source: "objective.rewards" for e in reward_entries(config.objective) if ".py" in e.source}
     return {name: functions.source_digest(name, key) for name, key in named.items() if name}
 
 
@@ -65,7 +66,10 @@ def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
 
 
 def changed_inputs(earlier: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
-    return [_NAMED[name] for name, digest in fingerprints.items() if earlier.get(name) != digest]
+    changed = [name for name, digest in fingerprints.items() if earlier.get(name) != digest]
+    return [
+        _NAMED.get(name, f"objective.rewards: the weights or config of the {name} have changed") for name in changed
+    ]
 
 
 def refuse(changes: list[str], checkpoint: Path) -> None:

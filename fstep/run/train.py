@@ -62,7 +62,7 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     announce(loop, state, past, record)
     if mesh.rank == 0:
         folder.write_record(record)
-        folder.rewind_metrics(state.step)
+        folder.rewind(state.step)
 
     with process.stop_signals() as signals:
         state = loop.run(state, lambda state: bool(mesh.most(len(signals), everyone=True)) or state.step == stop_after)
@@ -81,8 +81,7 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
 
 def _record(config: RunConfig, inputs: Inputs, source: Source) -> Record:
     fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
-    if inputs.teacher:
-        fingerprints["teacher"] = inputs.teacher.fingerprint()
+    fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
     base = source.adapter or source.base
     return Record(config={}, fingerprints=fingerprints, sources=recipe.sources(config), layout={}, base=base)
 
@@ -111,15 +110,19 @@ def _assemble(
     """The starting params outlive this function only where the objective keeps them as its reference."""
     if config.execution.deterministic:
         process.use_deterministic_kernels()
-    reward, packed = config.objective.reward_head, config.execution.packed
+    head, packed = config.objective.head, config.execution.packed
     model, params = loading.build(
-        source, config.model, config.lora, reward=reward, seed=config.seed, device=mesh.device, packed=packed, mesh=mesh
+        source, config.model, config.lora, head=head, seed=config.seed, device=mesh.device, packed=packed, mesh=mesh
     )
     execution = layout.resolve(
-        config.execution, earlier.execution if earlier else None, model, params, inputs.train.longest
+        config.execution,
+        earlier.execution if earlier else None,
+        model,
+        params,
+        inputs.train.longest + config.objective.room,
     )
     config = replace(config, execution=execution)
-    model = loading.with_execution(model, execution.precision, bool(execution.recompute))
+    model = assembly.executed(model, config)
     if latest:
         state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params)
     else:

@@ -21,7 +21,7 @@ from fstep.run.folder import RunFolder
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 """Relative. Adam magnifies the rounding of a gradient that is near 0."""
-_LAYOUT_METRICS = ("computed_tokens", "step_seconds", "tokens_per_second")
+_LAYOUT_METRICS = ("computed_tokens", "step_seconds", "tokens_per_second", "sampling_seconds", "eval/sampling_seconds")
 _ROW = "{:<34}{:>10}{:>11}{:>10}{:>10}  {}"
 
 

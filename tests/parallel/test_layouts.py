@@ -8,7 +8,7 @@ import torch
 
 from tests.families import DROPOUT, assert_same_tensors, plain_model
 from tests.objectives.variants import MAIN, VARIANTS
-from tests.runs import TIMINGS, assert_same_run, exported, history, make_config, make_rows, train
+from tests.runs import TIMINGS, assert_same_run, exported, history, make_config, make_rows, on_policy, train
 
 LAYOUTS = {
     "replicated": (2, ()),
@@ -110,3 +110,18 @@ def test_sharded_ranks_branch_from_a_checkpoint(groups, tmp_path):
     train(config, "lora.rank=2", "--stop-after", 2)
     branch = f"model.name={tmp_path / 'run/checkpoints/step-000002'}"
     assert_layout_matches(groups, "sharded", tmp_path, config, *SGD, branch)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        pytest.param(m, n, marks=[] if (m, n) in (("grpo", "sharded"), ("ppo", "tensor")) else pytest.mark.full)
+        for m, n in itertools.product(("grpo", "ppo", "distill"), ("replicated", "sharded", "tensor", "2d"))
+    ],
+)
+def test_a_layout_samples_the_same_tokens_and_gives_the_single_result(method, layout, adapter, groups, tmp_path):
+    assert_layout_matches(groups, layout, tmp_path, *on_policy(tmp_path, method, "qwen3"), *SGD, *ADAPTERS[adapter])
+    if method != "distill":
+        found, expected = ((tmp_path / run / "samples.jsonl").read_text() for run in (layout, "alone"))
+        assert found == expected != ""
