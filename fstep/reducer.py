@@ -1,7 +1,7 @@
 """The one reducer: adds sums and gradients over microbatches and ranks, and divides once."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -47,12 +47,11 @@ class Window:
     batches: Sequence[object]
     ranks: Ranks
 
-    @property
-    def turns(self) -> list[tuple[int, bool]]:
-        return self.ranks.turns(len(self.batches))
-
-    def loss(self, loss_fn: Function, params: Params, context: Context, index: int) -> Loss:
-        return passes.as_loss(passes.call(loss_fn, params, self.batches[index], context, index))
+    def turns(self, start: int = 0) -> Iterator[tuple[int, object, bool]]:
+        """Each microbatch's index, itself, and whether it counts on this rank."""
+        for index, own in self.ranks.turns(len(self.batches))[start:]:
+            batch = self.batches[index]
+            yield index, batch, own and getattr(batch, "filler", False) is not True
 
     def across_ranks(self, sums: Loss) -> Loss:
         return totals.unflatten(sums, iter(self.ranks.add(totals.flatten(sums))))
@@ -62,14 +61,15 @@ class Window:
         """The first pass: `context` with the statistics of the whole window."""
         if measure is None:
             return context
-        found = ((passes.call(measure, params, self.batches[i], context, i), own) for i, own in self.turns)
+        found = ((passes.call(measure, params, batch, context, i), own) for i, batch, own in self.turns())
         stats = totals.add_named([totals.detached(passes.as_stats(result), own) for result, own in found])
         return attrs.evolve(context, stats=self.across_ranks(Loss(stats)).terms)
 
     @torch.no_grad()
     def forward(self, loss_fn: Function, params: Params, context: Context, done: Sequence[Loss] = ()) -> Loss:
         """The window's sums, without gradients. `done` holds those of the turns that were already run."""
-        rest = [_detached(self.loss(loss_fn, params, context, i), own) for i, own in self.turns[len(done) :]]
+        results = ((passes.call(loss_fn, params, batch, context, i), own) for i, batch, own in self.turns(len(done)))
+        rest = [_detached(passes.as_loss(result), own) for result, own in results]
         return self.across_ranks(totals.add([*done, *rest]))
 
 
@@ -87,8 +87,8 @@ def gradient(
     counts: dict[str, Tensor | float] = {}
     parts = []
     with torch.enable_grad():
-        for index, own in window.turns:
-            loss = window.loss(loss_fn, params | held.joined(leaves), context, index)
+        for index, batch, own in window.turns():
+            loss = passes.as_loss(passes.call(loss_fn, params | held.joined(leaves), batch, context, index))
             parts.append(_detached(loss, own))
             # With one term the division can come last. With several, each needs its count before backward.
             if len(loss.terms) > 1 and not counts:
@@ -96,6 +96,7 @@ def gradient(
                 known = context.stats if measured else window.forward(loss_fn, params, context, done=parts).terms
                 counts = {name: known[name].count for name in loss.terms}
             _backward(loss, counts, own)
+            _separate(leaves.values())
 
     grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
     held.ranks.add_gradients(grads, held.shardings)
@@ -135,6 +136,15 @@ def _backward(loss: Loss, counts: Mapping[str, Tensor | float], own: bool) -> No
             "The loss does not depend on params. Compute it from the params argument, not from a module's own "
             "weights (see fstep.functional), and do not detach it or call .item() on it."
         )
+
+
+def _separate(leaves: Iterable[Tensor]) -> None:
+    """Autograd may give two leaves views of one gradient, which adding and dividing in place would then hit twice."""
+    end = 0
+    for leaf, grad in sorted(((p, p.grad) for p in leaves if p.grad is not None), key=lambda pair: pair[1].data_ptr()):
+        if grad.data_ptr() < end:
+            leaf.grad = grad.clone()
+        end = max(end, grad.data_ptr() + grad.nbytes)
 
 
 def _detached(loss: Loss, own: bool) -> Loss:

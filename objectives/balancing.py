@@ -11,7 +11,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fstep.data.forest import Forest
 from fstep.sums import Sum
+
+
+def counted(batch: Forest) -> Tensor:
+    """How often each node counts. Sequences with no target do not, so a window of them still makes no update."""
+    paths = batch.paths.split([span.length for span in batch.spans]) if batch.spans else ()
+    idle = torch.cat(
+        [batch.paths[:0], *(path for path, span in zip(paths, batch.spans, strict=True) if not span.targets)]
+    )
+    return batch.multiplicity.index_add(0, idle, torch.ones_like(idle), alpha=-1)
 
 
 def load(router_logits: Sequence[Tensor], multiplicity: Tensor, top_k: int) -> Sum:

@@ -71,12 +71,12 @@ def objective(
         if not model._router_balance:
             return result
         own = as_loss(result)
-        term = balancing.term(prediction.router_logits, batch.multiplicity, context.stats["expert_load"].mean)
+        term = balancing.term(prediction.router_logits, balancing.counted(batch), context.stats["expert_load"].mean)
         return Loss({**own.terms, "balance": model._router_balance * term}, own.metrics)
 
     def with_load(params: Params, batch: Forest, context: Context) -> Stats:
         routers = model(params, batch, context.key).router_logits
-        load = balancing.load(routers, batch.multiplicity, model.config.num_experts_per_tok)
+        load = balancing.load(routers, balancing.counted(batch), model.config.num_experts_per_tok)
         return {**(measure(params, batch, context) if measure else {}), "expert_load": load, "balance": load.count}
 
     return Objective(loss_fn, with_load if model._router_balance else measure, prepare)

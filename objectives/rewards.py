@@ -66,7 +66,7 @@ def check_columns(reward: Reward, columns: Iterable[str]) -> None:
         inspect.signature(reward.source).bind(**arguments)
     except TypeError as error:
         raise InputError(
-            f"objective.rewards: {reward.label} cannot be called ({error}). Its arguments are prompts, completions, its "
+            f"objective.rewards: {reward.label} cannot be called ({error}). It is given prompts, completions, its "
             f"options and the rows' fields: {', '.join(sorted(columns))}."
         ) from None
 

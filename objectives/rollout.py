@@ -106,7 +106,7 @@ def per_target(batch: Forest, field: str) -> Tensor:
 
 
 def policy(prediction: Prediction, batch: Forest, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability under the distribution that it was sampled from, and that distribution's entropy."""
+    """Each target's log-probability at the temperature that it was sampled at, and the entropy there."""
 
     def chunk(logits: Tensor, at: slice) -> Tensor:
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)

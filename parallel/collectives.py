@@ -72,8 +72,9 @@ class Gathering:
         columns = self._rows.view(self._ranks, -1).split([width for _, _, width in self._forms], dim=1)
         wholes = []
         for rows, (shape, dtype, _), (dim, size) in zip(columns, self._forms, self.cuts, strict=True):
-            parts = [row.view(dtype)[: math.prod(shape)].view(shape) for row in rows]
-            wholes.append(torch.cat(parts, dim).narrow(dim, 0, size).contiguous())
+            parts = rows.view(dtype)[:, : math.prod(shape)].unflatten(1, shape).movedim(0, dim)
+            whole = parts.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+            wholes.append(whole.narrow(dim, 0, size).contiguous())
         return wholes
 
 

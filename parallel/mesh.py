@@ -4,7 +4,6 @@ import atexit
 import functools
 import json
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -40,14 +39,21 @@ class Mesh(Ranks):
         self.device = _device(device, self.size)
         self.tensor_size, self.data_size = tensor_parallel, self.size // tensor_parallel
         self.shard = shard and self.data_size > 1
+        self._launched = self.size > 1 and not dist.is_initialized()
         if self.size > 1:
-            if not dist.is_initialized():
+            if self._launched:
                 dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
-                atexit.register(_leave)
+                if self.device.type == "cpu":  # after a failure, NCCL would wait for ranks that never come
+                    atexit.register(self.close)
             self.rank = dist.get_rank()
             shape = self.data_size, self.tensor_size
             self._grid = _grid(dist.group.WORLD, self.device.type, shape)
         self.data_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
+
+    def close(self) -> None:
+        """End the process group, if this mesh began it."""
+        if self._launched and dist.is_initialized():
+            dist.destroy_process_group()
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self
@@ -170,9 +176,3 @@ def _device(asked: torch.device | str, size: int) -> torch.device:
     if device.index is not None and device.type == "cuda":
         torch.cuda.set_device(device)
     return device
-
-
-def _leave() -> None:
-    # After a failure, NCCL would wait here for ranks that never come.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

@@ -40,6 +40,9 @@ def make_plan(model: Any, ranks: int) -> Plan:
     for name, rules in declared.items():
         found = {f"{place}.{name}": getattr(layer, name, None) for place, layer in skeleton.layers(model).items()}
         blocks = {place: block for place, block in found.items() if block is not None}
+        if any(hasattr(block, "experts") for block in blocks.values()):
+            whole[name] = "it holds experts"
+            continue
         if unknown := set(rules.values()) - {_COLUMNS, _ROWS, _COPIED}:
             whole[name] = f"the model's plan for it is {min(unknown)}"
             continue

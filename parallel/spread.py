@@ -30,6 +30,9 @@ class MeshSpread(Spread):
 
     def start(self, weights: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
         pieces = {id(weight): self._mesh.split(weight) for weight in weights.values()}  # tied weights travel once
+        for place, weight in weights.items():
+            if pieces[id(weight)][1].tensor_dim != self._plan.dims.get(place):
+                raise ValueError(f"{place} is not split as this model is. Load a state with mesh=mesh, like=params.")
         cuts = {key: (s.data_dim, s.shape[s.data_dim]) for key, (_, s) in pieces.items() if s.data_dim is not None}
         sent = [pieces[key][0] for key in cuts]
         gathering = Gathering(sent, list(cuts.values()), self._mesh.data_group) if cuts else None

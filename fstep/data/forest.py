@@ -56,6 +56,8 @@ class Forest:
     paths: Tensor
     """The nodes of each sequence, one sequence after another."""
     spans: tuple[Span, ...]
+    filler: bool = False
+    """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of one value a target."""

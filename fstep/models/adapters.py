@@ -62,6 +62,13 @@ def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
     if not source.adapter:
         _targets(hollow, lora)
         _match(lora.train or (), [n for n, m in hollow.named_modules() if n and list(m.parameters())], "lora.train")
+        tables = {name: bool(name.endswith(lora.train or ())) for name in _tables(hollow)}
+        if (
+            source.trained_tokens
+            and getattr(hollow.config, "tie_word_embeddings", False)
+            and len({*tables.values()}) > 1
+        ):
+            raise InputError(f"lora.train: with new tokens, list both or neither of the tied {' and '.join(tables)}.")
         return
     saved = peft.LoraConfig.from_pretrained(source.adapter)
     theirs = {"rank": saved.r, "alpha": saved.lora_alpha, "dora": saved.use_dora}
@@ -162,10 +169,15 @@ def _match(wanted: tuple[str, ...], names: list[str], key: str) -> None:
             raise InputError(f"{key}: {end!r} matches no module. {suggest(end, [e for e in ends if not e.isdigit()])}")
 
 
+def _tables(model: Any) -> list[str]:
+    """The names of the embedding, and of the head if it gives logits."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    return [name for table in tables for name, module in model.named_modules() if module is table]
+
+
 def _token_rows(model: Any, source: Source, lora: LoraConfig) -> dict[str, list[int]] | None:
     """The rows of new tokens, in the embedding and in a head that is not tied to it, unless those train whole."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
-    names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
+    names = _tables(model)[: 1 if head is not None and head.weight is embedding.weight else 2]
     rows = {name: list(source.trained_tokens) for name in names if not name.endswith(lora.train or ())}
     return rows if rows and source.trained_tokens else None

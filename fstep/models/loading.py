@@ -43,8 +43,8 @@ def load(
     """A causal language model as a pure function, and the fp32 weights that train.
 
     `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
-    adapters, and a reward or value head. `options` are the other keys of a config's `[model]` section. With a `mesh`, the
-    model is on its device, and the weights that it splits are DTensors.
+    adapters, and a reward or value head. `options` are the other keys of a config's `[model]` section. With a
+    `mesh`, the model is on its device, and the weights that it splits are DTensors.
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.dealing import deal
+from fstep.data.dealing import cost, deal
 from fstep.data.example import Example, Tokens
 from fstep.data.forest import Forest, Sharing, forest, pack
 from fstep.models.network import Call, Network
@@ -99,10 +99,15 @@ class Model:
         the list holds their microbatches in turn.
         """
         ranks, width = self._spread.ranks, getattr(self.config, "hidden_size", None) or 4096
-        shares = [self._groups(part, tokens or self._tokens) for part in deal(list(examples), ranks.data_size, width)]
+        window = list(examples)
+        shares = [self._groups(part, tokens or self._tokens) for part in deal(window, ranks.data_size, width)]
+        # A filler is a real example, so that a loss function does with it all that it does on the other ranks.
+        cheapest = sorted(window, key=lambda e: (not any(len(s.targets) for s in e.sequences), cost(e, width)))[:1]
         return [
-            self._forest(group, self.device if rank == ranks.data_rank else "cpu")
-            for turn in itertools.zip_longest(*shares, fillvalue=[])
+            attrs.evolve(
+                self._forest(group or cheapest, self.device if rank == ranks.data_rank else "cpu"), filler=not group
+            )
+            for turn in itertools.zip_longest(*shares)
             for rank, group in enumerate(turn)
         ]
 

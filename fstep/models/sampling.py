@@ -58,7 +58,7 @@ def sample(
     longest, context = max(map(len, prompts), default=0), model._source.context_length or math.inf
     if longest + decoding.max_new_tokens > context:
         raise InputError(
-            f"A prompt of {longest} tokens and {decoding.max_new_tokens} new ones exceed the model's context of {context}."
+            f"A prompt of {longest} tokens and {decoding.max_new_tokens} more exceed the context of {context}."
         )
     ranks, run = model._spread.ranks, _Runner(model, params)
     own: dict[int, list[list[int]]] = {}

@@ -43,8 +43,9 @@ def find_route(model: Any, weights: Weights, spread: Spread, device: torch.devic
         route = attrs.evolve(route, squash=_find_squash(plain, call, batch, expected))
     if not packed:
         return attrs.evolve(route, why_plain="packing is turned off")
-    if getattr(config, "attention_chunk_size", None):
-        return attrs.evolve(route, why_plain="it attends in chunks")
+    for setting in ("attention_chunk_size", "attn_temperature_tuning"):  # these follow the index in the pack
+        if getattr(config, setting, None):
+            return attrs.evolve(route, why_plain=f"it has {setting}")
     network, to_head = Network(model, attention.IMPLEMENTATION, spread), route.squash is not None
     try:
         with seeded(Key(0)):

@@ -72,9 +72,15 @@ class Source:
     def fingerprint(self) -> str:
         """A hash of the weights and configs, wherever they lie."""
         files = [_find(self.base, "config.json"), *self.weight_files()]
-        if self.adapter:
-            files += [_find(self.adapter, name) for name in ("adapter_config.json", "adapter_model.safetensors")]
         digest = hashlib.sha256()
+        if self.adapter and (described := _find(self.adapter, "adapter_config.json")):
+            files.append(_find(self.adapter, "adapter_model.safetensors"))
+            # peft writes sets in no fixed order.
+            settings = {
+                k: sorted(v, key=str) if isinstance(v, list) else v
+                for k, v in json.loads(described.read_bytes()).items()
+            }
+            digest.update(json.dumps(settings | {"base_model_name_or_path": None}, sort_keys=True).encode())
         for file in filter(None, files):
             with file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
@@ -85,9 +91,13 @@ def open_source(name: str, key: str = "model.name") -> Source:
     check_name(name, key)
     if (folder := Path(name).expanduser()).is_dir():
         if (folder / "run.json").is_file():
+            with _reading(name, key):
+                finished = json.loads((folder / "run.json").read_bytes())["exported"] and (folder / "export").is_dir()
+            if not finished:
+                raise InputError(
+                    f"{key}: the run {name} is not finished. Run it again, or give one of its checkpoints."
+                )
             folder /= "export"
-            if not folder.is_dir():
-                raise InputError(f"{key}: the run {name} has no export yet. Run it again to finish it.")
         name = str(folder.resolve())
     with _reading(name, key):
         if adapter := _find(name, "adapter_config.json"):

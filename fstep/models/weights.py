@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -32,12 +33,21 @@ def hollow_model(source: Source, reward: bool) -> Any:
 
 def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
     """The model in its stored dtype, so that its weights stay mapped from their files until each is converted."""
-    dtype, *others = source.dtypes()
+    dtype, known = source.dtypes()[0], hollow.state_dict().keys()
+    # The few tensors of another dtype are put back afterwards, which needs their names to be the model's.
+    odd = {
+        name: t
+        for file in source.weight_files()
+        for name, t in load_file(file).items()
+        if t.is_floating_point() and t.dtype != dtype
+    }
+    if not odd.keys() <= known:
+        dtype, odd = torch.float32, {}
     try:
         model, report = _auto(reward).from_pretrained(
             source.base,
             config=_config(source, reward),
-            dtype=torch.float32 if others else dtype,
+            dtype=dtype,
             use_safetensors=True,
             use_kernels=False,  # they are remote code, and replace the layers that the self-check trusts
             output_loading_info=True,
@@ -54,10 +64,12 @@ def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
         shape = model.get_parameter(name).shape
         fresh = torch.randn(shape, generator=key.fold(name).generator()) * (shape[-1] + 1) ** -0.5
         skeleton.assign(model, name, nn.Parameter(fresh))
+    held = model.state_dict(keep_vars=True)
+    for name, tensor in odd.items():
+        held[name].data = tensor
     # Buffers that are computed, not stored, were rounded to the stored dtype as the model was built.
-    stored = model.state_dict().keys()
     for name, buffer in hollow.named_buffers(remove_duplicate=False):
-        if name not in stored:
+        if name not in held:
             skeleton.assign(model, name, buffer)
     return model
 

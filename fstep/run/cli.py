@@ -76,7 +76,7 @@ def _train(arguments: argparse.Namespace) -> int:
     from fstep.run.parsing import read_config
 
     config = read_config(arguments.config, arguments.overrides)
-    folder = RunFolder(Path(config.output).expanduser())
+    folder = RunFolder.of(config)
     with ExitStack() as stack:
         if _first_rank():
             folder.check()

@@ -13,6 +13,7 @@ import msgspec
 
 from fstep import atomic
 from fstep.errors import InputError, check_format
+from fstep.run.config import RunConfig
 
 FORMAT = 1
 
@@ -30,6 +31,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     layout: dict[str, Any]
     base: str
     """The absolute folder, or hub name, of the model that the run started from."""
+    dtype: str
+    """The dtype that model was published in."""
     exported: dict[str, Any] | None = None
     """The step and settings of the export, once it is whole."""
 
@@ -37,6 +40,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 @attrs.frozen
 class RunFolder:
     path: Path
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "RunFolder":
+        return cls(Path(config.output).expanduser())
+
+    @property
+    def start(self) -> Path:
+        return self.path / "start"
 
     @property
     def export(self) -> Path:
@@ -87,6 +98,15 @@ class RunFolder:
             raise
         except ValueError as error:
             raise InputError(f"{path} is damaged ({error}). Restore it, or choose a new output folder.") from None
+
+    def past(self) -> Record | None:
+        """The record, if the folder holds work that a new start would lose."""
+        return self.record() if self.checkpoints() or self.export.is_dir() else None
+
+    def branched_from(self, name: str) -> Record | None:
+        """The record, if this run has begun and `start/` holds the checkpoint `name`."""
+        record = self.past() if self.start.is_dir() else None
+        return record if record and record.config["model"]["name"] == name else None
 
     def write_record(self, record: Record) -> None:
         for name, content in (("run.json", record), ("config.json", record.config)):

@@ -50,8 +50,6 @@ def read_inputs(config: RunConfig) -> Inputs:
         train, held_out = train.split(config.eval.fraction, config.seed)
     for check in checks:
         rewards.check_columns(check, {name for example in train[:1000] for name in example.fields} - {"prompt"})
-    if train.chat_template:
-        source.tokenizer.chat_template = train.chat_template  # the export must render as training did
 
     order = data.Order(
         train,
@@ -75,8 +73,8 @@ def _context(models: list[Source], room: int, max_length: int | None) -> int | N
     context = min((model.context_length for model in models if model.context_length), default=None)
     if context and room and room + (max_length or 2) > context:
         raise InputError(
-            f"objective.max_new_tokens is {room:,}, which leaves no room for prompts of {max_length or 2:,} tokens in the "
-            f"model's context of {context:,}. Lower it{', or data.max_length' if max_length else ''}."
+            f"objective.max_new_tokens is {room:,}, which leaves no room for prompts of {max_length or 2:,} tokens "
+            f"in a context of {context:,}. Lower it{', or data.max_length' if max_length else ''}."
         )
     return context and context - room
 

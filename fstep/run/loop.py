@@ -75,7 +75,7 @@ class Loop:
         if self.model.device.type == "cuda":
             torch.cuda.synchronize(self.model.device)
         seconds = time.perf_counter() - started
-        counts = self._counts(window, [batch for batches in updates for batch in batches])
+        counts = self._counts(window, [batch for batches in updates for batch in batches if not batch.filler])
         standard = counts | {"step_seconds": seconds, "tokens_per_second": counts["input_tokens"] / seconds}
         if taken := metrics.keys() & standard.keys():
             raise ValueError(f"The run itself reports {min(taken)!r}. Give your metric another name.")

@@ -16,6 +16,7 @@ from fstep.errors import InputError, suggest
 from fstep.models.config import check_name
 from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
 from fstep.run.config import Config, RunConfig
+from fstep.run.folder import RunFolder
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
 
@@ -27,7 +28,8 @@ def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
         _override(tree, override)
     try:
         config = to_config(tree)
-        check_name(config.model.name, "model.name")
+        if not RunFolder.of(config).branched_from(config.model.name):
+            check_name(config.model.name, "model.name")
         check_paths(config.data)
         if held_out := eval_data(config):
             check_paths(held_out, "eval.path")

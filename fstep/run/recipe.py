@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.ranks import Ranks
 from fstep.run.config import RunConfig
+from fstep.run.folder import RunFolder
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
@@ -72,9 +72,9 @@ def changed_inputs(earlier: dict[str, str], fingerprints: dict[str, str]) -> lis
     ]
 
 
-def refuse(changes: list[str], checkpoint: Path) -> None:
+def refuse(changes: list[str], folder: RunFolder) -> None:
     if changes:
-        run = checkpoint.parent.parent
+        run, checkpoint = folder.path, max(folder.checkpoints().items(), default=(0, folder.path))[1]
         raise InputError(
             f"{run} cannot resume, because its recipe has changed:\n"
             + "".join(f"  {change}\n" for change in changes)

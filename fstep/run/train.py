@@ -1,5 +1,6 @@
 """`fstep train`: check, resume or start, run the loop, export."""
 
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fstep import checkpoint
+from fstep.errors import InputError
 from fstep.models import exporting, loading
 from fstep.models.source import Source
 from fstep.parallel import Mesh
@@ -25,26 +27,38 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     """The exit status. On the first rank, which alone logs and prunes, the caller holds the folder's lock."""
     execution = config.execution
     mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
+    status = _train(config, folder, stop_after, mesh)
+    mesh.close()
+    return status
+
+
+def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: Mesh) -> int:
     recipe.agree(mesh, {**recipe.flat(config), "--stop-after": stop_after})
     done, latest = max(folder.checkpoints().items(), default=(0, None))
-    recipe.agree(mesh, {"the latest checkpoint in output, which all must share": done})
-    past = folder.record() if latest else None  # with no checkpoint, there is nothing to go on with
+    _check_shared(folder, mesh)
+    past = folder.past()
     earlier = to_config(past.config) if past else None
     config = recipe.with_defaults(config)
-    if earlier and latest:
-        recipe.refuse(recipe.differences(earlier, config), latest)
+    if earlier:
+        other = (
+            [f"model.name: was {earlier.model.name}, now {config.model.name}"] if origin.branch_point(config) else []
+        )
+        recipe.refuse(recipe.differences(earlier, config) + other, folder)
     inputs = read_inputs(config)
     config = recipe.with_length(config, inputs.steps, earlier)
     source = origin.materialize(config, inputs.source, mesh)
+    if inputs.train.chat_template:
+        source.tokenizer.chat_template = inputs.train.chat_template  # the export must render as training did
     record = _record(config, inputs, source)
     held_out = inputs.held_out.fingerprint if inputs.held_out else None
     contents = {**record.fingerprints, **record.sources, "eval": held_out}
     recipe.agree(mesh, {f"the content of {name}": digest and digest[:12] for name, digest in contents.items()})
-    if past and latest:
-        _check_resume(past, record, latest, done, inputs.steps)
+    if past:
+        _check_resume(past, record, folder, done, inputs.steps)
         if past.exported == _exported(config, inputs.steps) and folder.export.is_dir():
-            note("finished", f"this run already finished at step {done}. The result is in {folder.export}")
+            note("finished", f"this run already finished at step {inputs.steps}. The result is in {folder.export}")
             return 0
+        recipe.refuse([] if latest else ["its length or export, and it has no checkpoint left to go on from"], folder)
     if stop_after is not None and stop_after <= done and stop_after < inputs.steps:
         note("stopped", f"this run is already at step {done}. Leave out --stop-after to go on.")
         return 0
@@ -79,20 +93,38 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     return 0
 
 
+def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
+    """Otherwise the first save would be the first to find out."""
+    if mesh.size > 1:
+        token = folder.path / f".{mesh.exchange(uuid.uuid4().hex)[0]}"
+        if mesh.rank == 0:
+            token.touch()
+        mesh.barrier()
+        seen = mesh.exchange(token.exists())
+        if mesh.rank == 0:
+            token.unlink()
+        if not all(seen):
+            raise InputError(
+                f"output: rank {seen.index(False)} does not see the first rank's {folder.path}. Use a shared folder."
+            )
+
+
 def _record(config: RunConfig, inputs: Inputs, source: Source) -> Record:
     fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
     fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
-    base = source.adapter or source.base
-    return Record(config={}, fingerprints=fingerprints, sources=recipe.sources(config), layout={}, base=base)
+    base, dtype = source.adapter or source.base, str(source.dtype or source.dtypes()[0]).removeprefix("torch.")
+    return Record(
+        config={}, fingerprints=fingerprints, sources=recipe.sources(config), layout={}, base=base, dtype=dtype
+    )
 
 
 def _exported(config: RunConfig, step: int) -> dict[str, Any]:
     return {"step": step, **msgspec.to_builtins(config.export)}
 
 
-def _check_resume(past: Record, record: Record, latest: Path, done: int, steps: int) -> None:
+def _check_resume(past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
     shortened = [f"the run's length: it has taken {done} steps, and would now end at {steps}"] if steps < done else []
-    recipe.refuse(recipe.changed_inputs(past.fingerprints, record.fingerprints) or shortened, latest)
+    recipe.refuse(recipe.changed_inputs(past.fingerprints, record.fingerprints) or shortened, folder)
     for name, digest in record.sources.items():
         if past.sources.get(name, digest) != digest:
             note("warning", f"the file of {name} has changed since the run last ran. Its new code is used.")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,9 +20,10 @@ from fstep.ranks import find_device
 from fstep.run.config import RunConfig
 from fstep.run.folder import RunFolder
 
-TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
-"""Relative. Adam magnifies the rounding of a gradient that is near 0."""
-_LAYOUT_METRICS = ("computed_tokens", "step_seconds", "tokens_per_second", "sampling_seconds", "eval/sampling_seconds")
+TOLERANCES = {"fp32": (1e-3, 3e-2), "bf16": (5e-2, 0.5)}
+"""Of the metrics, and of the weights' movement: Adam makes a whole step of the rounding of a gradient near 0."""
+_DISCRETE = ("accuracy", "clip_fraction")  # one near tie moves these by a whole example
+_LAYOUT_METRICS = ("computed_tokens", "step_seconds", "tokens_per_second", "sampling_seconds")
 _ROW = "{:<34}{:>10}{:>11}{:>10}{:>10}  {}"
 
 
@@ -43,7 +45,11 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
             raise InputError(f"The recipe does not run as it is: {problem[1]}")
         record = baseline.record()
         assert record is not None
-        tolerance, failed = TOLERANCES[record.layout["precision"]], 0
+        (tolerance, drift), failed, refused = TOLERANCES[record.layout["precision"]], 0, 0
+        unmoved = RunFolder(Path(scratch, "unmoved"))
+        _run(first, recipe, unmoved, 1, "optimizer.lr=0", "optimizer.groups=[]")
+        movement = _distance(unmoved, baseline)
+        shutil.rmtree(unmoved.path)
         print(f"The largest relative difference over {max(baseline.checkpoints())} steps, from the run {first.name}:")
         print(_ROW.format("", "loss", "grad_norm", "metrics", "weights", ""), flush=True)
         for trial in others:
@@ -52,15 +58,16 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
                 if problem := _run(trial, recipe, folder, steps):
                     cells, verdict = [""] * 4, ": ".join(problem)
                 else:
-                    gaps = _differences(folder, baseline)
-                    agrees = max(gaps) <= (0 if trial.resumed else tolerance)
+                    gaps = [*_differences(folder, baseline), _distance(folder, baseline) / (movement or 1.0)]
+                    agrees = not any(gaps) if trial.resumed else max(gaps[:-1]) <= tolerance and gaps[-1] <= drift
                     cells, verdict = [f"{gap:.0e}" if gap else "0" for gap in gaps], "same" if agrees else "DIFFERENT"
             failed += verdict.startswith(("DIFFERENT", "FAILED"))
+            refused += verdict.startswith("refused")
             print(_ROW.format(trial.name, *cells, verdict), flush=True)
     if failed:
         print(f"FAILED: {failed} of {len(others)} trials. For your own objective, fstep.testing.check names the cause.")
     else:
-        print(f"PASSED: one result, to {tolerance:g} across layouts and bit for bit across a resume.")
+        print(f"PASSED: {len(others) - refused} trials give one result" + f"; {refused} could not run." * bool(refused))
     return int(bool(failed))
 
 
@@ -89,7 +96,7 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
             yield Trial(name, size, {"shard": shard, "tensor_parallel": across})
 
 
-def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int) -> tuple[str, str] | None:
+def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: str) -> tuple[str, str] | None:
     """What went wrong, if anything: a layout that fstep refuses is no failure."""
     launcher = [
         "-m",
@@ -99,7 +106,16 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int) -> tuple[str
         f"--nproc-per-node={trial.ranks}",
     ]
     keys = [f"execution.{key}={json.dumps(value)}" for key, value in trial.execution.items()]
-    command = [sys.executable, *(launcher if trial.ranks > 1 else ()), "-m", "fstep", "train", str(recipe), *keys]
+    command = [
+        sys.executable,
+        *(launcher if trial.ranks > 1 else ()),
+        "-m",
+        "fstep",
+        "train",
+        str(recipe),
+        *keys,
+        *changes,
+    ]
     for stop in (1, steps) if trial.resumed else (steps,):
         arguments = [f"output={folder.path}", "execution.deterministic=true", f"--stop-after={stop}"]
         done = subprocess.run([*command, *arguments], capture_output=True, text=True)
@@ -112,17 +128,21 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int) -> tuple[str
 
 
 def _differences(found: RunFolder, wanted: RunFolder) -> list[float]:
-    """In the loss, the gradient's norm, the other metrics, and the last weights."""
+    """In the loss, the gradient's norm, and the other metrics."""
     rows = [map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()) for run in (found, wanted)]
     gaps = dict.fromkeys(("loss", "grad_norm", "metrics"), 0.0)
     for ours, theirs in zip(*rows, strict=True):
-        for key in (ours.keys() | theirs.keys()) - set(_LAYOUT_METRICS):
+        for key in (key for key in ours | theirs if not key.endswith(_LAYOUT_METRICS + _DISCRETE)):
             column = key if key in gaps else "metrics"
             # A metric such as a margin may be near 0 by cancellation, so below 1 its difference is absolute.
             gaps[column] = max(gaps[column], _gap(ours.get(key), theirs.get(key), floor=float(column == "metrics")))
-    weights, target = (checkpoint.load_params(max(run.checkpoints().values()), "cpu") for run in (found, wanted))
-    apart = math.hypot(*(float((weights[name] - tensor).norm()) for name, tensor in target.items()))
-    return [*gaps.values(), apart / math.hypot(*(float(tensor.norm()) for tensor in target.values()))]
+    return list(gaps.values())
+
+
+def _distance(*runs: RunFolder) -> float:
+    """Between their last weights."""
+    first, second = (checkpoint.load_params(max(run.checkpoints().items())[1], "cpu") for run in runs)
+    return math.hypot(*(float((first[name] - tensor).norm()) for name, tensor in second.items()))
 
 
 def _gap(found: Any, wanted: Any, floor: float) -> float:

@@ -170,3 +170,12 @@ def test_a_wrong_loss_function_is_told_what_to_return(loss_fn, measure, message)
 def test_a_bare_batch_is_not_taken_for_microbatches():
     with pytest.raises(TypeError, match=r"\[batch\]"):
         accumulate(squared)(start(), rows(3))
+
+
+@pytest.mark.parametrize("window", [[1.0], [1.0, 3.0]])
+def test_parameters_that_autograd_gives_one_gradient_are_each_divided_once(window):
+    state = fstep.init({"a": torch.ones(4), "b": torch.ones(4)}, SGD(lr=0.1))
+    step = accumulate(lambda p, x: Sum(((p["a"].view(2, 2) + p["b"].view(2, 2)) * torch.full((2, 2), x)).sum(), 4))
+    assert [grad.tolist() for grad in step.gradient(state, window).grads.values()] == [
+        [sum(window) / len(window) / 4] * 4
+    ] * 2

@@ -180,3 +180,8 @@ def test_a_frozen_untrained_terminator_gets_a_warning_whose_advice_works(tmp_pat
     assert "looks untrained" not in capsys.readouterr().err
     changed = (exported(tmp_path / "run")["lm_head.weight"] != peer.lm_head.weight).any(1)
     assert changed.nonzero().tolist() == [[2]]
+
+
+def test_new_tokens_refuse_one_side_of_a_tie(tmp_path):
+    with pytest.raises(fstep.InputError, match="both or neither"):
+        fstep.models.load(save_model(tmp_path, "gemma2"), lora=LoraConfig(train=("embed_tokens",)), add_tokens=["<a>"])

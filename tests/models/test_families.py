@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import fstep
 from fstep.models import attention, prediction
@@ -145,3 +146,10 @@ def test_a_missing_weight_is_an_error_not_a_plausible_loss(tmp_path):
     del params["model.norm.weight"]
     with pytest.raises(KeyError, match=r"lacks model\.norm\.weight"):
         model(params, model.batch(ragged()))
+
+
+def test_a_wider_tensor_in_a_bf16_checkpoint_keeps_its_digits(tmp_path):
+    file = f"{save_model(tmp_path, dtype=torch.bfloat16)}/model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()} | {"model.norm.weight": torch.rand(32)}
+    save_file(stored, file)
+    torch.testing.assert_close(fstep.models.load(tmp_path)[1], stored, rtol=0, atol=0, check_dtype=False)

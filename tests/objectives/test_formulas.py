@@ -113,3 +113,8 @@ def test_dpo_starts_at_ln_2_and_asks_for_what_it_needs(student):
         objectives.dpo(model)
     with pytest.raises(fstep.InputError, match="takes pairs"):
         gradient(model, params, objectives.dpo(model, params), testing.ragged_examples())
+
+
+def test_balancing_alone_makes_no_update(tmp_path):
+    model, params, objective = build("sft", save_model(tmp_path, "mixtral"))
+    assert gradient(model, params, objective, testing.ragged_examples("prompt")).skipped == "no targets"

@@ -175,7 +175,9 @@ def test_a_resume_is_bit_for_bit_and_the_counts_are_the_rollouts(method, adapter
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_reward_rises_on_a_toy_task(method, tmp_path):
     keys = ["objective.rewards=[" + str(tmp_path / "rewards.py") + ":low]", "objective.beta=0", "objective.stop=[]"]
-    train(*on_policy(tmp_path, method), *keys, "train.steps=25", "optimizer.lr=0.01", "train.batch_size=8", "eval=null")
+    train(
+        *on_policy(tmp_path, method), *keys, "train.steps=40", "optimizer.lr=0.01", "train.batch_size=10", "eval=null"
+    )
     rewards = [row["reward"] for row in history(tmp_path / "run")]
     assert sum(rewards[:2]) / 2 < 0.5 < 0.8 < sum(rewards[-4:]) / 4
 

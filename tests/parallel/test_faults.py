@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -161,3 +162,26 @@ def test_the_documented_script_gives_one_result_on_one_rank_and_two(tmp_path):
     one, two = (subprocess.run([*launch, script], **options).stdout.split() for launch in ([sys.executable], TORCHRUN))
     assert len(one) == 5
     assert list(map(float, two)) == pytest.approx(list(map(float, one)), rel=1e-5)
+
+
+def loss_with_whole_weights(folder):
+    model, _ = fstep.models.load(folder, mesh=Mesh(tensor_parallel=2))
+    with pytest.raises(ValueError, match="not split as this model is") as raised:
+        model(fstep.models.load(folder)[1], model.batch([]))
+    return str(raised.value)
+
+
+def test_whole_weights_do_not_enter_split_blocks(groups, tmp_path):
+    assert all("like=params" in error for error in groups(2).call(loss_with_whole_weights, save_model(tmp_path)))
+
+
+def train_in_own_folder(folder, config):
+    with contextlib.chdir(folder / str(Mesh().rank)):
+        return command("train", config, "output=run")
+
+
+def test_an_output_that_the_ranks_do_not_share_is_refused_at_the_start(groups, tmp_path):
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    results = groups(2).call(train_in_own_folder, tmp_path, make_config(tmp_path))
+    assert all(status == 2 and "rank 1 does not see" in text for status, text in results)

@@ -68,6 +68,7 @@ def test_a_layout_gives_the_single_result(variant, layout, family, adapter, reco
         ("qwen2", {}, ("lora.dora=true", "model.add_tokens=[what]", "export.merge=true"), ("sharded",)),
         ("qwen3", {}, ("lora.rank=1", "lora.train=[q_norm,lm_head]"), ("2d",)),  # a piece of each adapter is empty
         ("mixtral", {"num_local_experts": 16, "num_experts_per_tok": 1}, (), ("replicated", "sharded", "2d")),
+        ("qwen3_moe", {}, (), ("tensor",)),
         ("gpt2", DROPOUT, ("execution.packed=false",), ("sharded",)),  # ranks make unequally many forward passes
     ],
 )
@@ -125,3 +126,14 @@ def test_a_layout_samples_the_same_tokens_and_gives_the_single_result(method, la
     if method != "distill":
         found, expected = ((tmp_path / run / "samples.jsonl").read_text() for run in (layout, "alone"))
         assert found == expected != ""
+
+
+def test_a_loss_that_returns_early_on_no_targets_does_not_stall_sharded_ranks(groups, tmp_path):
+    (tmp_path / "early.py").write_text(
+        "import fstep\n"
+        "def early(model):\n"
+        "    sft = fstep.objectives.sft(model)\n"
+        "    return lambda params, batch: sft(params, batch) if len(batch.targets) else fstep.Sum(0.0, 0)\n"
+    )
+    config = make_config(tmp_path, rows=make_rows(count=ROWS))
+    assert_layout_matches(groups, "sharded", tmp_path, config, *SGD, f"objective.kind={tmp_path}/early.py:early")

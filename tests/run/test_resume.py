@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from fstep import load
 from tests.families import DROPOUT, assert_same_tensors, save_model
@@ -166,3 +167,27 @@ def test_more_steps_keep_the_first_decay_and_say_so(tmp_path, capsys):
     train(config, "train.steps=4")
     assert [row["lr"] for row in history(tmp_path / "run")] == pytest.approx([0.01, 0.0075, 0.0025, 0])
     assert "decayed to 0 after step 3" in capsys.readouterr().err
+
+
+def test_a_branch_outlives_its_parent_and_is_never_restarted_from_another(tmp_path, capsys):
+    config, branch = make_config(tmp_path, dtype=torch.bfloat16), tmp_path / "branch"
+    train(config, "checkpoint.every=1", "--stop-after", 2)
+    assert fstep("train", config, f"model.name={tmp_path / 'run'}", f"output={branch}") == 2
+    assert "is not finished" in capsys.readouterr().err
+    first, second = (f"model.name={tmp_path}/run/checkpoints/step-00000{step}" for step in (1, 2))
+    train(config, first, f"output={branch}", "--stop-after", 1)
+    before = files(branch)
+    assert fstep("train", config, second, f"output={branch}") == 2
+    assert files(branch) == before
+    shutil.rmtree(tmp_path / "run")
+    train(config, first, f"output={branch}")
+    train(config, f"model.name={branch}/checkpoints/step-000003", f"output={tmp_path / 'twig'}")
+    assert {tensor.dtype for tensor in exported(tmp_path / "twig").values()} == {torch.bfloat16}
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(tmp_path):
+    train(config := make_config(tmp_path))
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    before = files(tmp_path / "run")
+    assert [fstep("train", config, key) for key in ("seed=0", "seed=5", "train.steps=9")] == [0, 2, 2]
+    assert files(tmp_path / "run") == before
