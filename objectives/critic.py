@@ -36,7 +36,7 @@ Floats = NDArray[np.float64]
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     """Generalized advantage estimation (Schulman et al., 2016). Nothing is worth anything after the last token."""
-    found = rewards + gamma * np.append(values[1:], 0.0) - values
+    found: Floats = rewards + gamma * np.append(values[1:], 0.0) - values
     for at in reversed(range(len(found) - 1)):
         found[at] += gamma * lam * found[at + 1]
     return found

@@ -78,7 +78,9 @@ def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str
     texts = model.tokenizer.batch_decode(ids, skip_special_tokens=True)
     prompts = [example.fields.get("prompt") for example in examples]
     chats = zip(prompts, texts, strict=True)
-    columns = {name: [e.fields.get(name) for e in examples] for e in examples for name in e.fields if name != "prompt"}
+    columns: dict[str, list[Any]] = {
+        name: [e.fields.get(name) for e in examples] for e in examples for name in e.fields if name != "prompt"
+    }
     columns |= {
         "prompts": prompts,
         "completions": [[{"role": "assistant", "content": t}] if isinstance(p, list) else t for p, t in chats],
@@ -147,7 +149,8 @@ def _from_function(reward: Reward, columns: dict[str, list[Any]], examples: list
 
 def _from_model(model: Model, params: Params, prompts: list[Any], completions: list[Any]) -> Scores:
     """Encoded as its training pairs were. What exceeds its context keeps its end."""
-    tokenizer, examples = model.tokenizer, []
+    tokenizer = model.tokenizer
+    examples: list[Example] = []
     for prompt, completion in zip(prompts, completions, strict=True):
         if isinstance(prompt, list):
             ids = tokenizer.apply_chat_template(prompt + completion, return_dict=False)

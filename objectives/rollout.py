@@ -62,7 +62,8 @@ def roll_out(
     """Evaluation has no key, and draws the same numbers every time."""
     started, prompts = time.perf_counter(), [example.sequences[0].ids.tolist() for example in window]
     groups = sampler(model, params, prompts, samples, how, (key or Key(0)).fold("sample"))
-    examples, lengths = [], []
+    examples: list[Example] = []
+    lengths = []
     for example, prompt, group in zip(window, prompts, groups, strict=True):
         for completion in group:
             tokens = Tokens(prompt + completion, [0] * len(prompt) + [1] * len(completion))

@@ -7,6 +7,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -88,6 +89,20 @@ def test_the_documented_objective_passes_its_test_and_gets_the_whole_loop(tmp_pa
     train(config, "output=sft")
     flat, sft = ([row["loss"] for row in history(tmp_path / name)] for name in ("flat", "sft"))
     assert flat == pytest.approx(sft, rel=1e-4)
+
+
+def test_the_documented_rewards_are_logged_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rewards.py").write_text(blocks("docs/rl.md", "python")[0])
+    rewards = json.dumps(tomllib.loads(blocks("docs/rl.md", "toml")[0])["objective"]["rewards"])
+    train(
+        make_config(tmp_path, kind="grpo"),
+        f"objective.rewards={rewards}",
+        "objective.max_new_tokens=2",
+        "train.steps=1",
+    )
+    (row,) = history(tmp_path / "run")
+    assert row["reward"] == pytest.approx(row["reward/polite"] + 0.1 * row["completion_length"] / 20)
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("scripts/configs/*.toml")), ids=lambda path: path.stem)

@@ -52,4 +52,5 @@ class Cache:
         hidden = hidden | (distance >= window) if window else hidden
         weights = scores.masked_fill(hidden[:, None, None, None], -torch.inf).softmax(-1, dtype=torch.float32).to(own_v)
         from_prompt = (weights[..., :longest].flatten(2, 3) @ prompt_v).unflatten(2, (self._samples, -1))
-        return (from_prompt + weights[..., longest:] @ own_v[:, :, :, :seen])[prompt, :, sample].flatten(1, 2)
+        mixed: Tensor = from_prompt + weights[..., longest:] @ own_v[:, :, :, :seen]
+        return mixed[prompt, :, sample].flatten(1, 2)
