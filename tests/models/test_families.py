@@ -33,7 +33,7 @@ def assert_trains_like_a_plain_loop(folder, path, budgets=(1, 25, 999), examples
         expected.append((loss.item(), {name: grad.clone() for name, grad in gradients(peer).items()}))
         optimizer.step()
     model, params = fstep.models.load(folder, **options)
-    assert path in model.path
+    assert model.path == path if path == "packed" else model.path.startswith(path)
     step = fstep.accumulate(fstep.objectives.sft(model))
     for budget in budgets:
         state = fstep.init(params, fstep.optim.SGD(lr=0.1))
@@ -72,7 +72,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "plain (its packed output differs"),
         ("gpt_oss", {"num_local_experts": 4, "router_aux_loss_coef": 0.0}, "plain (its attention takes"),
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 12}, "packed up to 12"),
-        ("phimoe", {"sliding_window": 12, "router_aux_loss_coef": 0.0, "num_local_experts": 2}, "packed"),
+        ("phimoe", {"sliding_window": 12, "router_aux_loss_coef": 0.0, "num_local_experts": 2}, "packed up to 12"),
         ("cohere", {"logit_scale": 0.3}, "packed"),
         ("granite", {"logits_scaling": 3.0}, "packed"),
     ],
