@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from fstep.errors import InputError
 from fstep.models.config import Head, Name
+from fstep.objectives.checks import CHECKS
 from fstep.settings import Section
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
@@ -116,7 +117,7 @@ class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
 class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
     kind: str = "distill"
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
-    """forward_kl is KL(teacher || student)."""
+    """forward_kl is the expectation, under the teacher, of log(teacher / student)."""
     jsd_weight: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The teacher's share of the mixture in jsd. Default: 0.5."""
     temperature: Positive = 1.0
@@ -156,8 +157,12 @@ class RewardEntry(Section, frozen=True, kw_only=True):
             raise InputError(f"objective.rewards: {self.source} is a model, which takes no options. Leave them out.")
 
     @property
+    def is_function(self) -> bool:
+        return ".py:" in self.source or self.source.endswith(".py")
+
+    @property
     def is_model(self) -> bool:
-        return self.source not in ("exact_match", "final_number", "regex", "length") and ".py" not in self.source
+        return self.source not in CHECKS and not self.is_function
 
 
 class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):

@@ -20,11 +20,11 @@ ARROW_BATCH_ROWS = 256
 _TOOL_FIELDS = {"tools", "functions", "tool_calls", "function_call"}
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f'{purpose} needs {module}. Install it with: pip install "fstep[{extra}]"') from None
+        raise InputError(f"{purpose} needs {module}. Install it: pip install {module.partition('.')[0]}") from None
 
 
 def read_file(path: Path, known: Collection[str], progress: Progress | None = None) -> Iterator[Row]:
@@ -63,7 +63,7 @@ def _read_text(file: TextIO) -> Iterator[Row]:
 
 
 def _read_parquet(stream: Any, path: Path) -> Iterator[Row]:
-    parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
+    parquet = require("pyarrow.parquet", f"Reading {path}")
     try:
         batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(ARROW_BATCH_ROWS)
         yield from arrow_rows(row for batch in batches for row in batch.to_pylist())

@@ -67,7 +67,7 @@ def from_path(corpus: Corpus, columns: Mapping[str, str], key: str) -> list[Sour
 
 
 def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **options: object) -> Source:
-    datasets = require("datasets", "datasets", f"{key}: {corpus.path} is not a data file, and reading it as a set")
+    datasets = require("datasets", f"{key}: {corpus.path} is not a data file, and reading it as a set")
     try:
         rows = getattr(datasets, loader)(*arguments, **options)
     except Exception as error:  # it raises many kinds, for the network, names, splits and files

@@ -38,7 +38,7 @@ def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
         for entry in reward_entries(config.objective):
             if entry.is_model:
                 check_name(entry.source, "objective.rewards")
-            elif ".py" in entry.source:
+            elif entry.is_function:
                 functions.locate(entry.source, "objective.rewards")
         if isinstance(config.objective, CustomConfig):
             functions.locate(config.objective.kind, "objective.kind")

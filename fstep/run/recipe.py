@@ -49,7 +49,7 @@ def sources(config: RunConfig) -> dict[str, str]:
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
     if isinstance(config.objective, CustomConfig):
         named[config.objective.kind] = "objective.kind"
-    named |= {e.source: "objective.rewards" for e in reward_entries(config.objective) if ".py" in e.source}
+    named |= {e.source: "objective.rewards" for e in reward_entries(config.objective) if e.is_function}
     return {name: functions.source_digest(name, key) for name, key in named.items() if name}
 
 

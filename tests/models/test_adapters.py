@@ -114,7 +114,7 @@ def test_new_tokens_grow_the_vocabulary_and_only_their_rows_train(family, tmp_pa
     )
     arguments += (f"eval.path={tmp_path / 'rows.jsonl'}",)
     train(*arguments)
-    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/export")
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/export", attn_implementation="eager")
     stored = load_file(tmp_path / "run/checkpoints/step-000003/tensors-0.safetensors")
     assert max(len(tensor) for tensor in stored.values() if tensor.ndim) < VOCABULARY
     train(*arguments, "export.merge=true")

@@ -7,7 +7,7 @@ from tests.parallel.group import Group
 
 @pytest.fixture(scope="session")
 def groups(tmp_path_factory):
-    """`groups(n)` is this session's group of n ranks."""
+    """`groups(n)` is one group of n ranks for all the tests."""
     made = []
 
     @functools.cache
