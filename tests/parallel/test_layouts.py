@@ -41,13 +41,13 @@ def assert_layout_matches(groups, layout, tmp_path, *arguments):
 
 def matrix():
     """Every objective, layout, family and adapter, with recomputation and clipping in turn. The quick cases put each
-    objective in each main layout, with the families and adapters in turn."""
+    objective in each layout of two ranks, with the families and adapters in turn."""
     for (v, variant), (n, layout) in itertools.product(enumerate(MAIN), enumerate(LAYOUTS)):
         for (f, family), (a, adapter) in itertools.product(enumerate(FAMILIES), enumerate(ADAPTERS)):
             chosen, main = (f, a) == ((v + n) % 3, (v + n) % 2), n < 4
             if chosen or main:
                 recompute, clip_norm = bool((v + f + a) % 2), 0.3 * ((v // 2 + n + f) % 2)
-                marks = [] if chosen and main else pytest.mark.full
+                marks = [] if chosen and LAYOUTS[layout][0] == 2 else pytest.mark.full
                 yield pytest.param(variant, layout, family, adapter, recompute, clip_norm, marks=marks)
 
 
@@ -64,10 +64,18 @@ def test_a_layout_gives_the_single_result(variant, layout, family, adapter, reco
     ("family", "changes", "keys", "layouts"),
     [
         ("llama", {}, ("lora={}", "model.quantize=nf4", "export.merge=true"), ("replicated", "sharded")),
-        ("llama", {}, ("lora={}", "model.quantize=nf4", "execution.recompute=true"), ("sharded-3",)),
+        pytest.param(
+            "llama",
+            {},
+            ("lora={}", "model.quantize=nf4", "execution.recompute=true"),
+            ("sharded-3",),
+            marks=pytest.mark.full,
+        ),
         ("qwen2", {}, ("lora.dora=true", "model.add_tokens=[what]", "export.merge=true"), ("sharded",)),
-        ("qwen3", {}, ("lora.rank=1", "lora.train=[q_norm,lm_head]"), ("2d",)),  # a piece of each adapter is empty
-        ("mixtral", {"num_local_experts": 16, "num_experts_per_tok": 1}, (), ("replicated", "sharded", "2d")),
+        # A piece of each adapter is empty.
+        pytest.param("qwen3", {}, ("lora.rank=1", "lora.train=[q_norm,lm_head]"), ("2d",), marks=pytest.mark.full),
+        ("mixtral", {"num_local_experts": 16, "num_experts_per_tok": 1}, (), ("replicated", "sharded")),
+        pytest.param("mixtral", {}, (), ("2d",), marks=pytest.mark.full),
         ("qwen3_moe", {}, (), ("tensor",)),
         ("gpt2", DROPOUT, ("execution.packed=false",), ("sharded",)),  # ranks make unequally many forward passes
     ],
@@ -84,19 +92,22 @@ def test_a_block_that_does_not_divide_is_replicated_and_says_so(groups, tmp_path
     assert "self_attn is replicated, not split: its 4 heads and 1 key-value heads do not both divide by 2" in printed
 
 
-def test_a_run_may_change_layout_at_every_resume(groups, tmp_path):
+@pytest.mark.parametrize(("both", "ranks"), [("sharded", 2), pytest.param("2d", 4, marks=pytest.mark.full)])
+def test_a_run_may_change_layout_at_every_resume(both, ranks, groups, tmp_path):
     arguments = make_config(tmp_path, "qwen3"), *SGD, "train.steps=6", "optimizer.schedule=linear", "checkpoint.keep=1"
     train(*arguments, f"output={tmp_path / 'alone'}")
-    for step, layout in enumerate(["sharded", "2d", None, "tensor", "replicated", "2d"], 1):
+    for step, layout in enumerate(["replicated", both, None, "tensor", "replicated", both], 1):
         launch, keys = (groups(LAYOUTS[layout][0]).train, LAYOUTS[layout][1]) if layout else (train, ())
         launch(*arguments, *keys, "--stop-after", step)
     assert_same_result(tmp_path / "run", tmp_path / "alone")
     (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
-    assert len(list(checkpoint.glob("tensors-*"))) == 4
+    assert len(list(checkpoint.glob("tensors-*"))) == ranks
     assert plain_model(tmp_path / "run/export")(torch.tensor([[5]])).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("layout", ["replicated", "2d"])
+@pytest.mark.parametrize(
+    "layout", ["sharded", *(pytest.param(n, marks=pytest.mark.full) for n in ("replicated", "2d"))]
+)
 def test_on_one_layout_a_resume_is_bit_for_bit(layout, groups, tmp_path):
     (size, keys), config = LAYOUTS[layout], make_config(tmp_path, kind="dpo")
     arguments = config, *keys, *ADAPTERS["lora"], "train.steps=4"

@@ -65,7 +65,11 @@ def raw_gradient(folder, layout, options):
 
 @pytest.mark.parametrize(
     ("size", "layout", "most"),
-    [(2, {"shard": True}, 0.501), (4, {"shard": True}, 0.251), (2, {"tensor_parallel": 2}, 0.8)],
+    [
+        (2, {"shard": True}, 0.501),
+        pytest.param(4, {"shard": True}, 0.251, marks=pytest.mark.full),
+        (2, {"tensor_parallel": 2}, 0.8),
+    ],
 )
 def test_raw_gradients_are_the_plain_loops_and_the_state_is_split(size, layout, most, groups, tmp_path):
     peer = plain_model(save_model(tmp_path, "qwen3"))
