@@ -58,6 +58,7 @@ def test_every_objective_resumes_bit_for_bit(variant, adapter, tmp_path):
         *OVERRIDES[adapter],
         "eval.fraction=0.2",
         "train.steps=3",
+        "optimizer.lr=0.001",  # at a higher rate, hinge has no gradient left by the steps that are resumed
     )
     train(*arguments, f"output={tmp_path / 'unbroken'}")
     train(*arguments, "--stop-after", 1)
