@@ -216,7 +216,7 @@ def test_a_broken_row_is_named_and_dropping_it_is_opt_in(name, tmp_path):
         ("a.csv", b'prompt,answer\na,b\n"c,d\ne,f\n', ":3: the quotes do not pair up"),
         ("a.csv", b"prompt,answer,answer\na,b,c\n", ":1: the header has 2 columns named 'answer'"),
         ("a.txt", b"one\ncaf\xe9\n", "a.txt:2"),
-        ("a.jsonl.gz", gzip.compress(GOOD * 100)[:-12], "a.jsonl.gz cannot be read"),
+        ("a.jsonl.gz", gzip.compress(GOOD * 100, mtime=0)[:-12], "a.jsonl.gz cannot be read"),
         ("a.parquet", GOOD, "a.parquet is not a whole Parquet file"),
         ("a.jsonl", b"", "nothing is left to train on"),
         ("a.csv", b"prompt,answer\n", "It has no rows"),
