@@ -17,7 +17,7 @@ from fstep.models.sampling import Sampler, sample
 from fstep.objectives import rollout
 from fstep.objectives.config import DistillOptions
 from fstep.objectives.interface import Objective, Updates, objective
-from fstep.objectives.supervised import cross_entropy
+from fstep.objectives.supervised import token_totals
 from fstep.rng import Key
 from fstep.state import Params
 from fstep.step import Stats
@@ -70,9 +70,9 @@ def distill(
             with torch.no_grad():
                 wanted = taught.logits(at)
             apart = (divergence(logits[:, :real], wanted[:, :real], config) * weights[at]).sum()
-            surprise = cross_entropy(logits[:, :real], tokens[at], weights[at])
-            total = apart + config.sft_weight * surprise if config.sft_weight else apart
-            return {"loss": total, "divergence": apart, "cross_entropy": surprise}
+            totals = token_totals(logits[:, :real], tokens[at], weights[at])
+            total = apart + config.sft_weight * totals["cross_entropy"] if config.sft_weight else apart
+            return {"loss": total, "divergence": apart, **totals}
 
         sums = {name: Sum(total, weights.sum()) for name, total in prediction.total(chunk).items()}
         return Loss({"distill": sums.pop("loss")}, sums)

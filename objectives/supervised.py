@@ -7,19 +7,28 @@ from fstep.data.forest import Forest
 from fstep.models.model import Model
 from fstep.models.prediction import Prediction
 from fstep.objectives.interface import Objective, objective
-from fstep.sums import Context, Sum
+from fstep.sums import Context, Loss, Sum
 
 
-def cross_entropy(logits: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
-    return (functional.cross_entropy(logits, tokens, reduction="none") * weights).sum()
+def token_totals(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    """What every objective on tokens reports, each to be divided by the sum of the weights."""
+    return {
+        "cross_entropy": (functional.cross_entropy(logits, tokens, reduction="none") * weights).sum(),
+        "accuracy": ((logits.argmax(-1) == tokens) * weights).sum(),
+    }
 
 
 def sft(model: Model) -> Objective:
     """Cross-entropy on the targets."""
 
-    def loss(prediction: Prediction, batch: Forest, context: Context) -> Sum:
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         tokens, weights = batch.targets.token, batch.targets.weight
-        totals = prediction.total(lambda logits, at: {"loss": cross_entropy(logits, tokens[at], weights[at])})
-        return Sum(totals["loss"], weights.sum())
+
+        def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
+            totals = token_totals(logits, tokens[at], weights[at])
+            return {"loss": totals["cross_entropy"], **totals}
+
+        sums = {name: Sum(total, weights.sum()) for name, total in prediction.total(chunk).items()}
+        return Loss({"loss": sums.pop("loss")}, sums)
 
     return objective(model, loss, measure=lambda params, batch, context: {"loss": batch.targets.weight.sum()})

@@ -12,6 +12,7 @@ from fstep.settings import Section
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
+Minutes = Annotated[float, Meta(gt=0, le=1e6)]
 Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
 
 
@@ -45,13 +46,16 @@ class OptimizerConfig(Section, frozen=True, kw_only=True):
     """For adamw. Default: [0.9, 0.999]."""
     eps: Annotated[float, Meta(gt=0, le=1)] | None = None
     """For adamw. Default: 1e-8."""
+    moments: Literal["fp32", "bf16"] | None = None
+    """For adamw: how its two moments are stored. bf16 halves their memory. Default: fp32."""
     momentum: Share = 0.0
     """For sgd."""
     groups: tuple[GroupConfig, ...] = ()
     """Tables that give some parameters their own rate or decay."""
 
     def __post_init__(self) -> None:
-        unused: dict[str, str] = dict.fromkeys(("momentum",) if self.kind == "adamw" else ("betas", "eps"), self.kind)
+        others = ("momentum",) if self.kind == "adamw" else ("betas", "eps", "moments")
+        unused: dict[str, str] = dict.fromkeys(others, self.kind)
         if self.schedule == "constant":
             unused |= dict.fromkeys(("decay_steps", "final_lr_ratio"), "the constant schedule")
         for key, user in unused.items():
@@ -68,6 +72,10 @@ class TrainConfig(Section, frozen=True, kw_only=True):
     """The run's length, in place of `epochs`."""
     max_steps_per_epoch: Count | None = None
     """The rest of each epoch is left out."""
+    max_minutes: Minutes | None = None
+    """Save and stop once this command has run so long. Running it again goes on."""
+    max_non_finite: Count = 5
+    """Stop after so many steps in a row whose loss or gradient is not finite."""
 
     def __post_init__(self) -> None:
         if self.epochs and self.steps:
@@ -92,6 +100,18 @@ class CheckpointConfig(Section, frozen=True, kw_only=True):
     """The steps between checkpoints. A run also saves when it stops or ends."""
     keep: Count = 2
     """How many of the latest to keep."""
+    minutes: Minutes | None = None
+    """Also save when the last checkpoint is this old."""
+    background: bool = True
+    """Write from a copy in host memory while training goes on. False needs no room for that copy."""
+    lowest: Name | None = None
+    """Also keep the checkpoint at which this metric, such as `eval/loss`, was lowest."""
+    highest: Name | None = None
+    """The same for a metric that should rise, such as `eval/reward`."""
+
+    def __post_init__(self) -> None:
+        if self.lowest and self.highest:
+            raise InputError("checkpoint.lowest and checkpoint.highest both choose the best checkpoint. Keep one.")
 
 
 class ExportConfig(Section, frozen=True, kw_only=True):
@@ -119,11 +139,7 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     tensor_parallel: Count = 1
     """The ranks that split each attention and MLP block."""
     compile: bool = False
-    """Only false is supported."""
-
-    def __post_init__(self) -> None:
-        if self.compile:
-            raise InputError("execution.compile is not supported by this version of fstep. Leave it out.")
+    """Compile each layer with `torch.compile`."""
 
 
 class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
@@ -146,6 +162,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
         for key, used in (("export.merge", self.export.merge), ("model.quantize", self.model.quantize)):
             if used and self.lora is None:
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
+        if (best := self.checkpoint.lowest or self.checkpoint.highest) and not (self.eval and best.startswith("eval/")):
+            raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.objective.kind == "kto" and self.train.batch_size == 1:
             raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
         if getattr(self.objective, "minibatches", 1) > self.train.batch_size:

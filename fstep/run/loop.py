@@ -2,13 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from fstep import atomic, checkpoint
 from fstep.data.example import Example
 from fstep.data.forest import Forest
 from fstep.errors import InputError
@@ -20,6 +19,8 @@ from fstep.run.config import RunConfig
 from fstep.run.console import Progress
 from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs
+from fstep.run.saving import Saver
+from fstep.run.stopping import Stop
 from fstep.state import TrainState
 from fstep.step import Step, accumulate
 
@@ -33,42 +34,37 @@ class Loop:
     folder: RunFolder
     mesh: Mesh
 
-    def run(self, state: TrainState, should_stop: Callable[[TrainState], bool]) -> TrainState:
-        """Train to the run's end, or until `should_stop`. The state that is returned has been saved."""
+    def run(self, state: TrainState, stop: Stop) -> TrainState:
+        """Train to the run's end, or until `stop` is due. The state that is returned has been saved."""
         config, last = self.config, self.inputs.steps
         step = accumulate(self.objective, donate=True)
         stopping = state.step >= last
-        with Progress(state.step, last) as progress:
+        with Progress(state.step, last) as progress, Saver(config.checkpoint, self.folder, self.mesh) as saver:
             while not stopping:
-                state, row, samples = self._train(step, state)
+                window = self.inputs.order.window(state.cursor)[0]
+                state, row, samples = self._train(step, state, saver)
                 if config.eval and (state.step == last or state.step % (config.eval.every or last) == 0):
                     row |= self._evaluate(step, state)
-                stopping = state.step == last or should_stop(state)
+                stopping = stop.due(row, window) or state.step == last
                 # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
                 if self.mesh.rank == 0:
                     self.folder.log("metrics", row)
                     for sample in samples:
                         self.folder.log("samples", {"step": state.step, **sample})
                 progress.show(row)
-                if stopping or state.step % config.checkpoint.every == 0:
-                    self._save(state)
+                saver.after_step(state, row, stopping)
         return state
 
-    def _save(self, state: TrainState) -> None:
-        if self.mesh.rank == 0:
-            atomic.flush(self.folder.path / "metrics.jsonl")
-        checkpoint.save(state, self.folder.checkpoint(state.step))
-        if self.mesh.rank == 0:
-            self.folder.prune(self.config.checkpoint.keep)
-
-    def _train(self, step: Step[Forest], state: TrainState) -> tuple[TrainState, dict[str, Any], Sequence[Any]]:
+    def _train(
+        self, step: Step[Forest], state: TrainState, saver: Saver
+    ) -> tuple[TrainState, dict[str, Any], Sequence[Any]]:
         started = time.perf_counter()
         window, cursor = self.inputs.order.window(state.cursor)
         try:
             prepared = self._prepare(state, window, state.key.fold("prepare"))
         except InputError:  # from a reward function, say. The state is still whole, so no step need be lost.
             if state.step:
-                self._save(state)
+                saver.save(state)
             raise
         updates = [self.model.microbatches(examples) for examples in prepared]
         state, metrics = step.several(state, updates, cursor=cursor)

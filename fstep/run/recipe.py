@@ -17,7 +17,12 @@ from fstep.run.folder import RunFolder
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
-_NOT_RECIPE = (*_PLACES, "output", "execution", "checkpoint", "export", "train.epochs", "train.steps", "eval.every")
+_NOT_RECIPE = (
+    *_PLACES,
+    *("output", "execution", "checkpoint", "export", "log"),
+    *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
+    *("eval.every", "eval.samples", "eval.max_new_tokens"),
+)
 _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from",
     "teacher": "objective.teacher: the teacher's weights or config have changed",

@@ -12,7 +12,7 @@ from fstep.errors import InputError
 from fstep.models import exporting, loading
 from fstep.models.source import Source
 from fstep.parallel import Mesh
-from fstep.run import assembly, layout, origin, process, recipe
+from fstep.run import assembly, layout, origin, process, recipe, saving
 from fstep.run.announcement import announce
 from fstep.run.config import RunConfig
 from fstep.run.console import note
@@ -20,6 +20,7 @@ from fstep.run.folder import Record, RunFolder
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.loop import Loop
 from fstep.run.parsing import to_config
+from fstep.run.stopping import Stop
 from fstep.state import TrainState
 
 
@@ -34,8 +35,9 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
 
 def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: Mesh) -> int:
     recipe.agree(mesh, {**recipe.flat(config), "--stop-after": stop_after})
-    done, latest = max(folder.checkpoints().items(), default=(0, None))
+    stop = Stop(config.train, mesh, stop_after)
     _check_shared(folder, mesh)
+    done, latest = saving.latest(folder, mesh)
     past = folder.past()
     earlier = to_config(past.config) if past else None
     config = recipe.with_defaults(config)
@@ -78,13 +80,10 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         folder.write_record(record)
         folder.rewind(state.step)
 
-    with process.stop_signals() as signals:
-        state = loop.run(state, lambda state: bool(mesh.most(len(signals), everyone=True)) or state.step == stop_after)
-    if state.step < inputs.steps:
-        signal = mesh.most(max(signals, default=0), everyone=True)
-        how = "the same command" if signal else "it again without --stop-after"
-        note("stopped", f"at step {state.step} of {inputs.steps}. Run {how} to go on.")
-        return 128 + signal if signal else 0
+    with stop:
+        state = loop.run(state, stop)
+    if (status := stop.report(state.step, inputs.steps)) is not None:
+        return status
     options = msgspec.structs.asdict(config.export)
     exporting.export(loop.model, state.params, folder.export, stop_tokens=sorted(inputs.train.terminators), **options)
     if mesh.rank == 0:

@@ -44,7 +44,6 @@ def folder(tmp_path_factory):
         ("model.name=null", "model.name is required"),
         ("seed", "Write section.key=value"),
         ("eval.every=3", "eval.path and eval.fraction"),
-        ("execution.compile=true", "execution.compile is not supported"),
         ("execution.tensor_parallel=2", "the job has 1 process"),
         ("data.path=absent.jsonl", "absent.jsonl"),
         ("eval.path=absent.jsonl", "eval.path"),
