@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from fstep.secrets import scrub
+
 
 class InputError(ValueError):
     """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrub(message))  # it may quote a config
 
 
 class SplitWarning(UserWarning):

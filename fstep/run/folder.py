@@ -4,7 +4,7 @@ import fcntl
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import msgspec
 from fstep import atomic
 from fstep.errors import InputError, check_format
 from fstep.run.config import RunConfig
+from fstep.secrets import scrub
 
 FORMAT = 1
 
@@ -109,6 +110,7 @@ class RunFolder:
         return record if record and record.config["model"]["name"] == name else None
 
     def write_record(self, record: Record) -> None:
+        record = msgspec.structs.replace(record, config=scrub(record.config))
         for name, content in (("run.json", record), ("config.json", record.config)):
             atomic.write_file(self.path / name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
@@ -119,6 +121,21 @@ class RunFolder:
         """By step, oldest first."""
         found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/step-*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+    def best(self) -> Path | None:
+        """The checkpoint that `checkpoint.lowest` or `checkpoint.highest` chose, if the run has one."""
+        chosen = record.config.get("checkpoint", {}) if (record := self.record()) else {}
+        values = self.values(chosen.get("lowest") or chosen.get("highest") or "")
+        step = (min if chosen.get("lowest") else max)(values, key=values.__getitem__, default=None)
+        return None if step is None else self.checkpoints()[step]
+
+    def values(self, metric: str) -> dict[int, float]:
+        """By step, the metric's value in each checkpoint that was saved with one."""
+        found = {}
+        for step, path in self.checkpoints().items():
+            with suppress(OSError, ValueError, LookupError):
+                found[step] = float(json.loads((path / "manifest.json").read_bytes())["metrics"][metric])
+        return found
 
     def prune(self, keep: int) -> None:
         for path in list(self.checkpoints().values())[:-keep]:

@@ -14,6 +14,7 @@ from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.ranks import Ranks
 from fstep.run.config import RunConfig
 from fstep.run.folder import RunFolder
+from fstep.secrets import scrub
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
@@ -101,7 +102,7 @@ def agree(ranks: Ranks, facts: dict[str, Any]) -> None:
 
 
 def flat(config: RunConfig, without: tuple[str, ...] = _PLACES) -> dict[str, Any]:
-    """The config by dotted key."""
+    """The config by dotted key. Its secrets are hidden, so they are no part of the recipe."""
 
     def walk(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
         if path in without:
@@ -114,4 +115,4 @@ def flat(config: RunConfig, without: tuple[str, ...] = _PLACES) -> dict[str, Any
         for key, value in tree.items():
             yield from walk(value, f"{path}.{key}".lstrip("."))
 
-    return dict(walk(msgspec.to_builtins(config), ""))
+    return dict(walk(scrub(msgspec.to_builtins(config)), ""))
