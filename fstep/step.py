@@ -43,6 +43,12 @@ class Step(Generic[Batch]):
 
         The metrics cover them all, and `grad_norm` is the largest.
         """
+        return self._with_sums(state, updates, cursor)[:2]
+
+    def _with_sums(
+        self, state: TrainState, updates: Iterable[Iterable[Batch]], cursor: Cursor | None
+    ) -> tuple[TrainState, dict[str, Any], Loss]:
+        """`several`, and the totals and counts behind its metrics."""
         start, done = state, []
         for index, microbatches in enumerate(list(updates) or [[]]):
             gradient = self._gradient(state, microbatches, index)
@@ -50,7 +56,8 @@ class Step(Generic[Batch]):
             done.append(gradient := attrs.evolve(gradient, grads={}))
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
         whole = Gradient({}, max(g.norm for g in applied), totals.add([g._sums for g in applied]))
-        return advance(state, cursor), {"step": start.step + 1, **whole.metrics, "lr": start._rule.lr(start.step)}
+        metrics = {"step": start.step + 1, **whole.metrics, "lr": start._rule.lr(start.step)}
+        return advance(state, cursor), metrics, whole._sums
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
         """The window's gradient and metrics. It changes nothing, so it can be retried; `fstep.apply` uses it."""

@@ -31,6 +31,7 @@ SECTIONS: dict[str, type] = {
     "### optimizer.groups": config.GroupConfig,
     "## train": config.TrainConfig,
     "## eval": config.EvalConfig,
+    "## log": config.LogConfig,
     "## checkpoint": config.CheckpointConfig,
     "## export": config.ExportConfig,
     "## execution": config.ExecutionConfig,

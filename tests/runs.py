@@ -14,7 +14,8 @@ from fstep.run import cli
 from tests.families import save_model
 
 ROOT = Path(__file__).parent.parent
-TIMINGS = ("step_seconds", "tokens_per_second", "sampling_seconds", "eval/sampling_seconds")
+RATES = ("tokens_per_second", "target_tokens_per_second", "tokens_per_second_per_device")
+TIMINGS = ("step_seconds", *RATES, "sampling_seconds", "eval/sampling_seconds")
 
 
 def words(generator, most):

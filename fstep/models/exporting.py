@@ -28,6 +28,7 @@ def export(
     dtype: Dtype = "source",
     merge: bool = False,
     stop_tokens: Iterable[int] = (),
+    shard_size: str = "5GB",
 ) -> None:
     """Write a transformers folder, or for an unmerged adapter a peft one, with the tokenizer, whole or not at all.
 
@@ -62,7 +63,7 @@ def export(
             del weights
             if adapted and merge:
                 module = _merged(module, stored, keep)
-            _write(model, module, folder, stored, adapter_only, stop_tokens)
+            _write(model, module, folder, stored, adapter_only, stop_tokens, shard_size)
 
 
 def _is_adapters(name: str) -> bool:
@@ -79,7 +80,9 @@ def _merged(module: Any, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -
     return module
 
 
-def _write(model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter: bool, stops: Iterable[int]) -> None:
+def _write(
+    model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter: bool, stops: Iterable[int], shard_size: str
+) -> None:
     if not model._reward:
         _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stops])
         module.generation_config.save_pretrained(folder)
@@ -88,7 +91,7 @@ def _write(model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter:
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form
     else:
         module.config.dtype = dtype
-        module.save_pretrained(folder, max_shard_size="5GB")
+        module.save_pretrained(folder, max_shard_size=shard_size)
     model.tokenizer.save_pretrained(folder)
     (folder / _MARK).write_text('{"format": 1}\n')
 

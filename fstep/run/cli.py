@@ -72,10 +72,12 @@ def _count(text: str) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
+    from fstep.run import tracking
     from fstep.run.folder import RunFolder
     from fstep.run.parsing import read_config
 
     config = read_config(arguments.config, arguments.overrides)
+    tracking.check(config.log)
     folder = RunFolder.of(config)
     with ExitStack() as stack:
         if _first_rank():

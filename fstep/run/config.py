@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, field
 
 from fstep.data.config import Corpus, DataConfig
-from fstep.errors import InputError
+from fstep.errors import InputError, suggest
 from fstep.models.config import Dtype, LoraConfig, ModelConfig, Name, Precision
 from fstep.objectives.config import ObjectiveConfig, Weight
 from fstep.settings import Section
@@ -14,6 +14,8 @@ Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Minutes = Annotated[float, Meta(gt=0, le=1e6)]
 Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
+TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
+"""Each built-in tracker, which is also its library's module, and the packages that it needs."""
 
 
 class GroupConfig(Section, frozen=True, kw_only=True):
@@ -89,10 +91,40 @@ class EvalConfig(Section, frozen=True, kw_only=True):
     """The share of `data.path` to hold out, in place of `path`."""
     every: Count | None = None
     """The steps between evaluations. The last step always evaluates."""
+    samples: Annotated[int, Meta(ge=0)] = 0
+    """Each evaluation also answers the first so many held-out prompts, greedily, into `samples.jsonl`."""
+    max_new_tokens: Count | None = None
+    """The most tokens in one of those answers. Default: 64."""
 
     def __post_init__(self) -> None:
+        if self.max_new_tokens and not self.samples:
+            raise InputError("eval.max_new_tokens is only for sample answers. Set eval.samples, or leave it out.")
         if (self.path is None) == (self.fraction is None):
             raise InputError("[eval] needs its rows from one of eval.path and eval.fraction. Give exactly one.")
+
+
+class LogConfig(Section, frozen=True, kw_only=True):
+    every: Count = 1
+    """The steps that one report to the console and the trackers covers. `metrics.jsonl` has every step."""
+    trackers: tuple[Name, ...] = ()
+    """Any of tensorboard, wandb, mlflow, and your own "file.py:function"."""
+    project: Name | None = None
+    """The W&B project or MLflow experiment. Default: `WANDB_PROJECT` or `MLFLOW_EXPERIMENT_NAME`, else fstep."""
+    peak_memory: bool = False
+    """Also log `peak_memory_bytes`."""
+    peak_flops: Annotated[float, Meta(ge=1e6, le=1e30)] | None = None
+    """One device's peak FLOPs a second, such as 312e12, for `mfu`. Default: known for common GPUs in bf16."""
+
+    def __post_init__(self) -> None:
+        for name in self.trackers:
+            if name not in TRACKERS and ".py" not in name:
+                raise InputError(
+                    f'log.trackers cannot hold {name!r}. {suggest(name, TRACKERS)} Your own is "file.py:function".'
+                )
+            if self.trackers.count(name) > 1:
+                raise InputError(f"log.trackers has {name} twice. Keep one.")
+        if self.project and set(self.trackers) <= {"tensorboard"}:
+            raise InputError("log.project is for wandb and mlflow. Add one to log.trackers, or leave it out.")
 
 
 class CheckpointConfig(Section, frozen=True, kw_only=True):
@@ -119,6 +151,8 @@ class ExportConfig(Section, frozen=True, kw_only=True):
     """source is the dtype of the checkpoint that was loaded, and fp32 for an adapter."""
     merge: bool = False
     """With `[lora]`: write the whole model with the adapter added in."""
+    shard_size: Annotated[str, Meta(pattern=r"^[1-9]\d*[KMG]B$")] = "5GB"
+    """The largest file of a whole model's weights, such as 500MB."""
 
 
 class ExecutionConfig(Section, frozen=True, kw_only=True):
@@ -154,6 +188,7 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig | None = None
+    log: LogConfig = field(default_factory=LogConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
@@ -164,6 +199,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
         if (best := self.checkpoint.lowest or self.checkpoint.highest) and not (self.eval and best.startswith("eval/")):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
+        if self.eval and self.eval.samples and self.objective.head == "reward":
+            raise InputError("eval.samples: a reward model writes no text. Leave it out.")
         if self.objective.kind == "kto" and self.train.batch_size == 1:
             raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
         if getattr(self.objective, "minibatches", 1) > self.train.batch_size:

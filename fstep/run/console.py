@@ -1,10 +1,17 @@
-"""What a run shows. It goes to stderr, with a bar on a terminal and a line a step elsewhere."""
+"""What a run shows. It goes to stderr, with a bar on a terminal and plain lines elsewhere."""
 
 import sys
+import time
 import warnings
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tqdm import tqdm
+
+from fstep.data.rows import printable
+
+# What matters most comes first, since a narrow terminal cuts the end.
+_BAR = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
 def say(text: str) -> None:
@@ -26,29 +33,44 @@ def quieten_libraries() -> None:
 
 
 class Progress:
+    """The time left comes from this command's own steps, so it is right after a resume."""
+
     def __init__(self, done: int, total: int) -> None:
-        self._total = total
-        self._bar = tqdm(initial=done, total=total, unit="step", disable=None, mininterval=0, dynamic_ncols=True)
+        self._first, self._total, self._started = done, total, time.monotonic()
+        hidden = None if done < total else True  # None: unless on a terminal
+        self._bar = tqdm(
+            initial=done, total=total, disable=hidden, mininterval=0, smoothing=0, dynamic_ncols=True, bar_format=_BAR
+        )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
-    def show(self, row: dict[str, Any]) -> None:
-        status = f"loss {_number(row['loss'])}, lr {row['lr']:.3g}, {row['tokens_per_second']:,.0f} tokens/s"
-        status = f"reward {_number(row['reward'])}, {status}" if "reward" in row else status
-        place = f"step {row['step']}/{self._total}"
-        if self._bar.disable:
-            say(f"{place}: {status}")
-        self._bar.set_postfix_str(status, refresh=False)
+    def tick(self, row: Mapping[str, Any]) -> None:
         self._bar.update()
         if "skipped" in row:
-            say(f"{place}: skipped, {row['skipped']}")
-        if found := [f"{key} {_number(value)}" for key, value in row.items() if key.startswith("eval/")]:
-            say(f"{place}: {', '.join(found)}")
+            say(f"step {row['step']}/{self._total}: skipped, {row['skipped']}")
+
+    def show(self, row: Mapping[str, Any]) -> None:
+        step, speed = row["step"], f"{row['tokens_per_second']:,.0f} tokens/s"
+        shown = [f"{key} {number(row[key])}" for key in ("reward", "loss") if key in row]
+        status = ", ".join([*shown, f"lr {row['lr']:.3g}", speed])
+        status += f", mfu {row['mfu']:.0%}" if "mfu" in row else ""
+        status += f", peak {row['peak_memory_bytes'] / 1e9:.1f} GB" if "peak_memory_bytes" in row else ""
+        if self._bar.disable:
+            left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
+            say(f"step {step}/{self._total}: {status}, {tqdm.format_interval(left)} left")
+        self._bar.set_postfix_str(status)
+        found = {key[5:]: value for key, value in row.items() if key.startswith("eval/") and "_seconds" not in key}
+        if found:
+            note("eval", f"step {step}: " + ", ".join(f"{key} {number(value)}" for key, value in found.items()))
 
 
-def _number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+def show_answers(samples: Sequence[Mapping[str, Any]]) -> None:
+    for sample in samples:
+        prompt, completion = (" ".join(printable(sample[key]).split()) for key in ("prompt", "completion"))
+        note("prompt", prompt if len(prompt) <= 140 else "..." + prompt[-137:])
+        note("answer", completion if len(completion) <= 280 else completion[:277] + "...")
+
+
+def number(value: object) -> str:
+    return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

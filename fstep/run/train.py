@@ -12,7 +12,7 @@ from fstep.errors import InputError
 from fstep.models import exporting, loading
 from fstep.models.source import Source
 from fstep.parallel import Mesh
-from fstep.run import assembly, layout, origin, process, recipe, saving
+from fstep.run import assembly, evaluation, layout, origin, process, recipe, saving, tracking
 from fstep.run.announcement import announce
 from fstep.run.config import RunConfig
 from fstep.run.console import note
@@ -46,6 +46,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
             [f"model.name: was {earlier.model.name}, now {config.model.name}"] if origin.branch_point(config) else []
         )
         recipe.refuse(recipe.differences(earlier, config) + other, folder)
+    made_by = tracking.factories(config.log) if mesh.rank == 0 else {}
     inputs = read_inputs(config)
     config = recipe.with_length(config, inputs.steps, earlier)
     source = origin.materialize(config, inputs.source, mesh)
@@ -65,6 +66,8 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         note("stopped", f"this run is already at step {done}. Leave out --stop-after to go on.")
         return 0
 
+    if config.eval:
+        evaluation.new_tokens(config.eval, source.context_length)
     note("data", inputs.train.summary())
     if config.eval and inputs.held_out:
         note("eval", inputs.held_out.summary() if config.eval.path else f"{len(inputs.held_out):,} examples held out")
@@ -79,9 +82,10 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
     if mesh.rank == 0:
         folder.write_record(record)
         folder.rewind(state.step)
+    trackers = tracking.start(made_by, folder, state.step) if mesh.rank == 0 else []
 
     with stop:
-        state = loop.run(state, stop)
+        state = loop.run(state, stop, trackers)
     if (status := stop.report(state.step, inputs.steps)) is not None:
         return status
     options = msgspec.structs.asdict(config.export)

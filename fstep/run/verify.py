@@ -17,13 +17,14 @@ import torch
 from fstep import checkpoint
 from fstep.errors import InputError
 from fstep.ranks import find_device
-from fstep.run.config import RunConfig
+from fstep.run.config import LogConfig, RunConfig
 from fstep.run.folder import RunFolder
 
 TOLERANCES = {"fp32": (1e-3, 3e-2), "bf16": (5e-2, 0.5)}
 """Of the metrics, and of the weights' movement: Adam makes a whole step of the rounding of a gradient near 0."""
 _DISCRETE = ("accuracy", "clip_fraction")  # one near tie moves these by a whole example
-_LAYOUT_METRICS = ("computed_tokens", "step_seconds", "tokens_per_second", "sampling_seconds")
+_LAYOUT_METRICS = ("computed_tokens", "_seconds", "_per_second", "_per_device", "mfu")
+_DERIVED = ("perplexity",)  # cross_entropy is compared; the exponential would only magnify its rounding
 _ROW = "{:<34}{:>10}{:>11}{:>10}{:>10}  {}"
 
 
@@ -40,7 +41,7 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
     first, *others = _trials(config, ranks, steps)
     with tempfile.TemporaryDirectory(prefix="fstep-verify-") as scratch:
         recipe, baseline = Path(scratch, "config.json"), RunFolder(Path(scratch, "baseline"))
-        recipe.write_bytes(msgspec.json.encode(config))
+        recipe.write_bytes(msgspec.json.encode(msgspec.structs.replace(config, log=LogConfig())))  # no trackers
         if problem := _run(first, recipe, baseline, steps):
             raise InputError(f"The recipe does not run as it is: {problem[1]}")
         record = baseline.record()
@@ -132,7 +133,7 @@ def _differences(found: RunFolder, wanted: RunFolder) -> list[float]:
     rows = [map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()) for run in (found, wanted)]
     gaps = dict.fromkeys(("loss", "grad_norm", "metrics"), 0.0)
     for ours, theirs in zip(*rows, strict=True):
-        for key in (key for key in ours | theirs if not key.endswith(_LAYOUT_METRICS + _DISCRETE)):
+        for key in (key for key in ours | theirs if not key.endswith(_LAYOUT_METRICS + _DERIVED + _DISCRETE)):
             column = key if key in gaps else "metrics"
             # A metric such as a margin may be near 0 by cancellation, so below 1 its difference is absolute.
             gaps[column] = max(gaps[column], _gap(ours.get(key), theirs.get(key), floor=float(column == "metrics")))

@@ -26,18 +26,26 @@ def test_a_run_equals_a_plain_transformers_loop(family, budget, clip_norm, tmp_p
     train(config, *SGD, f"execution.microbatch_tokens={budget}", f"optimizer.clip_norm={clip_norm}")
     peer, examples = plain_model(tmp_path / "model"), list(map(encode, make_rows()))
     optimizer = torch.optim.SGD(peer.parameters(), lr=0.1)
-    windows = [examples[:4], examples[4:8], examples[8:]]
+    windows, total = [examples[:4], examples[4:8], examples[8:]], 0
     for step, (row, window) in enumerate(zip(history(tmp_path / "run", without=()), windows, strict=True), 1):
         optimizer.zero_grad()
         (loss := plain_sft_loss(peer, window)).backward()
         norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), clip_norm or math.inf)
-        optimizer.step()
         sequences = [example.sequences[0] for example in window]
+        guesses = [peer(torch.tensor(s.ids)[None]).logits[0].argmax(-1).numpy() for s in sequences]
+        right = sum(
+            (guess[s.targets - 1] == s.ids[s.targets]).sum() for guess, s in zip(guesses, sequences, strict=True)
+        )
+        optimizer.step()
         prefixes = {tuple(s.ids[: n + 1]) for s in sequences for n in range(len(s))}
         tokens, seconds = sum(map(len, sequences)), row.pop("step_seconds")
         expected = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": 0.1, "examples": len(window)}
         expected |= {"input_tokens": tokens, "target_tokens": sum(s.weights.sum() for s in sequences)}
         expected |= {"computed_tokens": len(prefixes) if budget > 99 else tokens, "tokens_per_second": tokens / seconds}
+        total, targets = total + tokens, expected["target_tokens"]
+        expected |= {"epoch": step / 3, "total_tokens": total, "tokens_per_second_per_device": tokens / seconds}
+        expected |= {"target_tokens_per_second": targets / seconds, "accuracy": right / targets}
+        expected |= {"cross_entropy": loss.item(), "perplexity": loss.exp().item()}
         assert row == pytest.approx(expected, rel=1e-4)
     assert_same_tensors(plain_model(tmp_path / "run/export").state_dict(), peer.state_dict())
 

@@ -1,0 +1,68 @@
+"""Evaluation, in a run and in `fstep eval`. It only reads the state."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fstep.data.example import Example, Tokens
+from fstep.errors import InputError
+from fstep.models.model import Model
+from fstep.models.sampling import sample
+from fstep.objectives import rollout
+from fstep.objectives.interface import Objective, Updates
+from fstep.rng import Key
+from fstep.run.config import EvalConfig
+from fstep.run.metrics import Row, with_perplexity
+from fstep.state import Params, TrainState
+from fstep.step import accumulate
+
+
+def prepare(objective: Objective, params: Params, window: list[Example], key: Key | None) -> Updates:
+    prepared = objective.prepare(params, window, key)
+    return prepared if isinstance(prepared, Updates) else Updates(list(prepared))
+
+
+def evaluate(model: Model, objective: Objective, state: TrainState, examples: Sequence[Example]) -> Row:
+    """The examples are one window. An objective that prepares no update from it has no loss."""
+    prepared = prepare(objective, state.params, list(examples), None)
+    batches = [batch for update in prepared for batch in model.microbatches(update)]
+    means = with_perplexity(accumulate(objective).evaluate(state, batches)) if batches else {}
+    return {f"eval/{name}": value for name, value in {**means, **prepared.metrics}.items()}
+
+
+def new_tokens(config: EvalConfig, context: int | None) -> int:
+    if context and config.max_new_tokens and config.max_new_tokens >= context:
+        raise InputError(f"eval.max_new_tokens leaves no room for a prompt in a context of {context:,}. Lower it.")
+    return config.max_new_tokens or min(64, (context or 128) // 2)
+
+
+def answers(
+    model: Model, params: Params, examples: Sequence[Example], config: EvalConfig, terminators: Iterable[int]
+) -> list[dict[str, Any]]:
+    """Greedy completions of the first examples' prompts, beside the rows' own."""
+    if not config.samples:
+        return []
+    context = model._source.context_length
+    how = rollout.decoding(
+        model, new_tokens(config, context), model.tokenizer.convert_ids_to_tokens(list(terminators)), temperature=0
+    )
+    parts = [_parted(example.sequences[0]) for example in examples[: config.samples]]
+    prompts = [prompt[how.max_new_tokens - context :] if context else prompt for prompt, _ in parts]
+    decode = model.tokenizer.decode
+    return [
+        {"held_out": True, "prompt": decode(prompt), "completion": decode(tokens), "reference": decode(reference)}
+        for prompt, (tokens,), (_, reference) in zip(
+            prompts, sample(model, params, prompts, 1, how, Key(0)), parts, strict=True
+        )
+    ]
+
+
+def _parted(tokens: Tokens) -> tuple[list[int], list[int]]:
+    """What comes before the last answer, and that answer. Text that is all targets is parted in the middle."""
+    targets, ids = tokens.targets, tokens.ids.tolist()
+    if not len(targets):
+        return ids, []
+    start = int(targets[np.flatnonzero(np.diff(targets, prepend=-1) > 1)[-1]])
+    start = len(ids) // 2 if start == 1 and len(targets) == len(ids) - 1 else start
+    return ids[:start], ids[start : targets[-1] + 1]

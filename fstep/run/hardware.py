@@ -1,0 +1,40 @@
+"""What a device can do, and how much of its memory a run has used."""
+
+import re
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+# Dense bf16 TFLOP/s as their makers state them. The first name that matches wins.
+_PEAKS = {
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "G?H[12]00": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "MI3(00|25)X": 1307,
+}
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    return known_peak(torch.cuda.get_device_name(device)) if (device.type, precision) == ("cuda", "bf16") else None
+
+
+def known_peak(name: str) -> float | None:
+    """A slice of a GPU (MIG) has only some of its peak."""
+    found = (peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b{pattern}\b", name))
+    return None if "MIG" in name else next(found, None)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held: in tensors on a GPU, and resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # getrusage would begin at the peak of the process that launched this one
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
