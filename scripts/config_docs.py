@@ -1,28 +1,31 @@
 """Write docs/config.md from the config's Structs and the docstring under each of their fields."""
 
-import ast
-import inspect
-import itertools
 import json
 import typing
 from pathlib import Path
 
 import msgspec
 
+from fstep.data.config import Corpus, DataConfig
 from fstep.models.config import LoraConfig, ModelConfig
 from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig, RewardEntry
 from fstep.run import config
+from fstep.run.schema import meanings
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 INTRODUCTION = """# Config keys
 
-`scripts/config_docs.py` writes this page. [data.md](data.md#keys) has the keys of `[data]`. `[lora]` and `[eval]` are
-off when they are absent.
+`scripts/config_docs.py` writes this page. `[lora]` and `[eval]` are off when they are absent.
+
+`fstep init` writes the same keys as a JSON Schema, `fstep.schema.json`, and its configs name that file on their first
+line. For a YAML config, begin with `# yaml-language-server: $schema=fstep.schema.json`.
 """
 SECTIONS: dict[str, type] = {
     "## Top level": config.Config,
     "## model": ModelConfig,
     "## lora": LoraConfig,
+    "## data": DataConfig,
+    "### A table in data.path": Corpus,
     "## objective": ObjectiveConfig,
     **{f"### {kind}": section for kind, section in BUILT_IN.items() if kind != "sft"},
     "### objective.rewards": RewardEntry,
@@ -38,24 +41,12 @@ SECTIONS: dict[str, type] = {
 }
 
 
-def meanings(section: type) -> dict[str, str]:
-    found = {}
-    for owner in section.__mro__:
-        if owner.__module__.startswith("fstep") and (owner is section or owner is not ObjectiveConfig):
-            (definition,) = ast.parse(inspect.getsource(owner)).body
-            assert isinstance(definition, ast.ClassDef)
-            for field, below in itertools.pairwise(definition.body):
-                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                    found[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
-    return found
-
-
 def table(section: type) -> str:
     lines, known = ["| key | default | meaning |", "|---|---|---|"], meanings(section)
     for field in msgspec.structs.fields(section):
-        if field.name in known:
+        if field.name in known and (field.name != "kind" or section not in (*BUILT_IN.values(), CustomConfig)):
             value = "sft" if field.name == "kind" and section is ObjectiveConfig else field.default
-            unset = value in (None, (), msgspec.NODEFAULT)
+            unset = value in (None, (), {}, msgspec.NODEFAULT)
             default = "required" if field.required and unset else "" if unset else f"`{json.dumps(value)}`"
             choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else ()
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""

@@ -1,10 +1,14 @@
-"""What a run says before its first step."""
+"""What a run says before its first step, and after its last."""
+
+import shlex
 
 from fstep.models import vocabulary
 from fstep.models.model import Model
+from fstep.run.config import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import Record
+from fstep.run.folder import Record, RunFolder
 from fstep.run.loop import Loop
+from fstep.run.publishing import say_how_to_load
 from fstep.state import Params, TrainState
 
 
@@ -22,7 +26,10 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
         groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"
         note("ranks", "\n".join([f"{mesh.size}: {groups}", *model._spread.notes]))
     resumed = f", resumed from step {state.step}" if past else ""
-    note("run", f"{config.objective.kind}, {steps:,} steps of {config.train.batch_size} examples{resumed}")
+    note(
+        "run",
+        f"{config.objective.kind}, {steps:,} step{'s' * (steps > 1)} of {config.train.batch_size} examples{resumed}",
+    )
     if past and (moved := [f"{k} {past.layout.get(k)} -> {v}" for k, v in now.items() if past.layout.get(k) != v]):
         note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
     if (decay := config.optimizer.decay_steps) and steps > decay and not config.optimizer.final_lr_ratio:
@@ -38,6 +45,14 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
             f"the terminator {text} looks untrained and its row is frozen, so the result may never stop generating. "
             f"To train that row beside an adapter, set model.add_tokens = [{text!r}].",
         )
+
+
+def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
+    note("finished", f"{when}. The result is in {folder.export}")
+    if best := folder.best():
+        metric, run = config.checkpoint.lowest or config.checkpoint.highest, shlex.quote(str(folder.path))
+        note("best", f"{best.name}, by {metric}. For those weights: fstep export {run} FOLDER --step best")
+    say_how_to_load(folder.export, config.objective.head == "reward", folder.path)
 
 
 def _sizes(model: Model, params: Params) -> str:

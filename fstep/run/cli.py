@@ -1,124 +1,67 @@
-"""The command line. torch is imported only once the config has been checked."""
+"""The command line. torch is imported only once the arguments and the config have been checked."""
 
-import argparse
 import io
+import json
 import os
+import shlex
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr
-from importlib.metadata import version
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 
+from msgspec.structs import asdict
+
+from fstep import settings
 from fstep.errors import InputError
+from fstep.models.config import check_name
+from fstep.run import console, plotting, result, starters, tracking
+from fstep.run.arguments import parsers
+from fstep.run.config import ExportConfig, RunConfig
+from fstep.run.folder import RunFolder
+from fstep.run.parsing import read_config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser, commands = _parsers()
+    parser, commands = parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
-    arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
+    name, arguments = argv[0], commands[argv[0]].parse_intermixed_args(argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = arguments.command(arguments)
+        return _COMMANDS[name](arguments) or 0
     except InputError as error:
         if not _first_rank():
             time.sleep(2)  # if the first rank has the same error, it says so, and torchrun ends this one
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nInterrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        resumes = " The same command goes on from the last checkpoint." * (name == "train")
+        print(f"\nInterrupted.{resumes}", file=sys.stderr)
         return 130
-    return status
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser(prog="fstep", description="Fine-tune a language model: one recipe, one result.")
-    parser.add_argument("--version", action="version", version=f"fstep {version('fstep')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command, purpose in (
-        ("train", _train, "Train, or go on with the run in the config's output folder."),
-        (
-            "verify",
-            _verify,
-            "Check that a few steps give one result in several splits and layouts, and across a resume.",
-        ),
-        ("preview", _preview, "Show exactly what would be trained, without loading weights."),
-    ):
-        sub = commands.add_parser(name, help=purpose, description=purpose)
-        sub.add_argument(
-            "config", metavar="CONFIG", help="a TOML, YAML or JSON file with output, model.name and data.path"
-        )
-        sub.add_argument(
-            "overrides", nargs="*", default=[], metavar="section.key=value", help="replaces the file's value"
-        )
-        sub.set_defaults(command=command)
-    commands.choices["train"].add_argument(
-        "--stop-after", type=_count, metavar="STEP", help="save and stop at this step"
+def _init(arguments: Namespace) -> None:
+    path = arguments.file or Path(f"{arguments.kind}.toml")
+    starters.write(arguments.kind, path)
+    console.note("wrote", f"{path}, and {starters.SCHEMA} for editors")
+    console.note(
+        "next",
+        "set data.path in it, then\n" + "\n".join(f"fstep {c} {shlex.quote(str(path))}" for c in ("preview", "train")),
     )
-    commands.choices["preview"].add_argument("--examples", type=_count, default=3, metavar="N", help="how many to show")
-    verify = commands.choices["verify"]
-    verify.add_argument("--steps", type=_count, default=3, metavar="N", help="the steps to compare (default: 3)")
-    verify.add_argument(
-        "--ranks", type=_count, metavar="N", help="the processes to use (default: 2, where there is room)"
-    )
-    return parser, commands.choices
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _train(arguments: argparse.Namespace) -> int:
-    from fstep.run import tracking
-    from fstep.run.folder import RunFolder
-    from fstep.run.parsing import read_config
-
-    config = read_config(arguments.config, arguments.overrides)
-    tracking.check(config.log)
-    folder = RunFolder.of(config)
-    with ExitStack() as stack:
-        if _first_rank():
-            folder.check()
-            stack.enter_context(folder.locked())
-        else:
-            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
-        from fstep.run import console, process
-        from fstep.run.train import train
-
-        console.quieten_libraries()
-        process.keep_freed_memory()
-        return train(config, folder, arguments.stop_after)
-
-
-def _first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _verify(arguments: argparse.Namespace) -> int:
-    from fstep.run.parsing import read_config
-
-    config = read_config(arguments.config, arguments.overrides)
-    if "RANK" in os.environ:
-        raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
-    from fstep.run.verify import verify
-
-    return verify(config, arguments.steps, arguments.ranks)
-
-
-def _preview(arguments: argparse.Namespace) -> int:
-    from fstep.run.parsing import read_config
-
+def _preview(arguments: Namespace) -> None:
     config = read_config(arguments.config, arguments.overrides)
     from fstep.data.preview import preview
-    from fstep.run import console, origin
+    from fstep.run import origin
 
     console.quieten_libraries()
     source = origin.open_model(config)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
     print(
@@ -131,4 +74,148 @@ def _preview(arguments: argparse.Namespace) -> int:
             colour=colour,
         )
     )
-    return 0
+
+
+def _train(arguments: Namespace) -> int:
+    config = read_config(arguments.config, arguments.overrides)
+    tracking.check(config.log)
+    folder = RunFolder.of(config)
+    with ExitStack() as stack:
+        if _first_rank():
+            folder.check()
+            stack.enter_context(folder.locked())
+        stack.enter_context(_computing())
+        from fstep.run.train import train
+
+        return train(config, folder, arguments.stop_after)
+
+
+def _plot(arguments: Namespace) -> None:
+    plotting.plot(arguments.runs, arguments.output, arguments.keys, arguments.x)
+    console.note("wrote", str(arguments.output))
+
+
+def _eval(arguments: Namespace) -> None:
+    name, overrides = arguments.config, arguments.overrides
+    # Rows that are named here are all that is read, so the training rows need not be at hand.
+    overrides = [f"data.{key[5:]}" for key in overrides if key.startswith("eval.path=")] + overrides
+    if found := result.find(name, arguments.step):
+        config = _run_config(found, overrides)
+    elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
+        config = read_config(name, overrides)
+    else:
+        config = _model_config(name, overrides)
+    with _computing():
+        from fstep.run.judging import judge
+
+        judge(config, found)
+
+
+def _run_config(found: result.Result, overrides: list[str]) -> RunConfig:
+    run = found.folder.path
+    if found.checkpoint is None:
+        raise InputError(f"{run} has no checkpoint left. For its export: fstep eval {run}/config.json model.name={run}")
+    keys = {"output": str(run)} | ({} if found.branched else {"model.name": found.base})
+    alone = [] if "RANK" in os.environ else ["execution.tensor_parallel=1"]
+    own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    return read_config(str(run / "config.json"), [*own, *alone, *overrides])
+
+
+def _model_config(name: str, overrides: list[str]) -> RunConfig:
+    check_name(name, "fstep eval")
+    if not any(override.startswith("data.path=") for override in overrides):
+        raise InputError(f"{name} is not a run or a config. To evaluate it as a model, add eval.path=FILE.")
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "config.json")).write_text(json.dumps({"output": scratch, "model": {"name": name}}))
+        try:
+            return read_config(str(path), overrides)
+        except InputError as error:
+            raise InputError(str(error).removeprefix(f"{path}: ")) from None
+
+
+def _generate(arguments: Namespace) -> None:
+    _alone("generate")
+    check_name(arguments.model, "fstep generate")
+    if arguments.seed is not None and not arguments.temperature:
+        raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
+    found = result.find(arguments.model, arguments.step)
+    options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
+    with _computing():
+        from fstep.run.generating import generate
+
+        generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, **options)
+
+
+def _export(arguments: Namespace) -> None:
+    _alone("export")
+    if (found := result.find(arguments.run, arguments.step)) is None:
+        raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
+    config, path = found.config, arguments.output.expanduser()
+    given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}
+    options = settings.convert(asdict(config.export) | given, ExportConfig, "export.")
+    adapter = config.lora is not None and (found.checkpoint or (found.folder.export / "adapter_config.json").is_file())
+    if given.get("merge") is not None and not adapter:
+        raise InputError(f"--merge and --no-merge are for an adapter, and {arguments.run} holds none. Leave it out.")
+    if "shard_size" in given and adapter and not options.merge:
+        raise InputError("--shard-size is for a whole model, and an adapter is one file. Add --merge, or leave it out.")
+    if arguments.original_base and not (config.model.quantize and adapter and options.merge):
+        raise InputError("--original-base is for a run with model.quantize, and needs --merge. Leave it out.")
+    _check_destination(path)
+    with _computing():
+        from fstep.run.publishing import export
+
+        export(found, path, options, arguments.original_base)
+
+
+def _check_destination(path: Path) -> None:
+    for place in (path.resolve(), *path.resolve().parents):
+        if place.name in ("export", "start", "checkpoints") and (place.parent / "run.json").is_file():
+            raise InputError(f"{place} is written by its run. Export to another folder.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists. Export to a new or empty folder.")
+    nearest = next(place for place in path.resolve().parents if place.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write in {nearest}. Export to another folder.")
+
+
+def _verify(arguments: Namespace) -> int:
+    config = read_config(arguments.config, arguments.overrides)
+    if "RANK" in os.environ:
+        raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
+    from fstep.run.verify import verify
+
+    return verify(config, arguments.steps, arguments.ranks)
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    """The process's settings for work on a model. Only the first rank speaks."""
+    with ExitStack() as stack:
+        if not _first_rank():
+            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
+        from fstep.run import process
+
+        console.quieten_libraries()
+        process.keep_freed_memory()
+        yield
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _alone(command: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(f"fstep {command} is one process, whatever layout the run had. Run it without torchrun.")
+
+
+_COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "init": _init,
+    "preview": _preview,
+    "train": _train,
+    "plot": _plot,
+    "eval": _eval,
+    "generate": _generate,
+    "export": _export,
+    "verify": _verify,
+}

@@ -31,7 +31,8 @@ class Inputs:
     steps: int
 
 
-def read_inputs(config: RunConfig) -> Inputs:
+def read_inputs(config: RunConfig, key: str = "data.path") -> Inputs:
+    """`key` is what messages call `config.data.path`."""
     source, chosen = origin.open_model(config), config.objective
     factory = _factory(chosen) if isinstance(chosen, CustomConfig) else None
     entries = reward_entries(chosen)
@@ -42,7 +43,7 @@ def read_inputs(config: RunConfig) -> Inputs:
         check_token_maps(source.tokenizer, others["teacher"].tokenizer)
 
     context = _context([source, others.get("teacher", source)], chosen.room, config.data.max_length)
-    train = data.load(config.data, source.tokenizer, kinds=config.objective.kinds, context_length=context)
+    train = data.load(config.data, source.tokenizer, kinds=config.objective.kinds, context_length=context, key=key)
     held_out = None
     if rows := eval_data(config):
         held_out = data.load(rows, source.tokenizer, kinds=(train.kind,), context_length=context, key="eval.path")

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from fstep import checkpoint
 from fstep.errors import InputError
-from fstep.models import exporting, loading
+from fstep.models import loading
+from fstep.models.model import Model
 from fstep.models.source import Source
 from fstep.parallel import Mesh
-from fstep.run import assembly, evaluation, layout, origin, process, recipe, saving, tracking
-from fstep.run.announcement import announce
+from fstep.run import assembly, evaluation, layout, origin, process, prompting, publishing, recipe, saving, tracking
+from fstep.run.announcement import announce, conclude
 from fstep.run.config import RunConfig
 from fstep.run.console import note
 from fstep.run.folder import Record, RunFolder
@@ -21,7 +22,7 @@ from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.loop import Loop
 from fstep.run.parsing import to_config
 from fstep.run.stopping import Stop
-from fstep.state import TrainState
+from fstep.state import Params, TrainState
 
 
 def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
@@ -59,7 +60,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
     if past:
         _check_resume(past, record, folder, done, inputs.steps)
         if past.exported == _exported(config, inputs.steps) and folder.export.is_dir():
-            note("finished", f"this run already finished at step {inputs.steps}. The result is in {folder.export}")
+            conclude(config, folder, f"this run already finished at step {inputs.steps}")
             return 0
         recipe.refuse([] if latest else ["its length or export, and it has no checkpoint left to go on from"], folder)
     if stop_after is not None and stop_after <= done and stop_after < inputs.steps:
@@ -81,6 +82,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
     announce(loop, state, past, record)
     if mesh.rank == 0:
         folder.write_record(record)
+        prompting.write(prompting.of(inputs.train, source.tokenizer, config.data.template_options), folder)
         folder.rewind(state.step)
     trackers = tracking.start(made_by, folder, state.step) if mesh.rank == 0 else []
 
@@ -88,11 +90,10 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         state = loop.run(state, stop, trackers)
     if (status := stop.report(state.step, inputs.steps)) is not None:
         return status
-    options = msgspec.structs.asdict(config.export)
-    exporting.export(loop.model, state.params, folder.export, stop_tokens=sorted(inputs.train.terminators), **options)
+    publishing.publish(loop.model, state.params, folder, state.step, folder.export, config.export)
     if mesh.rank == 0:
         folder.write_record(replace(record, exported=_exported(config, state.step)))
-    note("finished", f"at step {state.step}. The result is in {folder.export}")
+    conclude(config, folder, f"at step {state.step}")
     return 0
 
 
@@ -143,6 +144,20 @@ def _assemble(
     earlier: RunConfig | None,
 ) -> tuple[Loop, TrainState]:
     """The starting params outlive this function only where the objective keeps them as its reference."""
+    config, model, params = load_model(config, inputs, source, mesh, earlier)
+    if latest:
+        state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params)
+    else:
+        state = assembly.first_state(config, params, mesh)
+    return Loop(
+        config, inputs, model, assembly.make_objective(config, inputs, model, params, mesh), folder, mesh
+    ), state
+
+
+def load_model(
+    config: RunConfig, inputs: Inputs, source: Source, mesh: Mesh, earlier: RunConfig | None
+) -> tuple[RunConfig, Model, Params]:
+    """The config with its `[execution]` resolved, the model that runs so, and the starting params."""
     if config.execution.deterministic:
         process.use_deterministic_kernels()
     head, packed = config.objective.head, config.execution.packed
@@ -157,11 +172,4 @@ def _assemble(
         inputs.train.longest + config.objective.room,
     )
     config = replace(config, execution=execution)
-    model = assembly.executed(model, config)
-    if latest:
-        state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params)
-    else:
-        state = assembly.first_state(config, params, mesh)
-    return Loop(
-        config, inputs, model, assembly.make_objective(config, inputs, model, params, mesh), folder, mesh
-    ), state
+    return config, assembly.executed(model, config), params

@@ -1,0 +1,48 @@
+"""The model card of an export."""
+
+import json
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from fstep.errors import InputError
+from fstep.run import history
+from fstep.run.console import number
+from fstep.run.folder import RunFolder
+
+
+def loader(path: Path, reward: bool) -> str:
+    """Python that loads an export."""
+    adapter = (path / "adapter_config.json").is_file()
+    name = f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if reward else 'CausalLM'}"
+    return f"from {'peft' if adapter else 'transformers'} import {name}\nmodel = {name}.from_pretrained({{}})"
+
+
+def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remark: str | None) -> str:
+    """The recipe is run.json's, which holds no secret."""
+    record, adapter = folder.record(), (path / "adapter_config.json").is_file()
+    assert record is not None
+    kind, on_hub = record.config["objective"]["kind"], not Path(base).is_absolute()
+    header = {
+        **({"base_model": base} if on_hub else {}),
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-classification" if reward else "text-generation",
+        "tags": ["fstep", *([] if ":" in kind else [kind])],
+    }
+    row = {}
+    with suppress(InputError):  # a damaged log is no reason to withhold the weights
+        row = next((row for row in history.read(folder) if row["step"] == step), {})
+    shown = [key for key in row if key in ("epoch", "total_tokens", "loss", "reward") or key.startswith("eval/")]
+    figures = [f"| `{key}` | {number(row[key])} |" for key in shown if not key.endswith("_seconds")]
+    what = "A LoRA adapter for" if adapter else "A fine-tune of"
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
+        f"# {folder.path.resolve().name}",
+        f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {version('fstep')}.",
+        remark,
+        "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
+        figures and "\n".join(["| at this step | |", "|---|---|", *figures]),
+        "## Recipe\n\nSaved as `recipe.json`, this is a config for `fstep train`.",
+        f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```",
+    ]
+    return "\n\n".join(part for part in parts if part) + "\n"

@@ -1,0 +1,60 @@
+"""How a run's rows were put to its model. It is stored, so that using the result needs no data or code."""
+
+import itertools
+from typing import Any
+
+import msgspec
+
+from fstep import atomic
+from fstep.data.dataset import Dataset
+from fstep.data.tokenizer import shared_length
+from fstep.errors import InputError, check_format
+from fstep.run.folder import RunFolder
+
+FORMAT = 1
+_FILE = "prompting.json"
+
+
+class Prompting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: int = FORMAT
+    chat: bool | None = None
+    """Whether the rows went through the chat template, where that is known."""
+    chat_template: str | dict[str, str] | None = None
+    stop_tokens: list[int] = []
+    """The terminators that were trained."""
+
+
+def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
+    starts = list(itertools.accumulate(train.sizes, initial=0))
+    firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
+    header = _header(tokenizer, options)
+    chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
+    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(train.terminators))
+
+
+def write(prompting: Prompting, folder: RunFolder) -> None:
+    atomic.write_file(folder.path / _FILE, msgspec.json.format(msgspec.json.encode(prompting)) + b"\n")
+
+
+def read(folder: RunFolder) -> Prompting:
+    if not (path := folder.path / _FILE).is_file():
+        return Prompting()
+    try:
+        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
+        return msgspec.json.decode(path.read_bytes(), type=Prompting)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
+
+
+def _header(tokenizer: Any, options: dict[str, Any]) -> str:
+    """What the template writes between a question and its answer, without white space."""
+    turns = [{"role": "user", "content": "Zq7Ask"}, {"role": "assistant", "content": "Zq7Reply"}]
+    try:
+        texts = [
+            tokenizer.apply_chat_template(turns[:n], tokenize=False, add_generation_prompt=n == 1, **options)
+            for n in (1, 2)
+        ]
+    except Exception:  # there is no template, or one that these rows did not use: a template can fail in any way
+        return ""
+    prompt, whole = (text.rpartition("Zq7Ask")[2] for text in texts)
+    return "".join(prompt[: shared_length(prompt, whole)].split())

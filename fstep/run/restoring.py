@@ -1,0 +1,65 @@
+"""From a run's saved weights to a model and its params, with none of the run's data or code."""
+
+import attrs
+import torch
+from msgspec.structs import replace
+
+from fstep import checkpoint
+from fstep.errors import InputError
+from fstep.models import loading
+from fstep.models.config import Head, LoraConfig, ModelConfig
+from fstep.models.model import Model
+from fstep.models.source import Source, customize, open_source
+from fstep.parallel import Mesh
+from fstep.run import prompting
+from fstep.run.recipe import changed_inputs
+from fstep.run.result import Result
+from fstep.state import Params
+
+
+def base_of(result: Result) -> Source:
+    """The model that the run started from, with the tokens and the template that it trained with."""
+    settings, template = result.config.model, prompting.read(result.folder).chat_template
+    source = customize(open_source(result.base), replace(settings, chat_template=None) if template else settings)
+    if template:
+        source.tokenizer.chat_template = template
+    return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
+
+
+def check_base(result: Result, base: Source) -> None:
+    if changes := changed_inputs(result.record.fingerprints, {"model": base.fingerprint()}):
+        raise InputError(
+            f"{result.checkpoint} cannot be used, because in its run: {changes[0]}. Restore that model, {result.base}."
+        )
+
+
+def restore(
+    result: Result, device: torch.device, mesh: Mesh | None = None, *, quantized: bool = True
+) -> tuple[Model, Params]:
+    """Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights."""
+    config = result.config
+    settings = config.model if quantized else replace(config.model, quantize=None)
+    if result.checkpoint is None:
+        return published(str(result.folder.export), device, settings.quantize)
+    # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
+    params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, device)
+    check_base(result, base := base_of(result))
+    head = config.objective.head
+    model, like = loading.build(base, settings, config.lora, head=head, seed=config.seed, device=device, mesh=mesh)
+    if params is None:
+        assert mesh is not None
+        params = checkpoint.load_params(result.checkpoint, device, mesh, like)
+    if differing := {(n, p.shape) for n, p in params.items()} ^ {(n, p.shape) for n, p in like.items()}:
+        raise InputError(
+            f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
+            "transformers and peft that wrote it."
+        )
+    return model, params
+
+
+def published(name: str, device: torch.device, quantize: str | None = None) -> tuple[Model, Params]:
+    """A model or an adapter as transformers or peft has it."""
+    source = open_source(name, "the model")
+    head: Head = "reward" if source.scores else "lm"
+    settings = ModelConfig(name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0)
+    return loading.build(source, settings, LoraConfig() if source.adapter else None, head=head, device=device)

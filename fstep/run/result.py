@@ -1,0 +1,75 @@
+"""Finding the weights that a run has saved. It takes no lock, writes nothing, and runs no code that the run names."""
+
+import json
+from pathlib import Path
+
+import attrs
+
+from fstep.errors import InputError
+from fstep.run.config import RunConfig
+from fstep.run.folder import Record, RunFolder
+from fstep.run.parsing import to_config
+
+
+@attrs.frozen
+class Result:
+    folder: RunFolder
+    record: Record
+    step: int
+    checkpoint: Path | None
+    """None where a finished run has only its export left."""
+
+    @property
+    def config(self) -> RunConfig:
+        return to_config(self.record.config)
+
+    @property
+    def branched(self) -> bool:
+        """Whether the run holds the weights that it started from, and so may have moved with them."""
+        return Path(self.record.base).name == self.folder.start.name and self.folder.start.is_dir()
+
+    @property
+    def base(self) -> str:
+        """The model that the run started from."""
+        return str(self.folder.start) if self.branched else self.record.base
+
+
+def find(name: str, step: int | str | None = None) -> Result | None:
+    """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
+
+    None if `name` is something else, such as a model.
+    """
+    path = Path(name).expanduser()
+    if (path / "manifest.json").is_file() and not (path / "config.json").exists():
+        folder = RunFolder(path.resolve().parent.parent)
+        if (record := folder.record()) is None:
+            raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
+        if step is not None:
+            raise InputError(f"{name} is already one checkpoint. Leave out --step, or give the run's folder.")
+        return Result(folder, record, _step(path), path)
+    folder = RunFolder(path)
+    if (record := folder.record()) is None:
+        if step is not None:
+            raise InputError(f"--step chooses among a run's checkpoints, and {name} is not a run. Leave it out.")
+        return None
+    kept = folder.checkpoints()
+    if step == "best":
+        if (best := folder.best()) is None:
+            raise InputError(
+                f"{name} has no best checkpoint. It needs checkpoint.lowest or highest, and an evaluation."
+            )
+        return Result(folder, record, _step(best), best)
+    if not kept and record.exported and folder.export.is_dir() and step in (None, record.exported["step"]):
+        return Result(folder, record, record.exported["step"], None)
+    if not kept:
+        raise InputError(f"{name} has no checkpoint yet. Wait for one, or lower checkpoint.every.")
+    if (step := int(step or max(kept))) not in kept:
+        raise InputError(f"{name} has no checkpoint of step {step}. It has {', '.join(map(str, kept))}.")
+    return Result(folder, record, step, kept[step])
+
+
+def _step(checkpoint: Path) -> int:
+    try:
+        return int(json.loads((checkpoint / "manifest.json").read_bytes())["step"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"The checkpoint {checkpoint} is damaged ({error}). Use another.") from None
