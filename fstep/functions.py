@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fstep.errors import InputError, suggest
+from fstep.settings import using_path
 
 
 def locate(reference: str, key: str) -> tuple[Path, str]:
@@ -16,8 +17,9 @@ def locate(reference: str, key: str) -> tuple[Path, str]:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise InputError(f'{key}: {reference!r} does not name a function. Write it as "file.py:function".')
-    if not Path(file).is_file():
-        raise InputError(f"{key}: there is no file {file}. Paths are relative to the working directory.")
+    with using_path(file, key):
+        if not Path(file).is_file():
+            raise InputError(f"{key}: there is no file {file}. Paths are relative to the working directory.")
     return Path(file), name
 
 

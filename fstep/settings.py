@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,6 +27,16 @@ def convert(settings: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
         problem, _, location = str(error).partition(" - at `$")
         path = location.strip(".`")
         raise InputError(_explain(problem, path, settings, dict(keys(kind)), prefix)) from None
+
+
+@contextmanager
+def using_path(path: str, key: str) -> Iterator[None]:
+    """Merely looking for a path fails where it is too long, is not ours to read, or starts at no user's home."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).removesuffix(".")
+        raise InputError(f"{key}: the path {path!r:.80} cannot be used: {cause}. Give another.") from None
 
 
 def keys(kind: Any) -> Iterator[tuple[str, inspect.Type]]:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from fstep.data.paths import find_files, hub_name
 from fstep.errors import InputError, suggest
 from fstep.functions import locate
+from fstep.settings import using_path
 
 Truncation = Literal["left", "right", "drop", "split"]
 Name = Annotated[str, Meta(min_length=1)]
@@ -98,8 +99,9 @@ def check_columns(columns: dict[str, str]) -> None:
 def check_paths(config: DataConfig, key: str = "data.path") -> None:
     """Refuse missing local files and unknown columns, without reading any data."""
     for corpus in corpora(config):
-        if hub_name(corpus.path) is None:
-            find_files(corpus.path, key)
+        with using_path(corpus.path, key):
+            if hub_name(corpus.path) is None:
+                find_files(corpus.path, key)
         check_columns(config.columns if corpus.columns is None else corpus.columns)
         if function := corpus.function or config.function:
             locate(function, "data.function")

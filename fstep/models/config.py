@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fstep.errors import InputError
-from fstep.settings import Section
+from fstep.settings import Section, using_path
 
 Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -53,9 +53,11 @@ class LoraConfig(Section, frozen=True, kw_only=True):
 
 def check_name(name: str, key: str) -> None:
     """Refuse what can only be a missing folder, without asking the hub."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        raise InputError(f"{key}: {name} is a file. Give the folder that holds the model's config.json.")
-    hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).is_dir()
-    if not path.is_dir() and not hub_like:
+    with using_path(name, key):
+        path = Path(name).expanduser()
+        if path.is_file():
+            raise InputError(f"{key}: {name} is a file. Give the folder that holds the model's config.json.")
+        hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).is_dir()
+        found = path.is_dir() or hub_like
+    if not found:
         raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name such as owner/model.")

@@ -1,50 +1,70 @@
 """From a TOML, YAML or JSON file and command-line overrides to a checked config."""
 
+import functools
 import json
-import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 
 from fstep import functions, settings
 from fstep.data.config import DataConfig, check_paths
+from fstep.data.rows import printable
 from fstep.errors import InputError, suggest
 from fstep.models.config import check_name
 from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
 from fstep.run.config import Config, RunConfig
+from fstep.run.config_files import check_plain, parse_toml, read_tree
+from fstep.run.equivalents import refuse_foreign
 from fstep.run.folder import RunFolder
+from fstep.settings import using_path
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
 
 
 def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
     """The config, with the files that it names checked to exist."""
-    tree = _read(Path(path))
+    try:
+        tree = read_tree(Path(path))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     for override in overrides:
         _override(tree, override)
     try:
+        check_plain(tree)
+        refuse_foreign(tree, known_keys())
         config = to_config(tree)
-        if not RunFolder.of(config).branched_from(config.model.name):
-            check_name(config.model.name, "model.name")
-        check_paths(config.data)
-        if held_out := eval_data(config):
-            check_paths(held_out, "eval.path")
-        if isinstance(config.objective, DistillConfig):
-            check_name(config.objective.teacher, "objective.teacher")
-        for entry in reward_entries(config.objective):
-            if entry.is_model:
-                check_name(entry.source, "objective.rewards")
-            elif entry.is_function:
-                functions.locate(entry.source, "objective.rewards")
-        if isinstance(config.objective, CustomConfig):
-            functions.locate(config.objective.kind, "objective.kind")
+        _check_files(config)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(printable(f"{path}: {error}")) from None
     return config
+
+
+@functools.cache
+def known_keys() -> set[str]:
+    """Those of every objective, dotted."""
+    configs = (Config[chosen] for chosen in (*BUILT_IN.values(), CustomConfig))  # type: ignore[valid-type]
+    return {key for config in configs for key, _ in settings.keys(config)}
+
+
+def _check_files(config: RunConfig) -> None:
+    with using_path(config.output, "output"):
+        branched = RunFolder.of(config).branched_from(config.model.name)
+    if not branched:
+        check_name(config.model.name, "model.name")
+    check_paths(config.data)
+    if held_out := eval_data(config):
+        check_paths(held_out, "eval.path")
+    if isinstance(config.objective, DistillConfig):
+        check_name(config.objective.teacher, "objective.teacher")
+    for entry in reward_entries(config.objective):
+        if entry.is_model:
+            check_name(entry.source, "objective.rewards")
+        elif entry.is_function:
+            functions.locate(entry.source, "objective.rewards")
+    if isinstance(config.objective, CustomConfig):
+        functions.locate(config.objective.kind, "objective.kind")
 
 
 def to_config(tree: dict[str, Any]) -> RunConfig:
@@ -68,57 +88,30 @@ def eval_data(config: RunConfig) -> DataConfig | None:
     return msgspec.structs.replace(config.data, path=config.eval.path) if config.eval and config.eval.path else None
 
 
-class _Yaml(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 2e-5 as a string.
-_Yaml.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
-)
-_PARSERS: dict[str, Any] = {
-    ".toml": tomllib.loads,
-    ".json": json.loads,
-    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Yaml)),
-}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"There is no config file {path}. Give a .toml, .yaml or .json file.")
-    if path.suffix.lower() not in _PARSERS:
-        raise InputError(f"{path}: a config's name ends in .toml, .yaml or .json. Rename it.")
+def refuse_flags(arguments: Iterable[str]) -> None:
+    """For arguments that no command has, such as TRL's `--learning_rate 2e-5`."""
+    flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
     try:
-        content = path.read_bytes()
-        tree = _PARSERS[path.suffix.lower()](content.decode(json.detect_encoding(content)))
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(
-            f"{path} cannot be read as {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
-        ) from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
-    # A bare `lora:` in YAML asks for the defaults, as a bare [lora] does in TOML.
-    bare = [key for key, value in tree.items() if value is None and path.suffix.lower() != ".json"]
-    return tree | {key: {} for key in bare}
+        refuse_foreign({flag.lstrip("-"): None for flag in flags}, known_keys())
+    except InputError as error:
+        raise InputError(f"Settings are written section.key=value, with no dashes, and {error}") from None
+    if flags:
+        raise InputError(f"{flags[0]!r:.80} is not an option. A setting is written section.key=value, with no dashes.")
 
 
 def _override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     *sections, name = key.split(".")
+    if key.startswith("-"):
+        refuse_flags([override])
     if not equals or not all((*sections, name)):
-        raise InputError(f"{override!r} is not an override. Write section.key=value, such as train.epochs=3.")
+        raise InputError(f"{override!r:.80} is not an override. Write section.key=value, such as train.epochs=3.")
     for section in sections:
         if tree.get(section) is None:
             tree[section] = {}
         tree = tree[section]
         if not isinstance(tree, dict):
-            raise InputError(f"{override}: {section} is not a table. Give its whole value instead.")
+            raise InputError(printable(f"{override}: {section} is not a table. Give its whole value instead."))
     tree.pop(_ALTERNATIVES.get(key, name), None)
     if text == "null":
         tree.pop(name, None)
@@ -131,10 +124,10 @@ def _value(key: str, text: str) -> Any:
     types = [info for name, info in settings.keys(Config[SftConfig]) if name == key]
     if any(isinstance(info, msgspec.inspect.StrType) for info in types) and not text.startswith(("[", "{", '"')):
         return text
-    for parse in (lambda: tomllib.loads(f"value = {text}")["value"], lambda: json.loads(text), lambda: float(text)):
+    for parse in (lambda: parse_toml(f"value = {text}")["value"], lambda: json.loads(text), lambda: float(text)):
         try:
             return parse()
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
     if text.startswith("[") and text.endswith("]"):  # a shell strips the quotes inside ["a","b"]
         return [item.strip() for item in text[1:-1].split(",")]

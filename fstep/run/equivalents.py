@@ -1,0 +1,188 @@
+"""torchtune's and TRL's settings in fstep's terms. Errors and docs/moving-over.md are both made from this table."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fstep.errors import InputError
+
+
+class Equivalent(NamedTuple):
+    torchtune: str
+    """Its keys, with spaces between them."""
+    trl: str
+    advice: str
+    """fstep's keys stand in backticks."""
+
+
+_ROWS = {
+    "Model": [
+        ("checkpointer checkpoint_dir", "model_name_or_path", "`model.name`, a hub name or a folder"),
+        ("_component_ model_type checkpoint_files", "", "no classes or files are named: `model.name` gives the model"),
+        ("tokenizer", "pad_token pad_to_multiple_of", "the tokenizer is that of `model.name`, and nothing is padded"),
+        (
+            "",
+            "model_revision model_init_kwargs",
+            "save the model that you want to a folder, and give it as `model.name`",
+        ),
+        ("", "chat_template_path", "`model.chat_template`"),
+        ("prompt_template new_system_prompt", "", "build the row in `data.function`, or set `model.chat_template`"),
+        ("resize_token_embeddings", "", "`model.add_tokens`"),
+        ("", "disable_dropout", "`model.dropout`, with the opposite meaning"),
+        ("", "router_aux_loss_coef", "`model.router_balance`"),
+        ("", "use_peft lora_task_type", "a `[lora]` section, which may be empty"),
+        ("lora_rank", "lora_r", "`lora.rank`"),
+        ("lora_alpha", "lora_alpha", "`lora.alpha`"),
+        ("lora_dropout", "lora_dropout", "`lora.dropout`"),
+        (
+            "lora_attn_modules apply_lora_to_mlp apply_lora_to_output",
+            "lora_target_modules",
+            "`lora.targets`, in transformers' names, such as o_proj and lm_head",
+        ),
+        ("", "lora_modules_to_save", "`lora.train`"),
+        ("use_dora", "use_dora", "`lora.dora`"),
+        ("", "use_rslora", "multiply `lora.alpha` by the square root of the rank"),
+        ("quantize_base", "load_in_4bit bnb_4bit_quant_type", '`model.quantize = "nf4"`'),
+    ],
+    "Data": [
+        ("dataset data_files", "dataset_name datasets", "`data.path`"),
+        ("", "dataset_config dataset_train_split", "`data.path.subset` and `data.path.split`"),
+        ("column_map conversation_column", "dataset_text_field", "`data.columns`"),
+        ("conversation_style", "", "the form of the rows in `data.path` is recognised"),
+        ("max_seq_len", "max_length max_seq_length max_prompt_length", "`data.max_length`"),
+        ("truncation_type", "truncation_mode", '`data.truncation`, where "right" keeps the start'),
+        ("train_on_input masking_strategy", "completion_only_loss assistant_only_loss", "`data.targets`"),
+        ("", "chat_template_kwargs", "`data.template_options`"),
+        ("shuffle", "shuffle_dataset train_sampling_strategy", "`data.shuffle`"),
+        (
+            "packed",
+            "packing packing_strategy padding_free eval_packing",
+            "packing is on (`execution.packed`) and changes no result: `train.batch_size` counts examples, not packs",
+        ),
+        (
+            "",
+            "dataset_num_proc dataloader_num_workers remove_unused_columns",
+            "`data.path` is tokenized once, and cached",
+        ),
+    ],
+    "Updates": [
+        (
+            "batch_size gradient_accumulation_steps",
+            "per_device_train_batch_size gradient_accumulation_steps",
+            "`train.batch_size`, which is batch per device x accumulation steps x data-parallel ranks. "
+            "`execution.microbatch_tokens` bounds the memory",
+        ),
+        ("epochs", "num_train_epochs", "`train.epochs`"),
+        ("", "max_steps", "`train.steps`"),
+        ("max_steps_per_epoch", "", "`train.max_steps_per_epoch`"),
+        ("", "data_seed", "`seed`"),
+        ("fused optimizer_in_bwd", "optim", "`optimizer.kind`, which is fused. `optimizer.moments` saves memory"),
+        ("", "learning_rate", "`optimizer.lr`"),
+        ("", "weight_decay", "`optimizer.weight_decay`"),
+        ("", "adam_beta1 adam_beta2 adam_epsilon", "`optimizer.betas` and `optimizer.eps`"),
+        ("clip_grad_norm", "max_grad_norm", "`optimizer.clip_norm`"),
+        (
+            "lr_scheduler",
+            "lr_scheduler_type lr_scheduler_kwargs",
+            "`optimizer.schedule` and `optimizer.final_lr_ratio`",
+        ),
+        ("num_warmup_steps", "warmup_steps warmup_ratio", "`optimizer.warmup_steps`, a whole number"),
+    ],
+    "Objectives": [
+        (
+            "loss",
+            "loss_type",
+            "`objective.kind`, then for dpo `objective.loss`, and for grpo `objective.normalization`",
+        ),
+        ("", "beta", "`objective.beta`; for distill, `objective.divergence` and `objective.jsd_weight`"),
+        ("", "loss_weights cpo_alpha", "`objective.sft_weight` adds an SFT term to dpo"),
+        ("", "simpo_gamma discopop_tau", "`objective.gamma` and `objective.tau`"),
+        ("ref_checkpointer", "precompute_ref_log_probs", "the reference is `model.name` as the run found it"),
+        ("", "center_rewards_coefficient", "`objective.center_weight`"),
+        ("teacher_model teacher_checkpointer", "teacher_model_name_or_path", "`objective.teacher`"),
+        ("kd_loss kd_ratio", "", "`objective.divergence`, and `objective.sft_weight` at (1 - kd_ratio) / kd_ratio"),
+        ("", "reward_funcs reward_weights", "`objective.rewards`, each with its `objective.rewards.weight`"),
+        ("", "num_generations", "`objective.group_size`; `train.batch_size` counts prompts, not completions"),
+        ("", "max_completion_length", "`objective.max_new_tokens`"),
+        ("", "epsilon epsilon_high", "`objective.clip_low` and `objective.clip_high`"),
+        ("", "num_iterations", "`objective.epochs`"),
+        ("", "steps_per_generation generation_batch_size", "a step is one rollout, cut into `objective.minibatches`"),
+        ("", "mask_truncated_completions", "`objective.mask_cut_off`"),
+        ("", "use_vllm", "the model in training does its own sampling, within `execution.microbatch_tokens`"),
+    ],
+    "Evaluating, saving and logging": [
+        ("output_dir", "output_dir run_name", "`output`"),
+        ("dataset_val", "dataset_test_split test_split_size do_eval", "`eval.path` or `eval.fraction`"),
+        ("run_val_every_n_steps", "eval_steps eval_strategy", "`eval.every`, in steps"),
+        ("batch_size_val", "per_device_eval_batch_size", "evaluation is cut by `execution.microbatch_tokens`"),
+        ("save_every_n_steps", "save_steps save_strategy", "`checkpoint.every`, in steps, or `checkpoint.minutes`"),
+        ("keep_last_n_checkpoints", "save_total_limit", "`checkpoint.keep`"),
+        ("enable_async_checkpointing", "", "`checkpoint.background`"),
+        (
+            "",
+            "load_best_model_at_end metric_for_best_model greater_is_better",
+            "`checkpoint.lowest` or `checkpoint.highest`",
+        ),
+        (
+            "resume_from_checkpoint recipe_checkpoint",
+            "resume_from_checkpoint",
+            "run the same command again, with the same `output`",
+        ),
+        ("save_adapter_weights_only", "", "`export.merge`, with the opposite meaning"),
+        ("", "push_to_hub hub_model_id hub_token", "nothing is uploaded; the result is in `output`, under export/"),
+        ("log_every_n_steps", "logging_steps logging_strategy", "`log.every`, in steps"),
+        ("log_peak_memory_stats", "skip_memory_metrics", "`log.peak_memory`"),
+        ("metric_logger", "report_to", "`log.trackers`"),
+        ("", "log_completions", "`eval.samples`"),
+    ],
+    "Speed and memory": [
+        ("device", "use_cpu", "`execution.device`"),
+        (
+            "dtype",
+            "bf16 fp16 dtype torch_dtype",
+            "`execution.precision`, which has no fp16; `export.dtype` for the result",
+        ),
+        (
+            "enable_activation_checkpointing",
+            "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
+            "`execution.recompute`",
+        ),
+        (
+            "enable_activation_offloading fsdp_cpu_offload",
+            "activation_offloading",
+            "nothing is offloaded: use `execution.recompute` and `execution.shard`",
+        ),
+        ("compile", "torch_compile", "`execution.compile`"),
+        ("", "attn_implementation use_liger_kernel", "`execution.packed` has its own attention and chunked head"),
+        ("data_parallel_shard_dim custom_sharded_layers", "fsdp fsdp_config deepspeed", "`execution.shard`"),
+        ("tensor_parallel_dim tensor_parallel_plan", "parallelism_config", "`execution.tensor_parallel`"),
+        ("cudnn_deterministic_mode", "full_determinism", "`execution.deterministic`"),
+    ],
+}
+EQUIVALENTS = {topic: [Equivalent(*row) for row in rows] for topic, rows in _ROWS.items()}
+_BY_KEY = {key: row for rows in EQUIVALENTS.values() for row in rows for key in f"{row.torchtune} {row.trl}".split()}
+
+
+def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
+    """Name every key of the other tools at once. `known` holds fstep's own keys, dotted."""
+    sections = {key.rpartition(".")[0] for key in known}
+
+    def foreign(value: Any, path: str) -> Iterator[tuple[str, Equivalent]]:
+        if isinstance(value, list):
+            for item in value:
+                yield from foreign(item, path)
+        elif isinstance(value, dict) and (path in sections or path not in known):  # else its keys are the user's own
+            for name, item in value.items():
+                key = f"{path}.{name}" if path else name
+                if key not in known and (row := _BY_KEY.get(name.replace("-", "_"))):
+                    yield key, row
+                yield from foreign(item, key)
+
+    keys: dict[str, list[str]] = {}
+    for key, row in dict(foreign(tree, "")).items():
+        keys.setdefault(row.advice.replace("`", ""), []).append(key)
+    if keys:
+        raise InputError(
+            "these keys are torchtune's or TRL's. In fstep:\n"
+            + "".join(f"  {', '.join(names)}: {advice}.\n" for advice, names in keys.items())
+            + "docs/moving-over.md has the whole table, and says where the numbers will differ."
+        )
