@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
+import shutil
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -19,6 +21,8 @@ from fstep.errors import InputError
 FORMAT = 1
 REMEMBERED_BYTES = 2**26
 SETTLED_SECONDS = 5
+UNUSED_DAYS = 60
+_OURS = re.compile(r"\.?([0-9a-f]{32}){1,2}(\.partial|\.old)?")
 
 T = TypeVar("T")
 
@@ -43,28 +47,36 @@ def file_digest(path: Path) -> str:
     """The hash of a file's bytes. A large file's is remembered until the file system says that it changed."""
     try:
         status = path.stat()
-        stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         # A file written just now could be written again within the same tick of the clock.
-        remember = status.st_size >= REMEMBERED_BYTES and time.time() - status.st_ctime > SETTLED_SECONDS
-        note = cache_folder() / "digests" / digest_of(stamp)
-        if remember and note.is_file() and len(known := note.read_text()) == 64:
-            return known
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if status.st_size < REMEMBERED_BYTES or time.time() - status.st_ctime <= SETTLED_SECONDS:
+            return _hash(path)
+        stamp = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        note, digest = cache_folder() / "digests" / digest_of(stamp), ""
+        with contextlib.suppress(OSError):  # the cache may be full, or not ours to write
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(note.with_suffix(".lock")):  # of the ranks that ask at once, one reads the file
+                if not note.is_file() or len(digest := note.read_text(errors="replace")) != 64:
+                    digest = _hash(path)
+                    note.write_text(digest)
+                note.touch()
+        return digest if len(digest) == 64 else _hash(path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if remember:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(digest)
-    return digest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cached(identity: object, build: Callable[[Path], None], open_entry: Callable[[Path], T | None]) -> T:
     """Open the entry for `identity`, first building it where `open_entry` finds it missing or damaged."""
     entry = cache_folder() / digest_of((identity, _code()))[:32]
+    with contextlib.suppress(OSError):
+        os.utime(entry)  # an entry's time is that of its last use
     if (found := open_entry(entry)) is not None:
         return found
+    _prune()
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
@@ -77,3 +89,12 @@ def cached(identity: object, build: Callable[[Path], None], open_entry: Callable
         raise InputError(f"The data cache cannot be written: {error}. Set FSTEP_CACHE to a folder with room.") from None
     assert found is not None
     return found
+
+
+def _prune() -> None:
+    """Remove what has long gone unused. No limit on size could tell what a run on another host is still reading."""
+    folder, oldest = cache_folder(), time.time() - UNUSED_DAYS * 86_400
+    for path in (*folder.glob("*"), *folder.glob("digests/*")):
+        with contextlib.suppress(OSError):  # another process may be pruning too
+            if _OURS.fullmatch(path.name) and path.lstat().st_mtime < oldest:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,9 +1,11 @@
 import gc
+import hashlib
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -156,3 +158,39 @@ def test_a_dataset_is_a_sequence_that_a_worker_process_can_be_given():
 def test_the_config_imports_nothing_heavy():
     code = "import sys, fstep.data.config; sys.exit(bool({'torch', 'transformers', 'numpy'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_building_an_entry_removes_only_ours_that_have_long_gone_unused(folder):
+    def entries():
+        return {path for path in folder.iterdir() if path.is_dir()}
+
+    load(ROWS[:1], TOKENIZER)
+    (used,) = entries()
+    load(ROWS[:2], TOKENIZER)
+    (unused,) = entries() - {used}
+    (notes := folder / "notes").mkdir()
+    for path in folder.iterdir():
+        os.utime(path, (0, time.time() - (cache.UNUSED_DAYS + 1) * 86_400))
+    load(ROWS[:1], TOKENIZER)
+    load(ROWS[:3], TOKENIZER)
+    assert (used.exists(), unused.exists(), notes.exists()) == (True, False, True)
+
+
+def test_processes_that_ask_together_hash_a_large_file_once(tmp_path, monkeypatch):
+    def marking(path):
+        with (tmp_path / "marks").open("a") as marks:
+            marks.write("x")
+        time.sleep(0.05)
+        return plain(path)
+
+    plain, context = cache._hash, multiprocessing.get_context("fork")
+    for name, value in {"_hash": marking, "REMEMBERED_BYTES": 0, "SETTLED_SECONDS": -1}.items():
+        monkeypatch.setattr(cache, name, value)
+    (file := tmp_path / "weights").write_bytes(b"abc")
+    processes = [context.Process(target=cache.file_digest, args=(file,)) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert cache.file_digest(file) == hashlib.sha256(b"abc").hexdigest()
+    assert (tmp_path / "marks").read_text() == "x"
