@@ -1,6 +1,7 @@
 """Reading a transformers model's weights into an ordinary module."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ def hollow_model(source: Source, reward: bool) -> Any:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
-            model = _auto(reward).from_config(_config(source, reward), dtype=torch.float32)
-        except ValueError as error:
+            config = _config(source, reward)
+            model = _auto(reward).from_config(config, dtype=torch.float32, trust_remote_code=source.trust)
+        except Exception as error:
             wanted = "a sequence classifier" if reward else "a causal language model"
-            raise InputError(f"{source.key}: transformers cannot build {source.base} as {wanted}.") from error
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"{source.key}: transformers cannot build {source.base} as {wanted}. ({cause})") from error
     if reward and not hasattr(model, "score"):
         raise InputError(f"{source.key}: a {source.config.model_type} classifier has no score head. Use another model.")
     return model
@@ -49,6 +52,7 @@ def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
             config=_config(source, reward),
             dtype=dtype,
             use_safetensors=True,
+            trust_remote_code=source.trust,
             use_kernels=False,  # they are remote code, and replace the layers that the self-check trusts
             output_loading_info=True,
         )
@@ -59,6 +63,12 @@ def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
         raise InputError(
             f"{source.key}: {source.base} lacks {len(missing)} of the model's weights, such as {min(missing)}. "
             "It is incomplete, or not a causal language model."
+        )
+    if report["unexpected_keys"] and getattr(source.config, "auto_map", None) and not (source.trust or reward):
+        warnings.warn(
+            f"{source.base} comes with code of its own, which was not run, and transformers' {model.config.model_type} "
+            f"has no use for its weight {min(report['unexpected_keys'])}. It may need model.trust_remote_code=true.",
+            stacklevel=2,
         )
     for name in new:
         shape = model.get_parameter(name).shape
