@@ -1,5 +1,6 @@
 """The fast path proves itself: on loading, it is compared with the model's own forward."""
 
+import copy
 import functools
 import math
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from fstep.models.model import Route, Squash
 from fstep.models.network import Call, Network
 from fstep.models.quantized import Weights
 from fstep.models.spread import Spread
-from fstep.rng import Key, seeded
+from fstep.rng import Key, global_generators, seeded
 
 _TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten times below
 
@@ -31,15 +32,32 @@ def find_route(model: Any, weights: Weights, spread: Spread, device: torch.devic
     plain = Network(model, "eager", spread)
     call = Call(plain.supply(weights, whole=spread.splits_blocks), key=Key(0))
     try:
-        expected = _alone(plain, call, batch, to_head=reward)
+        with seeded(Key(0)):
+            before = [generator.get_state() for generator in global_generators()]
+            expected = _each(plain, call, batch, to_head=reward)
+            draws = not all(map(torch.equal, before, [generator.get_state() for generator in global_generators()]))
     except Exception as error:
         raise InputError(f"model.name: this {config.model_type} model's own forward fails: {error!r}") from error
+    # LayerDrop draws a number even at a rate of 0.
+    if draws and getattr(config, "layerdrop", getattr(config, "decoder_layerdrop", None)) != 0:
+        raise InputError(
+            f"model.name: in training, this {config.model_type} model draws noise other than dropout, which would "
+            "depend on the split into microbatches. Set model.dropout = false."
+        )
     if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
         plain = Network(model, None, spread)
     width = 1 if reward else expected.shape[-1]
     route = Route(plain, width=width, dropout=bool(call.dropped), squash=Squash() if reward else None)
     if not reward:
-        _check_causal(expected, batch, config)
+        if not expected.isfinite().all():
+            raise InputError("model.name: the model's output is not finite. Check its weights.")
+        if _looks_ahead(expected, batch):  # or it has dropout, so look again without
+            calm = Network(copy.deepcopy(model).eval(), "eager", spread)
+            if _looks_ahead(_alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
+                raise InputError(
+                    f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
+                    "it cannot learn to predict them. Give a causal language model."
+                )
         route = attrs.evolve(route, squash=_find_squash(plain, call, batch, expected))
     if not packed:
         return attrs.evolve(route, why_plain="packing is turned off")
@@ -97,24 +115,22 @@ def _probe(vocabulary: int, device: torch.device) -> Forest:
 
 def _alone(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
     with seeded(Key(0)):
-        paths = batch.paths.split([span.length for span in batch.spans])
-        return torch.cat([network.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
+        return _each(network, call, batch, to_head)
+
+
+def _each(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
+    paths = batch.paths.split([span.length for span in batch.spans])
+    return torch.cat([network.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
     return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
 
-def _check_causal(logits: Tensor, batch: Forest, config: Any) -> None:
+def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     first, _, last = logits.split([span.length for span in batch.spans])
     shared = batch.spans[-1].shared
-    if not logits.isfinite().all():
-        raise InputError("model.name: the model's output is not finite. Check its weights.")
-    if not getattr(config, "is_decoder", True) and not _close(first[:shared], last[:shared]):
-        raise InputError(
-            f"model.name: this {config.model_type} model looks ahead at later tokens, so it cannot learn to predict "
-            "them. Give a causal language model."
-        )
+    return not _close(first[:shared], last[:shared])
 
 
 def _find_squash(network: Network, call: Call, batch: Forest, expected: Tensor) -> Squash | None:

@@ -1,0 +1,195 @@
+"""Compare fstep with a plain transformers loop on every causal language model family, at tiny size.
+
+    python scripts/architectures.py [FAMILY ...] [--jobs N] [--verbose]
+
+Each family is right on the packed path, right on the plain path, refused, or cannot be built by transformers itself.
+The status is 1 if any is wrong or crashes.
+"""
+
+import argparse
+import functools
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from tiny_configs import VOCABULARY, tiny_config
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import fstep
+from fstep.data import Example, Tokens
+from fstep.testing import tiny_model
+
+VERDICTS = ("packed", "packed when short", "plain", "only without dropout", "refused", "not built", "wrong", "crashed")
+TOLERANCE = 1e-3
+CPU_SECONDS = 60
+BYTES = 3 * 2**30
+Result = tuple[str, str]
+Tensors = dict[str, Tensor]
+
+
+def examples() -> list[Example]:
+    """Ragged, with shared prefixes. The long ones are longer than every window, and the short ones shorter."""
+    generator = np.random.default_rng(0)
+    stem, a, b, c = (generator.integers(4, VOCABULARY - 32, length).tolist() for length in (26, 19, 7, 13))
+    rows = [(stem + a, 20), (c, 1), (stem + b, 28), (stem[:6] + c[:9], 3)]
+    return [
+        Example((Tokens(ids, np.arange(len(ids)) >= start),), id=number) for number, (ids, start) in enumerate(rows)
+    ]
+
+
+@functools.cache
+def tokenizer() -> Any:
+    return tiny_model()[0].tokenizer
+
+
+def build(family: str, folder: str) -> Any:
+    """The saved model, as transformers loads it."""
+    torch.manual_seed(0)
+    config = tiny_config(family)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():  # gates that start at zero would hide what they gate
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    config.save_pretrained(folder)  # where the model kept only its text part
+    tokenizer().save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def plain_step(model: Any) -> tuple[float, Tensors, bool]:
+    """The loss, the gradient, and whether a prefix's logits depend on what follows it."""
+    losses, starts = [], []
+    for (sequence,) in (example.sequences for example in examples()):
+        ids = torch.tensor(sequence.ids, dtype=torch.long)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0]
+        every = torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")
+        losses.append(every[torch.tensor(sequence.weights[1:]) > 0])
+        starts.append(logits[:6].detach())
+    (loss := torch.cat(losses).mean()).backward()
+    if not loss.isfinite():
+        raise ValueError("its loss is not finite")
+    grads = {
+        n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters() if p.requires_grad
+    }
+    return loss.item(), grads, not torch.allclose(starts[0], starts[3], atol=TOLERANCE * starts[0].abs().max().item())
+
+
+def fstep_step(model: Any, params: Tensors, tokens: int) -> tuple[float, Tensors]:
+    state = fstep.init(params, fstep.optim.SGD(lr=0.1))
+    found = fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(examples(), tokens))
+    return float(found.metrics["loss"] or "nan"), dict(found.grads)
+
+
+def difference(found: tuple[float, Tensors], loss: float, grads: Tensors) -> str:
+    """What differs, if anything. A gradient that is zero but for rounding is measured against the typical one."""
+    if not abs(found[0] - loss) <= 1e-5 * loss:
+        return f"the loss is {found[0]:.6f}, not {loss:.6f}"
+    if others := found[1].keys() ^ grads.keys():
+        return f"only one of them trains {min(others)}"
+    floor = 0.01 * torch.stack([grad.norm() for grad in grads.values()]).mean()
+    for name, grad in grads.items():
+        if not (error := (found[1][name] - grad).norm() / max(grad.norm(), floor)) <= TOLERANCE:
+            return f"the gradient of {name} is off by {error:.1e}"
+    return ""
+
+
+def judge(family: str, verbose: bool = False) -> Result:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+        stage = "not built"
+        try:
+            peer = build(family, folder)
+            stage = "crashed"
+            model, params = fstep.models.load(folder, device="cpu", dropout=False, router_balance=0.0)
+            stage = "not built"
+            expected = plain_step(peer)
+            stage = "crashed"
+            return _compare(folder, model, params, *expected)
+        except fstep.InputError as error:
+            return "refused", str(error).replace(folder, "FOLDER")
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            return stage, traceback.format_exc(-4) if verbose else f"{error!r:.160} in {frame.name}:{frame.lineno}"
+
+
+def _compare(folder: str, model: Any, params: Tensors, loss: float, grads: Tensors, looks_ahead: bool) -> Result:
+    if looks_ahead:
+        return "wrong", "it looks ahead, and was accepted"
+    if fault := difference(fstep_step(model, params, 999), loss, grads):
+        return "wrong", f"{model.path}: {fault}"
+    # As a run would load it, with its own dropout and balancing. No peer draws those masks, so splits are compared.
+    try:
+        noisy, params = fstep.models.load(folder, device="cpu", recompute=True)
+    except fstep.InputError as error:
+        return "only without dropout", str(error)
+    if fault := difference(fstep_step(noisy, params, 50), *fstep_step(noisy, params, 999)):
+        return "wrong", f"{noisy.path}, with dropout and recomputation: between two splits, {fault}"
+    path, _, reason = model.path.partition(" (")
+    return "packed when short" if "up to" in path else path, reason.removesuffix(")")
+
+
+def _child(family: str, verbose: bool, parent: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
+    parent.send(judge(family, verbose))
+
+
+def sweep(families: Sequence[str], jobs: int, verbose: bool) -> Iterator[tuple[str, Result]]:
+    """Each family in a fork of this process, which has done the imports, under a cap on time and memory."""
+    judge("llama")
+    gc.freeze()
+    context, waiting = multiprocessing.get_context("fork"), list(families)
+    running: dict[Any, tuple[str, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            ours, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=_child, args=(waiting[0], verbose, theirs))
+            process.start()
+            theirs.close()
+            running[ours] = waiting.pop(0), process
+        for ours in wait(list(running)):
+            assert isinstance(ours, Connection)
+            family, process = running.pop(ours)
+            try:
+                yield family, ours.recv()
+            except EOFError:
+                yield family, ("crashed", "its process died, or ran out of time")
+            process.join()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help="a model_type (default: all)")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="the families to run at once")
+    parser.add_argument("--verbose", action="store_true", help="show tracebacks")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.families) - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
+        parser.error(f"transformers {transformers.__version__} has no causal language model {min(unknown)}")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    found: dict[str, list[str]] = {verdict: [] for verdict in VERDICTS}
+    families = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    for family, (verdict, reason) in sweep(families, max(arguments.jobs, 1), arguments.verbose):
+        print(f"{family:26} {verdict:18} {reason}", file=sys.stderr, flush=True)
+        found[verdict].append(family)
+    print(f"transformers {transformers.__version__}\n\n| result | count | families |\n|---|---|---|")
+    for verdict, names in found.items():
+        print(f"| {verdict} | {len(names)} | {', '.join(sorted(names))} |")
+    return int(bool(found["wrong"] or found["crashed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
