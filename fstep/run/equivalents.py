@@ -183,6 +183,6 @@ def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
     if keys:
         raise InputError(
             "these keys are torchtune's or TRL's. In fstep:\n"
-            + "".join(f"  {', '.join(names)}: {advice}.\n" for advice, names in keys.items())
+            + "".join(f"  {', '.join(names)} -> {advice}.\n" for advice, names in keys.items())
             + "docs/moving-over.md has the whole table, and says where the numbers will differ."
         )

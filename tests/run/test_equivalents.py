@@ -42,6 +42,7 @@ def test_each_key_has_one_row_and_the_page_is_current():
     assert script["PAGE"].read_text() == script["page"]()
 
 
+@pytest.mark.filterwarnings("ignore:You are importing")
 def test_trls_keys_are_those_of_the_installed_trl():
     import trl
     from trl.experimental.cpo import CPOConfig
@@ -60,16 +61,16 @@ def test_a_foreign_key_gets_its_equivalent_wherever_it_stands(form, refusal):
     for row in ROWS:
         for key in f"{row.torchtune} {row.trl}".split():
             if form.format(key).partition("=")[0] not in known_keys():
-                assert f"{key}: {row.advice.replace('`', '')}." in refusal(form.format(key))
+                assert f"{key} -> {row.advice.replace('`', '')}." in refusal(form.format(key))
 
 
 def test_a_whole_foreign_config_gets_all_its_equivalents_at_once(refusal):
     text = "model: {_component_: a.b, lora_rank: 8}\ntokenizer: {max_seq_len: null}\ndataset: [{packed: true}]\nseed:\n"
     lines = refusal(text=text + "batch_size: 2\ngradient_accumulation_steps: 8\n").splitlines()
-    assert "  model.lora_rank: lora.rank." in lines
-    assert "  tokenizer.max_seq_len: data.max_length." in lines
-    assert any(line.startswith("  dataset.packed: packing is on") for line in lines)
-    assert any(line.startswith("  batch_size, gradient_accumulation_steps: train.batch_size") for line in lines)
+    assert "  model.lora_rank -> lora.rank." in lines
+    assert "  tokenizer.max_seq_len -> data.max_length." in lines
+    assert any(line.startswith("  dataset.packed -> packing is on") for line in lines)
+    assert any(line.startswith("  batch_size, gradient_accumulation_steps -> train.batch_size") for line in lines)
 
 
 def test_the_same_names_are_free_where_they_are_fsteps_or_the_users(refusal):
