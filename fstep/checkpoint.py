@@ -1,18 +1,21 @@
 """A state on disk: safetensors, and a versioned JSON manifest. docs/formats.md describes both."""
 
+import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import attrs
 import msgspec
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fstep import atomic, slices, trees
+from fstep import atomic, checksums, slices, trees
 from fstep.cursor import Cursor
 from fstep.errors import InputError, check_format
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
@@ -22,6 +25,14 @@ from fstep.state import Buffers, Params, TrainState
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class DamageError(InputError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged ({reason}). Restore it from a copy, or use an earlier one.")
+        self.reason = reason
 
 
 class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,19 +44,42 @@ class _Custom(_Record, frozen=True, tag_field="kind", tag="custom"):
 
 
 class _Manifest(_Record, frozen=True):
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
     seed: int
-    step: int
-    updates: int
+    step: _Count
+    updates: _Count
     cursor: Cursor
     optimizer: AdamW | SGD | _Custom
     schedule: Constant | Linear | Cosine | _Custom
     groups: tuple[Group, ...]
     clip_norm: float
+    metrics: dict[str, float | None]
     params: Any
     opt_state: Any
     extra: Any
     tensors: dict[str, slices.Stored]
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """One rank's part of a checkpoint, ready to be written once."""
+
+    _manifest: _Manifest
+    _writer: slices.Writer
+    _first: bool
+
+    def write(self, path: Path, exchange: atomic.Exchange) -> None:
+        """Every rank calls it, and they meet only through `exchange`."""
+        with atomic.writing(path, exchange):
+            if self._first and path.exists() and not replaceable(path):
+                raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
+        with atomic.write_folder(path, self._first, exchange=exchange) as folder:
+            with atomic.writing(path, exchange):
+                own = self._writer.write(folder)
+            digests = {name: digest for written in exchange(own) for name, digest in written.items()}
+            if self._first:
+                (folder / MANIFEST).write_bytes(msgspec.json.encode(self._manifest))
+                checksums.write(folder, digests | {MANIFEST: checksums.digest(folder / MANIFEST)})
 
 
 def save(state: TrainState, path: str | os.PathLike[str]) -> None:
@@ -53,10 +87,13 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
 
     On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
     """
-    path, ranks = Path(path), state._live().ranks
-    if path.exists() and not _replaceable(path):
-        raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-    writer = slices.Writer(ranks)
+    snapshot(state, {}, copy=False).write(Path(path), state._live().ranks.exchange)
+
+
+def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
+    """With `copy` it shares no memory with `state`, which may then be donated."""
+    ranks = state._live().ranks
+    writer = slices.Writer(ranks, copy)
     rule = state._rule
     manifest = _Manifest(
         FORMAT,
@@ -68,15 +105,30 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
         _tagged(rule.schedule, Constant, Linear, Cosine),
         rule.groups,
         rule.clip_norm,
+        metrics,
         trees.encode(state.params, "params", writer.add),
         trees.encode(state.opt_state, "opt_state", writer.add),
         trees.encode(state.extra, "extra", writer.add_first),
         writer.stored,
     )
-    with atomic.write_folder(path, ranks.rank == 0, ranks.barrier) as folder:
-        writer.write(folder)
-        if ranks.rank == 0:
-            (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    return Snapshot(manifest, writer, ranks.rank == 0)
+
+
+def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
+    """Check each file against its checksum. The ranks share the files among them, and all raise or none does."""
+    found = None
+    try:
+        with _reading(path):
+            manifest, digests = _manifest(path), checksums.read(path)
+            for name in [*slices.files(manifest.tensors), MANIFEST][ranks.rank :: ranks.size]:
+                checksums.check(path / name, digests)
+            if step not in (None, manifest.step):
+                raise ValueError(f"it holds step {manifest.step}")
+    except InputError as error:
+        found = {"damage": error.reason} if isinstance(error, DamageError) else {"refusal": str(error)}
+    problems = {kind: text for problem in ranks.exchange(found)[::-1] for kind, text in (problem or {}).items()}
+    if problems:
+        raise InputError(problems["refusal"]) if "refusal" in problems else DamageError(path, problems["damage"])
 
 
 def load(
@@ -87,14 +139,15 @@ def load(
     device: torch.device | str | None = None,
     mesh: Ranks = ALONE,
     like: Params | None = None,
+    check: bool = True,
 ) -> TrainState:
     """Read a state back, whatever layout wrote it. An optimizer or schedule of your own is code: pass it again.
 
     Tensors return to the kind of device they were saved from, where there is one. `device` moves the parameters and
-    the optimizer's state elsewhere. On a `mesh`, each rank reads the pieces that it holds of the params in `like`, or
-    else all of them.
+    the optimizer's state elsewhere. On a `mesh`, every rank calls it, and reads the pieces that it holds of the params
+    in `like`, or else all of them. `check=False` leaves out the checksums, which take one more pass over the files.
     """
-    with _opened(Path(path)) as (manifest, reader):
+    with _opened(Path(path), mesh, check) as (manifest, reader):
         if optimizer is None:
             optimizer = _built_in(manifest.optimizer, path, "optimizer")
         if schedule is None:
@@ -110,6 +163,8 @@ def load(
 
         params = {name: read(name, key) for name, key in stored.items()}
         slots = {name: trees.decode(tree, partial(read, name)) for name, tree in manifest.opt_state["dict"]}
+        if not all(isinstance(own, dict) for own in slots.values()) or not slots.keys() <= params.keys():
+            raise ValueError("its optimizer's state does not fit its parameters")
         extra = trees.decode(manifest.extra, reader.read)
     rule = Rule(optimizer, schedule, manifest.groups, manifest.clip_norm)
     buffers = Buffers(params, slots, shardings, mesh)
@@ -118,7 +173,7 @@ def load(
 
 def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:
     """The parameters alone, split as those in `like` are."""
-    with _opened(path) as (manifest, reader):
+    with _opened(path, mesh) as (manifest, reader):
         params = {}
         for name, key in _names(manifest.params).items():
             sharding = mesh.split(like[name])[1] if like else Sharding(tuple(manifest.tensors[key].shape))
@@ -142,27 +197,48 @@ def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: obje
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[_Manifest, slices.Reader]]:
+def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Manifest, slices.Reader]]:
     atomic.recover(path)
-    if not (path / MANIFEST).is_file():
+    if not any((path / name).exists() for name in (MANIFEST, checksums.FILE)):
         raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
-    try:
-        content = (path / MANIFEST).read_bytes()
-        check_format(msgspec.json.decode(content), FORMAT, path)
-        manifest = msgspec.json.decode(content, type=_Manifest)
+    if check:
+        verify(path, ranks)
+    with _reading(path):
+        manifest = _manifest(path)
         with slices.Reader(path, manifest.tensors) as reader:
             yield manifest, reader
+
+
+def _manifest(path: Path) -> _Manifest:
+    content = checksums.plain_file(path / MANIFEST).read_bytes()
+    try:
+        check_format(msgspec.json.decode(content), FORMAT, path)
+        return msgspec.json.decode(content, type=_Manifest)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"{MANIFEST}: {error}") from None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, OSError, SafetensorError) as error:
-        raise InputError(f"The checkpoint {path} is damaged ({error}). Move it away to use an earlier one.") from error
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOENT, errno.ENOTDIR):
+            raise DamageError(path, str(error)) from error
+        raise InputError(f"The checkpoint {path} cannot be read ({error}). Mend that, and run again.") from error
+    except (ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:
+        raise DamageError(path, str(error)) from error
 
 
-def _replaceable(path: Path) -> bool:
+def replaceable(path: Path) -> bool:
+    """Whether the folder is empty, or holds a checkpoint and nothing else."""
     if not path.is_dir():
         return False
     names = {entry.name for entry in path.iterdir()}
-    return not names or (MANIFEST in names and all(n == MANIFEST or n.startswith("tensors-") for n in names))
+    ours = {name for name in names if name in (MANIFEST, checksums.FILE) or re.match(slices.FILE, name)}
+    return not names or (names == ours and {MANIFEST, checksums.FILE} <= names)
 
 
 def _tagged(value: object, *built_in: type) -> Any:

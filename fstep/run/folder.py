@@ -1,28 +1,34 @@
 """A run's folder: its record, metrics, checkpoints and export."""
 
 import fcntl
+import itertools
 import json
+import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Annotated, Any
 
 import attrs
 import msgspec
 
-from fstep import atomic
+from fstep import atomic, checksums
 from fstep.errors import InputError, check_format
 from fstep.run.config import RunConfig
 from fstep.secrets import scrub
 
 FORMAT = 1
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+# What a run leaves before it has a run.json, and what file systems add to an empty folder.
+_HARMLESS = re.compile(r"\.(lock|[0-9a-f]{32}|run\.json\.partial|start\.(partial|old)|nfs\w+|DS_Store)|lost\+found")
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """run.json: what a resume is checked against."""
 
-    format: int = FORMAT
+    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
     config: dict[str, Any]
     """With every automatic value filled in."""
     fingerprints: dict[str, str]
@@ -32,15 +38,39 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     layout: dict[str, Any]
     base: str
     """The absolute folder, or hub name, of the model that the run started from."""
-    dtype: str
+    dtype: Annotated[str, msgspec.Meta(pattern="^(float32|float16|bfloat16)$")]
     """The dtype that model was published in."""
     exported: dict[str, Any] | None = None
     """The step and settings of the export, once it is whole."""
 
 
+class _Model(msgspec.Struct):
+    name: str
+
+
+class _Choice(msgspec.Struct, frozen=True):
+    lowest: str | None = None
+    highest: str | None = None
+
+
+class _Outline(msgspec.Struct):
+    """What the folder itself reads of a stored config."""
+
+    model: _Model
+    checkpoint: _Choice = _Choice()
+
+
+class _Evaluation(msgspec.Struct):
+    """What it reads of a checkpoint's manifest."""
+
+    metrics: dict[str, float | None]
+
+
 @attrs.frozen
 class RunFolder:
     path: Path
+    failures: list[InputError] = attrs.field(factory=list, init=False, eq=False, repr=False)
+    """Of `log`. Only the first rank logs, so they wait here until the ranks can stop together."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "RunFolder":
@@ -56,49 +86,70 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse to write among a stranger's files."""
-        if self.path.exists() and not (self.path / "run.json").is_file():
-            ours = re.compile(r"\..*|start")
-            if not self.path.is_dir() or any(not ours.fullmatch(entry.name) for entry in self.path.iterdir()):
-                raise InputError(f"output: {self.path} holds files that are not an fstep run. Choose a new folder.")
+        try:
+            names = os.listdir(self.path)  # noqa: PTH208
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise InputError(f"output: cannot use {self.path} ({error.strerror}). Choose another folder.") from None
+        ours = {"start"} if (self.start / "fstep.json").is_file() else set()
+        if not self.record() and (others := sorted(n for n in set(names) - ours if not _HARMLESS.fullmatch(n))):
+            raise InputError(
+                f"output: {self.path} holds files that are not an fstep run, such as {others[0]}. Choose a new folder."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel drops the lock with the process. A folder that was made only to be locked is removed again."""
         fresh = not self.path.exists()
+        with self._lock() as lock:
+            os.register_at_fork(after_in_child=lock.close)  # or an orphan would keep it
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    if fresh and [entry.name for entry in self.path.iterdir()] == [".lock"]:
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
+
+    def _lock(self) -> IO[bytes]:
+        path = self.path / ".lock"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = path.open("ab", buffering=0)
         except OSError as error:
             raise InputError(
                 f"output: cannot write to {self.path} ({error.strerror}). Choose another folder."
             ) from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"output: another run is using {self.path}. Wait for it, or choose a new folder."
-                ) from None
-            except OSError:
-                pass  # some cluster file systems have no locks
-            try:
-                yield
-            finally:
-                if fresh and [entry.name for entry in self.path.iterdir()] == [".lock"]:
-                    (self.path / ".lock").unlink()
-                    self.path.rmdir()
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # its last holder may have removed it
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        except OSError as error:  # some cluster file systems have no locks
+            warnings.warn(f"{self.path} cannot be locked ({error.strerror}). Start no second run in it.", stacklevel=1)
+            ours = True
+        if not ours:
+            lock.close()
+            raise InputError(f"output: another run is using {self.path}. Wait for it, or choose a new folder.")
+        return lock
 
     def record(self) -> Record | None:
         path = self.path / "run.json"
         if not path.is_file():
             return None
         try:
-            check_format(json.loads(path.read_bytes()), FORMAT, path)
-            return msgspec.json.decode(path.read_bytes(), type=Record)
+            content = path.read_bytes()
+            check_format(msgspec.json.decode(content), FORMAT, path)
+            record = msgspec.json.decode(content, type=Record)
+            msgspec.convert(record.config, _Outline)
         except InputError:
             raise
-        except ValueError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it, or choose a new output folder.") from None
+        except (ValueError, RecursionError, OSError) as error:
+            raise InputError(
+                f"{path} is damaged, or not fstep's ({error}). Restore it, or choose a new output folder."
+            ) from None
+        return record
 
     def past(self) -> Record | None:
         """The record, if the folder holds work that a new start would lose."""
@@ -119,35 +170,51 @@ class RunFolder:
 
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first."""
-        found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/step-*"))
+        found = ((re.fullmatch(r"step-([0-9]+)", path.name), path) for path in self.path.glob("checkpoints/step-*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     def best(self) -> Path | None:
         """The checkpoint that `checkpoint.lowest` or `checkpoint.highest` chose, if the run has one."""
-        chosen = record.config.get("checkpoint", {}) if (record := self.record()) else {}
-        values = self.values(chosen.get("lowest") or chosen.get("highest") or "")
-        step = (min if chosen.get("lowest") else max)(values, key=values.__getitem__, default=None)
-        return None if step is None else self.checkpoints()[step]
+        choice = msgspec.convert(record.config, _Outline).checkpoint if (record := self.record()) else _Choice()
+        metric, sign = choice.lowest or choice.highest or "", -1 if choice.highest else 1
+        values = {step: metrics.get(metric) for step, metrics in self.evaluations().items()}
+        ranked = sorted((sign * value, step) for step, value in values.items() if value is not None)
+        return self.checkpoints()[ranked[0][1]] if ranked else None
 
-    def values(self, metric: str) -> dict[int, float]:
-        """By step, the metric's value in each checkpoint that was saved with one."""
+    def evaluations(self) -> dict[int, dict[str, float | None]]:
+        """By step, the metrics of each checkpoint whose step evaluated."""
         found = {}
         for step, path in self.checkpoints().items():
-            with suppress(OSError, ValueError, LookupError):
-                found[step] = float(json.loads((path / "manifest.json").read_bytes())["metrics"][metric])
-        return found
+            with suppress(OSError, ValueError, RecursionError):
+                content = checksums.plain_file(path / "manifest.json").read_bytes()
+                found[step] = msgspec.json.decode(content, type=_Evaluation).metrics
+        return {step: metrics for step, metrics in found.items() if metrics}
 
-    def prune(self, keep: int) -> None:
-        for path in list(self.checkpoints().values())[:-keep]:
-            atomic.remove_folder(path)
-        atomic.sweep(self.path / "checkpoints")
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Give a damaged checkpoint a name that is neither resumed nor pruned."""
+        names = (f"damaged-{checkpoint.name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not os.path.lexists(path)))
 
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which will be trained again, and a line that a crash cut short."""
-        for path in filter(Path.exists, (self.path / "metrics.jsonl", self.path / "samples.jsonl")):
+        for path in self._logs():
             matches = (re.match(rb'\{"step": ?(\d+).*\}\n', line) for line in path.read_bytes().splitlines(True))
             atomic.write_file(path, b"".join(match[0] for match in matches if match and int(match[1]) <= step))
 
     def log(self, name: str, row: Mapping[str, Any]) -> None:
-        with (self.path / f"{name}.jsonl").open("a") as stream:
-            stream.write(json.dumps(row, default=str) + "\n")
+        """Add a row to NAME.jsonl. As with a buffered file, a failure shows when it is flushed."""
+        path = self.path / f"{name}.jsonl"
+        try:
+            with atomic.writing(path), path.open("a") as stream:
+                stream.write(json.dumps(row, default=str) + "\n")
+        except InputError as error:
+            self.failures.append(error)
+
+    def flush_logs(self) -> None:
+        if self.failures:
+            raise self.failures[0]
+        for path in self._logs():
+            atomic.flush(path)
+
+    def _logs(self) -> list[Path]:
+        return [self.path / name for name in _LOGS if (self.path / name).is_file()]

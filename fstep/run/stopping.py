@@ -1,14 +1,21 @@
-"""Why a run stops before its end. It finishes the step and saves first."""
+"""Why a run stops before its end. It finishes the step and saves first, and all ranks give the same reason."""
 
+import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from fstep.data.example import Example
 from fstep.parallel import Mesh
 from fstep.run.config import TrainConfig
 from fstep.run.console import note, say
+
+NON_FINITE, RUN_AGAIN, INTERRUPTED = 3, os.EX_TEMPFAIL, 130
+# Where ranks have different reasons, the later one counts.
+_REASONS = (None, "train.max_minutes", "SIGUSR1", "SIGTERM", "SIGINT")
 
 
 class Stop(ExitStack):
@@ -17,41 +24,62 @@ class Stop(ExitStack):
     def __init__(self, config: TrainConfig, mesh: Mesh, stop_after: int | None) -> None:
         super().__init__()
         self._config, self._mesh, self._stop_after = config, mesh, stop_after
+        self._started = time.monotonic()
+        self._heard = 0
+        self._reason: str | None = None
+        self._non_finite: list[str] = []
 
     def __enter__(self) -> Self:
-        self._signals = self.enter_context(stop_signals())
+        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+            self.callback(signal.signal, number, signal.signal(number, self._hear) or signal.SIG_DFL)
         return self
 
     def due(self, row: dict[str, Any], window: Sequence[Example]) -> bool:
         """Asked on every rank after every step, with its metrics and its examples."""
-        return bool(self._mesh.most(len(self._signals), everyone=True)) or row["step"] == self._stop_after
+        if (skipped := row.get("skipped")) is None:
+            self._non_finite.clear()
+        elif skipped.startswith("non-finite"):
+            self._non_finite.append(f"step {row['step']}, {skipped}: {_rows(window)}")
+        limit = self._config.max_minutes
+        late = limit is not None and time.monotonic() - self._started >= 60 * limit
+        self._reason = _REASONS[self._mesh.most(max(self._heard, int(late)), everyone=True)]
+        return bool(self._reason) or self._diverged() or row["step"] == self._stop_after
 
     def report(self, step: int, steps: int) -> int | None:
         """Say why the run stopped, and give the exit status. None if it reached its end and may export."""
+        place = f"at step {step} of {steps}"
+        if self._diverged():
+            advice = (
+                "These steps changed no weight. Look at their rows, or branch from an earlier checkpoint with a lower "
+                "optimizer.lr. The same command goes on with the next rows."
+            )
+            head = f"{place}, by train.max_non_finite: the last {len(self._non_finite)} step(s) were not finite."
+            note("stopped", "\n".join([head, *self._non_finite, advice]))
+            return NON_FINITE
         if step == steps:
             return None
-        number = self._mesh.most(max(self._signals, default=0), everyone=True)
-        how = "the same command" if number else "it again without --stop-after"
-        note("stopped", f"at step {step} of {steps}. Run {how} to go on.")
-        return 128 + number if number else 0
+        if self._reason is None:
+            note("stopped", f"{place}. Run it again without --stop-after to go on.")
+            return 0
+        note("stopped", f"{place}, by {self._reason.replace('SIGINT', 'Ctrl-C')}. Run the same command to go on.")
+        return INTERRUPTED if self._reason == "SIGINT" else RUN_AGAIN
+
+    def _diverged(self) -> bool:
+        return len(self._non_finite) >= self._config.max_non_finite
+
+    def _hear(self, number: int, _: object) -> None:
+        """Schedulers and launchers repeat their signals, so only a second Ctrl-C cuts the save short."""
+        self._heard = max(self._heard, _REASONS.index(signal.Signals(number).name))
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # Python's handler would wait for a kernel or a collective to end
+        with suppress(RuntimeError, OSError):  # the signal may have come in the middle of a print
+            say("\nStopping after this step." + " Press Ctrl-C again to leave now." * (number == signal.SIGINT))
 
 
-@contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    """Collects the first Ctrl-C or SIGTERM, so that the step can finish and be saved. A second one acts at once."""
-    received: list[int] = []
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def remember(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-        say("\nStopping after this step. Press Ctrl-C again to leave now.")
-
-    before = {number: signal.signal(number, remember) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        restore()
+def _rows(window: Sequence[Example]) -> str:
+    """Each file once, with its lines."""
+    places = defaultdict(set)
+    for example in window:
+        file, _, place = example.origin.rpartition(":")
+        places[file].add(place)
+    return "; ".join(f"{file}:{','.join(sorted(own, key=lambda p: (len(p), p)))}" for file, own in places.items())
