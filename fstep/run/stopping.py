@@ -1,6 +1,7 @@
 """Why a run stops before its end. It finishes the step and saves first, and all ranks give the same reason."""
 
 import os
+import re
 import signal
 import time
 from collections import defaultdict
@@ -78,8 +79,8 @@ class Stop(ExitStack):
 
 def _rows(window: Sequence[Example]) -> str:
     """Each file once, with its lines."""
-    places = defaultdict(set)
+    numbers = defaultdict(set)
     for example in window:
-        file, _, place = example.origin.rpartition(":")
-        places[file].add(place)
-    return "; ".join(f"{file}:{','.join(sorted(own, key=lambda p: (len(p), p)))}" for file, own in places.items())
+        *before, number, after = re.split(r"(\d+)", example.origin)
+        numbers["".join(before), after].add(int(number))
+    return "; ".join(before + ",".join(map(str, sorted(own))) + after for (before, after), own in numbers.items())

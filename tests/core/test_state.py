@@ -1,5 +1,4 @@
 import collections
-import json
 import math
 import shutil
 
@@ -101,20 +100,3 @@ def test_saving_never_replaces_a_users_folder(tmp_path):
     with pytest.raises(fstep.InputError, match="not a checkpoint"):
         fstep.save(trained(), tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
-@pytest.mark.parametrize(
-    ("file", "change", "message"),
-    [
-        ("manifest.json", lambda b: json.dumps(json.loads(b) | {"format": 2, "new": 1}).encode(), "Upgrade fstep"),
-        ("manifest.json", lambda b: b[:40], "damaged"),
-        ("manifest.json", lambda b: b.replace(b'"tensors-0', b'"../c/tensors-0'), "damaged"),
-        ("tensors-0.safetensors", lambda b: b[:-4], "damaged"),
-    ],
-)
-def test_an_unreadable_checkpoint_says_why(tmp_path, file, change, message):
-    fstep.save(trained(), tmp_path / "c")
-    path = tmp_path / "c" / file
-    path.write_bytes(change(path.read_bytes()))
-    with pytest.raises(fstep.InputError, match=message):
-        fstep.load(tmp_path / "c")

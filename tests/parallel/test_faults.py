@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama
 
 import fstep
 from fstep.parallel import Mesh
+from tests.damage import reseal
 from tests.families import save_model
 from tests.parallel.group import command
 from tests.parallel.test_layouts import SGD, assert_same_result
@@ -85,6 +86,7 @@ def test_a_checkpoint_with_a_missing_or_misplaced_part_is_refused(groups, tmp_pa
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["tensors"]["params/model.norm.weight"]["slices"].pop()
     (folder / "manifest.json").write_text(json.dumps(manifest))
+    reseal(folder)
     with pytest.raises(fstep.InputError, match=r"slices of params/model\.norm\.weight"):
         fstep.load(folder)
     (folder / "tensors-1.safetensors").unlink()

@@ -1,0 +1,196 @@
+"""Kill tiny runs with SIGKILL, resume them, and check that each ends bit for bit like the unbroken run.
+
+Some kills come after a random time. The rest are aimed: a rank is killed at, or just after, a randomly chosen file
+operation of a save, a pruning, an export or the run's records. Each run is forked from this process, which has
+imported everything.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import fstep
+from fstep.run import cli, console
+
+STEPS = 6
+TIMES = re.compile("second|mfu")
+# The audit events of each phase's file operations.
+AIMS = {
+    "save": r"(open|os\.mkdir|os\.rename) .*/\.step-\d+\.partial",
+    "pruning": r"os\.rename .*/step-\d+$|os\.remove (tensors-|manifest|SHA256)|os\.rmdir .*/\.step-",
+    "export": r"(open|os\.mkdir|os\.rename) .*/\.export\.partial",
+    "records": r"(open|os\.rename) .*/(metrics\.jsonl|\.\w+\.jsonl?\.partial)",
+}
+# A kill lands in the first of these that is on any thread's stack.
+PLACES = {
+    "pruning": r"saving:_prune",
+    "save": r"saving:_(commit|start)",
+    "export": r"exporting:export",
+    "records": r"folder:(write_record|rewind|log)",
+    "a step or an evaluation": r"loop:run",
+    "starting or ending": r"",
+}
+
+
+class Kill(NamedTuple):
+    aim: str
+    rank: int
+    event: int
+    delay: float
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100, help="for each number of ranks")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+        os.environ.update(FSTEP_CACHE=f"{name}/cache", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        prepare()
+        return max(sweep(ranks, options.kills, random.Random(f"{options.seed} {ranks}")) for ranks in options.ranks)
+
+
+def prepare() -> None:
+    """Write the recipe, and train once here, for the imports that only training makes."""
+    console.quieten_libraries()
+    fstep.models.export(*fstep.testing.tiny_model(), "model")
+    rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(14))
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "model": {"name": "model"},
+        "data": {"path": "rows.jsonl"},
+        "optimizer": {"lr": 0.05},
+        "train": {"batch_size": 4, "steps": STEPS},
+        "eval": {"fraction": 0.2, "every": 3},
+        "checkpoint": {"every": 2, "keep": 1, "highest": "eval/loss"},
+        "execution": {"shard": True, "microbatch_tokens": 40},
+    }
+    Path("config.json").write_text(json.dumps(config))
+    with Path("log").open("w") as log, contextlib.redirect_stderr(log):
+        if cli.main(["train", "config.json", "output=first"]):
+            raise SystemExit(Path("log").read_text())
+
+
+def sweep(ranks: int, kills: int, generator: random.Random) -> int:
+    started = time.monotonic()
+    launch(Path(f"unbroken-{ranks}"), ranks, None)
+    seconds, expected = time.monotonic() - started, result(Path(f"unbroken-{ranks}"))
+    events = [json.loads(Path(f"events-{rank}").read_text()) for rank in range(ranks)]
+    aims, landings, runs, wrong = Counter[str](), Counter[str](), 0, 0
+    while aims.total() < kills:
+        run, runs = Path(f"run-{ranks}-{runs}"), runs + 1
+        for earlier in range(min(4, kills - aims.total())):
+            aim = min(["save", "pruning", "export", "random", "records"], key=aims.__getitem__)
+            if aim == "random":
+                kill = Kill(aim, generator.randrange(ranks), 0, generator.uniform(0, seconds / (1 + earlier)))
+            else:
+                rank = generator.choice([rank for rank in range(ranks) if aim in events[rank]])
+                left = events[rank][aim] if aim == "export" else max(1, events[rank][aim] // (1 + earlier))
+                kill = Kill(aim, rank, generator.randrange(left), generator.choice([0, generator.random() / 1000]))
+            if not (place := launch(run, ranks, kill)):
+                break
+            aims[aim] += 1
+            landings[place] += 1
+        launch(run, ranks, None)
+        if differing := [name for name, found in result(run).items() if found != expected[name]]:
+            print(f"{run} differs in its {', '.join(differing)}")
+            wrong += 1
+    print(f"{ranks} rank(s): {aims.total()} kills in {runs} runs, of which {runs - wrong} ended bit for bit")
+    for title, counts in (("aimed at", aims), ("landed in", landings)):
+        print(f"  {title}: {', '.join(f'{name} {count}' for name, count in counts.most_common())}")
+    return int(wrong > 0)
+
+
+def launch(run: Path, ranks: int, kill: Kill | None) -> str | None:
+    """Where the kill landed, if it came before the end. The other ranks then go too, as under a launcher."""
+    sys.stdout.flush()
+    store = Path(f"store-{uuid.uuid4().hex}").resolve()
+    alive = {os.fork() or be_rank(run, rank, ranks, store, kill) for rank in range(ranks)}
+    statuses: list[int] = []
+    deadline = time.monotonic() + 120
+    while alive:
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if child:
+            alive.remove(child)
+            statuses.append(os.waitstatus_to_exitcode(status))
+        if (late := time.monotonic() > deadline) or any(statuses):
+            for other in alive:
+                os.kill(other, signal.SIGKILL)
+        time.sleep(0.002)
+    killed = store.with_suffix(".killed").read_text() if store.with_suffix(".killed").exists() else None
+    if late or (any(statuses) and not killed):
+        raise SystemExit(f"{run} {'hung' if late else 'failed'} with {statuses}:\n{Path('log').read_text()[-3000:]}")
+    return killed
+
+
+def be_rank(run: Path, rank: int, ranks: int, store: Path, kill: Kill | None) -> int:
+    status = 1
+    try:
+        os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND), 2)
+        if ranks > 1:
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+            dist.init_process_group("gloo", store.as_uri(), world_size=ranks, rank=rank)
+        events = arm(kill if kill and kill.rank == rank else None, store.with_suffix(".killed"))
+        status = cli.main(["train", "config.json", f"output={run}"])
+        Path(f"events-{rank}").write_text(json.dumps(events))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(status)
+
+
+def arm(kill: Kill | None, mark: Path) -> Counter[str]:
+    """The count of each phase's file operations, which grows as they happen."""
+    events = Counter[str]()
+
+    def die() -> None:
+        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        stacks = " ".join(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame in frames)
+        mark.write_text(next(place for place, pattern in PLACES.items() if re.search(pattern, stacks)))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def fire(delay: float) -> None:
+        threading.Timer(delay, die).start() if delay else die()
+
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
+        for aim, pattern in AIMS.items() if event.startswith(("open", "os.")) and arguments else ():
+            if re.match(pattern, f"{event} {arguments[0]}"):
+                events[aim] += 1
+                if kill and (kill.aim, kill.event) == (aim, events[aim] - 1):
+                    fire(kill.delay)
+
+    sys.addaudithook(watch)
+    if kill and kill.aim == "random":
+        fire(kill.delay)
+    return events
+
+
+def result(run: Path) -> dict[str, Any]:
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return {
+        "metrics": [{key: value for key, value in row.items() if not TIMES.search(key)} for row in rows],
+        "export": {path.name: path.read_bytes() for path in run.glob("export/*.safetensors")},
+        "checkpoints": {path.relative_to(run): path.read_bytes() for path in run.glob("checkpoints/*/*")},
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main())
