@@ -12,7 +12,25 @@ from fstep.errors import InputError
 
 SECONDS, BYTES = 20, 2**30
 ODD_VALUES = [
-    *(None, True, False, 0, 1, -1, 2, 0.5, -100, 2**31, 2**64, -(10**400), 1e308, 1e-320, float("nan"), float("inf")),
+    *(
+        None,
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        0.5,
+        -100,
+        2**31,
+        2**64,
+        10**400,
+        -(10**400),
+        1e308,
+        1e-320,
+        float("nan"),
+        float("inf"),
+    ),
     *("", " ", "\n", "0", "null", "true", "[]", "{}", "[", '{"a":', "[[1]]", "[{}]", '"x"', "\x00", "\ud800", "\udcff"),
     *(
         "é\u202e😀",

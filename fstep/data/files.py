@@ -1,11 +1,12 @@
 """Rows from a file of any format that fstep reads."""
 
+import contextlib
 import gzip
 import importlib
 import io
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from fstep.errors import InputError
 DOCUMENT_CHARACTERS = 2**22
 ARROW_BATCH_ROWS = 256
 _TOOL_FIELDS = {"tools", "functions", "tool_calls", "function_call"}
+_UNCONVERTIBLE = (OverflowError, LookupError, ValueError)
 
 
 def require(module: str, purpose: str) -> Any:
@@ -66,12 +68,35 @@ def _read_parquet(stream: Any, path: Path) -> Iterator[Row]:
     parquet = require("pyarrow.parquet", f"Reading {path}")
     try:
         batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(ARROW_BATCH_ROWS)
-        yield from arrow_rows(row for batch in batches for row in batch.to_pylist())
+        yield from _arrow_rows(row for batch in batches for row in _batch_rows(batch))
     except importlib.import_module("pyarrow").ArrowException as error:
         raise InputError(printable(f"{path} is not a whole Parquet file: {error}")) from None
 
 
-def arrow_rows(rows: Iterable[Any]) -> Iterator[Row]:
+def _batch_rows(batch: Any) -> Iterator[Any]:
+    return _converted(batch.to_pylist, lambda index: batch.slice(index, 1).to_pylist()[0], len(batch))
+
+
+def dataset_rows(rows: Any) -> Iterator[Row]:
+    """Those of a `datasets` set."""
+    return _arrow_rows(_converted(rows.__iter__, rows.__getitem__, len(rows)))
+
+
+def _converted(every: Callable[[], Iterable[Any]], one: Callable[[int], Any], count: int) -> Iterator[Any]:
+    """Arrow can hold what Python cannot, such as the year 10000. From such a row on, they are converted one by one."""
+    done = 0
+    with contextlib.suppress(*_UNCONVERTIBLE):
+        for row in every():
+            yield row
+            done += 1
+    for index in range(done, count):
+        try:
+            yield one(index)
+        except _UNCONVERTIBLE as error:
+            yield RowError("a field has no value in Python", f"{error!r:.100}; remove or convert its column")
+
+
+def _arrow_rows(rows: Iterable[Any]) -> Iterator[Row]:
     """Arrow gives every tool the keys of all the others, as nulls. They are taken out, or they would be trained."""
     for number, row in enumerate(rows, 1):
         yield Row(f" row {number}", _unpadded(row, False))

@@ -12,7 +12,7 @@ from attrs import frozen
 
 from fstep.data.cache import file_digest
 from fstep.data.config import COLUMNS, Corpus
-from fstep.data.files import arrow_rows, read_file, require
+from fstep.data.files import dataset_rows, read_file, require
 from fstep.data.layout import plain
 from fstep.data.paths import find_files, format_of, hub_name, is_saved_set
 from fstep.data.rows import Progress, Row, printable, tracked
@@ -83,13 +83,13 @@ def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **
     if not rows.cache_files:
         return from_rows(rows, corpus.path)
     digests = [file_digest(Path(file["filename"])) for file in rows.cache_files]
-    return Source(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, arrow_rows, rows))
+    return Source(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, dataset_rows, rows))
 
 
 def from_rows(rows: Iterable[Any], name: str) -> Source:
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(rows, datasets.Dataset):
-        read = partial(_in_memory, arrow_rows, rows.with_format(None))
+        read = partial(_in_memory, dataset_rows, rows.with_format(None))
     else:
         read = partial(_in_memory, _numbered, rows)
     digest = hashlib.sha256()

@@ -84,8 +84,7 @@ def read_tree(path: Path) -> dict[str, Any]:
         raise InputError(printable(f"{path} cannot be read as {suffix[1:].upper()}: {cause:.500}")) from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
-    # A bare `lora:` in YAML asks for the defaults, as a bare [lora] does in TOML.
-    return tree | {key: {} for key, value in tree.items() if value is None and suffix != ".json"}
+    return tree
 
 
 def check_plain(value: Any, key: str = "", depth: int = 0) -> None:

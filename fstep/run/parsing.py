@@ -29,6 +29,9 @@ def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
         tree = read_tree(Path(path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if Path(path).suffix.lower() != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
+        sections = {key.partition(".")[0] for key in known_keys() if "." in key}
+        tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
     for override in overrides:
         _override(tree, override)
     try:

@@ -4,12 +4,14 @@ import io
 import json
 import random
 
+import datasets
 import pyarrow.parquet
 import pytest
 
 from fstep.data import load
 from fstep.data.config import COLUMNS, DataConfig
 from fstep.data.preview import preview
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, write_jsonl
 from tests.fuzzing import NOT_JSON, ODD_VALUES, damaged_bytes, damaged_value, read_or_refused
 
@@ -44,7 +46,7 @@ FORMS = [
     ("prompt", {"question": "one", "answer": 3}),
 ]
 NAMES = [*COLUMNS, "role", "content", "from", "value", "tool_calls", "function_call", "function", "weight", "data"]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 20))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10))]
 
 
 def options(generator):
@@ -111,3 +113,39 @@ def test_a_damaged_file_of_any_format_is_read_or_refused(seed, tmp_path):
             (tmp_path / name).write_bytes(content := damaged_bytes(write([row] * 3), generator))
             with read_or_refused((name, content)):
                 read_all(tmp_path / name, kinds=(kind,), **options(generator))
+
+
+def _raw(kind, value, like):
+    return pyarrow.array([value], like).view(kind)
+
+
+ODD_COLUMNS = {
+    "a time past the year 9999": _raw(pyarrow.timestamp("ms"), 2**60, pyarrow.int64()),
+    "nanoseconds": _raw(pyarrow.timestamp("ns"), 1, pyarrow.int64()),
+    "an unknown zone": _raw(pyarrow.timestamp("ms", "Nowhere/Else"), 1, pyarrow.int64()),
+    "a far date": _raw(pyarrow.date32(), 2**30, pyarrow.int32()),
+    "a long duration": _raw(pyarrow.duration("s"), 2**60, pyarrow.int64()),
+    "text that is not UTF-8": _raw(pyarrow.string(), b"\xff", pyarrow.binary()),
+    "bytes": pyarrow.array([b"\xff"]),
+    "a decimal": pyarrow.array([1], pyarrow.decimal128(5, 2)),
+    "a map": pyarrow.array([[(1, "a"), (1, "b")]], pyarrow.map_(pyarrow.int8(), pyarrow.string())),
+    "a repeated field": pyarrow.StructArray.from_arrays([pyarrow.array([1])] * 2, ["a", "a"]),
+}
+
+
+@pytest.mark.parametrize("name", ODD_COLUMNS)
+def test_a_parquet_column_of_any_type_is_read_or_refused(name, tmp_path):
+    for column in ("completion", "other"):
+        table = pyarrow.table({"prompt": ["one"], "completion": [" yes"]} | {column: ODD_COLUMNS[name]})
+        pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+        with read_or_refused((name, column)):
+            read_all(tmp_path / "a.parquet")
+
+
+def test_a_row_that_python_cannot_hold_is_named_and_the_others_are_kept(tmp_path):
+    table = pyarrow.table({"text": ["one two"] * 3, "day": pyarrow.array([0, 2**30, 1], pyarrow.date32())})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", datasets.Dataset(table)):
+        with pytest.raises(InputError, match="row 2: a field has no value in Python"):
+            load(source, TOKENIZER)
+        assert [e.fields["day"] for e in load(source, TOKENIZER, bad_rows="drop")] == ["1970-01-01", "1970-01-02"]

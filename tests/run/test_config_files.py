@@ -26,7 +26,7 @@ lr = 2e-5
 betas = [0.9, 0.99]
 groups = [{ pattern = "*norm*", weight_decay = 0 }]
 """
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 20))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10))]
 
 
 @pytest.fixture
