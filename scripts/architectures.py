@@ -158,11 +158,11 @@ def sweep(families: Sequence[str], jobs: int, verbose: bool) -> Iterator[tuple[s
             process.start()
             theirs.close()
             running[ours] = waiting.pop(0), process
-        for ours in wait(list(running)):
-            assert isinstance(ours, Connection)
-            family, process = running.pop(ours)
+        for ready in wait(list(running)):
+            assert isinstance(ready, Connection)
+            family, process = running.pop(ready)
             try:
-                yield family, ours.recv()
+                yield family, ready.recv()
             except EOFError:
                 yield family, ("crashed", "its process died, or ran out of time")
             process.join()

@@ -130,7 +130,7 @@ def _close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bo
 def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     first, _, last = logits.split([span.length for span in batch.spans])
     shared = batch.spans[-1].shared
-    return not _close(first[:shared], last[:shared])
+    return not _close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
 
 
 def _find_squash(network: Network, call: Call, batch: Forest, expected: Tensor) -> Squash | None:

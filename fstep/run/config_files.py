@@ -32,7 +32,7 @@ class _Yaml(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         """An alias counts as all that it stands for. One inside its own anchor has no size yet, and no end."""
         before, line = self._values, self.line + 1
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         self._values += self._sizes.get(node, MAX_VALUES) if is_alias else 1
         if self._values > MAX_VALUES:
