@@ -44,7 +44,7 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
         first = first or axes
         for rows, style in zip(runs.values(), styles, strict=True):
             _curve(axes, [(row[x], row[key]) for row in rows if key in row and x in row], style, key)
-        axes.set_title(key, loc="left", parse_math=False)
+        axes.set_title(key, parse_math=False)
         axes.set_xlabel(x)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=x != "epoch", steps=[1, 2, 5, 10]))
         axes.ticklabel_format(axis="y", scilimits=(-3, 6), useOffset=False)

@@ -72,7 +72,7 @@ name = "HuggingFaceTB/SmolLM2-135M-Instruct"   # a hub name, a folder or an earl
 path = "train.jsonl"   # or CSV, JSON, Parquet. Rows: {rows}
 # columns = {{ prompt = "question" }}   # where the fields have other names
 # chat = true   # put plain prompts and answers through the chat template
-max_length = 1024   # tokens
+# max_length = 1024   # tokens in a sequence; the default is the model's context
 
 [objective]
 {objective}
