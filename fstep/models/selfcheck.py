@@ -41,8 +41,8 @@ def find_route(model: Any, weights: Weights, spread: Spread, device: torch.devic
     # LayerDrop draws a number even at a rate of 0.
     if draws and getattr(config, "layerdrop", getattr(config, "decoder_layerdrop", None)) != 0:
         raise InputError(
-            f"model.name: in training, this {config.model_type} model draws noise other than dropout, which would "
-            "depend on the split into microbatches. Set model.dropout = false."
+            f"model.name: this {config.model_type} model draws random numbers other than dropout's, which would depend "
+            f"on the split into microbatches. {'Set model.dropout = false' if model.training else 'Use another model'}."
         )
     if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
         plain = Network(model, None, spread)
