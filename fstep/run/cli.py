@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -98,7 +99,7 @@ def _plot(arguments: Namespace) -> None:
 def _eval(arguments: Namespace) -> None:
     name, overrides = arguments.config, arguments.overrides
     # Rows that are named here are all that is read, so the training rows need not be at hand.
-    overrides = [f"data.{key[5:]}" for key in overrides if key.startswith("eval.path=")] + overrides
+    overrides = [f"data.{key[5:]}" for key in overrides if re.match("eval.path=(?!null$)", key)] + overrides
     if found := result.find(name, arguments.step):
         config = _run_config(found, overrides)
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
@@ -150,7 +151,7 @@ def _export(arguments: Namespace) -> None:
     _alone("export")
     if (found := result.find(arguments.run, arguments.step)) is None:
         raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
-    config, path = found.config, arguments.output.expanduser()
+    config = found.config
     given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}
     options = settings.convert(asdict(config.export) | given, ExportConfig, "export.")
     adapter = config.lora is not None and (found.checkpoint or (found.folder.export / "adapter_config.json").is_file())
@@ -160,7 +161,8 @@ def _export(arguments: Namespace) -> None:
         raise InputError("--shard-size is for a whole model, and an adapter is one file. Add --merge, or leave it out.")
     if arguments.original_base and not (config.model.quantize and adapter and options.merge):
         raise InputError("--original-base is for a run with model.quantize, and needs --merge. Leave it out.")
-    _check_destination(path)
+    with settings.using_path(str(arguments.output), "OUTPUT"):
+        _check_destination(path := arguments.output.expanduser())
     with _computing():
         from fstep.run.publishing import export
 

@@ -9,6 +9,7 @@ from typing import Any
 from fstep.errors import InputError, suggest
 from fstep.run import history
 from fstep.run.folder import RunFolder
+from fstep.settings import using_path
 
 Rows = list[dict[str, Any]]
 _SMOOTHED_FROM = 60
@@ -18,7 +19,8 @@ _MARKED_UP_TO = 25
 def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> None:
     if output.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--output: {output} must end in .png or .svg.")
-    drawn = figure(dict(zip(_labels(names), map(_rows, names), strict=True)), keys, x)
+    runs = [_rows(name) for name in names]
+    drawn = figure(dict(zip(_labels(names), runs, strict=True)), keys, x)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         drawn.savefig(output, dpi=130)
@@ -38,7 +40,9 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
     columns = len(keys) if len(keys) < 4 else 2 if len(keys) == 4 else 3
     lines = -(-len(keys) // columns)
     drawn, first = Figure(figsize=(max(4.8 * columns, 6.4), 3.2 * lines + 0.4), layout="constrained"), None
-    styles = [{"color": f"C{n % 10}", "linestyle": ("-", "--", "-.", ":")[n % 4]} for n in range(len(runs))]
+    styles: list[dict[str, Any]] = [
+        {"color": f"C{n % 10}", "linestyle": ("-", "--", "-.", ":")[n % 4]} for n in range(len(runs))
+    ]
     for place, key in enumerate(keys, 1):
         axes = drawn.add_subplot(lines, columns, place, sharex=first)
         first = first or axes
@@ -90,7 +94,9 @@ def _keys(runs: dict[str, Rows], asked: Sequence[str]) -> list[str]:
 
 
 def _rows(name: str) -> Rows:
-    if rows := history.read(RunFolder(Path(name).expanduser())):
+    with using_path(name, "the run"):
+        rows = history.read(RunFolder(Path(name).expanduser()))
+    if rows:
         return rows
     raise InputError(f"{name} has no metrics.jsonl with a step in it. Give the folder of a run that has begun.")
 

@@ -9,6 +9,7 @@ from fstep.errors import InputError
 from fstep.run.config import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.parsing import to_config
+from fstep.settings import using_path
 
 
 @attrs.frozen
@@ -39,8 +40,10 @@ def find(name: str, step: int | str | None = None) -> Result | None:
 
     None if `name` is something else, such as a model.
     """
-    path = Path(name).expanduser()
-    if (path / "manifest.json").is_file() and not (path / "config.json").exists():
+    with using_path(name, "the run"):
+        path = Path(name).expanduser()
+        is_checkpoint = (path / "manifest.json").is_file() and not (path / "config.json").exists()
+    if is_checkpoint:
         folder = RunFolder(path.resolve().parent.parent)
         if (record := folder.record()) is None:
             raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")

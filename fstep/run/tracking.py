@@ -17,6 +17,7 @@ from fstep.errors import InputError
 from fstep.run.config import TRACKERS, LogConfig
 from fstep.run.console import note
 from fstep.run.folder import RunFolder
+from fstep.secrets import scrub
 
 Status = Literal["finished", "stopped", "failed"]
 
@@ -143,4 +144,4 @@ def start(made_by: Factories, folder: RunFolder, step: int) -> list[Tracked]:
 
 
 def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {scrub(' '.join(str(error).split()))[:300]}"  # it may quote a server's address

@@ -1,8 +1,9 @@
 """`fstep train`: check, resume or start, run the loop, export."""
 
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -23,6 +24,8 @@ from fstep.run.loop import Loop
 from fstep.run.parsing import to_config
 from fstep.run.stopping import Stop
 from fstep.state import Params, TrainState
+
+T = TypeVar("T")
 
 
 def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
@@ -47,7 +50,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
             [f"model.name: was {earlier.model.name}, now {config.model.name}"] if origin.branch_point(config) else []
         )
         recipe.refuse(recipe.differences(earlier, config) + other, folder)
-    made_by = tracking.factories(config.log) if mesh.rank == 0 else {}
+    made_by = _on_first_rank(mesh, lambda: tracking.factories(config.log)) or {}
     inputs = read_inputs(config)
     config = recipe.with_length(config, inputs.steps, earlier)
     source = origin.materialize(config, inputs.source, mesh)
@@ -84,7 +87,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         folder.write_record(record)
         prompting.write(prompting.of(inputs.train, source.tokenizer, config.data.template_options), folder)
         folder.rewind(state.step)
-    trackers = tracking.start(made_by, folder, state.step) if mesh.rank == 0 else []
+    trackers = _on_first_rank(mesh, lambda: tracking.start(made_by, folder, state.step)) or []
 
     with stop:
         state = loop.run(state, stop, trackers)
@@ -95,6 +98,18 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         folder.write_record(replace(record, exported=_exported(config, state.step)))
     conclude(config, folder, f"at step {state.step}")
     return 0
+
+
+def _on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T | None:
+    """If its input is bad, every rank stops."""
+    done = problem = None
+    try:
+        done = work() if mesh.rank == 0 else None
+    except InputError as error:
+        problem = str(error)
+    if problem := mesh.exchange(problem)[0]:
+        raise InputError(problem)
+    return done
 
 
 def _check_shared(folder: RunFolder, mesh: Mesh) -> None:

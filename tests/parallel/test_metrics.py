@@ -91,3 +91,9 @@ def test_ranks_give_the_single_evaluation_and_sample_answers(layout, groups, tmp
     assert (status, other, json.loads(found)) == (0, (0, ""), pytest.approx({"step": 2, **logged}, rel=1e-4))
     groups(2).train(*keys, layout, f"output={tmp_path / 'two'}")
     assert (tmp_path / "two/samples.jsonl").read_text() == (tmp_path / "run/samples.jsonl").read_text()
+
+
+def test_a_tracker_that_cannot_start_stops_every_rank(groups, tmp_path):
+    (tmp_path / "own.py").write_text("def down(run):\n    raise OSError('https://me:s3cret@host is down')\n")
+    ends = groups(2).call(command, "train", make_config(tmp_path), f'log.trackers=["{tmp_path}/own.py:down"]')
+    assert [(status, "cannot start" in shown, "s3cret" in shown) for status, shown in ends] == [(2, True, False)] * 2

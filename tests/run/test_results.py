@@ -243,6 +243,8 @@ def test_a_run_with_only_its_export_left_can_still_be_merged(folder, tmp_path):
         ("export run full/export", "written by its run"),
         ("export run run/checkpoints/step-000009", "written by its run"),
         ("export run rows.jsonl/out", "Cannot write"),
+        ("export run ~no-such-user/out", "OUTPUT"),
+        ("export ~no-such-user/run out", "the run"),
         ("generate ./absent hi", "there is no folder"),
         ("generate model hi --step 1", "is not a run"),
         ("generate run hi --seed 1", "greedy"),
