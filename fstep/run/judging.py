@@ -10,7 +10,7 @@ from fstep import checkpoint, optim
 from fstep.errors import InputError
 from fstep.parallel import Mesh
 from fstep.run import assembly, evaluation, origin, recipe, restoring
-from fstep.run.config import RunConfig
+from fstep.run.config import CheckpointConfig, RunConfig
 from fstep.run.console import note, show_answers
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.result import Result
@@ -58,7 +58,8 @@ def _judge(config: RunConfig, result: Result | None, mesh: Mesh) -> None:
 def _inputs(config: RunConfig, result: Result | None) -> Inputs:
     """With `eval.path`, the training rows are not read."""
     if config.eval and config.eval.path:
-        return read_inputs(replace(config, data=replace(config.data, path=config.eval.path), eval=None), "eval.path")
+        rows = replace(config.data, path=config.eval.path)
+        return read_inputs(replace(config, data=rows, eval=None, checkpoint=CheckpointConfig()), "eval.path")
     inputs = read_inputs(config)
     if result and inputs.held_out and inputs.train.fingerprint != result.record.fingerprints["data"]:
         raise InputError(
