@@ -42,7 +42,7 @@ def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, rema
         remark,
         "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
         figures and "\n".join(["| at this step | |", "|---|---|", *figures]),
-        "## Recipe\n\nSaved as `recipe.json`, this is a config for `fstep train`.",
+        "## Recipe\n\n`fstep train` takes this config as a JSON file.",
         f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```",
     ]
     return "\n\n".join(part for part in parts if part) + "\n"
