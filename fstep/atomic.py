@@ -14,6 +14,10 @@ Exchange = Callable[[Any], list[Any]]
 """Gives every rank's value, as `Ranks.exchange` does."""
 
 
+class WriteError(InputError, OSError):
+    """The system refused a write. It is an OSError still, for callers that have better advice."""
+
+
 def _alone(value: Any) -> list[Any]:
     return [value]
 
@@ -31,7 +35,7 @@ def writing(path: Path, exchange: Exchange = _alone) -> Iterator[None]:
             raise
         message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
         exchange(message)
-        raise InputError(message) from error
+        raise WriteError(message) from error
     for rank, problem in enumerate(exchange(None)):
         if problem:
             raise InputError(f"On rank {rank}: {problem}")

@@ -14,7 +14,7 @@ from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.ranks import Ranks
 from fstep.run.config import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.secrets import scrub
+from fstep.secrets import HIDDEN, scrub
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
@@ -32,7 +32,10 @@ _NAMED = {
 
 
 def with_defaults(config: RunConfig) -> RunConfig:
-    """Fill in the defaults that follow from other keys."""
+    """Fill in the defaults that follow from other keys. A secret that a stored config lacks has none."""
+    for key, value in _dotted(msgspec.to_builtins(config), "", ()):
+        if key.startswith(("objective.options", "objective.rewards")) and HIDDEN in json.dumps(value):
+            raise InputError(f"{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override.")
     model, optimizer = config.model, config.optimizer
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
@@ -103,16 +106,16 @@ def agree(ranks: Ranks, facts: dict[str, Any]) -> None:
 
 def flat(config: RunConfig, without: tuple[str, ...] = _PLACES) -> dict[str, Any]:
     """The config by dotted key. Its secrets are hidden, so they are no part of the recipe."""
+    return dict(_dotted(scrub(msgspec.to_builtins(config)), "", without))
 
-    def walk(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-        if path in without:
-            return
-        if not isinstance(tree, dict):
-            yield path, tree
-            return
-        if path == "lora":  # its presence matters even when it holds no key
-            yield path, True
-        for key, value in tree.items():
-            yield from walk(value, f"{path}.{key}".lstrip("."))
 
-    return dict(walk(scrub(msgspec.to_builtins(config)), ""))
+def _dotted(tree: Any, path: str, without: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if path in without:
+        return
+    if not isinstance(tree, dict):
+        yield path, tree
+        return
+    if path == "lora":  # its presence matters even when it holds no key
+        yield path, True
+    for key, value in tree.items():
+        yield from _dotted(value, f"{path}.{key}".lstrip("."), without)

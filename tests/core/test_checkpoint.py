@@ -118,7 +118,7 @@ def test_a_refused_write_says_why_and_leaves_the_last_checkpoint(size, extra, tm
 def test_a_full_device_says_so_and_leaves_the_old_file(tmp_path):
     (tmp_path / "run.json").write_text("old")
     (tmp_path / ".run.json.partial").symlink_to("/dev/full")
-    with pytest.raises(fstep.InputError, match="No space left on device"):
+    with pytest.raises(OSError, match=r"Cannot write .* No space left on device"):
         atomic.write_file(tmp_path / "run.json", b"new")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.json", "old")]
 

@@ -84,3 +84,5 @@ def test_a_key_reaches_its_function_and_no_file_and_may_change_on_resume(tmp_pat
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
     stored = json.loads((tmp_path / "run/config.json").read_text())
     assert stored["objective"]["options"] == {"api_key": HIDDEN, "scale": 1}
+    assert fstep("train", tmp_path / "run/config.json", "train.steps=4") == 2
+    assert "objective.options.api_key has <hidden>" in capsys.readouterr().err
