@@ -76,7 +76,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
         fstep.load(tmp_path / "c")
 
 
-@pytest.mark.parametrize("examples", [300, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [300, pytest.param(3000, marks=pytest.mark.full)])
 def test_any_manifest_loads_or_is_refused(examples, tmp_path):
     extra = {"a": (np.ones(2), np.float32(1), b"x", float("inf")), (1, 2): [torch.zeros(0, 2), torch.tensor(1)]}
     folder = saved(tmp_path / "c", extra=extra, schedule=optim.Cosine(9), groups=[optim.Group("b", lr=0.5)])

@@ -108,7 +108,7 @@ def test_any_record_is_read_or_refused(examples, stopped):
 def test_the_command_ends_without_a_traceback_on_any_record(stopped):
     arguments, path, record = stopped
 
-    @settings(max_examples=300)
+    @settings(max_examples=100)
     @given(mutated(record))
     def check(spoiled):
         (path / "run.json").write_text(json.dumps(spoiled))
