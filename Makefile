@@ -23,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python scripts/bench/sft.py $(ARGS)
+	$(BIN)/python scripts/bench/compare.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fstep needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'

@@ -1,0 +1,54 @@
+"""A training process that runs only when it is asked for a step, so that several can take turns step by step."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+
+class Contender:
+    """Its command appends a row to `output`/metrics.jsonl after each step. It is paused between steps."""
+
+    def __init__(self, name: str, command: list[str], output: Path) -> None:
+        self.name, self.rows, self.seconds = name, list[dict[str, Any]](), list[float]()
+        self.start_up = self.peak = 0.0
+        self._command, self._metrics, self._log = command, output / "metrics.jsonl", output.with_suffix(".log")
+        self._pid: int | None = None
+
+    def step(self) -> None:
+        """Its time is all that passed since the last row, and this step's share of any work that was done ahead."""
+        started = time.perf_counter()
+        if self._pid is None:
+            with self._log.open("w") as log:
+                self._process = subprocess.Popen([sys.executable, *self._command], stdout=log, stderr=log)
+            self._pid = self._process.pid
+        os.kill(self._pid, signal.SIGCONT)
+        while len(lines := self._lines()) <= len(self.rows):
+            if self._process.poll() is not None:
+                self._pid = None
+                raise ChildProcessError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
+            time.sleep(0.01)
+        os.kill(self._pid, signal.SIGSTOP)
+        row, seconds = json.loads(lines[len(self.rows)]), time.perf_counter() - started
+        if not self.rows:
+            self.start_up, seconds = seconds - row["step_seconds"], row["step_seconds"]
+        self.rows.append(row)
+        self.seconds.append(seconds + row.get("ahead", 0.0))
+
+    def end(self) -> None:
+        """Neither side gets to save, so the peak is that of loading and training."""
+        if self._pid is not None:
+            status = Path(f"/proc/{self._pid}/status")  # Linux's ru_maxrss starts from the parent's
+            own = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+            os.kill(self._pid, signal.SIGKILL)
+            usage = os.wait4(self._pid, 0)[2]
+            self.peak = 1024 * int(own[1]) if own else usage.ru_maxrss
+            self._pid, self._process.returncode = None, -signal.SIGKILL
+
+    def _lines(self) -> list[str]:
+        return self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
