@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fstep.data.example import Example, Tokens
-from fstep.data.forest import Forest
+from fstep.data.forest import Forest, to_device
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.prediction import Prediction
@@ -103,7 +103,7 @@ def by_sequence(batch: Forest, values: Tensor) -> Sequence[Tensor]:
 def per_target(batch: Forest, field: str) -> Tensor:
     """A field that holds a number for each example, or for each of its targets, as one value a target."""
     parts = [torch.tensor(e.fields[field]).expand(s.targets) for e, s in zip(batch.examples, batch.spans, strict=True)]
-    return torch.cat([torch.zeros(0), *parts]).to(batch.targets.weight)
+    return to_device(torch.cat([torch.zeros(0), *parts]).float(), batch.tokens.device)
 
 
 def policy(prediction: Prediction, batch: Forest, temperature: float) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,10 @@
 """Supervised fine-tuning: the weighted mean of -log p(target) over the window's targets."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from fstep.data.forest import Forest
 from fstep.models.model import Model
-from fstep.models.prediction import Prediction
+from fstep.models.prediction import Prediction, picked
 from fstep.objectives.interface import Objective, objective
 from fstep.sums import Context, Loss, Sum
 
@@ -13,7 +12,7 @@ from fstep.sums import Context, Loss, Sum
 def token_totals(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
     """What every objective on tokens reports, each to be divided by the sum of the weights."""
     return {
-        "cross_entropy": (functional.cross_entropy(logits, tokens, reduction="none") * weights).sum(),
+        "cross_entropy": -(picked(logits, tokens) * weights).sum(),
         "accuracy": ((logits.argmax(-1) == tokens) * weights).sum(),
     }
 

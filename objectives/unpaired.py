@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fstep import settings
 from fstep.data.example import Example, Tokens
-from fstep.data.forest import Forest
+from fstep.data.forest import Forest, to_device
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.prediction import Prediction
@@ -68,7 +68,7 @@ def kto(model: Model, reference: Params, **options: Any) -> Objective:
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         ratios = log_ratios(prediction, batch)
-        good = torch.tensor([bool(e.fields["label"]) for e in batch.examples], dtype=torch.bool, device=ratios.device)
+        good = to_device(torch.tensor([e.fields["label"] for e in batch.examples], dtype=torch.bool), ratios.device)
         baseline = torch.as_tensor(context.stats["kl"].mean).float().clamp(min=0)
         gain = config.beta * (ratios - baseline)
         losses = torch.where(

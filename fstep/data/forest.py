@@ -96,6 +96,11 @@ def _common(first: _Ids, second: _Ids) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """From pinned memory, so that the host need not wait for the work that the device still has."""
+    return tensor.pin_memory().to(device, non_blocking=True) if torch.device(device).type == "cuda" else tensor.to(device)
+
+
 def forest(examples: Iterable[Example], *, sharing: Sharing = "all", device: torch.device | str = "cpu") -> Forest:
     """One microbatch of all these examples."""
     examples, trie = tuple(examples), _Trie(sharing)
@@ -117,17 +122,17 @@ def forest(examples: Iterable[Example], *, sharing: Sharing = "all", device: tor
         return torch.from_numpy(np.concatenate(parts, axis=-1)) if parts else empty
 
     none = torch.zeros(4, 0, dtype=torch.int64)
-    tokens, depths, owners, branches = join(nodes, none).to(device)
-    node, token, sequences = join(records, none[:3]).to(device)
+    tokens, depths, owners, branches = to_device(join(nodes, none), device)
+    node, token, sequences = to_device(join(records, none[:3]), device)
     all_paths = join(list(paths), none[0])
     return Forest(
         examples,
-        Targets(node, token, sequences, join(list(weights), torch.zeros(0)).to(device)),
+        Targets(node, token, sequences, to_device(join(list(weights), torch.zeros(0)), device)),
         tokens,
         depths,
-        torch.bincount(all_paths).to(device),
+        to_device(torch.bincount(all_paths), device),
         rng.combine(rng.combine(owners, branches), depths),
-        all_paths.to(device),
+        to_device(all_paths, device),
         tuple(spans),
     )
 

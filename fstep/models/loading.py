@@ -15,6 +15,7 @@ from fstep import settings
 from fstep.errors import InputError
 from fstep.models import quantized, selfcheck, skeleton, vocabulary, weights
 from fstep.models.config import Head, LoraConfig, ModelConfig, Precision
+from fstep.models.execution import Execution, find_precision
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.network import Call
 from fstep.models.source import Source, customize, open_source
@@ -36,6 +37,7 @@ def load(
     precision: Precision = "auto",
     recompute: bool = False,
     microbatch_tokens: int = 2048,
+    compile: bool = False,
     packed: bool = True,
     mesh: "Mesh | None" = None,
     **options: Any,
@@ -52,19 +54,8 @@ def load(
         raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_source(config.name), config)
-    model, params = build(source, config, lora, head=head, seed=seed, device=place, packed=packed, mesh=mesh)
-    return with_execution(model, find_precision(precision, place), recompute, microbatch_tokens), params
-
-
-def find_precision(precision: Precision, device: torch.device) -> Precision:
-    if precision != "auto":
-        return precision
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-
-
-def with_execution(model: Model, precision: Precision, recompute: bool, tokens: int) -> Model:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    return attrs.evolve(model, dtype=dtype, recompute=recompute, tokens=tokens)
+    execution = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
+    return build(source, config, lora, head=head, seed=seed, device=place, execution=execution, packed=packed, mesh=mesh)
 
 
 def build(
@@ -75,14 +66,16 @@ def build(
     head: Head = "lm",
     seed: int = 0,
     device: torch.device,
+    execution: Execution | None = None,
     packed: bool = True,
     mesh: "Mesh | None" = None,
 ) -> tuple[Model, dict[str, Tensor]]:
-    key, reward = Key(seed).fold("model"), head == "reward"
+    key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
         module = _assemble(source, config, lora, reward, key, mesh)
     spread = mesh.spread(skeleton.inner(module)) if mesh else Spread()
     compressed = _compressed(skeleton.inner(module)) if config.quantize else set()
+    narrow = _narrowed(skeleton.inner(module)) if execution.precision == "bf16" else set()
     bones, parameters = skeleton.strip(module)
     module.to(torch.float32)
     for name, buffer in module.named_buffers(remove_duplicate=False):
@@ -99,7 +92,8 @@ def build(
             codes, scales = (spread.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
             frozen[name] = quantized.Quantized(codes, scales, whole.shape)
         else:
-            (params if trains else frozen)[name] = spread.piece(name, parameter.detach(), device, torch.float32)
+            dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
+            (params if trains else frozen)[name] = spread.piece(name, parameter.detach(), device, dtype)
     if not params:
         raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
 
@@ -107,7 +101,7 @@ def build(
     route = selfcheck.find_route(skeleton.inner(module), placed, spread, device, reward, packed)
     if spread.splits_blocks:
         selfcheck.check_split_blocks(route, placed, device)
-    model = Model(source, bones, frozen, route, device, spread, reward=reward)
+    model = Model(source, bones, frozen, route, device, spread, execution, reward)
     if head == "value":
         params |= _value_head(model, key.fold("value"))
     return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
@@ -165,6 +159,16 @@ def _compressed(model: Any) -> set[int]:
         for parameter in module.parameters(recurse=False)
         if parameter.ndim == 3 or (parameter.ndim == 2 and isinstance(module, skeleton.LINEAR))
     }
+
+
+def _narrowed(model: Any) -> set[int]:
+    """The identities of the matrices that are stored in bf16 and only ever multiplied in it, so nothing is lost."""
+    linear: dict[bool, set[int]] = {True: set(), False: set()}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            matrix = isinstance(module, skeleton.LINEAR) and name == "weight" and parameter.dtype == torch.bfloat16
+            linear[matrix].add(id(parameter))
+    return linear[True] - linear[False]
 
 
 def _held(patterns: Iterable[str], bones: skeleton.Skeleton, trainable: list[str]) -> set[str]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fstep.data.dealing import cost, deal
 from fstep.data.example import Example, Tokens
-from fstep.data.forest import Forest, Sharing, forest, pack
+from fstep.data.forest import Forest, Sharing, forest, pack, to_device
+from fstep.models.execution import Execution
 from fstep.models.network import Call, Network
 from fstep.models.prediction import Prediction
 from fstep.models.quantized import Weights
@@ -65,11 +66,9 @@ class Model:
     _route: Route = attrs.field(repr=False)
     device: torch.device
     _spread: Spread = attrs.field(repr=False)
-    _dtype: torch.dtype = torch.float32
-    _recompute: bool = False
+    _execution: Execution = attrs.field(factory=Execution)
     _reward: bool = False
     _router_balance: float = 0.0
-    _tokens: int = 2048
 
     @property
     def tokenizer(self) -> Any:
@@ -99,8 +98,8 @@ class Model:
         the list holds their microbatches in turn.
         """
         ranks, width = self._spread.ranks, getattr(self.config, "hidden_size", None) or 4096
-        window = list(examples)
-        shares = [self._groups(part, tokens or self._tokens) for part in deal(window, ranks.data_size, width)]
+        window, budget = list(examples), tokens or self._execution.microbatch_tokens
+        shares = [self._groups(part, budget) for part in deal(window, ranks.data_size, width)]
         # A filler is a real example, so that a loss function does with it all that it does on the other ranks.
         cheapest = sorted(window, key=lambda e: (not any(len(s.targets) for s in e.sequences), cost(e, width)))[:1]
         return [
@@ -113,10 +112,10 @@ class Model:
 
     def __call__(self, params: Params, batch: Forest, key: Key | None = None) -> Prediction:
         """Run the model up to its head. Dropout is keyed by `key`, and off without one."""
-        route = self._route
+        route, how = self._route, self._execution
         if len(batch.tokens) < len(batch.paths) and not self._packs(batch.examples):
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
-        call = Call(self._supply(params), key, route.dropout, self._recompute, bool(self._router_balance))
+        call = Call(self._supply(params), key, route.dropout, how.recompute, bool(self._router_balance), how.compile)
         # An empty microbatch runs one token, so that it still reaches every weight.
         body = batch if batch.spans else self.batch([_FILLER])
         features, *routers = self._nodes(call, body)
@@ -124,7 +123,7 @@ class Model:
         routers = [logits[: len(batch.tokens)] for logits in routers]
         if route.squash is None:
             return Prediction(batch, features, lambda _, logits: logits.float(), {}, route.width, tuple(routers))
-        squash, head = route.squash, functools.partial(route.plain.apply_head, self._dtype)
+        squash, head = route.squash, functools.partial(route.plain.apply_head, how.dtype)
         own = route.plain.head_weights(call)
         value = tuple(params[name] for name in VALUE_HEAD if name in params)
         return Prediction(batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers), value)
@@ -134,7 +133,7 @@ class Model:
         return {**self._frozen, **{name: param for name, param in params.items() if name not in VALUE_HEAD}}
 
     def _supply(self, params: Params) -> Supply:
-        return self._route.plain.supply(self._skeleton.placed(self._weights(params)), self._dtype)
+        return self._route.plain.supply(self._skeleton.placed(self._weights(params)), self._execution.dtype)
 
     @property
     def _sharing(self) -> Sharing:
@@ -174,7 +173,7 @@ class Model:
             (real,) = (sequence.ids != self.config.pad_token_id).nonzero()
             places.append(start + int(real.max(initial=0)))
             start += len(sequence)
-        return batch.paths[places]
+        return batch.paths[to_device(torch.tensor(places, dtype=torch.long), self.device)]
 
 
 _FILLER = Example((Tokens([0], [0]),))

@@ -15,12 +15,14 @@ from torch.utils.checkpoint import checkpoint
 
 from fstep import rng
 from fstep.data.forest import Forest
-from fstep.models import attention, skeleton
+from fstep.models import attention, kernel, skeleton
 from fstep.models.cache import Cache
 from fstep.models.quantized import Weights
 from fstep.models.spread import PLACE, Place, Spread
 from fstep.models.supply import Supply
 from fstep.modules import KeyedDropout
+
+BACKEND = "inductor"
 
 
 @attrs.frozen(eq=False)
@@ -34,7 +36,9 @@ class Call:
     recompute: bool = False
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
+    compile: bool = False
     cache: Cache | None = None
+    plans: dict[Any, Any] = attrs.field(factory=dict)
     windows: dict[int | None, int | None] = attrs.field(factory=dict)
     dropped: set[str] = attrs.field(factory=set)
     """Filled with the layers that applied dropout."""
@@ -56,6 +60,7 @@ class Network:
         self._running: tuple[Call, Tensor, Forest | None] | None = None
         self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
         self._spread = spread
+        self._twins: dict[nn.Module, nn.Module] = {}
         spread.wrap_blocks(self.model)
         layers = skeleton.layers(self.model)
         self._layers = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers.items()}
@@ -109,11 +114,12 @@ class Network:
         assert self._running is not None
         call, ids, forest = self._running
         attempts = itertools.count()
+        layer = self._compiled(unwrapped) if call.compile else unwrapped
 
         def run(tensors: dict[str, Tensor], *args: Any) -> Any:
             own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
             with _scope(prefix, call, ids, forest):
-                return functional_call(unwrapped, own, args, kwargs, tie_weights=False)
+                return functional_call(layer, own, args, kwargs, tie_weights=False)
 
         def recomputable(*args: Any) -> Any:
             return run(call.supply.fetch(prefix, forward=next(attempts) == 0), *args)
@@ -122,6 +128,13 @@ class Network:
             return checkpoint(recomputable, *args, use_reentrant=False)
         with call.supply.lend(prefix) as tensors:
             return run(tensors, *args)
+
+    def _compiled(self, unwrapped: nn.Module) -> nn.Module:
+        """Weights are its inputs and sizes are symbols, so one compilation serves every layer and length."""
+        if unwrapped not in self._twins:
+            self._twins[unwrapped] = copy.copy(unwrapped)
+            self._twins[unwrapped].compile(dynamic=True, backend=BACKEND)
+        return self._twins[unwrapped]
 
     @contextmanager
     def _during(self, running: tuple[Call, Tensor, Forest | None]) -> Iterator[None]:
@@ -158,9 +171,8 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
 
     with Place(whole=call.supply.whole).entered(), ExitStack() as stack:
         if forest:
-            stack.callback(
-                attention.SCOPE.reset, attention.SCOPE.set(attention.Scope(forest, next_key, call.windows, call.cache))
-            )
+            scope = attention.Scope(forest, next_key, call.windows, call.cache, call.plans)
+            stack.callback(attention.SCOPE.reset, attention.SCOPE.set(scope))
         if call.dropout:
             stack.enter_context(KeyedDropout(next_key, _drop(ids, packed=bool(forest))))
         yield
@@ -174,7 +186,7 @@ def _drop(ids: Tensor, packed: bool) -> Callable[[Tensor, float, rng.Key], Tenso
         if packed:
             raise attention.UnsupportedError("it applies dropout to something other than tokens")
         if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
-            return attention.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device))
+            return kernel.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device))
         return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))
 
     return drop

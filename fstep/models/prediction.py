@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fstep.data.forest import Forest
 
-CHUNK_LOGITS = 2**25
-"""The most logits that exist at once: 128 MB in fp32. Smaller chunks make slower matmuls."""
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
+"""The most logits in a chunk: 128 MB in fp32 on CPU. Smaller chunks make slower matmuls."""
 
 Head = Callable[[dict[str, Tensor], Tensor], Tensor]
 
@@ -34,7 +34,7 @@ class Prediction:
     def logprobs(self) -> Tensor:
         """The log-probability of each target."""
         tokens = self._batch.targets.token
-        return self.map(lambda logits, at: -functional.cross_entropy(logits, tokens[at], reduction="none"))
+        return self.map(lambda logits, at: picked(logits, tokens[at]))
 
     def scores(self) -> Tensor:
         """A reward model's score for each sequence."""
@@ -89,9 +89,28 @@ class Prediction:
         return totals
 
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
-        count = max(1, -(-len(features) * self._width // CHUNK_LOGITS))
+        count = max(1, -(-len(features) * self._width // CHUNK_LOGITS[features.device.type]))
         size = max(1, -(-len(features) // count))
         return [(rows, slice(i * size, i * size + len(rows))) for i, rows in enumerate(features.split(size))]
+
+
+def picked(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each row's log-probability of its token. Forward and backward share one buffer, where torch's take three."""
+    found: Tensor = _Picked.apply(logits, tokens[:, None])  # type: ignore[no-untyped-call]
+    return found
+
+
+class _Picked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, tokens)
+        return logprobs.gather(-1, tokens).squeeze(-1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (logprobs, tokens), upstream = ctx.saved_tensors, upstream[:, None]
+        return logprobs.exp_().mul_(-upstream).scatter_add_(-1, tokens, upstream), None
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -104,4 +123,4 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if grad is None else grad * upstream for grad in ctx.saved_tensors)
+        return None, None, *(None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors)

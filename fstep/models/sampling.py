@@ -62,9 +62,8 @@ def sample(
         )
     ranks, run = model._spread.ranks, _Runner(model, params)
     own: dict[int, list[list[int]]] = {}
-    for indices in _batches(
-        range(ranks.data_rank, len(prompts), ranks.data_size), prompts, samples, decoding, model._tokens
-    ):
+    share = range(ranks.data_rank, len(prompts), ranks.data_size)
+    for indices in _batches(share, prompts, samples, decoding, model._execution.microbatch_tokens):
         batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
         cached = model._route.packed and max(map(len, batch)) + decoding.max_new_tokens <= model._route.reach
         advance = run.cached(batch, samples, decoding) if cached else run.uncached(batch, samples)
@@ -171,5 +170,5 @@ class _Runner:
 
     def _logits(self, features: Tensor) -> Tensor:
         if self._route.squash:
-            features = self._route.squash(self._route.plain.apply_head(self._model._dtype, self._head, features))
+            features = self._route.squash(self._route.plain.apply_head(self._call.supply.dtype, self._head, features))
         return features[:, : self._real].float()

@@ -82,8 +82,9 @@ class Supply:
             for place in places:
                 if isinstance(weight := self.weights[place], Quantized):
                     found[place] = Quantized(found[place], found.pop(f"{place}/"), weight.shape).restore(self.dtype)
-                elif self.spread.sharded and place in self.matrices:
-                    found[place] = found[place].to(self.dtype)  # or autograd would keep autocast's whole copy
+                elif weight.dtype == torch.bfloat16 or (self.spread.sharded and place in self.matrices):
+                    # The self-check widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
+                    found[place] = found[place].to(self.dtype)
             return found
 
         return finish

@@ -16,7 +16,7 @@ from fstep.data.forest import Forest
 
 LONGEST = 1024
 """The weights are kept for backward, so beyond this the fused kernel's memory wins."""
-_ROWS = 64
+_ROWS = 96
 _OVERHEAD = 2048  # the pairs that take as long as starting a tile does
 
 
@@ -44,7 +44,7 @@ def plan(forest: Forest, window: int | None) -> list[Tile]:
             runs, keys = groups[-1] if groups else ([], run.path)
             rows, union = sum(other.rows for other in runs), np.union1d(keys, run.path)
             waste = (rows + run.rows) * len(union) - rows * len(keys) - run.rows * len(run.path)
-            if runs and waste < _OVERHEAD and rows + run.rows <= 2 * _ROWS:
+            if runs and waste < _OVERHEAD and rows + run.rows <= _ROWS:
                 groups[-1] = [*runs, run], union
             else:
                 groups.append(([run], run.path))

@@ -33,7 +33,7 @@ def stuck_tokens(model: Model, params: Params, tokens: Iterable[int]) -> list[in
         return []
     rows = model._frozen[whole[0]]
     assert isinstance(rows, torch.Tensor)
-    rows = model._spread.ranks.whole(rows)
+    rows = model._spread.ranks.whole(rows).float()
     near = 0.05 * rows.norm(dim=1).median()
     frozen = sorted(set(tokens) - set(model._source.trained_tokens) - set(model._source.new_tokens))
     return [token for token in frozen if (torch.cdist(rows[None, token], rows) < near).sum() > 1]

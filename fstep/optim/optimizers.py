@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 import torch
@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 
 Slots = dict[str, Any]
 """An optimizer's state for one parameter."""
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer(Protocol):
@@ -46,27 +47,33 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) g^2;  p = p - lr (m' / (sqrt(v') + eps) + weight_decay p),
-    where m' and v' are corrected for their bias by the number of updates applied.
+    where m' and v' are corrected for their bias by the number of updates applied. With `moments="bf16"`, m and v are
+    stored in half the memory, and the arithmetic stays fp32.
     """
 
     lr: float
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
+    moments: Literal["fp32", "bf16"] = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"AdamW: betas must be at least 0 and below 1, not {self.betas}.")
+        if self.moments not in ("fp32", "bf16"):
+            raise ValueError(f"AdamW: moments is fp32 or bf16, not {self.moments!r}.")
 
     def init(self, param: Tensor) -> Slots:
         step = torch.zeros((), dtype=torch.float32, device=param.device)
-        return {"step": step, "exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
+        dtype = torch.bfloat16 if self.moments == "bf16" else param.dtype
+        return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS}}
 
     def update(
         self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
     ) -> None:
-        means, squares, steps = ([slot[name] for slot in slots] for name in ("exp_avg", "exp_avg_sq", "step"))
+        steps = [slot["step"] for slot in slots]
+        means, squares = ([s[name].to(p.dtype) for s, p in zip(slots, params, strict=True)] for name in _MOMENTS)
         adamw(
             params,
             grads,
@@ -83,6 +90,20 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
             eps=self.eps,
             maximize=False,
         )
+        if self.moments == "bf16":
+            for name, moments in zip(_MOMENTS, (means, squares), strict=True):
+                for slot, moment in zip(slots, moments, strict=True):
+                    slot[name].copy_(_dithered(moment.float(), slot["step"]))
+
+
+def _dithered(moment: Tensor, step: Tensor) -> Tensor:
+    """Rounded to bf16 at a threshold that sweeps with the step.
+
+    Rounding to nearest would lose v's decay, which is less than a bf16 step. Unlike random rounding, this does not
+    depend on which piece of the tensor a rank holds.
+    """
+    threshold = (step.long() * 40503 % 2**16).int()  # 2**16 over the golden ratio, which spreads most evenly
+    return moment.view(torch.int32).add_(threshold).bitwise_and_(-(2**16)).view(torch.float32)
 
 
 class SGD(_Tagged, frozen=True, tag="sgd"):

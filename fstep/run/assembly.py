@@ -1,17 +1,21 @@
-"""From a config's sections to an objective and a first state."""
+"""From a config's sections to a model, an objective and a first state."""
 
+import attrs
 import msgspec
 
 from fstep import objectives, optim, passes
 from fstep.errors import InputError
 from fstep.models import loading
 from fstep.models.config import Head, ModelConfig
+from fstep.models.execution import Execution, find_precision
 from fstep.models.model import Model
+from fstep.models.source import Source
 from fstep.objectives import rewards
 from fstep.objectives.config import CustomConfig, DpoConfig, reward_entries
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
-from fstep.run.config import RunConfig
+from fstep.run import layout
+from fstep.run.config import ExecutionConfig, RunConfig
 from fstep.run.inputs import Inputs, factory_arguments
 from fstep.state import Params, TrainState, init
 
@@ -25,10 +29,8 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
 
     def frozen(name: str, head: Head) -> tuple[Model, Params]:
         settings, packed = ModelConfig(name=name, dropout=False, router_balance=0.0), config.execution.packed
-        other, params = loading.build(
-            inputs.others[name], settings, head=head, device=mesh.device, packed=packed, mesh=mesh
-        )
-        return executed(other, config), params
+        how, source = model._execution, inputs.others[name]
+        return loading.build(source, settings, head=head, device=mesh.device, execution=how, packed=packed, mesh=mesh)
 
     if options.pop("teacher", None):
         return objectives.distill(model, *frozen("teacher", "lm"), **options)
@@ -48,10 +50,32 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     return objectives.reward(model, **options) if chosen.kind == "reward" else objectives.sft(model)
 
 
-def executed(model: Model, config: RunConfig) -> Model:
-    execution = config.execution
-    assert execution.microbatch_tokens is not None
-    return loading.with_execution(model, execution.precision, bool(execution.recompute), execution.microbatch_tokens)
+def make_model(
+    config: RunConfig, source: Source, mesh: Mesh, longest: int, earlier: ExecutionConfig | None = None
+) -> tuple[Model, Params, ExecutionConfig]:
+    """The model and its starting params, and `[execution]` with its automatic values filled in.
+
+    `longest` is the most tokens in an example. `earlier` is this run's last layout, if it was on such a machine.
+    """
+    asked = config.execution
+    precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
+    how = Execution(find_precision(precision, mesh.device), compile=asked.compile)
+    model, params = loading.build(
+        source,
+        config.model,
+        config.lora,
+        head=config.objective.head,
+        seed=config.seed,
+        device=mesh.device,
+        execution=how,
+        packed=asked.packed,
+        mesh=mesh,
+    )
+    fallback = earlier or layout.from_memory(config, model, params, longest)
+    assert fallback.microbatch_tokens is not None
+    how.microbatch_tokens = asked.microbatch_tokens or fallback.microbatch_tokens
+    how.recompute = bool(fallback.recompute if asked.recompute == "auto" else asked.recompute)
+    return model, params, msgspec.structs.replace(asked, **attrs.asdict(how))
 
 
 def _custom(config: RunConfig, chosen: CustomConfig, inputs: Inputs, model: Model, start: Params) -> Objective:
@@ -73,7 +97,7 @@ def first_state(config: RunConfig, params: Params, mesh: Mesh) -> TrainState:
     assert c.lr is not None
     optimizer: optim.Optimizer = optim.SGD(c.lr, c.momentum, c.weight_decay)
     if c.kind == "adamw":
-        optimizer = optim.AdamW(c.lr, c.betas or (0.9, 0.999), c.eps or 1e-8, c.weight_decay)
+        optimizer = optim.AdamW(c.lr, c.betas or (0.9, 0.999), c.eps or 1e-8, c.weight_decay, c.moments or "fp32")
     schedule: optim.Schedule = optim.Constant(warmup_steps=c.warmup_steps)
     if c.decay_steps:
         shape = optim.Cosine if c.schedule == "cosine" else optim.Linear

@@ -9,25 +9,11 @@ from typing import Any
 import msgspec
 import torch
 
-from fstep.models.loading import find_precision
 from fstep.models.model import Model
 from fstep.models.quantized import stored
 from fstep.parallel import Mesh
-from fstep.run.config import ExecutionConfig
+from fstep.run.config import ExecutionConfig, RunConfig
 from fstep.state import Params
-
-
-def resolve(
-    asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Model, params: Params, longest: int
-) -> ExecutionConfig:
-    """`earlier` is this run's last layout, if it had the same `machine`: a resume keeps its automatic values."""
-    fallback = earlier or _from_memory(model, params, longest, asked.recompute)
-    return msgspec.structs.replace(
-        asked,
-        microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
-        recompute=fallback.recompute if asked.recompute == "auto" else asked.recompute,
-        precision=find_precision(fallback.precision if asked.precision == "auto" else asked.precision, model.device),
-    )
 
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
@@ -46,11 +32,12 @@ def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     }
 
 
-def _from_memory(model: Model, params: Params, longest: int, recompute: bool | str) -> ExecutionConfig:
+def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -> ExecutionConfig:
     """Give activations half of what the weights, gradients, moments and a reference copy leave."""
-    ranks = model._spread.ranks
+    ranks, recompute = model._spread.ranks, config.execution.recompute
     frozen = [part for weight in model._frozen.values() for part in stored(weight)]
-    held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * 5 + frozen)
+    copies = 4 if config.optimizer.moments == "bf16" else 5
+    held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * copies + frozen)
     room = max(0, min(ranks.exchange(_memory(model.device) - held))) / 2
     width = getattr(model.config, "hidden_size", None) or 4096
     layers = getattr(model.config, "num_hidden_layers", None) or 32

@@ -175,16 +175,7 @@ def load_model(
     """The config with its `[execution]` resolved, the model that runs so, and the starting params."""
     if config.execution.deterministic:
         process.use_deterministic_kernels()
-    head, packed = config.objective.head, config.execution.packed
-    model, params = loading.build(
-        source, config.model, config.lora, head=head, seed=config.seed, device=mesh.device, packed=packed, mesh=mesh
+    model, params, execution = assembly.make_model(
+        config, source, mesh, inputs.train.longest + config.objective.room, earlier.execution if earlier else None
     )
-    execution = layout.resolve(
-        config.execution,
-        earlier.execution if earlier else None,
-        model,
-        params,
-        inputs.train.longest + config.objective.room,
-    )
-    config = replace(config, execution=execution)
-    return config, assembly.executed(model, config), params
+    return replace(config, execution=execution), model, params

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fstep
-from fstep.models import attention, prediction
+from fstep.models import kernel, prediction, tiles
 from tests.families import (
     DROPOUT,
     FAMILIES,
@@ -19,8 +19,9 @@ from tests.families import (
 
 @pytest.fixture(autouse=True)
 def _several_chunks_and_blocks(monkeypatch):
-    monkeypatch.setattr(prediction, "CHUNK_LOGITS", 2000)
-    monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setitem(prediction.CHUNK_LOGITS, "cpu", 2000)
+    monkeypatch.setattr(kernel, "_BLOCK", 4)
+    monkeypatch.setattr(tiles, "_ROWS", 6)
 
 
 def assert_trains_like_a_plain_loop(folder, path, budgets=(1, 25, 999), examples=ragged, **options):

@@ -61,7 +61,7 @@ def test_weights_make_a_weighted_mean(student):
 
 
 def test_distillation_takes_real_tokens_of_padded_heads_a_chunk_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "CHUNK_LOGITS", 4 * VOCABULARY)
+    monkeypatch.setitem(prediction.CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
     folders = [save_model(tmp_path / str(pad), seed=pad, vocab_size=VOCABULARY + pad) for pad in (2, 10)]
     model, params, objective = build("distill", *folders)
     examples, peers, losses = testing.ragged_examples(), [plain_model(folder) for folder in folders], []
