@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
     """Run `function` on microbatch `index`. Whatever it draws from torch's global generators is repeatable."""
     with rng.seeded((context.key or rng.Key(0)).fold("microbatch", index)):
         before = [generator.get_state() for generator in rng.global_generators()]
-        with nn.modules.module.register_module_forward_pre_hook(_warn_of_batch_statistics):
+        with watching_modules(True):
             result = with_context(function)(dict(params), batch, context)
         after = [generator.get_state() for generator in rng.global_generators()]
     if index and not all(map(torch.equal, before, after)):
@@ -40,6 +41,19 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
             stacklevel=2,
         )
     return result
+
+
+@contextmanager
+def watching_modules(on: bool) -> Iterator[None]:
+    """Registering the hook would give it a new id each time, and `torch.compile` would compile again for each."""
+    hooks, hook = nn.modules.module._global_forward_pre_hooks, {-1: _warn_of_batch_statistics}
+    before = hooks.pop(-1, None)
+    hooks.update(hook if on else {})
+    try:
+        yield
+    finally:
+        hooks.pop(-1, None)
+        hooks.update(hook if before else {})
 
 
 def _warn_of_batch_statistics(module: nn.Module, _: object) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fstep import settings
 from fstep.errors import InputError
-from fstep.models import quantized, selfcheck, skeleton, vocabulary, weights
+from fstep.models import compiling, quantized, selfcheck, skeleton, vocabulary, weights
 from fstep.models.config import Head, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.model import VALUE_HEAD, Model
@@ -99,6 +99,8 @@ def build(
 
     placed = bones.placed({**frozen, **params})
     route = selfcheck.find_route(skeleton.inner(module), placed, spread, device, reward, packed)
+    if execution.compile:
+        compiling.check(route.dropout, device)
     if spread.splits_blocks:
         selfcheck.check_split_blocks(route, placed, device)
     model = Model(source, bones, frozen, route, device, spread, execution, reward)

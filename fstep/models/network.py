@@ -17,12 +17,11 @@ from fstep import rng
 from fstep.data.forest import Forest
 from fstep.models import attention, kernel, skeleton
 from fstep.models.cache import Cache
+from fstep.models.compiling import compiled
 from fstep.models.quantized import Weights
 from fstep.models.spread import PLACE, Place, Spread
 from fstep.models.supply import Supply
 from fstep.modules import KeyedDropout
-
-BACKEND = "inductor"
 
 
 @attrs.frozen(eq=False)
@@ -60,7 +59,6 @@ class Network:
         self._running: tuple[Call, Tensor, Forest | None] | None = None
         self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
         self._spread = spread
-        self._twins: dict[nn.Module, nn.Module] = {}
         spread.wrap_blocks(self.model)
         layers = skeleton.layers(self.model)
         self._layers = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers.items()}
@@ -114,11 +112,10 @@ class Network:
         assert self._running is not None
         call, ids, forest = self._running
         attempts = itertools.count()
-        layer = self._compiled(unwrapped) if call.compile else unwrapped
 
         def run(tensors: dict[str, Tensor], *args: Any) -> Any:
             own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
-            with _scope(prefix, call, ids, forest):
+            with _scope(prefix, call, ids, forest), compiled(unwrapped, call.compile) as layer:
                 return functional_call(layer, own, args, kwargs, tie_weights=False)
 
         def recomputable(*args: Any) -> Any:
@@ -128,13 +125,6 @@ class Network:
             return checkpoint(recomputable, *args, use_reentrant=False)
         with call.supply.lend(prefix) as tensors:
             return run(tensors, *args)
-
-    def _compiled(self, unwrapped: nn.Module) -> nn.Module:
-        """Weights are its inputs and sizes are symbols, so one compilation serves every layer and length."""
-        if unwrapped not in self._twins:
-            self._twins[unwrapped] = copy.copy(unwrapped)
-            self._twins[unwrapped].compile(dynamic=True, backend=BACKEND)
-        return self._twins[unwrapped]
 
     @contextmanager
     def _during(self, running: tuple[Call, Tensor, Forest | None]) -> Iterator[None]:
