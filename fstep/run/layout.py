@@ -15,6 +15,8 @@ from fstep.parallel import Mesh
 from fstep.run.config import ExecutionConfig, RunConfig
 from fstep.state import Params
 
+MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
+
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     """What decides the memory that a rank has."""
@@ -46,7 +48,7 @@ def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -
     if recompute == "auto":
         recompute = max(longest, 256) * layers * layer > room
     tokens = room / (2 * layer + 4 * width * layers if recompute else layers * layer)
-    most = 2048 if model.device.type == "cpu" else 16384  # beyond this, matmuls run no faster
+    most = MOST_TOKENS[model.device.type]
     return ExecutionConfig(microbatch_tokens=min(most, max(256, int(tokens) // 256 * 256)), recompute=bool(recompute))
 
 

@@ -113,7 +113,7 @@ def race(arguments: argparse.Namespace, trial: Trial) -> list[dict[str, Any]]:
             ranked = search(trial, ["default", *trial.work.settings])
             print("TRL's first steps: " + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in ranked.items()))
             chosen = [name for name in list(ranked)[:2] if ranked[name] <= NEAR * min(ranked.values())]
-        contenders += [trial.fstep(*arguments.keys, key) for key in trial.work.variants]
+        contenders += [trial.fstep(*arguments.keys, key) for key in trial.work.variants if arguments.device == "cpu"]
         contenders += map(trial.trl, chosen)
         rates = []
         for step in range(arguments.steps + 1):

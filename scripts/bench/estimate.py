@@ -5,7 +5,6 @@ fake process group. Each data-parallel group takes one sequence, and every token
 """
 
 import argparse
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -13,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from tracing import KINDS, Trace
 from transformers import LlamaConfig
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.models import attention, skeleton, weights
+from fstep.models import attention, prediction, skeleton, weights
+from fstep.models.execution import Execution
 from fstep.models.model import Model, Route, Squash
 from fstep.models.network import Network
 from fstep.models.source import Source
@@ -30,32 +29,7 @@ SHAPES = {
 }
 LAYOUTS = ((8, 1), (64, 1), (64, 8))
 LENGTHS = (4096, 32768)
-KINDS = ("allgather", "reduce_scatter", "allreduce")
 SCALARS = 3  # the all-reduces of a step's counts, its sums, and whether to stop
-
-
-class Trace(TorchDispatchMode):
-    """The most bytes that were alive at once, of those made under it, and the collectives."""
-
-    def __init__(self, known: list[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.peak, self.collectives = 0, Counter[str]()
-        self._alive, self._seen = 0, {id(tensor.untyped_storage()) for tensor in known}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self.collectives.update(kind for kind in KINDS if kind in str(func))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._seen:
-                self._seen.add(id(storage))
-                self._alive += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.peak = max(self.peak, self._alive)
-        return result
-
-    def _free(self, identity: int, size: int) -> None:
-        self._seen.discard(identity)
-        self._alive -= size
 
 
 def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tuple[int, int, Counter[str]]:
@@ -66,7 +40,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
     spread, (bones, hollow) = mesh.spread(module), skeleton.strip(module)
     network = Network(module, attention.IMPLEMENTATION, spread)
     route = Route(network, network, squash=Squash(), width=config.vocab_size, dropout=False)
-    model = Model(source, bones, {}, route, mesh.device, spread, torch.bfloat16, recompute=True)
+    model = Model(source, bones, {}, route, mesh.device, spread, Execution("bf16", recompute=True))
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {n: mesh.split(spread.piece(n, torch.empty(p.shape), mesh.device, p.dtype)) for n, p in hollow.items()}
@@ -75,7 +49,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
             piece.requires_grad_().grad = grads[name]
         with Trace([*grads.values(), *(piece for piece, _ in pieces.values())]) as seen:
             loss: Any = fstep.objectives.sft(model)({name: mesh.join(*piece) for name, piece in pieces.items()}, batch)
-            loss.total.backward()
+            loss.terms["loss"].total.backward()
             mesh.add_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
     return 4 * sum(grad.nbytes for grad in grads.values()), seen.peak, seen.collectives + Counter(allreduce=SCALARS)
 
@@ -83,6 +57,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    prediction.CHUNK_LOGITS["cpu"] = prediction.CHUNK_LOGITS["cuda"]
     shapes = parser.parse_args().shapes
     print(
         "| shape | ranks | layout | state, GB | at 4k, GB | at 32k, GB | all-gathers | reduce-scatters | all-reduces |"

@@ -1,0 +1,92 @@
+"""Check that the 8B QLoRA configs fit one 24 GB card, without the card.
+
+fstep's own loading, automatic layout and gradient run in bf16 on tensors that have a shape and no data. Every example
+is as long as the config allows, shares nothing, and is all targets. It fails if a peak leaves under 2 GB for CUDA.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from msgspec.structs import replace
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from tracing import Trace
+from transformers import AutoConfig
+
+import fstep
+from fstep.data import Example, Tokens
+from fstep.models import attention, prediction, selfcheck, weights
+from fstep.models.model import Route, Squash
+from fstep.models.network import Call, Network
+from fstep.models.source import Source
+from fstep.run import assembly, layout, recipe
+from fstep.run.config import RunConfig
+from fstep.run.parsing import read_config
+
+CARD, RESERVE = 24e9, 2e9
+_COMMON = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+SHAPES = {
+    "qwen3": {**_COMMON, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936},
+    "llama": {**_COMMON, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
+}
+
+
+def route(model: Any, placed: Any, spread: Any, *_: Any) -> Route:
+    """The self-check compares values, and there are none. This makes its largest pass: the whole model in fp32."""
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        network, plain = (Network(model, kind, spread) for kind in (attention.IMPLEMENTATION, "eager"))
+    with torch.no_grad():
+        tokens = torch.zeros(10, dtype=torch.long)
+        plain.run(Call(plain.supply(placed), dropout=False), tokens, tokens, None, to_head=False)
+    return Route(network, network, squash=Squash(), width=model.config.vocab_size, dropout=False)
+
+
+def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
+    """The layout, the peak while loading, and the peak in a step."""
+    source = Source("", None, AutoConfig.for_model(family, **SHAPES[family]), None, "")
+    module, mesh = weights.hollow_model(source, reward=False), fstep.parallel.Mesh(device="cpu")
+    length, sides = config.data.max_length or 0, 2 if config.objective.kind == "dpo" else 1
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        mapped = {name: torch.empty(p.shape, dtype=torch.bfloat16) for name, p in module.named_parameters()}
+        module.load_state_dict(mapped, assign=True)  # these stand for the file, which stays on the host
+    with (
+        mock.patch.object(weights, "read_model", return_value=module),
+        mock.patch.object(selfcheck, "find_route", route),
+        mock.patch.object(layout, "_memory", return_value=CARD),
+        mock.patch.dict(layout.MOST_TOKENS, cpu=layout.MOST_TOKENS["cuda"]),
+        mock.patch.dict(prediction.CHUNK_LOGITS, cpu=prediction.CHUNK_LOGITS["cuda"]),
+        mock.patch.object(torch.nn.Module, "to", lambda self, *_, **__: self),  # it cannot swap fake tensors
+    ):
+        with fake, Trace(mapped.values()) as seen:
+            model, start, execution = assembly.make_model(config, source, mesh, sides * length)
+            state = assembly.first_state(config, start, mesh)
+        loading, objective = seen.peak, fstep.objectives.dpo(model, start) if sides > 1 else fstep.objectives.sft(model)
+        # Enough short examples to fill the budget, and then the longest.
+        for count, tokens in (((execution.microbatch_tokens or 0) // (256 * sides), 256), (1, length)):
+            rows = [[Tokens([2 * n + side] * tokens, [1] * tokens) for side in range(sides)] for n in range(count)]
+            batch = model.batch(Example(tuple(row)) for row in rows)
+            with fake, seen:
+                leaves = {name: param.detach().requires_grad_() for name, param in state.params.items()}
+                loss: Any = objective(leaves, batch)
+                sum(term.total for term in loss.terms.values()).backward()
+    return execution, loading, seen.peak
+
+
+def main() -> int:
+    print("| config | shape | microbatch_tokens | recompute | loading, GB | a step, GB |\n" + "|---" * 6 + "|")
+    worst = 0
+    for path in sorted(Path("scripts/configs").glob("qlora_8b_*.toml")):
+        config = recipe.with_length(recipe.with_defaults(read_config(str(path))), 100, None)
+        for family in SHAPES:
+            how, loading, step = trace(replace(config, execution=replace(config.execution, precision="bf16")), family)
+            cells = path.stem, family, how.microbatch_tokens, how.recompute, f"{loading / 1e9:.1f}", f"{step / 1e9:.1f}"
+            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            worst = max(worst, step)
+    return int(worst > CARD - RESERVE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
