@@ -13,3 +13,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _private_data_cache(tmp_path_factory):
     os.environ["FSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

@@ -3,12 +3,15 @@
 import ctypes
 import os
 import platform
-
-import torch
+from pathlib import Path
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and faulting them in again can cost a fifth of a CPU step."""
+    """glibc gives large blocks back to the kernel, and faulting them in again can cost a fifth of a CPU step.
+
+    Huge pages make the first faults fewer. torch reads that setting once, so this comes before it is imported.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if Path("/sys/kernel/mm/transparent_hugepage").exists() else "0")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         mallopt = ctypes.CDLL(None).mallopt
@@ -17,5 +20,7 @@ def keep_freed_memory() -> None:
 
 
 def use_deterministic_kernels() -> None:
+    import torch
+
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)

@@ -64,8 +64,8 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
             model, start, execution = assembly.make_model(config, source, mesh, sides * length)
             state = assembly.first_state(config, start, mesh)
         loading, objective = seen.peak, fstep.objectives.dpo(model, start) if sides > 1 else fstep.objectives.sft(model)
-        # Enough short examples to fill the budget, and then the longest.
-        for count, tokens in (((execution.microbatch_tokens or 0) // (256 * sides), 256), (1, length)):
+        # The budget filled by two examples, and then the longest example.
+        for count, tokens in ((2, min(length, (execution.microbatch_tokens or 0) // (2 * sides))), (1, length)):
             rows = [[Tokens([2 * n + side] * tokens, [1] * tokens) for side in range(sides)] for n in range(count)]
             batch = model.batch(Example(tuple(row)) for row in rows)
             with fake, seen:

@@ -24,7 +24,8 @@ class Trace(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         self.collectives.update(kind for kind in KINDS if kind in str(func))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._seen:
+            held = isinstance(tensor, torch.Tensor) and tensor.device.type != "meta"
+            if held and id(storage := tensor.untyped_storage()) not in self._seen:
                 self._seen.add(id(storage))
                 self._alive += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())

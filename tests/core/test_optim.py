@@ -94,3 +94,18 @@ def test_a_custom_optimizer_needs_only_the_protocol():
 def test_an_optimizer_that_needs_a_closure_is_refused():
     with pytest.raises(ValueError, match="evaluates the loss itself"):
         optim.Torch(torch.optim.LBFGS, lr=1.0)
+
+
+def test_bf16_moments_follow_fp32_ones_through_a_long_slow_decay():
+    """After the gradients shrink, v falls by 0.1% a step. Rounded to nearest, it would never move."""
+    generator = torch.Generator().manual_seed(0)
+    optimizer, param = fstep.optim.AdamW(1e-3, moments="bf16"), torch.zeros(200)
+    slots, peer = optimizer.init(param), torch.zeros(200, requires_grad=True)
+    plain = torch.optim.AdamW([peer], 1e-3, weight_decay=0)
+    for step in range(2000):
+        peer.grad = (torch.randn(200, generator=generator) + 0.3) * (1 if step < 300 else 0.1)
+        optimizer.update([param], [peer.grad], [slots], 1e-3, 0.0)
+        plain.step()
+    assert slots["exp_avg"].dtype == slots["exp_avg_sq"].dtype == torch.bfloat16
+    torch.testing.assert_close(slots["exp_avg_sq"].float(), plain.state[peer]["exp_avg_sq"], rtol=0.1, atol=0)
+    assert (param - peer).norm() < 0.02 * peer.norm()
