@@ -32,6 +32,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     """Whether the dropout in the model's own config is on. Default: on for sft, distill and your own, else off."""
     router_balance: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     """The weight of a mixture of experts' balancing term. Default: the model's `router_aux_loss_coef`."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model, its teacher and its reward models. Read that code first."""
 
 
 class LoraConfig(Section, frozen=True, kw_only=True):

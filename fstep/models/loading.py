@@ -53,9 +53,9 @@ def load(
     if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
         raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
-    source = customize(open_source(config.name), config)
-    execution = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
-    return build(source, config, lora, head=head, seed=seed, device=place, execution=execution, packed=packed, mesh=mesh)
+    source = customize(open_source(config.name, trust=config.trust_remote_code), config)
+    how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
+    return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
 
 
 def build(
@@ -194,7 +194,7 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
     call = Call(model._supply(params), routers=True)
     try:
-        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._reward)[1:]
+        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._route.squash is not None)[1:]
     except (AttributeError, TypeError, RuntimeError):
         routers = []
     if routers and hasattr(model.config, "num_experts_per_tok"):

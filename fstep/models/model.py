@@ -21,7 +21,7 @@ from fstep.models.skeleton import Skeleton
 from fstep.models.source import Source
 from fstep.models.spread import Spread
 from fstep.models.supply import Supply
-from fstep.rng import Key
+from fstep.rng import Key, seeded
 from fstep.state import Params
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
@@ -118,7 +118,8 @@ class Model:
         call = Call(self._supply(params), key, route.dropout, how.recompute, bool(self._router_balance), how.compile)
         # An empty microbatch runs one token, so that it still reaches every weight.
         body = batch if batch.spans else self.batch([_FILLER])
-        features, *routers = self._nodes(call, body)
+        with seeded(Key(0)):  # LayerDrop draws at a rate of 0 too, which would set off a SplitWarning
+            features, *routers = self._nodes(call, body)
         features = features.index_select(0, self._scored(batch) if self._reward else batch.targets.node)
         routers = [logits[: len(batch.tokens)] for logits in routers]
         if route.squash is None:

@@ -90,7 +90,8 @@ class Network:
                 stack.enter_context(self.head.register_forward_pre_hook(stop))
             if call.routers:
                 inputs["output_router_logits"] = True
-                collect = self.model.base_model.register_forward_hook
+                # Llama 4's base_model is the model itself, whose forward ends at the head.
+                collect = getattr(self.model, "model", self.model.base_model).register_forward_hook
                 stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
             stack.enter_context(self._during((call, ids, forest)))
             stack.enter_context(_scope("", call, ids, forest))

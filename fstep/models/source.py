@@ -219,7 +219,7 @@ def _reading(name: str, key: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{key}: {name} needs Python code that comes with it, and none of that has been run. If you have read "
-                "the code and trust it, set model.trust_remote_code=true."
+                "the code and trust it, set model.trust_remote_code=true; export and generate take --trust-remote-code."
             ) from None
         cause = str(error).strip().partition("\n")[0]
         advice = "Check its files" if Path(name).exists() else "Check the name, your connection and your hub login"

@@ -15,7 +15,8 @@ def loader(path: Path, reward: bool) -> str:
     """Python that loads an export."""
     adapter = (path / "adapter_config.json").is_file()
     name = f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if reward else 'CausalLM'}"
-    return f"from {'peft' if adapter else 'transformers'} import {name}\nmodel = {name}.from_pretrained({{}})"
+    own_code = ", trust_remote_code=True" * any(path.glob("*.py"))
+    return f"from {'peft' if adapter else 'transformers'} import {name}\nmodel = {name}.from_pretrained({{}}{own_code})"
 
 
 def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remark: str | None) -> str:

@@ -22,7 +22,7 @@ from fstep.run import console, plotting, result, starters, tracking
 from fstep.run.arguments import parsers
 from fstep.run.config import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.parsing import read_config
+from fstep.run.parsing import read_config, refuse_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,10 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, commands = parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
-    name, arguments = argv[0], commands[argv[0]].parse_intermixed_args(argv[1:])
+    name, (arguments, unknown) = argv[0], commands[argv[0]].parse_known_intermixed_args(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if "overrides" in arguments:
+            refuse_flags(unknown)
+        if unknown:
+            commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
         return _COMMANDS[name](arguments) or 0
     except InputError as error:
         if not _first_rank():
@@ -116,7 +120,9 @@ def _run_config(found: result.Result, overrides: list[str]) -> RunConfig:
     run = found.folder.path
     if found.checkpoint is None:
         raise InputError(f"{run} has no checkpoint left. For its export: fstep eval {run}/config.json model.name={run}")
-    keys = {"output": str(run)} | ({} if found.branched else {"model.name": found.base})
+    keys = {"output": str(run), "model.trust_remote_code": False} | (
+        {} if found.branched else {"model.name": found.base}
+    )
     alone = [] if "RANK" in os.environ else ["execution.tensor_parallel=1"]
     own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     return read_config(str(run / "config.json"), [*own, *alone, *overrides])
@@ -139,17 +145,17 @@ def _generate(arguments: Namespace) -> None:
     check_name(arguments.model, "fstep generate")
     if arguments.seed is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
-    found = result.find(arguments.model, arguments.step)
+    found = result.find(arguments.model, arguments.step, trust := arguments.trust_remote_code)
     options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
     with _computing():
         from fstep.run.generating import generate
 
-        generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, **options)
+        generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, trust=trust, **options)
 
 
 def _export(arguments: Namespace) -> None:
     _alone("export")
-    if (found := result.find(arguments.run, arguments.step)) is None:
+    if (found := result.find(arguments.run, arguments.step, arguments.trust_remote_code)) is None:
         raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
     config = found.config
     given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}

@@ -33,6 +33,7 @@ def generate(
     system: str | None,
     device: str,
     seed: int,
+    trust: bool,
     max_new_tokens: int,
     **decoding: Any,
 ) -> None:
@@ -41,7 +42,7 @@ def generate(
     folder = result.folder if result else RunFolder(path.parent if path.name == "export" else path)
     record, trained = folder.record(), prompting.read(folder)
     config = to_config(record.config) if record else None
-    source = restoring.base_of(result) if result and result.checkpoint else open_source(name, "the model")
+    source = restoring.base_of(result) if result and result.checkpoint else open_source(name, "the model", trust=trust)
     if config.objective.head == "reward" if config else source.scores:
         raise InputError(f"{name} is a reward model, which scores text and writes none.")
     if chat is None:
@@ -55,7 +56,7 @@ def generate(
     given = [_encoded(encoder, prompt, chat, system) for prompt in prompts]
 
     place = find_device(device)
-    model, params = restoring.restore(result, place) if result else restoring.published(name, place)
+    model, params = restoring.restore(result, place) if result else restoring.published(name, place, trust=trust)
     model = loading.with_execution(model, loading.find_precision("auto", place), False, model._tokens)
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {result.step}' if result else ''}; prompts {manner}")

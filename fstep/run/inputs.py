@@ -37,9 +37,11 @@ def read_inputs(config: RunConfig, key: str = "data.path") -> Inputs:
     factory = _factory(chosen) if isinstance(chosen, CustomConfig) else None
     entries = reward_entries(chosen)
     checks = [rewards.function_reward(entry) for entry in entries if not entry.is_model]
-    others = {f"reward {entry.source}": _reward_model(entry.source) for entry in entries if entry.is_model}
+    others = {
+        f"reward {entry.source}": _reward_model(entry.source, source.trust) for entry in entries if entry.is_model
+    }
     if isinstance(chosen, DistillConfig):
-        others["teacher"] = open_source(chosen.teacher, "objective.teacher")
+        others["teacher"] = open_source(chosen.teacher, "objective.teacher", trust=source.trust)
         check_token_maps(source.tokenizer, others["teacher"].tokenizer)
 
     context = _context([source, others.get("teacher", source)], chosen.room, config.data.max_length)
@@ -80,8 +82,8 @@ def _context(models: list[Source], room: int, max_length: int | None) -> int | N
     return context and context - room
 
 
-def _reward_model(name: str) -> Source:
-    source = open_source(name, "objective.rewards")
+def _reward_model(name: str, trust: bool) -> Source:
+    source = open_source(name, "objective.rewards", trust=trust)
     if not source.scores:
         raise InputError(f'objective.rewards: {name} is not a reward model. Train one with objective.kind = "reward".')
     return source

@@ -24,7 +24,7 @@ def open_model(config: RunConfig) -> Source:
         return _start(config, record)
     if parent := _parent(config):
         return customize(attrs.evolve(restoring.base_of(parent), trained_tokens=()), config.model)
-    return customize(open_source(config.model.name), config.model)
+    return customize(open_source(config.model.name, trust=config.model.trust_remote_code), config.model)
 
 
 def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
@@ -45,9 +45,9 @@ def branch_point(config: RunConfig) -> Path | None:
 
 
 def _start(config: RunConfig, record: Record) -> Source:
-    source = customize(open_source(str(RunFolder.of(config).start)), config.model)
+    source = customize(open_source(str(RunFolder.of(config).start), trust=config.model.trust_remote_code), config.model)
     return attrs.evolve(source, dtype=getattr(torch, record.dtype))
 
 
 def _parent(config: RunConfig) -> result.Result | None:
-    return result.find(config.model.name) if branch_point(config) else None
+    return result.find(config.model.name, trust=config.model.trust_remote_code) if branch_point(config) else None

@@ -20,7 +20,7 @@ from fstep.secrets import HIDDEN, scrub
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
 _NOT_RECIPE = (
     *_PLACES,
-    *("output", "execution", "checkpoint", "export", "log"),
+    *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.samples", "eval.max_new_tokens"),
 )

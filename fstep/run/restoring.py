@@ -20,7 +20,8 @@ from fstep.state import Params
 def base_of(result: Result) -> Source:
     """The model that the run started from, with the tokens and the template that it trained with."""
     settings, template = result.config.model, prompting.read(result.folder).chat_template
-    source = customize(open_source(result.base), replace(settings, chat_template=None) if template else settings)
+    base = open_source(result.base, trust=result.trust)
+    source = customize(base, replace(settings, chat_template=None) if template else settings)
     if template:
         source.tokenizer.chat_template = template
     return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
@@ -40,7 +41,7 @@ def restore(
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
     if result.checkpoint is None:
-        return published(str(result.folder.export), device, settings.quantize)
+        return published(str(result.folder.export), device, settings.quantize, result.trust)
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
     params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, device)
     check_base(result, base := base_of(result))
@@ -57,9 +58,13 @@ def restore(
     return model, params
 
 
-def published(name: str, device: torch.device, quantize: str | None = None) -> tuple[Model, Params]:
+def published(
+    name: str, device: torch.device, quantize: str | None = None, trust: bool = False
+) -> tuple[Model, Params]:
     """A model or an adapter as transformers or peft has it."""
-    source = open_source(name, "the model")
+    source = open_source(name, "the model", trust=trust)
     head: Head = "reward" if source.scores else "lm"
-    settings = ModelConfig(name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0)
+    settings = ModelConfig(
+        name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
+    )
     return loading.build(source, settings, LoraConfig() if source.adapter else None, head=head, device=device)

@@ -19,6 +19,8 @@ class Result:
     step: int
     checkpoint: Path | None
     """None where a finished run has only its export left."""
+    trust: bool = False
+    """Whether the user lets its model's own code run. The run's stored config has no say."""
 
     @property
     def config(self) -> RunConfig:
@@ -35,7 +37,7 @@ class Result:
         return str(self.folder.start) if self.branched else self.record.base
 
 
-def find(name: str, step: int | str | None = None) -> Result | None:
+def find(name: str, step: int | str | None = None, trust: bool = False) -> Result | None:
     """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
 
     None if `name` is something else, such as a model.
@@ -49,7 +51,7 @@ def find(name: str, step: int | str | None = None) -> Result | None:
             raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
         if step is not None:
             raise InputError(f"{name} is already one checkpoint. Leave out --step, or give the run's folder.")
-        return Result(folder, record, _step(path), path)
+        return Result(folder, record, _step(path), path, trust)
     folder = RunFolder(path)
     if (record := folder.record()) is None:
         if step is not None:
@@ -61,14 +63,14 @@ def find(name: str, step: int | str | None = None) -> Result | None:
             raise InputError(
                 f"{name} has no best checkpoint. It needs checkpoint.lowest or highest, and an evaluation."
             )
-        return Result(folder, record, _step(best), best)
+        return Result(folder, record, _step(best), best, trust)
     if not kept and record.exported and folder.export.is_dir() and step in (None, record.exported["step"]):
-        return Result(folder, record, record.exported["step"], None)
+        return Result(folder, record, record.exported["step"], None, trust)
     if not kept:
         raise InputError(f"{name} has no checkpoint yet. Wait for one, or lower checkpoint.every.")
     if (step := int(step or max(kept))) not in kept:
         raise InputError(f"{name} has no checkpoint of step {step}. It has {', '.join(map(str, kept))}.")
-    return Result(folder, record, step, kept[step])
+    return Result(folder, record, step, kept[step], trust)
 
 
 def _step(checkpoint: Path) -> int:

@@ -28,6 +28,7 @@ def judge(monkeypatch):
         ("opt", "packed"),
         ("moshi", "packed when short"),
         ("gpt_neo", "plain"),
+        ("llama4_text", "plain"),
         ("phimoe", "only without dropout"),
         ("xlnet", "refused"),
     ],

@@ -7,7 +7,7 @@ import pytest
 from fstep.errors import InputError
 from fstep.run.equivalents import EQUIVALENTS
 from fstep.run.parsing import known_keys, read_config
-from tests.runs import ROOT
+from tests.runs import ROOT, fstep
 
 ROWS = [row for rows in EQUIVALENTS.values() for row in rows]
 
@@ -76,3 +76,8 @@ def test_a_whole_foreign_config_gets_all_its_equivalents_at_once(refusal):
 def test_the_same_names_are_free_where_they_are_fsteps_or_the_users(refusal):
     assert refusal("execution.packed=false", "export.dtype=bf16", "data.template_options.max_steps=3") is None
     assert "no dashes" in refusal("--train.steps=3")
+
+
+def test_trls_flags_get_their_equivalents(capsys):
+    assert fstep("train", "c.yaml", "--learning_rate", "2e-5", "--max-steps=3") == 2
+    assert "  learning_rate -> optimizer.lr.\n  max-steps -> train.steps.\n" in capsys.readouterr().err
