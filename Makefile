@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-full lint bench
+.PHONY: install demo test test-full lint bench gpu
 
 install: .venv/.installed
 
@@ -24,6 +24,12 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python scripts/bench/compare.py $(ARGS)
+
+gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python scripts/bench/compare.py --device cuda --precision bf16 --steps 8 --works sft lora dpo \
+		--model TinyLlama/TinyLlama-1.1B-Chat-v1.0 $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fstep needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'

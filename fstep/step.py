@@ -14,6 +14,7 @@ from fstep.sums import Context, Loss, Sum
 from fstep.update import advance, update
 
 Batch = TypeVar("Batch")
+T = TypeVar("T")
 Stats = Mapping[str, Sum | Tensor | float]
 LossFn = Callable[[dict[str, Tensor], Batch], Sum | Loss] | Callable[[dict[str, Tensor], Batch, Context], Sum | Loss]
 Measure = Callable[[dict[str, Tensor], Batch], Stats] | Callable[[dict[str, Tensor], Batch, Context], Stats]
@@ -43,15 +44,19 @@ class Step(Generic[Batch]):
 
         The metrics cover them all, and `grad_norm` is the largest.
         """
-        return self._with_sums(state, updates, cursor)[:2]
+        return self._with_sums(state, updates, cursor, self._gradient)[:2]
 
     def _with_sums(
-        self, state: TrainState, updates: Iterable[Iterable[Batch]], cursor: Cursor | None
+        self,
+        state: TrainState,
+        updates: Iterable[Iterable[T]],
+        cursor: Cursor | None,
+        find: Callable[[TrainState, Iterable[T], int], Gradient],
     ) -> tuple[TrainState, dict[str, Any], Loss]:
-        """`several`, and the totals and counts behind its metrics."""
+        """`several`, and the totals and counts behind its metrics. `find` gives the gradient of each update."""
         start, done = state, []
         for index, microbatches in enumerate(list(updates) or [[]]):
-            gradient = self._gradient(state, microbatches, index)
+            gradient = find(state, microbatches, index)
             state = update(state, gradient, donate=self._donate or index > 0)
             done.append(gradient := attrs.evolve(gradient, grads={}))
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]

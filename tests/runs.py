@@ -97,7 +97,7 @@ ON_POLICY = {
 }
 
 
-def on_policy(folder, method, family="llama"):
+def on_policy(folder, method, family="llama", **changes):
     """The arguments of a short run that samples. The reward `low` is the share of tokens with a low id."""
     (folder / "rewards.py").write_text(
         "def low(prompts, completions, completion_ids, **columns):\n"
@@ -107,4 +107,4 @@ def on_policy(folder, method, family="llama"):
     if method != "distill":
         rewards = [f"{folder}/rewards.py:low", {"source": "length", "weight": 0.5, "options": {"target": 2}}]
         keys += [f"objective.rewards={json.dumps(rewards)}", f"objective.stop={json.dumps(list(string.ascii_letters))}"]
-    return make_config(folder, family, method), *keys
+    return make_config(folder, family, method, **changes), *keys

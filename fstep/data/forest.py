@@ -98,7 +98,8 @@ def _common(first: _Ids, second: _Ids) -> int:
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
     """From pinned memory, so that the host need not wait for the work that the device still has."""
-    return tensor.pin_memory().to(device, non_blocking=True) if torch.device(device).type == "cuda" else tensor.to(device)
+    cuda = torch.device(device).type == "cuda"
+    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
 
 
 def forest(examples: Iterable[Example], *, sharing: Sharing = "all", device: torch.device | str = "cpu") -> Forest:

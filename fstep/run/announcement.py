@@ -16,10 +16,11 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
     config, model, steps, now = loop.config, loop.model, loop.inputs.steps, record.layout
     note("model", f"{config.model.name}: {_sizes(model, state.params)}")
     note("path", model.path)
-    recompute = ", recomputing layers" if now["recompute"] else ""
+    extras = ", recomputing layers" if now["recompute"] else ""
+    extras += ", compiled, so a resume is equal to rounding" if now["compile"] else ""
     note(
         "layout",
-        f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{recompute}",
+        f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{extras}",
     )
     if loop.mesh.size > 1:
         mesh = loop.mesh

@@ -18,11 +18,15 @@ from msgspec.structs import asdict
 from fstep import settings
 from fstep.errors import InputError
 from fstep.models.config import check_name
-from fstep.run import console, plotting, result, starters, tracking
+from fstep.run import console, plotting, process, result, starters, tracking
 from fstep.run.arguments import parsers
 from fstep.run.config import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.parsing import read_config, refuse_flags
+
+
+class _LostRankError(Exception):
+    pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(2)  # if the first rank has the same error, it says so, and torchrun ends this one
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except _LostRankError:
+        print("error: another rank has ended, and its own message says why.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         resumes = " The same command goes on from the last checkpoint." * (name == "train")
         print(f"\nInterrupted.{resumes}", file=sys.stderr)
@@ -201,11 +208,18 @@ def _computing() -> Iterator[None]:
     with ExitStack() as stack:
         if not _first_rank():
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
-        from fstep.run import process
-
-        console.quieten_libraries()
         process.keep_freed_memory()
-        yield
+        console.quieten_libraries()
+        from fstep.run import memory
+
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if memory.exhausted(error):
+                raise InputError(f"Out of memory, where no smaller microbatch would help. {memory.SMALLER}") from None
+            if re.search("Connection (closed|reset) by peer|remote process exited", str(error)):
+                raise _LostRankError from None
+            raise
 
 
 def _first_rank() -> bool:

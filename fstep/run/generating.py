@@ -11,7 +11,7 @@ from fstep.data.forms import Forms
 from fstep.data.rows import RowError, printable
 from fstep.data.tokenizer import Tokenizer
 from fstep.errors import InputError
-from fstep.models import loading
+from fstep.models.execution import find_precision
 from fstep.models.sampling import sample
 from fstep.models.source import open_source
 from fstep.objectives import rollout
@@ -57,7 +57,7 @@ def generate(
 
     place = find_device(device)
     model, params = restoring.restore(result, place) if result else restoring.published(name, place, trust=trust)
-    model = loading.with_execution(model, loading.find_precision("auto", place), False, model._tokens)
+    model._execution.precision = find_precision("auto", place)
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {result.step}' if result else ''}; prompts {manner}")
     for index, ids in enumerate(given or (_encoded(encoder, prompt, chat, system) for prompt in _typed())):

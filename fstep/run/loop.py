@@ -1,21 +1,26 @@
 """The one loop. Every objective is logged, evaluated, saved and stopped here."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
 import torch
 
+from fstep.cursor import Cursor
+from fstep.data.example import Example
 from fstep.data.forest import Forest
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
+from fstep.reducer import Gradient
 from fstep.run import evaluation, metrics
-from fstep.run.config import RunConfig
+from fstep.run.config import EvalConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs
+from fstep.run.memory import LoneError, Retry
 from fstep.run.meter import Meter
 from fstep.run.reporting import Reporter
 from fstep.run.saving import Saver
@@ -33,6 +38,7 @@ class Loop:
     objective: Objective
     folder: RunFolder
     mesh: Mesh
+    retry: Retry
 
     def run(self, state: TrainState, stop: Stop, trackers: Sequence[Tracked]) -> TrainState:
         """Train to the run's end, or until `stop` is due. The state that is returned has been saved."""
@@ -43,12 +49,11 @@ class Loop:
         reporter = Reporter(self.folder if self.mesh.rank == 0 else None, trackers, config.log.every, state.step, last)
         with reporter, Saver(config.checkpoint, self.folder, self.mesh) as saver:
             while not stopping:
-                window = self.inputs.order.window(state.cursor)[0]
-                state, measured, samples = self._train(step, state, saver, meter)
+                window, cursor = self.inputs.order.window(state.cursor)
+                with _kept(state, saver):
+                    state, measured, samples = self._train(step, state, window, cursor, meter)
                 if config.eval and (state.step == last or state.step % (config.eval.every or last) == 0):
-                    held_out, stops = self.inputs.held_out or (), self.inputs.train.terminators
-                    measured.row.update(evaluation.evaluate(self.model, self.objective, state, held_out))
-                    samples = [*samples, *evaluation.answers(self.model, state.params, held_out, config.eval, stops)]
+                    samples = [*samples, *self._evaluate(state, config.eval, measured.row)]
                 stopping = stop.due(measured.row, window) or state.step == last
                 # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
                 reporter.after_step(measured, samples)
@@ -56,21 +61,40 @@ class Loop:
         return state
 
     def _train(
-        self, step: Step[Forest], state: TrainState, saver: Saver, meter: Meter
+        self, step: Step[Forest], state: TrainState, window: list[Example], cursor: Cursor, meter: Meter
     ) -> tuple[TrainState, metrics.Measured, Sequence[Any]]:
-        started = time.perf_counter()
-        window, cursor = self.inputs.order.window(state.cursor)
-        try:
-            prepared = evaluation.prepare(self.objective, state.params, window, state.key.fold("prepare"))
-        except InputError:  # from a reward function, say. The state is still whole, so no step need be lost.
-            if state.step:
-                saver.save(state)
-            raise
-        updates = [self.model.microbatches(examples) for examples in prepared]
-        state, own, sums = step._with_sums(state, updates, cursor)
+        started, key, cut = time.perf_counter(), state.key.fold("prepare"), dict[int, list[Forest]]()
+
+        def gradient(state: TrainState, update: Iterable[Example], index: int) -> Gradient:
+            def attempt() -> Gradient:
+                cut[index] = self.model.microbatches(update)
+                return step._gradient(state, cut[index], index)
+
+            return self.retry(attempt, update)
+
+        room = self.config.objective.room
+        prepared = self.retry(lambda: evaluation.prepare(self.objective, state.params, window, key), window, room)
+        state, own, sums = step._with_sums(state, prepared, cursor, gradient)
         if self.model.device.type == "cuda":
             torch.cuda.synchronize(self.model.device)
-        seconds = time.perf_counter() - started
-        batches = [batch for update in updates for batch in update if not batch.filler]
-        state, standard = meter.read(state, window, batches, seconds)
+        batches = [batch for update in cut.values() for batch in update if not batch.filler]
+        state, standard = meter.read(state, window, batches, time.perf_counter() - started)
         return state, metrics.measured(own, sums, prepared.metrics, standard), prepared.samples
+
+    def _evaluate(self, state: TrainState, config: EvalConfig, row: metrics.Row) -> list[dict[str, Any]]:
+        """Add the held-out metrics to `row`, and give the sample answers."""
+        model, rows, stops = self.model, self.inputs.held_out or (), self.inputs.train.terminators
+        room = self.config.objective.room
+        row.update(self.retry(lambda: evaluation.evaluate(model, self.objective, state, rows), rows, room))
+        return self.retry(lambda: evaluation.answers(model, state.params, rows, config, stops), rows, room)
+
+
+@contextmanager
+def _kept(state: TrainState, saver: Saver) -> Iterator[None]:
+    """A step that fails before its first update, on a reward function say, leaves the state whole. Save it."""
+    try:
+        yield
+    except InputError as error:
+        if state.step and not state._buffers.donated and not isinstance(error, LoneError):
+            saver.save(state)
+        raise

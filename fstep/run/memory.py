@@ -1,7 +1,7 @@
 """Running out of memory. Work that only reads the state is cut finer and tried again, so no step is lost."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -16,9 +16,7 @@ from fstep.run.console import note
 from fstep.run.folder import RunFolder
 
 T = TypeVar("T")
-SMALLER = (
-    'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
-)
+SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
 
 
 class LoneError(InputError):
@@ -36,13 +34,11 @@ class Retry:
     execution: Execution
     mesh: Mesh
     may_recompute: bool
-    room: int
-    """The tokens that sampling may add to an example."""
-    folder: RunFolder | None = None
+    folder: RunFolder
     """Where the lowered values are kept for a resume."""
 
-    def __call__(self, work: Callable[[], T], window: Sequence[Example]) -> T:
-        """`work` must cut the window afresh each time that it is called."""
+    def __call__(self, work: Callable[[], T], window: Iterable[Example], room: int = 0) -> T:
+        """`work` must cut the window afresh each time. `room` is the tokens that it may sample for an example."""
         while True:
             try:
                 return work()
@@ -51,31 +47,25 @@ class Retry:
                     raise
             gc.collect()  # out here, since the error's traceback holds the failed attempt's tensors
             torch.cuda.empty_cache()
-            self._lower(window)
+            self._lower(list(window), room)
 
-    def _lower(self, window: Sequence[Example]) -> None:
-        how, sizes = self.execution, [sum(map(len, example.sequences)) + self.room for example in window]
-        longest = max(sizes)
-        # No microbatch can be smaller than the longest example, so a budget below it would only cost speed.
-        smaller = max(longest, (how.microbatch_tokens if self.room else min(how.microbatch_tokens, sum(sizes))) // 2)
-        if smaller < how.microbatch_tokens:
-            change = f"execution.microbatch_tokens={smaller}"
-        elif not how.recompute:
-            change = "execution.recompute=true"
-        else:
-            change = ""
-        alone = f"The example at {window[sizes.index(longest)].origin}, of {longest:,} tokens, does not fit in memory"
-        advice = f"Run again with {change}." if change else f"Lower data.max_length in a new run. Or: {SMALLER}"
+    def _lower(self, window: Sequence[Example], room: int) -> None:
+        how, sizes = self.execution, [sum(map(len, example.sequences)) + room for example in window]
+        # No microbatch is smaller than the longest example, so a budget below that would only cost speed.
+        longest, used = max(sizes), how.microbatch_tokens if room else min(how.microbatch_tokens, sum(sizes))
+        smaller = max(longest, used // 2) if used > longest else None
+        change = f"execution.microbatch_tokens={smaller}" if smaller else "execution.recompute=true"
+        advice = f"Run again with {change}."
+        if not smaller:
+            origin = window[sizes.index(longest)].origin
+            last = f"Start a run with a lower data.max_length, or smaller weights. {SMALLER}"
+            advice = f"{origin} does not fit alone, with its {longest:,} tokens. {last if how.recompute else advice}"
         if self.mesh.size > 1:
-            raise LoneError(f"Rank {self.mesh.rank} ran out of memory. {advice if change else f'{alone}. {advice}'}")
-        if smaller < how.microbatch_tokens:
-            how.microbatch_tokens = smaller
-        elif change and self.may_recompute:
-            how.recompute = True
-        else:
-            raise InputError(f"{alone}. {advice}")
-        note("memory", f"ran out, so the step is tried again with {change}. The result stays the same, to rounding.")
-        if self.folder and (record := self.folder.record()):
-            now = attrs.asdict(how)
-            config = record.config | {"execution": record.config["execution"] | now}
-            self.folder.write_record(replace(record, config=config, layout=record.layout | now))
+            raise LoneError(f"Rank {self.mesh.rank} ran out of memory. {advice}")
+        if not smaller and (how.recompute or not self.may_recompute):
+            raise InputError(f"Out of memory: {advice}")
+        how.microbatch_tokens, how.recompute = smaller or how.microbatch_tokens, how.recompute or not smaller
+        note("memory", f"ran out, so the work is done again with {change}. The result is the same, to rounding.")
+        if record := self.folder.record():
+            config = record.config | {"execution": record.config["execution"] | attrs.asdict(how)}
+            self.folder.write_record(replace(record, config=config, layout=record.layout | attrs.asdict(how)))

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from fstep import checkpoint
 from fstep.errors import InputError
-from fstep.models import loading
 from fstep.models.model import Model
 from fstep.models.source import Source
 from fstep.parallel import Mesh
@@ -21,6 +20,7 @@ from fstep.run.console import note
 from fstep.run.folder import Record, RunFolder
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.loop import Loop
+from fstep.run.memory import Retry
 from fstep.run.parsing import to_config
 from fstep.run.stopping import Stop
 from fstep.state import Params, TrainState
@@ -95,7 +95,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         return status
     publishing.publish(loop.model, state.params, folder, state.step, folder.export, config.export)
     if mesh.rank == 0:
-        folder.write_record(replace(record, exported=_exported(config, state.step)))
+        folder.write_record(replace(folder.record() or record, exported=_exported(config, state.step)))
     conclude(config, folder, f"at step {state.step}")
     return 0
 
@@ -159,14 +159,15 @@ def _assemble(
     earlier: RunConfig | None,
 ) -> tuple[Loop, TrainState]:
     """The starting params outlive this function only where the objective keeps them as its reference."""
+    may_recompute = config.execution.recompute == "auto"
     config, model, params = load_model(config, inputs, source, mesh, earlier)
     if latest:
         state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params)
     else:
         state = assembly.first_state(config, params, mesh)
-    return Loop(
-        config, inputs, model, assembly.make_objective(config, inputs, model, params, mesh), folder, mesh
-    ), state
+    objective = assembly.make_objective(config, inputs, model, params, mesh)
+    retry = Retry(model._execution, mesh, may_recompute, folder)
+    return Loop(config, inputs, model, objective, folder, mesh, retry), state
 
 
 def load_model(

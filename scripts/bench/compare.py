@@ -1,12 +1,11 @@
 """`fstep train` beside TRL: the same model, token ids, precision, AdamW, clipping and threads.
 
-For each work, TRL's settings are first ranked by one step each. The best then take turns with fstep, a step at a time,
+For each work, TRL's settings are first ranked by one step each. The best then takes turns with fstep, a step at a time,
 each in its own process, and the first step is left out. It fails if a loss differs by more than 1e-3.
 """
 
 import argparse
 import json
-import math
 import statistics
 import sys
 import tempfile
@@ -24,7 +23,6 @@ import fstep
 from fstep.models.flops import flops
 from fstep.run.console import quieten_libraries
 
-NEAR = 1.1  # a setting this close to the best may only have been unlucky, so the second best may run too
 HEADER = "contender | s a step | range | over fstep's | peak GB | start-up s | of the floor | loss gap | norm gap"
 
 
@@ -63,7 +61,7 @@ class Trial:
 
     def trl(self, name: str) -> Contender:
         files = {"adapter": f"{self._folder}/adapter", "samples": f"{self._folder}/samples.jsonl"}
-        job = {"rows": self.work.rows, "settings": self.work.settings.get(name, {}), **files}
+        job = {"rows": self.work.rows, "settings": {"default": {}, **self.work.settings}[name], **files}
         output, path = self._job(lambda config: {"config": config, **job})
         output.mkdir()
         return Contender(f"TRL, {name}", [str(Path(__file__).with_name("peer.py")), path], output)
@@ -87,39 +85,38 @@ def gemm_rate(arguments: argparse.Namespace) -> float:
     return 2 * size**3 / statistics.median(seconds)
 
 
-def search(trial: Trial, names: list[str]) -> dict[str, float]:
-    """The seconds of each setting's first step. One that runs out of memory, say, has lost."""
-    found = {}
+def search(trial: Trial, names: list[str], stack: ExitStack) -> Contender:
+    """The setting whose first step is fastest, paused after that step. One that fails, for memory say, has lost."""
+    best: Contender | None = None
     for name in names:
         contender = trial.trl(name)
+        stack.callback(contender.end)
         try:
             contender.step()
         except ChildProcessError as error:
             print(error, file=sys.stderr)
-        finally:
-            contender.end()
-        found[name] = contender.seconds[0] if contender.seconds else math.inf
-    return dict(sorted(found.items(), key=lambda entry: entry[1]))
+            continue
+        print(f"{contender.name}: first step {contender.seconds[0]:.3g} s", flush=True)
+        best, *slower = sorted(filter(None, (best, contender)), key=lambda each: each.seconds[0])
+        for loser in slower:
+            loser.end()
+    return best or sys.exit("TRL failed in every setting.")
 
 
 def race(arguments: argparse.Namespace, trial: Trial) -> list[dict[str, Any]]:
-    """A result for each contender, fstep's defaults first."""
+    """A result for each contender: fstep's defaults first, and TRL's best last."""
+    variants = trial.work.variants if arguments.device == "cpu" else ()
+    contenders = [trial.fstep(*arguments.keys), *(trial.fstep(*arguments.keys, key) for key in variants)]
     with ExitStack() as stack:
-        contenders = [trial.fstep(*arguments.keys)]
-        stack.callback(lambda: [contender.end() for contender in contenders])
-        contenders[0].step()  # GRPO's samples must exist before TRL starts
-        chosen = arguments.trl
-        if not chosen:
-            ranked = search(trial, ["default", *trial.work.settings])
-            print("TRL's first steps: " + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in ranked.items()))
-            chosen = [name for name in list(ranked)[:2] if ranked[name] <= NEAR * min(ranked.values())]
-        contenders += [trial.fstep(*arguments.keys, key) for key in trial.work.variants if arguments.device == "cpu"]
-        contenders += map(trial.trl, chosen)
+        for contender in contenders:  # first, since TRL needs GRPO's samples
+            stack.callback(contender.end)
+            contender.step()
+        print(f"fstep: first step {contenders[0].seconds[0]:.3g} s")
+        contenders.append(search(trial, arguments.trl or ["default", *trial.work.settings], stack))
         rates = []
-        for step in range(arguments.steps + 1):
-            for contender in contenders[step == 0 :]:
-                contender.step()
-                rates.append(gemm_rate(arguments))
+        for contender in contenders * arguments.steps:
+            contender.step()
+            rates.append(gemm_rate(arguments))
     ours, rate = contenders[0], statistics.median(rates)
     floor = sum(map(trial.useful, ours.rows[1:])) / rate
     sharing = sum(row["input_tokens"] for row in ours.rows[1:]) / sum(row["computed_tokens"] for row in ours.rows[1:])
@@ -133,7 +130,7 @@ def result(contender: Contender, ours: Contender) -> dict[str, Any]:
         "name": contender.name,
         "seconds": contender.seconds[1:],
         "ratios": [theirs / own for theirs, own in zip(contender.seconds[1:], ours.seconds[1:], strict=True)],
-        "peak": contender.rows[-1].get("peak_memory", contender.peak) / 1e9,
+        "peak": contender.rows[-1].get("peak_memory_bytes", contender.peak) / 1e9,
         "start_up": contender.start_up,
         "loss_gap": max(abs(a["loss"] - b["loss"]) for a, b in pairs),
         "norm_gap": max(abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in pairs),

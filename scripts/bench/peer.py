@@ -25,7 +25,7 @@ class Log(TrainerCallback):  # type: ignore[misc]
         if "loss" in logs:
             row = {key: float(logs[key]) for key in ("loss", "grad_norm")}
             row |= {"step_seconds": time.perf_counter() - self._started, "ahead": sum(self._ahead) / state.max_steps}
-            row |= {"peak_memory": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
+            row |= {"peak_memory_bytes": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
             with self._path.open("a") as stream:
                 stream.write(json.dumps(row) + "\n")
 

@@ -54,7 +54,7 @@ def _tokens(task: Task, title: str, sequences: list[fstep.data.Tokens], **sectio
     path.write_text("".join(json.dumps(row) + "\n" for row in labelled))
     rows = [{"input_ids": s.ids.tolist(), "completion_mask": (s.weights > 0).astype(int).tolist()} for s in sequences]
     config = {"data": {"path": str(path)}, "objective": {"kind": "sft"}, **sections}
-    return Work(title, config, rows, _batches(1, 2, 8) | _batches(2, 8, padding_free=True), (_LEAN,))
+    return Work(title, config, rows, _batches(1, 2) | _batches(2, 8, padding_free=True), (_LEAN,))
 
 
 def _sequences(task: Task) -> list[fstep.data.Tokens]:
@@ -77,7 +77,7 @@ def shared(task: Task) -> Work:
     for s in sequences[: task.batch * task.steps]:
         prompt, answer = np.concatenate([system, s.ids[: s.targets[0]]]), s.ids[s.targets][-ANSWER_TOKENS:]
         found.append(fstep.data.Tokens([*prompt, *answer], [0] * len(prompt) + [1] * len(answer)))
-    settings = _batches(1, 2) | _batches(2, padding_free=True)
+    settings = _batches(1, 2)
     return _tokens(task, "SFT, shared prompt", found)._replace(settings=settings, variants=())
 
 
@@ -88,7 +88,7 @@ def dpo(task: Task) -> Work:
         start = example.sequences[0].targets[0]
         rows.append({"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]})
     config = {"data": {"path": task.pairs}, "objective": {"kind": "dpo"}, "optimizer": {"lr": 1e-6}}
-    return Work("DPO", config, rows, _batches(2, 4, 8) | _batches(4, 8, precompute_ref_log_probs=True), (_UNSHARED,))
+    return Work("DPO", config, rows, _batches(4, 8) | _batches(8, precompute_ref_log_probs=True), (_UNSHARED,))
 
 
 def grpo(task: Task) -> Work:
