@@ -13,7 +13,7 @@ from fstep.data.example import Example, Tokens
 from fstep.data.forest import Forest, to_device
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.prediction import Prediction
+from fstep.models.prediction import Prediction, picked
 from fstep.models.sampling import Decoding, Sampler
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import Updates
@@ -110,9 +110,11 @@ def policy(prediction: Prediction, batch: Forest, temperature: float) -> tuple[T
     """Each target's log-probability at the temperature that it was sampled at, and the entropy there."""
 
     def chunk(logits: Tensor, at: slice) -> Tensor:
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        entropy = -(logprobs.detach().exp() * logprobs.detach()).sum(-1)
-        return torch.stack([logprobs.gather(-1, batch.targets.token[at, None])[:, 0], entropy], dim=-1)
+        logits = logits if temperature == 1 else logits / temperature
+        with torch.no_grad():  # a few rows at a time, which stay in a CPU's cache
+            parts = (rows.log_softmax(-1) for rows in logits.split(16 if logits.is_cpu else max(1, len(logits))))
+            entropy = -torch.cat([logprobs.exp().mul_(logprobs).sum(-1) for logprobs in parts])
+        return torch.stack([picked(logits, batch.targets.token[at]), entropy], dim=-1)
 
     logprobs, entropy = prediction.map(chunk).unbind(-1)
     return logprobs, entropy

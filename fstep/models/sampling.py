@@ -7,6 +7,7 @@ from typing import Protocol
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fstep import rng
 from fstep.data.example import Example, Tokens
@@ -16,6 +17,8 @@ from fstep.models.cache import Cache
 from fstep.models.model import Model
 from fstep.models.network import Call, Network
 from fstep.state import Params
+
+_BLOCK = 128
 
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
@@ -76,10 +79,10 @@ def sample(
 
 
 def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> Tensor:
-    """One token a row, by a race of exponentials. Unlike a cumulative sum, it changes only at a rounding tie."""
+    """One token a row: a block of the vocabulary, and then a token in it, so that few random numbers are needed."""
     if decoding.temperature == 0:
         return logits.argmax(-1)
-    logits = logits / decoding.temperature
+    logits = logits if decoding.temperature == 1 else logits / decoding.temperature
     if decoding.top_k:
         lowest = logits.topk(min(decoding.top_k, logits.shape[-1])).values[:, -1:]
         logits = logits.masked_fill(logits < lowest, -torch.inf)
@@ -88,9 +91,16 @@ def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> Tenso
         probabilities = ordered.softmax(-1)
         kept = (probabilities.cumsum(-1) - probabilities < decoding.top_p).sum(-1, keepdim=True)
         logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
-    bits = rng.random_bits(key, ids, torch.arange(logits.shape[-1], device=logits.device))
+    blocks = functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
+    block = _race(blocks.sum(-1), key.fold("block"), ids)
+    return block * _BLOCK + _race(blocks[torch.arange(len(ids), device=ids.device), block], key.fold("token"), ids)
+
+
+def _race(weights: Tensor, key: rng.Key, ids: Tensor) -> Tensor:
+    """An index a row, by a race of exponentials. Unlike a cumulative sum's, it changes only at a rounding tie."""
+    bits = rng.random_bits(key, ids, torch.arange(weights.shape[-1], device=weights.device))
     uniform = ((bits & 0x7FFFFFFF).float() + 0.5).div(2**31).clamp(max=1 - 2**-24)
-    return (logits - uniform.neg().log1p().neg().log()).argmax(-1)
+    return (weights / uniform.neg().log1p().neg()).argmax(-1)
 
 
 Advance = Callable[[list[int], list[list[int]]], Tensor]

@@ -50,7 +50,8 @@ def test_tokens_do_not_depend_on_batching_or_the_path(tmp_path):
         ({"top_p": 0.8}, [8, 0, 4, 2, 0]),
     ],
 )
-def test_frequencies_match_the_softmax(options, weights):
+def test_frequencies_match_the_softmax(options, weights, monkeypatch):
+    monkeypatch.setattr("fstep.models.sampling._BLOCK", 2)
     logits, count = torch.tensor([8.0, 1, 4, 2, 1]).log(), 40_000
     drawn = draw(logits.expand(count, -1), Decoding(1, **options), Key(0), torch.arange(count))
     expected = torch.tensor(weights) / sum(weights)
