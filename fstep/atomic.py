@@ -73,15 +73,11 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def write_folder(
-    path: Path, first: bool = True, barrier: Callable[[], None] | None = None, exchange: Exchange = _alone
-) -> Iterator[Path]:
+def write_folder(path: Path, first: bool = True, exchange: Exchange = _alone) -> Iterator[Path]:
     """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
 
     Several processes may fill it together: each flushes its own files, and the `first` one commits.
     """
-    if barrier:
-        exchange = lambda value: barrier() or [value]  # noqa: E731
     target = path.resolve()
     partial = _beside(target, "partial")
     try:

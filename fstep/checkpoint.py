@@ -73,7 +73,7 @@ class Snapshot:
         with atomic.writing(path, exchange):
             if self._first and path.exists() and not replaceable(path):
                 raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-        with atomic.write_folder(path, self._first, exchange=exchange) as folder:
+        with atomic.write_folder(path, self._first, exchange) as folder:
             with atomic.writing(path, exchange):
                 own = self._writer.write(folder)
             digests = {name: digest for written in exchange(own) for name, digest in written.items()}

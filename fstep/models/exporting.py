@@ -44,20 +44,25 @@ def export(
     adapter_only = adapted and not merge
     stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtype or model._source.dtypes()[0])
     ranks, split = model._spread.ranks, model._spread.sharded or model._spread.splits_blocks
-    with atomic.write_folder(path, ranks.rank == 0, ranks.barrier) as folder:
+    with atomic.write_folder(path, ranks.rank == 0, ranks.exchange) as folder:
 
         def keep(weight: Tensor) -> Tensor:
             return spill(weight, folder) if split else weight
 
-        weights = {}
+        weights, refused = {}, None
         for name, weight in model._weights(params).items():
             if adapter_only and name not in params and not _is_adapters(name):
                 weights[name] = torch.empty(weight.shape, device="meta")
                 continue
             whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
-            if ranks.rank == 0:
+            if ranks.rank == 0 and not refused:
                 whole = Quantized(whole, scales[0], weight.shape).restore(torch.float32) if scales else whole
-                weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
+                try:
+                    weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
+                except OSError as error:  # the other ranks are still gathering
+                    refused = error
+        if refused:
+            raise refused
         if ranks.rank == 0:
             module = model._skeleton.filled(weights).eval()
             del weights

@@ -1,5 +1,6 @@
 """Where a model's weights lie. This is the case of one process; `fstep.parallel` has that of several."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ PLACE = ContextVar("place", default=Place())  # noqa: B039 - it is immutable
 def spill(tensor: Tensor, folder: Path | None) -> Tensor:
     """A copy in a nameless file, which the kernel can page out. It lets a rank handle more weights than it can hold."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
+        if tensor.nbytes and hasattr(os, "posix_fallocate"):  # or a full disk would show as SIGBUS in the copy
+            os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
         mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
     return mapped.view(tensor.shape).copy_(tensor)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from fstep import checkpoint
+from fstep import atomic, checkpoint
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.source import Source
@@ -83,10 +83,11 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         record, config=msgspec.to_builtins(loop.config), layout=layout.describe(loop.config.execution, mesh)
     )
     announce(loop, state, past, record)
-    if mesh.rank == 0:
-        folder.write_record(record)
-        prompting.write(prompting.of(inputs.train, source.tokenizer, config.data.template_options), folder)
-        folder.rewind(state.step)
+    with atomic.writing(folder.path, mesh.exchange):
+        if mesh.rank == 0:
+            folder.write_record(record)
+            prompting.write(prompting.of(inputs.train, source.tokenizer, config.data.template_options), folder)
+            folder.rewind(state.step)
     trackers = _on_first_rank(mesh, lambda: tracking.start(made_by, folder, state.step)) or []
 
     with stop:
@@ -116,9 +117,9 @@ def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
     """Otherwise the first save would be the first to find out."""
     if mesh.size > 1:
         token = folder.path / f".{mesh.exchange(uuid.uuid4().hex)[0]}"
-        if mesh.rank == 0:
-            token.touch()
-        mesh.barrier()
+        with atomic.writing(folder.path, mesh.exchange):
+            if mesh.rank == 0:
+                token.touch()
         seen = mesh.exchange(token.exists())
         if mesh.rank == 0:
             token.unlink()
@@ -162,7 +163,7 @@ def _assemble(
     may_recompute = config.execution.recompute == "auto"
     config, model, params = load_model(config, inputs, source, mesh, earlier)
     if latest:
-        state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params)
+        state = checkpoint.load(latest, device=mesh.device, mesh=mesh, like=params, check=False)  # checked in choosing
     else:
         state = assembly.first_state(config, params, mesh)
     objective = assembly.make_objective(config, inputs, model, params, mesh)

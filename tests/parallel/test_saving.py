@@ -12,11 +12,14 @@ import torch.distributed as dist
 
 import fstep
 from fstep import checksums, slices
+from fstep.models import exporting
 from fstep.parallel import Mesh
 from fstep.run import saving, stopping
 from fstep.run.config import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
 from tests.damage import SPOIL, files, size_limit
+from tests.parallel.group import command
+from tests.runs import make_config
 from tests.saves import count, counter, kept, run, saver
 
 
@@ -152,3 +155,22 @@ def stop_on_the_second_rank(cause):
 @pytest.mark.parametrize("cause", ["SIGUSR1", "SIGTERM", "train.max_minutes"])
 def test_one_ranks_reason_stops_all_with_one_status(cause, groups):
     assert groups(2).call(stop_on_the_second_rank, cause) == [([False, True], 75, True)] * 2
+
+
+def export_within(limit, *arguments):
+    """The limit holds only while exporting, since the test group's own store is a file too."""
+    export = exporting.export
+
+    def limited(*own, **options):
+        with size_limit(limit):
+            export(*own, **options)
+
+    with mock.patch.object(exporting, "export", limited):
+        return command("train", *arguments)
+
+
+@pytest.mark.parametrize("limit", [5000, 60_000], ids=["while gathering", "while writing"])
+def test_an_export_that_the_first_rank_cannot_write_stops_all(limit, groups, tmp_path):
+    ends = groups(2).call(export_within, limit, make_config(tmp_path), "execution.shard=true", "train.steps=1")
+    assert all(status == 2 and "export: File too large" in printed for status, printed in ends)
+    assert (kept(tmp_path / "run"), list(tmp_path.glob("run/*export*"))) == (["1"], [])
