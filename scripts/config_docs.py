@@ -9,8 +9,8 @@ import msgspec
 from fstep.data.config import Corpus, DataConfig
 from fstep.models.config import LoraConfig, ModelConfig
 from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig, RewardEntry
-from fstep.run import config
-from fstep.run.schema import meanings
+from fstep.run.config import sections as config
+from fstep.run.config.schema import meanings
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 INTRODUCTION = """# Config keys

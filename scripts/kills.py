@@ -26,7 +26,8 @@ import torch
 import torch.distributed as dist
 
 import fstep
-from fstep.run import cli, console
+from fstep.run import cli
+from fstep.run.reports import console
 
 STEPS = 6
 TIMES = re.compile("second|mfu")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fstep.run.equivalents import EQUIVALENTS
+from fstep.run.config.equivalents import EQUIVALENTS
 
 PAGE = Path(__file__).parent.parent / "docs/moving-over.md"
 HEADING = "## Settings\n"

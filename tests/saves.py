@@ -4,7 +4,7 @@ import torch
 
 import fstep
 from fstep.parallel import Mesh
-from fstep.run.config import CheckpointConfig
+from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
 from fstep.run.saving import Saver
 

@@ -15,7 +15,7 @@ from fstep.objectives.config import CustomConfig, DpoConfig, reward_entries
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
 from fstep.run import layout
-from fstep.run.config import ExecutionConfig, RunConfig
+from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.run.inputs import Inputs, factory_arguments
 from fstep.state import Params, TrainState, init
 

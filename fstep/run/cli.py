@@ -18,11 +18,14 @@ from msgspec.structs import asdict
 from fstep import settings
 from fstep.errors import InputError
 from fstep.models.config import check_name
-from fstep.run import console, plotting, process, result, starters, tracking
-from fstep.run.arguments import parsers
-from fstep.run.config import ExportConfig, RunConfig
+from fstep.run import process
+from fstep.run.commands import plotting, starters
+from fstep.run.commands.arguments import parsers
+from fstep.run.config.parsing import read_config, refuse_flags
+from fstep.run.config.sections import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.parsing import read_config, refuse_flags
+from fstep.run.reports import console, tracking
+from fstep.run.results import result
 
 
 class _LostRankError(Exception):
@@ -97,7 +100,7 @@ def _train(arguments: Namespace) -> int:
             folder.check()
             stack.enter_context(folder.locked())
         stack.enter_context(_computing())
-        from fstep.run.train import train
+        from fstep.run.commands.train import train
 
         return train(config, folder, arguments.stop_after)
 
@@ -118,7 +121,7 @@ def _eval(arguments: Namespace) -> None:
     else:
         config = _model_config(name, overrides)
     with _computing():
-        from fstep.run.judging import judge
+        from fstep.run.commands.judging import judge
 
         judge(config, found)
 
@@ -155,7 +158,7 @@ def _generate(arguments: Namespace) -> None:
     found = result.find(arguments.model, arguments.step, trust := arguments.trust_remote_code)
     options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
     with _computing():
-        from fstep.run.generating import generate
+        from fstep.run.commands.generating import generate
 
         generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, trust=trust, **options)
 
@@ -177,7 +180,7 @@ def _export(arguments: Namespace) -> None:
     with settings.using_path(str(arguments.output), "OUTPUT"):
         _check_destination(path := arguments.output.expanduser())
     with _computing():
-        from fstep.run.publishing import export
+        from fstep.run.results.publishing import export
 
         export(found, path, options, arguments.original_base)
 
@@ -197,7 +200,7 @@ def _verify(arguments: Namespace) -> int:
     config = read_config(arguments.config, arguments.overrides)
     if "RANK" in os.environ:
         raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
-    from fstep.run.verify import verify
+    from fstep.run.commands.verify import verify
 
     return verify(config, arguments.steps, arguments.ranks)
 

@@ -12,8 +12,8 @@ from fstep.models.sampling import sample
 from fstep.objectives import rollout
 from fstep.objectives.interface import Objective, Updates
 from fstep.rng import Key
-from fstep.run.config import EvalConfig
-from fstep.run.metrics import Row, with_perplexity
+from fstep.run.config.sections import EvalConfig
+from fstep.run.reports.metrics import Row, with_perplexity
 from fstep.state import Params, TrainState
 from fstep.step import accumulate
 

@@ -16,7 +16,7 @@ import msgspec
 
 from fstep import atomic, checksums
 from fstep.errors import InputError, check_format
-from fstep.run.config import RunConfig
+from fstep.run.config.sections import RunConfig
 from fstep.secrets import scrub
 
 FORMAT = 1

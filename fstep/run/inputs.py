@@ -14,8 +14,8 @@ from fstep.objectives import rewards
 from fstep.objectives.config import CustomConfig, DistillConfig, reward_entries
 from fstep.objectives.distillation import check_token_maps
 from fstep.run import origin
-from fstep.run.config import RunConfig
-from fstep.run.parsing import eval_data
+from fstep.run.config.parsing import eval_data
+from fstep.run.config.sections import RunConfig
 
 
 @attrs.frozen(eq=False)

@@ -12,7 +12,7 @@ import torch
 from fstep.models.model import Model
 from fstep.models.quantized import stored
 from fstep.parallel import Mesh
-from fstep.run.config import ExecutionConfig, RunConfig
+from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.state import Params
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster

@@ -16,16 +16,17 @@ from fstep.models.model import Model
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
 from fstep.reducer import Gradient
-from fstep.run import evaluation, metrics
-from fstep.run.config import EvalConfig, RunConfig
+from fstep.run import evaluation
+from fstep.run.config.sections import EvalConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs
 from fstep.run.memory import LoneError, Retry
-from fstep.run.meter import Meter
-from fstep.run.reporting import Reporter
+from fstep.run.reports import metrics
+from fstep.run.reports.meter import Meter
+from fstep.run.reports.reporting import Reporter
+from fstep.run.reports.tracking import Tracked
 from fstep.run.saving import Saver
 from fstep.run.stopping import Stop
-from fstep.run.tracking import Tracked
 from fstep.state import TrainState
 from fstep.step import Step, accumulate
 

@@ -12,8 +12,8 @@ from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models.execution import Execution
 from fstep.parallel import Mesh
-from fstep.run.console import note
 from fstep.run.folder import RunFolder
+from fstep.run.reports.console import note
 
 T = TypeVar("T")
 SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'

@@ -13,9 +13,9 @@ from fstep import checkpoint
 from fstep.models import exporting
 from fstep.models.source import Source, customize, open_source
 from fstep.parallel import Mesh
-from fstep.run import prompting, restoring, result
-from fstep.run.config import RunConfig
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
+from fstep.run.results import prompting, restoring, result
 
 
 def open_model(config: RunConfig) -> Source:

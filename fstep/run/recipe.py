@@ -12,7 +12,7 @@ from fstep.data.config import corpora
 from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.ranks import Ranks
-from fstep.run.config import RunConfig
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.secrets import HIDDEN, scrub
 

@@ -11,9 +11,9 @@ from fstep import atomic, checkpoint
 from fstep.errors import InputError, suggest
 from fstep.parallel import Mesh
 from fstep.parallel.side import side_exchange
-from fstep.run.config import CheckpointConfig
-from fstep.run.console import note
+from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
+from fstep.run.reports.console import note
 from fstep.state import TrainState
 
 _GO_ON, _SAVE, _FAIL = range(3)

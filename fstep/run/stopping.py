@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from fstep.data.example import Example
 from fstep.parallel import Mesh
-from fstep.run.config import TrainConfig
-from fstep.run.console import note, say
+from fstep.run.config.sections import TrainConfig
+from fstep.run.reports.console import note, say
 
 NON_FINITE, RUN_AGAIN, INTERRUPTED = 3, os.EX_TEMPFAIL, 130
 # Where ranks have different reasons, the later one counts.

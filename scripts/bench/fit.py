@@ -23,8 +23,8 @@ from fstep.models.model import Route, Squash
 from fstep.models.network import Call, Network
 from fstep.models.source import Source
 from fstep.run import assembly, layout, recipe
-from fstep.run.config import RunConfig
-from fstep.run.parsing import read_config
+from fstep.run.config.parsing import read_config
+from fstep.run.config.sections import RunConfig
 
 CARD, RESERVE = 24e9, 2e9
 _COMMON = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}

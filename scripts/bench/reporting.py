@@ -14,12 +14,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from fstep.run import cli, history, metrics
-from fstep.run.config import TRACKERS
+from fstep.run import cli
+from fstep.run.config.sections import TRACKERS
 from fstep.run.folder import RunFolder
-from fstep.run.meter import Meter
-from fstep.run.reporting import Reporter
-from fstep.run.tracking import Tracked
+from fstep.run.reports import history, metrics
+from fstep.run.reports.meter import Meter
+from fstep.run.reports.reporting import Reporter
+from fstep.run.reports.tracking import Tracked
 
 CONFIG = "scripts/configs/demo.toml"
 SECONDS: dict[str, float] = defaultdict(float)

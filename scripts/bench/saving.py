@@ -18,7 +18,7 @@ from torch import Tensor
 import fstep
 from fstep.parallel import Mesh
 from fstep.run import process, saving
-from fstep.run.config import CheckpointConfig
+from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
 
 

@@ -15,7 +15,7 @@ from fstep import checksums, slices
 from fstep.models import exporting
 from fstep.parallel import Mesh
 from fstep.run import saving, stopping
-from fstep.run.config import CheckpointConfig, TrainConfig
+from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command

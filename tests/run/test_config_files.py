@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from fstep.errors import InputError
-from fstep.run.config_files import MAX_BYTES
-from fstep.run.parsing import known_keys, read_config, to_config
+from fstep.run.config.files import MAX_BYTES
+from fstep.run.config.parsing import known_keys, read_config, to_config
 from tests.fuzzing import ODD_VALUES, damaged_bytes, damaged_value, read_or_refused
 
 TOML = b"""output = "run"

@@ -5,8 +5,8 @@ import runpy
 import pytest
 
 from fstep.errors import InputError
-from fstep.run.equivalents import EQUIVALENTS
-from fstep.run.parsing import known_keys, read_config
+from fstep.run.config.equivalents import EQUIVALENTS
+from fstep.run.config.parsing import known_keys, read_config
 from tests.runs import ROOT, fstep
 
 ROWS = [row for rows in EQUIVALENTS.values() for row in rows]

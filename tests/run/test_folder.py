@@ -10,8 +10,8 @@ from hypothesis import given, settings
 
 from fstep import InputError
 from fstep.run import recipe
+from fstep.run.config.parsing import to_config
 from fstep.run.folder import RunFolder
-from fstep.run.parsing import to_config
 from tests.damage import files, mutated
 from tests.runs import ROOT, assert_same_run, fstep, make_config, train
 

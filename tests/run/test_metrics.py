@@ -12,7 +12,7 @@ import termios
 import pytest
 import torch
 
-from fstep.run import console, hardware
+from fstep.run.reports import console, hardware
 from tests.families import VOCABULARY
 from tests.runs import history, make_config, make_rows, on_policy, train
 

@@ -15,10 +15,10 @@ from matplotlib.image import imread
 
 from fstep import settings
 from fstep.objectives.config import BUILT_IN
-from fstep.run import plotting
-from fstep.run.config import Config
-from fstep.run.schema import schema
-from fstep.run.starters import KINDS
+from fstep.run.commands import plotting
+from fstep.run.commands.starters import KINDS
+from fstep.run.config.schema import schema
+from fstep.run.config.sections import Config
 from tests import tutorial
 from tests.families import plain_model, save_model
 from tests.runs import ROOT, fstep, history, make_rows, train, write_rows

@@ -10,7 +10,7 @@ import pytest
 
 from fstep.parallel import Mesh
 from fstep.run import stopping
-from fstep.run.config import TrainConfig
+from fstep.run.config.sections import TrainConfig
 from tests.runs import ROOT, assert_same_run, fstep, history, make_config, make_rows, train
 from tests.saves import kept
 

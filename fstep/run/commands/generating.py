@@ -17,11 +17,11 @@ from fstep.models.source import open_source
 from fstep.objectives import rollout
 from fstep.ranks import find_device
 from fstep.rng import Key
-from fstep.run import prompting, restoring
-from fstep.run.console import note
+from fstep.run.config.parsing import to_config
 from fstep.run.folder import RunFolder
-from fstep.run.parsing import to_config
-from fstep.run.result import Result
+from fstep.run.reports.console import note
+from fstep.run.results import prompting, restoring
+from fstep.run.results.result import Result
 
 
 def generate(

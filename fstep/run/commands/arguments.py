@@ -6,7 +6,7 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-from fstep.run.starters import KINDS
+from fstep.run.commands.starters import KINDS
 
 _CONFIG = "a TOML, YAML or JSON file with output, model.name and data.path"
 _KEYS = "docs/config.md has every key, and so has the schema that `fstep init` writes."

@@ -6,9 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from fstep.errors import InputError
-from fstep.run import history
-from fstep.run.console import number
 from fstep.run.folder import RunFolder
+from fstep.run.reports import history
+from fstep.run.reports.console import number
 
 
 def loader(path: Path, reward: bool) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fstep.errors import InputError, suggest
-from fstep.run import history
 from fstep.run.folder import RunFolder
+from fstep.run.reports import history
 from fstep.settings import using_path
 
 Rows = list[dict[str, Any]]

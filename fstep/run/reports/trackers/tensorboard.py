@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from torch.utils.tensorboard import SummaryWriter
 
-from fstep.run.console import note
-from fstep.run.tracking import Run, Status
+from fstep.run.reports.console import note
+from fstep.run.reports.tracking import Run, Status
 
 
 class Tracker:

@@ -4,11 +4,11 @@ import shlex
 
 from fstep.models import vocabulary
 from fstep.models.model import Model
-from fstep.run.config import RunConfig
-from fstep.run.console import note
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.loop import Loop
-from fstep.run.publishing import say_how_to_load
+from fstep.run.reports.console import note
+from fstep.run.results.publishing import say_how_to_load
 from fstep.state import Params, TrainState
 
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import wandb
 
 from fstep import atomic
-from fstep.run.console import note
-from fstep.run.tracking import Run, Status
+from fstep.run.reports.console import note
+from fstep.run.reports.tracking import Run, Status
 
 
 class Tracker:

@@ -13,15 +13,17 @@ from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.source import Source
 from fstep.parallel import Mesh
-from fstep.run import assembly, evaluation, layout, origin, process, prompting, publishing, recipe, saving, tracking
-from fstep.run.announcement import announce, conclude
-from fstep.run.config import RunConfig
-from fstep.run.console import note
+from fstep.run import assembly, evaluation, layout, origin, process, recipe, saving
+from fstep.run.config.parsing import to_config
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.loop import Loop
 from fstep.run.memory import Retry
-from fstep.run.parsing import to_config
+from fstep.run.reports import tracking
+from fstep.run.reports.announcement import announce, conclude
+from fstep.run.reports.console import note
+from fstep.run.results import prompting, publishing
 from fstep.run.stopping import Stop
 from fstep.state import Params, TrainState
 

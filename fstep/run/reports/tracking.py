@@ -14,9 +14,9 @@ import attrs
 
 from fstep import atomic, functions
 from fstep.errors import InputError
-from fstep.run.config import TRACKERS, LogConfig
-from fstep.run.console import note
+from fstep.run.config.sections import TRACKERS, LogConfig
 from fstep.run.folder import RunFolder
+from fstep.run.reports.console import note
 from fstep.secrets import scrub
 
 Status = Literal["finished", "stopped", "failed"]
@@ -60,7 +60,7 @@ def factories(config: LogConfig) -> Factories:
 
 def _built_in(name: str) -> Callable[[Run], Tracker]:
     try:
-        factory: Callable[[Run], Tracker] = importlib.import_module(f"fstep.run.trackers.{name}").Tracker
+        factory: Callable[[Run], Tracker] = importlib.import_module(f"fstep.run.reports.trackers.{name}").Tracker
     except ImportError as error:
         raise InputError(
             f"log.trackers: {name} cannot be imported ({error}). Install it: pip install -U {TRACKERS[name]}"

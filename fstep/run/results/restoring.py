@@ -11,9 +11,9 @@ from fstep.models.config import Head, LoraConfig, ModelConfig
 from fstep.models.model import Model
 from fstep.models.source import Source, customize, open_source
 from fstep.parallel import Mesh
-from fstep.run import prompting
 from fstep.run.recipe import changed_inputs
-from fstep.run.result import Result
+from fstep.run.results import prompting
+from fstep.run.results.result import Result
 from fstep.state import Params
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from fstep import settings
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
-from fstep.run.config import Config
+from fstep.run.config.sections import Config
 
 
 def meanings(section: type) -> dict[str, str]:

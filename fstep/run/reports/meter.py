@@ -8,10 +8,10 @@ from fstep.data.forest import Forest
 from fstep.models.flops import flops
 from fstep.models.model import Model
 from fstep.ranks import Ranks
-from fstep.run import hardware
-from fstep.run.config import RunConfig
+from fstep.run.config.sections import RunConfig
 from fstep.run.inputs import Inputs
-from fstep.run.metrics import Standard
+from fstep.run.reports import hardware
+from fstep.run.reports.metrics import Standard
 from fstep.state import Params, TrainState
 
 

@@ -12,11 +12,11 @@ from fstep import atomic
 from fstep.models import drift, exporting
 from fstep.models.model import Model
 from fstep.models.quantized import Quantized
-from fstep.run import card, prompting, restoring
-from fstep.run.config import ExportConfig
-from fstep.run.console import note
+from fstep.run.config.sections import ExportConfig
 from fstep.run.folder import RunFolder
-from fstep.run.result import Result
+from fstep.run.reports.console import note
+from fstep.run.results import card, prompting, restoring
+from fstep.run.results.result import Result
 from fstep.state import Params
 
 

@@ -14,9 +14,9 @@ from fstep.data.rows import printable
 from fstep.errors import InputError, suggest
 from fstep.models.config import check_name
 from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
-from fstep.run.config import Config, RunConfig
-from fstep.run.config_files import check_plain, parse_toml, read_tree
-from fstep.run.equivalents import refuse_foreign
+from fstep.run.config.equivalents import refuse_foreign
+from fstep.run.config.files import check_plain, parse_toml, read_tree
+from fstep.run.config.sections import Config, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.settings import using_path
 

@@ -11,8 +11,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from fstep.run.console import note
-from fstep.run.tracking import Run, Status
+from fstep.run.reports.console import note
+from fstep.run.reports.tracking import Run, Status
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 

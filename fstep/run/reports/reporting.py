@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fstep.run import console, metrics
 from fstep.run.folder import RunFolder
-from fstep.run.tracking import Status, Tracked
+from fstep.run.reports import console, metrics
+from fstep.run.reports.tracking import Status, Tracked
 
 
 class Reporter:

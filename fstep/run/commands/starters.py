@@ -94,7 +94,7 @@ every = 100   # steps, and at the end
 
 
 def write(kind: str, path: Path) -> None:
-    from fstep.run.schema import schema
+    from fstep.run.config.schema import schema
 
     if path.suffix.lower() != ".toml":
         raise InputError(f"{path}: fstep init writes TOML. Give a name that ends in .toml.")

@@ -6,9 +6,9 @@ from pathlib import Path
 import attrs
 
 from fstep.errors import InputError
-from fstep.run.config import RunConfig
+from fstep.run.config.parsing import to_config
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.run.parsing import to_config
 from fstep.settings import using_path
 
 

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from fstep import checkpoint, optim
 from fstep.errors import InputError
 from fstep.parallel import Mesh
-from fstep.run import assembly, evaluation, origin, recipe, restoring
-from fstep.run.config import CheckpointConfig, RunConfig
-from fstep.run.console import note, show_answers
+from fstep.run import assembly, evaluation, origin, recipe
+from fstep.run.commands.train import load_model
+from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.inputs import Inputs, read_inputs
-from fstep.run.result import Result
-from fstep.run.train import load_model
+from fstep.run.reports.console import note, show_answers
+from fstep.run.results import restoring
+from fstep.run.results.result import Result
 from fstep.state import init
 
 

@@ -17,7 +17,7 @@ import torch
 from fstep import checkpoint
 from fstep.errors import InputError
 from fstep.ranks import find_device
-from fstep.run.config import LogConfig, RunConfig
+from fstep.run.config.sections import LogConfig, RunConfig
 from fstep.run.folder import RunFolder
 
 TOLERANCES = {"fp32": (1e-3, 3e-2), "bf16": (5e-2, 0.5)}
