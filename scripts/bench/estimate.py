@@ -29,7 +29,7 @@ SHAPES = {
 }
 LAYOUTS = ((8, 1), (64, 1), (64, 8))
 LENGTHS = (4096, 32768)
-SCALARS = 3  # the all-reduces of a step's counts, its sums, and whether to stop
+SCALARS = 4  # the all-reduces of a step's counts, its sums, whether to stop and whether to save
 
 
 def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tuple[int, int, Counter[str]]:

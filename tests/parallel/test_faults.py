@@ -128,6 +128,7 @@ def test_one_ranks_end_ends_the_job_and_the_checkpoint_is_whole(fault, shown, sa
     arguments = make_config(tmp_path), *SGD, f"objective.kind={tmp_path}/faulty.py:sft", "train.steps=5"
     monkeypatch.setenv("FAULT", fault)
     launch = [*TORCHRUN, ROOT / "scripts/train.py", *arguments, "execution.shard=true", "checkpoint.every=2"]
+    launch.append("checkpoint.background=false")
     done = subprocess.run(launch, capture_output=True, text=True, timeout=200)  # a hang would last 30 minutes
     assert done.returncode != 0
     assert shown in done.stderr

@@ -1,0 +1,84 @@
+"""The public surface, a line for each thing that a program may rely on. `python -m tests.surface` pins it anew."""
+
+import inspect
+import re
+from pathlib import Path
+
+import msgspec
+
+import fstep
+from fstep.data.config import Corpus
+from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
+from fstep.run.commands.arguments import parsers
+from fstep.run.config.sections import Config, GroupConfig
+from fstep.settings import Section
+
+PINNED = Path(__file__).with_name("surface.txt")
+# fstep makes these, so only the members that the reference lists are public.
+MADE = ("Dataset", "Forest", "Gradient", "Model", "Objective", "Prediction", "Step", "TrainState")
+REFERENCE = (PINNED.parent.parent / "docs/reference.md").read_text()
+
+
+def parameters(name, function):
+    """A line each, so that one more keyword adds a line and removes none."""
+    yield name
+    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, p in enumerate(given):
+        where = f"position {place}" if p.kind <= p.POSITIONAL_OR_KEYWORD else p.kind.description
+        plain = p.default is None or type(p.default) in (bool, int, float, str, tuple)
+        default = "" if p.default is p.empty else f", default {p.default!r}" if plain else ", optional"
+        yield f"{name}({p.name}): {where}{default}"
+
+
+def members(name, cls):
+    (row,) = re.findall(rf"^\| [^|]*`{cls.__name__}\b[^|]*\|(.*)", REFERENCE, re.MULTILINE)
+    for member in sorted({*re.findall(r"`(\w+)", row), "__call__"}):
+        value = next((vars(owner)[member] for owner in cls.__mro__ if member in vars(owner)), None)
+        if inspect.isfunction(value):
+            yield from parameters(f"{name}.{member}", value)
+        elif value is not None:
+            yield f"{name}.{member}"
+
+
+def names(module):
+    for public in module.__all__:
+        name, value = f"{module.__name__}.{public}", getattr(module, public)
+        own = inspect.isclass(value) and value.__module__.startswith("fstep")
+        if inspect.ismodule(value):
+            yield from names(value)
+        elif inspect.isfunction(value):
+            yield from parameters(name, value)
+        elif own and not issubclass(value, BaseException | Section):
+            made = public in MADE or getattr(value, "_is_protocol", False)
+            yield from [name] if made else parameters(name, value)
+            yield from members(name, value)
+        else:
+            yield name
+
+
+def keys(prefix, section):
+    for field in msgspec.inspect.type_info(section).fields:
+        options = getattr(field.type, "types", [field.type])
+        tables = [option.cls for option in options if isinstance(option, msgspec.inspect.StructType)]
+        default = "required" if field.required else "" if field.default is msgspec.NODEFAULT else repr(field.default)
+        yield f"key {prefix}{field.name} {default}".rstrip()
+        yield from (f"key {prefix}{field.name} takes {v!r}" for o in options for v in getattr(o, "values", ()))
+        if tables and not prefix and field.name != "objective":
+            yield from keys(f"{field.name}.", tables[0])
+
+
+def surface():
+    lines = [*names(fstep), *keys("", Config[BUILT_IN["sft"]])]
+    tables = {f"objective[{kind}]": section for kind, section in (BUILT_IN | {"own": CustomConfig}).items()}
+    tables |= {"objective.rewards[]": RewardEntry, "optimizer.groups[]": GroupConfig, "data.path[]": Corpus}
+    lines += [line for name, section in tables.items() for line in keys(f"{name}.", section)]
+    for command, parser in parsers()[1].items():
+        lines += [f"command {command} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest.upper()]]
+    # tests/parallel/test_metrics.py holds this table to what runs log.
+    table = (PINNED.parent.parent / "docs/metrics.md").read_text().split("\n##")[1]
+    cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    return sorted({*lines, *(f"metric {key}" for key in re.findall(r"`(.*?)`", cells))})
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")

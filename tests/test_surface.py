@@ -1,0 +1,10 @@
+from tests.surface import PINNED, surface
+
+
+def test_nothing_public_is_removed_or_changed():
+    """A line of surface.txt is a promise to programs that were written against a release. Keep it."""
+    assert sorted(set(PINNED.read_text().splitlines()) - set(surface())) == []
+
+
+def test_nothing_becomes_public_by_accident():
+    assert sorted(set(surface()) - set(PINNED.read_text().splitlines())) == [], "If meant: python -m tests.surface"
