@@ -27,7 +27,7 @@ bench: .venv/.dev
 
 gpu: .venv/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
-	$(BIN)/pytest -q -m gpu
+	FSTEP_TEST_GPU=1 $(BIN)/pytest -q -m gpu
 	$(BIN)/python scripts/bench/compare.py --device cuda --precision bf16 --steps 8 --works sft lora dpo \
 		--model TinyLlama/TinyLlama-1.1B-Chat-v1.0 $(ARGS)
 

@@ -9,6 +9,9 @@ from fstep.secrets import scrub
 class InputError(ValueError):
     """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
 
+    # Only this rank knows of it, so nothing that needs them all can follow, not even a save.
+    _lone = False
+
     def __init__(self, message: str) -> None:
         super().__init__(scrub(message))  # it may quote a config
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fstep import rng
-from fstep.errors import SplitWarning
+from fstep.errors import InputError, SplitWarning
 from fstep.state import Params
 from fstep.sums import Context, Loss, Sum
 
@@ -31,7 +31,11 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
     with rng.seeded((context.key or rng.Key(0)).fold("microbatch", index)):
         before = [generator.get_state() for generator in rng.global_generators()]
         with watching_modules(True):
-            result = with_context(function)(dict(params), batch, context)
+            try:
+                result = with_context(function)(dict(params), batch, context)
+            except InputError as error:
+                error._lone = True
+                raise
         after = [generator.get_state() for generator in rng.global_generators()]
     if index and not all(map(torch.equal, before, after)):
         warnings.warn(

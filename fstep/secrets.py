@@ -13,9 +13,12 @@ _SURE_NAME = re.compile(
 )
 # `eos_token` and `answer_key` are no secrets, and `judge_token` is one: here the value decides.
 _UNSURE_NAME = re.compile(r"(.*_)?(key|token|sig|signature)")
-_OPAQUE = re.compile(r"(?=.*(\d|[a-z].*[A-Z]))[\w.+/=%~-]{16,}")
+_OPAQUE = re.compile(r"(?![a-z]+(_[a-z]+\d*)+$)(?=.*(\d|[a-z].*[A-Z]))[\w.+/=%~-]{16,}")
 
-_ISSUED = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]{0,99}\d)[\w-]{20,}|gh[opsu]_\w{30,}|AKIA[A-Z0-9]{16})")
+_ISSUED = re.compile(
+    r"\b(hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]{0,99}[^\W_]{12})(?=[\w-]{0,99}\d)[\w-]{20,}"
+    r"|gh[opsu]_\w{30,}|AKIA[A-Z0-9]{16})"
+)
 _BEARER = re.compile(r"(?<=\bBearer )[\w.+/=~-]{8,}")
 _URL_USER = re.compile(r"(?<=://)[^\s/]{1,999}(?=@)")
 _URL_QUERY = re.compile(r"(?P<lead>[?&](?P<name>[\w-]{1,99})=)(?P<value>[^\s&#'\"]+)")

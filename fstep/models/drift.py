@@ -29,7 +29,11 @@ def describe(model: Model, trained: Tensor, path: Path) -> str:
     """The export is run as its users will: by transformers, in the dtype that it is stored in."""
     kind = AutoModelForSequenceClassification if model._reward else AutoModelForCausalLM
     ids = _ids(model)
-    found = kind.from_pretrained(path, dtype="auto")(torch.tensor([ids])).logits[0].float()
+    try:
+        exported = kind.from_pretrained(path, dtype="auto", trust_remote_code=model._source.trust)
+        found = exported(torch.tensor([ids])).logits[0].float()
+    except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
+        return f"How far the outputs moved could not be measured: {error!r:.200}"
     if model._reward:
         return f"On a probe of {len(ids)} tokens, the score moved from {trained.item():.4f} to {found.item():.4f}."
     before, after = trained.double().log_softmax(-1), found[:-1].double().log_softmax(-1)

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -108,6 +109,7 @@ class _Picked(torch.autograd.Function):
         return logprobs.gather(-1, tokens).squeeze(-1)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (logprobs, tokens), upstream = ctx.saved_tensors, upstream[:, None]
         return logprobs.exp_().mul_(-upstream).scatter_add_(-1, tokens, upstream), None
@@ -122,5 +124,6 @@ class _KnownGradient(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors)

@@ -91,6 +91,9 @@ class Source:
     def fingerprint(self) -> str:
         """A hash of the weights and configs, wherever they lie."""
         files = [_find(self.base, "config.json"), *self.weight_files()]
+        if self.trust:  # its own code is part of the model
+            modules = {str(name).rpartition(".")[0] for name in getattr(self.config, "auto_map", {}).values()}
+            files += [_find(self.base, f"{module}.py") for module in sorted(modules) if module.isidentifier()]
         digest = hashlib.sha256()
         if self.adapter and (described := _find(self.adapter, "adapter_config.json")):
             files.append(_find(self.adapter, "adapter_model.safetensors"))

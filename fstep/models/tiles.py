@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fstep.data.forest import Forest
 
@@ -105,6 +106,7 @@ class _Tiled(torch.autograd.Function):
         return output
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *kept = ctx.saved_tensors
         by_q, by_k, by_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)

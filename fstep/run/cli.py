@@ -155,7 +155,8 @@ def _generate(arguments: Namespace) -> None:
     check_name(arguments.model, "fstep generate")
     if arguments.seed is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
-    found = result.find(arguments.model, arguments.step, trust := arguments.trust_remote_code)
+    trust = arguments.trust_remote_code
+    found = result.rebased(result.find(arguments.model, arguments.step, trust), arguments.base)
     options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
     with _computing():
         from fstep.run.commands.generating import generate
@@ -165,7 +166,8 @@ def _generate(arguments: Namespace) -> None:
 
 def _export(arguments: Namespace) -> None:
     _alone("export")
-    if (found := result.find(arguments.run, arguments.step, arguments.trust_remote_code)) is None:
+    found = result.rebased(result.find(arguments.run, arguments.step, arguments.trust_remote_code), arguments.base)
+    if found is None:
         raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
     config = found.config
     given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}
@@ -191,6 +193,8 @@ def _check_destination(path: Path) -> None:
             raise InputError(f"{place} is written by its run. Export to another folder.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Export to a new or empty folder.")
+    if path.resolve() == Path.cwd() or path.is_mount():  # the export is renamed into place
+        raise InputError(f"{path} is the working directory or a mount point. Export to a new folder inside it.")
     nearest = next(place for place in path.resolve().parents if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write in {nearest}. Export to another folder.")

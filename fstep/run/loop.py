@@ -1,8 +1,9 @@
 """The one loop. Every objective is logged, evaluated, saved and stopped here."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import attrs
@@ -20,7 +21,7 @@ from fstep.run import evaluation
 from fstep.run.config.sections import EvalConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs
-from fstep.run.memory import LoneError, Retry
+from fstep.run.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
 from fstep.run.reports.reporting import Reporter
@@ -51,10 +52,11 @@ class Loop:
         with reporter, Saver(config.checkpoint, self.folder, self.mesh) as saver:
             while not stopping:
                 window, cursor = self.inputs.order.window(state.cursor)
-                with _kept(state, saver):
+                with self._keeping(state, saver):
                     state, measured, samples = self._train(step, state, window, cursor, meter)
                 if config.eval and (state.step == last or state.step % (config.eval.every or last) == 0):
-                    samples = [*samples, *self._evaluate(state, config.eval, measured.row)]
+                    with self._keeping(state, saver, partial(reporter.after_step, measured, samples)):
+                        samples = [*samples, *self._evaluate(state, config.eval, measured.row)]
                 stopping = stop.due(measured.row, window) or state.step == last
                 # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
                 reporter.after_step(measured, samples)
@@ -86,16 +88,17 @@ class Loop:
         """Add the held-out metrics to `row`, and give the sample answers."""
         model, rows, stops = self.model, self.inputs.held_out or (), self.inputs.train.terminators
         room = self.config.objective.room
-        row.update(self.retry(lambda: evaluation.evaluate(model, self.objective, state, rows), rows, room))
-        return self.retry(lambda: evaluation.answers(model, state.params, rows, config, stops), rows, room)
+        with self.retry.without_gradients() as retry:
+            row.update(retry(lambda: evaluation.evaluate(model, self.objective, state, rows), rows, room))
+            return retry(lambda: evaluation.answers(model, state.params, rows, config, stops), rows, room)
 
-
-@contextmanager
-def _kept(state: TrainState, saver: Saver) -> Iterator[None]:
-    """A step that fails before its first update, on a reward function say, leaves the state whole. Save it."""
-    try:
-        yield
-    except InputError as error:
-        if state.step and not state._buffers.donated and not isinstance(error, LoneError):
-            saver.save(state)
-        raise
+    @contextmanager
+    def _keeping(self, state: TrainState, saver: Saver, log: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Bad input, to a reward function say, costs no finished step: if `state` is still whole, it is saved."""
+        try:
+            yield
+        except InputError as error:
+            if state.step and not state._buffers.donated and not (error._lone and self.mesh.size > 1):
+                log()
+                saver.save(state)
+            raise

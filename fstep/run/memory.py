@@ -1,7 +1,8 @@
 """Running out of memory. Work that only reads the state is cut finer and tried again, so no step is lost."""
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import attrs
@@ -19,10 +20,6 @@ T = TypeVar("T")
 SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
 
 
-class LoneError(InputError):
-    """One rank has it and the others do not know, so nothing that needs them all can follow, not even a save."""
-
-
 def exhausted(error: BaseException) -> bool:
     """The CPU allocator has no error class of its own."""
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
@@ -34,8 +31,18 @@ class Retry:
     execution: Execution
     mesh: Mesh
     may_recompute: bool
-    folder: RunFolder
+    folder: RunFolder | None
     """Where the lowered values are kept for a resume."""
+
+    @contextmanager
+    def without_gradients(self) -> Iterator["Retry"]:
+        """For evaluation, which must leave training's layout as it was, and which recomputation cannot help."""
+        tokens, recompute = self.execution.microbatch_tokens, self.execution.recompute
+        self.execution.recompute = True
+        try:
+            yield attrs.evolve(self, folder=None)
+        finally:
+            self.execution.microbatch_tokens, self.execution.recompute = tokens, recompute
 
     def __call__(self, work: Callable[[], T], window: Iterable[Example], room: int = 0) -> T:
         """`work` must cut the window afresh each time. `room` is the tokens that it may sample for an example."""
@@ -61,11 +68,13 @@ class Retry:
             last = f"Start a run with a lower data.max_length, or smaller weights. {SMALLER}"
             advice = f"{origin} does not fit alone, with its {longest:,} tokens. {last if how.recompute else advice}"
         if self.mesh.size > 1:
-            raise LoneError(f"Rank {self.mesh.rank} ran out of memory. {advice}")
+            error = InputError(f"Rank {self.mesh.rank} ran out of memory. {advice}")
+            error._lone = True
+            raise error
         if not smaller and (how.recompute or not self.may_recompute):
             raise InputError(f"Out of memory: {advice}")
         how.microbatch_tokens, how.recompute = smaller or how.microbatch_tokens, how.recompute or not smaller
         note("memory", f"ran out, so the work is done again with {change}. The result is the same, to rounding.")
-        if record := self.folder.record():
+        if self.folder and (record := self.folder.record()):
             config = record.config | {"execution": record.config["execution"] | attrs.asdict(how)}
             self.folder.write_record(replace(record, config=config, layout=record.layout | attrs.asdict(how)))

@@ -9,7 +9,6 @@ from pathlib import Path
 import attrs
 import torch
 
-from fstep import checkpoint
 from fstep.models import exporting
 from fstep.models.source import Source, customize, open_source
 from fstep.parallel import Mesh
@@ -40,8 +39,8 @@ def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
 def branch_point(config: RunConfig) -> Path | None:
     """The checkpoint that `model.name` gives, if it has yet to be exported."""
     path = Path(config.model.name).expanduser()
-    is_checkpoint = (path / checkpoint.MANIFEST).is_file() and not (path / "config.json").exists()
-    return path if is_checkpoint and not RunFolder.of(config).branched_from(config.model.name) else None
+    exported = RunFolder.of(config).branched_from(config.model.name)
+    return path if result.is_checkpoint(path) and not exported else None
 
 
 def _start(config: RunConfig, record: Record) -> Source:

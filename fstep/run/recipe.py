@@ -28,6 +28,7 @@ _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from",
     "teacher": "objective.teacher: the teacher's weights or config have changed",
     "data": "data.path: the examples have changed (the rows, their order, the tokenizer or the template)",
+    "eval": "eval.path: the held-out examples, which choose the best checkpoint, have changed",
 }
 
 

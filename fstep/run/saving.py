@@ -1,6 +1,7 @@
 """When a run saves, what it keeps, and which checkpoint it goes on from. The ranks agree on each of these."""
 
 import math
+import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from fstep.parallel import Mesh
 from fstep.parallel.side import side_exchange
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
+from fstep.run.reports import hardware
 from fstep.run.reports.console import note
 from fstep.state import TrainState
 
@@ -55,6 +57,7 @@ class Saver(ExitStack):
         self._evaluated: dict[str, float | None] = {}
         self._evaluated_step = self._best_step = self._saved_step = -1
         self._best, self._metric_exists = math.inf, False
+        self._room: bool | None = None
         self._spared: set[Path] = set()
 
     def __enter__(self) -> Self:
@@ -84,11 +87,22 @@ class Saver(ExitStack):
             self.save(state)
             self._check_metric()
         elif verdict == _SAVE:
-            self._start(state, self._config.background)
+            self._start(state, self._config.background and self._room_for_copy(state))
 
     def save(self, state: TrainState) -> None:
         """It returns once the checkpoint is on the disk."""
         self._start(state, background=False)
+
+    def _room_for_copy(self, state: TrainState) -> bool:
+        """Decided once, since the allocator keeps the first copy's memory for the next."""
+        if self._room is None:
+            slots = [slot for own in state.opt_state.values() for slot in own.values()]
+            size = sum(tensor.numel() * tensor.element_size() for tensor in (*state.params.values(), *slots))
+            share = size * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / self._mesh.size
+            self._room = share < 0.8 * hardware.free_host_memory()
+            if not self._room:
+                note("note", f"this host has no room for a copy of {share / 1e9:.1f} GB, so training waits for saves.")
+        return self._room
 
     def _start(self, state: TrainState, background: bool) -> None:
         self._wait()

@@ -61,7 +61,7 @@ class Trial:
 
     def trl(self, name: str) -> Contender:
         files = {"adapter": f"{self._folder}/adapter", "samples": f"{self._folder}/samples.jsonl"}
-        job = {"rows": self.work.rows, "settings": {"default": {}, **self.work.settings}[name], **files}
+        job = {"rows": self.work.rows, "settings": {"default": {}, **works.PADDED, **self.work.settings}[name], **files}
         output, path = self._job(lambda config: {"config": config, **job})
         output.mkdir()
         return Contender(f"TRL, {name}", [str(Path(__file__).with_name("peer.py")), path], output)
@@ -103,21 +103,41 @@ def search(trial: Trial, names: list[str], stack: ExitStack) -> Contender:
     return best or sys.exit("TRL failed in every setting.")
 
 
-def race(arguments: argparse.Namespace, trial: Trial) -> list[dict[str, Any]]:
-    """A result for each contender: fstep's defaults first, and TRL's best last."""
-    variants = trial.work.variants if arguments.device == "cpu" else ()
-    contenders = [trial.fstep(*arguments.keys), *(trial.fstep(*arguments.keys, key) for key in variants)]
+def in_turns(arguments: argparse.Namespace, trial: Trial, names: list[str]) -> tuple[list[Contender], float]:
+    """On CPU, whose speed drifts: a step each, round after round. It also gives the matmul rate between the steps."""
+    contenders = [trial.fstep(*arguments.keys), *(trial.fstep(*arguments.keys, key) for key in trial.work.variants)]
     with ExitStack() as stack:
         for contender in contenders:  # first, since TRL needs GRPO's samples
             stack.callback(contender.end)
             contender.step()
         print(f"fstep: first step {contenders[0].seconds[0]:.3g} s")
-        contenders.append(search(trial, arguments.trl or ["default", *trial.work.settings], stack))
+        contenders.append(search(trial, names, stack))
         rates = []
         for contender in contenders * arguments.steps:
             contender.step()
             rates.append(gemm_rate(arguments))
-    ours, rate = contenders[0], statistics.median(rates)
+    return contenders, statistics.median(rates)
+
+
+def one_by_one(arguments: argparse.Namespace, trial: Trial, names: list[str]) -> tuple[list[Contender], float]:
+    """On a GPU each needs all the memory, and a first step is mostly warm-up. So every setting runs to the end."""
+    ours, peers = trial.fstep(*arguments.keys), []
+    ours.run(arguments.steps + 1)
+    for peer in map(trial.trl, names):
+        try:
+            peer.run(arguments.steps + 1)
+            peers.append(peer)
+        except ChildProcessError as error:
+            print(error, file=sys.stderr)
+    return [ours, *sorted(peers, key=lambda peer: -statistics.median(peer.seconds[1:]))], gemm_rate(arguments)
+
+
+def race(arguments: argparse.Namespace, trial: Trial) -> list[dict[str, Any]]:
+    """A result for each contender: fstep's defaults first, and TRL's best last."""
+    padded = [] if arguments.device == "cpu" else works.PADDED  # on CPU, padding only ever costs time
+    names = arguments.trl or ["default", *dict.fromkeys([*trial.work.settings, *padded])]
+    contenders, rate = (in_turns if arguments.device == "cpu" else one_by_one)(arguments, trial, names)
+    ours = contenders[0]
     floor = sum(map(trial.useful, ours.rows[1:])) / rate
     sharing = sum(row["input_tokens"] for row in ours.rows[1:]) / sum(row["computed_tokens"] for row in ours.rows[1:])
     print(f"Matmuls ran at {rate / 1e9:.0f} GFLOP/s. fstep computes 1 token in {sharing:.2f}.\n")
@@ -162,6 +182,9 @@ def main(arguments: argparse.Namespace) -> int:
     # bf16 holds 8 bits, so no two ways of adding agree to 1e-3 in it.
     if (gap := max(r["loss_gap"] for r in results)) > (1e-3 if arguments.precision == "fp32" else 5e-2):
         sys.exit(f"FAILED: the losses differ by {gap:.0e}.")
+    # At a low rate the losses of DPO and GRPO barely move, so the gradients must agree too.
+    if (gap := max(r["norm_gap"] for r in results)) > (1e-2 if arguments.precision == "fp32" else 0.2):
+        sys.exit(f"FAILED: the gradients' norms differ by {gap:.0e}.")
     return 0
 
 

@@ -40,6 +40,19 @@ class Contender:
         self.rows.append(row)
         self.seconds.append(seconds + row.get("ahead", 0.0))
 
+    def run(self, steps: int) -> None:
+        """Without pauses, and by its own clock, for steps too short to time from outside."""
+        with self._log.open("w") as log:
+            started, status = (
+                time.perf_counter(),
+                subprocess.call([sys.executable, *self._command], stdout=log, stderr=log),
+            )
+        if status:
+            raise ChildProcessError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
+        rows = [json.loads(line) for line in self._lines()]
+        self.start_up = time.perf_counter() - started - sum(row["step_seconds"] for row in rows)  # saving too
+        self.rows, self.seconds = rows[:steps], [row["step_seconds"] + row.get("ahead", 0.0) for row in rows[:steps]]
+
     def end(self) -> None:
         """Neither side gets to save, so the peak is that of loading and training."""
         if self._pid is not None:

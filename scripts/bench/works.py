@@ -48,6 +48,9 @@ def _batches(*sizes: int, **more: Any) -> dict[str, dict[str, Any]]:
     }
 
 
+PADDED = _batches(4, 8)
+
+
 def _tokens(task: Task, title: str, sequences: list[fstep.data.Tokens], **sections: Any) -> Work:
     path = task.folder / "rows.jsonl"
     labelled = [{"input_ids": s.ids.tolist(), "labels": np.where(s.weights, s.ids, -100).tolist()} for s in sequences]

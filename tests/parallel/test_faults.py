@@ -133,6 +133,7 @@ def test_one_ranks_end_ends_the_job_and_the_checkpoint_is_whole(fault, shown, sa
     assert done.returncode != 0
     assert shown in done.stderr
     assert len(history(tmp_path / "run")) == saved
+    assert (tmp_path / f"run/checkpoints/step-{saved:06d}").is_dir()
     train(*arguments)
     train(*arguments, f"output={tmp_path / 'alone'}")
     assert_same_result(tmp_path / "run", tmp_path / "alone")

@@ -83,3 +83,17 @@ def test_several_ranks_stop_and_name_a_smaller_budget(tmp_path):
     assert done.returncode
     assert "error: Rank 1 ran out of memory. Run again with execution.microbatch_tokens=" in done.stderr
     assert "fstep/reducer.py" not in done.stderr
+
+
+def test_running_out_in_evaluation_leaves_training_bit_for_bit(tmp_path, capsys):
+    config, *keys = greedy(tmp_path, most=20, start=0)
+    (tmp_path / "greedy.py").write_text(
+        GREEDY.replace("context.step >= start", "context.key is None").replace(
+            'loss.terms["loss"].total.register_hook(lambda _: torch.empty(2**55))', "torch.empty(2**55)"
+        )
+    )
+    train(config, *keys, f"eval.path={tmp_path}/rows.jsonl", "eval.every=1")
+    assert "ran out" in capsys.readouterr().err
+    train(config, *keys, f"output={tmp_path / 'alone'}")
+    training = [{k: v for k, v in row.items() if not k.startswith("eval/")} for row in history(tmp_path / "run")]
+    assert training == history(tmp_path / "alone")

@@ -272,3 +272,18 @@ def test_a_changed_base_is_refused(tmp_path, capsys):
     for command in (("export", tmp_path / "out"), ("generate", "one"), ("eval",)):
         assert fstep(command[0], tmp_path / "run", *command[1:]) == 2
         assert "not those that the run started from" in capsys.readouterr().err
+
+
+def test_a_run_whose_base_has_moved_is_exported_from_its_new_place(tmp_path, capsys, monkeypatch):
+    train(make_config(tmp_path), "train.steps=1")
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    assert fstep("export", tmp_path / "run", tmp_path / "out") == 2
+    assert "--base" in capsys.readouterr().err
+    assert fstep("export", tmp_path / "run", tmp_path / "out", "--base", moved) == 0
+    found, wanted = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "run/export"))
+    assert found == wanted
+
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert fstep("export", tmp_path / "run", ".", "--base", moved) == 2
+    assert "working directory" in capsys.readouterr().err

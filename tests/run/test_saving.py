@@ -218,3 +218,34 @@ def test_an_adapter_is_not_resumed_on_a_base_in_which_one_weight_has_changed(tmp
     for more in ((), branch):
         assert fstep("train", *arguments, *more) == 2
         assert "not those that the run started from" in capsys.readouterr().err
+
+
+def test_an_error_in_evaluation_loses_no_step(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import fstep\n"
+        "def own(model):\n"
+        "    def loss_fn(params, batch, context):\n"
+        "        if context.key is None:\n"
+        "            raise fstep.InputError('a bad held-out row')\n"
+        "        return fstep.objectives.sft(model)(params, batch)\n"
+        "    return loss_fn\n"
+    )
+    keys = f"objective.kind={tmp_path}/own.py:own", "eval.fraction=0.3", "eval.every=4"
+    assert fstep("train", make_config(tmp_path), *SIX, *keys) == 2
+    assert (kept(tmp_path / "run"), len(history(tmp_path / "run"))) == (["4"], 4)
+
+
+def test_a_host_with_no_room_for_a_copy_saves_in_the_foreground(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fstep.run.reports.hardware.free_host_memory", lambda: 1000)
+    train(make_config(tmp_path), "checkpoint.every=1", "checkpoint.keep=3")
+    assert capsys.readouterr().err.count("no room for a copy") == 1
+    assert kept(tmp_path / "run") == ["1", "2", "3"]
+
+
+def test_the_rows_that_choose_the_best_checkpoint_cannot_change(tmp_path, capsys):
+    arguments = make_config(tmp_path), "checkpoint.lowest=eval/loss"
+    (tmp_path / "other.jsonl").write_text('{"prompt": "one", "completion": " two"}\n')
+    train(*arguments, f"eval.path={tmp_path}/rows.jsonl", "--stop-after", 1)
+    assert fstep("train", *arguments, f"eval.path={tmp_path}/other.jsonl") == 2
+    assert "choose the best checkpoint" in capsys.readouterr().err
+    train(arguments[0], f"eval.path={tmp_path}/other.jsonl")

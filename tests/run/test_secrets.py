@@ -30,6 +30,8 @@ def test_ordinary_settings_are_left_alone():
         "yes_token": "Yes",
         "answer_key": "ground_truth_answer",
         "key": "label",
+        "label_key": "ground_truth_label_v2",
+        "rows": "data/sk-wiki-2023-cleaned-dedup.jsonl",
         "author": "me",
         "api_key": None,
         "chat_template": "{% set token = 'x' %}password: {{ token }}",

@@ -27,7 +27,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     def step(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run (default: the latest)")
 
-    def trust(sub: argparse.ArgumentParser) -> None:
+    def base(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
         sub.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
     add = command("init", "Write a short config to begin from.").add_argument
@@ -61,7 +62,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")
     add("prompts", nargs="*", default=[], metavar="PROMPT", help="default: each line of the standard input")
     step(sub)
-    trust(sub)
+    base(sub)
     add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
     add("--system", metavar="TEXT", help="a system turn before each prompt")
     add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
@@ -74,7 +75,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("run", metavar="RUN", help="a run, finished or not, or a checkpoint")
     add("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
     step(sub)
-    trust(sub)
+    base(sub)
     add("--merge", action=argparse.BooleanOptionalAction, help="write the whole model with the adapter added in")
     add("--dtype", choices=("source", "fp32", "bf16", "fp16"))
     add("--shard-size", metavar="SIZE", help="the largest file of a whole model's weights, such as 500MB")

@@ -11,7 +11,7 @@ from fstep.data.forms import Forms
 from fstep.data.rows import RowError, printable
 from fstep.data.tokenizer import Tokenizer
 from fstep.errors import InputError
-from fstep.models.execution import find_precision
+from fstep.models.execution import Execution, find_precision
 from fstep.models.sampling import sample
 from fstep.models.source import open_source
 from fstep.objectives import rollout
@@ -56,8 +56,11 @@ def generate(
     given = [_encoded(encoder, prompt, chat, system) for prompt in prompts]
 
     place = find_device(device)
-    model, params = restoring.restore(result, place) if result else restoring.published(name, place, trust=trust)
-    model._execution.precision = find_precision("auto", place)
+    execution = Execution(find_precision("auto", place))
+    if result:
+        model, params = restoring.restore(result, place, how=execution)
+    else:
+        model, params = restoring.published(name, place, trust=trust, how=execution)
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {result.step}' if result else ''}; prompts {manner}")
     for index, ids in enumerate(given or (_encoded(encoder, prompt, chat, system) for prompt in _typed())):

@@ -35,6 +35,7 @@ def train(config: RunConfig, folder: RunFolder, stop_after: int | None) -> int:
     execution = config.execution
     mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
     status = _train(config, folder, stop_after, mesh)
+    mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
     mesh.close()
     return status
 
@@ -59,11 +60,10 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
     if inputs.train.chat_template:
         source.tokenizer.chat_template = inputs.train.chat_template  # the export must render as training did
     record = _record(config, inputs, source)
-    held_out = inputs.held_out.fingerprint if inputs.held_out else None
-    contents = {**record.fingerprints, **record.sources, "eval": held_out}
-    recipe.agree(mesh, {f"the content of {name}": digest and digest[:12] for name, digest in contents.items()})
+    contents = record.fingerprints | record.sources
+    recipe.agree(mesh, {f"the content of {name}": digest[:12] for name, digest in contents.items()})
     if past:
-        _check_resume(past, record, folder, done, inputs.steps)
+        _check_resume(config, past, record, folder, done, inputs.steps)
         if past.exported == _exported(config, inputs.steps) and folder.export.is_dir():
             conclude(config, folder, f"this run already finished at step {inputs.steps}")
             return 0
@@ -134,6 +134,7 @@ def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
 def _record(config: RunConfig, inputs: Inputs, source: Source) -> Record:
     fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
     fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
+    fingerprints |= {"eval": inputs.held_out.fingerprint} if inputs.held_out else {}
     base, dtype = source.adapter or source.base, str(source.dtype or source.dtypes()[0]).removeprefix("torch.")
     return Record(
         config={}, fingerprints=fingerprints, sources=recipe.sources(config), layout={}, base=base, dtype=dtype
@@ -144,9 +145,12 @@ def _exported(config: RunConfig, step: int) -> dict[str, Any]:
     return {"step": step, **msgspec.to_builtins(config.export)}
 
 
-def _check_resume(past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
+def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
     shortened = [f"the run's length: it has taken {done} steps, and would now end at {steps}"] if steps < done else []
-    recipe.refuse(recipe.changed_inputs(past.fingerprints, record.fingerprints) or shortened, folder)
+    # The held-out rows may change, unless their scores choose the best checkpoint.
+    ranked = (config.checkpoint.lowest or config.checkpoint.highest) and "eval" in past.fingerprints
+    bound = {name: digest for name, digest in record.fingerprints.items() if name != "eval" or ranked}
+    recipe.refuse(recipe.changed_inputs(past.fingerprints, bound) or shortened, folder)
     for name, digest in record.sources.items():
         if past.sources.get(name, digest) != digest:
             note("warning", f"the file of {name} has changed since the run last ran. Its new code is used.")

@@ -60,7 +60,8 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
                     cells, verdict = [""] * 4, ": ".join(problem)
                 else:
                     gaps = [*_differences(folder, baseline), _distance(folder, baseline) / (movement or 1.0)]
-                    agrees = not any(gaps) if trial.resumed else max(gaps[:-1]) <= tolerance and gaps[-1] <= drift
+                    exact = trial.resumed and not config.execution.compile
+                    agrees = not any(gaps) if exact else max(gaps[:-1]) <= tolerance and gaps[-1] <= drift
                     cells, verdict = [f"{gap:.0e}" if gap else "0" for gap in gaps], "same" if agrees else "DIFFERENT"
             failed += verdict.startswith(("DIFFERENT", "FAILED"))
             refused += verdict.startswith("refused")

@@ -197,6 +197,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
         for key, used in (("export.merge", self.export.merge), ("model.quantize", self.model.quantize)):
             if used and self.lora is None:
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
+        if self.lora and not self.export.merge and self.export.shard_size != ExportConfig().shard_size:
+            raise InputError("export.shard_size is for a whole model. Set export.merge = true, or leave it out.")
         if (best := self.checkpoint.lowest or self.checkpoint.highest) and not (self.eval and best.startswith("eval/")):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.eval and self.eval.samples and self.objective.head == "reward":

@@ -1,8 +1,10 @@
 """What a device can do, and how much of its memory a run has used."""
 
+import math
 import re
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -29,6 +31,18 @@ def known_peak(name: str) -> float | None:
     """A slice of a GPU (MIG) has only some of its peak."""
     found = (peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b{pattern}\b", name))
     return None if "MIG" in name else next(found, None)
+
+
+def free_host_memory() -> float:
+    """The bytes that this host, or its container, can still give. Unlimited where the system does not say."""
+    free = math.inf
+    with suppress(OSError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    with suppress(OSError, ValueError, IndexError):
+        group = Path("/sys/fs/cgroup")
+        used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
+        free = min(free, int((group / "memory.max").read_text()) - used)
+    return free
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,5 +1,7 @@
 """From a run's saved weights to a model and its params, with none of the run's data or code."""
 
+from pathlib import Path
+
 import attrs
 import torch
 from msgspec.structs import replace
@@ -8,6 +10,7 @@ from fstep import checkpoint
 from fstep.errors import InputError
 from fstep.models import loading
 from fstep.models.config import Head, LoraConfig, ModelConfig
+from fstep.models.execution import Execution
 from fstep.models.model import Model
 from fstep.models.source import Source, customize, open_source
 from fstep.parallel import Mesh
@@ -20,6 +23,11 @@ from fstep.state import Params
 def base_of(result: Result) -> Source:
     """The model that the run started from, with the tokens and the template that it trained with."""
     settings, template = result.config.model, prompting.read(result.folder).chat_template
+    if Path(result.base).is_absolute() and not Path(result.base).exists():
+        raise InputError(
+            f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
+            "generate, give its new place as --base."
+        )
     base = open_source(result.base, trust=result.trust)
     source = customize(base, replace(settings, chat_template=None) if template else settings)
     if template:
@@ -35,18 +43,25 @@ def check_base(result: Result, base: Source) -> None:
 
 
 def restore(
-    result: Result, device: torch.device, mesh: Mesh | None = None, *, quantized: bool = True
+    result: Result,
+    device: torch.device,
+    mesh: Mesh | None = None,
+    *,
+    quantized: bool = True,
+    how: Execution | None = None,
 ) -> tuple[Model, Params]:
     """Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights."""
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
     if result.checkpoint is None:
-        return published(str(result.folder.export), device, settings.quantize, result.trust)
+        return published(str(result.folder.export), device, settings.quantize, result.trust, how)
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
-    params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, device)
+    params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
     check_base(result, base := base_of(result))
     head = config.objective.head
-    model, like = loading.build(base, settings, config.lora, head=head, seed=config.seed, device=device, mesh=mesh)
+    model, like = loading.build(
+        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
+    )
     if params is None:
         assert mesh is not None
         params = checkpoint.load_params(result.checkpoint, device, mesh, like)
@@ -55,11 +70,12 @@ def restore(
             f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
             "transformers and peft that wrote it."
         )
-    return model, params
+    del like
+    return model, {name: param.to(device) for name, param in params.items()}
 
 
 def published(
-    name: str, device: torch.device, quantize: str | None = None, trust: bool = False
+    name: str, device: torch.device, quantize: str | None = None, trust: bool = False, how: Execution | None = None
 ) -> tuple[Model, Params]:
     """A model or an adapter as transformers or peft has it."""
     source = open_source(name, "the model", trust=trust)
@@ -67,4 +83,6 @@ def published(
     settings = ModelConfig(
         name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
     )
-    return loading.build(source, settings, LoraConfig() if source.adapter else None, head=head, device=device)
+    return loading.build(
+        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
+    )

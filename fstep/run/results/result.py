@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import attrs
+from msgspec.structs import replace
 
 from fstep.errors import InputError
+from fstep.models.config import check_name
 from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
@@ -37,6 +39,20 @@ class Result:
         return str(self.folder.start) if self.branched else self.record.base
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / "manifest.json").is_file() and not (path / "config.json").exists()
+
+
+def rebased(found: Result | None, base: str | None) -> Result | None:
+    """`found`, with the model that it started from at another place. Its fingerprint is checked on loading."""
+    if base is None:
+        return found
+    if found is None or found.checkpoint is None or found.branched:
+        raise InputError("--base is for a run whose checkpoints need the model that it started from. Leave it out.")
+    check_name(base, "--base")
+    return attrs.evolve(found, record=replace(found.record, base=base))
+
+
 def find(name: str, step: int | str | None = None, trust: bool = False) -> Result | None:
     """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
 
@@ -44,8 +60,8 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Resul
     """
     with using_path(name, "the run"):
         path = Path(name).expanduser()
-        is_checkpoint = (path / "manifest.json").is_file() and not (path / "config.json").exists()
-    if is_checkpoint:
+        alone = is_checkpoint(path)
+    if alone:
         folder = RunFolder(path.resolve().parent.parent)
         if (record := folder.record()) is None:
             raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
