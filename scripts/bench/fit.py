@@ -36,7 +36,7 @@ SHAPES = {
 
 def route(model: Any, placed: Any, spread: Any, *_: Any) -> Route:
     """The self-check compares values, and there are none. This makes its largest pass: the whole model in fp32."""
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         network, plain = (Network(model, kind, spread) for kind in (attention.IMPLEMENTATION, "eager"))
     with torch.no_grad():
         tokens = torch.zeros(10, dtype=torch.long)
@@ -71,7 +71,7 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
             with fake, seen:
                 leaves = {name: param.detach().requires_grad_() for name, param in state.params.items()}
                 loss: Any = objective(leaves, batch)
-                sum(term.total for term in loss.terms.values()).backward()
+                torch.autograd.backward([term.total for term in loss.terms.values()])
     return execution, loading, seen.peak
 
 
