@@ -109,9 +109,8 @@ def test_the_documented_rewards_are_logged_by_name(tmp_path, monkeypatch):
 def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
-    train(
-        config, f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher
-    )
+    model = save_model(tmp_path / "model", max_position_embeddings=4096)
+    train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher)
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
 
 

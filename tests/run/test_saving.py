@@ -230,9 +230,9 @@ def test_an_error_in_evaluation_loses_no_step(tmp_path):
         "        return fstep.objectives.sft(model)(params, batch)\n"
         "    return loss_fn\n"
     )
-    keys = f"objective.kind={tmp_path}/own.py:own", "eval.fraction=0.3", "eval.every=4"
+    keys = f"objective.kind={tmp_path}/own.py:own", "eval.fraction=0.3", "eval.every=3"
     assert fstep("train", make_config(tmp_path), *SIX, *keys) == 2
-    assert (kept(tmp_path / "run"), len(history(tmp_path / "run"))) == (["4"], 4)
+    assert (kept(tmp_path / "run"), len(history(tmp_path / "run"))) == (["2", "3"], 3)
 
 
 def test_a_host_with_no_room_for_a_copy_saves_in_the_foreground(tmp_path, monkeypatch, capsys):
