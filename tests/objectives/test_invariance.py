@@ -27,14 +27,14 @@ def cases(quick):
     return [pytest.param(v, a, marks=[] if quick(v, a) else pytest.mark.full) for v in VARIANTS for a in ADAPTERS]
 
 
-@pytest.mark.parametrize(("variant", "adapter"), cases(lambda v, a: v in MAIN or a in ("full", "lora")))
+@pytest.mark.parametrize(("variant", "adapter"), cases(lambda v, a: v in MAIN or a == "full"))
 def test_every_objective_passes_the_kit(variant, adapter, student, teacher):
     model, params, objective = build(variant, student, teacher, **ADAPTERS[adapter])
     assert model.path == "packed"
     testing.check(objective, params, testing.ragged_examples(VARIANTS[variant][0], 5), model.batch)
 
 
-@pytest.mark.parametrize("variant", MAIN)
+@pytest.mark.parametrize("variant", [*MAIN[:2], *(pytest.param(v, marks=pytest.mark.full) for v in MAIN[2:])])
 @pytest.mark.parametrize("family", [*MIXTURES, "gpt2"])
 def test_balancing_and_dropout_pass_the_kit_and_match_the_plain_path(variant, family, teacher, tmp_path):
     folder = save_model(tmp_path, family, **(DROPOUT if family == "gpt2" else {}))
@@ -48,7 +48,9 @@ def test_balancing_and_dropout_pass_the_kit_and_match_the_plain_path(variant, fa
     assert_same_tensors(packed.grads, gradient(model, moved(params), objective, examples).grads)
 
 
-@pytest.mark.parametrize(("variant", "adapter"), cases(lambda v, a: v in MAIN))
+@pytest.mark.parametrize(
+    ("variant", "adapter"), cases(lambda v, a: v in MAIN and (MAIN.index(v) + [*ADAPTERS].index(a)) % 2)
+)
 def test_every_objective_resumes_bit_for_bit(variant, adapter, tmp_path):
     options = VARIANTS[variant][1]
     keys = [f"objective.{key}={json.dumps(value)}" for key, value in options.items() if key != "kind"]

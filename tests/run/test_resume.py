@@ -29,7 +29,6 @@ RECIPE = ("train.epochs=3", "optimizer.warmup_steps=2", "optimizer.weight_decay=
     ("launch", "stops"),
     [
         (train, range(1, 9)),
-        (train_in_new_process, [7]),
         pytest.param(train_in_new_process, range(1, 9), marks=pytest.mark.full),
     ],
 )
