@@ -71,9 +71,10 @@ def attention(
 def _attend(scope: Scope, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     forest, plans, narrow = scope.forest, scope.plans, torch.is_autocast_enabled(q.device.type)
     if kernel.fusable and q.is_cpu and not narrow and max(span.length for span in forest.spans) <= tiles.LONGEST:
-        if (forest, kernel.window) not in plans:
-            plans[forest, kernel.window] = tiles.plan(forest, kernel.window)
-        return tiles.attend(q, k, v, kernel.scale, plans[forest, kernel.window])
+        shape = kernel.window, k.shape[1], q.shape[1] // k.shape[1]
+        if (forest, shape) not in plans:
+            plans[forest, shape] = tiles.plan(forest, *shape)
+        return tiles.attend(q, k, v, kernel.scale, plans[forest, shape])
     square = q.shape[-1] == v.shape[-1]
     if kernel.fusable and q.is_cuda and narrow and square and varlen.proven(q.device, q.shape[-1], bool(kernel.window)):
         if forest not in plans:

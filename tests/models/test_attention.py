@@ -38,12 +38,12 @@ def assert_attends(way, sequences, window, tolerance=1e-5):
     torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
 
 
-@given(SEQUENCES, WINDOWS, st.sampled_from([1, 4, 96]), st.sampled_from([0, 2048]))
-def test_tiles_attend_to_exactly_the_ancestors(sequences, window, rows, overhead):
+@given(SEQUENCES, WINDOWS, *map(st.sampled_from, ([2, 8, 96], [1, 20, 4096], [0, 48], [0, 16, 999])))
+def test_tiles_attend_to_exactly_the_ancestors(sequences, window, queries, keys, slack, copy):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "_ROWS", rows)
-        patch.setattr(tiles, "_OVERHEAD", overhead)
-        assert_attends(lambda b, q, k, v: tiles.attend(q, k, v, 0.3, tiles.plan(b, window)), sequences, window)
+        for name, value in {"_QUERIES": queries, "_KEYS": keys, "_SLACK": slack, "_COPY": copy}.items():
+            patch.setattr(tiles, name, value)
+        assert_attends(lambda b, *qkv: tiles.attend(*qkv, 0.3, tiles.plan(b, window, 2, 2)), sequences, window)
 
 
 @given(SEQUENCES, WINDOWS)
@@ -54,7 +54,7 @@ def test_the_plain_kernel_attends_to_exactly_the_ancestors(sequences, window):
 def test_the_pairs_that_tiles_compute_grow_with_the_pack_not_with_its_square():
     def pairs(count):
         batch = forest([Example((Tokens([n] * 150, [0] * 150),)) for n in range(count)])
-        return sum(tile.bias.numel() for tile in tiles.plan(batch, None))
+        return sum(tile.bias.numel() for bundle in tiles.plan(batch, None, 1, 1).bundles for tile in bundle.tiles)
 
     assert pairs(40) == 10 * pairs(4) < 40 * 150**2
 

@@ -21,7 +21,7 @@ from tests.families import (
 def _several_chunks_and_blocks(monkeypatch):
     monkeypatch.setitem(prediction.CHUNK_LOGITS, "cpu", 2000)
     monkeypatch.setattr(kernel, "_BLOCK", 4)
-    monkeypatch.setattr(tiles, "_ROWS", 6)
+    monkeypatch.setattr(tiles, "_QUERIES", 12)
 
 
 def assert_trains_like_a_plain_loop(folder, path, budgets=(1, 25, 999), examples=ragged, **options):
