@@ -20,7 +20,7 @@ FEATURES = {
     "precision": {"fp32": ("execution.precision=fp32",), "bf16": ("execution.precision=bf16",)},
     "resume": {"unbroken": (), "resumed": ()},
 }
-BOUNDS = {"fp32": 1e-3, "bf16": 0.1}
+BOUNDS = {"fp32": 1e-3, "bf16": 0.05}
 REFUSED = {
     (weights, layout): reason
     for weights, reason in (("DoRA", "DoRA needs the norm of whole rows"), ("QLoRA", "cannot split 4-bit weights"))

@@ -22,7 +22,8 @@ def keys(*values):
 
 def recipe(folder, objective):
     if objective in ("grpo", "ppo"):
-        return *on_policy(folder, objective, **SMALL), "eval=null"
+        # The gradient jumps at the clip's bound. At 0.2 a token's ratio lies within bf16's rounding of it.
+        return *on_policy(folder, objective, **SMALL), "eval=null", "objective.clip_low=0.15"
     return (make_config(folder, kind=objective, rows=make_rows(objective, 7), **SMALL),)
 
 
@@ -58,6 +59,7 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
     runs, bound = (tmp_path / "run", tmp_path / "twin"), BOUNDS[precision]
     for found, wanted in zip(*map(history, runs), strict=True):
         assert found["target_tokens"] == wanted["target_tokens"]
+        assert found.get("clip_fraction") == wanted.get("clip_fraction")
         for key in ("loss", "grad_norm"):
             assert found[key] == pytest.approx(wanted[key], rel=bound, abs=bound / 100)
     found, wanted = map(second_update, runs)
