@@ -9,13 +9,15 @@ from pathlib import Path
 def keep_freed_memory() -> None:
     """glibc gives large blocks back to the kernel, and faulting them in again can cost a fifth of a CPU step.
 
-    Huge pages make the first faults fewer. torch reads that setting once, so this comes before it is imported.
+    The heap keeps what is freed. Only the largest blocks, such as logits, stay out of it: their holes get split, and it
+    would grow with each chunk. Huge pages make their faults few. torch reads that setting once, so this comes before
+    it is imported.
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if Path("/sys/kernel/mm/transparent_hugepage").exists() else "0")
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
+        mallopt(mmap_threshold, 2**25)  # the most that older versions accept
         mallopt(trim_threshold, -1)
 
 

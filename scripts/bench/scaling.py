@@ -1,7 +1,8 @@
 """How a step's time and memory grow with the batch, the pack's length and the steps taken.
 
 It runs `fstep train` on a small random Llama with a real vocabulary, where logits would dwarf everything else if they
-were all kept. Every token is a target, and no prefix is shared.
+were all kept. Every token is a target, and no prefix is shared. SFT takes the fused head, and distillation the
+general one.
 """
 
 import json
@@ -16,23 +17,34 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from fstep.run.reports.console import quieten_libraries
 
 TOKENIZER, LENGTH, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 500
-CASES = {"1x": (8, 8 * LENGTH), "10x the batch": (80, 8 * LENGTH), "10x the pack": (80, 80 * LENGTH)}
+SIZES = {"1x": (8, 8 * LENGTH), "10x the batch": (80, 8 * LENGTH), "10x the pack": (80, 80 * LENGTH)}
+KINDS = ("sft", "distill")
 
 
-def start(folder: Path, name: str, lengths: list[int], batch: int, budget: int) -> Contender:
-    generator, output = random.Random(0), folder / name
+def start(folder: Path, kind: str, name: str, lengths: list[int], batch: int, budget: int) -> Contender:
+    generator, output = random.Random(0), folder / f"{kind}, {name}"
     rows = ([generator.randrange(100, 49000) for _ in range(length)] for length in lengths)
     output.with_suffix(".jsonl").write_text("".join(json.dumps({"input_ids": r, "labels": r}) + "\n" for r in rows))
     config = {
         "output": str(output),
         "model": {"name": str(folder / "model")},
         "data": {"path": str(output.with_suffix(".jsonl"))},
+        "objective": {"kind": kind, **({"teacher": str(folder / "model")} if kind == "distill" else {})},
         "train": {"batch_size": batch, "steps": STEPS + 1},
         "execution": {"microbatch_tokens": budget, "recompute": False, "device": "cpu"},
         "log": {"peak_memory": True},
     }
     output.with_suffix(".json").write_text(json.dumps(config))
-    return Contender(name, ["-m", "fstep", "train", str(output.with_suffix(".json"))], output)
+    return Contender(output.name, ["-m", "fstep", "train", str(output.with_suffix(".json"))], output)
+
+
+def take_turns(runs: list[Contender], steps: int) -> None:
+    try:
+        for run in runs * steps:
+            run.step()
+    finally:
+        for run in runs:
+            run.end()
 
 
 def main(folder: Path) -> None:
@@ -42,20 +54,16 @@ def main(folder: Path) -> None:
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes))
     for part in (model, tokenizer):
         part.save_pretrained(folder / "model")
-    runs = [start(folder, name, [LENGTH] * 80, *case) for name, case in CASES.items()]
-    lengths = random.Random(0).choices(range(8, 64), k=2 * STEPS)
-    runs.append(long := start(folder, "long", lengths, 2, 1024))
-    try:
-        for run in runs[:-1] * 4 + [long] * STEPS:
-            run.step()
-    finally:
-        for run in runs:
-            run.end()
     print("| case | s a step | over 1x | peak GB | a pack's logits, GB |\n" + "|---" * 5 + "|")
-    for run, (_, budget) in zip(runs, CASES.values(), strict=False):
-        seconds, base = (statistics.median(each.seconds[1:]) for each in (run, runs[0]))
-        logits = 4 * budget * len(tokenizer)
-        print(f"| {run.name} | {seconds:.2f} | {seconds / base:.1f} | {run.peak / 1e9:.2f} | {logits / 1e9:.1f} |")
+    for kind in KINDS:
+        runs = [start(folder, kind, name, [LENGTH] * 80, *size) for name, size in SIZES.items()]
+        take_turns(runs, 4)
+        for run, (_, budget) in zip(runs, SIZES.values(), strict=True):
+            seconds, base = (statistics.median(each.seconds[1:]) for each in (run, runs[0]))
+            logits = 4 * budget * len(tokenizer)
+            print(f"| {run.name} | {seconds:.2f} | {seconds / base:.1f} | {run.peak / 1e9:.2f} | {logits / 1e9:.1f} |")
+    lengths = random.Random(0).choices(range(8, 64), k=2 * STEPS)
+    take_turns([long := start(folder, "sft", "long", lengths, 2, 1024)], STEPS)
     peaks = (f"{long.rows[n - 1]['peak_memory_bytes'] / 1e6:.0f} MB at step {n}" for n in (50, 150, 300, STEPS))
     print(f"On ragged rows, with a checkpoint every 100 steps, the peak is {', '.join(peaks)}.")
 
