@@ -57,7 +57,7 @@ class Step(Generic[Batch]):
         start, done = state, []
         for index, microbatches in enumerate(list(updates) or [[]]):
             gradient = find(state, microbatches, index)
-            state = update(state, gradient, donate=self._donate or index > 0)
+            state = update(state, gradient, donate=self._donate or index > 0, spend=True)
             done.append(gradient := attrs.evolve(gradient, grads={}))
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
         whole = Gradient({}, max(g.norm for g in applied), totals.add([g._sums for g in applied]))

@@ -26,7 +26,8 @@ def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
 
 
 @torch.no_grad()
-def update(state: TrainState, gradient: Gradient, donate: bool) -> TrainState:
+def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
+    """With `spend`, nothing else holds the gradient, and it is clipped in place."""
     own, rule = state._live(), state._rule
     if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
         raise ValueError("This gradient was computed for other parameters than the state's.")
@@ -37,10 +38,11 @@ def update(state: TrainState, gradient: Gradient, donate: bool) -> TrainState:
         return state
 
     scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
+    clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
     for group, names in _buckets(state):
         pieces = [own.ranks.split(gradient.grads[name])[0] for name in names]
         # The fused kernels silently misread a gradient that is not contiguous.
-        grads = [(grad * scale if scale < 1 else grad).contiguous() for grad in pieces]
+        grads = [(clip(grad, scale) if scale < 1 else grad).contiguous() for grad in pieces]
         working = [params[name].to(working_dtype(params[name])) for name in names]
         rule.optimizer.update(
             working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group)
@@ -51,14 +53,14 @@ def update(state: TrainState, gradient: Gradient, donate: bool) -> TrainState:
     return attrs.evolve(state, updates=state.updates + 1)
 
 
-_BUCKET_ELEMENTS = 2**24
+_BUCKET_ELEMENTS = {True: 2**20, False: 2**24}  # on CPU, and elsewhere
 
 
 def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:
-    """Trained names by group, in runs small enough that a clipped copy of their gradient costs little memory."""
+    """Trained names by group, in runs small enough that a clipped gradient costs little memory, and stays in cache."""
     buckets: dict[tuple[Group, int], list[str]] = defaultdict(list)
     params, elements = state._live().params, 0
     for name in state._live().slots:
-        buckets[group_of(name, state._rule.groups), elements // _BUCKET_ELEMENTS].append(name)
+        buckets[group_of(name, state._rule.groups), elements // _BUCKET_ELEMENTS[params[name].is_cpu]].append(name)
         elements += params[name].numel()
     return [(group, names) for (group, _), names in buckets.items()]
