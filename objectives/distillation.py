@@ -12,12 +12,11 @@ from fstep.data.example import Example
 from fstep.data.forest import Forest
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.prediction import Prediction
+from fstep.models.prediction import Prediction, token_totals
 from fstep.models.sampling import Sampler, sample
 from fstep.objectives import rollout
 from fstep.objectives.config import DistillOptions
 from fstep.objectives.interface import Objective, Updates, objective
-from fstep.objectives.supervised import token_totals
 from fstep.rng import Key
 from fstep.state import Params
 from fstep.step import Stats

@@ -58,6 +58,13 @@ class Forest:
     spans: tuple[Span, ...]
     filler: bool = False
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
+    _trimmed: "Forest | None" = None
+    """The same without each sequence's tail, from its last target on, which no prediction depends on."""
+
+    @property
+    def _computed(self) -> "Forest":
+        """What the model that made it runs."""
+        return self._trimmed or self
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of one value a target."""
@@ -71,8 +78,8 @@ _Ids = NDArray[np.int64]
 class _Trie:
     """Sequences in sorted order: a new one shares the most with one of its two neighbours."""
 
-    def __init__(self, sharing: Sharing) -> None:
-        self._sharing = sharing
+    def __init__(self, sharing: Sharing, tails: bool = True) -> None:
+        self._sharing, self._tails = sharing, tails
         self._sorted: list[tuple[_Ids, _Ids]] = []
         self.size = 0
 
@@ -81,12 +88,13 @@ class _Trie:
         for branch, sequence in enumerate(example.sequences):
             if self._sharing == "none" or (self._sharing == "example" and branch == 0):
                 self._sorted.clear()
-            at = bisect.bisect(self._sorted, sequence.ids.tobytes(), key=lambda entry: entry[0].tobytes())
-            prefixes = [path[: _common(ids, sequence.ids)] for ids, path in self._sorted[max(0, at - 1) : at + 1]]
+            own = sequence.ids if self._tails else sequence.ids[: sequence.targets.max(initial=1)]
+            at = bisect.bisect(self._sorted, own.tobytes(), key=lambda entry: entry[0].tobytes())
+            prefixes = [path[: _common(ids, own)] for ids, path in self._sorted[max(0, at - 1) : at + 1]]
             prefix = max(prefixes, key=len, default=np.zeros(0, np.int64))
-            path = np.concatenate([prefix, self.size + np.arange(len(sequence) - len(prefix))])
-            self.size += len(sequence) - len(prefix)
-            self._sorted.insert(at, (sequence.ids, path))
+            path = np.concatenate([prefix, self.size + np.arange(len(own) - len(prefix))])
+            self.size += len(own) - len(prefix)
+            self._sorted.insert(at, (own, path))
             yield path, len(prefix)
 
 
@@ -102,22 +110,24 @@ def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
     return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
 
 
-def forest(examples: Iterable[Example], *, sharing: Sharing = "all", device: torch.device | str = "cpu") -> Forest:
-    """One microbatch of all these examples."""
-    examples, trie = tuple(examples), _Trie(sharing)
+def forest(
+    examples: Iterable[Example], *, sharing: Sharing = "all", device: torch.device | str = "cpu", tails: bool = True
+) -> Forest:
+    """One microbatch of all these examples. Without `tails`, a sequence ends just before its last target."""
+    examples, trie = tuple(examples), _Trie(sharing, tails)
     spans: list[Span] = []
     paths, nodes, records, weights = [], [], [], []
     for example in examples:
         for branch, (sequence, (path, shared)) in enumerate(zip(example.sequences, trie.add(example), strict=True)):
-            depth, at = np.arange(shared, len(sequence)), sequence.targets
-            owner = np.full(len(sequence), branch)  # a common prefix is its first branch's, even where it is repeated
+            depth, at = np.arange(shared, len(path)), sequence.targets
+            owner = np.full(len(path), branch)  # a common prefix is its first branch's, even where it is repeated
             for earlier in reversed(range(branch)):
                 owner[: _common(example.sequences[earlier].ids, sequence.ids)] = earlier
             paths.append(path)
-            nodes.append(np.stack(np.broadcast_arrays(sequence.ids[shared:], depth, example.id, owner[shared:])))
+            nodes.append(np.stack(np.broadcast_arrays(sequence.ids[depth], depth, example.id, owner[shared:])))
             records.append(np.stack(np.broadcast_arrays(path[at - 1], sequence.ids[at], len(spans))))
             weights.append(sequence.weights[at])
-            spans.append(Span(len(sequence), shared, len(at)))
+            spans.append(Span(len(path), shared, len(at)))
 
     def join(parts: list[NDArray[np.generic]], empty: Tensor) -> Tensor:
         return torch.from_numpy(np.concatenate(parts, axis=-1)) if parts else empty

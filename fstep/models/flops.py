@@ -16,6 +16,7 @@ class Flops(NamedTuple):
     pair: float
 
     def of(self, batch: Forest) -> float:
+        batch = batch._computed
         pairs = sum((span.length - span.shared) * (span.length + span.shared + 1) / 2 for span in batch.spans)
         return self.node * len(batch.tokens) + self.target * len(batch.targets) + self.pair * pairs
 

@@ -55,6 +55,11 @@ class Route:
     """The size of the head's output."""
     dropout: bool = True
 
+    @property
+    def linear_head(self) -> bool:
+        """Whether the fused head can stand for the model's own."""
+        return bool(self.packed) and type(self.plain.head) is torch.nn.Linear and self.squash == Squash()
+
 
 @attrs.frozen(eq=False)
 class Model:
@@ -118,16 +123,20 @@ class Model:
         call = Call(self._supply(params), key, route.dropout, how.recompute, bool(self._router_balance), how.compile)
         # An empty microbatch runs one token, so that it still reaches every weight.
         body = batch if batch.spans else self.batch([_FILLER])
+        body = body._computed if self._trims(body.examples) else body
         with seeded(Key(0)):  # LayerDrop draws at a rate of 0 too, which would set off a SplitWarning
             features, *routers = self._nodes(call, body)
-        features = features.index_select(0, self._scored(batch) if self._reward else batch.targets.node)
+        features = features.index_select(0, self._scored(batch) if self._reward else body.targets.node)
         routers = [logits[: len(batch.tokens)] for logits in routers]
         if route.squash is None:
             return Prediction(batch, features, lambda _, logits: logits.float(), {}, route.width, tuple(routers))
         squash, head = route.squash, functools.partial(route.plain.apply_head, how.dtype)
         own = route.plain.head_weights(call)
         value = tuple(params[name] for name in VALUE_HEAD if name in params)
-        return Prediction(batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers), value)
+        linear = route.linear_head and features.is_cpu and how.precision == "fp32" and len(features) > 0
+        return Prediction(
+            batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers), value, linear
+        )
 
     def _weights(self, params: Params) -> Weights:
         """All those of the transformers model."""
@@ -146,7 +155,14 @@ class Model:
         return pack(packed, tokens, self._sharing) + pack(plain, tokens, "none")
 
     def _forest(self, examples: list[Example], device: torch.device | str) -> Forest:
-        return forest(examples, sharing=self._sharing if self._packs(examples) else "none", device=device)
+        grow = functools.partial(
+            forest, examples, sharing=self._sharing if self._packs(examples) else "none", device=device
+        )
+        return attrs.evolve(grow(), trimmed=grow(tails=False)) if self._trims(examples) else grow()
+
+    def _trims(self, examples: Iterable[Example]) -> bool:
+        """A score and the experts' balance need every token, and on the plain path the length itself may count."""
+        return not (self._reward or self._router_balance) and self._packs(examples)
 
     def _packs(self, examples: Iterable[Example]) -> bool:
         lengths = (len(sequence) for example in examples for sequence in example.sequences)

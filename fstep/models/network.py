@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fstep import rng
 from fstep.data.forest import Forest
-from fstep.models import attention, kernel, skeleton
+from fstep.models import attention, kernel, lowrank, norms, skeleton
 from fstep.models.cache import Cache
 from fstep.models.compiling import compiled
 from fstep.models.quantized import Weights
@@ -54,6 +54,9 @@ class Network:
         self.model = copy.deepcopy(model)
         if implementation:
             self.model.config._attn_implementation = implementation
+        if implementation == attention.IMPLEMENTATION:  # the plain path stays the model's own, and checks these
+            norms.install(self.model)
+            lowrank.install(self.model)
         self.head = skeleton.head_of(self.model)
         self._prefixes = {module: name + "." for name, module in self.model.named_modules()}
         self._running: tuple[Call, Tensor, Forest | None] | None = None

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fstep.data.forest import Forest
+from fstep.models import head
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 """The most logits in a chunk: 128 MB in fp32 on CPU. Smaller chunks make slower matmuls."""
@@ -31,11 +32,15 @@ class Prediction:
     router_logits: tuple[Tensor, ...] = ()
     """For each layer of a mixture of experts that is being balanced, a row for each node."""
     _value_head: tuple[Tensor, ...] = ()
+    _fused: bool = False
+    """Whether `fstep.models.head` can stand for the head."""
 
     def logprobs(self) -> Tensor:
         """The log-probability of each target."""
-        tokens = self._batch.targets.token
-        return self.map(lambda logits, at: picked(logits, tokens[at]))
+        targets = self._batch.targets
+        if self._fused:
+            return head.logprobs(self._features, self._weights, targets, CHUNK_LOGITS["cpu"])
+        return self.map(lambda logits, at: picked(logits, targets.token[at]))
 
     def scores(self) -> Tensor:
         """A reward model's score for each sequence."""
@@ -89,10 +94,31 @@ class Prediction:
             totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
         return totals
 
+    def _token_totals(self) -> dict[str, Tensor]:
+        """`token_totals` over all the targets, with the cross-entropy as "loss" too."""
+        targets = self._batch.targets
+        if self._fused:
+            loss, accuracy = head.cross_entropy(self._features, self._weights, targets, CHUNK_LOGITS["cpu"])
+            return {"loss": loss, "cross_entropy": loss.detach(), "accuracy": accuracy}
+
+        def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
+            totals = token_totals(logits, targets.token[at], targets.weight[at])
+            return {"loss": totals["cross_entropy"], **totals}
+
+        return self.total(chunk)
+
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
         count = max(1, -(-len(features) * self._width // CHUNK_LOGITS[features.device.type]))
         size = max(1, -(-len(features) // count))
         return [(rows, slice(i * size, i * size + len(rows))) for i, rows in enumerate(features.split(size))]
+
+
+def token_totals(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    """What every objective on tokens reports, each to be divided by the sum of the weights."""
+    return {
+        "cross_entropy": -(picked(logits, tokens) * weights).sum(),
+        "accuracy": ((logits.argmax(-1) == tokens) * weights).sum(),
+    }
 
 
 def picked(logits: Tensor, tokens: Tensor) -> Tensor:

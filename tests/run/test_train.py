@@ -37,11 +37,12 @@ def test_a_run_equals_a_plain_transformers_loop(family, budget, clip_norm, tmp_p
             (guess[s.targets - 1] == s.ids[s.targets]).sum() for guess, s in zip(guesses, sequences, strict=True)
         )
         optimizer.step()
-        prefixes = {tuple(s.ids[: n + 1]) for s in sequences for n in range(len(s))}
+        prefixes = {tuple(s.ids[: n + 1]) for s in sequences for n in range(s.targets[-1])}
         tokens, seconds = sum(map(len, sequences)), row.pop("step_seconds")
         expected = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": 0.1, "examples": len(window)}
         expected |= {"input_tokens": tokens, "target_tokens": sum(s.weights.sum() for s in sequences)}
-        expected |= {"computed_tokens": len(prefixes) if budget > 99 else tokens, "tokens_per_second": tokens / seconds}
+        expected |= {"computed_tokens": len(prefixes) if budget > 99 else sum(s.targets[-1] for s in sequences)}
+        expected |= {"tokens_per_second": tokens / seconds}
         total, targets = total + tokens, expected["target_tokens"]
         expected |= {"epoch": step / 3, "total_tokens": total, "tokens_per_second_per_device": tokens / seconds}
         expected |= {"target_tokens_per_second": targets / seconds, "accuracy": right / targets}

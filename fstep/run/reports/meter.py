@@ -51,5 +51,5 @@ class Meter:
             **{f"examples/{name}": drawn[name] for name in corpora if len(corpora) > 1},
             "input_tokens": sum(map(len, sequences)),
             "target_tokens": sum(len(tokens.targets) for tokens in sequences),
-            "computed_tokens": sum(len(batch.tokens) for batch in batches),
+            "computed_tokens": sum(len(batch._computed.tokens) for batch in batches),
         }

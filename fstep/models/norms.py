@@ -1,0 +1,69 @@
+"""RMS normalization in few passes over memory. A module takes it only if it is seen to compute the same."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.func import functional_call
+from torch.nn import functional
+
+
+def install(model: Any) -> None:
+    for module in model.modules():
+        if formula := _as_rms_norm(module):
+            module.__class__ = _fused_norm(module.__class__, *formula)
+
+
+def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
+    """(eps, offset), if the module is seen to give (weight + offset) x / sqrt(mean(x^2) + eps)."""
+    eps, held = getattr(module, "variance_epsilon", getattr(module, "eps", None)), dict(module.named_parameters())
+    if not isinstance(eps, float) or eps <= 0 or [*held] != ["weight"] or held["weight"].ndim != 1:
+        return None
+    if [*module.children(), *module.buffers()]:
+        return None
+    weight, *rows = torch.randn(3, len(held["weight"]), generator=torch.Generator().manual_seed(0))
+    x = torch.stack([rows[0] * eps**0.5, 100 * (rows[1] + 1)])[None]  # where eps shows, and where a mean would
+    try:
+        found = functional_call(module, {"weight": weight}, x)
+        wanted = {offset: functional.rms_norm(x, weight.shape, weight + offset, eps) for offset in (0.0, 1.0)}
+        return next(((eps, offset) for offset, y in wanted.items() if torch.allclose(found, y, 1e-5, 1e-6)), None)
+    except Exception:
+        return None
+
+
+@functools.cache
+def _fused_norm(original: Any, eps: float, offset: float) -> type[nn.Module]:
+    """A class, so that compiled layers share their code. Any call unlike the one that was seen goes to the original."""
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        usual = x.dtype == self.weight.dtype == torch.float32 and x.shape[-1:] == self.weight.shape
+        if torch.compiler.is_compiling() or args or kwargs or not usual:
+            return original.forward(self, x, *args, **kwargs)
+        weight = self.weight + offset if offset else self.weight
+        if x.is_cpu:
+            return _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    return type(original.__name__, (original,), {"forward": forward})
+
+
+class _RmsNorm(torch.autograd.Function):
+    """torch has no fused one for CPU. Its gradient is LayerNorm's at a mean of 0, without the mean's own part."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
+        scale, wanted = scale.contiguous(), [True, ctx.needs_input_grad[1], False]
+        by_x, by_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        return by_x.add_((grad @ weight)[..., None] * scale / len(weight)), by_weight, None

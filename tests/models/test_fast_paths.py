@@ -1,0 +1,147 @@
+"""Each shortcut in the packed path's arithmetic, against the formula or the module that it stands for."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import fstep
+from fstep.data import Example, Tokens
+from fstep.data.forest import Targets
+from fstep.models import LoraConfig, head, norms
+from tests.families import assert_same_tensors, ragged, save_model
+from tests.objectives.variants import moved
+
+WIDTH = 300  # three blocks, the last of them part padding
+RECORDS = st.lists(st.tuples(st.integers(0, 6), st.sampled_from([0, 1, 143, 144, WIDTH - 1])), min_size=1, max_size=12)
+
+
+def drawn(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def with_gradients(output, inputs, upstream):
+    return [output, *torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)]
+
+
+def steps_of(tensor):
+    """The names of the backward functions that `tensor` came through."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        seen.add(node := waiting.pop())
+        waiting += [following for following, _ in node.next_functions if following and following not in seen]
+    return {type(node).__name__ for node in seen}
+
+
+@given(RECORDS, st.sampled_from([1, 3, 99]), st.booleans(), st.integers(1, 7), st.sampled_from([1, 30]))
+def test_the_fused_head_gives_log_softmax_and_its_gradient(records, rows, biased, trained, sharpness):
+    node, token = torch.tensor(records).T
+    *inputs, by = drawn((7, 5), (WIDTH, 5), (WIDTH,), (len(records),))
+    inputs = [(x * sharpness if n == 0 else x).requires_grad_(bool(trained >> n & 1)) for n, x in enumerate(inputs)]
+    inputs = inputs if biased or trained == 4 else inputs[:2]
+    weights, targets = dict(zip(("weight", "bias"), inputs[1:], strict=False)), Targets(node, token, node, by)
+
+    def plain():
+        logits = nn.functional.linear(inputs[0][node].double(), *(w.double() for w in weights.values()))
+        return logits.log_softmax(-1)[torch.arange(len(node)), token].float()
+
+    close = {"rtol": 1e-4, "atol": 1e-4 * sharpness}
+    found = head.logprobs(inputs[0][node], weights, targets, rows * WIDTH)
+    torch.testing.assert_close(with_gradients(found, inputs, by), with_gradients(plain(), inputs, by), **close)
+    for upstream in torch.tensor([1.0, -0.5]):
+        totals = head.cross_entropy(inputs[0][node], weights, targets, rows * WIDTH)[0], -(plain() * by).sum()
+        torch.testing.assert_close(*(with_gradients(total, inputs, upstream) for total in totals), **close)
+
+
+@given(RECORDS, st.sets(st.sampled_from([0, 1, 143, 144, WIDTH - 1]), min_size=1))
+def test_of_equal_logits_the_first_is_the_hit(records, tied):
+    node, token = torch.tensor(records).T
+    weights = {
+        "weight": torch.zeros(WIDTH, 2),
+        "bias": torch.full((WIDTH,), -2.0).index_fill(0, torch.tensor([*tied]), -1),
+    }
+    by = torch.arange(1.0, len(node) + 1)
+    hits = head.cross_entropy(torch.ones(len(node), 2), weights, Targets(node, token, node, by), 2 * WIDTH)[1]
+    assert hits == by[token == min(tied)].sum()
+
+
+def test_a_target_beyond_the_vocabulary_is_not_read_from_the_padding():
+    zero = torch.zeros(1, dtype=torch.long)
+    with pytest.raises(IndexError):
+        head.logprobs(torch.ones(1, 2), {"weight": torch.ones(WIDTH, 2)}, Targets(zero, zero + WIDTH, zero, zero), 999)
+
+
+class Gated(LlamaRMSNorm):
+    def forward(self, x, gate=None):
+        return super().forward(x if gate is None else x * gate)
+
+
+class EpsOutside(LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+
+@pytest.mark.parametrize(
+    ("make", "gated", "fused"),
+    [
+        (LlamaRMSNorm, False, True),
+        (Gemma2RMSNorm, False, True),
+        (nn.RMSNorm, False, True),
+        (Gated, True, False),
+        (CohereLayerNorm, False, False),
+        (EpsOutside, False, False),
+    ],
+)
+def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fused):
+    own, fast = make(8, eps=1e-3), make(8, eps=1e-3)
+    norms.install(fast)
+    x, gate, upstream, weight = drawn((2, 5, 3, 8), (2, 3, 5, 8), (2, 3, 5, 8), (8,))
+    x, weight = (x * torch.logspace(-3, 1, 3)[:, None]).transpose(1, 2).requires_grad_(), weight.requires_grad_()
+    outputs = [torch.func.functional_call(m, {"weight": weight}, (x, gate)[: 1 + gated]) for m in (fast, own)]
+    assert ("_RmsNormBackward" in steps_of(outputs[0])) == fused
+    found, wanted = (with_gradients(output, (x, weight), upstream) for output in outputs)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "threads", "shortcuts"),
+    [
+        ("qwen3", None, 1, {"_RmsNormBackward", "_CrossEntropyBackward", "_TiledBackward"}),
+        ("qwen2", LoraConfig(rank=3, alpha=5), 3, {"_UpdateBackward"}),  # with biases, and rows left over
+        ("gpt2", LoraConfig(rank=2, dropout=0.3), 2, {"_UpdateBackward"}),
+    ],
+)
+def test_the_shortcuts_are_taken_and_give_the_plain_paths_gradient(family, lora, threads, shortcuts, tmp_path, request):
+    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))  # noqa: B008
+    torch.set_num_threads(threads)
+    folder, grads = save_model(tmp_path, family), []
+    for packed in (True, False):
+        model, params = fstep.models.load(folder, lora=lora, packed=packed)
+        state, loss = fstep.init(moved(params), fstep.optim.SGD(lr=0.1)), fstep.objectives.sft(model)
+        grads.append(fstep.accumulate(loss).gradient(state, model.microbatches(ragged(), 25)).grads)
+        leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
+        taken = steps_of(loss(leaves, model.batch(ragged())).terms["loss"].total)
+        assert taken & shortcuts == (shortcuts if packed else set())
+    assert_same_tensors(*grads)
+
+
+def test_only_the_ancestors_of_targets_are_computed(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path))
+    rows = [([5, 6, 7, 8, 9], [0, 0, 1, 0, 0]), ([5, 6, 7, 8, 4, 3], [0, 0, 0, 0, 1, 0]), ([9, 8, 7], [0, 0, 0])]
+    batch, ran = model.batch(Example((Tokens(*row),)) for row in rows), []
+    model._route.packed.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ran.append(ids[0]))
+    model(params, batch)
+    assert ran[0].tolist() == [[5, 6, 7, 8, 9]]  # a sequence without targets keeps one token
+    assert batch.multiplicity.sum() == 14  # what an objective sees is whole, as on the plain path
+
+
+def test_a_reward_model_scores_whole_sequences_of_a_language_models_batch(tmp_path):
+    folder = save_model(tmp_path)
+    (policy, _), (judge, params) = fstep.models.load(folder), fstep.models.load(folder, head="reward")
+    alone = torch.cat([judge(params, judge.batch([example])).scores() for example in ragged()])
+    torch.testing.assert_close(judge(params, policy.batch(ragged())).scores(), alone)
