@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import field, frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -58,13 +58,13 @@ class Forest:
     spans: tuple[Span, ...]
     filler: bool = False
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
-    _trimmed: "Forest | None" = None
-    """The same without each sequence's tail, from its last target on, which no prediction depends on."""
+    _trimmed: list["Forest"] = field(factory=list, init=False)
+    """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
 
     @property
     def _computed(self) -> "Forest":
         """What the model that made it runs."""
-        return self._trimmed or self
+        return self._trimmed[0] if self._trimmed else self
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of one value a target."""

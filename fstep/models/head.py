@@ -51,7 +51,7 @@ class _Work:
         blocks, every = logits.unflatten(1, (-1, _BLOCK)), torch.arange(len(logits))
         block = blocks.amax(-1).argmax(-1)  # amax is vectorized, and argmax is not
         top = block * _BLOCK + blocks[every, block].argmax(-1)
-        below = logits[:, : len(self.weight)][row, token] - logits[every, top][row]
+        below = logits[row, token] - logits[every, top][row]
         torch.softmax(logits, -1, out=logits)
         return below + logits[every, top].log()[row], top[row] == token
 
@@ -90,6 +90,8 @@ def cross_entropy(features: Tensor, weights: dict[str, Tensor], targets: Targets
 def _inputs(
     features: Tensor, weights: dict[str, Tensor], targets: Targets, most: int
 ) -> tuple[Tensor, Tensor, Tensor | None, list[_Chunk]]:
+    if not 0 <= targets.token.min() <= targets.token.max() < len(weights["weight"]):  # it would read the padding
+        raise IndexError(f"A target's id is outside the model's vocabulary of {len(weights['weight'])}.")
     nodes, row = targets.node.unique(return_inverse=True)
     first = row.new_zeros(len(nodes)).scatter_reduce_(0, row, torch.arange(len(row)), "amin", include_self=False)
     size = -(-len(nodes) // -(-len(nodes) * len(weights["weight"]) // most))

@@ -22,7 +22,10 @@ class _Variant:
         down, up = module.lora_A[active_adapter].weight, module.lora_B[active_adapter].weight
         x, scale = module.lora_dropout[active_adapter](x).reshape(-1, x.shape[-1]), module.scaling[active_adapter]
         flat = result.reshape(-1, result.shape[-1])
-        if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        narrow = torch.is_autocast_enabled(x.device.type)
+        if result.dtype != (torch.bfloat16 if narrow else x.dtype):  # such as a router that keeps its output in fp32
+            return torch.add(flat, x @ down.T @ up.T, alpha=scale).view(result.shape)
+        if narrow or torch.compiler.is_compiling() or not x.is_cpu:
             return torch.addmm(flat, x @ down.T, up.T, alpha=scale).view(result.shape)
         updated: Tensor = _Update.apply(flat, x, down, up, scale)  # type: ignore[no-untyped-call]
         return updated.view(result.shape)

@@ -108,9 +108,7 @@ class Model:
         # A filler is a real example, so that a loss function does with it all that it does on the other ranks.
         cheapest = sorted(window, key=lambda e: (not any(len(s.targets) for s in e.sequences), cost(e, width)))[:1]
         return [
-            attrs.evolve(
-                self._forest(group or cheapest, self.device if rank == ranks.data_rank else "cpu"), filler=not group
-            )
+            self._forest(group or cheapest, self.device if rank == ranks.data_rank else "cpu", filler=not group)
             for turn in itertools.zip_longest(*shares)
             for rank, group in enumerate(turn)
         ]
@@ -133,7 +131,8 @@ class Model:
         squash, head = route.squash, functools.partial(route.plain.apply_head, how.dtype)
         own = route.plain.head_weights(call)
         value = tuple(params[name] for name in VALUE_HEAD if name in params)
-        linear = route.linear_head and features.is_cpu and how.precision == "fp32" and len(features) > 0
+        wide = all(dtype == torch.float32 for dtype in (how.dtype, features.dtype, *(w.dtype for w in own.values())))
+        linear = route.linear_head and wide and features.is_cpu and len(features) > 0
         return Prediction(
             batch, features, lambda w, x: squash(head(w, x)), own, route.width, tuple(routers), value, linear
         )
@@ -154,11 +153,12 @@ class Model:
         packed, plain = ([e for e in examples if self._packs([e]) == packs] for packs in (True, False))
         return pack(packed, tokens, self._sharing) + pack(plain, tokens, "none")
 
-    def _forest(self, examples: list[Example], device: torch.device | str) -> Forest:
-        grow = functools.partial(
-            forest, examples, sharing=self._sharing if self._packs(examples) else "none", device=device
-        )
-        return attrs.evolve(grow(), trimmed=grow(tails=False)) if self._trims(examples) else grow()
+    def _forest(self, examples: list[Example], device: torch.device | str, filler: bool = False) -> Forest:
+        sharing = self._sharing if self._packs(examples) else "none"
+        batch = attrs.evolve(forest(examples, sharing=sharing, device=device), filler=filler)
+        if self._trims(examples):
+            batch._trimmed.append(forest(examples, sharing=sharing, device=device, tails=False))
+        return batch
 
     def _trims(self, examples: Iterable[Example]) -> bool:
         """A score and the experts' balance need every token, and on the plain path the length itself may count."""

@@ -1,7 +1,7 @@
 """RMS normalization in few passes over memory. A module takes it only if it is seen to compute the same."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.nn import functional
 def install(model: Any) -> None:
     for module in model.modules():
         if formula := _as_rms_norm(module):
-            module.__class__ = _fused_norm(module.__class__, *formula)
+            module.__class__ = _fused_norm(cast(Any, type(module)), *formula)
 
 
 def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
@@ -46,7 +46,15 @@ def _fused_norm(original: Any, eps: float, offset: float) -> type[nn.Module]:
             return _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
         return functional.rms_norm(x, weight.shape, weight, eps)
 
-    return type(original.__name__, (original,), {"forward": forward})
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _blank, (original, eps, offset), self.__getstate__()
+
+    return type(original.__name__, (original,), {"forward": forward, "__reduce__": reduce})
+
+
+def _blank(original: Any, eps: float, offset: float) -> nn.Module:
+    """For pickle, which cannot find a class that was made at run time."""
+    return object.__new__(_fused_norm(original, eps, offset))
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -17,7 +17,8 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 2**25)  # the most that older versions accept
+        if not mallopt(mmap_threshold, 2**26):  # where logits take several chunks, each is larger
+            mallopt(mmap_threshold, 2**25)  # the most that glibc accepts before 2.35
         mallopt(trim_threshold, -1)
 
 

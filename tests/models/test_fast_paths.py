@@ -1,5 +1,10 @@
 """Each shortcut in the packed path's arithmetic, against the formula or the module that it stands for."""
 
+import copy
+import pickle
+
+import attrs
+import peft
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fstep
 from fstep.data import Example, Tokens
 from fstep.data.forest import Targets
-from fstep.models import LoraConfig, head, norms
+from fstep.models import LoraConfig, head, lowrank, norms
 from tests.families import assert_same_tensors, ragged, save_model
 from tests.objectives.variants import moved
 
@@ -70,10 +75,11 @@ def test_of_equal_logits_the_first_is_the_hit(records, tied):
     assert hits == by[token == min(tied)].sum()
 
 
-def test_a_target_beyond_the_vocabulary_is_not_read_from_the_padding():
+@pytest.mark.parametrize("token", [-1, WIDTH])
+def test_a_target_outside_the_vocabulary_is_not_read_from_the_padding(token):
     zero = torch.zeros(1, dtype=torch.long)
-    with pytest.raises(IndexError):
-        head.logprobs(torch.ones(1, 2), {"weight": torch.ones(WIDTH, 2)}, Targets(zero, zero + WIDTH, zero, zero), 999)
+    with pytest.raises(IndexError, match="vocabulary of 300"):
+        head.logprobs(torch.ones(1, 2), {"weight": torch.ones(WIDTH, 2)}, Targets(zero, zero + token, zero, zero), 999)
 
 
 class Gated(LlamaRMSNorm):
@@ -100,6 +106,7 @@ class EpsOutside(LlamaRMSNorm):
 def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fused):
     own, fast = make(8, eps=1e-3), make(8, eps=1e-3)
     norms.install(fast)
+    fast = pickle.loads(pickle.dumps(fast))
     x, gate, upstream, weight = drawn((2, 5, 3, 8), (2, 3, 5, 8), (2, 3, 5, 8), (8,))
     x, weight = (x * torch.logspace(-3, 1, 3)[:, None]).transpose(1, 2).requires_grad_(), weight.requires_grad_()
     outputs = [torch.func.functional_call(m, {"weight": weight}, (x, gate)[: 1 + gated]) for m in (fast, own)]
@@ -145,3 +152,32 @@ def test_a_reward_model_scores_whole_sequences_of_a_language_models_batch(tmp_pa
     (policy, _), (judge, params) = fstep.models.load(folder), fstep.models.load(folder, head="reward")
     alone = torch.cat([judge(params, judge.batch([example])).scores() for example in ragged()])
     torch.testing.assert_close(judge(params, policy.batch(ragged())).scores(), alone)
+
+
+def test_a_batch_that_an_objective_alters_is_run_as_altered(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path))
+    batch, other = (model.batch([Example((Tokens([first, 6, 7], [0, 0, 1]),))]) for first in (4, 5))
+    altered = attrs.evolve(batch, tokens=other.tokens)
+    torch.testing.assert_close(model(params, altered).logprobs(), model(params, other).logprobs())
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig()])
+def test_params_in_float64_give_the_same_gradient(lora, tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path), lora=lora)
+    step, params = fstep.accumulate(fstep.objectives.sft(model)), moved(params)
+    states = (
+        fstep.init({n: p.to(t) for n, p in params.items()}, fstep.optim.SGD(0.1)) for t in (torch.double, torch.float)
+    )
+    assert_same_tensors(*(step.gradient(state, model.microbatches(ragged())).grads for state in states))
+
+
+def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
+    class Router(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x)
+
+    own = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(Router(8, 4)))
+    lowrank.install(fast := copy.deepcopy(own))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fast(*drawn((3, 8))).equal(own(*drawn((3, 8))))
