@@ -21,6 +21,7 @@ def side_exchange(ranks: Ranks) -> Iterator[Exchange]:
         return
     group = dist.new_group(backend="gloo")
     try:
+        dist.all_reduce(torch.zeros(1), group=group)  # else an idle rank may close it while another still connects
         yield partial(_exchange, group, ranks.size)
     finally:
         dist.destroy_process_group(group)

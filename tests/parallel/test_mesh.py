@@ -1,6 +1,7 @@
 """The library on several ranks. The functions without `test_` run on each rank."""
 
 import collections
+import time
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from fstep import Loss, Sum
 from fstep.data import Example, Tokens
 from fstep.data.dealing import deal
 from fstep.parallel import Mesh, collectives
+from fstep.parallel.side import side_exchange
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 
 X = torch.arange(1.0, 11)
@@ -133,6 +135,23 @@ def most_layers_held(folder, options):
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"lora": fstep.models.LoraConfig()}])
 def test_a_sharded_rank_holds_the_root_and_one_layer_at_a_time(options, groups, tmp_path):
     assert groups(2).call(most_layers_held, save_model(tmp_path, num_hidden_layers=6), options) == [2, 2]
+
+
+def enter_beside_a_slow_rank(folder):
+    mesh, connect = Mesh(), dist.new_group
+
+    def slowly(**options):
+        group = connect(**options)
+        time.sleep(0.5 * mesh.rank)
+        (folder / f"connected-{mesh.rank}").touch()
+        return group
+
+    with mock.patch.object(dist, "new_group", slowly), side_exchange(mesh):
+        return len(list(folder.glob("connected-*")))
+
+
+def test_no_rank_can_close_the_writers_group_while_another_connects(groups, tmp_path):
+    assert groups(2).call(enter_beside_a_slow_rank, tmp_path) == [2, 2]
 
 
 def test_ranks_are_balanced_by_cost_with_attention():
