@@ -107,7 +107,8 @@ def test_mfu_is_the_formulas_flops_over_the_time_and_the_peak(tmp_path):
     config = make_config(tmp_path, rows=make_rows(count=1))
     train(config, "log.peak_flops=1e9", "log.peak_memory=true")
     (row,) = history(tmp_path / "run", without=())
-    tokens, layer = row["input_tokens"], 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48
+    tokens = row["input_tokens"] - 1  # the last token predicts nothing
+    layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48
     flops = (
         6 * 2 * layer * tokens + 6 * 32 * VOCABULARY * row["target_tokens"] + 12 * 2 * 32 * tokens * (tokens + 1) / 2
     )
