@@ -113,7 +113,8 @@ def test_mfu_is_the_formulas_flops_over_the_time_and_the_peak(tmp_path):
         6 * 2 * layer * tokens + 6 * 32 * VOCABULARY * row["target_tokens"] + 12 * 2 * 32 * tokens * (tokens + 1) / 2
     )
     assert row["mfu"] == pytest.approx(flops / row["step_seconds"] / 1e9)
-    assert 1e8 < row["peak_memory_bytes"] <= hardware.peak_memory(torch.device("cpu"))
+    # Linux counts pages in batches, so a later reading may be a few pages lower.
+    assert 1e8 < row["peak_memory_bytes"] <= hardware.peak_memory(torch.device("cpu")) + 2**20
 
 
 @pytest.mark.parametrize(
