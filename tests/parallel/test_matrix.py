@@ -22,8 +22,13 @@ def keys(*values):
 
 def recipe(folder, objective):
     if objective in ("grpo", "ppo"):
-        # The gradient jumps at the clip's bound. At 0.2 a token's ratio lies within bf16's rounding of it.
-        return *on_policy(folder, objective, **SMALL), "eval=null", "objective.clip_low=0.15"
+        # The gradient jumps at a bound. bf16 moves a ratio by up to 0.006, and none lies within 0.015 of these.
+        return (
+            *on_policy(folder, objective, **SMALL),
+            "eval=null",
+            "objective.clip_low=0.24",
+            "objective.clip_high=0.19",
+        )
     return (make_config(folder, kind=objective, rows=make_rows(objective, 7), **SMALL),)
 
 
