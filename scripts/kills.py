@@ -7,6 +7,7 @@ imported everything.
 
 import argparse
 import contextlib
+import faulthandler
 import json
 import os
 import random
@@ -24,12 +25,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 import fstep
 from fstep.run import cli
 from fstep.run.reports import console
 
-STEPS = 6
+STEPS, PATIENCE = 6, 120
 TIMES = re.compile("second|mfu")
 # The audit events of each phase's file operations.
 AIMS = {
@@ -63,6 +65,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)  # a thread pool does not survive a fork
+    tqdm.set_lock(threading.RLock())  # forks would share its default lock, and a killed one may hold it for good
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         os.environ.update(FSTEP_CACHE=f"{name}/cache", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -127,7 +130,7 @@ def launch(run: Path, ranks: int, kill: Kill | None) -> str | None:
     store = Path(f"store-{uuid.uuid4().hex}").resolve()
     alive = {os.fork() or be_rank(run, rank, ranks, store, kill) for rank in range(ranks)}
     statuses: list[int] = []
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + PATIENCE
     while alive:
         child, status = os.waitpid(-1, os.WNOHANG)
         if child:
@@ -139,7 +142,7 @@ def launch(run: Path, ranks: int, kill: Kill | None) -> str | None:
         time.sleep(0.002)
     killed = store.with_suffix(".killed").read_text() if store.with_suffix(".killed").exists() else None
     if late or (any(statuses) and not killed):
-        raise SystemExit(f"{run} {'hung' if late else 'failed'} with {statuses}:\n{Path('log').read_text()[-3000:]}")
+        raise SystemExit(f"{run} {'hung' if late else 'failed'} with {statuses}:\n{Path('log').read_text()[-9000:]}")
     return killed
 
 
@@ -147,6 +150,7 @@ def be_rank(run: Path, rank: int, ranks: int, store: Path, kill: Kill | None) ->
     status = 1
     try:
         os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND), 2)
+        faulthandler.dump_traceback_later(PATIENCE - 5, file=2)  # so that a hang says where it is
         if ranks > 1:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
             dist.init_process_group("gloo", store.as_uri(), world_size=ranks, rank=rank)
