@@ -1,9 +1,12 @@
-"""The public surface, a line for each thing that a program may rely on. `python -m tests.surface` pins it anew."""
+"""The public surface, a line for each thing that a program may rely on. `python -m tests.surface` adds what is new."""
 
+import functools
+import importlib
 import inspect
 import re
 from pathlib import Path
 
+import attrs
 import msgspec
 
 import fstep
@@ -11,12 +14,23 @@ from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
 from fstep.run.commands.arguments import parsers
 from fstep.run.config.sections import Config, GroupConfig
+from fstep.run.reports.tracking import Run
 from fstep.settings import Section
+from tests.tokenizer import small_tokenizer
 
 PINNED = Path(__file__).with_name("surface.txt")
 # fstep makes these, so only the members that the reference lists are public.
 MADE = ("Dataset", "Forest", "Gradient", "Model", "Objective", "Prediction", "Step", "TrainState")
 REFERENCE = (PINNED.parent.parent / "docs/reference.md").read_text()
+IMPORTS = ("fstep.cursor.Cursor", "fstep.run.cli.main")
+"""Released docs and scripts import these by their module."""
+
+
+@functools.cache
+def instances():
+    """Of the classes whose attributes exist only on an instance."""
+    dataset = fstep.data.load([{"text": "one two"}], small_tokenizer())
+    return {type(made): made for made in (dataset, fstep.data.Order(dataset, 1), fstep.parallel.Mesh())}
 
 
 def parameters(name, function):
@@ -30,13 +44,19 @@ def parameters(name, function):
         yield f"{name}({p.name}): {where}{default}"
 
 
-def members(name, cls):
+def members(name, cls, given=()):
+    """Those that the class's row in the reference lists, and the arguments `given` that it keeps as attributes."""
     (row,) = re.findall(rf"^\| [^|]*`{cls.__name__}\b[^|]*\|(.*)", REFERENCE, re.MULTILINE)
-    for member in sorted({*re.findall(r"`(\w+)", row), "__call__"}):
-        value = next((vars(owner)[member] for owner in cls.__mro__ if member in vars(owner)), None)
-        if inspect.isfunction(value):
+    row = re.sub(r"`(\w+)` \((`.*?`)\)", lambda m: f"`{m[1]}` " + re.sub(r"`(\w+)`", rf"`{m[1]}.\1`", m[2]), row)
+    for member in sorted({*re.findall(r"`\.?(\w[\w.]*)", row), *given, "__call__", "__add__", "__mul__"}):
+        outer, dot, inner = member.partition(".")
+        value = next((vars(owner)[outer] for owner in cls.__mro__ if outer in vars(owner)), None)
+        if dot:  # a field of a field, written as `targets` (`node`, ...)
+            field = attrs.fields_dict(cls).get(outer) if attrs.has(cls) else None
+            yield from [f"{name}.{member}"] * bool(field and hasattr(field.type, inner))
+        elif inspect.isfunction(value):
             yield from parameters(f"{name}.{member}", value)
-        elif value is not None:
+        elif member[0] != "_" and (value is not None or member in getattr(instances().get(cls), "__dict__", ())):
             yield f"{name}.{member}"
 
 
@@ -51,7 +71,7 @@ def names(module):
         elif own and not issubclass(value, BaseException | Section):
             made = public in MADE or getattr(value, "_is_protocol", False)
             yield from [name] if made else parameters(name, value)
-            yield from members(name, value)
+            yield from members(name, value, () if made else inspect.signature(value).parameters)
         else:
             yield name
 
@@ -69,6 +89,9 @@ def keys(prefix, section):
 
 def surface():
     lines = [*names(fstep), *keys("", Config[BUILT_IN["sft"]])]
+    homes = {path: path.rpartition(".") for path in IMPORTS}
+    lines += [path for path, (module, _, name) in homes.items() if hasattr(importlib.import_module(module), name)]
+    lines += [f"tracker's run.{field.name}" for field in attrs.fields(Run)]
     tables = {f"objective[{kind}]": section for kind, section in (BUILT_IN | {"own": CustomConfig}).items()}
     tables |= {"objective.rewards[]": RewardEntry, "optimizer.groups[]": GroupConfig, "data.path[]": Corpus}
     lines += [line for name, section in tables.items() for line in keys(f"{name}.", section)]
@@ -80,5 +103,10 @@ def surface():
     return sorted({*lines, *(f"metric {key}" for key in re.findall(r"`(.*?)`", cells))})
 
 
+def pin(path=PINNED):
+    """It only adds, so a name that was removed from the code still fails the test."""
+    path.write_text("".join(f"{line}\n" for line in sorted({*path.read_text().splitlines(), *surface()})))
+
+
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n")
+    pin()
