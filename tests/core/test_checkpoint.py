@@ -80,6 +80,8 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
 def test_any_manifest_loads_or_is_refused(examples, tmp_path):
     extra = {"a": (np.ones(2), np.float32(1), b"x", float("inf")), (1, 2): [torch.zeros(0, 2), torch.tensor(1)]}
     folder = saved(tmp_path / "c", extra=extra, schedule=optim.Cosine(9), groups=[optim.Group("b", lr=0.5)])
+    whole = fstep.load(folder, check=False)
+    assert (whole.params["w"].tolist(), whole.extra["a"][1:]) == ([[0, 1, 2], [3, 4, 5]], extra["a"][1:])
 
     @settings(max_examples=examples)
     @given(mutated(json.loads((folder / "manifest.json").read_text())))

@@ -59,14 +59,18 @@ def options(generator):
 
 
 def read_all(source, **keys):
+    """Each example's ids and weights."""
+    found = []
     for example in load(source, TOKENIZER, bad_rows="drop", **keys):
         for tokens in example.sequences:
             assert 0 <= tokens.ids.min() <= tokens.ids.max() < len(TOKENIZER)
             assert 0 <= tokens.weights.min() <= tokens.weights.max() < float("inf")
+        found.append([(tokens.ids.tolist(), tokens.weights.tolist()) for tokens in example.sequences])
+    return found
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_damaged_row_of_any_form_is_read_or_refused(seed, tmp_path):
+def test_a_damaged_row_of_any_form_is_read_or_refused_and_costs_no_good_row(seed, tmp_path):
     generator = random.Random(seed)
     for kind, row in FORMS:
         rows = [damaged_value(row, generator, NAMES, ODD_VALUES + NOT_JSON) for _ in range(100 if seed == 0 else 400)]
@@ -77,6 +81,9 @@ def test_a_damaged_row_of_any_form_is_read_or_refused(seed, tmp_path):
             read_all([row, *rows], kinds=(kind,), **keys)
         with read_or_refused((row, keys)):
             preview(config, TOKENIZER, kinds=(kind,), examples=30)
+        (good,), (first, *_, last) = (read_all(source, kinds=(kind,)) for source in ([row], [row, *rows, row]))
+        assert first == good == last
+        assert "a.jsonl:1" in preview(DataConfig(path=str(file), bad_rows="drop"), TOKENIZER, kinds=(kind,))
 
 
 def _table(rows, separator):
@@ -105,9 +112,12 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_damaged_file_of_any_format_is_read_or_refused(seed, tmp_path):
+def test_a_file_of_any_format_is_read_when_whole_and_read_or_refused_when_damaged(seed, tmp_path):
     generator = random.Random(seed)
     for name, write in WRITERS.items():
+        (tmp_path / name).write_bytes(write([FORMS[1][1]] * 3))
+        rows = [{"text": "one two\nthree four\n"}] if name == "a.txt" else [FORMS[1][1]] * 3
+        assert read_all(tmp_path / name) == read_all(rows) != []
         for _ in range(10 if seed == 0 else 50):
             kind, row = generator.choice(FORMS[:2] if name == "a.txt" else FORMS[:2] + FORMS[3:])
             (tmp_path / name).write_bytes(content := damaged_bytes(write([row] * 3), generator))
@@ -133,13 +143,19 @@ ODD_COLUMNS = {
 }
 
 
+CARRIED = ("bytes", "a decimal", "a map")
+
+
 @pytest.mark.parametrize("name", ODD_COLUMNS)
 def test_a_parquet_column_of_any_type_is_read_or_refused(name, tmp_path):
+    columns = {"prompt": ["one"], "completion": [" yes"]}
     for column in ("completion", "other"):
-        table = pyarrow.table({"prompt": ["one"], "completion": [" yes"]} | {column: ODD_COLUMNS[name]})
-        pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+        pyarrow.parquet.write_table(pyarrow.table(columns | {column: ODD_COLUMNS[name]}), tmp_path / "a.parquet")
         with read_or_refused((name, column)):
             read_all(tmp_path / "a.parquet")
+    if name not in CARRIED:  # Python may have no value for it, and the row is good without it
+        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert read_all(tmp_path / "a.parquet") == read_all([{"prompt": "one", "completion": " yes"}]) != []
 
 
 def test_a_row_that_python_cannot_hold_is_named_and_the_others_are_kept(tmp_path):

@@ -41,17 +41,22 @@ def tree(tmp_path, monkeypatch):
 
 def read_and_store(path, overrides=()):
     """A config that is accepted can be stored, and is accepted again by a resume."""
-    stored = msgspec.json.encode(read_config(path, overrides))
+    stored = json.loads(msgspec.json.encode(read_config(path, overrides)))
     try:
-        to_config(json.loads(stored))
+        to_config(stored)
     except InputError as error:
         raise AssertionError from error
+    return stored
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_damaged_config_is_read_or_refused(seed, tree, tmp_path):
     generator, names = random.Random(seed), sorted({key.rpartition(".")[2] for key in known_keys()})
     texts = {"c.toml": TOML, "c.json": json.dumps(tree).encode(), "c.yaml": yaml.safe_dump(tree).encode()}
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(text)
+        stored = read_and_store(name)
+        assert (stored["lora"]["rank"], stored["optimizer"]["lr"], stored["data"]["path"][1]) == (4, 2e-5, "*.jsonl")
     for _ in range(40 if seed == 0 else 150):
         cases = [(name, damaged_bytes(text, generator)) for name, text in texts.items()]
         cases += [("c.json", json.dumps(damaged_value(tree, generator, names)).encode()) for _ in range(4)]
@@ -64,6 +69,8 @@ def test_a_damaged_config_is_read_or_refused(seed, tree, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_damaged_override_is_read_or_refused(seed, tree):
     generator, keys = random.Random(seed), sorted(known_keys())
+    stored = read_and_store("config.toml", ["seed=7", "lora.targets=[a,b]", "optimizer.lr=1e-3"])
+    assert (stored["seed"], stored["lora"]["targets"], stored["optimizer"]["lr"]) == (7, ["a", "b"], 1e-3)
     for _ in range(200 if seed == 0 else 1000):
         override = f"{generator.choice(keys)}={generator.choice([str, json.dumps])(generator.choice(ODD_VALUES))}"
         if generator.random() < 0.4:

@@ -92,14 +92,21 @@ def stopped(tmp_path_factory):
 def test_any_record_is_read_or_refused(examples, stopped):
     _, path, record = stopped
 
+    def read(stored):
+        (path / "run.json").write_text(json.dumps(stored))
+        folder = RunFolder(path)
+        folder.check()
+        found = folder.best(), folder.branched_from("x")
+        return *found, recipe.differences(to_config(folder.past().config), to_config(record["config"]))
+
+    assert read(record) == (None, None, [])
+    assert read(record | {"config": record["config"] | {"seed": 4}})[2] == ["seed: was 4, now 0"]
+
     @settings(max_examples=examples)
     @given(mutated(record))
     def check(spoiled):
-        (path / "run.json").write_text(json.dumps(spoiled))
         with contextlib.suppress(InputError):
-            folder = RunFolder(path)
-            folder.check(), folder.best(), folder.branched_from("x")
-            recipe.differences(to_config(folder.past().config), to_config(record["config"]))
+            read(spoiled)
 
     check()
 
@@ -115,6 +122,8 @@ def test_the_command_ends_without_a_traceback_on_any_record(stopped):
         assert fstep("train", *arguments) in (0, 2)
 
     check()
+    (path / "run.json").write_text(json.dumps(record))
+    assert fstep("train", *arguments) == 0
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe", b"[" * 100_000, b'{"format": 1', b"null"], ids=len)
