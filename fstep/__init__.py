@@ -6,31 +6,31 @@ from fstep import lazy
 
 if TYPE_CHECKING:
     from fstep import data, models, objectives, optim, parallel, testing
-    from fstep.checkpoint import load, save
-    from fstep.cursor import Cursor
-    from fstep.errors import InputError, SplitWarning
-    from fstep.modules import functional
-    from fstep.reducer import Gradient
-    from fstep.rng import Key, dropout
-    from fstep.state import Params, TrainState, init
-    from fstep.step import Step, accumulate
-    from fstep.sums import Context, Loss, Sum
-    from fstep.update import apply
+    from fstep.core.cursor import Cursor
+    from fstep.core.functional import functional
+    from fstep.core.reducer import Gradient
+    from fstep.core.rng import Key, dropout
+    from fstep.core.state import Params, TrainState, init
+    from fstep.core.step import Step, accumulate
+    from fstep.core.sums import Context, Loss, Sum
+    from fstep.core.update import apply
+    from fstep.storage.checkpoint import load, save
+    from fstep.validation.errors import InputError, SplitWarning
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
             **{name: name for name in ("data", "models", "objectives", "optim", "parallel", "testing")},
-            **dict.fromkeys(("load", "save"), "checkpoint"),
-            **dict.fromkeys(("InputError", "SplitWarning"), "errors"),
-            **dict.fromkeys(("Key", "dropout"), "rng"),
-            **dict.fromkeys(("Params", "TrainState", "init"), "state"),
-            **dict.fromkeys(("Step", "accumulate"), "step"),
-            **dict.fromkeys(("Context", "Loss", "Sum"), "sums"),
-            "Cursor": "cursor",
-            "Gradient": "reducer",
-            "apply": "update",
-            "functional": "modules",
+            **dict.fromkeys(("load", "save"), "storage.checkpoint"),
+            **dict.fromkeys(("InputError", "SplitWarning"), "validation.errors"),
+            **dict.fromkeys(("Key", "dropout"), "core.rng"),
+            **dict.fromkeys(("Params", "TrainState", "init"), "core.state"),
+            **dict.fromkeys(("Step", "accumulate"), "core.step"),
+            **dict.fromkeys(("Context", "Loss", "Sum"), "core.sums"),
+            "Cursor": "core.cursor",
+            "Gradient": "core.reducer",
+            "apply": "core.update",
+            "functional": "core.functional",
         },
     )
 

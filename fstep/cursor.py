@@ -1,10 +1,5 @@
-"""A run's place in its data."""
+"""Released programs import `Cursor` from here."""
 
-from typing import NamedTuple
+from fstep.core.cursor import Cursor
 
-
-class Cursor(NamedTuple):
-    """The next window to train on: the epoch, and the window within it, both from 0."""
-
-    epoch: int = 0
-    window: int = 0
+__all__ = ["Cursor"]

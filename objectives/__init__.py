@@ -5,29 +5,29 @@ from typing import TYPE_CHECKING
 from fstep import lazy
 
 if TYPE_CHECKING:
-    from fstep.objectives.critic import ppo
-    from fstep.objectives.distillation import distill
-    from fstep.objectives.groups import grpo
     from fstep.objectives.interface import Objective, objective
-    from fstep.objectives.paired import dpo
-    from fstep.objectives.ranking import reward
-    from fstep.objectives.rewards import Reward
-    from fstep.objectives.supervised import sft
-    from fstep.objectives.unpaired import kto
+    from fstep.objectives.methods.distill import distill
+    from fstep.objectives.methods.dpo import dpo
+    from fstep.objectives.methods.grpo import grpo
+    from fstep.objectives.methods.kto import kto
+    from fstep.objectives.methods.ppo import ppo
+    from fstep.objectives.methods.reward import reward
+    from fstep.objectives.methods.sft import sft
+    from fstep.objectives.rl.rewards import Reward
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
             "Objective": "interface",
-            "Reward": "rewards",
-            "grpo": "groups",
-            "ppo": "critic",
-            "distill": "distillation",
-            "dpo": "paired",
-            "kto": "unpaired",
+            "Reward": "rl.rewards",
+            "grpo": "methods.grpo",
+            "ppo": "methods.ppo",
+            "distill": "methods.distill",
+            "dpo": "methods.dpo",
+            "kto": "methods.kto",
             "objective": "interface",
-            "reward": "ranking",
-            "sft": "supervised",
+            "reward": "methods.reward",
+            "sft": "methods.sft",
         },
     )
 

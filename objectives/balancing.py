@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fstep.data.forest import Forest
-from fstep.sums import Sum
+from fstep.core.sums import Sum
+from fstep.data.batch.forest import Forest
 
 
 def counted(batch: Forest) -> Tensor:

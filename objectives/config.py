@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from fstep.errors import InputError
 from fstep.models.config import Head, Name
-from fstep.objectives.checks import CHECKS
-from fstep.settings import Section
+from fstep.objectives.rl.checks import CHECKS
+from fstep.validation.errors import InputError
+from fstep.validation.settings import Section
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]

@@ -6,16 +6,16 @@ from typing import Any
 import attrs
 from torch import Tensor
 
+from fstep.core.loss_call import as_loss
+from fstep.core.rng import Key
+from fstep.core.state import Params
+from fstep.core.step import Stats
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
-from fstep.data.forest import Forest
+from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
-from fstep.models.prediction import Prediction
 from fstep.objectives import balancing
-from fstep.passes import as_loss
-from fstep.rng import Key
-from fstep.state import Params
-from fstep.step import Stats
-from fstep.sums import Context, Loss, Sum
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
 Measure = Callable[[Params, Forest, Context], Stats]

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fstep.errors import InputError
+from fstep.core.ranks import Ranks, Region, Sharding, find_device
 from fstep.parallel import collectives
-from fstep.ranks import Ranks, Region, Sharding, find_device
+from fstep.validation.errors import InputError
 
 if TYPE_CHECKING:
-    from fstep.models.spread import Spread
+    from fstep.models.placement import Spread
 
 
 class Mesh(Ranks):
@@ -68,7 +68,7 @@ class Mesh(Ranks):
 
     def spread(self, model: Any) -> "Spread":
         """How a transformers model's weights lie on these ranks."""
-        from fstep.parallel.spread import MeshSpread  # a user's own model needs no transformers
+        from fstep.parallel.sharding import MeshSpread  # a user's own model needs no transformers
 
         return MeshSpread(self, model)
 

@@ -28,7 +28,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import fstep
-from fstep.run import cli
+from fstep.cli import main as cli
 from fstep.run.reports import console
 
 STEPS, PATIENCE = 6, 120
@@ -44,7 +44,7 @@ AIMS = {
 PLACES = {
     "pruning": r"saving:_prune",
     "save": r"saving:_(commit|start)",
-    "export": r"exporting:export",
+    "export": r"exporter:export",
     "records": r"folder:(write_record|rewind|log)",
     "a step or an evaluation": r"loop:run",
     "starting or ending": r"",

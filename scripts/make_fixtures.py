@@ -15,8 +15,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fstep
-from fstep.checkpoint import FORMAT
-from fstep.run import cli
+from fstep.cli import main as cli
+from fstep.storage.checkpoint import FORMAT
 
 ROOT = Path(__file__).resolve().parent.parent
 # A wide eps keeps Adam from magnifying the rounding in a gradient that is nearly 0.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from fstep.run import cli
+from fstep.cli import main as cli
 from tests.families import save_model
 
 ROOT = Path(__file__).parent.parent

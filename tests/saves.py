@@ -4,9 +4,9 @@ import torch
 
 import fstep
 from fstep.parallel import Mesh
+from fstep.run.callbacks.saving import Saver
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
-from fstep.run.saving import Saver
 
 count = fstep.accumulate(
     lambda params, batch: fstep.Sum(-sum(param.sum() for param in params.values()), 1), donate=True

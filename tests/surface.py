@@ -10,12 +10,12 @@ import attrs
 import msgspec
 
 import fstep
+from fstep.cli.arguments import parsers
 from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
-from fstep.run.commands.arguments import parsers
 from fstep.run.config.sections import Config, GroupConfig
 from fstep.run.reports.tracking import Run
-from fstep.settings import Section
+from fstep.validation.settings import Section
 from tests.tokenizer import small_tokenizer
 
 PINNED = Path(__file__).with_name("surface.txt")

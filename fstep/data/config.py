@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from fstep.data.paths import find_files, hub_name
-from fstep.errors import InputError, suggest
-from fstep.functions import locate
-from fstep.settings import using_path
+from fstep.data.read.paths import find_files, hub_name
+from fstep.validation.errors import InputError, suggest
+from fstep.validation.settings import using_path
+from fstep.validation.user_code import locate
 
 Truncation = Literal["left", "right", "drop", "split"]
 Name = Annotated[str, Meta(min_length=1)]

@@ -10,16 +10,16 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from fstep.data.cache import cached
 from fstep.data.config import Corpus, DataConfig, check_columns, check_paths, corpora
-from fstep.data.dataset import Dataset, Part
+from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.example import Kind
-from fstep.data.layout import KINDS
-from fstep.data.prepare import prepare
-from fstep.data.sources import Input, from_path, from_rows
-from fstep.data.store import Store
-from fstep.data.tokenizer import tokenizer_digest
-from fstep.errors import InputError, suggest
+from fstep.data.read.columns import KINDS
+from fstep.data.read.sources import Input, from_path, from_rows
+from fstep.data.store.cache import cached
+from fstep.data.store.dataset import Dataset, Part
+from fstep.data.store.prepare import prepare
+from fstep.data.store.records import Store
+from fstep.validation.errors import InputError, suggest
 
 _ROWS = "rows"
 

@@ -10,17 +10,17 @@ from attrs import define, field
 from msgspec.structs import replace
 
 from fstep.data.config import DataConfig, Truncation
-from fstep.data.dataset import Dataset
-from fstep.data.encoder import Encoder, count_targets
+from fstep.data.encode.encoder import Encoder, count_targets
+from fstep.data.encode.row_forms import Forms, Parsed
+from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example, Kind, Tokens
-from fstep.data.forms import Forms, Parsed
-from fstep.data.layout import KINDS
 from fstep.data.loader import load, resolve
-from fstep.data.prepare import batches, entries
-from fstep.data.report import counted
-from fstep.data.rows import printable
-from fstep.data.sources import Input
-from fstep.data.tokenizer import Tokenizer
+from fstep.data.read.columns import KINDS
+from fstep.data.read.rows import printable
+from fstep.data.read.sources import Input
+from fstep.data.store.dataset import Dataset
+from fstep.data.store.prepare import batches, entries
+from fstep.data.store.report import counted
 
 SAMPLE_EXAMPLES = 20_000
 OPEN, CLOSE = "⟦", "⟧"

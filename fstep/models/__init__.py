@@ -6,21 +6,21 @@ from fstep import lazy
 
 if TYPE_CHECKING:
     from fstep.models.config import LoraConfig
-    from fstep.models.exporting import export
-    from fstep.models.loading import load
+    from fstep.models.exporting.exporter import export
+    from fstep.models.forward.prediction import Prediction
+    from fstep.models.loading.loader import load
     from fstep.models.model import Model
-    from fstep.models.prediction import Prediction
-    from fstep.models.sampling import Decoding, Sampler, sample
+    from fstep.models.sampling.sampler import Decoding, Sampler, sample
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            **dict.fromkeys(("Decoding", "Sampler", "sample"), "sampling"),
+            **dict.fromkeys(("Decoding", "Sampler", "sample"), "sampling.sampler"),
             "LoraConfig": "config",
             "Model": "model",
-            "Prediction": "prediction",
-            "export": "exporting",
-            "load": "loading",
+            "Prediction": "forward.prediction",
+            "export": "exporting.exporter",
+            "load": "loading.loader",
         },
     )
 

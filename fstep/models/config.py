@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fstep.errors import InputError
-from fstep.settings import Section, using_path
+from fstep.validation.errors import InputError
+from fstep.validation.settings import Section, using_path
 
 Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16"]

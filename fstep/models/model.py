@@ -10,19 +10,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.dealing import cost, deal
+from fstep.core.rng import Key, seeded
+from fstep.core.state import Params
+from fstep.data.batch.balance import cost, deal
+from fstep.data.batch.forest import Forest, Sharing, forest, pack, to_device
 from fstep.data.example import Example, Tokens
-from fstep.data.forest import Forest, Sharing, forest, pack, to_device
 from fstep.models.execution import Execution
-from fstep.models.network import Call, Network
-from fstep.models.prediction import Prediction
+from fstep.models.forward.layer_weights import Supply
+from fstep.models.forward.prediction import Prediction
+from fstep.models.forward.runner import Call, Network
+from fstep.models.loading.pretrained import Source
+from fstep.models.meta_model import Skeleton
+from fstep.models.placement import Spread
 from fstep.models.quantized import Weights
-from fstep.models.skeleton import Skeleton
-from fstep.models.source import Source
-from fstep.models.spread import Spread
-from fstep.models.supply import Supply
-from fstep.rng import Key, seeded
-from fstep.state import Params
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
 

@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.errors import InputError
+from fstep.validation.errors import InputError
 
 _BLOCK = 64
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from fstep.core.rng import Key
+from fstep.core.state import Params, TrainState
+from fstep.core.step import accumulate
 from fstep.data.example import Example, Tokens
-from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampling import sample
-from fstep.objectives import rollout
+from fstep.models.sampling.sampler import sample
 from fstep.objectives.interface import Objective, Updates
-from fstep.rng import Key
+from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
 from fstep.run.reports.metrics import Row, with_perplexity
-from fstep.state import Params, TrainState
-from fstep.step import accumulate
+from fstep.validation.errors import InputError
 
 
 def prepare(objective: Objective, params: Params, window: list[Example], key: Key | None) -> Updates:

@@ -14,10 +14,10 @@ from typing import IO, Annotated, Any
 import attrs
 import msgspec
 
-from fstep import atomic, checksums
-from fstep.errors import InputError, check_format
 from fstep.run.config.sections import RunConfig
-from fstep.secrets import scrub
+from fstep.storage import atomic, checksums
+from fstep.validation.errors import InputError, check_format
+from fstep.validation.secrets import scrub
 
 FORMAT = 1
 _LOGS = ("metrics.jsonl", "samples.jsonl")

@@ -6,16 +6,17 @@ from typing import Any
 
 import attrs
 
-from fstep import data, functions
-from fstep.data.dataset import Dataset
-from fstep.errors import InputError
-from fstep.models.source import Source, open_source
-from fstep.objectives import rewards
+from fstep import data
+from fstep.data.store.dataset import Dataset
+from fstep.models.loading.pretrained import Source, open_source
 from fstep.objectives.config import CustomConfig, DistillConfig, reward_entries
-from fstep.objectives.distillation import check_token_maps
+from fstep.objectives.methods.distill import check_token_maps
+from fstep.objectives.rl import rewards
 from fstep.run import origin
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
+from fstep.validation import user_code
+from fstep.validation.errors import InputError
 
 
 @attrs.frozen(eq=False)
@@ -90,7 +91,7 @@ def _reward_model(name: str, trust: bool) -> Source:
 
 
 def _factory(config: CustomConfig) -> Callable[..., Any]:
-    factory = functions.load_function(config.kind, "objective.kind")
+    factory = user_code.load_function(config.kind, "objective.kind")
     try:
         inspect.signature(factory).bind(None, **factory_arguments(factory, config, None))
     except TypeError as error:

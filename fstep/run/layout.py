@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import torch
 
+from fstep.core.state import Params
 from fstep.models.model import Model
 from fstep.models.quantized import stored
 from fstep.parallel import Mesh
 from fstep.run.config.sections import ExecutionConfig, RunConfig
-from fstep.state import Params
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
 

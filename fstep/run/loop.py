@@ -9,27 +9,27 @@ from typing import Any
 import attrs
 import torch
 
-from fstep.cursor import Cursor
+from fstep.core.cursor import Cursor
+from fstep.core.reducer import Gradient
+from fstep.core.state import TrainState
+from fstep.core.step import Step, accumulate
+from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
-from fstep.data.forest import Forest
-from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective
 from fstep.parallel import Mesh
-from fstep.reducer import Gradient
 from fstep.run import evaluation
+from fstep.run.callbacks.logging import Reporter
+from fstep.run.callbacks.saving import Saver
+from fstep.run.callbacks.stopping import Stop
 from fstep.run.config.sections import EvalConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs
 from fstep.run.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
-from fstep.run.reports.reporting import Reporter
 from fstep.run.reports.tracking import Tracked
-from fstep.run.saving import Saver
-from fstep.run.stopping import Stop
-from fstep.state import TrainState
-from fstep.step import Step, accumulate
+from fstep.validation.errors import InputError
 
 
 @attrs.frozen(eq=False)

@@ -10,11 +10,11 @@ import torch
 from msgspec.structs import replace
 
 from fstep.data.example import Example
-from fstep.errors import InputError
 from fstep.models.execution import Execution
 from fstep.parallel import Mesh
 from fstep.run.folder import RunFolder
 from fstep.run.reports.console import note
+from fstep.validation.errors import InputError
 
 T = TypeVar("T")
 SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'

@@ -9,8 +9,8 @@ from pathlib import Path
 import attrs
 import torch
 
-from fstep.models import exporting
-from fstep.models.source import Source, customize, open_source
+from fstep.models.exporting import exporter
+from fstep.models.loading.pretrained import Source, customize, open_source
 from fstep.parallel import Mesh
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
@@ -32,7 +32,7 @@ def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
         return source
     model, params = restoring.restore(parent, mesh.device, mesh)
     stops = prompting.read(parent.folder).stop_tokens
-    exporting.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
+    exporter.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
     return _start(config, parent.record)
 
 

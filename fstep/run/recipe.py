@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from fstep import functions
+from fstep.core.ranks import Ranks
 from fstep.data.config import corpora
-from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig, reward_entries
-from fstep.ranks import Ranks
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.secrets import HIDDEN, scrub
+from fstep.validation import user_code
+from fstep.validation.errors import InputError
+from fstep.validation.secrets import HIDDEN, scrub
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
@@ -60,7 +60,7 @@ def sources(config: RunConfig) -> dict[str, str]:
     if isinstance(config.objective, CustomConfig):
         named[config.objective.kind] = "objective.kind"
     named |= {e.source: "objective.rewards" for e in reward_entries(config.objective) if e.is_function}
-    return {name: functions.source_digest(name, key) for name, key in named.items() if name}
+    return {name: user_code.source_digest(name, key) for name, key in named.items() if name}
 
 
 def differences(earlier: RunConfig, config: RunConfig) -> list[str]:

@@ -14,9 +14,11 @@ import attrs
 import numpy as np
 import torch
 
-from fstep import checkpoint, rng, trees
+from fstep.core import rng
+from fstep.core.copying import copy_tree
+from fstep.core.state import Params
 from fstep.data.example import Example
-from fstep.state import Params
+from fstep.storage import checkpoint
 from fstep.testing.case import Case, Collate, make_case, named, tensors
 
 LossFn = Callable[..., Any]
@@ -41,7 +43,7 @@ def assert_pure(loss_fn: LossFn, params: Params, examples: Sequence[Any], collat
     case = make_case(loss_fn, params, examples, collate, **options)
     given, batch = case.state.params, collate(case.window)
     arguments = {f"params[{name!r}]": p for name, p in given.items()} | {"its batch": batch, "extra": case.state.extra}
-    before, generators = {name: trees.copy(list(tensors(tree))) for name, tree in arguments.items()}, _generators()
+    before, generators = {name: copy_tree(list(tensors(tree))) for name, tree in arguments.items()}, _generators()
     case.call(given, batch, case.context())
     for name, tree in arguments.items():
         if not _same(list(tensors(tree)), before[name]):
@@ -176,7 +178,7 @@ def _unsteady(case: Case) -> list[str]:
     context, results = case.context(), []
     for seed in range(2):
         with rng.seeded(rng.Key(seed)):
-            results.append(named(case.call(trees.copy(case.state.params), case.collate(case.window), context)))
+            results.append(named(case.call(copy_tree(case.state.params), case.collate(case.window), context)))
     return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
 
 

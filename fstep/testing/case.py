@@ -7,12 +7,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep import optim, passes, reducer
-from fstep.ranks import ALONE
-from fstep.rng import Key
-from fstep.state import Params, TrainState, init
-from fstep.step import Step, accumulate
-from fstep.sums import Context, Loss, Sum
+from fstep import optim
+from fstep.core import loss_call, reducer
+from fstep.core.ranks import ALONE
+from fstep.core.rng import Key
+from fstep.core.state import Params, TrainState, init
+from fstep.core.step import Step, accumulate
+from fstep.core.sums import Context, Loss, Sum
 
 Collate = Callable[[list[Any]], Any]
 
@@ -40,13 +41,13 @@ class Case:
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:
         """The function itself, without the reducer's care for the global generators."""
-        return passes.as_loss(passes.with_context(self.loss_fn)(dict(params), batch, context))
+        return loss_call.as_loss(loss_call.with_context(self.loss_fn)(dict(params), batch, context))
 
     def only(self, name: str) -> "Case":
         """This case, with the gradient of one term alone."""
 
         def loss_fn(params: Params, batch: Any, context: Context) -> Sum:
-            return passes.as_loss(passes.with_context(self.loss_fn)(params, batch, context)).terms[name]
+            return loss_call.as_loss(loss_call.with_context(self.loss_fn)(params, batch, context)).terms[name]
 
         return attrs.evolve(self, loss_fn=loss_fn)
 

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from fstep.models.loading import load
+from fstep.core.rng import Key, seeded
+from fstep.models.loading.loader import load
 from fstep.models.model import Model
-from fstep.rng import Key, seeded
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

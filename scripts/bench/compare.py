@@ -20,7 +20,7 @@ import works
 from contender import Contender
 
 import fstep
-from fstep.models.flops import flops
+from fstep.models.forward.flops import flops
 from fstep.run.reports.console import quieten_libraries
 
 HEADER = "contender | s a step | range | over fstep's | peak GB | start-up s | of the floor | loss gap | norm gap"

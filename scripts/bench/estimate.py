@@ -17,11 +17,14 @@ from transformers import LlamaConfig
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.models import attention, prediction, skeleton, weights
+from fstep.models import meta_model
 from fstep.models.execution import Execution
+from fstep.models.forward import prediction
+from fstep.models.forward.runner import Network
+from fstep.models.loading import weights
+from fstep.models.loading.pretrained import Source
+from fstep.models.mixers import attention
 from fstep.models.model import Model, Route, Squash
-from fstep.models.network import Network
-from fstep.models.source import Source
 
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
@@ -37,7 +40,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
     source = Source("", None, config, None, "")
     module = weights.hollow_model(source, reward=False)
-    spread, (bones, hollow) = mesh.spread(module), skeleton.strip(module)
+    spread, (bones, hollow) = mesh.spread(module), meta_model.strip(module)
     network = Network(module, attention.IMPLEMENTATION, spread)
     route = Route(network, network, squash=Squash(), width=config.vocab_size, dropout=False)
     model = Model(source, bones, {}, route, mesh.device, spread, Execution("bf16", recompute=True))

@@ -18,11 +18,13 @@ from transformers import AutoConfig
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.models import attention, prediction, selfcheck, weights
+from fstep.models.forward import prediction
+from fstep.models.forward.runner import Call, Network
+from fstep.models.loading import probe, weights
+from fstep.models.loading.pretrained import Source
+from fstep.models.mixers import attention
 from fstep.models.model import Route, Squash
-from fstep.models.network import Call, Network
-from fstep.models.source import Source
-from fstep.run import assembly, layout, recipe
+from fstep.run import layout, recipe, setup
 from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
 
@@ -54,15 +56,15 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
         module.load_state_dict(mapped, assign=True)  # these stand for the file, which stays on the host
     with (
         mock.patch.object(weights, "read_model", return_value=module),
-        mock.patch.object(selfcheck, "find_route", route),
+        mock.patch.object(probe, "find_route", route),
         mock.patch.object(layout, "_memory", return_value=CARD),
         mock.patch.dict(layout.MOST_TOKENS, cpu=layout.MOST_TOKENS["cuda"]),
         mock.patch.dict(prediction.CHUNK_LOGITS, cpu=prediction.CHUNK_LOGITS["cuda"]),
         mock.patch.object(torch.nn.Module, "to", lambda self, *_, **__: self),  # it cannot swap fake tensors
     ):
         with fake, Trace(mapped.values()) as seen:
-            model, start, execution = assembly.make_model(config, source, mesh, sides * length)
-            state = assembly.first_state(config, start, mesh)
+            model, start, execution = setup.make_model(config, source, mesh, sides * length)
+            state = setup.first_state(config, start, mesh)
         loading, objective = seen.peak, fstep.objectives.dpo(model, start) if sides > 1 else fstep.objectives.sft(model)
         # The budget filled by two examples, and then the longest example.
         for count, tokens in ((2, min(length, (execution.microbatch_tokens or 0) // (2 * sides))), (1, length)):

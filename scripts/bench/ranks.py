@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import fstep
-from fstep.run import process
+from fstep.cli import process
 from fstep.run.reports import console
 
 Trainer = tuple[Callable[[Tensor], float], Callable[[], Iterable[Tensor]]]

@@ -14,12 +14,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from fstep.run import cli
+from fstep.cli import main as cli
+from fstep.run.callbacks.logging import Reporter
 from fstep.run.config.sections import TRACKERS
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history, metrics
 from fstep.run.reports.meter import Meter
-from fstep.run.reports.reporting import Reporter
 from fstep.run.reports.tracking import Tracked
 
 CONFIG = "scripts/configs/demo.toml"

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 import fstep
+from fstep.cli import process
 from fstep.parallel import Mesh
-from fstep.run import process, saving
+from fstep.run.callbacks import saving
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
 

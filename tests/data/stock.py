@@ -8,10 +8,10 @@ from collections import Counter
 from pathlib import Path
 
 from fstep.data.config import DataConfig
-from fstep.data.encoder import Encoder
-from fstep.data.forms import Forms
-from fstep.data.tokenizer import Tokenizer
-from fstep.errors import InputError
+from fstep.data.encode.encoder import Encoder
+from fstep.data.encode.row_forms import Forms
+from fstep.data.encode.tokenizer import Tokenizer
+from fstep.validation.errors import InputError
 from tests.data.examples import chat
 from tests.tokenizer import small_tokenizer
 

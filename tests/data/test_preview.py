@@ -3,9 +3,9 @@ import re
 import pytest
 
 from fstep.data import DataConfig, load, preview
-from fstep.errors import InputError
+from fstep.validation.errors import InputError
+from tests.data.encode.test_targets import toy
 from tests.data.examples import TOKENIZER, chat, write_jsonl
-from tests.data.test_targets import toy
 
 
 def previewed(folder, rows, tokenizer=TOKENIZER, colour=False, examples=3, **options):

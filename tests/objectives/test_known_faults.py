@@ -5,9 +5,9 @@ import statistics
 import pytest
 
 import fstep
-from fstep.rng import Key
-from tests.objectives.test_on_policy import PROMPTS, STOP
-from tests.objectives.test_on_policy import gradient as policy_gradient
+from fstep.core.rng import Key
+from tests.objectives.rl.test_on_policy import PROMPTS, STOP
+from tests.objectives.rl.test_on_policy import gradient as policy_gradient
 from tests.runs import assert_same_run, make_config, make_rows, train, write_rows
 
 

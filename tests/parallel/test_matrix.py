@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from fstep import checkpoint
-from fstep.models import compiling
+from fstep.models.forward import compiling
+from fstep.storage import checkpoint
 from tests.parallel.group import command
 from tests.parallel.matrix import ALLOWED, BOUNDS, FEATURES, PAIRS, QUICK, RANKS, REFUSED, SAMPLE, table
 from tests.runs import ROOT, history, make_config, make_rows, on_policy, train
@@ -52,7 +52,7 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
     arguments, size = (*recipe(tmp_path, objective), *COMMON), RANKS[layout]
     train(*arguments, *keys(weights, "plain", "kept", "fp32"), f"output={tmp_path / 'twin'}")
 
-    # The tracing is real. Generating code takes minutes a case, and tests/models/test_execution.py does it.
+    # The tracing is real. Generating code takes minutes a case, and test_execution.py does it.
     backend = "eager" if case in QUICK else "aot_eager"
     monkeypatch.setattr(compiling, "BACKEND", backend)
     if "compiled" in case:

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fstep
 from fstep import Loss, Sum
 from fstep.data import Example, Tokens
-from fstep.data.dealing import deal
+from fstep.data.batch.balance import deal
 from fstep.parallel import Mesh, collectives
-from fstep.parallel.side import side_exchange
+from fstep.parallel.side_channel import side_exchange
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 
 X = torch.arange(1.0, 11)

@@ -11,12 +11,12 @@ import pytest
 import torch.distributed as dist
 
 import fstep
-from fstep import checksums, slices
-from fstep.models import exporting
+from fstep.models.exporting import exporter
 from fstep.parallel import Mesh
-from fstep.run import saving, stopping
+from fstep.run.callbacks import saving, stopping
 from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
+from fstep.storage import checksums, shards
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command
 from tests.runs import make_config
@@ -89,7 +89,7 @@ def test_a_write_that_fails_on_one_rank_stops_all_at_one_step(limited, backgroun
 
 
 def train_while_one_writer_is_held(path):
-    mesh, gate, write, strays = Mesh(), threading.Event(), slices.Writer.write, []
+    mesh, gate, write, strays = Mesh(), threading.Event(), shards.Writer.write, []
     state, most = counter(mesh), Mesh.most
 
     def held(*arguments):
@@ -101,7 +101,7 @@ def train_while_one_writer_is_held(path):
         return most(*arguments, **options)
 
     with (
-        mock.patch.object(slices.Writer, "write", held),
+        mock.patch.object(shards.Writer, "write", held),
         mock.patch.object(Mesh, "most", watched),
         saver(path, mesh, every=5, keep=1) as each,
     ):
@@ -159,13 +159,13 @@ def test_one_ranks_reason_stops_all_with_one_status(cause, groups):
 
 def export_within(limit, *arguments):
     """The limit holds only while exporting, since the test group's own store is a file too."""
-    export = exporting.export
+    export = exporter.export
 
     def limited(*own, **options):
         with size_limit(limit):
             export(*own, **options)
 
-    with mock.patch.object(exporting, "export", limited):
+    with mock.patch.object(exporter, "export", limited):
         return command("train", *arguments)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from fstep import reducer
+from fstep.core import reducer
 from tests.parallel.test_layouts import SGD, assert_same_result
 from tests.runs import fstep, history, make_config, on_policy, train
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fstep.errors import InputError
+from fstep.validation.errors import InputError
 
 
 class Equivalent(NamedTuple):

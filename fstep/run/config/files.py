@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from fstep.data.json_rows import parse_json
-from fstep.data.rows import brief, printable
-from fstep.errors import InputError
+from fstep.data.read.json_rows import parse_json
+from fstep.data.read.rows import brief, printable
+from fstep.validation.errors import InputError
 
 MAX_BYTES = 2**18
 MAX_VALUES = 50_000

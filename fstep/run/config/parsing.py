@@ -8,17 +8,17 @@ from typing import Any
 
 import msgspec
 
-from fstep import functions, settings
 from fstep.data.config import DataConfig, check_paths
-from fstep.data.rows import printable
-from fstep.errors import InputError, suggest
+from fstep.data.read.rows import printable
 from fstep.models.config import check_name
 from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.files import check_plain, parse_toml, read_tree
 from fstep.run.config.sections import Config, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.settings import using_path
+from fstep.validation import settings, user_code
+from fstep.validation.errors import InputError, suggest
+from fstep.validation.settings import using_path
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
 
@@ -65,9 +65,9 @@ def _check_files(config: RunConfig) -> None:
         if entry.is_model:
             check_name(entry.source, "objective.rewards")
         elif entry.is_function:
-            functions.locate(entry.source, "objective.rewards")
+            user_code.locate(entry.source, "objective.rewards")
     if isinstance(config.objective, CustomConfig):
-        functions.locate(config.objective.kind, "objective.kind")
+        user_code.locate(config.objective.kind, "objective.kind")
 
 
 def to_config(tree: dict[str, Any]) -> RunConfig:

@@ -5,10 +5,10 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, field
 
 from fstep.data.config import Corpus, DataConfig
-from fstep.errors import InputError, suggest
 from fstep.models.config import Dtype, LoraConfig, ModelConfig, Name, Precision
 from fstep.objectives.config import ObjectiveConfig, Weight
-from fstep.settings import Section
+from fstep.validation.errors import InputError, suggest
+from fstep.validation.settings import Section
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]

@@ -2,14 +2,14 @@
 
 import shlex
 
-from fstep.models import vocabulary
+from fstep.core.state import Params, TrainState
+from fstep.models.loading import vocabulary
 from fstep.models.model import Model
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.loop import Loop
 from fstep.run.reports.console import note
 from fstep.run.results.publishing import say_how_to_load
-from fstep.state import Params, TrainState
 
 
 def announce(loop: Loop, state: TrainState, past: Record | None, record: Record) -> None:

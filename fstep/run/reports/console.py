@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fstep.data.rows import printable
+from fstep.data.read.rows import printable
 
 # What matters most comes first, since a narrow terminal cuts the end.
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from fstep.errors import InputError
 from fstep.run.folder import RunFolder
+from fstep.validation.errors import InputError
 
 
 def read(folder: RunFolder) -> list[dict[str, Any]]:

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from fstep.core.ranks import Ranks
+from fstep.core.state import Params, TrainState
+from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
-from fstep.data.forest import Forest
-from fstep.models.flops import flops
+from fstep.models.forward.flops import flops
 from fstep.models.model import Model
-from fstep.ranks import Ranks
 from fstep.run.config.sections import RunConfig
 from fstep.run.inputs import Inputs
 from fstep.run.reports import hardware
 from fstep.run.reports.metrics import Standard
-from fstep.state import Params, TrainState
 
 
 class Meter:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from fstep import totals
-from fstep.sums import Loss, Sum
+from fstep.core import totals
+from fstep.core.sums import Loss, Sum
 
 Row = dict[str, Any]
 

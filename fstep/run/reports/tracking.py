@@ -12,12 +12,13 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from fstep import atomic, functions
-from fstep.errors import InputError
 from fstep.run.config.sections import TRACKERS, LogConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports.console import note
-from fstep.secrets import scrub
+from fstep.storage import atomic
+from fstep.validation import user_code
+from fstep.validation.errors import InputError
+from fstep.validation.secrets import scrub
 
 Status = Literal["finished", "stopped", "failed"]
 
@@ -49,7 +50,7 @@ def check(config: LogConfig) -> None:
     """Find each library and file, without importing any."""
     for name in config.trackers:
         if name not in TRACKERS:
-            functions.locate(name, "log.trackers")
+            user_code.locate(name, "log.trackers")
         elif importlib.util.find_spec(name) is None:
             raise InputError(f"log.trackers: {name} is not installed. Install it: pip install {TRACKERS[name]}")
 
@@ -69,7 +70,7 @@ def _built_in(name: str) -> Callable[[Run], Tracker]:
 
 
 def _own(name: str) -> Callable[[Run], Tracker]:
-    factory = functions.load_function(name, "log.trackers")
+    factory = user_code.load_function(name, "log.trackers")
     try:
         inspect.signature(factory).bind(None)
     except TypeError as error:

@@ -5,10 +5,10 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from fstep.errors import InputError
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
 from fstep.run.reports.console import number
+from fstep.validation.errors import InputError
 
 
 def loader(path: Path, reward: bool) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from fstep import atomic
-from fstep.data.dataset import Dataset
-from fstep.data.tokenizer import shared_length
-from fstep.errors import InputError, check_format
+from fstep.data.encode.tokenizer import shared_length
+from fstep.data.store.dataset import Dataset
 from fstep.run.folder import RunFolder
+from fstep.storage import atomic
+from fstep.validation.errors import InputError, check_format
 
 FORMAT = 1
 _FILE = "prompting.json"

@@ -8,8 +8,8 @@ import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
-from fstep import atomic
-from fstep.models import drift, exporting
+from fstep.core.state import Params
+from fstep.models.exporting import drift, exporter
 from fstep.models.model import Model
 from fstep.models.quantized import Quantized
 from fstep.run.config.sections import ExportConfig
@@ -17,7 +17,7 @@ from fstep.run.folder import RunFolder
 from fstep.run.reports.console import note
 from fstep.run.results import card, prompting, restoring
 from fstep.run.results.result import Result
-from fstep.state import Params
+from fstep.storage import atomic
 
 
 def publish(
@@ -32,7 +32,7 @@ def publish(
     """On a mesh every rank calls it. `four_bit` is `drift.outputs` as trained, if `model` is no longer quantized."""
     quantized, base = any(isinstance(weight, Quantized) for weight in model._frozen.values()), model._source.base
     trained = drift.outputs(model, params) if quantized and options.merge else four_bit
-    exporting.export(model, params, path, stop_tokens=prompting.read(folder).stop_tokens, **asdict(options))
+    exporter.export(model, params, path, stop_tokens=prompting.read(folder).stop_tokens, **asdict(options))
     if model._spread.ranks.rank:
         return
     remark = None

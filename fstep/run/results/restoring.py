@@ -6,18 +6,18 @@ import attrs
 import torch
 from msgspec.structs import replace
 
-from fstep import checkpoint
-from fstep.errors import InputError
-from fstep.models import loading
+from fstep.core.state import Params
 from fstep.models.config import Head, LoraConfig, ModelConfig
 from fstep.models.execution import Execution
+from fstep.models.loading import loader
+from fstep.models.loading.pretrained import Source, customize, open_source
 from fstep.models.model import Model
-from fstep.models.source import Source, customize, open_source
 from fstep.parallel import Mesh
 from fstep.run.recipe import changed_inputs
 from fstep.run.results import prompting
 from fstep.run.results.result import Result
-from fstep.state import Params
+from fstep.storage import checkpoint
+from fstep.validation.errors import InputError
 
 
 def base_of(result: Result) -> Source:
@@ -59,7 +59,7 @@ def restore(
     params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
     check_base(result, base := base_of(result))
     head = config.objective.head
-    model, like = loading.build(
+    model, like = loader.build(
         base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
     )
     if params is None:
@@ -83,6 +83,6 @@ def published(
     settings = ModelConfig(
         name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
     )
-    return loading.build(
+    return loader.build(
         source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
     )

@@ -6,12 +6,12 @@ from pathlib import Path
 import attrs
 from msgspec.structs import replace
 
-from fstep.errors import InputError
 from fstep.models.config import check_name
 from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.settings import using_path
+from fstep.validation.errors import InputError
+from fstep.validation.settings import using_path
 
 
 @attrs.frozen

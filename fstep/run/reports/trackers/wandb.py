@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 import wandb
 
-from fstep import atomic
 from fstep.run.reports.console import note
 from fstep.run.reports.tracking import Run, Status
+from fstep.storage import atomic
 
 
 class Tracker:

@@ -1,0 +1,119 @@
+"""The commands and their options."""
+
+import argparse
+import math
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from fstep.cli.init import KINDS
+
+_CONFIG = "a TOML, YAML or JSON file with output, model.name and data.path"
+_KEYS = "docs/config.md has every key, and so has the schema that `fstep init` writes."
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="fstep", description="Fine-tune a language model: one recipe, one result.")
+    parser.add_argument("--version", action="version", version=f"fstep {version('fstep')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, config: tuple[str, str] | None = None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose, epilog=config and _KEYS)
+        if config:
+            sub.add_argument("config", metavar=config[0], help=config[1])
+            sub.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help="replaces a value")
+        return sub
+
+    def step(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run (default: the latest)")
+
+    def base(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
+        sub.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+    add = command("init", "Write a short config to begin from.").add_argument
+    add("kind", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
+    add("file", nargs="?", type=Path, metavar="FILE", help="default: KIND.toml")
+
+    add = command(
+        "preview", "Show exactly what would be trained, without loading weights.", ("CONFIG", _CONFIG)
+    ).add_argument
+    add("--examples", type=_count, default=3, metavar="N", help="how many to show (default: 3)")
+
+    add = command(
+        "train", "Train, or go on with the run in the config's output folder.", ("CONFIG", _CONFIG)
+    ).add_argument
+    add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
+
+    add = command("plot", "Draw the curves of one run, or of several together.").add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("-o", "--output", type=Path, default=Path("plot.png"), metavar="FILE", help="PNG or SVG (default: plot.png)")
+    add("--keys", type=lambda text: text.split(","), default=[], metavar="A,B", help="the metrics to draw")
+    add("--x", choices=("step", "epoch", "total_tokens"), default="step", help="the horizontal axis (default: step)")
+
+    judged = (
+        "WHAT",
+        "a run or a checkpoint; a config, for the model that it starts from; or a model, with eval.path=FILE",
+    )
+    step(command("eval", "Evaluate a run, or any model, and print the metrics as JSON.", judged))
+
+    sub = command("generate", "Answer prompts with a run, or any model.")
+    add = sub.add_argument
+    add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")
+    add("prompts", nargs="*", default=[], metavar="PROMPT", help="default: each line of the standard input")
+    step(sub)
+    base(sub)
+    add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
+    add("--system", metavar="TEXT", help="a system turn before each prompt")
+    add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--seed", type=_seed, metavar="N", help="for a temperature above 0 (default: 0)")
+    add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
+
+    sub = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
+    add = sub.add_argument
+    add("run", metavar="RUN", help="a run, finished or not, or a checkpoint")
+    add("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
+    step(sub)
+    base(sub)
+    add("--merge", action=argparse.BooleanOptionalAction, help="write the whole model with the adapter added in")
+    add("--dtype", choices=("source", "fp32", "bf16", "fp16"))
+    add("--shard-size", metavar="SIZE", help="the largest file of a whole model's weights, such as 500MB")
+    add("--original-base", action="store_true", help="merge QLoRA into the original weights, not the 4-bit ones")
+
+    purpose = "Check that a few steps give one result in several splits and layouts, and across a resume."
+    add = command("verify", purpose, ("CONFIG", _CONFIG)).add_argument
+    add("--steps", type=_count, default=3, metavar="N", help="the steps to compare (default: 3)")
+    add("--ranks", type=_count, metavar="N", help="the processes to use (default: 2, where there is room)")
+    return parser, commands.choices
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _step(text: str) -> int | str:
+    return text if text == "best" else _count(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**62:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^62")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, cpu, cuda or cuda:N")
+    return text

@@ -1,0 +1,73 @@
+"""`fstep eval`: a run's evaluation, for one of its checkpoints or for the model that a config starts from."""
+
+import json
+import tempfile
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from fstep import optim
+from fstep.cli.train import load_model
+from fstep.core.state import init
+from fstep.parallel import Mesh
+from fstep.run import evaluation, origin, recipe, setup
+from fstep.run.config.sections import CheckpointConfig, RunConfig
+from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.reports.console import note, show_answers
+from fstep.run.results import restoring
+from fstep.run.results.result import Result
+from fstep.storage import checkpoint
+from fstep.validation.errors import InputError
+
+
+def judge(config: RunConfig, result: Result | None) -> None:
+    """Print the metrics as JSON. Nothing is written to the run."""
+    execution = config.execution
+    mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
+    config = recipe.with_defaults(config)
+    with ExitStack() as stack:
+        if origin.branch_point(config):  # its copy must not land in the config's output
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
+            config = replace(config, output=mesh.exchange(scratch)[0])
+        _judge(config, result, mesh)
+    mesh.close()
+
+
+def _judge(config: RunConfig, result: Result | None, mesh: Mesh) -> None:
+    inputs = _inputs(config, result)
+    examples, source = inputs.held_out or inputs.train, origin.materialize(config, inputs.source, mesh)
+    if result:
+        restoring.check_base(result, source)
+    if config.eval:
+        evaluation.new_tokens(config.eval, source.context_length)
+    judged = f"{result.folder.path} at step {result.step}" if result else f"{config.model.name}, as it is"
+    note("model", judged)
+    note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
+    config, model, params = load_model(config, inputs, source, mesh, None)
+    objective = setup.make_objective(config, inputs, model, params, mesh)
+    if result and result.checkpoint:
+        state = checkpoint.load(result.checkpoint, device=mesh.device, mesh=mesh, like=params)
+    else:  # the optimizer is never used, and this one keeps no state
+        state = init(params, optim.SGD(0.0), seed=config.seed, mesh=mesh)
+    del params  # unless the objective keeps them as its reference
+    row = evaluation.evaluate(model, objective, state, examples)
+    if config.eval:
+        show_answers(evaluation.answers(model, state.params, examples, config.eval, examples.terminators))
+    if mesh.rank == 0:
+        print(json.dumps({"step": state.step, **row}, indent=2))
+
+
+def _inputs(config: RunConfig, result: Result | None) -> Inputs:
+    """With `eval.path`, the training rows are not read."""
+    if config.eval and config.eval.path:
+        rows = replace(config.data, path=config.eval.path)
+        return read_inputs(replace(config, data=rows, eval=None, checkpoint=CheckpointConfig()), "eval.path")
+    inputs = read_inputs(config)
+    if result and inputs.held_out and inputs.train.fingerprint != result.record.fingerprints["data"]:
+        raise InputError(
+            f"These are not the rows that {result.folder.path} held out: the data or eval.fraction has changed. "
+            "Restore it, or give eval.path."
+        )
+    if not config.eval:
+        note("note", "there is no [eval] section, so these are the rows of data.path. For others, give eval.path=FILE.")
+    return inputs

@@ -1,0 +1,110 @@
+"""`fstep init`: a short config to begin from, and the schema that lets an editor check it."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from fstep.validation.errors import InputError
+
+SCHEMA = "fstep.schema.json"
+
+
+class Starter(NamedTuple):
+    purpose: str
+    rows: str
+    lr: str
+    objective: str = 'kind = "sft"'
+    model: str = "\n# [lora]   # train an adapter, not all weights, at about ten times the rate\n"
+
+
+_ANSWERS = "messages, prompt and completion, Alpaca, ShareGPT or text"
+_PAIRS = "prompt, chosen and rejected"
+_PROMPTS = "prompt, and what the rewards read, such as answer"
+_ADAPTER = "\n[lora]\nrank = 8   # on every linear layer but the head\n"
+_REWARDS = (
+    'rewards = ["exact_match"]   # or final_number, "rewards.py:function", a reward model\n'
+    "max_new_tokens = 64   # in each sampled completion"
+)
+KINDS = {
+    "sft": Starter("Supervised fine-tuning of all weights", _ANSWERS, "2e-5"),
+    "lora": Starter("Supervised fine-tuning of a LoRA adapter", _ANSWERS, "2e-4", model=_ADAPTER),
+    "qlora": Starter(
+        "Supervised fine-tuning of a LoRA adapter on a 4-bit base",
+        _ANSWERS,
+        "2e-4",
+        model='quantize = "nf4"   # needs bitsandbytes\n' + _ADAPTER,
+    ),
+    "dpo": Starter(
+        "DPO: prefer the chosen answer to the rejected one",
+        _PAIRS,
+        "1e-6",
+        'kind = "dpo"\nbeta = 0.1   # higher stays closer to the model as it starts',
+    ),
+    "kto": Starter(
+        "KTO: learn from answers that are each labelled true or false",
+        "prompt, completion and label",
+        "1e-6",
+        'kind = "kto"\nbeta = 0.1   # higher stays closer to the model as it starts',
+    ),
+    "reward": Starter("A reward model, which scores answers", _PAIRS, "2e-5", 'kind = "reward"'),
+    "distill": Starter(
+        "Distillation from a larger model",
+        _ANSWERS,
+        "2e-5",
+        'kind = "distill"\nteacher = "HuggingFaceTB/SmolLM2-360M-Instruct"   # with the same tokenizer',
+    ),
+    "grpo": Starter(
+        "GRPO: sample answers, and move towards those with the higher reward",
+        _PROMPTS,
+        "1e-6",
+        f'kind = "grpo"\n{_REWARDS}\ngroup_size = 8   # the completions of each prompt',
+    ),
+    "ppo": Starter("PPO, with a value head", _PROMPTS, "1e-6", f'kind = "ppo"\n{_REWARDS}'),
+}
+_CONFIG = """#:schema ./{schema}
+# {purpose}. Paths are relative to the working directory.
+output = {output}
+
+[model]
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"   # a hub name, a folder or an earlier run
+{model}
+[data]
+path = "train.jsonl"   # or CSV, JSON, Parquet. Rows: {rows}
+# columns = {{ prompt = "question" }}   # where the fields have other names
+# chat = true   # put plain prompts and answers through the chat template
+# max_length = 1024   # tokens in a sequence; the default is the model's context
+
+[objective]
+{objective}
+
+[optimizer]
+lr = {lr}
+
+[train]
+batch_size = 8   # examples in an update; fstep cuts them to fit the memory
+epochs = 1   # or steps
+
+[eval]
+fraction = 0.05   # of the rows are held out; or path = "eval.jsonl"
+every = 100   # steps, and at the end
+
+# [log]
+# trackers = ["tensorboard"]   # wandb, mlflow
+"""
+
+
+def write(kind: str, path: Path) -> None:
+    from fstep.run.config.schema import schema
+
+    if path.suffix.lower() != ".toml":
+        raise InputError(f"{path}: fstep init writes TOML. Give a name that ends in .toml.")
+    output = json.dumps(f"runs/{path.stem}", ensure_ascii=False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as stream:
+            stream.write(_CONFIG.format(schema=SCHEMA, output=output, **KINDS[kind]._asdict()))
+        path.with_name(SCHEMA).write_text(json.dumps(schema(), indent=1) + "\n")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {error.filename} ({error.strerror}). Give another name: fstep init {kind} NAME.toml"
+        ) from None

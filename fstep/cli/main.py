@@ -1,0 +1,249 @@
+"""The command line. torch is imported only once the arguments and the config have been checked."""
+
+import io
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from fstep.cli import init, plot, process
+from fstep.cli.arguments import parsers
+from fstep.models.config import check_name
+from fstep.run.config.parsing import read_config, refuse_flags
+from fstep.run.config.sections import ExportConfig, RunConfig
+from fstep.run.folder import RunFolder
+from fstep.run.reports import console, tracking
+from fstep.run.results import result
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+
+class _LostRankError(Exception):
+    pass
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = parsers()
+    if not argv or argv[0] not in commands:
+        parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
+    name, (arguments, unknown) = argv[0], commands[argv[0]].parse_known_intermixed_args(argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if "overrides" in arguments:
+            refuse_flags(unknown)
+        if unknown:
+            commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
+        return _COMMANDS[name](arguments) or 0
+    except InputError as error:
+        if not _first_rank():
+            time.sleep(2)  # if the first rank has the same error, it says so, and torchrun ends this one
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except _LostRankError:
+        print("error: another rank has ended, and its own message says why.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        resumes = " The same command goes on from the last checkpoint." * (name == "train")
+        print(f"\nInterrupted.{resumes}", file=sys.stderr)
+        return 130
+
+
+def _init(arguments: Namespace) -> None:
+    path = arguments.file or Path(f"{arguments.kind}.toml")
+    init.write(arguments.kind, path)
+    console.note("wrote", f"{path}, and {init.SCHEMA} for editors")
+    console.note(
+        "next",
+        "set data.path in it, then\n" + "\n".join(f"fstep {c} {shlex.quote(str(path))}" for c in ("preview", "train")),
+    )
+
+
+def _preview(arguments: Namespace) -> None:
+    config = read_config(arguments.config, arguments.overrides)
+    from fstep.data.preview import preview
+    from fstep.run import origin
+
+    console.quieten_libraries()
+    source = origin.open_model(config)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
+    print(
+        preview(
+            config.data,
+            source.tokenizer,
+            kinds=kinds,
+            context_length=context,
+            examples=arguments.examples,
+            colour=colour,
+        )
+    )
+
+
+def _train(arguments: Namespace) -> int:
+    config = read_config(arguments.config, arguments.overrides)
+    tracking.check(config.log)
+    folder = RunFolder.of(config)
+    with ExitStack() as stack:
+        if _first_rank():
+            folder.check()
+            stack.enter_context(folder.locked())
+        stack.enter_context(_computing())
+        from fstep.cli.train import train
+
+        return train(config, folder, arguments.stop_after)
+
+
+def _plot(arguments: Namespace) -> None:
+    plot.plot(arguments.runs, arguments.output, arguments.keys, arguments.x)
+    console.note("wrote", str(arguments.output))
+
+
+def _eval(arguments: Namespace) -> None:
+    name, overrides = arguments.config, arguments.overrides
+    # Rows that are named here are all that is read, so the training rows need not be at hand.
+    overrides = [f"data.{key[5:]}" for key in overrides if re.match("eval.path=(?!null$)", key)] + overrides
+    if found := result.find(name, arguments.step):
+        config = _run_config(found, overrides)
+    elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
+        config = read_config(name, overrides)
+    else:
+        config = _model_config(name, overrides)
+    with _computing():
+        from fstep.cli.eval import judge
+
+        judge(config, found)
+
+
+def _run_config(found: result.Result, overrides: list[str]) -> RunConfig:
+    run = found.folder.path
+    if found.checkpoint is None:
+        raise InputError(f"{run} has no checkpoint left. For its export: fstep eval {run}/config.json model.name={run}")
+    keys = {"output": str(run), "model.trust_remote_code": False} | (
+        {} if found.branched else {"model.name": found.base}
+    )
+    alone = [] if "RANK" in os.environ else ["execution.tensor_parallel=1"]
+    own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    return read_config(str(run / "config.json"), [*own, *alone, *overrides])
+
+
+def _model_config(name: str, overrides: list[str]) -> RunConfig:
+    check_name(name, "fstep eval")
+    if not any(override.startswith("data.path=") for override in overrides):
+        raise InputError(f"{name} is not a run or a config. To evaluate it as a model, add eval.path=FILE.")
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "config.json")).write_text(json.dumps({"output": scratch, "model": {"name": name}}))
+        try:
+            return read_config(str(path), overrides)
+        except InputError as error:
+            raise InputError(str(error).removeprefix(f"{path}: ")) from None
+
+
+def _generate(arguments: Namespace) -> None:
+    _alone("generate")
+    check_name(arguments.model, "fstep generate")
+    if arguments.seed is not None and not arguments.temperature:
+        raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
+    trust = arguments.trust_remote_code
+    found = result.rebased(result.find(arguments.model, arguments.step, trust), arguments.base)
+    options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
+    with _computing():
+        from fstep.cli.generate import generate
+
+        generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, trust=trust, **options)
+
+
+def _export(arguments: Namespace) -> None:
+    _alone("export")
+    found = result.rebased(result.find(arguments.run, arguments.step, arguments.trust_remote_code), arguments.base)
+    if found is None:
+        raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
+    config = found.config
+    given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}
+    options = settings.convert(asdict(config.export) | given, ExportConfig, "export.")
+    adapter = config.lora is not None and (found.checkpoint or (found.folder.export / "adapter_config.json").is_file())
+    if given.get("merge") is not None and not adapter:
+        raise InputError(f"--merge and --no-merge are for an adapter, and {arguments.run} holds none. Leave it out.")
+    if "shard_size" in given and adapter and not options.merge:
+        raise InputError("--shard-size is for a whole model, and an adapter is one file. Add --merge, or leave it out.")
+    if arguments.original_base and not (config.model.quantize and adapter and options.merge):
+        raise InputError("--original-base is for a run with model.quantize, and needs --merge. Leave it out.")
+    with settings.using_path(str(arguments.output), "OUTPUT"):
+        _check_destination(path := arguments.output.expanduser())
+    with _computing():
+        from fstep.run.results.publishing import export
+
+        export(found, path, options, arguments.original_base)
+
+
+def _check_destination(path: Path) -> None:
+    for place in (path.resolve(), *path.resolve().parents):
+        if place.name in ("export", "start", "checkpoints") and (place.parent / "run.json").is_file():
+            raise InputError(f"{place} is written by its run. Export to another folder.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists. Export to a new or empty folder.")
+    if path.resolve() == Path.cwd() or path.is_mount():  # the export is renamed into place
+        raise InputError(f"{path} is the working directory or a mount point. Export to a new folder inside it.")
+    nearest = next(place for place in path.resolve().parents if place.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write in {nearest}. Export to another folder.")
+
+
+def _verify(arguments: Namespace) -> int:
+    config = read_config(arguments.config, arguments.overrides)
+    if "RANK" in os.environ:
+        raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
+    from fstep.cli.verify import verify
+
+    return verify(config, arguments.steps, arguments.ranks)
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    """The process's settings for work on a model. Only the first rank speaks."""
+    with ExitStack() as stack:
+        if not _first_rank():
+            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
+        process.keep_freed_memory()
+        console.quieten_libraries()
+        from fstep.run import memory
+
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if memory.exhausted(error):
+                raise InputError(f"Out of memory, where no smaller microbatch would help. {memory.SMALLER}") from None
+            if re.search("Connection (closed|reset) by peer|remote process exited", str(error)):
+                raise _LostRankError from None
+            raise
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _alone(command: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(f"fstep {command} is one process, whatever layout the run had. Run it without torchrun.")
+
+
+_COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "init": _init,
+    "preview": _preview,
+    "train": _train,
+    "plot": _plot,
+    "eval": _eval,
+    "generate": _generate,
+    "export": _export,
+    "verify": _verify,
+}

@@ -1,0 +1,110 @@
+"""`fstep plot`: the curves of one run, or of several on the same axes."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fstep.run.folder import RunFolder
+from fstep.run.reports import history
+from fstep.validation.errors import InputError, suggest
+from fstep.validation.settings import using_path
+
+Rows = list[dict[str, Any]]
+_SMOOTHED_FROM = 60
+_MARKED_UP_TO = 25
+
+
+def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> None:
+    if output.suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"--output: {output} must end in .png or .svg.")
+    runs = [_rows(name) for name in names]
+    drawn = figure(dict(zip(_labels(names), runs, strict=True)), keys, x)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        drawn.savefig(output, dpi=130)
+    except OSError as error:
+        raise InputError(f"--output: cannot write {output} ({error.strerror}). Choose another file.") from None
+
+
+def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
+    """A panel for each key, and a colour for each run."""
+    keys = _keys(runs, keys)
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
+        from matplotlib.ticker import MaxNLocator
+    except ImportError as error:
+        raise InputError("fstep plot needs matplotlib. Install it: pip install matplotlib") from error
+    columns = len(keys) if len(keys) < 4 else 2 if len(keys) == 4 else 3
+    lines = -(-len(keys) // columns)
+    drawn, first = Figure(figsize=(max(4.8 * columns, 6.4), 3.2 * lines + 0.4), layout="constrained"), None
+    styles: list[dict[str, Any]] = [
+        {"color": f"C{n % 10}", "linestyle": ("-", "--", "-.", ":")[n % 4]} for n in range(len(runs))
+    ]
+    for place, key in enumerate(keys, 1):
+        axes = drawn.add_subplot(lines, columns, place, sharex=first)
+        first = first or axes
+        for rows, style in zip(runs.values(), styles, strict=True):
+            _curve(axes, [(row[x], row[key]) for row in rows if key in row and x in row], style, key)
+        axes.set_title(key, parse_math=False)
+        axes.set_xlabel(x)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=x != "epoch", steps=[1, 2, 5, 10]))
+        axes.ticklabel_format(axis="y", scilimits=(-3, 6), useOffset=False)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        if key == "lr" or "_per_second" in key:
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    labels = [label.replace("$", r"\$") for label in runs]
+    handles = [Line2D([], [], **style) for style in styles]
+    drawn.legend(handles, labels, loc="outside upper center", ncols=min(len(runs), 2 * columns), frameon=False)
+    return drawn
+
+
+def _curve(axes: Any, points: list[tuple[float, Any]], style: dict[str, str], key: str) -> None:
+    """A long, noisy curve is drawn faintly under its running mean. An undefined value leaves a gap."""
+    xs, ys = [x for x, _ in points], [y if isinstance(y, int | float) else math.nan for _, y in points]
+    if len(xs) >= _SMOOTHED_FROM and key not in ("lr", "epoch", "total_tokens") and not key.startswith("eval/"):
+        axes.plot(xs, ys, color=style["color"], alpha=0.2, linewidth=0.8)
+        ys = _running_mean(ys, len(xs) // _SMOOTHED_FROM + 1)
+    axes.plot(xs, ys, marker="o" if len(xs) <= _MARKED_UP_TO else None, markersize=3.5, **style)
+
+
+def _running_mean(values: list[float], reach: int) -> list[float]:
+    """Over `reach` values on each side, and fewer near the ends, so that the mean neither lags nor leads."""
+    import numpy as np  # matplotlib needs it too
+
+    at, known = np.arange(len(values)), np.isfinite(values)
+    sides = np.minimum(reach, np.minimum(at, at[::-1]))
+    sums = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(known, values, 0), known))
+    total, count = (running[at + sides + 1] - running[at - sides] for running in sums)
+    return list(np.where(count > 0, total / np.maximum(count, 1), np.nan))
+
+
+def _keys(runs: dict[str, Rows], asked: Sequence[str]) -> list[str]:
+    logged = {
+        key for rows in runs.values() for row in rows for key, value in row.items() if isinstance(value, int | float)
+    }
+    for key in asked:
+        if key not in logged:
+            raise InputError(f"--keys: no run has logged {key}. {suggest(key, logged)}")
+    usual = ("loss", "eval/loss", "reward", "eval/reward", "lr", "tokens_per_second")
+    return list(asked) or [key for key in usual if key in logged] or ["step"]
+
+
+def _rows(name: str) -> Rows:
+    with using_path(name, "the run"):
+        rows = history.read(RunFolder(Path(name).expanduser()))
+    if rows:
+        return rows
+    raise InputError(f"{name} has no metrics.jsonl with a step in it. Give the folder of a run that has begun.")
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """Each run's path, less the folders that they all share."""
+    paths = [Path(os.path.abspath(Path(name).expanduser())) for name in names]  # noqa: PTH100 (a link keeps its name)
+    if len(set(paths)) < len(paths):
+        raise InputError("A run is given twice. Give each once.")
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]

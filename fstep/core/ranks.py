@@ -1,0 +1,92 @@
+"""The processes that share a step. This is the case of one; `fstep.parallel.Mesh` is the case of several."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fstep.validation.errors import InputError
+
+Region = tuple[slice, ...]
+
+
+class Sharding(NamedTuple):
+    """A tensor's whole shape, and the dimensions along which data-parallel and tensor-parallel ranks split it."""
+
+    shape: tuple[int, ...]
+    data_dim: int | None = None
+    tensor_dim: int | None = None
+
+
+def find_device(device: torch.device | str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise InputError('execution.device: torch finds no CUDA device here. Use "auto" or "cpu".')
+    return torch.device(device)
+
+
+class Ranks:
+    rank = 0
+    size = 1
+    data_rank = 0
+    data_size = 1
+    """How many parts a window is cut into. The ranks of one tensor-parallel group take the same part."""
+
+    def turns(self, microbatches: int) -> list[tuple[int, bool]]:
+        """The index of each microbatch that this rank runs, and whether it is its own.
+
+        All ranks run equally many, so that their collectives match. One that has run out repeats a microbatch, which
+        then counts for nothing.
+        """
+        rounds = -(-microbatches // self.data_size)
+        indices = range(self.data_rank, rounds * self.data_size, self.data_size)
+        return [(i, True) if i < microbatches else (self.data_rank % microbatches, False) for i in indices]
+
+    def add(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+        """In one collective: `sums` added over the parts of the window, then `each` added over all ranks."""
+        return [*sums, *each]
+
+    def add_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
+        """Complete, in place, the gradients of the weights that several ranks hold."""
+
+    def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
+        """This rank's piece as a plain tensor, and where it belongs."""
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError("These params are spread over ranks. Pass their mesh too: mesh=mesh.")
+        return tensor, Sharding(tuple(tensor.shape))
+
+    def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
+        """The inverse of `split`."""
+        return piece
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a tensor that may be split. Every rank must ask."""
+        return tensor
+
+    def region(self, sharding: Sharding) -> Region:
+        """The part of the tensor that this rank holds."""
+        return tuple(slice(0, size) for size in sharding.shape)
+
+    def owners(self, sharding: Sharding, turn: int = 0) -> dict[int, Region]:
+        """One rank for each distinct piece. `turn` rotates among the ranks that hold copies."""
+        return {0: self.region(sharding)}
+
+    def copy_first(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite them with the first rank's."""
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, which must fit JSON."""
+        return [value]
+
+    def most(self, count: int, everyone: bool = False) -> int:
+        """The largest count among the ranks that share this one's place in their group, or among `everyone`."""
+        return count
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+        self.most(0, everyone=True)
+
+
+ALONE = Ranks()

@@ -1,0 +1,166 @@
+"""The one reducer: adds sums and gradients over microbatches and ranks, and divides once."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.core import loss_call, totals
+from fstep.core.ranks import Ranks
+from fstep.core.state import Params, TrainState, working_dtype
+from fstep.core.sums import Context, Loss, Sum
+
+Function = Callable[..., Any]
+
+
+@attrs.frozen(eq=False)
+class Gradient:
+    """One update's gradient, before clipping."""
+
+    grads: Params
+    norm: float
+    _sums: Loss = attrs.field(repr=False)
+
+    @property
+    def skipped(self) -> str | None:
+        """Why this gradient makes no update, if it makes none."""
+        if not any(term.count for term in self._sums.terms.values()):
+            return "no targets"
+        if not math.isfinite(self.norm):
+            return "non-finite gradient"
+        return None if totals.means(self._sums)["loss"] is not None else "non-finite loss"
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        skipped = self.skipped
+        norm = self.norm if math.isfinite(self.norm) and skipped != "no targets" else None
+        return {**totals.means(self._sums), "grad_norm": norm, **({"skipped": skipped} if skipped else {})}
+
+
+@attrs.frozen(eq=False)
+class Window:
+    """One update's microbatches, of which this rank runs its turns."""
+
+    batches: Sequence[object]
+    ranks: Ranks
+
+    def turns(self, start: int = 0) -> Iterator[tuple[int, object, bool]]:
+        """Each microbatch's index, itself, and whether it counts on this rank."""
+        for index, own in self.ranks.turns(len(self.batches))[start:]:
+            batch = self.batches[index]
+            yield index, batch, own and getattr(batch, "filler", False) is not True
+
+    def across_ranks(self, sums: Loss) -> Loss:
+        return totals.unflatten(sums, iter(self.ranks.add(totals.flatten(sums))))
+
+    @torch.no_grad()
+    def measured(self, measure: Function | None, params: Params, context: Context) -> Context:
+        """The first pass: `context` with the statistics of the whole window."""
+        if measure is None:
+            return context
+        found = ((loss_call.call(measure, params, batch, context, i), own) for i, batch, own in self.turns())
+        stats = totals.add_named([totals.detached(loss_call.as_stats(result), own) for result, own in found])
+        return attrs.evolve(context, stats=self.across_ranks(Loss(stats)).terms)
+
+    @torch.no_grad()
+    def forward(self, loss_fn: Function, params: Params, context: Context, done: Sequence[Loss] = ()) -> Loss:
+        """The window's sums, without gradients. `done` holds those of the turns that were already run."""
+        results = ((loss_call.call(loss_fn, params, batch, context, i), own) for i, batch, own in self.turns(len(done)))
+        rest = [_detached(loss_call.as_loss(result), own) for result, own in results]
+        return self.across_ranks(totals.add([*done, *rest]))
+
+
+def gradient(
+    loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
+) -> Gradient:
+    """It only reads the state."""
+    held, params = state._live(), state.params
+    window = Window(batches, held.ranks)
+    leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
+    for leaf in leaves.values():
+        leaf.grad_dtype = working_dtype(leaf)
+    context = window.measured(measure, params, context)
+
+    counts: dict[str, Tensor | float] = {}
+    parts = []
+    with torch.enable_grad():
+        for index, batch, own in window.turns():
+            loss = loss_call.as_loss(loss_call.call(loss_fn, params | held.joined(leaves), batch, context, index))
+            parts.append(_detached(loss, own))
+            # With one term the division can come last. With several, each needs its count before backward.
+            if len(loss.terms) > 1 and not counts:
+                measured = loss.terms.keys() <= context.stats.keys()
+                known = context.stats if measured else window.forward(loss_fn, params, context, done=parts).terms
+                counts = {name: known[name].count for name in loss.terms}
+            _backward(loss, counts, own)
+            _separate(leaves.values())
+
+    grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
+    held.ranks.add_gradients(grads, held.shardings)
+    # Each element counts once, however many ranks hold it.
+    counted = [
+        g for turn, (n, g) in enumerate(grads.items()) if held.ranks.rank in held.ranks.owners(held.shardings[n], turn)
+    ]
+    sums = totals.add(parts)
+    host = totals.to_host([*held.ranks.add(totals.flatten(sums), [_squares(counted)]), *counts.values()])
+    sums, norm = totals.unflatten(sums, host), math.sqrt(next(host))
+    _check_counts(sums, dict(zip(counts, host, strict=True)))
+    if len(sums.terms) == 1 and (count := next(iter(sums.terms.values())).count):
+        torch._foreach_div_(list(grads.values()), float(count))
+        norm /= abs(float(count))
+    return Gradient(held.joined(grads), norm, sums)
+
+
+def evaluate(
+    loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
+) -> Loss:
+    """The reduced sums, with no gradient."""
+    window, params = Window(batches, state._live().ranks), state.params
+    sums = window.forward(loss_fn, params, window.measured(measure, params, context))
+    return totals.unflatten(sums, totals.to_host(totals.flatten(sums)))
+
+
+def _backward(loss: Loss, counts: Mapping[str, Tensor | float], own: bool) -> None:
+    roots = [
+        Sum(term.total * own, counts.get(name, 1)).mean
+        for name, term in loss.terms.items()
+        if isinstance(term.total, Tensor) and term.total.requires_grad
+    ]
+    if roots:
+        torch.autograd.backward(roots)  # type: ignore[arg-type]
+    elif any(term.count and term.total for term in loss.terms.values()):
+        raise ValueError(
+            "The loss does not depend on params. Compute it from the params argument, not from a module's own "
+            "weights (see fstep.functional), and do not detach it or call .item() on it."
+        )
+
+
+def _separate(leaves: Iterable[Tensor]) -> None:
+    """Autograd may give two leaves views of one gradient, which adding and dividing in place would then hit twice."""
+    end = 0
+    for leaf, grad in sorted(((p, p.grad) for p in leaves if p.grad is not None), key=lambda pair: pair[1].data_ptr()):
+        if grad.data_ptr() < end:
+            leaf.grad = grad.clone()
+        end = max(end, grad.data_ptr() + grad.nbytes)
+
+
+def _detached(loss: Loss, own: bool) -> Loss:
+    return Loss(totals.detached(loss.terms, own), totals.detached(loss.metrics, own))
+
+
+def _check_counts(sums: Loss, expected: Mapping[str, float]) -> None:
+    for name, count in expected.items():
+        if not math.isclose(count, sums.terms[name].count, rel_tol=1e-6):
+            raise ValueError(
+                f"The term {name!r} counted {sums.terms[name].count:g}, but the first pass over the window counted "
+                f"{count:g}. measure and the loss function must take their counts from the same mask."
+            )
+
+
+def _squares(grads: Sequence[Tensor]) -> Tensor:
+    # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
+    rows = [torch.linalg.vector_norm(grad, dim=-1).flatten() if grad.ndim > 1 else grad.flatten() for grad in grads]
+    return torch.cat(rows or [torch.zeros(0)]).double().square().sum()

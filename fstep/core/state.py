@@ -1,0 +1,130 @@
+"""The training state: one immutable value that holds everything a run needs to go on."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.core.copying import copy_tree
+from fstep.core.cursor import Cursor
+from fstep.core.ranks import ALONE, Ranks, Sharding
+from fstep.core.rng import Key
+from fstep.optim.optimizers import Optimizer, Slots
+from fstep.optim.rule import Group, Rule, check_groups, group_of
+from fstep.optim.schedules import Constant, Schedule
+
+Params = Mapping[str, Tensor]
+
+
+@attrs.define(eq=False)
+class Buffers:
+    """This rank's pieces of the tensors that an update writes. States that share them are donated together."""
+
+    params: dict[str, Tensor]
+    slots: dict[str, Slots]
+    shardings: dict[str, Sharding]
+    ranks: Ranks
+    # The fused kernels do not bump a tensor's version, so autograd would never notice.
+    donated: bool = False
+
+    def joined(self, pieces: Params) -> dict[str, Tensor]:
+        """Pieces of the params' shapes, as users see them: DTensors where they are split."""
+        return {name: self.ranks.join(piece, self.shardings[name]) for name, piece in pieces.items()}
+
+
+@attrs.frozen(eq=False)
+class TrainState:
+    """Made by `fstep.init` or `fstep.load`, and advanced by a step."""
+
+    _buffers: Buffers = attrs.field(repr=False)
+    _rule: Rule = attrs.field(repr=False)
+    seed: int
+    step: int = 0
+    """Windows consumed, skipped ones too. Schedules follow it."""
+    updates: int = 0
+    """Updates applied."""
+    cursor: Cursor = attrs.field(factory=Cursor)
+    extra: Any = attrs.field(default=None, repr=False)
+    """Yours: a tree of tensors and plain values that is saved with the rest."""
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self._live().joined(self._live().params)
+
+    @property
+    def opt_state(self) -> dict[str, Slots]:
+        """The optimizer's state for each parameter that is not frozen."""
+        own = self._live()
+
+        def join(name: str, slot: Any) -> Any:
+            follows = isinstance(slot, Tensor) and slot.shape == own.params[name].shape
+            return own.ranks.join(slot, own.shardings[name]) if follows else slot
+
+        return {name: {key: join(name, slot) for key, slot in slots.items()} for name, slots in own.slots.items()}
+
+    @property
+    def key(self) -> Key:
+        """This step's randomness."""
+        return Key(self.seed).fold("step", self.step)
+
+    def with_extra(self, extra: Any) -> "TrainState":
+        """This state with a copy of `extra`. Donating either state ends both."""
+        self._live()
+        return attrs.evolve(self, extra=copy_tree(extra))
+
+    def _live(self) -> Buffers:
+        if self._buffers.donated:
+            raise RuntimeError(
+                f"The state at step {self.step} was donated, and its tensors now belong to the next one. Use the state "
+                "that the step returned, or leave out donate=True."
+            )
+        return self._buffers
+
+
+def working_dtype(param: Tensor) -> torch.dtype:
+    """Gradient sums and moments are at least fp32: a bf16 sum of ones stalls at 256."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def init(
+    params: Params,
+    optimizer: Optimizer,
+    *,
+    seed: int = 0,
+    schedule: Schedule | None = None,
+    groups: Iterable[Group] = (),
+    clip_norm: float = 0.0,
+    extra: Any = None,
+    mesh: Ranks = ALONE,
+) -> TrainState:
+    """The state at step 0, on copies of `params`. A `clip_norm` of 0 turns clipping off.
+
+    With a `mesh`, the state's steps are shared among its ranks, and all start from the first rank's params.
+    """
+    if not isinstance(params, Mapping):
+        raise TypeError("params must map names to tensors. For a module: params, call = fstep.functional(module).")
+    if not params:
+        raise ValueError("params is empty: there is nothing to train.")
+    if not clip_norm >= 0:
+        raise ValueError(f"clip_norm must be 0 (off) or more, not {clip_norm}.")
+    rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
+    check_groups(rule.groups, params)
+    own, shardings = {}, {}
+    for name, param in params.items():
+        if not isinstance(param, Tensor):
+            raise TypeError(f"params[{name!r}] is a {type(param).__name__}. params must be a flat dict of tensors.")
+        if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
+            raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
+        own[name], shardings[name] = mesh.split(param.detach())
+    unsplit = [name for name, sharding in shardings.items() if sharding == Sharding(sharding.shape)]
+    if len(unsplit) < len(own) and not getattr(optimizer, "elementwise", True):
+        raise ValueError(
+            "This optimizer looks at whole matrices, so it cannot update pieces of them. Do not split them."
+        )
+    own = copy_tree(own)
+    mesh.copy_first(own[name] for name in unsplit)
+    trained = [name for name in own if not group_of(name, rule.groups).frozen]
+    slots = {name: optimizer.init(own[name].to(working_dtype(own[name]))) for name in trained}
+    return TrainState(Buffers(own, slots, shardings, mesh), rule, seed, extra=copy_tree(extra))

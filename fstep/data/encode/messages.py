@@ -1,0 +1,120 @@
+"""Messages in any of their spellings, as the role and content dicts that chat templates take."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fstep.data.read.json_rows import parse_json
+from fstep.data.read.rows import MAX_MESSAGES, RowError, brief, check_depth
+
+Message = dict[str, Any]
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+_WEIGHTS = ("weight", "train", "loss")
+
+
+def structured(value: Any, name: str) -> Any:
+    """A list or an object, which tables and some sets store as JSON text."""
+    if isinstance(value, str):
+        value = parse_json(value, name) if value.strip() else None
+        if isinstance(value, (dict, list)):
+            check_depth(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def read_messages(value: Any, name: str) -> list[Message]:
+    value = structured(value, name)
+    value = [value] if isinstance(value, dict) else value
+    if not isinstance(value, (list, tuple)) or not value:
+        raise RowError(f"{name} is not a list of messages", f"it is {brief(value)}")
+    if len(value) > MAX_MESSAGES:
+        raise RowError(f"{name} is over the limit of {MAX_MESSAGES:,} messages", "cut it into several rows")
+    return [_message(item, name, number) for number, item in enumerate(value, 1)]
+
+
+def _message(item: Any, name: str, number: int) -> Message:
+    bare = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
+    if bare and item.get("role") in ("user", "assistant", "system"):  # most messages need nothing done
+        return dict(item)
+    where = f"message {number} of {name}"
+    if not isinstance(item, Mapping):
+        raise RowError("a message is not an object", f"{where} is {brief(item)}")
+    message = {key: value for key, value in item.items() if value is not None}
+    speaker = message.pop("role" if "role" in message else "from", None)
+    spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
+    if spelling not in _ROLES:
+        raise RowError(
+            "a message has no known role", f"{where} has {brief(speaker)}; use system, user, assistant or tool"
+        )
+    role = _ROLES[spelling]
+    content = message.pop("content" if "content" in message else "value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if spelling == "function_call" and not calls:
+        calls, content = content, None
+    if calls := structured(calls, "tool_calls"):
+        if role != "assistant":
+            raise RowError("only the assistant can call tools", f"{where} is from {role}")
+        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    elif content is None:
+        raise RowError("a message has no content", where)
+    for key in _WEIGHTS:
+        if key in message:
+            message["weight"] = _weight(message.pop(key), role, where)
+    return {"role": role, "content": _content(content, role, where), **message}
+
+
+def _content(content: Any, role: str, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        if all(isinstance(part.get("text"), str) for part in content):
+            return "".join(part["text"] for part in content)
+        if role != "tool":
+            types = brief([part["type"] for part in content])
+            raise RowError("a message holds more than text", f"{where} has parts of the types {types}")
+    if role == "tool":
+        try:
+            return json.dumps(content, ensure_ascii=False)
+        except TypeError as error:
+            raise RowError("a tool's result is not JSON", f"{where}: {error}") from None
+    raise RowError("a message's content is not text", f"{where} has {brief(content)}")
+
+
+def _weight(weight: Any, role: str, where: str) -> float:
+    if not isinstance(weight, (int, float)) or not 0 <= weight <= 1e30:
+        raise RowError("a message's weight is not a finite number from 0 up", f"{where} has {brief(weight)}")
+    if weight and role != "assistant":
+        advice = 'set data.targets = "all" to train the other roles'
+        raise RowError("only assistant messages take a weight above 0", f"{where} is from {role}; {advice}")
+    return float(weight)
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """A call in OpenAI's shape, with its arguments as an object however they were stored."""
+    call = structured(call, "a tool call")
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError("a tool call has no name", f"{where} has {brief(call)}")
+    arguments = structured(function.get("arguments", function.get("parameters")), "a tool call's arguments")
+    if not isinstance(arguments, dict | None):
+        raise RowError("a tool call's arguments are not an object", f"{where} has {brief(arguments)}")
+    rest = {key: value for key, value in call.items() if key == "id" or function is not call}
+    return {**rest, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Tool definitions in OpenAI's shape."""
+    value = structured(value, "tools")
+    tools = [structured(tool, "a tool") for tool in value] if isinstance(value, (list, tuple)) else [value]
+    if not value:
+        return None
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise RowError("tools is not a list of JSON schemas", f"it is {brief(value)}")
+    return [
+        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
+    ]

@@ -1,0 +1,219 @@
+"""A row of any form as one of three things to encode: strings, a conversation, or token ids."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from fstep.data.config import COLUMNS
+from fstep.data.encode.messages import Message, read_messages, read_tools, structured
+from fstep.data.encode.tokenizer import shared_length
+from fstep.data.example import Kind
+from fstep.data.read.columns import Layout, kinds_of, layout_of, mismatch, plain
+from fstep.data.read.rows import RowError, brief, check_depth, check_text
+
+IGNORED = -100
+_LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+
+
+class Strings(Struct):
+    prompt: str | None
+    """None for plain text."""
+    completions: tuple[str, ...]
+
+
+class Chat(Struct):
+    prompt: list[Message]
+    """The messages that are never trained, and that a pair shares."""
+    completions: tuple[list[Message], ...]
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = {}
+
+
+class Ids(Struct):
+    ids: list[int]
+    weights: list[float] | None
+
+
+Content = Strings | Chat | Ids
+
+
+class Parsed(Struct):
+    content: Content
+    fields: dict[str, Any]
+    form: str
+    """The fields that it was read from."""
+
+
+class Forms:
+    """Reads one corpus's rows. The first row that fits settles their kind."""
+
+    def __init__(self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool) -> None:
+        self.kinds, self.columns, self.chat = list(kinds), columns, chat
+        self._layouts: dict[tuple[str, ...], tuple[Layout, str, str | None]] = {}
+
+    def parse(self, row: Any) -> Parsed:
+        if not isinstance(row, dict):
+            if not isinstance(row, Mapping):
+                raise RowError("the row is not an object with named fields", f"it is {brief(row)}")
+            row = dict(row)
+        check_depth(row)
+        names = tuple([name for name, value in row.items() if value is not None])
+        layout, form, verdict = self._layouts.get(names) or self._learn(row, names)
+        if verdict is not None and str(row[verdict]).lower() == "false":
+            advice = 'use objective.kind = "kto", or name the fields in data.columns to train on it all the same'
+            raise RowError("the row is a labelled completion, and its label is false", advice)
+        fields = dict(row)
+        values = {role: fields.pop(name) for role, name in layout.keys.items()}
+        content = _content(values, layout, self.chat)
+        if isinstance(content, Chat) and layout.chat_keys:
+            _add_setting(content, {role: fields.pop(name) for role, name in layout.chat_keys.items()})
+        if layout.kind == "labelled":
+            fields["label"] = _label(values["label"])
+        elif layout.kind == "prompt" and not isinstance(content, Ids):
+            fields = {**row, "prompt": content.prompt}  # reward functions read the whole row
+        return Parsed(content, fields, form)
+
+    def _learn(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[Layout, str, str | None]:
+        offered = kinds_of(row, self.columns)
+        kinds = [kind for kind in offered if kind in self.kinds]
+        if not kinds:
+            raise mismatch(row, self.columns, self.kinds)
+        label = next((name for name in names if plain(name) in COLUMNS["label"]), None)
+        if kinds[0] == "labelled" and kinds[1:] and label and str(row[label]).strip().lower() not in _LABELS:
+            del kinds[0]  # a class name, not a verdict
+        layout = layout_of(row, self.columns, kinds[0])
+        self.kinds = [layout.kind]
+        unwanted = layout.kind == "sequence" and "labelled" in offered and not self.columns
+        if len(self._layouts) > 1000:  # rows whose keys are all different must not fill the memory
+            self._layouts.clear()
+        self._layouts[names] = layout, ", ".join(map(str, layout.keys.values())), label if unwanted else None
+        return self._layouts[names]
+
+
+def _content(values: dict[str, Any], layout: Layout, chat: bool) -> Content:
+    keys = layout.keys
+    if "input_ids" in values:
+        return _ids(values)
+    if "text" in values:
+        return Strings(None, (_text(values["text"], keys["text"]),))
+    answers = {keys[role]: values[role] for role in ("completion", "chosen", "rejected") if role in values}
+    prompt, tools = values.get("prompt"), None
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
+        prompt, tools = prompt["messages"], read_tools(prompt.get("tools"))
+    if "messages" in values:
+        prompt = read_messages(values["messages"], keys["messages"])
+    elif "instruction" in values:
+        prompt = _alpaca(values, keys)
+    elif isinstance(prompt, (list, tuple, dict)):
+        prompt = read_messages(prompt, keys["prompt"])
+    elif prompt is not None:
+        prompt = _text(prompt, keys["prompt"])
+    if not isinstance(prompt, list) and not any(isinstance(a, (list, tuple, dict)) for a in answers.values()):
+        texts = tuple([_text(answer, name) for name, answer in answers.items()])
+        if prompt is None and chat:
+            raise RowError("data.chat needs a prompt beside chosen and rejected")
+        if not chat:
+            return _shared_start(*texts) if prompt is None else Strings(prompt, texts)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+    return _chat(messages, [_reply(answer, name) for name, answer in answers.items()], layout.kind, tools)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise RowError(f"{name} is not text", f"it is {brief(value)}; quote it, or convert it with data.function")
+    return check_text(value)
+
+
+def _reply(value: Any, name: str) -> list[Message]:
+    if isinstance(value, (list, tuple, dict)):
+        return read_messages(value, name)
+    return [{"role": "assistant", "content": _text(value, name)}]
+
+
+def _alpaca(values: dict[str, Any], keys: Mapping[str, str]) -> list[Message]:
+    history = structured(values.get("history"), "history") or []
+    if not isinstance(history, list) or not all(isinstance(old, (list, tuple)) and len(old) == 2 for old in history):
+        raise RowError("history is not a list of [instruction, response] pairs", f"it is {brief(history)}")
+    parts = [_text(values[role], keys[role]) for role in ("instruction", "input") if role in values]
+    texts = [*(_text(text, "history") for old in history for text in old), "\n\n".join(filter(None, parts))]
+    turns = zip(itertools.cycle(("user", "assistant")), texts)
+    return read_messages([{"role": role, "content": text} for role, text in turns], "history")
+
+
+def _shared_start(chosen: str, rejected: str) -> Strings:
+    """The prompt of two whole texts: the words that both begin with."""
+    shared = chosen[: shared_length(chosen, rejected)]
+    ends = [len(shared)] if all(text[len(shared) :][:1].isspace() for text in (chosen, rejected)) else []
+    end = max([found.start() for found in re.finditer(r"\s+", shared)] + ends, default=0) or len(shared)
+    if not end:
+        raise RowError("the pair has no prompt", "chosen and rejected begin differently; name one in data.columns")
+    return Strings(chosen[:end], (chosen[end:], rejected[end:]))
+
+
+def _chat(prompt: list[Message], replies: list[list[Message]], kind: Kind, tools: Any) -> Chat:
+    if kind == "pair" and (not prompt or any(reply[0]["role"] != "assistant" for reply in replies)):
+        # Each side is a whole conversation, whatever else the row has.
+        chosen, rejected = replies
+        last = min(len(chosen), len(rejected)) - 1
+        shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
+        if not shared or any(reply[shared]["role"] != "assistant" for reply in replies):
+            raise RowError(
+                "the pair has no shared prompt", "chosen and rejected must first differ in an assistant turn"
+            )
+        return Chat(chosen[:shared], (chosen[shared:], rejected[shared:]), tools)
+    if replies:
+        repeats = bool(prompt) and all(reply[: len(prompt)] == prompt for reply in replies)
+        return Chat(prompt, tuple(reply[len(prompt) :] if repeats else reply for reply in replies), tools)
+    if kind == "sequence":
+        return Chat([], (prompt,), tools)
+    if kind == "labelled":
+        asked = max((index + 1 for index, message in enumerate(prompt) if message["role"] == "user"), default=0)
+        return Chat(prompt[:asked], (prompt[asked:],), tools)
+    while prompt and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]
+    if not prompt:
+        raise RowError("the row has no prompt", "all of its messages are the assistant's")
+    return Chat(prompt, (), tools)
+
+
+def _add_setting(chat: Chat, values: dict[str, Any]) -> None:
+    chat.tools = read_tools(values.get("tools")) or chat.tools
+    chat.options = structured(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(chat.options, dict):
+        raise RowError("chat_template_kwargs is not an object", f"it is {brief(chat.options)}")
+    if system := _text(values.get("system", ""), "system"):
+        messages = chat.prompt or chat.completions[0]
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"] != system:
+            raise RowError("the row has a system field and a different system message", "keep one")
+
+
+def _label(value: Any) -> bool:
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise RowError("the label is not true or false", f"it is {brief(value)}")
+    return label
+
+
+def _ids(values: dict[str, Any]) -> Ids:
+    lists = {role: structured(value, role) for role, value in values.items()}
+    for role, items in lists.items():
+        allowed = {int} if role in ("input_ids", "labels") else {int, bool, float}
+        if not isinstance(items, (list, tuple)) or not set(map(type, items)) <= allowed:
+            raise RowError(f"{role} is not a list of whole numbers", f"it is {brief(items)}")
+        if len(items) != len(lists["input_ids"]):
+            raise RowError(f"{role} and input_ids differ in length", f"{len(items)} and {len(lists['input_ids'])}")
+    ids, weights = list(lists["input_ids"]), lists.get("loss_mask")
+    if weights is not None and not all(0 <= weight <= 1e30 for weight in weights):
+        raise RowError("the loss mask is not made of finite numbers from 0 up")
+    real = lists.get("attention_mask") or [1] * len(ids)
+    if not set(real) <= {0, 1}:
+        raise RowError("attention_mask holds more than 0 and 1", "give each packed document its own row")
+    if (labels := lists.get("labels")) is not None:
+        if any(kept and label not in (IGNORED, token) for token, label, kept in zip(ids, labels, real, strict=True)):
+            raise RowError(f"labels has a value that is neither {IGNORED} nor its input id", "do not shift labels")
+        weights = [(label != IGNORED) * w for label, w in zip(labels, weights or [1] * len(ids), strict=True)]
+    return Ids(list(itertools.compress(ids, real)), weights and list(itertools.compress(weights, real)))

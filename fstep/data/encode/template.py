@@ -1,0 +1,220 @@
+"""A chat template, and what trying it on small conversations shows about how it writes a turn."""
+
+import contextlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jinja2
+
+from fstep.data.encode.messages import Message
+from fstep.data.encode.tokenizer import Tokenizer, shared_length
+from fstep.data.encode.tool_template import with_preamble
+from fstep.data.read.rows import RowError, brief
+from fstep.validation.errors import InputError
+
+STAND_IN = "Zq7Reply"
+GIVE_ONE = "give one with model.chat_template (a Jinja file, the template's text, or another model's name)"
+
+Tools = list[dict[str, Any]] | None
+
+_ASK: Message = {"role": "user", "content": "Zq7Ask"}
+_REPLY: Message = {"role": "assistant", "content": STAND_IN}
+_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "a1b2c3d4e", "type": "function", "function": {"name": "zq7_tool", "arguments": {"key": "Zq7Value"}}}
+    ],
+}
+_RESULT: Message = {"role": "tool", "tool_call_id": "a1b2c3d4e", "name": "zq7_tool", "content": "Zq7Result"}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_TOOLS = [
+    {"type": "function", "function": {"name": "zq7_tool", "description": "Zq7Purpose", "parameters": _PARAMETERS}}
+]
+_RESERVED = {"messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt"}
+
+
+class Dialect(NamedTuple):
+    """A template's text, and how it wants to be given a tool call."""
+
+    text: str
+    json_arguments: bool = False
+    null_content: bool = False
+    as_text: bool = False
+    """Whether a preamble writes some part of the tools."""
+
+
+class Shape(NamedTuple):
+    """The text around a reply."""
+
+    prefill: str
+    """The end of the generation prompt, where a finished turn does not have it."""
+    opening: str
+    """What a finished turn has between the generation prompt and the reply."""
+    closing: str
+    """From the reply to the end of its terminator. Empty where the template has no terminator."""
+    trailer: str
+    """What follows the last turn's terminator, and is never generated."""
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> None:
+        if not tokenizer.source.chat_template:
+            raise InputError(f"The rows are conversations, and the model has no chat template: {GIVE_ONE}.")
+        if reserved := _RESERVED.intersection(options):
+            raise InputError(f"data.template_options cannot set {min(reserved)}: fstep sets it. Remove it.")
+        self.tokenizer, self.options = tokenizer, options
+        # Markers are kept whole, so that "<think>" and "</think>" do not seem to share a "<".
+        self._marker = re.compile(r"<[^<>\n]{1,40}>|\[/?[A-Z_]{1,40}\]")
+        self.written: set[tuple[str, bool, bool]] = set()
+        """The messages that it has been seen to write, by role, by whether they lead, and by dialect."""
+        self._direct_for: Dialect | None = None
+        text = tokenizer.source.get_chat_template()
+        for name in options:
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.source.chat_template)):
+                raise InputError(f"data.template_options.{name} does not appear in the chat template. Remove it.")
+        self._parts = not self._writes(Dialect(text), [_ASK, _REPLY], None, _ASK["content"], STAND_IN)
+        self.plain = Dialect(with_preamble(text, parts=self._parts))
+        try:
+            if self._parts and not self._writes(self.plain, [_ASK, _REPLY], None, _ASK["content"], STAND_IN):
+                self.render(Dialect(text), [_ASK, _REPLY])
+                raise RowError("it leaves out their text")
+            self.shape = self._shape()
+            self.dated = "strftime_now" in text and time.strftime("%Y") in self.render(self.plain, [_ASK])
+            self._try_direct()
+        except RowError as error:
+            raise InputError(
+                f"The chat template cannot write a question and its answer ({error}): {GIVE_ONE}."
+            ) from None
+
+    def _try_direct(self) -> None:
+        """Most of `apply_chat_template`'s time goes to copying its input, which bare role and content do not need.
+
+        The shortcut rests on a private function, so it is taken only where that exists and gives the same text.
+        """
+        with contextlib.suppress(Exception):
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            compiled = _compile_jinja_template(self.plain.text)
+            specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
+            fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
+
+            def direct(messages: list[Message], prompt: bool) -> str:
+                variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
+                return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
+
+            trials = ([_ASK], True), ([_ASK, _REPLY], False)
+            if all(direct(turns, prompt) == self.render(self.plain, turns, prompt=prompt) for turns, prompt in trials):
+                self._direct, self._direct_for = direct, self.plain
+
+    def render(
+        self,
+        dialect: Dialect,
+        messages: list[Message],
+        tools: Tools = None,
+        options: Mapping[str, Any] = {},
+        prompt: bool = False,
+    ) -> str:
+        if dialect.json_arguments or dialect.null_content:
+            messages = [_respell(message, dialect) if "tool_calls" in message else message for message in messages]
+        try:
+            if dialect is self._direct_for and not (tools or options) and max(map(len, messages)) == 2:
+                return self._direct(messages, prompt)
+            text: str = self.tokenizer.source.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=dialect.text,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **{**self.options, **options},
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RowError("the chat template rejects the row", brief(str(error), 300)) from None
+        return text
+
+    def _writes(self, dialect: Dialect, messages: list[Message], tools: Tools, *parts: str) -> bool:
+        try:
+            text = self.render(dialect, messages, tools)
+        except RowError:
+            return False
+        # Python's own spelling of a dict, or escaped quotes, mean that the arguments were wanted in the other form.
+        return all(part in text for part in parts) and "{'key': 'Zq7" not in text and '\\"Zq7Value' not in text
+
+    def shared(self, first: str, second: str) -> int:
+        """The length of the start that two texts share, short of a marker that only begins alike."""
+        end = shared_length(first, second)
+        markers = (
+            found for text in (first, second) for found in self._marker.finditer(text, max(end - 42, 0), end + 42)
+        )
+        return min((found.start() for found in markers if found.start() < end < found.end()), default=end)
+
+    def _shape(self) -> Shape:
+        prompt = self.render(self.plain, [_ASK], prompt=True)
+        whole = self.render(self.plain, [_ASK, _REPLY])
+        before, _, tail = whole.rpartition(STAND_IN)
+        header, written = (text.rpartition(_ASK["content"])[2] for text in (prompt, before))
+        start = self.shared(header, written)
+        closing = tail
+        if header.strip() and tail.endswith(header) and (marker := self._marker.search(tail)):
+            closing = tail[: marker.end()]  # the template opens a next turn even when it is not asked to
+        elif (end := self.shared(tail, self._between([_ASK, _REPLY, _ASK]))) and tail[:end].strip():
+            closing = tail[:end]  # the rest ends the document, not the turn
+        closing = closing.rstrip()
+        return Shape(header[start:], written[start:], closing, tail[len(closing) :])
+
+    def _between(self, messages: list[Message], dialect: Dialect | None = None) -> str:
+        """What the template writes after the last turn but one, once the last is there."""
+        dialect = dialect or self.plain
+        try:
+            ended = self.render(dialect, messages[:-1])
+            continued = self.render(dialect, messages)
+        except RowError:
+            return ""
+        if messages[-2] is _REPLY:
+            return continued.rpartition(STAND_IN)[2]
+        return continued[len(ended.rstrip()) :] if continued.startswith(ended.rstrip()) else ""
+
+    @cached_property
+    def stops(self) -> tuple[str, str]:
+        """For a template with no terminator, what ends a reply and what ends a call: the next role's token, or EOS."""
+        stops = []
+        for following in self._between([_ASK, _REPLY, _ASK]), self._between([_ASK, _CALL, _RESULT], self.for_tools):
+            marker = self._marker.match(following)
+            if marker and marker[0] in self.tokenizer.added and marker[0] != self.tokenizer.source.bos_token:
+                stops.append(marker[0])
+            else:
+                stops.append(self.tokenizer.source.convert_ids_to_tokens(self.tokenizer.eos))
+        return stops[0], stops[1]
+
+    @cached_property
+    def for_tools(self) -> Dialect:
+        """The way to give this template tools, with a preamble for whatever it would leave out."""
+        text = self.tokenizer.source.get_chat_template(tools=_TOOLS)
+        spellings = [(False, False), (True, False), (False, True), (True, True)]
+        for calls, definitions, spelling in itertools.product((False, True), (False, True), spellings):
+            extended = with_preamble(text, definitions=definitions, calls=calls, parts=self._parts)
+            dialect = Dialect(extended, *spelling, as_text=calls or definitions)
+            if self._writes(dialect, [_ASK, _CALL], _TOOLS, "Zq7Purpose", "Zq7Value") and self._writes(
+                dialect, [_ASK, _CALL, _RESULT, _REPLY], _TOOLS, "Zq7Value", "Zq7Result", STAND_IN
+            ):
+                return dialect
+        return Dialect(with_preamble(text, definitions=True, calls=True, parts=self._parts), as_text=True)
+
+
+def _respell(message: Message, dialect: Dialect) -> Message:
+    calls = message["tool_calls"]
+    if dialect.json_arguments:
+        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str) for call in calls]
+        calls = [{**c, "function": {**c["function"], "arguments": t}} for c, t in zip(calls, texts, strict=True)]
+    return {**message, "tool_calls": calls, "content": message["content"] or (None if dialect.null_content else "")}

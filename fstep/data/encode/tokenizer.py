@@ -1,0 +1,179 @@
+"""A transformers tokenizer as the encoder needs it: batches, continuations, and spans of text as spans of tokens."""
+
+import bisect
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from fstep.validation.errors import InputError
+
+Span = tuple[int, int, float]
+"""A start, an end, and the loss weight of what lies between."""
+
+_BLOCK = 2**16
+_BLOCKS_AT_ONCE = 8
+_SEAM = re.compile(r"(?<=\w) (?=\w)")
+
+
+class Text(Struct):
+    """One sequence before tokenizing. Later spans override earlier ones."""
+
+    text: str
+    spans: list[Span]
+
+
+class Encoded(Struct):
+    """One sequence after tokenizing. Later spans override earlier ones."""
+
+    ids: list[int]
+    spans: list[Span]
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the start that two texts, or two lists, have in common."""
+    ends = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """A hash of all that decides which ids a text or a conversation gets."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        model = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs, getattr(tokenizer, "bpe_ranks", 0)))
+    else:
+        model = backend.to_str()
+        # A call with padding or truncation leaves its setting behind, ahead of the parts that matter.
+        model = model[model.index('"added_tokens"') :]
+    specials = sorted((name, str(token)) for name, token in tokenizer.special_tokens_map.items())
+    settings = type(tokenizer).__name__, specials, tokenizer.chat_template, tokenizer.split_special_tokens
+    return hashlib.sha256((model + ascii(settings)).encode()).hexdigest()
+
+
+class Tokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.source = tokenizer
+        self.size = max(tokenizer.get_vocab().values()) + 1
+        self.added: dict[str, int] = {text: i for text, i in tokenizer.get_added_vocab().items() if text.strip()}
+        self.markers = {*self.added.values(), *tokenizer.all_special_ids} - {tokenizer.unk_token_id}
+        self.markers |= {tokenizer.eos_token_id} - {None}
+        bare, dressed = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
+        self.bos: list[int] = dressed[: dressed.index(bare[0])] if bare else []
+        """What the tokenizer puts before every text; often nothing."""
+
+    @cached_property
+    def eos(self) -> int:
+        if self.source.eos_token_id is None:
+            raise InputError("The tokenizer has no end-of-sequence token to end a text with. Set model.eos_token.")
+        return int(self.source.eos_token_id)
+
+    @cached_property
+    def _opening(self) -> Any:
+        return self._backend(continuing=False)
+
+    @cached_property
+    def _continuing(self) -> Any:
+        return self._backend(continuing=True)
+
+    def _backend(self, continuing: bool) -> Any:
+        """A private copy of the Rust tokenizer that pads, cuts and adds nothing; None for a Python tokenizer."""
+        if (backend := getattr(self.source, "backend_tokenizer", None)) is None:
+            return None
+        steps = [json.loads(step.__getstate__()) if step is not None else None for step in _steps(backend)]
+        if continuing and _without_prefix(steps) == steps:
+            return self._opening
+        copy = type(backend).from_str(backend.to_str())
+        copy.no_padding()
+        copy.no_truncation()
+        copy.post_processor = None
+        if getattr(copy.model, "dropout", None):
+            copy.model.dropout = None
+        if continuing:
+            normalizer, pre_tokenizer = _steps(copy)
+            for step, state in zip((normalizer, pre_tokenizer), _without_prefix(steps), strict=True):
+                if state:
+                    step.__setstate__(json.dumps(state).encode())
+            copy.normalizer, copy.pre_tokenizer = normalizer, pre_tokenizer
+        copy.encode_special_tokens = self.source.split_special_tokens
+        return copy
+
+    def ids(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
+        """Each text alone. One that continues another gets none of the space that SentencePiece puts first."""
+        if not texts or max(map(len, texts)) <= 2 * _BLOCK:
+            return self._ids(texts, continuing)
+        return [self._ids_in_blocks(text, continuing) for text in texts]
+
+    def _ids_in_blocks(self, text: str, continuing: bool) -> list[int]:
+        """The library needs hundreds of bytes a character, so a long text goes in blocks that end between words."""
+        first, *rest = _blocks(text)
+        (ids,) = self._ids([first], continuing)
+        for start in range(0, len(rest), _BLOCKS_AT_ONCE):
+            ids += itertools.chain(*self._ids(rest[start : start + _BLOCKS_AT_ONCE], continuing=True))
+        return ids
+
+    def _ids(self, texts: Sequence[str], continuing: bool) -> list[list[int]]:
+        if not texts:
+            return []
+        if (backend := self._continuing if continuing else self._opening) is None:
+            return [self.source.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def marked(self, texts: Sequence[Text]) -> list[Encoded]:
+        """Each text whole. A token that holds any part of a span belongs to it."""
+        if not texts:
+            return []
+        if self._opening is None:
+            return [self._marked_by_prefix(text) for text in texts]
+        encodings = self._opening.encode_batch([text.text for text in texts], add_special_tokens=False)
+        return [
+            Encoded(encoding.ids, [_token_span(encoding, *span) for span in text.spans])
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _marked_by_prefix(self, text: Text) -> Encoded:
+        ids = self.ids([text.text])[0]
+        spans = []
+        for start, end, weight in text.spans:
+            before, through = self.ids([text.text[:start], text.text[:end]])
+            spans.append((shared_length(before, ids), min(len(through), len(ids)), weight))
+        return Encoded(ids, spans)
+
+
+def _steps(backend: Any) -> tuple[Any, Any]:
+    return backend.normalizer, backend.pre_tokenizer
+
+
+def _token_span(encoding: Any, start: int, end: int, weight: float) -> Span:
+    first, last = encoding.char_to_token(start), encoding.char_to_token(end - 1)
+    if first is not None and last is not None:
+        after = encoding.token_to_chars(last + 1) if last + 1 < len(encoding) else None
+        if after is None or after[0] >= end:
+            return first, last + 1, weight
+    # The edge is a space that no token covers, or a character that takes several tokens.
+    starts, ends = zip(*encoding.offsets, strict=True) if len(encoding) else ((), ())
+    return bisect.bisect_right(ends, start), bisect.bisect_left(starts, end), weight
+
+
+def _blocks(text: str) -> list[str]:
+    cuts = [0]
+    while len(text) - cuts[-1] > 2 * _BLOCK:
+        seam = _SEAM.search(text, cuts[-1] + _BLOCK, cuts[-1] + 2 * _BLOCK)
+        cuts.append(seam.start() if seam else cuts[-1] + 2 * _BLOCK)
+    return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
+
+
+def _without_prefix(part: Any) -> Any:
+    """A normalizer or pre-tokenizer, as JSON, that no longer puts a space before the text."""
+    if isinstance(part, list):
+        return [_without_prefix(step) for step in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: off[key] if key in off else _without_prefix(value) for key, value in part.items()}

@@ -1,0 +1,93 @@
+"""Ways to make a row fit `max_length`. Each gives the examples that remain, an example being a list of sequences."""
+
+import bisect
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from fstep.data.encode.row_forms import Chat
+from fstep.data.encode.tokenizer import Encoded
+
+Sequences = list[Encoded]
+
+
+def longest(sequences: Sequences) -> int:
+    return max([len(sequence.ids) for sequence in sequences], default=0)
+
+
+def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
+    """The first `head` tokens, untrained, and then those from `start` to `end`."""
+    spans = [
+        (max(first, start) - start + head, min(last, end) - start + head, weight)
+        for first, last, weight in sequence.spans
+        if first < end and last > start
+    ]
+    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans)
+
+
+def keep_start(sequences: Sequences, limit: int) -> list[Sequences]:
+    return [[_part(sequence, 0, 0, limit) for sequence in sequences]]
+
+
+def keep_end(sequences: Sequences, limit: int, bos: int, prompt: int | None) -> list[Sequences]:
+    """Take the same tokens off every sequence, after `bos` of them. Given a prompt's length, some of it must stay."""
+    start = bos + longest(sequences) - limit
+    if bos >= limit or (prompt is not None and start >= prompt):
+        return []
+    return [[_part(sequence, bos, start, len(sequence.ids)) for sequence in sequences]]
+
+
+def split_tokens(sequence: Encoded, limit: int, bos: int) -> list[Sequences]:
+    """Nothing predicts a first token, so each piece opens with BOS, or else with the last token of the one before."""
+    if bos >= limit:
+        return []
+    size = limit - (bos or 1)
+    starts = range(bos, len(sequence.ids) - (not bos), size)
+    return [[_part(sequence, bos, start, start + limit - bos)] for start in starts]
+
+
+def _exchanges(chat: Chat) -> tuple[int, list[int]]:
+    """How many system messages lead, and where each exchange starts: at a user turn that no tool's result awaits."""
+    messages = chat.prompt or chat.completions[0]
+    roles = [message["role"] for message in messages]
+    system = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+    starts, result_follows, answered = [], False, bool(chat.prompt)
+    for index in range(len(roles) - 1, system, -1):
+        if roles[index] in ("tool", "assistant"):
+            result_follows = roles[index] == "tool"
+            answered |= roles[index] == "assistant" and bool(messages[index].get("weight", 1))
+        elif roles[index] == "user" and roles[index - 1] != "user" and answered and not result_follows:
+            starts.append(index)
+    return system, [system, *starts[::-1]]
+
+
+def _between(chat: Chat, system: int, start: int, end: int | None) -> Chat:
+    if chat.prompt:
+        return replace(chat, prompt=chat.prompt[:system] + chat.prompt[start:])
+    return replace(chat, completions=(chat.completions[0][:system] + chat.completions[0][start:end],))
+
+
+def keep_exchanges(chat: Chat, limit: int, encode: Callable[[Chat], Sequences], split: bool) -> list[Sequences]:
+    """The most recent exchanges that fit beside the system turn. To split, do the same with the ones left over."""
+    system, starts = _exchanges(chat)
+    examples: list[Sequences] = []
+    end = None
+    while starts:
+        tried: dict[int, Sequences] = {}
+
+        def fits(start: int, end: int | None = end, tried: dict[int, Sequences] = tried) -> bool:
+            tried[start] = encode(_between(chat, system, start, end))
+            return longest(tried[start]) <= limit
+
+        # Double back from the newest exchange before bisecting, so that the work follows what is kept.
+        reach = 1
+        while reach < len(starts) and fits(starts[-reach]):
+            reach *= 2
+        first = bisect.bisect_left(starts, True, max(len(starts) - reach, 0), len(starts) - reach // 2, key=fits)
+        if first < len(starts):
+            examples.append(tried[starts[first]])
+        if not split or chat.prompt:
+            break
+        first = min(first, len(starts) - 1)
+        starts, end = starts[:first], starts[first]
+    return examples[::-1]

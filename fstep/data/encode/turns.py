@@ -1,0 +1,181 @@
+"""Where the assistant's turns lie in a conversation's text, for templates that do not mark them.
+
+A turn is rendered twice: the messages before it with the generation prompt, which is what the model sees at
+inference, and the messages up to and including it. What the second adds, as far as the terminator, is the target.
+A turn whose text also begins a later turn's text shares that sequence. Any other gets a sequence of its own.
+"""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from fstep.data.encode.messages import Message
+from fstep.data.encode.row_forms import Chat
+from fstep.data.encode.template import GIVE_ONE, STAND_IN, Template
+from fstep.data.encode.tokenizer import Text
+from fstep.data.read.rows import RowError, brief, check_text
+
+TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
+EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
+_THINK = re.compile("</?think>")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class Turn(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+class Conversation:
+    """One row's messages under one template. `notes` gathers what the user should know about them."""
+
+    def __init__(self, template: Template, chat: Chat, tools_as_text: bool, notes: set[str]) -> None:
+        self.template, self.chat, self.notes = template, chat, notes
+        self.dialect = template.plain
+        every = (message for part in (chat.prompt, *chat.completions) for message in part)
+        if chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in every):
+            self.dialect = template.for_tools
+        if template.dated:
+            notes.add("the chat template writes the date, so these tokens differ from those prepared on another day")
+        if self.dialect.as_text:
+            if not tools_as_text:
+                raise RowError(
+                    "the chat template does not write tools", f'set data.tool_format = "auto", or {GIVE_ONE}'
+                )
+            notes.add(TOOLS_AS_TEXT)
+
+    def render(self, messages: list[Message], prompt: bool = False) -> str:
+        return self.template.render(self.dialect, messages, self.chat.tools, self.chat.options, prompt)
+
+    def prompt(self) -> Text:
+        text = self.render(self.chat.prompt, prompt=True)
+        self._check_context(self.chat.prompt, text, prompt=True)
+        return Text(check_text(text), [])
+
+    def trained(self, messages: list[Message], last_only: bool) -> list[int]:
+        """The places of the turns that carry loss."""
+        turns = [i for i in range(len(self.chat.prompt), len(messages)) if messages[i]["role"] == "assistant"]
+        turns = [i for i in (turns[-1:] if last_only else turns) if messages[i].get("weight", 1)]
+        if turns and messages[-1]["role"] != "assistant":
+            self.notes.add("the messages after the last assistant turn are left out")
+        if turns[:1] == [0]:
+            self.notes.add("an assistant turn that opens the conversation has no prompt, and is not trained")
+            return turns[1:]
+        return turns
+
+    def sequences(self, messages: list[Message], turns: list[int]) -> list[Text]:
+        """The fewest sequences that hold these turns, each as the model would see it."""
+        texts: list[Text] = []
+        for index in reversed(turns):
+            text, start, end = self.turn(messages, index)
+            span = start, end, messages[index].get("weight", 1.0)
+            if not texts:
+                self._check_context(messages[:index], text[:start], prompt=True)
+            head = text[:end]
+            if home := next((home for home in texts if end <= home.spans[0][0] and home.text.startswith(head)), None):
+                home.spans.insert(0, span)
+            else:
+                texts.append(Text(check_text(text), [span]))
+        if len(texts) > 1:
+            self.notes.add("the chat template rewrites earlier turns, so the conversation is several sequences")
+        return texts[::-1]
+
+    def everything(self, messages: list[Message]) -> Text:
+        """The whole conversation as one sequence of targets."""
+        if messages[-1]["role"] == "assistant" and len(messages) > 1:
+            text, _, end = self.turn(messages, len(messages) - 1)
+        else:
+            text = self.render(messages)
+            end = len(text)
+        self._check_context(messages, text, prompt=False)
+        spans = [(0, end, 1.0)]
+        for index, message in enumerate(messages):
+            if (weight := message.get("weight", 1.0)) != 1:
+                turn = self.turn(messages, index) if index and message["role"] == "assistant" else None
+                if turn is None or not text.startswith(turn.text[: turn.end]):
+                    raise RowError(f'data.targets = "all" cannot apply the weight of a {message["role"]} message here')
+                spans.append((turn.start, turn.end, weight))
+        return Text(check_text(text), spans)
+
+    def turn(self, messages: list[Message], index: int) -> Turn:
+        message, shape = messages[index], self.template.shape
+        prompt = self.render(messages[:index], prompt=True)
+        text = self.render(messages[: index + 1])
+        start = len(prompt)
+        if not text.startswith(prompt):
+            text, start = self._reconcile(messages[:index], prompt, text)
+        if not _holds(text, start, message["content"]):
+            if "tool_calls" in message or shape.opening.strip():
+                raise RowError("the chat template leaves out the assistant's text", f"message {index + 1}; {GIVE_ONE}")
+            # The template drops reasoning even from the last turn. The model generates it all the same.
+            content = message["content"]
+            reply = content.removeprefix(shape.prefill if content.startswith(shape.prefill) else shape.prefill.rstrip())
+            text, start = prompt + shape.opening + reply + shape.closing + shape.trailer, len(prompt)
+            self.notes.add(
+                "the chat template would drop part of a reply, so it follows the generation prompt as written"
+            )
+        elif start < len(prompt) and text.startswith(prompt[:start]):
+            self.notes.add(f"the generation prompt ends in {brief(prompt[start:])}, which a finished turn lacks")
+        if len(message) > 2 or not message["content"]:
+            self._check_extras(message, index, text[start:])
+        end = len(text.removesuffix(shape.trailer).rstrip()) if shape.closing else len(text.rstrip())
+        if not shape.closing:
+            text = text[: max(end, start)] + self.template.stops["tool_calls" in message]
+            end = len(text)
+        if end <= start:
+            raise RowError("the chat template leaves out an assistant turn", f"message {index + 1}; {GIVE_ONE}")
+        return Turn(text, start, end)
+
+    def _reconcile(self, context: list[Message], prompt: str, text: str) -> tuple[str, int]:
+        """The text and the reply's start, where the finished turn does not continue the generation prompt."""
+        start, shape = self.template.shared(prompt, text), self.template.shape
+        if start >= self.template.shared(prompt, self.render(context)):
+            return text, start  # only the assistant's header differs
+        # The reply changed how earlier messages are written. The model saw them as the generation prompt has them.
+        before, found, _ = self.render([*context, {"role": "assistant", "content": STAND_IN}]).rpartition(STAND_IN)
+        before = before.removesuffix(shape.opening)
+        if not found or not text.startswith(before):
+            where = f"message {len(context) + 1}; {GIVE_ONE}"
+            raise RowError("the start of an assistant turn cannot be found in the chat template's text", where)
+        self.notes.add("the chat template rewrites a prompt once it is answered, so it is kept as it was asked")
+        prompt = prompt.removesuffix(shape.prefill)
+        return prompt + text[len(before) :], len(prompt)
+
+    def _check_extras(self, message: Message, index: int, reply: str) -> None:
+        names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        for name, count in names.items():
+            if reply.count(name) < count:
+                raise RowError("the chat template leaves out a tool call", f"{brief(name)} in message {index + 1}")
+        if not names and not message["content"].strip():
+            self.notes.add(EMPTY_ANSWER)
+        if any(isinstance(message.get(key), str) and message[key].strip() not in reply for key in _REASONING):
+            self.notes.add("the chat template leaves out a message's reasoning, so it is not trained")
+
+    def _check_context(self, messages: list[Message], text: str, prompt: bool) -> None:
+        """Refuse a message that the template passes over.
+
+        A stand-in settles it where the text is not found, as it may be respelt, and the first time that a role
+        comes up, as a short text may be found by chance.
+        """
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                continue
+            case = message["role"], not index, self.dialect is self.template.plain
+            if case not in self.template.written or message["content"].strip() not in text:
+                marked = [*messages[:index], {**message, "content": STAND_IN}, *messages[index + 1 :]]
+                if STAND_IN not in self.render(marked, prompt):
+                    where = f"message {index + 1}; change the row, or {GIVE_ONE}"
+                    raise RowError(f"the chat template leaves out a {message['role']} message", where)
+                self.template.written.add(case)
+
+
+def _holds(text: str, start: int, content: str) -> bool:
+    """Whether the reply has all of `content`. Templates may trim it, and space its reasoning in their own way."""
+    if text.find(content, start) >= 0:
+        return True
+    for part in map(str.strip, _THINK.split(content)):
+        if (start := text.find(part, start)) < 0:
+            return False
+        start += len(part)
+    return True

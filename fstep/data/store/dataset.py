@@ -1,0 +1,124 @@
+"""The examples of one or more corpora, read from the cache as they are asked for."""
+
+import bisect
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+from attrs import evolve, frozen
+from numpy.typing import NDArray
+
+from fstep.data.example import Example, Kind
+from fstep.data.store.cache import digest_of
+from fstep.data.store.records import Store
+from fstep.data.store.report import counted
+from fstep.data.windows.shuffle import key_of, mix
+from fstep.validation.errors import InputError
+
+
+@frozen(eq=False)
+class Part:
+    """One corpus, or those of its examples that a split kept."""
+
+    name: str
+    sources: list[str]
+    store: Store
+    first_id: int
+    kept: NDArray[np.intp] | None = None
+
+    def __len__(self) -> int:
+        return len(self.store if self.kept is None else self.kept)
+
+    def example(self, index: int) -> Example:
+        index = index if self.kept is None else int(self.kept[index])
+        sequences, fields, source, place = self.store.read(index)
+        return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
+
+    def tokens(self) -> NDArray[np.int64]:
+        return self.store.tokens if self.kept is None else self.store.tokens[self.kept]
+
+
+class Dataset(Sequence[Example]):
+    """What `load` returns: a sequence of examples, corpus after corpus, each in file order."""
+
+    def __init__(
+        self, parts: Sequence[Part], weights: Sequence[float], max_length: int | None, splits: Sequence[Any] = ()
+    ) -> None:
+        self._parts, self._splits = parts, splits
+        manifests = [part.store.manifest for part in parts]
+        self.kind: Kind = manifests[0].kind
+        self.max_length = max_length
+        """The most tokens that a sequence may have; None where neither the config nor a model gave a limit."""
+        self.corpora = tuple(part.name for part in parts)
+        self.sizes = tuple(map(len, parts))
+        """The examples in each corpus."""
+        self.weights = tuple(weights)
+        """Each corpus's weight in the mix, or nothing where every example comes once an epoch."""
+        self.terminators = frozenset(token for manifest in manifests for token in manifest.terminators)
+        """The special tokens that end the trained turns and completions."""
+        self.chat_template = next((m.chat_template for m in manifests if m.chat_template), None)
+        """The template to export, where fstep had to extend the tokenizer's own to write tools."""
+        self.fingerprint = digest_of((self.kind, [m.fingerprint for m in manifests], self.weights, splits))
+        """A hash of the tokens, weights and fields, in order. No path or time is part of it."""
+        self._starts = list(itertools.accumulate(self.sizes, initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        index = range(len(self))[operator.index(index)]
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[part].example(index - self._starts[part])
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {counted(len(self), f'{self.kind} example')} from {', '.join(self.corpora)}>"
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the largest example, over all its sequences."""
+        return max(int(part.tokens().max(initial=0)) for part in self._parts)
+
+    def summary(self) -> str:
+        """How many rows were read, cut, dropped and skipped, and why."""
+        lines = [part.store.manifest.report.describe(part.name, part.sources) for part in self._parts]
+        if self.weights:
+            shares = (f"{n} {w / sum(self.weights):.1%}" for n, w in zip(self.corpora, self.weights, strict=True))
+            lines.append(f"mixed by weight: {', '.join(shares)}")
+        if self._splits:
+            lines.append(f"after the split: {counted(len(self), 'example')} {self._splits[-1][0]}")
+        return "\n".join(lines)
+
+    def changes(self) -> Iterator[tuple[str, str, str]]:
+        """Every row that the summary counts: its file and line, what happened to it, and why."""
+        for part in self._parts:
+            for action, reason, source, place in part.store.changes():
+                yield part.sources[source] + place, action, reason
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """The examples to train on, and about `fraction` of each corpus held out. Both keep their order and ids."""
+        if not 0 < fraction < 1:
+            raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
+        counts = [min(round(fraction * size), max(size - 1, 0)) for size in self.sizes]
+        if not any(counts):
+            if max(self.sizes) < 2:
+                raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
+            counts[self.sizes.index(max(self.sizes))] = 1
+        train, held_out = [], []
+        for number, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
+            indices = np.arange(len(part)) if part.kept is None else part.kept
+            draws = mix(indices.astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
+            ranked = indices[np.argsort(draws)]  # the draws are distinct, so any sort gives the same order
+            train.append(evolve(part, kept=np.sort(ranked[count:])))
+            held_out.append(evolve(part, kept=np.sort(ranked[:count])))
+        return (
+            Dataset(train, self.weights, self.max_length, [*self._splits, ("to train on", counts, seed)]),
+            Dataset(held_out, (), self.max_length, [*self._splits, ("held out", counts, seed)]),
+        )

@@ -1,0 +1,121 @@
+"""One corpus's examples on disk: a file of records, an index into it, and a manifest. Both files are memory-mapped."""
+
+import hashlib
+import mmap
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fstep.data.encode.tokenizer import Encoded, Span
+from fstep.data.example import Kind, Tokens
+from fstep.data.read.rows import RowError
+from fstep.data.read.sources import as_builtin
+from fstep.data.store.cache import FORMAT
+from fstep.data.store.report import Change, Report
+
+_FILES = ("records.bin", "index.bin", "changes.jsonl")
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
+_CONTENT = msgspec.msgpack.Decoder(tuple[list[tuple[list[int], list[Span]]], Any])
+_RECORD = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    kind: Kind
+    fingerprint: str
+    terminators: list[int]
+    chat_template: str | None
+    report: Report
+    sizes: list[int]
+
+
+def pack_fields(fields: Mapping[str, Any]) -> bytes | str:
+    try:
+        try:
+            return _ENCODER.encode(fields) if fields else b""
+        except OverflowError:  # MessagePack's integers end at 64 bits
+            return msgspec.json.encode(fields, enc_hook=as_builtin).decode()
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise RowError("a field cannot be carried along", f"{error}; remove it with data.function") from None
+
+
+class Writer(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self._records, self._index, self._changes = (self.enter_context((folder / n).open("wb")) for n in _FILES)
+        self._digest = hashlib.sha256()
+        self._end = 0
+
+    def add(self, sequences: list[Encoded], fields: bytes | str, source: int, place: str) -> None:
+        content = _ENCODER.encode(([(sequence.ids, sequence.spans) for sequence in sequences], fields))
+        self._digest.update(content)
+        self._end += self._records.write(_ENCODER.encode((msgspec.Raw(content), source, place)))
+        self._index.write(array("q", (self._end, sum([len(sequence.ids) for sequence in sequences]))))
+
+    def log(self, change: Change) -> None:
+        self._changes.write(msgspec.json.encode(change) + b"\n")
+
+    def finish(self, kind: Kind, terminators: set[int], chat_template: str | None, report: Report) -> None:
+        manifest = Manifest(
+            kind=kind,
+            fingerprint=self._digest.hexdigest(),
+            terminators=sorted(terminators),
+            chat_template=chat_template,
+            report=report,
+            sizes=[file.tell() for file in (self._records, self._index, self._changes)],
+        )
+        (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+
+
+class Store:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        with (folder / _FILES[0]).open("rb") as file:
+            self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 2)
+        self._ends = index[:, 0]
+        self.tokens: NDArray[np.int64] = index[:, 1]
+        """The tokens in each example, over all its sequences."""
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        """None where the folder is missing, of another format, or not whole."""
+        try:
+            manifest = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=Manifest)
+            whole = manifest.format == FORMAT and manifest.sizes == [(folder / n).stat().st_size for n in _FILES]
+            return cls(folder, manifest) if whole else None
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.manifest)  # a loader's worker process maps the files again
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def read(self, index: int) -> tuple[tuple[Tokens, ...], dict[str, Any], int, str]:
+        """An example's sequences and fields, the number of its source, and its place there."""
+        content, source, place = _RECORD.decode(
+            self._records[self._ends[index - 1] if index else 0 : self._ends[index]]
+        )
+        packed, fields = _CONTENT.decode(content)
+        sequences = []
+        for ids, spans in packed:
+            weights = np.zeros(len(ids), np.float32)
+            for start, end, weight in spans:
+                weights[start:end] = weight
+            weights[0] = 0
+            sequences.append(Tokens(ids, weights))
+        decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
+        return tuple(sequences), decode(fields) if fields else {}, source, place
+
+    def changes(self) -> Iterator[Change]:
+        with (self.folder / _FILES[2]).open("rb") as file:
+            yield from (msgspec.json.decode(line, type=Change) for line in file)

@@ -1,0 +1,1 @@
+"""Examples to one step's examples."""

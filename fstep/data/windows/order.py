@@ -1,0 +1,74 @@
+"""Which examples each step sees: a pure function of the data, the seed and the cursor."""
+
+import itertools
+from collections.abc import Sequence
+from fractions import Fraction
+
+from fstep.core.cursor import Cursor
+from fstep.data.example import Example
+from fstep.data.store.dataset import Dataset
+from fstep.data.windows.shuffle import key_of, permute
+from fstep.validation.errors import InputError
+
+
+class Order:
+    """Windows of `batch_size` examples. An epoch is as long as the dataset, and its short last window is kept.
+
+    Without weights an epoch holds every example once. With weights, each corpus fills its share of the epoch,
+    evenly spread, and goes through all its examples before it repeats one.
+    """
+
+    def __init__(
+        self,
+        dataset: Sequence[Example],
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        max_steps_per_epoch: int | None = None,
+    ) -> None:
+        if not len(dataset):
+            raise InputError("The dataset has no examples.")
+        for name, value in (("batch_size", batch_size), ("max_steps_per_epoch", max_steps_per_epoch)):
+            if value is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        self.dataset, self.batch_size, self.seed, self.shuffle = dataset, batch_size, seed, shuffle
+        steps = -(-len(dataset) // batch_size)
+        self.steps_per_epoch = min(steps, max_steps_per_epoch or steps)
+        sizes = quotas = [len(dataset)]
+        if isinstance(dataset, Dataset) and dataset.weights:
+            sizes, quotas = list(dataset.sizes), _quotas(dataset.weights, len(dataset))
+        self._corpora = list(zip(itertools.accumulate(sizes, initial=0), sizes, quotas, strict=False))
+
+    def window(self, cursor: Cursor) -> tuple[list[Example], Cursor]:
+        """The examples at `cursor`, and the cursor after it."""
+        epoch, window = cursor
+        if epoch < 0 or not 0 <= window < self.steps_per_epoch:
+            raise InputError(f"{cursor} is outside this data, whose epochs have {self.steps_per_epoch} windows.")
+        places = range(window * self.batch_size, min((window + 1) * self.batch_size, len(self.dataset)))
+        following = Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)
+        return [self.dataset[self._index(epoch, place)] for place in places], following
+
+    def _index(self, epoch: int, place: int) -> int:
+        places = len(self.dataset)
+        for corpus, (first, size, quota) in enumerate(self._corpora):
+            # Each corpus takes evenly spaced places from those that the ones before it left.
+            taken = place * quota // places
+            if (place + 1) * quota // places > taken:
+                lap, index = divmod(epoch * quota + taken, size)
+                return first + (
+                    permute(index, size, key_of("order", self.seed, corpus, lap)) if self.shuffle else index
+                )
+            place, places = place - taken, places - quota
+        raise AssertionError("the quotas fill the epoch")
+
+
+def _quotas(weights: Sequence[float], total: int) -> list[int]:
+    """`total` shared out by weight, by largest remainder. No corpus gets nothing."""
+    exact = [Fraction(weight) * total / sum(map(Fraction, weights)) for weight in weights]
+    quotas = [max(int(share), 1) for share in exact]
+    while excess := sum(quotas) - total:
+        step = -1 if excess > 0 else 1
+        movable = [i for i, quota in enumerate(quotas) if quota + step > 0]
+        quotas[max(movable, key=lambda i: step * (exact[i] - quotas[i]))] += step
+    return quotas

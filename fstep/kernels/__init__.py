@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. The faster kernels are checked against `reference`."""

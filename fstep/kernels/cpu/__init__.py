@@ -1,0 +1,1 @@
+"""Kernels for fp32 on a CPU."""

@@ -1,0 +1,96 @@
+"""Attention a sequence at a time. It serves every device, length and option; the faster ways are checked against it."""
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fstep.core import rng
+from fstep.data.batch.forest import Forest
+
+_BLOCK = 256  # queries under one explicit mask
+
+
+def drop_weights(weights: Tensor, p: float, key: rng.Key, ids: Tensor, depths: Tensor, part: int) -> Tensor:
+    """Dropout on [1, heads, queries, keys], keyed by the query's node, the head and the key's depth.
+
+    `part` says which of several equal parts of the heads these are.
+    """
+    heads = torch.arange(weights.shape[1], device=weights.device) + part * weights.shape[1]
+    return rng.drop(weights, p, key, rng.combine(ids, heads[:, None]), depths)
+
+
+def by_sequence(forest: Forest, x: Tensor) -> Tensor:
+    """A row for each node becomes one for each token of each sequence."""
+    return x.index_select(0, forest.paths) if len(forest.paths) > len(forest.tokens) else x
+
+
+def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A key and value head for each query head. Heads are the second dimension."""
+    group = q.shape[1] // k.shape[1]
+    return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
+
+
+@attrs.frozen
+class Kernel:
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    p: float = 0.0
+    key: rng.Key | None = None
+    part: int = 0
+    """Which of several equal parts of the heads this rank holds."""
+
+    @property
+    def fusable(self) -> bool:
+        """Fused kernels take neither a soft cap nor a keyed dropout mask."""
+        return not (self.softcap or self.key)
+
+    def __call__(self, forest: Forest, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """[nodes, heads, width] in and out."""
+        own, whole = [span.length - span.shared for span in forest.spans], [span.length for span in forest.spans]
+        keys, values = (by_sequence(forest, x).split(whole) for x in (k, v))
+        outputs = [
+            self._sequence(_heads_first(q), _heads_first(k), _heads_first(v), ids)[0].transpose(0, 1)
+            for q, k, v, ids in zip(q.split(own), keys, values, forest.ids.split(own), strict=True)
+            if len(q)
+        ]
+        return torch.cat(outputs)
+
+    def _sequence(self, q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
+        """Causal attention of the last positions of one sequence, `q`, to all of it."""
+        length, shared = k.shape[2], k.shape[2] - q.shape[2]
+        window = self.window or length
+        if self.fusable and window >= length and 2 * shared <= length:
+            # The causal kernel skips half the square, which is worth a few wasted rows for the shared prefix.
+            padded = functional.pad(q, (0, 0, shared, 0)) if shared else q
+            return self._fused(padded, k, v, None)[:, :, shared:]
+        outputs = []
+        depth = torch.arange(length, device=q.device)
+        for start, block, block_ids in zip(
+            range(shared, length, _BLOCK), q.split(_BLOCK, dim=2), ids.split(_BLOCK), strict=True
+        ):
+            seen = slice(max(0, start - window + 1), start + _BLOCK)
+            distance = depth[start : start + _BLOCK, None] - depth[seen]
+            parts = block, k[:, :, seen], v[:, :, seen], (distance >= 0) & (distance < window)
+            outputs.append(self._fused(*parts) if self.fusable else self._spelled_out(*parts, block_ids, depth[seen]))
+        return torch.cat(outputs, dim=2)
+
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if not q.is_cpu:  # on CUDA, the memory-efficient kernel takes no grouped heads
+            k, v = ungrouped(q, k, v)
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+    def _spelled_out(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, ids: Tensor, depths: Tensor) -> Tensor:
+        k, v = ungrouped(q, k, v)
+        scores = q @ k.mT * self.scale
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
+        return (drop_weights(weights, self.p, self.key, ids, depths, self.part) if self.key else weights) @ v
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]

@@ -1,0 +1,44 @@
+"""The arithmetic that a microbatch needs, whatever kernels do it. Recomputation is not counted."""
+
+from typing import NamedTuple
+
+from fstep.core.state import Params
+from fstep.data.batch.forest import Forest
+from fstep.models import meta_model
+from fstep.models.model import Model
+
+
+class Flops(NamedTuple):
+    """The cost in FLOPs of a node, of a target, and of a node attending to another."""
+
+    node: float
+    target: float
+    pair: float
+
+    def of(self, batch: Forest) -> float:
+        batch = batch._computed
+        pairs = sum((span.length - span.shared) * (span.length + span.shared + 1) / 2 for span in batch.spans)
+        return self.node * len(batch.tokens) + self.target * len(batch.targets) + self.pair * pairs
+
+
+def flops(model: Model, params: Params, backward: bool = True) -> Flops:
+    """A matrix costs 2 an element forward, 2 for its input's gradient, and 2 for its own if it trains.
+
+    Only the experts that a token takes count. Sliding windows are counted as full attention.
+    """
+    network, config = model._route.plain, model.config
+    head = next(name for name, module in network.model.named_modules() if module is network.head)
+    layers = tuple(f"{name}." for name in meta_model.layers(network.model))
+    node = target = 0.0
+    for place, weight in model._skeleton.placed(model._weights(params)).items():
+        if len(weight.shape) < 2:
+            continue
+        cost = 2.0 * weight.shape.numel() * (2 + (model._skeleton.names[place] in params) if backward else 1)
+        if place.startswith(f"{head}."):
+            target += 0 if model._reward else cost
+        elif place.startswith(layers):
+            stacked = len(weight.shape) == 3 and "experts" in place
+            node += cost * getattr(config, "num_experts_per_tok", 1) / weight.shape[0] if stacked else cost
+    heads = getattr(config, "num_attention_heads", None) or 0
+    width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1))
+    return Flops(node, target, 4.0 * width * len(layers) * (3 if backward else 1))

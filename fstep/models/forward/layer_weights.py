@@ -1,0 +1,94 @@
+"""Supplying each layer with its weights, gathered and dequantized, for no longer than it needs them."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.models.placement import Spread
+from fstep.models.quantized import Quantized, Weights
+
+
+@attrs.define(eq=False)
+class Supply:
+    """For one call of a model."""
+
+    weights: Weights
+    """By place: see `Skeleton.placed`."""
+    spread: Spread
+    layers: Mapping[str, Sequence[str]]
+    """The places under each layer's prefix, in the order that the layers run."""
+    matrices: frozenset[str]
+    """The places of the weights that autocast would narrow."""
+    dtype: torch.dtype = torch.float32
+    whole: bool = False
+    """Undo tensor parallelism too, without gradients. The self-check compares the two."""
+    _ahead: dict[tuple[str, bool], Callable[[], dict[str, Tensor]]] = attrs.field(factory=dict, init=False)
+
+    @functools.cached_property
+    def root(self) -> dict[str, Tensor]:
+        """What lies outside the layers, such as the embedding and the head. It is held for the whole call."""
+        inside = {place for places in self.layers.values() for place in places}
+        return self._start([place for place in self.weights if place not in inside])()
+
+    def fetch(self, prefix: str, forward: bool) -> dict[str, Tensor]:
+        """A layer's weights. Those of the layer that comes next, forward or backward, are sent for meanwhile."""
+        order, tracking = list(self.layers), torch.is_grad_enabled()
+        finish = self._ahead.pop((prefix, tracking), None) or self._start(self.layers[prefix])
+        following = order.index(prefix) + (1 if forward else -1)
+        if self.spread.sharded and not self.whole and 0 <= following < len(order):
+            self._ahead[order[following], tracking] = self._start(self.layers[order[following]])
+        return finish()
+
+    @contextmanager
+    def lend(self, prefix: str) -> Iterator[dict[str, Tensor]]:
+        """A layer's weights, for a pass whose graph is kept. Backward fetches again those that were made for it."""
+        tensors = self.fetch(prefix, forward=True)
+        made = [place for place in tensors if self.spread.sharded or isinstance(self.weights[place], Quantized)]
+        if not made or not torch.is_grad_enabled():
+            yield tensors
+            return
+        homes = {_storage(tensors[place]): place for place in made}
+        # Only the saved tensors hold on to this, so it goes when the layer's backward has run.
+        again = functools.cache(torch.no_grad()(lambda: self.fetch(prefix, forward=False)))
+
+        def pack(tensor: Tensor) -> Any:
+            place = homes.get(_storage(tensor))
+            return (place, tensor.shape, tensor.stride(), tensor.storage_offset()) if place else tensor.detach()
+
+        def unpack(saved: Any) -> Any:
+            # Any saved tensor starts the fetch, so that all ranks make it whichever weights their tokens used.
+            fetched = again()
+            return saved if isinstance(saved, Tensor) else fetched[saved[0]].as_strided(*saved[1:])
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield tensors
+
+    def _start(self, places: Sequence[str]) -> Callable[[], dict[str, Tensor]]:
+        parts: dict[str, Tensor] = {}
+        for place in places:
+            weight = self.weights[place]
+            parts |= (
+                {place: weight} if isinstance(weight, Tensor) else {place: weight.codes, f"{place}/": weight.scales}
+            )
+        arrive = None if self.whole else self.spread.start(parts)
+
+        def finish() -> dict[str, Tensor]:
+            found = arrive() if arrive else {place: self.spread.ranks.whole(part) for place, part in parts.items()}
+            for place in places:
+                if isinstance(weight := self.weights[place], Quantized):
+                    found[place] = Quantized(found[place], found.pop(f"{place}/"), weight.shape).restore(self.dtype)
+                elif weight.dtype == torch.bfloat16 or (self.spread.sharded and place in self.matrices):
+                    # The self-check widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
+                    found[place] = found[place].to(self.dtype)
+            return found
+
+        return finish
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

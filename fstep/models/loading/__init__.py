@@ -1,0 +1,1 @@
+"""From a name to weights, and the probe that chooses how they run."""

@@ -1,0 +1,206 @@
+"""`load`: from a name to a pure model and the weights that train."""
+
+import functools
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import msgspec
+import torch
+from torch import Tensor
+
+from fstep.core.ranks import find_device
+from fstep.core.rng import Key, seeded
+from fstep.models import meta_model, quantized
+from fstep.models.config import Head, LoraConfig, ModelConfig, Precision
+from fstep.models.execution import Execution, find_precision
+from fstep.models.forward import compiling
+from fstep.models.forward.runner import Call
+from fstep.models.loading import probe, vocabulary, weights
+from fstep.models.loading.pretrained import Source, customize, open_source
+from fstep.models.model import VALUE_HEAD, Model
+from fstep.models.placement import Spread, spill
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+if TYPE_CHECKING:
+    from fstep.parallel import Mesh
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    lora: LoraConfig | None = None,
+    head: Head = "lm",
+    seed: int = 0,
+    device: torch.device | str = "auto",
+    precision: Precision = "auto",
+    recompute: bool = False,
+    microbatch_tokens: int = 2048,
+    compile: bool = False,
+    packed: bool = True,
+    mesh: "Mesh | None" = None,
+    **options: Any,
+) -> tuple[Model, dict[str, Tensor]]:
+    """A causal language model as a pure function, and the fp32 weights that train.
+
+    `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
+    adapters, and a reward or value head. `options` are the other keys of a config's `[model]` section. With a
+    `mesh`, the model is on its device, and the weights that it splits are DTensors.
+    """
+    config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
+    lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
+    if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
+        raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
+    place = mesh.device if mesh and device == "auto" else find_device(device)
+    source = customize(open_source(config.name, trust=config.trust_remote_code), config)
+    how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
+    return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
+
+
+def build(
+    source: Source,
+    config: ModelConfig,
+    lora: LoraConfig | None = None,
+    *,
+    head: Head = "lm",
+    seed: int = 0,
+    device: torch.device,
+    execution: Execution | None = None,
+    packed: bool = True,
+    mesh: "Mesh | None" = None,
+) -> tuple[Model, dict[str, Tensor]]:
+    key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
+    with seeded(key):  # transformers initialises from the global generator
+        module = _assemble(source, config, lora, reward, key, mesh)
+    spread = mesh.spread(meta_model.inner(module)) if mesh else Spread()
+    compressed = _compressed(meta_model.inner(module)) if config.quantize else set()
+    narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
+    bones, parameters = meta_model.strip(module)
+    module.to(torch.float32)
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        meta_model.assign(module, name, buffer.to(device))
+    held = _held(config.freeze, bones, [name for name, parameter in parameters.items() if parameter.requires_grad])
+
+    params: dict[str, Tensor] = {}
+    frozen: dict[str, Tensor | quantized.Quantized] = {}
+    for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
+        parameter = parameters.pop(name)
+        trains = parameter.requires_grad and name not in held
+        if id(parameter) in compressed and not trains:
+            whole = quantized.quantize(parameter.detach().to(device))
+            codes, scales = (spread.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
+            frozen[name] = quantized.Quantized(codes, scales, whole.shape)
+        else:
+            dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
+            (params if trains else frozen)[name] = spread.piece(name, parameter.detach(), device, dtype)
+    if not params:
+        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
+
+    placed = bones.placed({**frozen, **params})
+    route = probe.find_route(meta_model.inner(module), placed, spread, device, reward, packed)
+    if execution.compile:
+        compiling.check(route.dropout, device)
+    if spread.splits_blocks:
+        probe.check_split_blocks(route, placed, device)
+    model = Model(source, bones, frozen, route, device, spread, execution, reward)
+    if head == "value":
+        params |= _value_head(model, key.fold("value"))
+    return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
+
+
+def _assemble(
+    source: Source, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
+) -> Any:
+    """An ordinary module with its new tokens and its adapter, in the mode that it will train in."""
+    if config.quantize:
+        if lora is None:
+            raise InputError("model.quantize: 4-bit weights cannot train. Add a [lora] section.")
+        if mesh and mesh.tensor_size > 1:
+            raise InputError("execution.tensor_parallel cannot split 4-bit weights. Use shard = true in its place.")
+        quantized.bitsandbytes()
+    hollow = weights.hollow_model(source, reward)
+    adapted = lora is not None or source.adapter is not None
+    if adapted:
+        from fstep.models.loading import adapters  # peft takes seconds to import
+
+        adapters.check(source, lora, hollow)
+    if mesh:
+        mesh.spread(hollow)  # refuses a plan that cannot work, before the weights load
+    module = weights.read_model(source, hollow, reward, key)
+    vocabulary.grow(module, source)
+    text = module.config.get_text_config()
+    if reward and text.pad_token_id is None:  # a classifier needs it to find the end of a padded row
+        pad = source.tokenizer.pad_token_id
+        module.config.pad_token_id = text.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
+    if adapted:
+        keep = functools.partial(spill, folder=None) if mesh and mesh.shard else lambda weight: weight
+        module = adapters.attach(module, source, lora, key.fold("adapter"), reward, keep)
+    module.train(config.dropout is not False)
+    for name, part in module.named_modules():
+        if name.endswith("lora_dropout"):
+            part.train()
+    return module
+
+
+def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
+    """On the head's input. It starts small, since those features can be large and first values should be near 0."""
+    if model._route.squash is None:
+        raise InputError("model.name: this model's head cannot be run apart from it, so it takes no value head.")
+    width = next(model._route.plain.head.parameters()).shape[-1]
+    weight = torch.randn(1, width, generator=key.generator()) * 0.01 / width**0.5
+    return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
+
+
+def _compressed(model: Any) -> set[int]:
+    """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
+    return {
+        id(parameter)
+        for layer in meta_model.layers(model).values()
+        for module in layer.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim == 3 or (parameter.ndim == 2 and isinstance(module, meta_model.LINEAR))
+    }
+
+
+def _narrowed(model: Any) -> set[int]:
+    """The identities of the matrices that are stored in bf16 and only ever multiplied in it, so nothing is lost."""
+    linear: dict[bool, set[int]] = {True: set(), False: set()}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype == torch.bfloat16
+            linear[matrix].add(id(parameter))
+    return linear[True] - linear[False]
+
+
+def _held(patterns: Iterable[str], bones: meta_model.Skeleton, trainable: list[str]) -> set[str]:
+    held: set[str] = set()
+    for pattern in patterns:
+        matched = {name for place, name in bones.names.items() if fnmatchcase(place, pattern) and name in trainable}
+        if not matched:
+            raise InputError(
+                f"model.freeze: {pattern!r} matches no weight that would train. Patterns match whole names, such as "
+                f"{', '.join(trainable[:2])}; use * for the parts that vary."
+            )
+        held |= matched
+    return held
+
+
+@torch.no_grad()
+def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None) -> float:
+    weight = getattr(model.config, "router_aux_loss_coef", 0.0) if asked is None else asked
+    if not weight:
+        return 0.0
+    tokens = torch.zeros(2, dtype=torch.long, device=model.device)
+    call = Call(model._supply(params), routers=True)
+    try:
+        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._route.squash is not None)[1:]
+    except (AttributeError, TypeError, RuntimeError):
+        routers = []
+    if routers and hasattr(model.config, "num_experts_per_tok"):
+        return weight
+    if asked:
+        raise InputError("model.router_balance: this model gives no router logits to balance. Leave the key out.")
+    return 0.0

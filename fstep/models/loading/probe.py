@@ -1,0 +1,173 @@
+"""The fast path proves itself: on loading, it is compared with the model's own forward."""
+
+import copy
+import functools
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.core.rng import Key, global_generators, seeded
+from fstep.data.batch.forest import Forest, forest
+from fstep.data.example import Example, Tokens
+from fstep.models import meta_model
+from fstep.models.forward.runner import Call, Network
+from fstep.models.mixers import attention
+from fstep.models.model import Route, Squash
+from fstep.models.placement import Spread
+from fstep.models.quantized import Weights
+from fstep.validation.errors import InputError
+
+_TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten times below
+
+
+@torch.no_grad()
+def find_route(model: Any, weights: Weights, spread: Spread, device: torch.device, reward: bool, packed: bool) -> Route:
+    """The fastest way to run `model`, a skeleton, that gives what its own forward gives on `weights`."""
+    config = model.config.get_text_config()
+    batch = _probe(model.get_input_embeddings().weight.shape[0], device)
+    # Only eager attention shows its dropout, and SDPA has no soft cap.
+    plain = Network(model, "eager", spread)
+    call = Call(plain.supply(weights, whole=spread.splits_blocks), key=Key(0))
+    try:
+        with seeded(Key(0)):
+            before = [generator.get_state() for generator in global_generators()]
+            expected = _each(plain, call, batch, to_head=reward)
+            draws = not all(map(torch.equal, before, [generator.get_state() for generator in global_generators()]))
+    except Exception as error:
+        raise InputError(f"model.name: this {config.model_type} model's own forward fails: {error!r}") from error
+    # LayerDrop draws a number even at a rate of 0.
+    if draws and getattr(config, "layerdrop", getattr(config, "decoder_layerdrop", None)) != 0:
+        raise InputError(
+            f"model.name: this {config.model_type} model draws random numbers other than dropout's, which would depend "
+            f"on the split into microbatches. {'Set model.dropout = false' if model.training else 'Use another model'}."
+        )
+    if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
+        plain = Network(model, None, spread)
+    width = 1 if reward else expected.shape[-1]
+    route = Route(plain, width=width, dropout=bool(call.dropped), squash=Squash() if reward else None)
+    if not reward:
+        if not expected.isfinite().all():
+            raise InputError("model.name: the model's output is not finite. Check its weights.")
+        if _looks_ahead(expected, batch):  # or it has dropout, so look again without
+            calm = Network(copy.deepcopy(model).eval(), "eager", spread)
+            if _looks_ahead(_alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
+                raise InputError(
+                    f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
+                    "it cannot learn to predict them. Give a causal language model."
+                )
+        route = attrs.evolve(route, squash=_find_squash(plain, call, batch, expected))
+    if not packed:
+        return attrs.evolve(route, why_plain="packing is turned off")
+    for setting in ("attention_chunk_size", "attn_temperature_tuning"):  # these follow the index in the pack
+        if getattr(config, setting, None):
+            return attrs.evolve(route, why_plain=f"it has {setting}")
+    network, to_head = Network(model, attention.IMPLEMENTATION, spread), route.squash is not None
+    try:
+        with seeded(Key(0)):
+            found = network.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
+    except Exception as error:
+        reason = str(error) if isinstance(error, attention.UnsupportedError) else f"packing raised {error!r:.100}"
+        return attrs.evolve(route, why_plain=reason)
+    if not call.windows or not _close(found, _alone(plain, call, batch, to_head)):
+        return attrs.evolve(route, why_plain="its packed output differs from its own forward's")
+    reach, why = _reach(config, call.windows)
+    return attrs.evolve(route, packed=network, reach=reach, why_plain=why)
+
+
+@torch.no_grad()
+def check_split_blocks(route: Route, weights: Weights, device: torch.device) -> None:
+    """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
+    network = route.packed or route.plain
+    batch = _probe(network.model.get_input_embeddings().weight.shape[0], device)
+    tokens, ids = (x if route.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
+    layers, advice = meta_model.layers(network.model), "Use shard = true in place of tensor parallelism."
+    whole: dict[str, Tensor] = {}
+
+    def compare(name: str, _: object, __: object, output: Any) -> None:
+        found = output[0] if isinstance(output, tuple) else output
+        if not _close(found, whole.setdefault(name, found)):
+            raise InputError(
+                f"execution.tensor_parallel: split by the model's plan, {name} gives another result. {advice}"
+            )
+
+    with ExitStack() as stack, seeded(Key(0)):
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(functools.partial(compare, name)))
+        for unsplit in (True, False):
+            call = Call(network.supply(weights, whole=unsplit), key=Key(0))
+            try:
+                network.run(call, tokens, ids, batch if route.packed else None, to_head=route.squash is not None)
+            except RuntimeError as error:
+                raise InputError(
+                    f"execution.tensor_parallel: this model fails when split ({error}). {advice}"
+                ) from error
+
+
+def _probe(vocabulary: int, device: torch.device) -> Forest:
+    """Three sequences: two with one prefix, and a stranger between them."""
+    a, b, c, d = torch.randint(vocabulary, (4, 5), generator=Key(0).generator()).tolist()
+    sequences = [a + b, d, a + c[:3]]
+    return forest([Example(tuple(Tokens(ids, [0] * len(ids)) for ids in sequences))], device=device)
+
+
+def _alone(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
+    with seeded(Key(0)):
+        return _each(network, call, batch, to_head)
+
+
+def _each(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
+    paths = batch.paths.split([span.length for span in batch.spans])
+    return torch.cat([network.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
+    first, _, last = logits.split([span.length for span in batch.spans])
+    shared = batch.spans[-1].shared
+    return not _close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
+
+
+def _find_squash(network: Network, call: Call, batch: Forest, expected: Tensor) -> Squash | None:
+    """Measure what follows the head by feeding it known values: a soft cap rarely bites on a short probe."""
+    values = torch.tensor([2.0**-20, 2.0**60, -300, -20, -1, 0, 3, 50], device=expected.device)
+
+    def substitute(_: object, __: object, output: Tensor) -> Tensor:
+        return values[: output.shape[-2], None].expand_as(output).clone()
+
+    try:
+        with network.head.register_forward_hook(substitute):
+            (seen,) = network.run(call, batch.tokens[: len(values)], batch.ids[: len(values)], None, to_head=False)
+        scale, top = (seen[0, 0] / values[0]).item(), seen[1, 0].item()
+        squash = Squash(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, top if top < 2.0**30 else None)
+        features = _alone(network, call, batch, to_head=True)
+        logits = squash(network.apply_head(torch.float32, network.head_weights(call), features))
+    except Exception:
+        return None
+    elementwise = _close(squash(values[2:, None]).expand_as(seen[2:]), seen[2:], 1e-5)
+    return squash if elementwise and _close(logits, expected) else None
+
+
+def _reach(config: Any, windows: dict[int | None, int | None]) -> tuple[float, str]:
+    """What shows only at length cannot be probed, so it is read from the config."""
+    limits: list[tuple[float, str]] = [(math.inf, "")]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        kind = settings.get("rope_type", "")
+        if kind == "longrope":
+            limits.append((settings["original_max_position_embeddings"], "LongRoPE rescales longer ones"))
+        elif "dynamic" in kind:
+            limits.append((config.max_position_embeddings, "dynamic RoPE rescales longer ones"))
+    if window := getattr(config, "sliding_window", None):
+        kinds = getattr(config, "layer_types", None)
+        for layer, asked in windows.items():
+            slides = not kinds or layer is None or kinds[layer] == "sliding_attention"
+            if asked != (window if slides else None):
+                limits.append((min(window, asked or window), "its sliding window is applied outside its attention"))
+    return min(limits)

@@ -1,0 +1,39 @@
+"""The rows of the embedding and the head: growing them, and finding those that were never trained."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fstep.core.state import Params
+from fstep.models.loading.pretrained import Source
+from fstep.models.model import Model
+
+
+@torch.no_grad()
+def grow(model: Any, source: Source) -> None:
+    """Give each new token the mean of the old rows, which keeps its probability below the average token's."""
+    if not source.new_tokens:
+        return
+    if max(source.new_tokens) >= model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
+    for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for weight in table.parameters():
+            weight[list(source.new_tokens)] = weight[: min(source.new_tokens)].float().mean(0).to(weight.dtype)
+
+
+@torch.no_grad()
+def stuck_tokens(model: Model, params: Params, tokens: Iterable[int]) -> list[int]:
+    """Those of `tokens` whose row in a frozen head is all but a copy of another. The model cannot learn to say them."""
+    head = model._route.plain.head
+    prefix = next(name for name, module in model._route.plain.model.named_modules() if module is head)
+    names = [name for place, name in model._skeleton.names.items() if place.startswith(f"{prefix}.")]
+    whole = [name for name in names if "trainable_tokens_delta" not in name]
+    if model._reward or any(name in params for name in whole):
+        return []
+    rows = model._frozen[whole[0]]
+    assert isinstance(rows, torch.Tensor)
+    rows = model._spread.ranks.whole(rows).float()
+    near = 0.05 * rows.norm(dim=1).median()
+    frozen = sorted(set(tokens) - set(model._source.trained_tokens) - set(model._source.new_tokens))
+    return [token for token in frozen if (torch.cdist(rows[None, token], rows) < near).sum() > 1]

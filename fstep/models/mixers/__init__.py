@@ -1,0 +1,1 @@
+"""The layers that move information between tokens. All others work on each node alone."""

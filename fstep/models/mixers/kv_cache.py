@@ -1,0 +1,56 @@
+"""The keys and values of a batch that is being sampled. A prompt's are held once for its whole group."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from fstep.data.batch.forest import Forest
+
+
+class Cache:
+    """Sample s of prompt p has the slot p * samples + s. `live` holds the slots of the tokens being run."""
+
+    def __init__(self, prompts: Forest, samples: int, steps: int) -> None:
+        self._prompts, self._samples, self._steps = prompts, samples, steps
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+        self.lengths = torch.tensor([span.length for span in prompts.spans], device=prompts.tokens.device)
+        self.live: Tensor | None = None
+        self.step = 0
+        """How many sampled tokens came before those being run."""
+
+    def prefill(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
+        """From [nodes, heads, width] of the prompts' forest."""
+        lengths = [span.length for span in self._prompts.spans]
+        k, v = (
+            pad_sequence(list(x[self._prompts.paths].split(lengths)), True).transpose(1, 2).contiguous()
+            for x in (key, value)
+        )
+        own_k, own_v = (x.new_zeros(len(x), x.shape[1], self._samples, self._steps, x.shape[-1]) for x in (k, v))
+        self._layers[layer] = k, v, own_k, own_v
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
+        """One new token for each live slot, as [live, heads, width], attends to its prompt and its own past."""
+        assert self.live is not None
+        prompt_k, prompt_v, own_k, own_v = self._layers[layer]
+        prompt, sample, seen = self.live // self._samples, self.live % self._samples, self.step + 1
+        own_k[prompt, :, sample, self.step], own_v[prompt, :, sample, self.step] = k.to(own_k), v.to(own_v)
+        prompts, heads, longest, _ = prompt_k.shape
+        # [prompts, key heads, samples, queries of a key head, width]: a prompt's keys meet its whole group at once.
+        grid = prompt_k.new_zeros(prompts, heads, self._samples, q.shape[1] // heads, q.shape[2])
+        grid[prompt, :, sample] = q.unflatten(1, (heads, -1)).to(grid)
+        to_prompt = (grid.flatten(2, 3) @ prompt_k.mT).unflatten(2, (self._samples, -1))
+        scores = torch.cat([to_prompt, grid @ own_k[:, :, :, :seen].mT], dim=-1) * scale
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+
+        places = torch.arange(max(longest, seen), device=q.device)
+        in_prompt = self.lengths[:, None] + self.step - places[:longest]
+        distance = torch.cat([in_prompt, (self.step - places[:seen]).expand(prompts, -1)], dim=1)
+        hidden = torch.cat([in_prompt <= self.step, torch.zeros_like(distance[:, longest:], dtype=torch.bool)], dim=1)
+        hidden = hidden | (distance >= window) if window else hidden
+        weights = scores.masked_fill(hidden[:, None, None, None], -torch.inf).softmax(-1, dtype=torch.float32).to(own_v)
+        from_prompt = (weights[..., :longest].flatten(2, 3) @ prompt_v).unflatten(2, (self._samples, -1))
+        mixed: Tensor = from_prompt + weights[..., longest:] @ own_v[:, :, :, :seen]
+        return mixed[prompt, :, sample].flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Checkpoints, and writing files whole or not at all."""

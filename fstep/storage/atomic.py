@@ -1,0 +1,133 @@
+"""Files and folders that appear whole or not at all, and one clear error on every rank when a write fails."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fstep.validation.errors import InputError
+
+Exchange = Callable[[Any], list[Any]]
+"""Gives every rank's value, as `Ranks.exchange` does."""
+
+
+class WriteError(InputError, OSError):
+    """The system refused a write. It is an OSError still, for callers that have better advice."""
+
+
+def _alone(value: Any) -> list[Any]:
+    return [value]
+
+
+@contextmanager
+def writing(path: Path, exchange: Exchange = _alone) -> Iterator[None]:
+    """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
+    try:
+        yield
+    except InputError as error:
+        exchange(str(error))
+        raise
+    except Exception as error:
+        if (reason := _refusal(error)) is None:
+            raise
+        message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
+        exchange(message)
+        raise WriteError(message) from error
+    for rank, problem in enumerate(exchange(None)):
+        if problem:
+            raise InputError(f"On rank {rank}: {problem}")
+
+
+def _refusal(error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    code = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))  # from safetensors or tokenizers, in Rust
+    return os.strerror(int(code[1] or code[2])) if code else None
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.name}.{role}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    partial = _beside(path, "partial")
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        flush(path.parent)
+
+
+@contextmanager
+def write_folder(path: Path, first: bool = True, exchange: Exchange = _alone) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
+
+    Several processes may fill it together: each flushes its own files, and the `first` one commits.
+    """
+    target = path.resolve()
+    partial = _beside(target, "partial")
+    try:
+        with writing(path, exchange):
+            if first:
+                recover(target)
+                for leftover in (partial, _beside(target, "old")):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                partial.mkdir(parents=True)
+        with writing(path, exchange):
+            yield partial
+        with writing(path, exchange):
+            if first:
+                _commit(partial, target)
+    finally:
+        if first:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _commit(partial: Path, path: Path) -> None:
+    """What stood at `path` ends up as `partial`, so that `recover` never finds half of it."""
+    for written in (*partial.rglob("*"), partial):
+        flush(written)
+    if replacing := path.exists():
+        path.rename(_beside(path, "old"))
+    partial.rename(path)
+    for folder in path.parents[:2]:  # the parent may be new too
+        with suppress(PermissionError):
+            flush(folder)
+    if replacing:
+        _beside(path, "old").rename(partial)
+
+
+def recover(path: Path) -> None:
+    """Replacing a folder takes two renames. If a crash came between them, bring the old folder back."""
+    path = path.resolve()
+    if not path.exists():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            _beside(path, "old").rename(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Take the folder out of sight first, so that a crash leaves no half of it under its name."""
+    doomed = _beside(path, "partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def sweep(parent: Path, pattern: str) -> None:
+    """Remove what crashes left unfinished of the folders in `parent` whose names match `pattern`."""
+    for leftover in parent.glob(".*.partial"):
+        if re.fullmatch(pattern, leftover.stem[1:]):
+            shutil.rmtree(leftover, ignore_errors=True)

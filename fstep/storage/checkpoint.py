@@ -1,0 +1,254 @@
+"""A state on disk: safetensors, and a versioned JSON manifest. docs/formats.md describes both."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import attrs
+import msgspec
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fstep.core.cursor import Cursor
+from fstep.core.ranks import ALONE, Ranks, Sharding
+from fstep.core.state import Buffers, Params, TrainState
+from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
+from fstep.optim.rule import Rule
+from fstep.storage import atomic, checksums, shards, trees
+from fstep.validation.errors import InputError, check_format
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class DamageError(InputError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged ({reason}). Restore it from a copy, or use an earlier one.")
+        self.reason = reason
+
+
+class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class _Custom(_Record, frozen=True, tag_field="kind", tag="custom"):
+    name: str
+
+
+class _Manifest(_Record, frozen=True):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+    seed: int
+    step: _Count
+    updates: _Count
+    cursor: Cursor
+    optimizer: AdamW | SGD | _Custom
+    schedule: Constant | Linear | Cosine | _Custom
+    groups: tuple[Group, ...]
+    clip_norm: float
+    metrics: dict[str, float | None]
+    params: Any
+    opt_state: Any
+    extra: Any
+    tensors: dict[str, shards.Stored]
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """One rank's part of a checkpoint, ready to be written once."""
+
+    _manifest: _Manifest
+    _writer: shards.Writer
+    _first: bool
+
+    def write(self, path: Path, exchange: atomic.Exchange) -> None:
+        """Every rank calls it, and they meet only through `exchange`."""
+        with atomic.writing(path, exchange):
+            if self._first and path.exists() and not replaceable(path):
+                raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
+        with atomic.write_folder(path, self._first, exchange) as folder:
+            with atomic.writing(path, exchange):
+                own = self._writer.write(folder)
+            digests = {name: digest for written in exchange(own) for name, digest in written.items()}
+            if self._first:
+                (folder / MANIFEST).write_bytes(msgspec.json.encode(self._manifest))
+                checksums.write(folder, digests | {MANIFEST: checksums.digest(folder / MANIFEST)})
+
+
+def save(state: TrainState, path: str | os.PathLike[str]) -> None:
+    """Write `state` to the folder `path`, whole or not at all. A checkpoint already there is replaced.
+
+    On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
+    """
+    snapshot(state, {}, copy=False).write(Path(path), state._live().ranks.exchange)
+
+
+def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
+    """With `copy` it shares no memory with `state`, which may then be donated."""
+    ranks = state._live().ranks
+    writer = shards.Writer(ranks, copy)
+    rule = state._rule
+    manifest = _Manifest(
+        FORMAT,
+        state.seed,
+        state.step,
+        state.updates,
+        state.cursor,
+        _tagged(rule.optimizer, AdamW, SGD),
+        _tagged(rule.schedule, Constant, Linear, Cosine),
+        rule.groups,
+        rule.clip_norm,
+        metrics,
+        trees.encode(state.params, "params", writer.add),
+        trees.encode(state.opt_state, "opt_state", writer.add),
+        trees.encode(state.extra, "extra", writer.add_first),
+        writer.stored,
+    )
+    return Snapshot(manifest, writer, ranks.rank == 0)
+
+
+def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
+    """Check each file against its checksum. The ranks share the files among them, and all raise or none does."""
+    found = None
+    try:
+        with _reading(path):
+            manifest, digests = _manifest(path), checksums.read(path)
+            for name in [*shards.files(manifest.tensors), MANIFEST][ranks.rank :: ranks.size]:
+                checksums.check(path / name, digests)
+            if step not in (None, manifest.step):
+                raise ValueError(f"it holds step {manifest.step}")
+    except InputError as error:
+        found = {"damage": error.reason} if isinstance(error, DamageError) else {"refusal": str(error)}
+    problems = {kind: text for problem in ranks.exchange(found)[::-1] for kind, text in (problem or {}).items()}
+    if problems:
+        raise InputError(problems["refusal"]) if "refusal" in problems else DamageError(path, problems["damage"])
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    optimizer: Optimizer | None = None,
+    schedule: Schedule | None = None,
+    device: torch.device | str | None = None,
+    mesh: Ranks = ALONE,
+    like: Params | None = None,
+    check: bool = True,
+) -> TrainState:
+    """Read a state back, whatever layout wrote it. An optimizer or schedule of your own is code: pass it again.
+
+    Tensors return to the kind of device they were saved from, where there is one. `device` moves the parameters and
+    the optimizer's state elsewhere. On a `mesh`, every rank calls it, and reads the pieces that it holds of the params
+    in `like`, or else all of them. `check=False` leaves out the checksums, which take one more pass over the files.
+    """
+    with _opened(Path(path), mesh, check) as (manifest, reader):
+        if optimizer is None:
+            optimizer = _built_in(manifest.optimizer, path, "optimizer")
+        if schedule is None:
+            schedule = _built_in(manifest.schedule, path, "schedule")
+        stored = _names(manifest.params)
+        shardings = {name: Sharding(tuple(manifest.tensors[key].shape)) for name, key in stored.items()}
+        if like is not None:
+            shardings = _fitted(shardings, {name: mesh.split(param)[1] for name, param in like.items()}, path)
+
+        def read(name: str, key: str) -> Tensor:
+            follows = tuple(manifest.tensors[key].shape) == shardings[name].shape
+            return reader.read(key, mesh.region(shardings[name]) if follows else None, device)
+
+        params = {name: read(name, key) for name, key in stored.items()}
+        slots = {name: trees.decode(tree, partial(read, name)) for name, tree in manifest.opt_state["dict"]}
+        if not all(isinstance(own, dict) for own in slots.values()) or not slots.keys() <= params.keys():
+            raise ValueError("its optimizer's state does not fit its parameters")
+        extra = trees.decode(manifest.extra, reader.read)
+    rule = Rule(optimizer, schedule, manifest.groups, manifest.clip_norm)
+    buffers = Buffers(params, slots, shardings, mesh)
+    return TrainState(buffers, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
+
+
+def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:
+    """The parameters alone, split as those in `like` are."""
+    with _opened(path, mesh) as (manifest, reader):
+        params = {}
+        for name, key in _names(manifest.params).items():
+            sharding = mesh.split(like[name])[1] if like else Sharding(tuple(manifest.tensors[key].shape))
+            params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
+        return params
+
+
+def _names(params: Any) -> dict[str, str]:
+    """The name of each parameter's tensor."""
+    return {name: entry["tensor"] for name, entry in params["dict"]}
+
+
+def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: object) -> dict[str, Sharding]:
+    ours, theirs = ({(name, sharding.shape) for name, sharding in side.items()} for side in (stored, wanted))
+    if ours != theirs:
+        raise InputError(
+            f"{path} and the model disagree on the weight {min(ours ^ theirs)[0]}. Load it with the model, and the "
+            "versions of transformers and peft, that wrote it."
+        )
+    return wanted
+
+
+@contextmanager
+def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Manifest, shards.Reader]]:
+    atomic.recover(path)
+    if not any((path / name).exists() for name in (MANIFEST, checksums.FILE)):
+        raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
+    if check:
+        verify(path, ranks)
+    with _reading(path):
+        manifest = _manifest(path)
+        with shards.Reader(path, manifest.tensors) as reader:
+            yield manifest, reader
+
+
+def _manifest(path: Path) -> _Manifest:
+    content = checksums.plain_file(path / MANIFEST).read_bytes()
+    try:
+        check_format(msgspec.json.decode(content), FORMAT, path)
+        return msgspec.json.decode(content, type=_Manifest)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"{MANIFEST}: {error}") from None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOENT, errno.ENOTDIR):
+            raise DamageError(path, str(error)) from error
+        raise InputError(f"The checkpoint {path} cannot be read ({error}). Mend that, and run again.") from error
+    except (ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:
+        raise DamageError(path, str(error)) from error
+
+
+def replaceable(path: Path) -> bool:
+    """Whether the folder is empty, or holds a checkpoint and nothing else."""
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    ours = {name for name in names if name in (MANIFEST, checksums.FILE) or re.match(shards.FILE, name)}
+    return not names or (names == ours and {MANIFEST, checksums.FILE} <= names)
+
+
+def _tagged(value: object, *built_in: type) -> Any:
+    named = getattr(value, "cls", value)
+    return value if type(value) in built_in else _Custom(getattr(named, "__qualname__", type(named).__qualname__))
+
+
+def _built_in(value: Any, path: object, argument: str) -> Any:
+    if isinstance(value, _Custom):
+        raise InputError(
+            f"{path} was saved with the custom {argument} {value.name}. Pass it: load(path, {argument}=...)."
+        )
+    return value

@@ -1,0 +1,1 @@
+"""Errors, settings, loading users' functions, and hiding secrets. Nothing here imports torch."""

@@ -1,0 +1,35 @@
+"""The error for input that the user can mend, and the wording its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+from fstep.validation.secrets import scrub
+
+
+class InputError(ValueError):
+    """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
+
+    # Only this rank knows of it, so nothing that needs them all can follow, not even a save.
+    _lone = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrub(message))  # it may quote a config
+
+
+class SplitWarning(UserWarning):
+    """Something in the loss function makes the result depend on how a window is cut into microbatches."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or all of them when none is near."""
+    names = sorted(valid)
+    if near := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def check_format(stored: object, known: int, path: object) -> None:
+    """Refuse a later version's file before its unknown fields are taken for damage."""
+    found = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(found, int) and found > known:
+        raise InputError(f"{path} has format {found}, and this fstep reads formats up to {known}. Upgrade fstep.")

@@ -1,0 +1,50 @@
+"""A user's function, named in a config as "file.py:function"."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fstep.validation.errors import InputError, suggest
+from fstep.validation.settings import using_path
+
+
+def locate(reference: str, key: str) -> tuple[Path, str]:
+    """The file and the name in `reference`, without running anything. `key` is the config key, for messages."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise InputError(f'{key}: {reference!r} does not name a function. Write it as "file.py:function".')
+    with using_path(file, key):
+        if not Path(file).is_file():
+            raise InputError(f"{key}: there is no file {file}. Paths are relative to the working directory.")
+    return Path(file), name
+
+
+def source_digest(reference: str, key: str) -> str:
+    """A hash of the file that holds the function."""
+    return hashlib.sha256(locate(reference, key)[0].read_bytes()).hexdigest()
+
+
+def load_function(reference: str, key: str) -> Callable[..., Any]:
+    """Run the file and return the function."""
+    file, name = locate(reference, key)
+    spec = importlib.util.spec_from_file_location(f"fstep_user_{source_digest(reference, key)[:16]}", file)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # dataclasses look their module up here
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # the file may import its neighbours, as a script can
+    try:
+        # Compiled from source: cached bytecode can miss an edit made within the same second.
+        exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
+    except Exception as error:
+        raise InputError(f"{key}: {file} failed to load: {type(error).__name__}: {error}") from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        defined = [n for n, value in vars(module).items() if inspect.isfunction(value)]
+        hint = suggest(name, defined) if defined else "It defines none."
+        raise InputError(f"{key}: {file} has no function {name}. {hint}")
+    return function

@@ -1,0 +1,100 @@
+"""GRPO (Shao et al., 2024): a clipped policy gradient whose baseline is the reward of a prompt's other completions.
+
+loss = max(-A ratio, -A clip(ratio)) + beta ratio (q - log q - 1),   q = reference / policy,   for each token
+"""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from fstep.core.rng import Key
+from fstep.core.state import Params
+from fstep.core.step import Stats
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
+from fstep.data.example import Example
+from fstep.models.forward.prediction import Prediction
+from fstep.models.model import Model
+from fstep.models.sampling.sampler import Sampler, sample
+from fstep.objectives.config import GrpoOptions
+from fstep.objectives.interface import Objective, Updates, objective
+from fstep.objectives.rl import rollout
+from fstep.objectives.rl.rewards import Reward, Scores, as_rewards, score
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+
+def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
+    """For one group. A completion with no reward has no advantage, and equal rewards give exactly 0."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    # Against the mean of the others, a reward stands out by n / (n - 1) more than against the mean of all.
+    scale = len(known) / (len(known) - 1) if config.baseline == "leave_one_out" else 1.0
+    scale /= statistics.stdev(known) + 1e-4 if config.scale_rewards else 1.0
+    return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
+
+
+def grpo(
+    model: Model,
+    rewards: Iterable[Reward | Callable[..., Any]],
+    reference: Params | None = None,
+    *,
+    sampler: Sampler = sample,
+    **options: Any,
+) -> Objective:
+    """`reference`, the starting params, is needed where `beta` is above 0. `options` are the other keys for grpo."""
+    config, scorers = settings.convert(options, GrpoOptions, "objective."), as_rewards(rewards)
+    if bool(config.beta) != (reference is not None):
+        raise InputError("grpo takes a reference exactly where beta is above 0.")
+    how, size = rollout.decoding(model, **config.sampling), config.group_size
+
+    def logprobs(params: Params, batch: Forest) -> torch.Tensor:
+        with torch.no_grad():
+            return rollout.policy(model(params, batch), batch, config.temperature)[0]
+
+    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+        played = rollout.roll_out(model, params, window, size if key else 1, how, key, sampler)
+        scores = score(scorers, model, played)
+        if key is None:
+            return rollout.reported(model, played, scores, [])
+        gains = [
+            a
+            for at in range(0, len(played.examples), size)
+            for a in advantages(scores["reward"][at : at + size], config)
+        ]
+        examples = []
+        for example, gain, finished in zip(played.examples, gains, played.finished, strict=True):
+            (tokens,) = example.sequences
+            tokens = attrs.evolve(tokens, weights=tokens.weights * (finished or not config.mask_cut_off))
+            examples.append(attrs.evolve(example, sequences=(tokens,), fields={"advantage": gain}))
+        if config.epochs * config.minibatches > 1:  # with one update, the policy is still the one that sampled
+            old = rollout.for_each_sequence(model, examples, lambda b: rollout.by_sequence(b, logprobs(params, b)))
+            examples = [attrs.evolve(e, fields={**e.fields, "old": o}) for e, o in zip(examples, old, strict=True)]
+        return rollout.reported(model, played, scores, rollout.updates(examples, config, key, size))
+
+    def count(batch: Forest) -> int:
+        each = {"sequence": 1, "constant": config.max_new_tokens}.get(config.normalization)
+        return each * len(batch.examples) if each else len(batch.targets)
+
+    def measure(params: Params, batch: Forest, context: Context) -> Stats:
+        return {"policy": count(batch)}
+
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        new, entropy = rollout.policy(prediction, batch, config.temperature)
+        scored = all("old" in example.fields for example in batch.examples)
+        ratio = torch.exp(new - (rollout.per_target(batch, "old") if scored else new.detach()))
+        losses, held = rollout.clipped(ratio, rollout.per_target(batch, "advantage"), config)
+        metrics = {"entropy": Sum(entropy.sum(), len(new)), "clip_fraction": held}
+        if reference is not None:
+            log_q = logprobs(reference, batch) - new
+            kl = ratio * (log_q.expm1() - log_q)
+            losses, metrics["kl"] = losses + config.beta * kl, Sum(kl.sum(), len(new))
+        if config.normalization == "sequence":
+            losses = losses / batch.per_sequence(torch.ones_like(new))[batch.targets.sequence]
+        return Loss({"policy": Sum(losses.sum(), count(batch))}, metrics)
+
+    return objective(model, loss, measure=measure, prepare=prepare)

@@ -1,0 +1,84 @@
+"""KTO (Ethayarajh et al., 2024), on completions that are each labelled desirable or not.
+
+    loss = weight sigmoid(-sign beta (log(policy / reference) - baseline)),   sign = 1 if desirable, else -1
+
+The baseline estimates KL(policy || reference): the mean log-ratio of mismatched prompts and completions, at least 0.
+It is taken over the whole step and carries no gradient.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from fstep.core.rng import Key
+from fstep.core.state import Params
+from fstep.core.step import Stats
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest, to_device
+from fstep.data.example import Example, Tokens
+from fstep.models.forward.prediction import Prediction
+from fstep.models.model import Model
+from fstep.objectives.config import KtoConfig
+from fstep.objectives.interface import Objective, objective
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+_MISMATCHED = "fstep/mismatched"
+
+
+def mismatch(prompt_of: Tokens, completion_of: Tokens, limit: int | None) -> Tokens:
+    """One sequence's prompt and another's completion, cut to the model's context."""
+    end, start = (int(tokens.targets.min(initial=len(tokens))) for tokens in (prompt_of, completion_of))
+    ids = np.concatenate([prompt_of.ids[:end], completion_of.ids[start:]])
+    return Tokens(ids[:limit], np.concatenate([np.zeros(end), completion_of.weights[start:]])[:limit])
+
+
+def kto(model: Model, reference: Params, **options: Any) -> Objective:
+    """`reference` is the starting policy's params. `options` are the keys of `[objective]` for kto.
+
+    Each window goes through the objective's `prepare` before it is cut into microbatches.
+    """
+    config = settings.convert(options, KtoConfig, "objective.")
+
+    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Iterator[list[Example]]:
+        """Each example borrows the completion of the one before it."""
+        if any(len(example.sequences) != 1 or "label" not in example.fields for example in window):
+            raise InputError('KTO takes examples of one sequence, with a bool in fields["label"].')
+        limit = model._source.context_length
+        wrong = [mismatch(window[i].sequences[0], window[i - 1].sequences[0], limit) for i in range(len(window))]
+        yield [attrs.evolve(e, fields={**e.fields, _MISMATCHED: w}) for e, w in zip(window, wrong, strict=True)]
+
+    def log_ratios(prediction: Prediction, batch: Forest) -> Tensor:
+        with torch.no_grad():
+            anchor = model(reference, batch).logprobs()
+        return batch.per_sequence(prediction.logprobs() - anchor)
+
+    def measure(params: Params, batch: Forest, context: Context) -> Stats:
+        if any(_MISMATCHED not in example.fields for example in batch.examples):
+            raise ValueError(
+                "KTO's baseline needs the whole window: (window,) = objective.prepare(params, window, None)"
+            )
+        wrong = model.batch(Example((example.fields[_MISMATCHED],), example.id) for example in batch.examples)
+        ratios = log_ratios(model(params, wrong), wrong)
+        return {"kl": Sum(ratios.sum(), len(ratios)), "kto": len(ratios)}
+
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        ratios = log_ratios(prediction, batch)
+        good = to_device(torch.tensor([e.fields["label"] for e in batch.examples], dtype=torch.bool), ratios.device)
+        baseline = torch.as_tensor(context.stats["kl"].mean).float().clamp(min=0)
+        gain = config.beta * (ratios - baseline)
+        losses = torch.where(
+            good, config.desirable_weight * torch.sigmoid(-gain), config.undesirable_weight * torch.sigmoid(gain)
+        )
+        metrics = {
+            "reward/chosen": Sum((config.beta * ratios * good).sum(), good.sum()),
+            "reward/rejected": Sum((config.beta * ratios * ~good).sum(), (~good).sum()),
+            "kl": Sum(baseline * len(good), len(good)),
+        }
+        return Loss({"kto": Sum(losses.sum(), len(losses))}, metrics)
+
+    return objective(model, loss, measure=measure, prepare=prepare)

@@ -1,0 +1,105 @@
+"""PPO (Schulman et al., 2017) with a value head, and the KL penalty in the rewards (Ziegler et al., 2019).
+
+    reward_t = -beta log(policy / reference), and the completion's score at its last token
+    loss = max(-A ratio, -A clip(ratio)) + value_weight max((V - R)^2, (clip(V) - R)^2) / 2,   for each token
+
+A is the GAE, whitened over the whole rollout, and R is the GAE plus the value that the rollout saw.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fstep.core.rng import Key
+from fstep.core.state import Params
+from fstep.core.step import Stats
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
+from fstep.data.example import Example
+from fstep.models.forward.prediction import Prediction
+from fstep.models.model import Model
+from fstep.models.sampling.sampler import Sampler, sample
+from fstep.objectives.config import PpoOptions
+from fstep.objectives.interface import Objective, Updates, objective
+from fstep.objectives.rl import rollout
+from fstep.objectives.rl.rewards import Reward, as_rewards, score
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+Floats = NDArray[np.float64]
+
+
+def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
+    """Generalized advantage estimation (Schulman et al., 2016). Nothing is worth anything after the last token."""
+    found: Floats = rewards + gamma * np.append(values[1:], 0.0) - values
+    for at in reversed(range(len(found) - 1)):
+        found[at] += gamma * lam * found[at + 1]
+    return found
+
+
+def ppo(
+    model: Model,
+    rewards: Iterable[Reward | Callable[..., Any]],
+    reference: Params | None = None,
+    *,
+    sampler: Sampler = sample,
+    **options: Any,
+) -> Objective:
+    """For a model loaded with `head="value"`. `reference`, the starting params, is needed unless `beta` is 0."""
+    config, scorers = settings.convert(options, PpoOptions, "objective."), as_rewards(rewards)
+    if bool(config.beta) != (reference is not None):
+        raise InputError("ppo takes a reference exactly where beta is above 0.")
+    how = rollout.decoding(model, **config.sampling)
+
+    def seen(params: Params, batch: Forest) -> Sequence[Tensor]:
+        """For each sequence, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
+        prediction = model(params, batch)
+        old = rollout.policy(prediction, batch, config.temperature)[0]
+        anchor = old if reference is None else rollout.policy(model(reference, batch), batch, config.temperature)[0]
+        return rollout.by_sequence(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
+
+    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+        played = rollout.roll_out(model, params, window, 1, how, key, sampler)
+        scores = score(scorers, model, played)
+        if key is None:
+            return rollout.reported(model, played, scores, [])
+        traces = [np.array(t).T for t in rollout.for_each_sequence(model, played.examples, lambda b: seen(params, b))]
+        gains = []
+        for (_, values, log_ratios), reward in zip(traces, scores["reward"], strict=True):
+            per_token = -config.beta * log_ratios
+            per_token[-1] += reward or 0.0
+            gains.append(gae(per_token, values, config.gamma, config.gae_lambda))
+        every = np.concatenate(gains)
+        centre, spread = every.mean(), np.sqrt(every.var() + 1e-8)
+        examples = [
+            attrs.evolve(
+                e, fields={"old": old, "value": value, "return": gain + value, "advantage": (gain - centre) / spread}
+            )
+            for e, (old, value, _), gain in zip(played.examples, traces, gains, strict=True)
+        ]
+        if reference is not None:
+            played.metrics["kl"] = float(np.concatenate([log_ratios for *_, log_ratios in traces]).mean())
+        return rollout.reported(model, played, scores, rollout.updates(examples, config, key))
+
+    def measure(params: Params, batch: Forest, context: Context) -> Stats:
+        return dict.fromkeys(("policy", "value"), len(batch.targets))
+
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        (new, entropy), values = rollout.policy(prediction, batch, config.temperature), prediction.values()
+        old, before, returns, advantage = (
+            rollout.per_target(batch, f) for f in ("old", "value", "return", "advantage")
+        )
+        losses, held = rollout.clipped(torch.exp(new - old), advantage, config)
+        near = before + (values - before).clamp(-config.value_clip, config.value_clip)
+        errors = torch.maximum((values - returns).square(), (near - returns).square()) / 2
+        return Loss(
+            {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))},
+            {"entropy": Sum(entropy.sum(), len(new)), "clip_fraction": held},
+        )
+
+    return objective(model, loss, measure=measure, prepare=prepare)

@@ -1,0 +1,45 @@
+"""A reward model, by Bradley and Terry's: loss = -log sigmoid(chosen score - rejected score), a pair at a time."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
+from fstep.models.forward.prediction import Prediction
+from fstep.models.model import Model
+from fstep.objectives.config import RewardConfig
+from fstep.objectives.interface import Objective, objective
+from fstep.validation import settings
+from fstep.validation.errors import InputError
+
+
+def pairs(batch: Forest, values: Tensor) -> tuple[Tensor, Tensor]:
+    """One value a sequence, as those of the chosen and those of the rejected."""
+    if any(len(example.sequences) != 2 for example in batch.examples):
+        raise InputError("This objective takes pairs: examples of a chosen and a rejected sequence.")
+    return values[::2], values[1::2]
+
+
+def standings(chosen: Tensor, rejected: Tensor) -> dict[str, Sum]:
+    """The metrics of every objective that ranks pairs."""
+    values = {
+        "reward/chosen": chosen,
+        "reward/rejected": rejected,
+        "reward/margin": chosen - rejected,
+        "reward/accuracy": chosen > rejected,
+    }
+    return {name: Sum(value.sum(), len(value)) for name, value in values.items()}
+
+
+def reward(model: Model, **options: Any) -> Objective:
+    """For a model loaded with `head="reward"`. `options` are the keys of `[objective]` for reward."""
+    config = settings.convert(options, RewardConfig, "objective.")
+
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        chosen, rejected = pairs(batch, prediction.scores())
+        losses = -logsigmoid(chosen - rejected) + config.center_weight * (chosen + rejected).square()
+        return Loss({"preference": Sum(losses.sum(), len(losses))}, standings(chosen, rejected))
+
+    return objective(model, loss, measure=lambda params, batch, context: {"preference": len(batch.examples)})

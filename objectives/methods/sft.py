@@ -1,0 +1,18 @@
+"""Supervised fine-tuning: the weighted mean of -log p(target) over the window's targets."""
+
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
+from fstep.models.forward.prediction import Prediction
+from fstep.models.model import Model
+from fstep.objectives.interface import Objective, objective
+
+
+def sft(model: Model) -> Objective:
+    """Cross-entropy on the targets."""
+
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        count = batch.targets.weight.sum()
+        sums = {name: Sum(total, count) for name, total in prediction._token_totals().items()}
+        return Loss({"loss": sums.pop("loss")}, sums)
+
+    return objective(model, loss, measure=lambda params, batch, context: {"loss": batch.targets.weight.sum()})

@@ -1,0 +1,1 @@
+"""The rollouts and rewards that the on-policy methods share."""

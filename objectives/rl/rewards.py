@@ -1,0 +1,165 @@
+"""Scoring a rollout, with functions of TRL's signature and with reward models."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fstep.core.state import Params
+from fstep.data.example import Example, Tokens
+from fstep.models.model import Model
+from fstep.objectives.config import RewardEntry
+from fstep.objectives.rl.checks import CHECKS
+from fstep.objectives.rl.rollout import Rollout, for_each_sequence
+from fstep.validation import user_code
+from fstep.validation.errors import InputError
+
+Scores = list[float | None]
+_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+@attrs.frozen(eq=False)
+class Reward:
+    """`source` is a `function(prompts, completions, **columns)`, or a reward model with its params.
+
+    A function returns one number for each completion, or None where it does not apply.
+    """
+
+    source: Callable[..., Any] | tuple[Model, Params]
+    weight: float = 1.0
+    name: str | None = None
+    options: Mapping[str, Any] = attrs.field(factory=dict)
+    """Further keyword arguments for a function."""
+
+    @property
+    def label(self) -> str:
+        return self.name or str(getattr(self.source, "__name__", "model"))
+
+
+def function_reward(entry: RewardEntry) -> Reward:
+    source = CHECKS.get(entry.source) or user_code.load_function(entry.source, "objective.rewards")
+    return Reward(source, entry.weight, entry.name or entry.source.rpartition(":")[2], entry.options)
+
+
+def model_reward(entry: RewardEntry, model: Model, params: Params) -> Reward:
+    return Reward((model, params), entry.weight, entry.name or Path(entry.source).name)
+
+
+def as_rewards(given: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
+    rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in given]
+    labels = [reward.label for reward in rewards]
+    if not labels or len(set(labels)) < len(labels):
+        raise InputError(f"objective.rewards needs one or more rewards, each with its own name, not {labels}.")
+    return rewards
+
+
+def check_columns(reward: Reward, columns: Iterable[str]) -> None:
+    """Refuse a function that needs what neither the rows nor its options give."""
+    if isinstance(reward.source, tuple):
+        return
+    arguments = _accepted(reward.source, dict.fromkeys((*_GIVEN, *columns))) | dict(reward.options)
+    try:
+        inspect.signature(reward.source).bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"objective.rewards: {reward.label} cannot be called ({error}). It is given prompts, completions, its "
+            f"options and the rows' fields: {', '.join(sorted(columns))}."
+        ) from None
+
+
+def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str, Scores]:
+    """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
+    examples, ranks = rollout.examples, model._spread.ranks
+    ids = [rollout.completion(index) for index in range(len(examples))]
+    texts = model.tokenizer.batch_decode(ids, skip_special_tokens=True)
+    prompts = [example.fields.get("prompt") for example in examples]
+    chats = zip(prompts, texts, strict=True)
+    columns: dict[str, list[Any]] = {
+        name: [e.fields.get(name) for e in examples] for e in examples for name in e.fields if name != "prompt"
+    }
+    columns |= {
+        "prompts": prompts,
+        "completions": [[{"role": "assistant", "content": t}] if isinstance(p, list) else t for p, t in chats],
+        "completion_ids": ids,
+    }
+    parts: dict[str, Scores] = {}
+    for reward in rewards:
+        if isinstance(reward.source, tuple):
+            parts[f"reward/{reward.label}"] = _from_model(*reward.source, prompts, columns["completions"])
+            continue
+        # One rank sees the whole rollout, so that a function which compares completions does not see the layout.
+        try:
+            found: Scores | str = _from_function(reward, columns, examples) if ranks.rank == 0 else []
+        except InputError as error:
+            found = str(error)
+        if isinstance(found := ranks.exchange(found)[0], str):
+            raise InputError(found)
+        parts[f"reward/{reward.label}"] = found
+    weighted = [
+        [r.weight * v for r, v in zip(rewards, row, strict=True) if v is not None]
+        for row in zip(*parts.values(), strict=True)
+    ]
+    return {"reward": [sum(row) if row else None for row in weighted], **parts}
+
+
+def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def _from_function(reward: Reward, columns: dict[str, list[Any]], examples: list[Example]) -> Scores:
+    function = reward.source
+    assert not isinstance(function, tuple)
+
+    def call(rows: slice) -> Any:
+        arguments = _accepted(function, {name: values[rows] for name, values in columns.items()})
+        result = function(**arguments | dict(reward.options))
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    def fault(what: str, row: int | None) -> InputError:
+        origins = examples[row].origin if row is not None else f"the window that begins with {examples[0].origin}"
+        return InputError(
+            f"The reward {reward.label} {what}, on {origins}. Mend it, and run the same command to go on."
+        )
+
+    def fails(row: int) -> bool:
+        try:
+            call(slice(row, row + 1))
+        except Exception:
+            return True
+        return False
+
+    try:
+        result = call(slice(None))
+    except Exception as error:
+        raise fault(f"raised {error!r}", next(filter(fails, range(len(examples))), None)) from error
+    if not hasattr(result, "__len__") or len(result) != len(examples):
+        returned = f"{len(result)} values" if hasattr(result, "__len__") else repr(result)
+        raise fault(f"returned {returned} for {len(examples)} completions", None)
+    for row, value in enumerate(result):
+        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+            raise fault(f"returned {value!r}, not a finite number or None", row)
+    return [None if value is None else float(value) for value in result]
+
+
+def _from_model(model: Model, params: Params, prompts: list[Any], completions: list[Any]) -> Scores:
+    """Encoded as its training pairs were. What exceeds its context keeps its end."""
+    tokenizer = model.tokenizer
+    examples: list[Example] = []
+    for prompt, completion in zip(prompts, completions, strict=True):
+        if isinstance(prompt, list):
+            ids = tokenizer.apply_chat_template(prompt + completion, return_dict=False)
+        else:
+            ids = [
+                *tokenizer.encode(prompt),
+                *tokenizer.encode(completion, add_special_tokens=False),
+                tokenizer.eos_token_id,
+            ]
+        ids = ids[-(model._source.context_length or len(ids)) :]
+        examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
+    return for_each_sequence(model, examples, lambda batch: model(params, batch).scores().unbind())

@@ -1,0 +1,74 @@
+"""A model's weights on a mesh: cut into pieces on loading, and brought together a layer at a time."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core.ranks import Sharding
+from fstep.models.placement import PLACE, Place, Spread
+from fstep.parallel.collectives import Gathering, enter, gather, leave
+from fstep.parallel.mesh import Mesh
+from fstep.parallel.tensor_parallel import Plan, make_plan
+
+
+class MeshSpread(Spread):
+    def __init__(self, mesh: Mesh, model: Any) -> None:
+        self._mesh = self.ranks = mesh
+        self._plan = make_plan(model, mesh.tensor_size) if mesh.tensor_size > 1 else Plan()
+        self.sharded, self.splits_blocks, self.notes = mesh.shard, bool(self._plan.blocks), tuple(self._plan.notes)
+
+    def piece(self, name: str, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        tensor_dim = self._plan.dims.get(name)
+        # Shard along the axis that tensor parallelism leaves alone.
+        free = [dim for dim in range(weight.ndim) if dim != tensor_dim and self.sharded]
+        sharding = Sharding(tuple(weight.shape), free[0] if free else None, tensor_dim)
+        own = weight[self._mesh.region(sharding)]
+        return self._mesh.join(own.to(device, dtype, copy=True, memory_format=torch.contiguous_format), sharding)
+
+    def start(self, weights: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+        pieces = {id(weight): self._mesh.split(weight) for weight in weights.values()}  # tied weights travel once
+        for place, weight in weights.items():
+            if pieces[id(weight)][1].tensor_dim != self._plan.dims.get(place):
+                raise ValueError(f"{place} is not split as this model is. Load a state with mesh=mesh, like=params.")
+        cuts = {key: (s.data_dim, s.shape[s.data_dim]) for key, (_, s) in pieces.items() if s.data_dim is not None}
+        sent = [pieces[key][0] for key in cuts]
+        gathering = Gathering(sent, list(cuts.values()), self._mesh.data_group) if cuts else None
+
+        def finish() -> dict[str, Tensor]:
+            wholes = dict(zip(cuts, gather(gathering, *sent), strict=True)) if cuts else {}
+            found = {place: wholes.get(id(weight), pieces[id(weight)][0]) for place, weight in weights.items()}
+            copies = [place for place in found if place in self._plan.copies]
+            if trained := [place for place in copies if found[place].requires_grad]:
+                entered = enter(self._mesh.tensor_group, *(found[place] for place in trained))
+                found |= zip(trained, entered, strict=True)
+            return found | {p: found[p] * self._plan.copies[p] for p in copies if self._plan.copies[p] != 1}
+
+        return finish
+
+    def wrap_blocks(self, model: Any) -> None:
+        for places, wrapper in ((self._plan.blocks, self._block), (self._plan.rows, self._rows)):
+            for module in map(model.get_submodule, places):
+                module.forward = functools.partial(wrapper, module.forward)
+
+    def runs(self, own: int) -> int:
+        return self._mesh.most(own) if self.sharded else own
+
+    def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """One all-reduce in forward, as the block is left, and one in backward, as it is entered."""
+        if PLACE.get().whole:
+            return forward(*args, **kwargs)
+        group = self._mesh.tensor_group
+        if "hidden_states" in kwargs:
+            (kwargs["hidden_states"],) = enter(group, kwargs["hidden_states"])
+        else:
+            args = (*enter(group, args[0]), *args[1:])
+        with Place(heads=self._mesh.tensor_rank).entered():
+            output = forward(*args, **kwargs)
+        return (leave(group, output[0]), *output[1:]) if isinstance(output, tuple) else leave(group, output)
+
+    def _rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with PLACE.get()._replace(features=PLACE.get().heads).entered():
+            return forward(*args, **kwargs)

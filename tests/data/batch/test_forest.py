@@ -1,0 +1,47 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fstep.data import Example, Tokens
+from fstep.data.batch.forest import forest, pack
+
+sequences = st.lists(st.tuples(st.sampled_from([0, 1, 256]), st.sampled_from([0, 1, 0.5])), min_size=1, max_size=7)
+windows = st.lists(st.lists(sequences, min_size=1, max_size=2), max_size=7).map(
+    lambda rows: [Example(tuple(Tokens(*zip(*s, strict=True)) for s in row), id=i) for i, row in enumerate(rows)]
+)
+
+
+def prefixes(examples):
+    return [tuple(s.ids[: n + 1]) for example in examples for s in example.sequences for n in range(len(s))]
+
+
+@given(windows)
+def test_a_forest_has_one_node_for_each_distinct_prefix(examples):
+    batch, expected = forest(examples), prefixes(examples)
+    node_of = dict(zip(expected, batch.paths.tolist(), strict=True))
+    assert [node_of[prefix] for prefix in expected] == batch.paths.tolist()
+    assert sorted(node_of.values()) == list(range(len(batch.tokens)))
+    for prefix, node in node_of.items():
+        found = batch.tokens[node], batch.depth[node], batch.multiplicity[node]
+        assert found == (prefix[-1], len(prefix) - 1, expected.count(prefix))
+    records = [
+        (node_of[tuple(s.ids[:n])], s.ids[n], index, s.weights[n])
+        for index, s in enumerate(s for example in examples for s in example.sequences)
+        for n in range(1, len(s))
+        if s.weights[n]
+    ]
+    targets = batch.targets
+    assert list(zip(targets.node, targets.token, targets.sequence, targets.weight, strict=True)) == records
+
+
+@given(windows, st.integers(1, 20))
+def test_packing_keeps_every_example_and_only_a_lone_one_exceeds_the_budget(examples, budget):
+    groups = pack(examples, budget)
+    assert sorted(example.id for group in groups for example in group) == list(range(len(examples)))
+    assert all(len(set(prefixes(group))) <= budget or len(group) == 1 for group in groups)
+    assert len(groups) <= 1 or len(set(prefixes(examples))) > budget
+
+
+def test_neither_a_first_token_nor_the_next_documents_start_is_a_target():
+    assert (
+        len(forest([Example((Tokens([1, 2, 3], [1, 1, 1]),)), Example((Tokens([4, 5, 6], [1, 1, 1]),))]).targets) == 4
+    )

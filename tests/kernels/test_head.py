@@ -1,0 +1,53 @@
+"""The fused head, against log-softmax."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fstep.data.batch.forest import Targets
+from fstep.kernels.cpu import head
+from tests.tensors import drawn, with_gradients
+
+WIDTH = 300  # three blocks, the last of them part padding
+RECORDS = st.lists(st.tuples(st.integers(0, 6), st.sampled_from([0, 1, 143, 144, WIDTH - 1])), min_size=1, max_size=12)
+
+
+@given(RECORDS, st.sampled_from([1, 3, 99]), st.booleans(), st.integers(1, 7), st.sampled_from([1, 30]))
+def test_the_fused_head_gives_log_softmax_and_its_gradient(records, rows, biased, trained, sharpness):
+    node, token = torch.tensor(records).T
+    *inputs, by = drawn((7, 5), (WIDTH, 5), (WIDTH,), (len(records),))
+    inputs = [(x * sharpness if n == 0 else x).requires_grad_(bool(trained >> n & 1)) for n, x in enumerate(inputs)]
+    inputs = inputs if biased or trained == 4 else inputs[:2]
+    weights, targets = dict(zip(("weight", "bias"), inputs[1:], strict=False)), Targets(node, token, node, by)
+
+    def plain():
+        logits = nn.functional.linear(inputs[0][node].double(), *(w.double() for w in weights.values()))
+        return logits.log_softmax(-1)[torch.arange(len(node)), token].float()
+
+    close = {"rtol": 1e-4, "atol": 1e-4 * sharpness}
+    found = head.logprobs(inputs[0][node], weights, targets, rows * WIDTH)
+    torch.testing.assert_close(with_gradients(found, inputs, by), with_gradients(plain(), inputs, by), **close)
+    for upstream in torch.tensor([1.0, -0.5]):
+        totals = head.cross_entropy(inputs[0][node], weights, targets, rows * WIDTH)[0], -(plain() * by).sum()
+        torch.testing.assert_close(*(with_gradients(total, inputs, upstream) for total in totals), **close)
+
+
+@given(RECORDS, st.sets(st.sampled_from([0, 1, 143, 144, WIDTH - 1]), min_size=1))
+def test_of_equal_logits_the_first_is_the_hit(records, tied):
+    node, token = torch.tensor(records).T
+    weights = {
+        "weight": torch.zeros(WIDTH, 2),
+        "bias": torch.full((WIDTH,), -2.0).index_fill(0, torch.tensor([*tied]), -1),
+    }
+    by = torch.arange(1.0, len(node) + 1)
+    hits = head.cross_entropy(torch.ones(len(node), 2), weights, Targets(node, token, node, by), 2 * WIDTH)[1]
+    assert hits == by[token == min(tied)].sum()
+
+
+@pytest.mark.parametrize("token", [-1, WIDTH])
+def test_a_target_outside_the_vocabulary_is_not_read_from_the_padding(token):
+    zero = torch.zeros(1, dtype=torch.long)
+    with pytest.raises(IndexError, match="vocabulary of 300"):
+        head.logprobs(torch.ones(1, 2), {"weight": torch.ones(WIDTH, 2)}, Targets(zero, zero + token, zero, zero), 999)

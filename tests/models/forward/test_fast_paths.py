@@ -1,0 +1,131 @@
+"""Each shortcut in the packed path's arithmetic, against the formula or the module that it stands for."""
+
+import copy
+import pickle
+
+import attrs
+import peft
+import pytest
+import torch
+from torch import nn
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import fstep
+from fstep.data import Example, Tokens
+from fstep.models import LoraConfig
+from fstep.models.forward import lora, norms
+from tests.families import assert_same_tensors, ragged, save_model
+from tests.objectives.variants import moved
+from tests.tensors import drawn, with_gradients
+
+
+def steps_of(tensor):
+    """The names of the backward functions that `tensor` came through."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        seen.add(node := waiting.pop())
+        waiting += [following for following, _ in node.next_functions if following and following not in seen]
+    return {type(node).__name__ for node in seen}
+
+
+class Gated(LlamaRMSNorm):
+    def forward(self, x, gate=None):
+        return super().forward(x if gate is None else x * gate)
+
+
+class EpsOutside(LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+
+@pytest.mark.parametrize(
+    ("make", "gated", "fused"),
+    [
+        (LlamaRMSNorm, False, True),
+        (Gemma2RMSNorm, False, True),
+        (nn.RMSNorm, False, True),
+        (Gated, True, False),
+        (CohereLayerNorm, False, False),
+        (EpsOutside, False, False),
+    ],
+)
+def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fused):
+    own, fast = make(8, eps=1e-3), make(8, eps=1e-3)
+    norms.install(fast)
+    fast = pickle.loads(pickle.dumps(fast))
+    x, gate, upstream, weight = drawn((2, 5, 3, 8), (2, 3, 5, 8), (2, 3, 5, 8), (8,))
+    x, weight = (x * torch.logspace(-3, 1, 3)[:, None]).transpose(1, 2).requires_grad_(), weight.requires_grad_()
+    outputs = [torch.func.functional_call(m, {"weight": weight}, (x, gate)[: 1 + gated]) for m in (fast, own)]
+    assert ("_RmsNormBackward" in steps_of(outputs[0])) == fused
+    found, wanted = (with_gradients(output, (x, weight), upstream) for output in outputs)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "threads", "shortcuts"),
+    [
+        ("qwen3", None, 1, {"_RmsNormBackward", "_CrossEntropyBackward", "_TiledBackward"}),
+        ("qwen2", LoraConfig(rank=3, alpha=5), 3, {"_UpdateBackward"}),  # with biases, and rows left over
+        ("gpt2", LoraConfig(rank=2, dropout=0.3), 2, {"_UpdateBackward"}),
+    ],
+)
+def test_the_shortcuts_are_taken_and_give_the_plain_paths_gradient(family, lora, threads, shortcuts, tmp_path, request):
+    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))  # noqa: B008
+    torch.set_num_threads(threads)
+    folder, grads = save_model(tmp_path, family), []
+    for packed in (True, False):
+        model, params = fstep.models.load(folder, lora=lora, packed=packed)
+        state, loss = fstep.init(moved(params), fstep.optim.SGD(lr=0.1)), fstep.objectives.sft(model)
+        grads.append(fstep.accumulate(loss).gradient(state, model.microbatches(ragged(), 25)).grads)
+        leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
+        taken = steps_of(loss(leaves, model.batch(ragged())).terms["loss"].total)
+        assert taken & shortcuts == (shortcuts if packed else set())
+    assert_same_tensors(*grads)
+
+
+def test_only_the_ancestors_of_targets_are_computed(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path))
+    rows = [([5, 6, 7, 8, 9], [0, 0, 1, 0, 0]), ([5, 6, 7, 8, 4, 3], [0, 0, 0, 0, 1, 0]), ([9, 8, 7], [0, 0, 0])]
+    batch, ran = model.batch(Example((Tokens(*row),)) for row in rows), []
+    model._route.packed.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ran.append(ids[0]))
+    model(params, batch)
+    assert ran[0].tolist() == [[5, 6, 7, 8, 9]]  # a sequence without targets keeps one token
+    assert batch.multiplicity.sum() == 14  # what an objective sees is whole, as on the plain path
+
+
+def test_a_reward_model_scores_whole_sequences_of_a_language_models_batch(tmp_path):
+    folder = save_model(tmp_path)
+    (policy, _), (judge, params) = fstep.models.load(folder), fstep.models.load(folder, head="reward")
+    alone = torch.cat([judge(params, judge.batch([example])).scores() for example in ragged()])
+    torch.testing.assert_close(judge(params, policy.batch(ragged())).scores(), alone)
+
+
+def test_a_batch_that_an_objective_alters_is_run_as_altered(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path))
+    batch, other = (model.batch([Example((Tokens([first, 6, 7], [0, 0, 1]),))]) for first in (4, 5))
+    altered = attrs.evolve(batch, tokens=other.tokens)
+    torch.testing.assert_close(model(params, altered).logprobs(), model(params, other).logprobs())
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig()])
+def test_params_in_float64_give_the_same_gradient(lora, tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path), lora=lora)
+    step, params = fstep.accumulate(fstep.objectives.sft(model)), moved(params)
+    states = (
+        fstep.init({n: p.to(t) for n, p in params.items()}, fstep.optim.SGD(0.1)) for t in (torch.double, torch.float)
+    )
+    assert_same_tensors(*(step.gradient(state, model.microbatches(ragged())).grads for state in states))
+
+
+def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
+    class Router(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x)
+
+    own = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(Router(8, 4)))
+    lora.install(fast := copy.deepcopy(own))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fast(*drawn((3, 8))).equal(own(*drawn((3, 8))))
