@@ -4,16 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from fstep.models.config import Head, Name
+from fstep.data.config import Kind
+from fstep.models.config import HeadKind
 from fstep.objectives.rl.checks import CHECKS
 from fstep.validation.errors import InputError
-from fstep.validation.settings import Section
+from fstep.validation.settings import Count, Name, Section
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
-Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Kind = Literal["sequence", "pair", "labelled", "prompt"]
 
 
 class ObjectiveConfig(Section, frozen=True, kw_only=True):
@@ -22,7 +21,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
 
     data_kinds: ClassVar[tuple[Kind, ...]] = ("sequence",)
     dropout: ClassVar[bool] = True
-    head: ClassVar[Head] = "lm"
+    head: ClassVar[HeadKind] = "lm"
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -225,16 +224,16 @@ class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
     head = "value"
 
 
-Rewards = Annotated[tuple[Name | RewardEntry, ...], Meta(min_length=1)]
+RewardEntries = Annotated[tuple[Name | RewardEntry, ...], Meta(min_length=1)]
 
 
 class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
-    rewards: Rewards
+    rewards: RewardEntries
     """Each is a source, or a table."""
 
 
 class PpoConfig(PpoOptions, frozen=True, kw_only=True):
-    rewards: Rewards
+    rewards: RewardEntries
     """Each is a source, or a table."""
 
 

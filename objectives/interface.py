@@ -18,7 +18,7 @@ from fstep.models.model import Model
 from fstep.objectives import balancing
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
-Measure = Callable[[Params, Forest, Context], Stats]
+MeasureForest = Callable[[Params, Forest, Context], Stats]
 
 
 @attrs.frozen(eq=False)
@@ -43,7 +43,7 @@ class Objective:
     """A loss function over microbatches, with what must come before it. Made by `objective`."""
 
     _loss_fn: Callable[[Params, Forest, Context], Sum | Loss]
-    measure: Measure | None = None
+    measure: MeasureForest | None = None
     """The first pass: see `accumulate`, which finds it here."""
     prepare: Prepare = one_update
     """`prepare(params, window, key)` gives the examples of each update, before they are cut into microbatches."""
@@ -56,7 +56,7 @@ def objective(
     model: Model,
     loss: Callable[[Prediction, Forest, Context], Sum | Loss],
     *,
-    measure: Measure | None = None,
+    measure: MeasureForest | None = None,
     prepare: Prepare = one_update,
 ) -> Objective:
     """An objective from `loss(prediction, batch, context)`. It runs the model with the step's key.

@@ -16,7 +16,7 @@ BUCKET_BYTES = 2**25
 _IN_FLIGHT = 4  # buckets, which bounds the memory of their flat copies
 
 
-def add_in_buckets(tensors: Sequence[Tensor], group: Any) -> None:
+def all_reduce_in_buckets(tensors: Sequence[Tensor], group: Any) -> None:
     """All-reduce them in place."""
     flights: list[tuple[list[Tensor], Tensor, Any]] = []
 

@@ -19,7 +19,7 @@ from fstep.parallel import collectives
 from fstep.validation.errors import InputError
 
 if TYPE_CHECKING:
-    from fstep.models.placement import Spread
+    from fstep.models.placement import Placement
 
 
 class Mesh(Ranks):
@@ -66,15 +66,15 @@ class Mesh(Ranks):
     def tensor_group(self) -> Any:
         return self._grid.get_group("tensor")
 
-    def spread(self, model: Any) -> "Spread":
+    def placement(self, model: Any) -> "Placement":
         """How a transformers model's weights lie on these ranks."""
-        from fstep.parallel.sharding import MeshSpread  # a user's own model needs no transformers
+        from fstep.parallel.sharding import MeshPlacement  # a user's own model needs no transformers
 
-        return MeshSpread(self, model)
+        return MeshPlacement(self, model)
 
-    def add(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+    def all_reduce_sum(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
         if self.size == 1 or not (sums or each):
-            return super().add(sums, each)
+            return super().all_reduce_sum(sums, each)
         values = [torch.as_tensor(value, dtype=torch.float64).to(self.device) for value in (*sums, *each)]
         flat = torch.cat([value.flatten() for value in values])
         if self.tensor_rank:  # the first rank of the group has the same sums
@@ -83,7 +83,7 @@ class Mesh(Ranks):
         parts = flat.split([value.numel() for value in values])
         return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
-    def add_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
+    def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
         """Sharded weights were reduced in backward. Copies within a tensor-parallel group hold the same gradient
         but for rounding, and are averaged so that they cannot drift."""
         copies: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
@@ -93,7 +93,7 @@ class Mesh(Ranks):
         for (over_data, over_tensor), tensors in copies.items():
             if over_data or over_tensor:
                 group = None if over_data and over_tensor else self.data_group if over_data else self.tensor_group
-                collectives.add_in_buckets(tensors, group)
+                collectives.all_reduce_in_buckets(tensors, group)
             if over_tensor:
                 torch._foreach_div_(tensors, self.tensor_size)
 
@@ -122,21 +122,21 @@ class Mesh(Ranks):
         columns = [column] if sharding.tensor_dim is None else range(self.tensor_size)
         return {r * self.tensor_size + c: self._region(sharding, r, c) for r in rows for c in columns}
 
-    def copy_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor, 0)
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         if self.size == 1:
             return [value]
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)
-        longest = self.most(len(text), everyone=True)
+        longest = self.all_reduce_max(len(text), everyone=True)
         padded = torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
         rows = padded.new_empty(self.size * longest)
         collectives.all_gather(rows, padded)
         return [json.loads(bytes(row)) for row in rows.view(self.size, -1).tolist()]
 
-    def most(self, count: int, everyone: bool = False) -> int:
+    def all_reduce_max(self, count: int, everyone: bool = False) -> int:
         if (self.size if everyone else self.data_size) == 1:
             return count
         value = torch.tensor(count, device=self.device)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fstep.core.ranks import Sharding
-from fstep.models.placement import PLACE, Place, Spread
+from fstep.models.placement import PART, Part, Placement
 from fstep.parallel.collectives import Gathering, enter, gather, leave
 from fstep.parallel.mesh import Mesh
 from fstep.parallel.tensor_parallel import Plan, make_plan
 
 
-class MeshSpread(Spread):
+class MeshPlacement(Placement):
     def __init__(self, mesh: Mesh, model: Any) -> None:
         self._mesh = self.ranks = mesh
         self._plan = make_plan(model, mesh.tensor_size) if mesh.tensor_size > 1 else Plan()
@@ -54,21 +54,21 @@ class MeshSpread(Spread):
                 module.forward = functools.partial(wrapper, module.forward)
 
     def runs(self, own: int) -> int:
-        return self._mesh.most(own) if self.sharded else own
+        return self._mesh.all_reduce_max(own) if self.sharded else own
 
     def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """One all-reduce in forward, as the block is left, and one in backward, as it is entered."""
-        if PLACE.get().whole:
+        if PART.get().whole:
             return forward(*args, **kwargs)
         group = self._mesh.tensor_group
         if "hidden_states" in kwargs:
             (kwargs["hidden_states"],) = enter(group, kwargs["hidden_states"])
         else:
             args = (*enter(group, args[0]), *args[1:])
-        with Place(heads=self._mesh.tensor_rank).entered():
+        with Part(heads=self._mesh.tensor_rank).entered():
             output = forward(*args, **kwargs)
         return (leave(group, output[0]), *output[1:]) if isinstance(output, tuple) else leave(group, output)
 
     def _rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with PLACE.get()._replace(features=PLACE.get().heads).entered():
+        with PART.get()._replace(features=PART.get().heads).entered():
             return forward(*args, **kwargs)

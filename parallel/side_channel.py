@@ -15,9 +15,9 @@ from fstep.storage.atomic import Exchange
 
 @contextmanager
 def side_exchange(ranks: Ranks) -> Iterator[Exchange]:
-    """`ranks.exchange`, on the CPU and on a process group of its own. Every rank must enter."""
+    """`ranks.all_gather_json`, on the CPU and on a process group of its own. Every rank must enter."""
     if ranks.size == 1:
-        yield ranks.exchange
+        yield ranks.all_gather_json
         return
     group = dist.new_group(backend="gloo")
     try:

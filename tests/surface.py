@@ -14,7 +14,7 @@ from fstep.cli.arguments import parsers
 from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
 from fstep.run.config.sections import Config, GroupConfig
-from fstep.run.reports.tracking import Run
+from fstep.run.reports.tracking import TrackedRun
 from fstep.validation.settings import Section
 from tests.tokenizer import small_tokenizer
 
@@ -91,7 +91,7 @@ def surface():
     lines = [*names(fstep), *keys("", Config[BUILT_IN["sft"]])]
     homes = {path: path.rpartition(".") for path in IMPORTS}
     lines += [path for path, (module, _, name) in homes.items() if hasattr(importlib.import_module(module), name)]
-    lines += [f"tracker's run.{field.name}" for field in attrs.fields(Run)]
+    lines += [f"tracker's run.{field.name}" for field in attrs.fields(TrackedRun)]
     tables = {f"objective[{kind}]": section for kind, section in (BUILT_IN | {"own": CustomConfig}).items()}
     tables |= {"objective.rewards[]": RewardEntry, "optimizer.groups[]": GroupConfig, "data.path[]": Corpus}
     lines += [line for name, section in tables.items() for line in keys(f"{name}.", section)]

@@ -15,12 +15,12 @@ from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.reports.console import note, show_answers
 from fstep.run.results import restoring
-from fstep.run.results.result import Result
+from fstep.run.results.saved_run import SavedRun
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
 
 
-def judge(config: RunConfig, result: Result | None) -> None:
+def judge(config: RunConfig, result: SavedRun | None) -> None:
     """Print the metrics as JSON. Nothing is written to the run."""
     execution = config.execution
     mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
@@ -28,12 +28,12 @@ def judge(config: RunConfig, result: Result | None) -> None:
     with ExitStack() as stack:
         if origin.branch_point(config):  # its copy must not land in the config's output
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
-            config = replace(config, output=mesh.exchange(scratch)[0])
+            config = replace(config, output=mesh.all_gather_json(scratch)[0])
         _judge(config, result, mesh)
     mesh.close()
 
 
-def _judge(config: RunConfig, result: Result | None, mesh: Mesh) -> None:
+def _judge(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
     inputs = _inputs(config, result)
     examples, source = inputs.held_out or inputs.train, origin.materialize(config, inputs.source, mesh)
     if result:
@@ -57,7 +57,7 @@ def _judge(config: RunConfig, result: Result | None, mesh: Mesh) -> None:
         print(json.dumps({"step": state.step, **row}, indent=2))
 
 
-def _inputs(config: RunConfig, result: Result | None) -> Inputs:
+def _inputs(config: RunConfig, result: SavedRun | None) -> Inputs:
     """With `eval.path`, the training rows are not read."""
     if config.eval and config.eval.path:
         rows = replace(config.data, path=config.eval.path)

@@ -13,20 +13,20 @@ from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.read.rows import RowError, printable
 from fstep.models.execution import Execution, find_precision
-from fstep.models.loading.pretrained import open_source
+from fstep.models.loading.pretrained import open_pretrained
 from fstep.models.sampling.sampler import sample
 from fstep.objectives.rl import rollout
 from fstep.run.config.parsing import to_config
 from fstep.run.folder import RunFolder
 from fstep.run.reports.console import note
 from fstep.run.results import prompting, restoring
-from fstep.run.results.result import Result
+from fstep.run.results.saved_run import SavedRun
 from fstep.validation.errors import InputError
 
 
 def generate(
     name: str,
-    result: Result | None,
+    result: SavedRun | None,
     prompts: Iterable[str],
     *,
     chat: bool | None,
@@ -42,7 +42,9 @@ def generate(
     folder = result.folder if result else RunFolder(path.parent if path.name == "export" else path)
     record, trained = folder.record(), prompting.read(folder)
     config = to_config(record.config) if record else None
-    source = restoring.base_of(result) if result and result.checkpoint else open_source(name, "the model", trust=trust)
+    source = (
+        restoring.base_of(result) if result and result.checkpoint else open_pretrained(name, "the model", trust=trust)
+    )
     if config.objective.head == "reward" if config else source.scores:
         raise InputError(f"{name} is a reward model, which scores text and writes none.")
     if chat is None:

@@ -22,7 +22,7 @@ from fstep.run.config.parsing import read_config, refuse_flags
 from fstep.run.config.sections import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports import console, tracking
-from fstep.run.results import result
+from fstep.run.results import saved_run
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -113,7 +113,7 @@ def _eval(arguments: Namespace) -> None:
     name, overrides = arguments.config, arguments.overrides
     # Rows that are named here are all that is read, so the training rows need not be at hand.
     overrides = [f"data.{key[5:]}" for key in overrides if re.match("eval.path=(?!null$)", key)] + overrides
-    if found := result.find(name, arguments.step):
+    if found := saved_run.find(name, arguments.step):
         config = _run_config(found, overrides)
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
         config = read_config(name, overrides)
@@ -125,7 +125,7 @@ def _eval(arguments: Namespace) -> None:
         judge(config, found)
 
 
-def _run_config(found: result.Result, overrides: list[str]) -> RunConfig:
+def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
     run = found.folder.path
     if found.checkpoint is None:
         raise InputError(f"{run} has no checkpoint left. For its export: fstep eval {run}/config.json model.name={run}")
@@ -155,7 +155,7 @@ def _generate(arguments: Namespace) -> None:
     if arguments.seed is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
     trust = arguments.trust_remote_code
-    found = result.rebased(result.find(arguments.model, arguments.step, trust), arguments.base)
+    found = saved_run.rebased(saved_run.find(arguments.model, arguments.step, trust), arguments.base)
     options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
     with _computing():
         from fstep.cli.generate import generate
@@ -165,7 +165,9 @@ def _generate(arguments: Namespace) -> None:
 
 def _export(arguments: Namespace) -> None:
     _alone("export")
-    found = result.rebased(result.find(arguments.run, arguments.step, arguments.trust_remote_code), arguments.base)
+    found = saved_run.rebased(
+        saved_run.find(arguments.run, arguments.step, arguments.trust_remote_code), arguments.base
+    )
     if found is None:
         raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
     config = found.config

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fstep.cli import process
 from fstep.core.state import Params, TrainState
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.parallel import Mesh
 from fstep.run import evaluation, layout, origin, recipe, setup
@@ -87,7 +87,7 @@ def _train(config: RunConfig, folder: RunFolder, stop_after: int | None, mesh: M
         record, config=msgspec.to_builtins(loop.config), layout=layout.describe(loop.config.execution, mesh)
     )
     announce(loop, state, past, record)
-    with atomic.writing(folder.path, mesh.exchange):
+    with atomic.writing(folder.path, mesh.all_gather_json):
         if mesh.rank == 0:
             folder.write_record(record)
             prompting.write(prompting.of(inputs.train, source.tokenizer, config.data.template_options), folder)
@@ -112,7 +112,7 @@ def _on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T | None:
         done = work() if mesh.rank == 0 else None
     except InputError as error:
         problem = str(error)
-    if problem := mesh.exchange(problem)[0]:
+    if problem := mesh.all_gather_json(problem)[0]:
         raise InputError(problem)
     return done
 
@@ -120,11 +120,11 @@ def _on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T | None:
 def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
     """Otherwise the first save would be the first to find out."""
     if mesh.size > 1:
-        token = folder.path / f".{mesh.exchange(uuid.uuid4().hex)[0]}"
-        with atomic.writing(folder.path, mesh.exchange):
+        token = folder.path / f".{mesh.all_gather_json(uuid.uuid4().hex)[0]}"
+        with atomic.writing(folder.path, mesh.all_gather_json):
             if mesh.rank == 0:
                 token.touch()
-        seen = mesh.exchange(token.exists())
+        seen = mesh.all_gather_json(token.exists())
         if mesh.rank == 0:
             token.unlink()
         if not all(seen):
@@ -133,7 +133,7 @@ def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
             )
 
 
-def _record(config: RunConfig, inputs: Inputs, source: Source) -> Record:
+def _record(config: RunConfig, inputs: Inputs, source: Pretrained) -> Record:
     fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
     fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
     fingerprints |= {"eval": inputs.held_out.fingerprint} if inputs.held_out else {}
@@ -161,7 +161,7 @@ def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFo
 def _assemble(
     config: RunConfig,
     inputs: Inputs,
-    source: Source,
+    source: Pretrained,
     folder: RunFolder,
     mesh: Mesh,
     latest: Path | None,
@@ -180,7 +180,7 @@ def _assemble(
 
 
 def load_model(
-    config: RunConfig, inputs: Inputs, source: Source, mesh: Mesh, earlier: RunConfig | None
+    config: RunConfig, inputs: Inputs, source: Pretrained, mesh: Mesh, earlier: RunConfig | None
 ) -> tuple[RunConfig, Model, Params]:
     """The config with its `[execution]` resolved, the model that runs so, and the starting params."""
     if config.execution.deterministic:

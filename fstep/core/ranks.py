@@ -44,11 +44,11 @@ class Ranks:
         indices = range(self.data_rank, rounds * self.data_size, self.data_size)
         return [(i, True) if i < microbatches else (self.data_rank % microbatches, False) for i in indices]
 
-    def add(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+    def all_reduce_sum(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
         """In one collective: `sums` added over the parts of the window, then `each` added over all ranks."""
         return [*sums, *each]
 
-    def add_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
+    def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
         """Complete, in place, the gradients of the weights that several ranks hold."""
 
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
@@ -73,20 +73,20 @@ class Ranks:
         """One rank for each distinct piece. `turn` rotates among the ranks that hold copies."""
         return {0: self.region(sharding)}
 
-    def copy_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite them with the first rank's."""
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's value, which must fit JSON."""
         return [value]
 
-    def most(self, count: int, everyone: bool = False) -> int:
+    def all_reduce_max(self, count: int, everyone: bool = False) -> int:
         """The largest count among the ranks that share this one's place in their group, or among `everyone`."""
         return count
 
     def barrier(self) -> None:
         """Wait for every rank."""
-        self.most(0, everyone=True)
+        self.all_reduce_max(0, everyone=True)
 
 
 ALONE = Ranks()

@@ -41,7 +41,7 @@ class Gradient:
 
 
 @attrs.frozen(eq=False)
-class Window:
+class Turns:
     """One update's microbatches, of which this rank runs its turns."""
 
     batches: Sequence[object]
@@ -54,7 +54,7 @@ class Window:
             yield index, batch, own and getattr(batch, "filler", False) is not True
 
     def across_ranks(self, sums: Loss) -> Loss:
-        return totals.unflatten(sums, iter(self.ranks.add(totals.flatten(sums))))
+        return totals.unflatten(sums, iter(self.ranks.all_reduce_sum(totals.flatten(sums))))
 
     @torch.no_grad()
     def measured(self, measure: Function | None, params: Params, context: Context) -> Context:
@@ -78,7 +78,7 @@ def gradient(
 ) -> Gradient:
     """It only reads the state."""
     held, params = state._live(), state.params
-    window = Window(batches, held.ranks)
+    window = Turns(batches, held.ranks)
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)
@@ -99,13 +99,13 @@ def gradient(
             _separate(leaves.values())
 
     grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
-    held.ranks.add_gradients(grads, held.shardings)
+    held.ranks.all_reduce_gradients(grads, held.shardings)
     # Each element counts once, however many ranks hold it.
     counted = [
         g for turn, (n, g) in enumerate(grads.items()) if held.ranks.rank in held.ranks.owners(held.shardings[n], turn)
     ]
     sums = totals.add(parts)
-    host = totals.to_host([*held.ranks.add(totals.flatten(sums), [_squares(counted)]), *counts.values()])
+    host = totals.to_host([*held.ranks.all_reduce_sum(totals.flatten(sums), [_squares(counted)]), *counts.values()])
     sums, norm = totals.unflatten(sums, host), math.sqrt(next(host))
     _check_counts(sums, dict(zip(counts, host, strict=True)))
     if len(sums.terms) == 1 and (count := next(iter(sums.terms.values())).count):
@@ -118,7 +118,7 @@ def evaluate(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Loss:
     """The reduced sums, with no gradient."""
-    window, params = Window(batches, state._live().ranks), state.params
+    window, params = Turns(batches, state._live().ranks), state.params
     sums = window.forward(loss_fn, params, window.measured(measure, params, context))
     return totals.unflatten(sums, totals.to_host(totals.flatten(sums)))
 

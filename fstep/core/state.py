@@ -124,7 +124,7 @@ def init(
             "This optimizer looks at whole matrices, so it cannot update pieces of them. Do not split them."
         )
     own = copy_tree(own)
-    mesh.copy_first(own[name] for name in unsplit)
+    mesh.broadcast(own[name] for name in unsplit)
     trained = [name for name in own if not group_of(name, rule.groups).frozen]
     slots = {name: optimizer.init(own[name].to(working_dtype(own[name]))) for name in trained}
     return TrainState(Buffers(own, slots, shardings, mesh), rule, seed, extra=copy_tree(extra))

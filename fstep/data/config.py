@@ -7,11 +7,18 @@ from msgspec import Meta, Struct
 
 from fstep.data.read.paths import find_files, hub_name
 from fstep.validation.errors import InputError, suggest
-from fstep.validation.settings import using_path
+from fstep.validation.settings import Name, using_path
 from fstep.validation.user_code import locate
 
+Kind = Literal["sequence", "pair", "labelled", "prompt"]
+"""What the examples of a set are.
+
+sequence: token sequences with targets; usually one, several where a conversation must be split by turn.
+pair: two sequences with one prompt, chosen then rejected.
+labelled: one sequence, with a bool in `fields["label"]`.
+prompt: one sequence with no targets, ready for generation.
+"""
 Truncation = Literal["left", "right", "drop", "split"]
-Name = Annotated[str, Meta(min_length=1)]
 
 COLUMNS = {
     "text": ("text",),

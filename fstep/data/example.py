@@ -1,20 +1,11 @@
 """What the encoder makes of a row, and what every objective trains on."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from attrs import field, frozen
 from numpy.typing import ArrayLike, NDArray
-
-Kind = Literal["sequence", "pair", "labelled", "prompt"]
-"""What the examples of a set are.
-
-sequence: token sequences with targets; usually one, several where a conversation must be split by turn.
-pair: two sequences with one prompt, chosen then rejected.
-labelled: one sequence, with a bool in `fields["label"]`.
-prompt: one sequence with no targets, ready for generation.
-"""
 
 
 def _ids(values: ArrayLike) -> NDArray[np.int64]:

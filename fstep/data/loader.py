@@ -10,13 +10,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from fstep.data.config import Corpus, DataConfig, check_columns, check_paths, corpora
+from fstep.data.config import Corpus, DataConfig, Kind, check_columns, check_paths, corpora
 from fstep.data.encode.tokenizer import tokenizer_digest
-from fstep.data.example import Kind
 from fstep.data.read.columns import KINDS
 from fstep.data.read.sources import Input, from_path, from_rows
 from fstep.data.store.cache import cached
-from fstep.data.store.dataset import Dataset, Part
+from fstep.data.store.dataset import Dataset, StoredCorpus
 from fstep.data.store.prepare import prepare
 from fstep.data.store.records import Store
 from fstep.validation.errors import InputError, suggest
@@ -44,11 +43,11 @@ def load(
             raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
     config, inputs = resolve(source, context_length, key, options)
     settings = tokenizer_digest(tokenizer), replace(config, path=_ROWS, columns={}, function=None, shuffle=True)
-    parts: list[Part] = []
+    parts: list[StoredCorpus] = []
     for corpus in inputs:
         build = partial(prepare, corpus=corpus, source=tokenizer, config=config, kinds=kinds, key=key)
         store = cached((corpus.identity(), settings, sorted(kinds)), build, Store.open)
-        parts.append(Part(corpus.name, [source.name for source in corpus.sources], store, sum(map(len, parts))))
+        parts.append(StoredCorpus(corpus.name, [source.name for source in corpus.sources], store, sum(map(len, parts))))
         kinds = (store.manifest.kind,)
     weighted = any(corpus.weight for corpus in inputs)
     return Dataset(parts, [corpus.weight or 1.0 for corpus in inputs] if weighted else (), config.max_length)

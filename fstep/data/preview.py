@@ -9,11 +9,11 @@ import numpy as np
 from attrs import define, field
 from msgspec.structs import replace
 
-from fstep.data.config import DataConfig, Truncation
+from fstep.data.config import DataConfig, Kind, Truncation
 from fstep.data.encode.encoder import Encoder, count_targets
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.tokenizer import Tokenizer
-from fstep.data.example import Example, Kind, Tokens
+from fstep.data.example import Example, Tokens
 from fstep.data.loader import load, resolve
 from fstep.data.read.columns import KINDS
 from fstep.data.read.rows import printable

@@ -7,11 +7,10 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fstep.validation.errors import InputError
-from fstep.validation.settings import Section, using_path
+from fstep.validation.settings import Name, Section, using_path
 
-Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16"]
-Head = Literal["lm", "reward", "value"]
+HeadKind = Literal["lm", "reward", "value"]
 Dtype = Literal["source", "fp32", "bf16", "fp16"]
 
 

@@ -15,7 +15,7 @@ LINEAR = nn.Linear | Conv1D
 
 
 @attrs.frozen(eq=False)
-class Skeleton:
+class MetaModel:
     module: Any
     """A transformers model, or a peft model around one. Its buffers are real."""
     names: Mapping[str, str]
@@ -49,7 +49,7 @@ def assign(module: nn.Module, place: str, tensor: Tensor) -> None:
     setattr(module.get_submodule(owner), attribute, tensor)
 
 
-def strip(module: Any) -> tuple[Skeleton, dict[str, nn.Parameter]]:
+def strip(module: Any) -> tuple[MetaModel, dict[str, nn.Parameter]]:
     """Take the parameters out of `module`. Unlike `.to("meta")`, this keeps tied weights tied."""
     model = inner(module)
     parameters = dict(model.named_parameters())
@@ -61,7 +61,7 @@ def strip(module: Any) -> tuple[Skeleton, dict[str, nn.Parameter]]:
     }
     for place, name in names.items():
         assign(model, place, hollow[name])
-    return Skeleton(module, names, "" if model is module else "base_model.model."), parameters
+    return MetaModel(module, names, "" if model is module else "base_model.model."), parameters
 
 
 def layers(model: Any) -> dict[str, nn.Module]:

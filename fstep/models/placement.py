@@ -14,7 +14,7 @@ from torch import Tensor
 from fstep.core.ranks import ALONE, Ranks
 
 
-class Place(NamedTuple):
+class Part(NamedTuple):
     """Which of several equal parts the running code holds, so that dropout draws the masks of the whole."""
 
     heads: int = 0
@@ -24,14 +24,14 @@ class Place(NamedTuple):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token = PLACE.set(self)
+        token = PART.set(self)
         try:
             yield
         finally:
-            PLACE.reset(token)
+            PART.reset(token)
 
 
-PLACE = ContextVar("place", default=Place())  # noqa: B039 - it is immutable
+PART = ContextVar("place", default=Part())  # noqa: B039 - it is immutable
 
 
 def spill(tensor: Tensor, folder: Path | None) -> Tensor:
@@ -43,7 +43,7 @@ def spill(tensor: Tensor, folder: Path | None) -> Tensor:
     return mapped.view(tensor.shape).copy_(tensor)
 
 
-class Spread:
+class Placement:
     ranks: Ranks = ALONE
     sharded = False
     splits_blocks = False

@@ -14,7 +14,7 @@ from fstep.models.sampling.sampler import sample
 from fstep.objectives.interface import Objective, Updates
 from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
-from fstep.run.reports.metrics import Row, with_perplexity
+from fstep.run.reports.metrics import MetricsRow, with_perplexity
 from fstep.validation.errors import InputError
 
 
@@ -23,7 +23,7 @@ def prepare(objective: Objective, params: Params, window: list[Example], key: Ke
     return prepared if isinstance(prepared, Updates) else Updates(list(prepared))
 
 
-def evaluate(model: Model, objective: Objective, state: TrainState, examples: Sequence[Example]) -> Row:
+def evaluate(model: Model, objective: Objective, state: TrainState, examples: Sequence[Example]) -> MetricsRow:
     """The examples are one window. An objective that prepares no update from it has no loss."""
     prepared = prepare(objective, state.params, list(examples), None)
     batches = [batch for update in prepared for batch in model.microbatches(update)]

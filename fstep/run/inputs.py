@@ -8,7 +8,7 @@ import attrs
 
 from fstep import data
 from fstep.data.store.dataset import Dataset
-from fstep.models.loading.pretrained import Source, open_source
+from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.objectives.config import CustomConfig, DistillConfig, reward_entries
 from fstep.objectives.methods.distill import check_token_maps
 from fstep.objectives.rl import rewards
@@ -21,8 +21,8 @@ from fstep.validation.errors import InputError
 
 @attrs.frozen(eq=False)
 class Inputs:
-    source: Source
-    others: dict[str, Source]
+    source: Pretrained
+    others: dict[str, Pretrained]
     """The teacher, and each reward model under "reward NAME"."""
     factory: Callable[..., Any] | None
     """The user's objective."""
@@ -42,7 +42,7 @@ def read_inputs(config: RunConfig, key: str = "data.path") -> Inputs:
         f"reward {entry.source}": _reward_model(entry.source, source.trust) for entry in entries if entry.is_model
     }
     if isinstance(chosen, DistillConfig):
-        others["teacher"] = open_source(chosen.teacher, "objective.teacher", trust=source.trust)
+        others["teacher"] = open_pretrained(chosen.teacher, "objective.teacher", trust=source.trust)
         check_token_maps(source.tokenizer, others["teacher"].tokenizer)
 
     context = _context([source, others.get("teacher", source)], chosen.room, config.data.max_length)
@@ -72,7 +72,7 @@ def factory_arguments(factory: Callable[..., Any], config: CustomConfig, referen
     return {**config.options, **({"reference": reference} if wanted else {})}
 
 
-def _context(models: list[Source], room: int, max_length: int | None) -> int | None:
+def _context(models: list[Pretrained], room: int, max_length: int | None) -> int | None:
     """The most tokens that a row may have."""
     context = min((model.context_length for model in models if model.context_length), default=None)
     if context and room and room + (max_length or 2) > context:
@@ -83,8 +83,8 @@ def _context(models: list[Source], room: int, max_length: int | None) -> int | N
     return context and context - room
 
 
-def _reward_model(name: str, trust: bool) -> Source:
-    source = open_source(name, "objective.rewards", trust=trust)
+def _reward_model(name: str, trust: bool) -> Pretrained:
+    source = open_pretrained(name, "objective.rewards", trust=trust)
     if not source.scores:
         raise InputError(f'objective.rewards: {name} is not a reward model. Train one with objective.kind = "reward".')
     return source

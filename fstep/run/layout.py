@@ -36,11 +36,11 @@ def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
 
 def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -> ExecutionConfig:
     """Give activations half of what the weights, gradients, moments and a reference copy leave."""
-    ranks, recompute = model._spread.ranks, config.execution.recompute
+    ranks, recompute = model._placement.ranks, config.execution.recompute
     frozen = [part for weight in model._frozen.values() for part in stored(weight)]
     copies = 4 if config.optimizer.moments == "bf16" else 5
     held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * copies + frozen)
-    room = max(0, min(ranks.exchange(_memory(model.device) - held))) / 2
+    room = max(0, min(ranks.all_gather_json(_memory(model.device) - held))) / 2
     width = getattr(model.config, "hidden_size", None) or 4096
     layers = getattr(model.config, "num_hidden_layers", None) or 32
     inner = getattr(model.config, "intermediate_size", None)

@@ -84,7 +84,7 @@ class Loop:
         state, standard = meter.read(state, window, batches, time.perf_counter() - started)
         return state, metrics.measured(own, sums, prepared.metrics, standard), prepared.samples
 
-    def _evaluate(self, state: TrainState, config: EvalConfig, row: metrics.Row) -> list[dict[str, Any]]:
+    def _evaluate(self, state: TrainState, config: EvalConfig, row: metrics.MetricsRow) -> list[dict[str, Any]]:
         """Add the held-out metrics to `row`, and give the sample answers."""
         model, rows, stops = self.model, self.inputs.held_out or (), self.inputs.train.terminators
         room = self.config.objective.room

@@ -10,23 +10,23 @@ import attrs
 import torch
 
 from fstep.models.exporting import exporter
-from fstep.models.loading.pretrained import Source, customize, open_source
+from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.parallel import Mesh
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.run.results import prompting, restoring, result
+from fstep.run.results import prompting, restoring, saved_run
 
 
-def open_model(config: RunConfig) -> Source:
+def open_model(config: RunConfig) -> Pretrained:
     """The tokenizer and config that the run will have. No weights are read."""
     if record := RunFolder.of(config).branched_from(config.model.name):
         return _start(config, record)
     if parent := _parent(config):
         return customize(attrs.evolve(restoring.base_of(parent), trained_tokens=()), config.model)
-    return customize(open_source(config.model.name, trust=config.model.trust_remote_code), config.model)
+    return customize(open_pretrained(config.model.name, trust=config.model.trust_remote_code), config.model)
 
 
-def materialize(config: RunConfig, source: Source, mesh: Mesh) -> Source:
+def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained:
     """`source`, with weights that can be read."""
     if (parent := _parent(config)) is None:
         return source
@@ -40,13 +40,15 @@ def branch_point(config: RunConfig) -> Path | None:
     """The checkpoint that `model.name` gives, if it has yet to be exported."""
     path = Path(config.model.name).expanduser()
     exported = RunFolder.of(config).branched_from(config.model.name)
-    return path if result.is_checkpoint(path) and not exported else None
+    return path if saved_run.is_checkpoint(path) and not exported else None
 
 
-def _start(config: RunConfig, record: Record) -> Source:
-    source = customize(open_source(str(RunFolder.of(config).start), trust=config.model.trust_remote_code), config.model)
+def _start(config: RunConfig, record: Record) -> Pretrained:
+    source = customize(
+        open_pretrained(str(RunFolder.of(config).start), trust=config.model.trust_remote_code), config.model
+    )
     return attrs.evolve(source, dtype=getattr(torch, record.dtype))
 
 
-def _parent(config: RunConfig) -> result.Result | None:
-    return result.find(config.model.name, trust=config.model.trust_remote_code) if branch_point(config) else None
+def _parent(config: RunConfig) -> saved_run.SavedRun | None:
+    return saved_run.find(config.model.name, trust=config.model.trust_remote_code) if branch_point(config) else None

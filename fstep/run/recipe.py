@@ -96,7 +96,7 @@ def refuse(changes: list[str], folder: RunFolder) -> None:
 
 def agree(ranks: Ranks, facts: dict[str, Any]) -> None:
     """Refuse to start if any rank has other facts than the first."""
-    first, *others = ranks.exchange(facts)
+    first, *others = ranks.all_gather_json(facts)
     for rank, theirs in enumerate(others, 1):
         if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
             raise InputError(

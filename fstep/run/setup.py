@@ -6,10 +6,10 @@ import msgspec
 from fstep import objectives, optim
 from fstep.core import loss_call
 from fstep.core.state import Params, TrainState, init
-from fstep.models.config import Head, ModelConfig
+from fstep.models.config import HeadKind, ModelConfig
 from fstep.models.execution import Execution, find_precision
 from fstep.models.loading import loader
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.objectives.config import CustomConfig, DpoConfig, reward_entries
 from fstep.objectives.interface import Objective
@@ -28,7 +28,7 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
         return _custom(config, chosen, inputs, model, start)
     options = msgspec.to_builtins(chosen)
 
-    def frozen(name: str, head: Head) -> tuple[Model, Params]:
+    def frozen(name: str, head: HeadKind) -> tuple[Model, Params]:
         settings, packed = ModelConfig(name=name, dropout=False, router_balance=0.0), config.execution.packed
         how, source = model._execution, inputs.others[name]
         return loader.build(source, settings, head=head, device=mesh.device, execution=how, packed=packed, mesh=mesh)
@@ -52,7 +52,7 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
 
 
 def make_model(
-    config: RunConfig, source: Source, mesh: Mesh, longest: int, earlier: ExecutionConfig | None = None
+    config: RunConfig, source: Pretrained, mesh: Mesh, longest: int, earlier: ExecutionConfig | None = None
 ) -> tuple[Model, Params, ExecutionConfig]:
     """The model and its starting params, and `[execution]` with its automatic values filled in.
 

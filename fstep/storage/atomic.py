@@ -11,7 +11,7 @@ from typing import Any
 from fstep.validation.errors import InputError
 
 Exchange = Callable[[Any], list[Any]]
-"""Gives every rank's value, as `Ranks.exchange` does."""
+"""Gives every rank's value, as `Ranks.all_gather_json` does."""
 
 
 class WriteError(InputError, OSError):

@@ -65,7 +65,7 @@ class Snapshot:
     """One rank's part of a checkpoint, ready to be written once."""
 
     _manifest: _Manifest
-    _writer: shards.Writer
+    _writer: shards.ShardWriter
     _first: bool
 
     def write(self, path: Path, exchange: atomic.Exchange) -> None:
@@ -87,13 +87,13 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
 
     On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
     """
-    snapshot(state, {}, copy=False).write(Path(path), state._live().ranks.exchange)
+    snapshot(state, {}, copy=False).write(Path(path), state._live().ranks.all_gather_json)
 
 
 def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
     """With `copy` it shares no memory with `state`, which may then be donated."""
     ranks = state._live().ranks
-    writer = shards.Writer(ranks, copy)
+    writer = shards.ShardWriter(ranks, copy)
     rule = state._rule
     manifest = _Manifest(
         FORMAT,
@@ -126,7 +126,7 @@ def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
                 raise ValueError(f"it holds step {manifest.step}")
     except InputError as error:
         found = {"damage": error.reason} if isinstance(error, DamageError) else {"refusal": str(error)}
-    problems = {kind: text for problem in ranks.exchange(found)[::-1] for kind, text in (problem or {}).items()}
+    problems = {kind: text for problem in ranks.all_gather_json(found)[::-1] for kind, text in (problem or {}).items()}
     if problems:
         raise InputError(problems["refusal"]) if "refusal" in problems else DamageError(path, problems["damage"])
 
@@ -197,7 +197,7 @@ def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: obje
 
 
 @contextmanager
-def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Manifest, shards.Reader]]:
+def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Manifest, shards.ShardReader]]:
     atomic.recover(path)
     if not any((path / name).exists() for name in (MANIFEST, checksums.FILE)):
         raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
@@ -205,7 +205,7 @@ def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Man
         verify(path, ranks)
     with _reading(path):
         manifest = _manifest(path)
-        with shards.Reader(path, manifest.tensors) as reader:
+        with shards.ShardReader(path, manifest.tensors) as reader:
             yield manifest, reader
 
 

@@ -35,7 +35,7 @@ class Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     slices: list[Slice]
 
 
-class Writer:
+class ShardWriter:
     """Every rank adds the same tensors in the same order, and keeps the pieces that are its to write.
 
     With `copy` it keeps copies in host memory, so that the tensors may change before they are written.
@@ -81,7 +81,7 @@ class Writer:
         return name
 
 
-class Reader(ExitStack):
+class ShardReader(ExitStack):
     def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
         super().__init__()
         self._folder, self._stored = folder, stored

@@ -21,11 +21,11 @@ from fstep.data.example import Example
 from fstep.storage import checkpoint
 from fstep.testing.case import Case, Collate, make_case, named, tensors
 
-LossFn = Callable[..., Any]
+AnyLossFn = Callable[..., Any]
 _TOLERANCE = 1e-4
 
 
-def check(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+def check(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
     """Every assertion of the kit, the most basic first."""
     for assertion in (
         assert_pure,
@@ -38,7 +38,7 @@ def check(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Col
         assertion(loss_fn, params, examples, collate, **options)
 
 
-def assert_pure(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+def assert_pure(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
     """It changes neither its arguments nor a global random generator."""
     case = make_case(loss_fn, params, examples, collate, **options)
     given, batch = case.state.params, collate(case.window)
@@ -57,7 +57,7 @@ def assert_pure(loss_fn: LossFn, params: Params, examples: Sequence[Any], collat
 
 
 def assert_deterministic(
-    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
 ) -> None:
     """The same arguments give the same bits."""
     if unsteady := _unsteady(make_case(loss_fn, params, examples, collate, **options)):
@@ -68,7 +68,7 @@ def assert_deterministic(
 
 
 def assert_split_invariant(
-    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
 ) -> None:
     """Totals, counts and the raw gradient are the same in any split into microbatches, to 1e-4 relative."""
     case = make_case(loss_fn, params, examples, collate, **options)
@@ -102,7 +102,7 @@ def assert_split_invariant(
 
 
 def assert_counts_match(
-    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
 ) -> None:
     """Each term's count comes from the same mask as its total. A count that is equal for all examples is taken as one
     of examples, and passes. For `fstep.data.Example`s, targets are removed to see what follows them."""
@@ -126,7 +126,7 @@ def assert_counts_match(
 
 
 def assert_empty_safe(
-    loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
 ) -> None:
     """An empty microbatch adds nothing: 0 to each total, each count and the gradient."""
     case = make_case(loss_fn, params, examples, collate, **options)
@@ -144,7 +144,9 @@ def assert_empty_safe(
             raise AssertionError(f"An empty microbatch changes the gradient of the term {name!r}. Does it divide by 0?")
 
 
-def assert_resumes(loss_fn: LossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
+def assert_resumes(
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+) -> None:
     """Steps with a save and a load between them end on the same bits as steps without."""
     case = make_case(loss_fn, params, examples, collate, **options)
     batches, ends = case.batches([1, len(case.window) - 1]), []

@@ -36,7 +36,7 @@ class Case:
 
     def context(self) -> Context:
         context = Context(self.state.key, extra=self.state.extra)
-        return reducer.Window([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
+        return reducer.Turns([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
 
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:

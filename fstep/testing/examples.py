@@ -2,7 +2,8 @@
 
 import random
 
-from fstep.data.example import Example, Kind, Tokens
+from fstep.data.config import Kind
+from fstep.data.example import Example, Tokens
 
 
 def ragged_examples(kind: Kind = "sequence", count: int = 8, *, seed: int = 0, vocabulary: int = 256) -> list[Example]:

@@ -21,7 +21,7 @@ from fstep.validation import settings
 from fstep.validation.errors import InputError
 
 
-class Rewards(NamedTuple):
+class ImplicitRewards(NamedTuple):
     """beta log(policy / reference) of each pair's chosen and rejected completion."""
 
     chosen: Tensor
@@ -36,31 +36,31 @@ def _logistic(margin: Tensor, flipped: float) -> Tensor:
     return -(1 - flipped) * logsigmoid(margin) - flipped * logsigmoid(-margin)
 
 
-def _robust(r: Rewards, c: DpoConfig) -> Tensor:
+def _robust(r: ImplicitRewards, c: DpoConfig) -> Tensor:
     """Chowdhury et al., 2024: unbiased when a share of the labels is flipped."""
     flipped = c.label_smoothing
     return (flipped * logsigmoid(-r.margin) - (1 - flipped) * logsigmoid(r.margin)) / (1 - 2 * flipped)
 
 
-def _exo(r: Rewards, c: DpoConfig) -> Tensor:
+def _exo(r: ImplicitRewards, c: DpoConfig) -> Tensor:
     """Ji et al., 2024: the KL from the policy's preference to the smoothed label."""
     sides = ((r.margin, 1 - c.label_smoothing), (-r.margin, c.label_smoothing))
     return torch.stack([sigmoid(margin) * (logsigmoid(margin) - math.log(label)) for margin, label in sides]).sum(0)
 
 
-def _discopop(r: Rewards, c: DpoConfig) -> Tensor:
+def _discopop(r: ImplicitRewards, c: DpoConfig) -> Tensor:
     """Lu et al., 2024: the logistic loss for pairs that are wrong, the exponential one for those that are right."""
     return torch.lerp(-logsigmoid(r.margin), torch.exp(-r.margin), sigmoid(r.margin / (c.tau or 0.05)))
 
 
-def _orpo(r: Rewards, c: DpoConfig) -> Tensor:
+def _orpo(r: ImplicitRewards, c: DpoConfig) -> Tensor:
     """Hong et al., 2024: the odds of the mean token probability. Clamped, since a certain completion has no odds."""
     chosen, rejected = ((side / c.beta).clamp(max=-1e-7) for side in r)
     log_odds = chosen - torch.log(-torch.expm1(chosen)) - rejected + torch.log(-torch.expm1(rejected))
     return -c.beta * logsigmoid(log_odds)
 
 
-LOSSES: dict[str, Callable[[Rewards, DpoConfig], Tensor]] = {
+LOSSES: dict[str, Callable[[ImplicitRewards, DpoConfig], Tensor]] = {
     "sigmoid": lambda r, c: _logistic(r.margin, c.label_smoothing),
     "hinge": lambda r, c: torch.relu(1 - r.margin),
     "ipo": lambda r, c: ((r.margin - 0.5) / c.beta).square(),
@@ -107,7 +107,7 @@ def dpo(model: Model, reference: Params | None = None, **options: Any) -> Object
         rewards, lengths = config.beta * batch.per_sequence(ratios), batch.per_sequence(torch.ones_like(ratios))
         if config.loss in PER_TOKEN:
             rewards = rewards / (lengths + (lengths == 0))
-        pair = Rewards(*pairs(batch, rewards))
+        pair = ImplicitRewards(*pairs(batch, rewards))
         terms = {"preference": Sum(LOSSES[config.loss](pair, config).sum(), len(batch.examples))}
         if sft_weight:
             terms["sft"] = sft_weight * Sum(-batch.per_sequence(logprobs)[::2].sum(), lengths[::2].sum())

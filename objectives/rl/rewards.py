@@ -73,7 +73,7 @@ def check_columns(reward: Reward, columns: Iterable[str]) -> None:
 
 def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str, Scores]:
     """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
-    examples, ranks = rollout.examples, model._spread.ranks
+    examples, ranks = rollout.examples, model._placement.ranks
     ids = [rollout.completion(index) for index in range(len(examples))]
     texts = model.tokenizer.batch_decode(ids, skip_special_tokens=True)
     prompts = [example.fields.get("prompt") for example in examples]
@@ -96,7 +96,7 @@ def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str
             found: Scores | str = _from_function(reward, columns, examples) if ranks.rank == 0 else []
         except InputError as error:
             found = str(error)
-        if isinstance(found := ranks.exchange(found)[0], str):
+        if isinstance(found := ranks.all_gather_json(found)[0], str):
             raise InputError(found)
         parts[f"reward/{reward.label}"] = found
     weighted = [

@@ -89,11 +89,11 @@ def for_each_sequence(
     model: Model, examples: Sequence[Example], function: Callable[[Forest], Sequence[Tensor]]
 ) -> list[Any]:
     """`function`'s tensor for each example, as lists. The ranks share the work, and all get every result."""
-    ranks, batches = model._spread.ranks, model.microbatches(examples)
+    ranks, batches = model._placement.ranks, model.microbatches(examples)
     own = []
     for batch in batches[ranks.data_rank :: ranks.data_size]:
         own += [(example.id, found.tolist()) for example, found in zip(batch.examples, function(batch), strict=True)]
-    results = {index: found for part in ranks.exchange(own) for index, found in part}
+    results = {index: found for part in ranks.all_gather_json(own) for index, found in part}
     return [results[example.id] for example in examples]
 
 

@@ -20,11 +20,11 @@ from fstep.data import Example, Tokens
 from fstep.models import meta_model
 from fstep.models.execution import Execution
 from fstep.models.forward import prediction
-from fstep.models.forward.runner import Network
+from fstep.models.forward.runner import Runner
 from fstep.models.loading import weights
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
-from fstep.models.model import Model, Route, Squash
+from fstep.models.model import Capabilities, LogitTransform, Model
 
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
@@ -38,22 +38,26 @@ SCALARS = 4  # the all-reduces of a step's counts, its sums, whether to stop and
 def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tuple[int, int, Counter[str]]:
     """A rank's bytes of weights, gradients and moments; its peak beyond those; and a step's collectives."""
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
-    source = Source("", None, config, None, "")
+    source = Pretrained("", None, config, None, "")
     module = weights.hollow_model(source, reward=False)
-    spread, (bones, hollow) = mesh.spread(module), meta_model.strip(module)
-    network = Network(module, attention.IMPLEMENTATION, spread)
-    route = Route(network, network, squash=Squash(), width=config.vocab_size, dropout=False)
-    model = Model(source, bones, {}, route, mesh.device, spread, Execution("bf16", recompute=True))
+    placement, (meta, hollow) = mesh.placement(module), meta_model.strip(module)
+    runner = Runner(module, attention.IMPLEMENTATION, placement)
+    capabilities = Capabilities(
+        runner, runner, logit_transform=LogitTransform(), width=config.vocab_size, dropout=False
+    )
+    model = Model(source, meta, {}, capabilities, mesh.device, placement, Execution("bf16", recompute=True))
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
-        pieces = {n: mesh.split(spread.piece(n, torch.empty(p.shape), mesh.device, p.dtype)) for n, p in hollow.items()}
+        pieces = {
+            n: mesh.split(placement.piece(n, torch.empty(p.shape), mesh.device, p.dtype)) for n, p in hollow.items()
+        }
         grads = {name: torch.zeros_like(piece) for name, (piece, _) in pieces.items()}
         for name, (piece, _) in pieces.items():
             piece.requires_grad_().grad = grads[name]
         with Trace([*grads.values(), *(piece for piece, _ in pieces.values())]) as seen:
             loss: Any = fstep.objectives.sft(model)({name: mesh.join(*piece) for name, piece in pieces.items()}, batch)
             loss.terms["loss"].total.backward()
-            mesh.add_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
+            mesh.all_reduce_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
     return 4 * sum(grad.nbytes for grad in grads.values()), seen.peak, seen.collectives + Counter(allreduce=SCALARS)
 
 

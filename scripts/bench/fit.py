@@ -19,11 +19,11 @@ from transformers import AutoConfig
 import fstep
 from fstep.data import Example, Tokens
 from fstep.models.forward import prediction
-from fstep.models.forward.runner import Call, Network
+from fstep.models.forward.runner import Call, Runner
 from fstep.models.loading import probe, weights
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
-from fstep.models.model import Route, Squash
+from fstep.models.model import Capabilities, LogitTransform
 from fstep.run import layout, recipe, setup
 from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
@@ -36,19 +36,19 @@ SHAPES = {
 }
 
 
-def route(model: Any, placed: Any, spread: Any, *_: Any) -> Route:
+def capabilities(model: Any, placed: Any, placement: Any, *_: Any) -> Capabilities:
     """The self-check compares values, and there are none. This makes its largest pass: the whole model in fp32."""
     with _disable_current_modes():
-        network, plain = (Network(model, kind, spread) for kind in (attention.IMPLEMENTATION, "eager"))
+        runner, plain = (Runner(model, kind, placement) for kind in (attention.IMPLEMENTATION, "eager"))
     with torch.no_grad():
         tokens = torch.zeros(10, dtype=torch.long)
         plain.run(Call(plain.supply(placed), dropout=False), tokens, tokens, None, to_head=False)
-    return Route(network, network, squash=Squash(), width=model.config.vocab_size, dropout=False)
+    return Capabilities(runner, runner, logit_transform=LogitTransform(), width=model.config.vocab_size, dropout=False)
 
 
 def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
     """The layout, the peak while loading, and the peak in a step."""
-    source = Source("", None, AutoConfig.for_model(family, **SHAPES[family]), None, "")
+    source = Pretrained("", None, AutoConfig.for_model(family, **SHAPES[family]), None, "")
     module, mesh = weights.hollow_model(source, reward=False), fstep.parallel.Mesh(device="cpu")
     length, sides = config.data.max_length or 0, 2 if config.objective.kind == "dpo" else 1
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
@@ -56,7 +56,7 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
         module.load_state_dict(mapped, assign=True)  # these stand for the file, which stays on the host
     with (
         mock.patch.object(weights, "read_model", return_value=module),
-        mock.patch.object(probe, "find_route", route),
+        mock.patch.object(probe, "find_capabilities", capabilities),
         mock.patch.object(layout, "_memory", return_value=CARD),
         mock.patch.dict(layout.MOST_TOKENS, cpu=layout.MOST_TOKENS["cuda"]),
         mock.patch.dict(prediction.CHUNK_LOGITS, cpu=prediction.CHUNK_LOGITS["cuda"]),

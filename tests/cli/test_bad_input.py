@@ -91,7 +91,7 @@ def test_help_and_config_errors_do_not_import_torch(arguments, folder):
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == (0 if "help" in arguments else 2)
-    assert "fstep.errors" in imported
+    assert "fstep.validation.errors" in imported
     assert not imported & {"torch", "transformers", "numpy"}
 
 

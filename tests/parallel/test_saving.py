@@ -89,8 +89,8 @@ def test_a_write_that_fails_on_one_rank_stops_all_at_one_step(limited, backgroun
 
 
 def train_while_one_writer_is_held(path):
-    mesh, gate, write, strays = Mesh(), threading.Event(), shards.Writer.write, []
-    state, most = counter(mesh), Mesh.most
+    mesh, gate, write, strays = Mesh(), threading.Event(), shards.ShardWriter.write, []
+    state, most = counter(mesh), Mesh.all_reduce_max
 
     def held(*arguments):
         assert mesh.rank == 0 or gate.wait(60)
@@ -101,8 +101,8 @@ def train_while_one_writer_is_held(path):
         return most(*arguments, **options)
 
     with (
-        mock.patch.object(shards.Writer, "write", held),
-        mock.patch.object(Mesh, "most", watched),
+        mock.patch.object(shards.ShardWriter, "write", held),
+        mock.patch.object(Mesh, "all_reduce_max", watched),
         saver(path, mesh, every=5, keep=1) as each,
     ):
         for _ in range(9):

@@ -7,15 +7,14 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from fstep.data.config import DataConfig
+from fstep.data.config import DataConfig, Kind
 from fstep.data.encode import truncation
 from fstep.data.encode.messages import Message
 from fstep.data.encode.row_forms import Chat, Content, Ids, Strings
 from fstep.data.encode.template import GIVE_ONE, Template
-from fstep.data.encode.tokenizer import Encoded, Span, Text, Tokenizer
+from fstep.data.encode.tokenizer import Encoded, TargetSpan, Text, Tokenizer
 from fstep.data.encode.truncation import Sequences, longest
 from fstep.data.encode.turns import EMPTY_ANSWER, Conversation
-from fstep.data.example import Kind
 from fstep.data.read.rows import RowError
 from fstep.validation.errors import InputError
 
@@ -113,7 +112,7 @@ class Encoder:
                 f"{wrong} is not from 0 to {self.tokenizer.size - 1}; tokenize the rows with this model's tokenizer"
             )
             raise RowError("a token id is not in the vocabulary", detail)
-        spans: list[Span] = [(0, len(row.ids), 1.0)]
+        spans: list[TargetSpan] = [(0, len(row.ids), 1.0)]
         if row.weights is not None and self.config.targets != "all":
             edges = [i for i, weight in enumerate(row.weights) if not i or weight != row.weights[i - 1]]
             runs = zip(edges, [*edges[1:], len(row.ids)], strict=True)

@@ -7,11 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from fstep.data.config import COLUMNS
+from fstep.data.config import COLUMNS, Kind
 from fstep.data.encode.messages import Message, read_messages, read_tools, structured
 from fstep.data.encode.tokenizer import shared_length
-from fstep.data.example import Kind
-from fstep.data.read.columns import Layout, kinds_of, layout_of, mismatch, plain
+from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, brief, check_depth, check_text
 
 IGNORED = -100
@@ -52,7 +51,7 @@ class Forms:
 
     def __init__(self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool) -> None:
         self.kinds, self.columns, self.chat = list(kinds), columns, chat
-        self._layouts: dict[tuple[str, ...], tuple[Layout, str, str | None]] = {}
+        self._layouts: dict[tuple[str, ...], tuple[RowLayout, str, str | None]] = {}
 
     def parse(self, row: Any) -> Parsed:
         if not isinstance(row, dict):
@@ -76,7 +75,7 @@ class Forms:
             fields = {**row, "prompt": content.prompt}  # reward functions read the whole row
         return Parsed(content, fields, form)
 
-    def _learn(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[Layout, str, str | None]:
+    def _learn(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[RowLayout, str, str | None]:
         offered = kinds_of(row, self.columns)
         kinds = [kind for kind in offered if kind in self.kinds]
         if not kinds:
@@ -93,7 +92,7 @@ class Forms:
         return self._layouts[names]
 
 
-def _content(values: dict[str, Any], layout: Layout, chat: bool) -> Content:
+def _content(values: dict[str, Any], layout: RowLayout, chat: bool) -> Content:
     keys = layout.keys
     if "input_ids" in values:
         return _ids(values)

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fstep.validation.errors import InputError
 
-Span = tuple[int, int, float]
+TargetSpan = tuple[int, int, float]
 """A start, an end, and the loss weight of what lies between."""
 
 _BLOCK = 2**16
@@ -25,14 +25,14 @@ class Text(Struct):
     """One sequence before tokenizing. Later spans override earlier ones."""
 
     text: str
-    spans: list[Span]
+    spans: list[TargetSpan]
 
 
 class Encoded(Struct):
     """One sequence after tokenizing. Later spans override earlier ones."""
 
     ids: list[int]
-    spans: list[Span]
+    spans: list[TargetSpan]
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -148,7 +148,7 @@ def _steps(backend: Any) -> tuple[Any, Any]:
     return backend.normalizer, backend.pre_tokenizer
 
 
-def _token_span(encoding: Any, start: int, end: int, weight: float) -> Span:
+def _token_span(encoding: Any, start: int, end: int, weight: float) -> TargetSpan:
     first, last = encoding.char_to_token(start), encoding.char_to_token(end - 1)
     if first is not None and last is not None:
         after = encoding.token_to_chars(last + 1) if last + 1 < len(encoding) else None

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attrs import frozen
 
-from fstep.data.config import COLUMNS
-from fstep.data.example import Kind
+from fstep.data.config import COLUMNS, Kind
 from fstep.data.read.rows import RowError, brief
 from fstep.validation.errors import suggest
 
@@ -35,7 +34,7 @@ class Unfit(RowError):
 
 
 @frozen
-class Layout:
+class RowLayout:
     kind: Kind
     keys: dict[str, str]
     """The row's own name for each column that is read."""
@@ -110,7 +109,7 @@ def kinds_of(names: Collection[str], columns: Mapping[str, str]) -> list[Kind]:
     return [kind for kind in KINDS if found.roles(kind)]
 
 
-def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind) -> Layout:
+def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind) -> RowLayout:
     """How to read a row that `kinds_of` says is of this kind, leaving out its null fields.
 
     A table that mixes forms pads each row with the other forms' fields. Any other null is a hole in the row.
@@ -132,10 +131,10 @@ def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind)
     keys, chat_keys = (
         {r: name for r, name in part.items() if name in filled} for part in (whole.keys, whole.chat_keys)
     )
-    return Layout(kind, keys, chat_keys)
+    return RowLayout(kind, keys, chat_keys)
 
 
-def _find(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> Layout | None:
+def _find(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> RowLayout | None:
     found = _Names(names, columns)
     roles = found.roles(kind)
     if not roles:
@@ -143,7 +142,7 @@ def _find(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> Lay
     if kind != "prompt" and (unused := sorted(set(columns) - {*roles, *_CHAT})):
         used = ", ".join(found.keys(*roles))
         raise Unfit(f"data.columns.{unused[0]} has no use in a row that is read as {used}", "remove it")
-    return Layout(kind, found.keys(*roles), found.keys(*_CHAT))
+    return RowLayout(kind, found.keys(*roles), found.keys(*_CHAT))
 
 
 def mismatch(names: Collection[str], columns: Mapping[str, str], wanted: Sequence[Kind]) -> Unfit:

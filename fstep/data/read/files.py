@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from fstep.data.read.json_rows import read_json
 from fstep.data.read.paths import format_of
-from fstep.data.read.rows import FileError, Progress, Row, RowError, check_text, printable, tracked
+from fstep.data.read.rows import FileError, OnProgress, Row, RowError, check_text, printable, tracked
 from fstep.data.read.table_rows import read_table
 from fstep.validation.errors import InputError
 
@@ -29,7 +29,7 @@ def require(module: str, purpose: str) -> Any:
         raise InputError(f"{purpose} needs {module}. Install it: pip install {module.partition('.')[0]}") from None
 
 
-def read_file(path: Path, known: Collection[str], progress: Progress | None = None) -> Iterator[Row]:
+def read_file(path: Path, known: Collection[str], progress: OnProgress | None = None) -> Iterator[Row]:
     """`known` holds the column names by which a table's header is found."""
     try:
         size = path.stat().st_size

@@ -38,11 +38,11 @@ class Row(NamedTuple):
     """The row, a RowError or a Remark."""
 
 
-Progress = Callable[[float], object]
+OnProgress = Callable[[float], object]
 """Is told now and then what fraction of a source has been read."""
 
 
-def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: Progress | None) -> Iterator[Row]:
+def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnProgress | None) -> Iterator[Row]:
     for number, row in enumerate(rows):
         if progress and (number < 64 or not number % 64):
             progress(fraction(number))

@@ -14,19 +14,19 @@ from fstep.data.config import COLUMNS, Corpus
 from fstep.data.read.columns import plain
 from fstep.data.read.files import dataset_rows, read_file, require
 from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
-from fstep.data.read.rows import Progress, Row, printable, tracked
+from fstep.data.read.rows import OnProgress, Row, printable, tracked
 from fstep.data.store.cache import file_digest
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.user_code import load_function, locate
 
 
 @frozen
-class Source:
+class RowSource:
     """One file, one `datasets` set or one Python sequence."""
 
     name: str
     digest: str
-    rows: Callable[[Progress | None], Iterator[Row]]
+    rows: Callable[[OnProgress | None], Iterator[Row]]
 
 
 @frozen
@@ -34,7 +34,7 @@ class Input:
     """A corpus, ready to be read."""
 
     name: str
-    sources: list[Source]
+    sources: list[RowSource]
     columns: dict[str, str]
     function: str | None
     weight: float | None = None
@@ -52,7 +52,7 @@ class Input:
         return load_function(self.function, "data.function") if self.function else None
 
 
-def from_path(corpus: Corpus, columns: Mapping[str, str], key: str) -> list[Source]:
+def from_path(corpus: Corpus, columns: Mapping[str, str], key: str) -> list[RowSource]:
     if name := hub_name(corpus.path):
         return [_from_datasets(corpus, key, "load_dataset", name, corpus.subset, split=corpus.split or "train")]
     files = find_files(corpus.path, key)
@@ -63,10 +63,10 @@ def from_path(corpus: Corpus, columns: Mapping[str, str], key: str) -> list[Sour
     if saved:
         return [_from_datasets(corpus, key, "load_from_disk", str(files[0]))]
     known = {name for names in COLUMNS.values() for name in names} | set(map(plain, columns.values()))
-    return [Source(str(f), f"{format_of(f)}:{file_digest(f)}", partial(read_file, f, known)) for f in files]
+    return [RowSource(str(f), f"{format_of(f)}:{file_digest(f)}", partial(read_file, f, known)) for f in files]
 
 
-def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **options: object) -> Source:
+def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **options: object) -> RowSource:
     datasets = require("datasets", f"{key}: {corpus.path} is not a data file, and reading it as a set")
     try:
         rows = getattr(datasets, loader)(*arguments, **options)
@@ -83,10 +83,10 @@ def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **
     if not rows.cache_files:
         return from_rows(rows, corpus.path)
     digests = [file_digest(Path(file["filename"])) for file in rows.cache_files]
-    return Source(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, dataset_rows, rows))
+    return RowSource(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, dataset_rows, rows))
 
 
-def from_rows(rows: Iterable[Any], name: str) -> Source:
+def from_rows(rows: Iterable[Any], name: str) -> RowSource:
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(rows, datasets.Dataset):
         read = partial(_in_memory, dataset_rows, rows.with_format(None))
@@ -98,10 +98,10 @@ def from_rows(rows: Iterable[Any], name: str) -> Source:
             digest.update(_ENCODER.encode(value))
         except (TypeError, OverflowError, UnicodeError, RecursionError):  # reported when the row is read
             digest.update(ascii(value).encode())
-    return Source(name, f"rows:{digest.hexdigest()}", read)
+    return RowSource(name, f"rows:{digest.hexdigest()}", read)
 
 
-def _in_memory(read: Callable[[Any], Iterator[Row]], rows: Any, progress: Progress | None) -> Iterator[Row]:
+def _in_memory(read: Callable[[Any], Iterator[Row]], rows: Any, progress: OnProgress | None) -> Iterator[Row]:
     return tracked(read(rows), lambda number: number / len(rows), progress)
 
 

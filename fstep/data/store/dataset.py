@@ -10,7 +10,8 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from fstep.data.example import Example, Kind
+from fstep.data.config import Kind
+from fstep.data.example import Example
 from fstep.data.store.cache import digest_of
 from fstep.data.store.records import Store
 from fstep.data.store.report import counted
@@ -19,7 +20,7 @@ from fstep.validation.errors import InputError
 
 
 @frozen(eq=False)
-class Part:
+class StoredCorpus:
     """One corpus, or those of its examples that a split kept."""
 
     name: str
@@ -44,7 +45,11 @@ class Dataset(Sequence[Example]):
     """What `load` returns: a sequence of examples, corpus after corpus, each in file order."""
 
     def __init__(
-        self, parts: Sequence[Part], weights: Sequence[float], max_length: int | None, splits: Sequence[Any] = ()
+        self,
+        parts: Sequence[StoredCorpus],
+        weights: Sequence[float],
+        max_length: int | None,
+        splits: Sequence[Any] = (),
     ) -> None:
         self._parts, self._splits = parts, splits
         manifests = [part.store.manifest for part in parts]

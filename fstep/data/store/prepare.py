@@ -11,16 +11,15 @@ from typing import Any
 from msgspec import Struct
 from tqdm import tqdm
 
-from fstep.data.config import DataConfig
+from fstep.data.config import DataConfig, Kind
 from fstep.data.encode.encoder import Encoder, Outcome, count_targets
 from fstep.data.encode.row_forms import Chat, Content, Forms, Ids, Parsed
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import TOOLS_AS_TEXT
-from fstep.data.example import Kind
 from fstep.data.read.columns import Unfit
-from fstep.data.read.rows import Progress, Remark, RowError, printable
+from fstep.data.read.rows import OnProgress, Remark, RowError, printable
 from fstep.data.read.sources import Input
-from fstep.data.store.records import Writer, pack_fields
+from fstep.data.store.records import RecordWriter, pack_fields
 from fstep.data.store.report import Change, Report
 from fstep.validation.errors import InputError
 
@@ -38,7 +37,7 @@ class Entry(Struct):
     """Whether the row function made it beside another of the same row."""
 
 
-def entries(corpus: Input, forms: Forms, progress: Progress | None = None) -> Iterator[Entry]:
+def entries(corpus: Input, forms: Forms, progress: OnProgress | None = None) -> Iterator[Entry]:
     function = corpus.row_function()
     for number, source in enumerate(corpus.sources):
         of_corpus = progress and partial(_of_corpus, progress, number, len(corpus.sources))
@@ -56,7 +55,7 @@ def entries(corpus: Input, forms: Forms, progress: Progress | None = None) -> It
                 yield Entry(number, place, one, index > 0)
 
 
-def _of_corpus(progress: Progress, source: int, sources: int, fraction: float) -> None:
+def _of_corpus(progress: OnProgress, source: int, sources: int, fraction: float) -> None:
     progress((source + fraction) / sources)
 
 
@@ -115,7 +114,7 @@ def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds:
     bar = tqdm(
         total=1, bar_format=_BAR, desc=f"Tokenizing {corpus.name}", delay=max(pace, 1), mininterval=pace, leave=False
     )
-    with Writer(folder) as writer, bar, _collecting_by_hand():
+    with RecordWriter(folder) as writer, bar, _collecting_by_hand():
         ledger = _Ledger(writer, names, config)
         stream = entries(corpus, forms, lambda fraction: bar.update(max(fraction - bar.n, 0)))
         for batch in batches(stream, config.bad_rows == "error"):
@@ -136,7 +135,7 @@ def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds:
 class _Ledger:
     """Sends each row's examples to the store, and what happened to it to the report."""
 
-    def __init__(self, writer: Writer, names: list[str], config: DataConfig) -> None:
+    def __init__(self, writer: RecordWriter, names: list[str], config: DataConfig) -> None:
         self.writer, self.names, self.drop_bad_rows = writer, names, config.bad_rows == "drop"
         self.limit = config.max_length or sys.maxsize
         self.shortest_over = 0

@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fstep.data.encode.tokenizer import Encoded, Span
-from fstep.data.example import Kind, Tokens
+from fstep.data.config import Kind
+from fstep.data.encode.tokenizer import Encoded, TargetSpan
+from fstep.data.example import Tokens
 from fstep.data.read.rows import RowError
 from fstep.data.read.sources import as_builtin
 from fstep.data.store.cache import FORMAT
@@ -21,7 +22,7 @@ from fstep.data.store.report import Change, Report
 
 _FILES = ("records.bin", "index.bin", "changes.jsonl")
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
-_CONTENT = msgspec.msgpack.Decoder(tuple[list[tuple[list[int], list[Span]]], Any])
+_CONTENT = msgspec.msgpack.Decoder(tuple[list[tuple[list[int], list[TargetSpan]]], Any])
 _RECORD = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
 
 
@@ -45,7 +46,7 @@ def pack_fields(fields: Mapping[str, Any]) -> bytes | str:
         raise RowError("a field cannot be carried along", f"{error}; remove it with data.function") from None
 
 
-class Writer(ExitStack):
+class RecordWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder

@@ -42,7 +42,7 @@ class Bundle(NamedTuple):
     tiles: list[Tile]
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     bundles: list[Bundle]
     places: Tensor
     """Where each of [nodes x key heads] lies among the queries of all the tiles."""
@@ -64,7 +64,7 @@ class _Lane(NamedTuple):
         return self.rows * (self.prefix + self.rows / 2) + _COPY * len(self.keys)
 
 
-def plan(forest: Forest, window: int | None, heads: int, group: int) -> Plan:
+def plan(forest: Forest, window: int | None, heads: int, group: int) -> Tiling:
     """For `heads` key heads, with `group` query heads each."""
     side_by_side: list[list[_Lane]] = []
     for lane in sorted(_lanes(forest, window), key=lambda lane: lane.prefix):
@@ -76,7 +76,7 @@ def plan(forest: Forest, window: int | None, heads: int, group: int) -> Plan:
             side_by_side.append([lane])
     bundles = [_bundle(lanes, window, heads, max(_QUERIES // group, _QUERIES // 4, 1)) for lanes in side_by_side]
     queries = torch.cat([tile.queries.index_fill(0, tile.padding, -1) for b in bundles for tile in b.tiles])
-    return Plan(bundles, queries.argsort()[-len(forest.tokens) * heads :])
+    return Tiling(bundles, queries.argsort()[-len(forest.tokens) * heads :])
 
 
 def _lanes(forest: Forest, window: int | None) -> list[_Lane]:
@@ -130,7 +130,7 @@ def _bundle(lanes: list[_Lane], window: int | None, heads: int, height: int) -> 
     return Bundle(by_head(padded).flatten(0, 1), tiles)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, plan: Plan) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, plan: Tiling) -> Tensor:
     """[nodes, heads, width] in and out."""
     flat = q.reshape(-1, q.shape[1] // k.shape[1], q.shape[2]), k.flatten(0, 1), v.flatten(0, 1)
     output: Tensor = _Tiled.apply(*flat, scale, k.shape[1], plan)  # type: ignore[no-untyped-call]
@@ -141,7 +141,7 @@ def _gathered(x: Tensor, bundle: Bundle) -> Tensor:
     return x.index_select(0, bundle.keys.flatten()).view(*bundle.keys.shape, x.shape[-1])
 
 
-def _by_tile(like: Tensor, width: int, plan: Plan) -> tuple[Tensor, Iterator[Tensor]]:
+def _by_tile(like: Tensor, width: int, plan: Tiling) -> tuple[Tensor, Iterator[Tensor]]:
     """Room for a result for each query of each tile, and each tile's part of it."""
     sizes = [len(tile.queries) for bundle in plan.bundles for tile in bundle.tiles]
     room = like.new_empty(sum(sizes), like.shape[1], width)
@@ -152,7 +152,7 @@ class _Tiled(torch.autograd.Function):
     """`q` is [nodes x key heads, group, width], so that a key meets its whole group in one matmul."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, heads: int, plan: Plan) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, heads: int, plan: Tiling) -> Tensor:
         (output, parts), kept = _by_tile(q, v.shape[-1], plan), []
         for bundle in plan.bundles:
             keys, values = _gathered(k, bundle), _gathered(v, bundle)

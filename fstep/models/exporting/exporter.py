@@ -43,8 +43,8 @@ def export(
     adapted = bool(model._skeleton.prefix)
     adapter_only = adapted and not merge
     stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtype or model._source.dtypes()[0])
-    ranks, split = model._spread.ranks, model._spread.sharded or model._spread.splits_blocks
-    with atomic.write_folder(path, ranks.rank == 0, ranks.exchange) as folder:
+    ranks, split = model._placement.ranks, model._placement.sharded or model._placement.splits_blocks
+    with atomic.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
 
         def keep(weight: Tensor) -> Tensor:
             return spill(weight, folder) if split else weight

@@ -26,9 +26,9 @@ def flops(model: Model, params: Params, backward: bool = True) -> Flops:
 
     Only the experts that a token takes count. Sliding windows are counted as full attention.
     """
-    network, config = model._route.plain, model.config
-    head = next(name for name, module in network.model.named_modules() if module is network.head)
-    layers = tuple(f"{name}." for name in meta_model.layers(network.model))
+    runner, config = model._route.plain, model.config
+    head = next(name for name, module in runner.model.named_modules() if module is runner.head)
+    layers = tuple(f"{name}." for name in meta_model.layers(runner.model))
     node = target = 0.0
     for place, weight in model._skeleton.placed(model._weights(params)).items():
         if len(weight.shape) < 2:

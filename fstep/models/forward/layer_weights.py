@@ -9,17 +9,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.models.placement import Spread
+from fstep.models.placement import Placement
 from fstep.models.quantized import Quantized, Weights
 
 
 @attrs.define(eq=False)
-class Supply:
+class LayerWeights:
     """For one call of a model."""
 
     weights: Weights
-    """By place: see `Skeleton.placed`."""
-    spread: Spread
+    """By place: see `MetaModel.placed`."""
+    placement: Placement
     layers: Mapping[str, Sequence[str]]
     """The places under each layer's prefix, in the order that the layers run."""
     matrices: frozenset[str]
@@ -40,7 +40,7 @@ class Supply:
         order, tracking = list(self.layers), torch.is_grad_enabled()
         finish = self._ahead.pop((prefix, tracking), None) or self._start(self.layers[prefix])
         following = order.index(prefix) + (1 if forward else -1)
-        if self.spread.sharded and not self.whole and 0 <= following < len(order):
+        if self.placement.sharded and not self.whole and 0 <= following < len(order):
             self._ahead[order[following], tracking] = self._start(self.layers[order[following]])
         return finish()
 
@@ -48,7 +48,7 @@ class Supply:
     def lend(self, prefix: str) -> Iterator[dict[str, Tensor]]:
         """A layer's weights, for a pass whose graph is kept. Backward fetches again those that were made for it."""
         tensors = self.fetch(prefix, forward=True)
-        made = [place for place in tensors if self.spread.sharded or isinstance(self.weights[place], Quantized)]
+        made = [place for place in tensors if self.placement.sharded or isinstance(self.weights[place], Quantized)]
         if not made or not torch.is_grad_enabled():
             yield tensors
             return
@@ -75,14 +75,14 @@ class Supply:
             parts |= (
                 {place: weight} if isinstance(weight, Tensor) else {place: weight.codes, f"{place}/": weight.scales}
             )
-        arrive = None if self.whole else self.spread.start(parts)
+        arrive = None if self.whole else self.placement.start(parts)
 
         def finish() -> dict[str, Tensor]:
-            found = arrive() if arrive else {place: self.spread.ranks.whole(part) for place, part in parts.items()}
+            found = arrive() if arrive else {place: self.placement.ranks.whole(part) for place, part in parts.items()}
             for place in places:
                 if isinstance(weight := self.weights[place], Quantized):
                     found[place] = Quantized(found[place], found.pop(f"{place}/"), weight.shape).restore(self.dtype)
-                elif weight.dtype == torch.bfloat16 or (self.spread.sharded and place in self.matrices):
+                elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
                     # The self-check widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)
             return found

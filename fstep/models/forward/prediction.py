@@ -17,7 +17,7 @@ from fstep.kernels.logprobs import picked
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 """The most logits in a chunk: 128 MB in fp32 on CPU. Smaller chunks make slower matmuls."""
 
-Head = Callable[[dict[str, Tensor], Tensor], Tensor]
+HeadFunction = Callable[[dict[str, Tensor], Tensor], Tensor]
 
 
 @attrs.frozen(eq=False)
@@ -27,7 +27,7 @@ class Prediction:
     _batch: Forest
     _features: Tensor
     """The head's input, a row for each target; in a reward model, for each sequence."""
-    _head: Head
+    _head: HeadFunction
     _weights: dict[str, Tensor]
     _width: int
     router_logits: tuple[Tensor, ...] = ()

@@ -20,10 +20,10 @@ from fstep.kernels import reference
 from fstep.models import meta_model
 from fstep.models.forward import lora, norms
 from fstep.models.forward.compiling import compiled
-from fstep.models.forward.layer_weights import Supply
+from fstep.models.forward.layer_weights import LayerWeights
 from fstep.models.mixers import attention
-from fstep.models.mixers.kv_cache import Cache
-from fstep.models.placement import PLACE, Place, Spread
+from fstep.models.mixers.kv_cache import KVCache
+from fstep.models.placement import PART, Part, Placement
 from fstep.models.quantized import Weights
 
 
@@ -31,7 +31,7 @@ from fstep.models.quantized import Weights
 class Call:
     """Everything that one forward pass depends on, beside its tokens. Recomputation closes over it."""
 
-    supply: Supply
+    supply: LayerWeights
     key: rng.Key | None = None
     dropout: bool = True
     """Whether the model may call dropout. Watching for it slows every operation a little."""
@@ -39,7 +39,7 @@ class Call:
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
     compile: bool = False
-    cache: Cache | None = None
+    cache: KVCache | None = None
     plans: dict[Any, Any] = attrs.field(factory=dict)
     windows: dict[int | None, int | None] = attrs.field(factory=dict)
     dropped: set[str] = attrs.field(factory=set)
@@ -50,10 +50,10 @@ class _AtHead(Exception):  # a signal, not an error
     pass
 
 
-class Network:
+class Runner:
     """A private copy of a skeleton, with one attention implementation and its layers wrapped."""
 
-    def __init__(self, model: Any, implementation: str | None, spread: Spread) -> None:
+    def __init__(self, model: Any, implementation: str | None, placement: Placement) -> None:
         self.model = copy.deepcopy(model)
         if implementation:
             self.model.config._attn_implementation = implementation
@@ -64,8 +64,8 @@ class Network:
         self._prefixes = {module: name + "." for name, module in self.model.named_modules()}
         self._running: tuple[Call, Tensor, Forest | None] | None = None
         self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
-        self._spread = spread
-        spread.wrap_blocks(self.model)
+        self._placement = placement
+        placement.wrap_blocks(self.model)
         layers = meta_model.layers(self.model)
         self._layers = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers.items()}
         linear = (f"{name}.weight" for name, part in self.model.named_modules() if isinstance(part, meta_model.LINEAR))
@@ -73,8 +73,8 @@ class Network:
         for layer in layers.values():
             layer.forward = functools.partial(self._layer, self._prefixes[layer], copy.copy(layer))
 
-    def supply(self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False) -> Supply:
-        return Supply(weights, self._spread, self._layers, self._matrices, dtype, whole)
+    def supply(self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False) -> LayerWeights:
+        return LayerWeights(weights, self._placement, self._layers, self._matrices, dtype, whole)
 
     def run(self, call: Call, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
         """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
@@ -166,7 +166,7 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
         call.dropped.add(site)
         return call.key and call.key.fold(site, next(sites))
 
-    with Place(whole=call.supply.whole).entered(), ExitStack() as stack:
+    with Part(whole=call.supply.whole).entered(), ExitStack() as stack:
         if forest:
             scope = attention.Scope(forest, next_key, call.windows, call.cache, call.plans)
             stack.callback(attention.SCOPE.reset, attention.SCOPE.set(scope))
@@ -178,12 +178,12 @@ def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterato
 def _drop(ids: Tensor, packed: bool) -> Callable[[Tensor, float, rng.Key], Tensor]:
     def drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
         if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
-            columns = torch.arange(x.shape[-1], device=x.device) + PLACE.get().features * x.shape[-1]
+            columns = torch.arange(x.shape[-1], device=x.device) + PART.get().features * x.shape[-1]
             return rng.drop(x, p, key, ids, columns)
         if packed:
             raise attention.UnsupportedError("it applies dropout to something other than tokens")
         if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
-            return reference.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device), PLACE.get().heads)
+            return reference.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device), PART.get().heads)
         return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))
 
     return drop

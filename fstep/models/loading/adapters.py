@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from fstep.core.rng import Key, seeded
 from fstep.models import meta_model
 from fstep.models.config import LoraConfig
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.meta_model import LINEAR
 from fstep.validation.errors import InputError, suggest
 
@@ -21,7 +21,7 @@ Keep = Callable[[Tensor], Tensor]
 """Where a merged weight goes, in place of memory."""
 
 
-def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward: bool, keep: Keep) -> Any:
+def attach(model: Any, source: Pretrained, lora: LoraConfig | None, key: Key, reward: bool, keep: Keep) -> Any:
     """`model` with the adapter that trains: a new one, or the source's own. With no `lora`, that one is merged."""
     if source.adapter:
         return _resume(model, source, lora, reward, keep)
@@ -55,7 +55,7 @@ def attach(model: Any, source: Source, lora: LoraConfig | None, key: Key, reward
     return adapted
 
 
-def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
+def check(source: Pretrained, lora: LoraConfig | None, hollow: Any) -> None:
     """Refuse settings that cannot apply, before weights load. `hollow` is the model without them."""
     if lora is None:
         return
@@ -89,7 +89,7 @@ def check(source: Source, lora: LoraConfig | None, hollow: Any) -> None:
         raise InputError(f"model.add_tokens: model.name is an adapter that has no rows for these tokens. {merge}")
 
 
-def _resume(model: Any, source: Source, lora: LoraConfig | None, reward: bool, keep: Keep) -> Any:
+def _resume(model: Any, source: Pretrained, lora: LoraConfig | None, reward: bool, keep: Keep) -> Any:
     config = peft.LoraConfig.from_pretrained(source.adapter)
     config.lora_dropout = lora.dropout if lora else 0.0
     if (config.task_type == "SEQ_CLS") > reward:
@@ -175,7 +175,7 @@ def _tables(model: Any) -> list[str]:
     return [name for table in tables for name, module in model.named_modules() if module is table]
 
 
-def _token_rows(model: Any, source: Source, lora: LoraConfig) -> dict[str, list[int]] | None:
+def _token_rows(model: Any, source: Pretrained, lora: LoraConfig) -> dict[str, list[int]] | None:
     """The rows of new tokens, in the embedding and in a head that is not tied to it, unless those train whole."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = _tables(model)[: 1 if head is not None and head.weight is embedding.weight else 2]

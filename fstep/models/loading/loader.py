@@ -14,14 +14,14 @@ from torch import Tensor
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.models import meta_model, quantized
-from fstep.models.config import Head, LoraConfig, ModelConfig, Precision
+from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling
 from fstep.models.forward.runner import Call
 from fstep.models.loading import probe, vocabulary, weights
-from fstep.models.loading.pretrained import Source, customize, open_source
+from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import VALUE_HEAD, Model
-from fstep.models.placement import Spread, spill
+from fstep.models.placement import Placement, spill
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -33,7 +33,7 @@ def load(
     name: str | os.PathLike[str],
     *,
     lora: LoraConfig | None = None,
-    head: Head = "lm",
+    head: HeadKind = "lm",
     seed: int = 0,
     device: torch.device | str = "auto",
     precision: Precision = "auto",
@@ -55,17 +55,17 @@ def load(
     if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
         raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
-    source = customize(open_source(config.name, trust=config.trust_remote_code), config)
+    source = customize(open_pretrained(config.name, trust=config.trust_remote_code), config)
     how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
     return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
 
 
 def build(
-    source: Source,
+    source: Pretrained,
     config: ModelConfig,
     lora: LoraConfig | None = None,
     *,
-    head: Head = "lm",
+    head: HeadKind = "lm",
     seed: int = 0,
     device: torch.device,
     execution: Execution | None = None,
@@ -75,14 +75,14 @@ def build(
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
         module = _assemble(source, config, lora, reward, key, mesh)
-    spread = mesh.spread(meta_model.inner(module)) if mesh else Spread()
+    placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
     compressed = _compressed(meta_model.inner(module)) if config.quantize else set()
     narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
-    bones, parameters = meta_model.strip(module)
+    meta, parameters = meta_model.strip(module)
     module.to(torch.float32)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         meta_model.assign(module, name, buffer.to(device))
-    held = _held(config.freeze, bones, [name for name, parameter in parameters.items() if parameter.requires_grad])
+    held = _held(config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad])
 
     params: dict[str, Tensor] = {}
     frozen: dict[str, Tensor | quantized.Quantized] = {}
@@ -91,28 +91,28 @@ def build(
         trains = parameter.requires_grad and name not in held
         if id(parameter) in compressed and not trains:
             whole = quantized.quantize(parameter.detach().to(device))
-            codes, scales = (spread.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
+            codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
             frozen[name] = quantized.Quantized(codes, scales, whole.shape)
         else:
             dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
-            (params if trains else frozen)[name] = spread.piece(name, parameter.detach(), device, dtype)
+            (params if trains else frozen)[name] = placement.piece(name, parameter.detach(), device, dtype)
     if not params:
         raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
 
-    placed = bones.placed({**frozen, **params})
-    route = probe.find_route(meta_model.inner(module), placed, spread, device, reward, packed)
+    placed = meta.placed({**frozen, **params})
+    capabilities = probe.find_capabilities(meta_model.inner(module), placed, placement, device, reward, packed)
     if execution.compile:
-        compiling.check(route.dropout, device)
-    if spread.splits_blocks:
-        probe.check_split_blocks(route, placed, device)
-    model = Model(source, bones, frozen, route, device, spread, execution, reward)
+        compiling.check(capabilities.dropout, device)
+    if placement.splits_blocks:
+        probe.check_split_blocks(capabilities, placed, device)
+    model = Model(source, meta, frozen, capabilities, device, placement, execution, reward)
     if head == "value":
         params |= _value_head(model, key.fold("value"))
     return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
 
 
 def _assemble(
-    source: Source, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
+    source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
 ) -> Any:
     """An ordinary module with its new tokens and its adapter, in the mode that it will train in."""
     if config.quantize:
@@ -128,7 +128,7 @@ def _assemble(
 
         adapters.check(source, lora, hollow)
     if mesh:
-        mesh.spread(hollow)  # refuses a plan that cannot work, before the weights load
+        mesh.placement(hollow)  # refuses a plan that cannot work, before the weights load
     module = weights.read_model(source, hollow, reward, key)
     vocabulary.grow(module, source)
     text = module.config.get_text_config()
@@ -147,7 +147,7 @@ def _assemble(
 
 def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
     """On the head's input. It starts small, since those features can be large and first values should be near 0."""
-    if model._route.squash is None:
+    if model._route.logit_transform is None:
         raise InputError("model.name: this model's head cannot be run apart from it, so it takes no value head.")
     width = next(model._route.plain.head.parameters()).shape[-1]
     weight = torch.randn(1, width, generator=key.generator()) * 0.01 / width**0.5
@@ -175,10 +175,10 @@ def _narrowed(model: Any) -> set[int]:
     return linear[True] - linear[False]
 
 
-def _held(patterns: Iterable[str], bones: meta_model.Skeleton, trainable: list[str]) -> set[str]:
+def _held(patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str]) -> set[str]:
     held: set[str] = set()
     for pattern in patterns:
-        matched = {name for place, name in bones.names.items() if fnmatchcase(place, pattern) and name in trainable}
+        matched = {name for place, name in meta.names.items() if fnmatchcase(place, pattern) and name in trainable}
         if not matched:
             raise InputError(
                 f"model.freeze: {pattern!r} matches no weight that would train. Patterns match whole names, such as "
@@ -196,7 +196,9 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
     call = Call(model._supply(params), routers=True)
     try:
-        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._route.squash is not None)[1:]
+        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._route.logit_transform is not None)[
+            1:
+        ]
     except (AttributeError, TypeError, RuntimeError):
         routers = []
     if routers and hasattr(model.config, "num_experts_per_tok"):

@@ -27,7 +27,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @attrs.frozen(eq=False)
-class Source:
+class Pretrained:
     base: str
     """The hub name or folder of the full weights."""
     adapter: str | None
@@ -45,7 +45,7 @@ class Source:
     dtype: torch.dtype | None = None
     """The dtype that the model was published in, where these files are a wider copy."""
     trust: bool = False
-    """Whether code that comes with the model may run. Only `open_source` sets it, so a stored config cannot."""
+    """Whether code that comes with the model may run. Only `open_pretrained` sets it, so a stored config cannot."""
 
     @property
     def context_length(self) -> int | None:
@@ -108,7 +108,7 @@ class Source:
         return digest.hexdigest()
 
 
-def open_source(name: str, key: str = "model.name", *, trust: bool = False) -> Source:
+def open_pretrained(name: str, key: str = "model.name", *, trust: bool = False) -> Pretrained:
     """`trust` lets the model's own code run. It must come from the user's command, never from a run's stored config."""
     name = _resolved(name, key)
     with _reading(name, key):
@@ -133,7 +133,7 @@ def _resolved(name: str, key: str) -> str:
     return name
 
 
-def _open_model(name: str, key: str, trust: bool) -> Source:
+def _open_model(name: str, key: str, trust: bool) -> Pretrained:
     if not _find(name, "config.json"):
         raise InputError(f"{key}: {name} has no config.json. Give a transformers model, an adapter or a run.")
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
@@ -154,10 +154,10 @@ def _open_model(name: str, key: str, trust: bool) -> Source:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
         raise InputError(f"{key}: {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     scores = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
-    return Source(name, None, config, tokenizer, key, scores=scores and config.num_labels == 1, trust=trust)
+    return Pretrained(name, None, config, tokenizer, key, scores=scores and config.num_labels == 1, trust=trust)
 
 
-def _open_adapter(name: str, settings: dict[str, Any], key: str, trust: bool) -> Source:
+def _open_adapter(name: str, settings: dict[str, Any], key: str, trust: bool) -> Pretrained:
     if settings.get("peft_type") != "LORA" or not _find(name, "adapter_model.safetensors"):
         raise InputError(f"{key}: {name} is not a LoRA adapter in safetensors. Merge it into its base with peft first.")
     if settings.get("megatron_config"):  # peft would import whatever module its megatron_core names
@@ -175,7 +175,7 @@ def _open_adapter(name: str, settings: dict[str, Any], key: str, trust: bool) ->
     return attrs.evolve(source, adapter=name, key=key, scores=settings.get("task_type") == "SEQ_CLS")
 
 
-def customize(source: Source, config: ModelConfig) -> Source:
+def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
     """The source with the config's tokens and chat template."""
     if not (config.add_tokens or config.eos_token or config.chat_template):
         return source

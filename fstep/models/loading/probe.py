@@ -14,10 +14,10 @@ from fstep.core.rng import Key, global_generators, seeded
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
 from fstep.models import meta_model
-from fstep.models.forward.runner import Call, Network
+from fstep.models.forward.runner import Call, Runner
 from fstep.models.mixers import attention
-from fstep.models.model import Route, Squash
-from fstep.models.placement import Spread
+from fstep.models.model import Capabilities, LogitTransform
+from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
 from fstep.validation.errors import InputError
 
@@ -25,13 +25,15 @@ _TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten tim
 
 
 @torch.no_grad()
-def find_route(model: Any, weights: Weights, spread: Spread, device: torch.device, reward: bool, packed: bool) -> Route:
+def find_capabilities(
+    model: Any, weights: Weights, placement: Placement, device: torch.device, reward: bool, packed: bool
+) -> Capabilities:
     """The fastest way to run `model`, a skeleton, that gives what its own forward gives on `weights`."""
     config = model.config.get_text_config()
     batch = _probe(model.get_input_embeddings().weight.shape[0], device)
     # Only eager attention shows its dropout, and SDPA has no soft cap.
-    plain = Network(model, "eager", spread)
-    call = Call(plain.supply(weights, whole=spread.splits_blocks), key=Key(0))
+    plain = Runner(model, "eager", placement)
+    call = Call(plain.supply(weights, whole=placement.splits_blocks), key=Key(0))
     try:
         with seeded(Key(0)):
             before = [generator.get_state() for generator in global_generators()]
@@ -46,45 +48,47 @@ def find_route(model: Any, weights: Weights, spread: Spread, device: torch.devic
             f"on the split into microbatches. {'Set model.dropout = false' if model.training else 'Use another model'}."
         )
     if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
-        plain = Network(model, None, spread)
+        plain = Runner(model, None, placement)
     width = 1 if reward else expected.shape[-1]
-    route = Route(plain, width=width, dropout=bool(call.dropped), squash=Squash() if reward else None)
+    capabilities = Capabilities(
+        plain, width=width, dropout=bool(call.dropped), logit_transform=LogitTransform() if reward else None
+    )
     if not reward:
         if not expected.isfinite().all():
             raise InputError("model.name: the model's output is not finite. Check its weights.")
         if _looks_ahead(expected, batch):  # or it has dropout, so look again without
-            calm = Network(copy.deepcopy(model).eval(), "eager", spread)
+            calm = Runner(copy.deepcopy(model).eval(), "eager", placement)
             if _looks_ahead(_alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
                 raise InputError(
                     f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
                     "it cannot learn to predict them. Give a causal language model."
                 )
-        route = attrs.evolve(route, squash=_find_squash(plain, call, batch, expected))
+        capabilities = attrs.evolve(capabilities, logit_transform=_find_logit_transform(plain, call, batch, expected))
     if not packed:
-        return attrs.evolve(route, why_plain="packing is turned off")
+        return attrs.evolve(capabilities, why_plain="packing is turned off")
     for setting in ("attention_chunk_size", "attn_temperature_tuning"):  # these follow the index in the pack
         if getattr(config, setting, None):
-            return attrs.evolve(route, why_plain=f"it has {setting}")
-    network, to_head = Network(model, attention.IMPLEMENTATION, spread), route.squash is not None
+            return attrs.evolve(capabilities, why_plain=f"it has {setting}")
+    runner, to_head = Runner(model, attention.IMPLEMENTATION, placement), capabilities.logit_transform is not None
     try:
         with seeded(Key(0)):
-            found = network.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
+            found = runner.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
     except Exception as error:
         reason = str(error) if isinstance(error, attention.UnsupportedError) else f"packing raised {error!r:.100}"
-        return attrs.evolve(route, why_plain=reason)
+        return attrs.evolve(capabilities, why_plain=reason)
     if not call.windows or not _close(found, _alone(plain, call, batch, to_head)):
-        return attrs.evolve(route, why_plain="its packed output differs from its own forward's")
-    reach, why = _reach(config, call.windows)
-    return attrs.evolve(route, packed=network, reach=reach, why_plain=why)
+        return attrs.evolve(capabilities, why_plain="its packed output differs from its own forward's")
+    max_packed_length, why = _max_packed_length(config, call.windows)
+    return attrs.evolve(capabilities, packed=runner, max_packed_length=max_packed_length, why_plain=why)
 
 
 @torch.no_grad()
-def check_split_blocks(route: Route, weights: Weights, device: torch.device) -> None:
+def check_split_blocks(capabilities: Capabilities, weights: Weights, device: torch.device) -> None:
     """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
-    network = route.packed or route.plain
-    batch = _probe(network.model.get_input_embeddings().weight.shape[0], device)
-    tokens, ids = (x if route.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
-    layers, advice = meta_model.layers(network.model), "Use shard = true in place of tensor parallelism."
+    runner = capabilities.packed or capabilities.plain
+    batch = _probe(runner.model.get_input_embeddings().weight.shape[0], device)
+    tokens, ids = (x if capabilities.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
+    layers, advice = meta_model.layers(runner.model), "Use shard = true in place of tensor parallelism."
     whole: dict[str, Tensor] = {}
 
     def compare(name: str, _: object, __: object, output: Any) -> None:
@@ -98,9 +102,15 @@ def check_split_blocks(route: Route, weights: Weights, device: torch.device) -> 
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(compare, name)))
         for unsplit in (True, False):
-            call = Call(network.supply(weights, whole=unsplit), key=Key(0))
+            call = Call(runner.supply(weights, whole=unsplit), key=Key(0))
             try:
-                network.run(call, tokens, ids, batch if route.packed else None, to_head=route.squash is not None)
+                runner.run(
+                    call,
+                    tokens,
+                    ids,
+                    batch if capabilities.packed else None,
+                    to_head=capabilities.logit_transform is not None,
+                )
             except RuntimeError as error:
                 raise InputError(
                     f"execution.tensor_parallel: this model fails when split ({error}). {advice}"
@@ -114,14 +124,14 @@ def _probe(vocabulary: int, device: torch.device) -> Forest:
     return forest([Example(tuple(Tokens(ids, [0] * len(ids)) for ids in sequences))], device=device)
 
 
-def _alone(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
+def _alone(runner: Runner, call: Call, batch: Forest, to_head: bool) -> Tensor:
     with seeded(Key(0)):
-        return _each(network, call, batch, to_head)
+        return _each(runner, call, batch, to_head)
 
 
-def _each(network: Network, call: Call, batch: Forest, to_head: bool) -> Tensor:
+def _each(runner: Runner, call: Call, batch: Forest, to_head: bool) -> Tensor:
     paths = batch.paths.split([span.length for span in batch.spans])
-    return torch.cat([network.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
+    return torch.cat([runner.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
@@ -134,7 +144,7 @@ def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     return not _close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
 
 
-def _find_squash(network: Network, call: Call, batch: Forest, expected: Tensor) -> Squash | None:
+def _find_logit_transform(runner: Runner, call: Call, batch: Forest, expected: Tensor) -> LogitTransform | None:
     """Measure what follows the head by feeding it known values: a soft cap rarely bites on a short probe."""
     values = torch.tensor([2.0**-20, 2.0**60, -300, -20, -1, 0, 3, 50], device=expected.device)
 
@@ -142,19 +152,21 @@ def _find_squash(network: Network, call: Call, batch: Forest, expected: Tensor) 
         return values[: output.shape[-2], None].expand_as(output).clone()
 
     try:
-        with network.head.register_forward_hook(substitute):
-            (seen,) = network.run(call, batch.tokens[: len(values)], batch.ids[: len(values)], None, to_head=False)
+        with runner.head.register_forward_hook(substitute):
+            (seen,) = runner.run(call, batch.tokens[: len(values)], batch.ids[: len(values)], None, to_head=False)
         scale, top = (seen[0, 0] / values[0]).item(), seen[1, 0].item()
-        squash = Squash(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, top if top < 2.0**30 else None)
-        features = _alone(network, call, batch, to_head=True)
-        logits = squash(network.apply_head(torch.float32, network.head_weights(call), features))
+        logit_transform = LogitTransform(
+            1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, top if top < 2.0**30 else None
+        )
+        features = _alone(runner, call, batch, to_head=True)
+        logits = logit_transform(runner.apply_head(torch.float32, runner.head_weights(call), features))
     except Exception:
         return None
-    elementwise = _close(squash(values[2:, None]).expand_as(seen[2:]), seen[2:], 1e-5)
-    return squash if elementwise and _close(logits, expected) else None
+    elementwise = _close(logit_transform(values[2:, None]).expand_as(seen[2:]), seen[2:], 1e-5)
+    return logit_transform if elementwise and _close(logits, expected) else None
 
 
-def _reach(config: Any, windows: dict[int | None, int | None]) -> tuple[float, str]:
+def _max_packed_length(config: Any, windows: dict[int | None, int | None]) -> tuple[float, str]:
     """What shows only at length cannot be probed, so it is read from the config."""
     limits: list[tuple[float, str]] = [(math.inf, "")]
     rope = getattr(config, "rope_parameters", None) or {}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from fstep.core.state import Params
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 
 
 @torch.no_grad()
-def grow(model: Any, source: Source) -> None:
+def grow(model: Any, source: Pretrained) -> None:
     """Give each new token the mean of the old rows, which keeps its probability below the average token's."""
     if not source.new_tokens:
         return
@@ -33,7 +33,7 @@ def stuck_tokens(model: Model, params: Params, tokens: Iterable[int]) -> list[in
         return []
     rows = model._frozen[whole[0]]
     assert isinstance(rows, torch.Tensor)
-    rows = model._spread.ranks.whole(rows).float()
+    rows = model._placement.ranks.whole(rows).float()
     near = 0.05 * rows.norm(dim=1).median()
     frozen = sorted(set(tokens) - set(model._source.trained_tokens) - set(model._source.new_tokens))
     return [token for token in frozen if (torch.cdist(rows[None, token], rows) < near).sum() > 1]

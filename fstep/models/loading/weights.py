@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from fstep.core.rng import Key
 from fstep.models import meta_model
-from fstep.models.loading.pretrained import Source
+from fstep.models.loading.pretrained import Pretrained
 from fstep.validation.errors import InputError
 
 
-def hollow_model(source: Source, reward: bool) -> Any:
+def hollow_model(source: Pretrained, reward: bool) -> Any:
     """The model with real fp32 buffers and no weights."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
@@ -34,7 +34,7 @@ def hollow_model(source: Source, reward: bool) -> Any:
     return model
 
 
-def read_model(source: Source, hollow: Any, reward: bool, key: Key) -> Any:
+def read_model(source: Pretrained, hollow: Any, reward: bool, key: Key) -> Any:
     """The model in its stored dtype, so that its weights stay mapped from their files until each is converted."""
     dtype, known = source.dtypes()[0], hollow.state_dict().keys()
     # The few tensors of another dtype are put back afterwards, which needs their names to be the model's.
@@ -88,7 +88,7 @@ def _auto(reward: bool) -> Any:
     return AutoModelForSequenceClassification if reward else AutoModelForCausalLM
 
 
-def _config(source: Source, reward: bool) -> Any:
+def _config(source: Pretrained, reward: bool) -> Any:
     config = copy.deepcopy(source.config)
     if reward:
         config.num_labels = 1

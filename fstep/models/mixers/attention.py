@@ -14,8 +14,8 @@ from fstep.data.batch.forest import Forest
 from fstep.kernels.cpu import tiles
 from fstep.kernels.cuda import varlen
 from fstep.kernels.reference import Kernel
-from fstep.models.mixers.kv_cache import Cache
-from fstep.models.placement import PLACE
+from fstep.models.mixers.kv_cache import KVCache
+from fstep.models.placement import PART
 
 IMPLEMENTATION = "fstep_forest"
 
@@ -32,7 +32,7 @@ class Scope:
     next_key: Callable[[], rng.Key | None]
     windows: dict[int | None, int | None]
     """Filled with the sliding window that each layer asked for."""
-    cache: Cache | None
+    cache: KVCache | None
     plans: dict[Any, Any]
     """What one layer has worked out about a forest, for the others."""
 
@@ -66,7 +66,7 @@ def attention(
         return scope.cache.attend(module, query, key, value, scale, sliding_window, softcap)[None], None
     if scope.cache:
         scope.cache.prefill(module, key, value)
-    kernel = Kernel(scale, sliding_window, softcap, dropout, scope.next_key() if dropout else None, PLACE.get().heads)
+    kernel = Kernel(scale, sliding_window, softcap, dropout, scope.next_key() if dropout else None, PART.get().heads)
     return _attend(scope, kernel, query, key, value)[None], None
 
 

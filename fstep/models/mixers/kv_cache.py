@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fstep.data.batch.forest import Forest
 
 
-class Cache:
+class KVCache:
     """Sample s of prompt p has the slot p * samples + s. `live` holds the slots of the tokens being run."""
 
     def __init__(self, prompts: Forest, samples: int, steps: int) -> None:

@@ -13,8 +13,8 @@ from fstep.core import rng
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
-from fstep.models.forward.runner import Call, Network
-from fstep.models.mixers.kv_cache import Cache
+from fstep.models.forward.runner import Call, Runner
+from fstep.models.mixers.kv_cache import KVCache
 from fstep.models.model import Model
 from fstep.validation.errors import InputError
 
@@ -63,18 +63,20 @@ def sample(
         raise InputError(
             f"A prompt of {longest} tokens and {decoding.max_new_tokens} more exceed the context of {context}."
         )
-    ranks, run = model._spread.ranks, _Runner(model, params)
+    ranks, run = model._placement.ranks, _Passes(model, params)
     own: dict[int, list[list[int]]] = {}
     share = range(ranks.data_rank, len(prompts), ranks.data_size)
     for indices in _batches(share, prompts, samples, decoding, model._execution.microbatch_tokens):
         batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
-        cached = model._route.packed and max(map(len, batch)) + decoding.max_new_tokens <= model._route.reach
+        cached = (
+            model._route.packed and max(map(len, batch)) + decoding.max_new_tokens <= model._route.max_packed_length
+        )
         advance = run.cached(batch, samples, decoding) if cached else run.uncached(batch, samples)
         slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten().to(model.device)
         tokens = _decode(advance, slots, decoding, key)
         own |= {index: tokens[n * samples : (n + 1) * samples] for n, index in enumerate(indices)}
     run.until_all_finish()
-    found = {index: group for part in ranks.exchange(list(own.items())) for index, group in part}
+    found = {index: group for part in ranks.all_gather_json(list(own.items())) for index, group in part}
     return [found[index] for index in range(len(prompts))]
 
 
@@ -135,30 +137,30 @@ def _batches(
         yield batch
 
 
-class _Runner:
+class _Passes:
     """The forward passes of one call of `sample`. Sharded ranks make each of them together."""
 
     def __init__(self, model: Model, params: Params) -> None:
         self._model, self._route = model, model._route
         self._call = Call(model._supply(params), dropout=model._route.dropout)
-        self._head = self._route.plain.head_weights(self._call) if self._route.squash else {}
+        self._head = self._route.plain.head_weights(self._call) if self._route.logit_transform else {}
         self._real = max(model.tokenizer.get_vocab().values()) + 1  # a head may be padded beyond the tokens
 
     def cached(self, prompts: list[Tokens], samples: int, decoding: Decoding) -> Advance:
-        device, network = self._model.device, self._route.packed
+        device, runner = self._model.device, self._route.packed
         batch = forest([Example((prompt,)) for prompt in prompts], device=device)
-        cache = Cache(batch, samples, decoding.max_new_tokens)
+        cache = KVCache(batch, samples, decoding.max_new_tokens)
         call = attrs.evolve(self._call, cache=cache)
-        assert network is not None
+        assert runner is not None
 
         def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
             if not tokens[live[0]]:
                 last = batch.paths[cache.lengths.cumsum(0) - 1]
-                return self._logits(self._run(network, call, batch.tokens, batch)[last]).repeat_interleave(samples, 0)
+                return self._logits(self._run(runner, call, batch.tokens, batch)[last]).repeat_interleave(samples, 0)
             cache.live, cache.step = torch.tensor(live, device=device), len(tokens[live[0]]) - 1
             newest = torch.tensor([tokens[slot][-1] for slot in live], device=device)
             nodes = attrs.evolve(batch, tokens=newest, depth=cache.lengths[cache.live // samples] + cache.step)
-            return self._logits(self._run(network, call, newest, nodes))
+            return self._logits(self._run(runner, call, newest, nodes))
 
         return advance
 
@@ -171,14 +173,16 @@ class _Runner:
 
     def until_all_finish(self) -> None:
         filler = torch.zeros(1, dtype=torch.long, device=self._model.device)
-        while self._model._spread.runs(0):
-            self._route.plain.run(self._call, filler, filler, None, to_head=self._route.squash is not None)
+        while self._model._placement.runs(0):
+            self._route.plain.run(self._call, filler, filler, None, to_head=self._route.logit_transform is not None)
 
-    def _run(self, network: Network, call: Call, tokens: Tensor, nodes: Forest | None) -> Tensor:
-        self._model._spread.runs(1)
-        return network.run(call, tokens, tokens, nodes, to_head=self._route.squash is not None)[0]
+    def _run(self, runner: Runner, call: Call, tokens: Tensor, nodes: Forest | None) -> Tensor:
+        self._model._placement.runs(1)
+        return runner.run(call, tokens, tokens, nodes, to_head=self._route.logit_transform is not None)[0]
 
     def _logits(self, features: Tensor) -> Tensor:
-        if self._route.squash:
-            features = self._route.squash(self._route.plain.apply_head(self._call.supply.dtype, self._head, features))
+        if self._route.logit_transform:
+            features = self._route.logit_transform(
+                self._route.plain.apply_head(self._call.supply.dtype, self._head, features)
+            )
         return features[:, : self._real].float()

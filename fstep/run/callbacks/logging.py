@@ -14,7 +14,7 @@ class Reporter:
     def __init__(self, folder: RunFolder | None, trackers: Sequence[Tracked], every: int, done: int, last: int) -> None:
         self._folder, self._trackers, self._every, self._done, self._last = folder, trackers, every, done, last
         self._interval: list[metrics.Measured] = []
-        self._progress = console.Progress(done, last)
+        self._progress = console.ProgressBar(done, last)
 
     def __enter__(self) -> Self:
         return self

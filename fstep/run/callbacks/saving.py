@@ -24,14 +24,14 @@ _GO_ON, _SAVE, _FAIL = range(3)
 def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     """The step and the checkpoint to go on from: the newest that is whole. Damaged ones after it are set aside."""
     damaged: dict[Path, str] = {}
-    for name in mesh.exchange([path.name for path in folder.checkpoints().values()])[0][::-1]:
+    for name in mesh.all_gather_json([path.name for path in folder.checkpoints().values()])[0][::-1]:
         step, path = int(name.removeprefix("step-")), folder.path / "checkpoints" / name
         try:
             checkpoint.verify(path, mesh, step)
         except checkpoint.DamageError as error:
             damaged[path] = error.reason
             continue
-        with atomic.writing(path.parent, mesh.exchange):
+        with atomic.writing(path.parent, mesh.all_gather_json):
             for bad, reason in damaged.items() if mesh.rank == 0 else ():
                 note("warning", f"{bad} is damaged ({reason}). It is now {folder.set_aside(bad).name}; using {name}.")
         return step, path
@@ -63,7 +63,7 @@ class Saver(ExitStack):
     def __enter__(self) -> Self:
         folder, first = self._folder, self._mesh.rank == 0
         found = [list(folder.checkpoints()), list(folder.evaluations().items())] if first else None
-        steps, evaluations = self._mesh.exchange(found)[0]
+        steps, evaluations = self._mesh.all_gather_json(found)[0]
         self._saved_step, self._saved_at = max(steps, default=-1), time.monotonic()
         for step, metrics in evaluations:
             self._judge(step, metrics)
@@ -82,7 +82,7 @@ class Saver(ExitStack):
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
         failed = self._folder.failures or (self._write and self._write.done() and self._write.exception())
         due = improved or aged or state.step % self._config.every == 0
-        verdict = self._mesh.most(_FAIL if failed else _SAVE if due else _GO_ON, everyone=True)
+        verdict = self._mesh.all_reduce_max(_FAIL if failed else _SAVE if due else _GO_ON, everyone=True)
         if stopping or verdict == _FAIL or self._metric_missing():
             self.save(state)
             self._check_metric()

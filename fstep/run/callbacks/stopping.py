@@ -43,7 +43,7 @@ class Stop(ExitStack):
             self._non_finite.append(f"step {row['step']}, {skipped}: {_rows(window)}")
         limit = self._config.max_minutes
         late = limit is not None and time.monotonic() - self._started >= 60 * limit
-        self._reason = _REASONS[self._mesh.most(max(self._heard, int(late)), everyone=True)]
+        self._reason = _REASONS[self._mesh.all_reduce_max(max(self._heard, int(late)), everyone=True)]
         return bool(self._reason) or self._diverged() or row["step"] == self._stop_after
 
     def report(self, step: int, steps: int) -> int | None:

@@ -5,13 +5,12 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, field
 
 from fstep.data.config import Corpus, DataConfig
-from fstep.models.config import Dtype, LoraConfig, ModelConfig, Name, Precision
+from fstep.models.config import Dtype, LoraConfig, ModelConfig, Precision
 from fstep.objectives.config import ObjectiveConfig, Weight
 from fstep.validation.errors import InputError, suggest
-from fstep.validation.settings import Section
+from fstep.validation.settings import Count, Name, Section
 
-Count = Annotated[int, Meta(ge=1)]
-Share = Annotated[float, Meta(ge=0, lt=1)]
+BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 Minutes = Annotated[float, Meta(gt=0, le=1e6)]
 Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
 TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
@@ -42,15 +41,15 @@ class OptimizerConfig(Section, frozen=True, kw_only=True):
     """The rate rises in a line, to reach its peak on this step."""
     decay_steps: Count | None = None
     """The steps, warm-up included, after which the decay ends. Default: the run's first length."""
-    final_lr_ratio: Share = 0.0
+    final_lr_ratio: BelowOne = 0.0
     """Where the decay ends, as a share of the peak."""
-    betas: tuple[Share, Share] | None = None
+    betas: tuple[BelowOne, BelowOne] | None = None
     """For adamw. Default: [0.9, 0.999]."""
     eps: Annotated[float, Meta(gt=0, le=1)] | None = None
     """For adamw. Default: 1e-8."""
     moments: Literal["fp32", "bf16"] | None = None
     """For adamw: how its two moments are stored. bf16 halves their memory. Default: fp32."""
-    momentum: Share = 0.0
+    momentum: BelowOne = 0.0
     """For sgd."""
     groups: tuple[GroupConfig, ...] = ()
     """Tables that give some parameters their own rate or decay."""

@@ -25,7 +25,7 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
     if loop.mesh.size > 1:
         mesh = loop.mesh
         groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"
-        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model._spread.notes]))
+        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model._placement.notes]))
     resumed = f", resumed from step {state.step}" if past else ""
     note(
         "run",

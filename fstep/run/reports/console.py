@@ -32,7 +32,7 @@ def quieten_libraries() -> None:
     warnings.showwarning = lambda message, *_, **__: note("warning", str(message))
 
 
-class Progress:
+class ProgressBar:
     """The time left comes from this command's own steps, so it is right after a resume."""
 
     def __init__(self, done: int, total: int) -> None:

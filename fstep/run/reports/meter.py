@@ -36,7 +36,7 @@ class Meter:
         so_far = {"total_tokens": (state.extra or {}).get("total_tokens", 0) + counts["input_tokens"]}
         levels = {"epoch": state.cursor.epoch + state.cursor.window / self._inputs.order.steps_per_epoch, **so_far}
         if self._memory:
-            levels["peak_memory_bytes"] = self._ranks.most(hardware.peak_memory(self._device), everyone=True)
+            levels["peak_memory_bytes"] = self._ranks.all_reduce_max(hardware.peak_memory(self._device), everyone=True)
         return state.with_extra((state.extra or {}) | so_far), Standard(
             levels, {**counts, "step_seconds": seconds}, rates
         )

@@ -9,7 +9,7 @@ import attrs
 from fstep.core import totals
 from fstep.core.sums import Loss, Sum
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 
 
 class Standard(NamedTuple):
@@ -24,7 +24,7 @@ class Standard(NamedTuple):
 class Measured:
     """One step's row, with what is needed to add it to other steps'."""
 
-    row: Row
+    row: MetricsRow
     sums: Loss
     """The objective's totals and counts."""
     counts: Mapping[str, float]
@@ -33,7 +33,7 @@ class Measured:
     """The other means, as totals and counts."""
 
 
-def measured(own: Row, sums: Loss, rollout: Mapping[str, float | None], standard: Standard) -> Measured:
+def measured(own: MetricsRow, sums: Loss, rollout: Mapping[str, float | None], standard: Standard) -> Measured:
     """`own` and `sums` are the objective's, and `rollout` is what its `prepare` reported."""
     (levels, counts, rates), seconds = standard, standard.counts["step_seconds"]
     if taken := {*own, *rollout} & {*levels, *counts, *rates}:
@@ -48,7 +48,7 @@ def measured(own: Row, sums: Loss, rollout: Mapping[str, float | None], standard
     return Measured({**with_perplexity(own), **rollout, **levels, **counts, **rates}, sums, added, means)
 
 
-def combined(steps: Sequence[Measured]) -> Row:
+def combined(steps: Sequence[Measured]) -> MetricsRow:
     """One row for consecutive steps, as if their windows were one. A skipped step adds only its counts and time."""
     row = dict(steps[-1].row)
     if len(steps) == 1:
@@ -69,7 +69,7 @@ def combined(steps: Sequence[Measured]) -> Row:
     return row
 
 
-def with_perplexity(means: Row) -> Row:
+def with_perplexity(means: MetricsRow) -> MetricsRow:
     """From the reduced cross-entropy: a mean of perplexities would depend on the split."""
     if "cross_entropy" not in means or "perplexity" in means:
         return means

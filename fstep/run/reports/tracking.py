@@ -24,7 +24,7 @@ Status = Literal["finished", "stopped", "failed"]
 
 
 @attrs.frozen
-class Run:
+class TrackedRun:
     """What a tracker is made from."""
 
     id: str
@@ -43,7 +43,7 @@ class Tracker(Protocol):
     def close(self, status: Status) -> None: ...
 
 
-Factories = Mapping[str, Callable[[Run], Tracker]]
+Factories = Mapping[str, Callable[[TrackedRun], Tracker]]
 
 
 def check(config: LogConfig) -> None:
@@ -59,9 +59,9 @@ def factories(config: LogConfig) -> Factories:
     return {name: _built_in(name) if name in TRACKERS else _own(name) for name in config.trackers}
 
 
-def _built_in(name: str) -> Callable[[Run], Tracker]:
+def _built_in(name: str) -> Callable[[TrackedRun], Tracker]:
     try:
-        factory: Callable[[Run], Tracker] = importlib.import_module(f"fstep.run.reports.trackers.{name}").Tracker
+        factory: Callable[[TrackedRun], Tracker] = importlib.import_module(f"fstep.run.reports.trackers.{name}").Tracker
     except ImportError as error:
         raise InputError(
             f"log.trackers: {name} cannot be imported ({error}). Install it: pip install -U {TRACKERS[name]}"
@@ -69,7 +69,7 @@ def _built_in(name: str) -> Callable[[Run], Tracker]:
     return factory
 
 
-def _own(name: str) -> Callable[[Run], Tracker]:
+def _own(name: str) -> Callable[[TrackedRun], Tracker]:
     factory = user_code.load_function(name, "log.trackers")
     try:
         inspect.signature(factory).bind(None)
@@ -128,7 +128,7 @@ def start(made_by: Factories, folder: RunFolder, step: int) -> list[Tracked]:
     for name, factory in made_by.items():
         path = folder.path.resolve()
         try:
-            tracker = factory(Run(identity.read_text().strip(), path.name, path, record.config, step))
+            tracker = factory(TrackedRun(identity.read_text().strip(), path.name, path, record.config, step))
             if not all(callable(getattr(tracker, method, None)) for method in ("log", "close")):
                 raise TypeError("it must return an object with log(step, metrics) and close(status)")
         except Exception as error:

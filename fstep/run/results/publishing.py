@@ -16,7 +16,7 @@ from fstep.run.config.sections import ExportConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports.console import note
 from fstep.run.results import card, prompting, restoring
-from fstep.run.results.result import Result
+from fstep.run.results.saved_run import SavedRun
 from fstep.storage import atomic
 
 
@@ -33,7 +33,7 @@ def publish(
     quantized, base = any(isinstance(weight, Quantized) for weight in model._frozen.values()), model._source.base
     trained = drift.outputs(model, params) if quantized and options.merge else four_bit
     exporter.export(model, params, path, stop_tokens=prompting.read(folder).stop_tokens, **asdict(options))
-    if model._spread.ranks.rank:
+    if model._placement.ranks.rank:
         return
     remark = None
     if trained is not None:
@@ -47,7 +47,7 @@ def publish(
     atomic.write_file(path / "README.md", card.card(folder, step, path, base, model._reward, remark).encode())
 
 
-def export(result: Result, path: Path, options: ExportConfig, original_base: bool) -> None:
+def export(result: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
     """On the CPU, so that a run which is going on keeps its device."""
     device, four_bit = torch.device("cpu"), None
     model, params = restoring.restore(result, device)

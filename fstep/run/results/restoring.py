@@ -7,20 +7,20 @@ import torch
 from msgspec.structs import replace
 
 from fstep.core.state import Params
-from fstep.models.config import Head, LoraConfig, ModelConfig
+from fstep.models.config import HeadKind, LoraConfig, ModelConfig
 from fstep.models.execution import Execution
 from fstep.models.loading import loader
-from fstep.models.loading.pretrained import Source, customize, open_source
+from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import Model
 from fstep.parallel import Mesh
 from fstep.run.recipe import changed_inputs
 from fstep.run.results import prompting
-from fstep.run.results.result import Result
+from fstep.run.results.saved_run import SavedRun
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
 
 
-def base_of(result: Result) -> Source:
+def base_of(result: SavedRun) -> Pretrained:
     """The model that the run started from, with the tokens and the template that it trained with."""
     settings, template = result.config.model, prompting.read(result.folder).chat_template
     if Path(result.base).is_absolute() and not Path(result.base).exists():
@@ -28,14 +28,14 @@ def base_of(result: Result) -> Source:
             f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
             "generate, give its new place as --base."
         )
-    base = open_source(result.base, trust=result.trust)
+    base = open_pretrained(result.base, trust=result.trust)
     source = customize(base, replace(settings, chat_template=None) if template else settings)
     if template:
         source.tokenizer.chat_template = template
     return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
 
 
-def check_base(result: Result, base: Source) -> None:
+def check_base(result: SavedRun, base: Pretrained) -> None:
     if changes := changed_inputs(result.record.fingerprints, {"model": base.fingerprint()}):
         raise InputError(
             f"{result.checkpoint} cannot be used, because in its run: {changes[0]}. Restore that model, {result.base}."
@@ -43,7 +43,7 @@ def check_base(result: Result, base: Source) -> None:
 
 
 def restore(
-    result: Result,
+    result: SavedRun,
     device: torch.device,
     mesh: Mesh | None = None,
     *,
@@ -78,8 +78,8 @@ def published(
     name: str, device: torch.device, quantize: str | None = None, trust: bool = False, how: Execution | None = None
 ) -> tuple[Model, Params]:
     """A model or an adapter as transformers or peft has it."""
-    source = open_source(name, "the model", trust=trust)
-    head: Head = "reward" if source.scores else "lm"
+    source = open_pretrained(name, "the model", trust=trust)
+    head: HeadKind = "reward" if source.scores else "lm"
     settings = ModelConfig(
         name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
     )

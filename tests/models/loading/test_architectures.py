@@ -39,7 +39,7 @@ def test_a_family_is_right_on_its_path_or_refused(family, verdict, judge):
 
 
 def test_the_sweep_finds_a_window_that_the_probe_cannot(judge, monkeypatch):
-    monkeypatch.setattr(probe, "_reach", lambda *_: (float("inf"), ""))
+    monkeypatch.setattr(probe, "_max_packed_length", lambda *_: (float("inf"), ""))
     assert judge("phimoe")[0] == "wrong"
 
 

@@ -13,7 +13,7 @@ import fstep
 from fstep.models import LoraConfig
 from fstep.models.config import ModelConfig
 from fstep.models.loading import loader
-from fstep.models.loading.pretrained import open_source
+from fstep.models.loading.pretrained import open_pretrained
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 from tests.objectives.variants import gradient
 from tests.remote import edit_json, save_remote_model
@@ -118,7 +118,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     assert "set model.trust_remote_code=true" in refusal(folder)
     assert not ran.exists()
 
-    source = open_source(str(folder), trust=True)
+    source = open_pretrained(str(folder), trust=True)
     model, params = loader.build(source, ModelConfig(name=str(folder)), device=torch.device("cpu"))
     assert (ran.exists(), model.path) == (True, "packed")
     peer = plain_model(save_model(tmp_path / "same", hidden_act="tanh"))
@@ -127,7 +127,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
 
     fstep.models.export(model, params, tmp_path / "export")
     assert "set model.trust_remote_code=true" in refusal(tmp_path / "export")
-    assert type(open_source(str(tmp_path / "export"), trust=True).config).__name__ == "OwnConfig"
+    assert type(open_pretrained(str(tmp_path / "export"), trust=True).config).__name__ == "OwnConfig"
 
 
 def test_a_tokenizers_own_code_is_not_run(base):

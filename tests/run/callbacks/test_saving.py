@@ -36,8 +36,8 @@ def command(made, tmp_path):
 
 
 def test_a_background_save_holds_the_state_as_of_its_call_and_pruning_waits_for_it(tmp_path, monkeypatch):
-    state, gate, write = run(tmp_path, [{}]), threading.Event(), shards.Writer.write
-    monkeypatch.setattr(shards.Writer, "write", lambda *arguments: gate.wait(60) and write(*arguments))
+    state, gate, write = run(tmp_path, [{}]), threading.Event(), shards.ShardWriter.write
+    monkeypatch.setattr(shards.ShardWriter, "write", lambda *arguments: gate.wait(60) and write(*arguments))
     with saver(tmp_path, every=2, keep=1) as saving:
         for _ in range(2):
             state, _ = count(state, [None])
@@ -49,8 +49,8 @@ def test_a_background_save_holds_the_state_as_of_its_call_and_pruning_waits_for_
 
 
 def test_without_background_a_save_is_done_when_its_step_ends_and_copies_nothing(tmp_path, monkeypatch):
-    state, written, write = count(counter(), [None])[0], [], shards.Writer.write
-    monkeypatch.setattr(shards.Writer, "write", lambda w, f: written.append(w._own["params/a"]) or write(w, f))
+    state, written, write = count(counter(), [None])[0], [], shards.ShardWriter.write
+    monkeypatch.setattr(shards.ShardWriter, "write", lambda w, f: written.append(w._own["params/a"]) or write(w, f))
     with saver(tmp_path, every=1, background=False) as saving:
         saving.after_step(state, {}, False)
         assert kept(tmp_path) == ["1"]

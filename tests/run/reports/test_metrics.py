@@ -139,7 +139,7 @@ def test_on_a_terminal_the_bar_ticks_each_step_and_counts_only_this_commands_tim
     with os.fdopen(theirs, "w") as terminal:
         monkeypatch.setattr(sys, "stderr", terminal)
         monkeypatch.setattr("tqdm.std.time", lambda: now[0])
-        progress = console.Progress(90, 100)
+        progress = console.ProgressBar(90, 100)
         for step in (91, 92):
             now[0] += 3
             progress.tick({"step": step})

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from torch.utils.tensorboard import SummaryWriter
 
 from fstep.run.reports.console import note
-from fstep.run.reports.tracking import Run, Status
+from fstep.run.reports.tracking import Status, TrackedRun
 
 
 class Tracker:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         # Readers drop what earlier files hold from `purge_step` on.
         self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step + 1)
         self._writer.add_text("config", f"```json\n{json.dumps(run.config, indent=2)}\n```", run.step)

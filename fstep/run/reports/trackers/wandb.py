@@ -11,12 +11,12 @@ from collections.abc import Mapping
 import wandb
 
 from fstep.run.reports.console import note
-from fstep.run.reports.tracking import Run, Status
+from fstep.run.reports.tracking import Status, TrackedRun
 from fstep.storage import atomic
 
 
 class Tracker:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         self._journal = run.folder / "wandb" / f"journal-{run.id}.jsonl"
         self._journal.parent.mkdir(exist_ok=True)
         self._run = wandb.init(

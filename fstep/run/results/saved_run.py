@@ -15,7 +15,7 @@ from fstep.validation.settings import using_path
 
 
 @attrs.frozen
-class Result:
+class SavedRun:
     folder: RunFolder
     record: Record
     step: int
@@ -43,7 +43,7 @@ def is_checkpoint(path: Path) -> bool:
     return (path / "manifest.json").is_file() and not (path / "config.json").exists()
 
 
-def rebased(found: Result | None, base: str | None) -> Result | None:
+def rebased(found: SavedRun | None, base: str | None) -> SavedRun | None:
     """`found`, with the model that it started from at another place. Its fingerprint is checked on loading."""
     if base is None:
         return found
@@ -53,7 +53,7 @@ def rebased(found: Result | None, base: str | None) -> Result | None:
     return attrs.evolve(found, record=replace(found.record, base=base))
 
 
-def find(name: str, step: int | str | None = None, trust: bool = False) -> Result | None:
+def find(name: str, step: int | str | None = None, trust: bool = False) -> SavedRun | None:
     """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
 
     None if `name` is something else, such as a model.
@@ -67,7 +67,7 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Resul
             raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
         if step is not None:
             raise InputError(f"{name} is already one checkpoint. Leave out --step, or give the run's folder.")
-        return Result(folder, record, _step(path), path, trust)
+        return SavedRun(folder, record, _step(path), path, trust)
     folder = RunFolder(path)
     if (record := folder.record()) is None:
         if step is not None:
@@ -79,14 +79,14 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Resul
             raise InputError(
                 f"{name} has no best checkpoint. It needs checkpoint.lowest or highest, and an evaluation."
             )
-        return Result(folder, record, _step(best), best, trust)
+        return SavedRun(folder, record, _step(best), best, trust)
     if not kept and record.exported and folder.export.is_dir() and step in (None, record.exported["step"]):
-        return Result(folder, record, record.exported["step"], None, trust)
+        return SavedRun(folder, record, record.exported["step"], None, trust)
     if not kept:
         raise InputError(f"{name} has no checkpoint yet. Wait for one, or lower checkpoint.every.")
     if (step := int(step or max(kept))) not in kept:
         raise InputError(f"{name} has no checkpoint of step {step}. It has {', '.join(map(str, kept))}.")
-    return Result(folder, record, step, kept[step], trust)
+    return SavedRun(folder, record, step, kept[step], trust)
 
 
 def _step(checkpoint: Path) -> int:
