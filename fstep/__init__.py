@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fstep.core.step import Step, accumulate
     from fstep.core.sums import Context, Loss, Sum
     from fstep.core.update import apply
+    from fstep.run.api import Result, train
+    from fstep.run.callbacks.interface import Control, StepInfo
     from fstep.storage.checkpoint import load, save
     from fstep.validation.errors import InputError, SplitWarning
 else:
@@ -27,6 +29,8 @@ else:
             **dict.fromkeys(("Params", "TrainState", "init"), "core.state"),
             **dict.fromkeys(("Step", "accumulate"), "core.step"),
             **dict.fromkeys(("Context", "Loss", "Sum"), "core.sums"),
+            **dict.fromkeys(("Result", "train"), "run.api"),
+            **dict.fromkeys(("Control", "StepInfo"), "run.callbacks.interface"),
             "Cursor": "core.cursor",
             "Gradient": "core.reducer",
             "apply": "core.update",
@@ -36,14 +40,17 @@ else:
 
 __all__ = [
     "Context",
+    "Control",
     "Cursor",
     "Gradient",
     "InputError",
     "Key",
     "Loss",
     "Params",
+    "Result",
     "SplitWarning",
     "Step",
+    "StepInfo",
     "Sum",
     "TrainState",
     "accumulate",
@@ -59,4 +66,5 @@ __all__ = [
     "parallel",
     "save",
     "testing",
+    "train",
 ]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fstep import lazy
 
 if TYPE_CHECKING:
-    from fstep.objectives.interface import Objective, objective
+    from fstep.objectives.interface import Objective, Updates, objective
     from fstep.objectives.methods.distill import distill
     from fstep.objectives.methods.dpo import dpo
     from fstep.objectives.methods.grpo import grpo
@@ -15,20 +15,15 @@ if TYPE_CHECKING:
     from fstep.objectives.methods.sft import sft
     from fstep.objectives.rl.rewards import Reward
 else:
+    from fstep.objectives.config import BUILT_IN as _BUILT_IN
+
     __getattr__ = lazy.exports(
         __name__,
         {
-            "Objective": "interface",
+            **{kind: f"methods.{kind}" for kind in _BUILT_IN},
+            **dict.fromkeys(("Objective", "Updates", "objective"), "interface"),
             "Reward": "rl.rewards",
-            "grpo": "methods.grpo",
-            "ppo": "methods.ppo",
-            "distill": "methods.distill",
-            "dpo": "methods.dpo",
-            "kto": "methods.kto",
-            "objective": "interface",
-            "reward": "methods.reward",
-            "sft": "methods.sft",
         },
     )
 
-__all__ = ["Objective", "Reward", "distill", "dpo", "grpo", "kto", "objective", "ppo", "reward", "sft"]
+__all__ = ["Objective", "Reward", "Updates", "distill", "dpo", "grpo", "kto", "objective", "ppo", "reward", "sft"]

@@ -1,6 +1,7 @@
 """The `[objective]` section, one Struct a kind. Nothing heavy is imported, so mistakes are reported at once."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import importlib
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
 
@@ -9,19 +10,55 @@ from fstep.models.config import HeadKind
 from fstep.objectives.rl.checks import CHECKS
 from fstep.validation.errors import InputError
 from fstep.validation.settings import Count, Name, Section
+from fstep.validation.user_code import IN_PYTHON
+
+if TYPE_CHECKING:
+    from fstep.objectives.interface import Objective, Preview, Resources
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
+DpoLoss = Literal[
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "sigmoid_norm",
+    "exo_pair",
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "simpo",
+    "orpo",
+]
+_LOW_RATES = (1e-6, 1e-5)
+
+
+class OtherModel(NamedTuple):
+    """A frozen model that an objective needs."""
+
+    name: str
+    key: str
+    """The config key that names it."""
+    head: HeadKind
+
+
 class ObjectiveConfig(Section, frozen=True, kw_only=True):
+    """A method's keys, and what it needs of a run. The run knows a method only through this class."""
+
     kind: str
     """sft, dpo, kto, reward, distill, grpo, ppo, or your own "file.py:function"."""
 
     data_kinds: ClassVar[tuple[Kind, ...]] = ("sequence",)
     dropout: ClassVar[bool] = True
     head: ClassVar[HeadKind] = "lm"
+    default_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # for all weights, and for an adapter
+    movable: ClassVar[tuple[str, ...]] = ()  # keys whose model a resume knows by its content alone
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -31,6 +68,30 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
     def room(self) -> int:
         """The tokens to leave free after a prompt."""
         return getattr(self, "max_new_tokens", None) or 0
+
+    def models(self) -> dict[str, OtherModel]:
+        """By the label under which run.json holds each one's fingerprint."""
+        return {}
+
+    def functions(self) -> dict[str, str]:
+        """The user's functions, each with the key that names it."""
+        return {}
+
+    def check_batch_size(self, size: int) -> None:
+        """Refuse a `train.batch_size` that the method cannot use."""
+
+    def check(self, preview: "Preview") -> None:
+        """Refuse what the method's own `check` can find before any weights load."""
+        if check := getattr(self._method(), "check", None):
+            check(self, preview)
+
+    def build(self, resources: "Resources") -> "Objective":
+        built: Objective = self._method().build(self, resources)
+        return built
+
+    def _method(self) -> Any:
+        """Its file, which imports torch."""
+        return importlib.import_module(f"fstep.objectives.methods.{self.kind if self.kind in BUILT_IN else 'custom'}")
 
     def _only_for(self, choice: str, users: dict[str, tuple[str, ...]]) -> None:
         """Refuse a key that the chosen variant would ignore."""
@@ -48,22 +109,7 @@ class SftConfig(ObjectiveConfig, frozen=True, kw_only=True):
 
 class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
     kind: str = "dpo"
-    loss: Literal[
-        "sigmoid",
-        "hinge",
-        "ipo",
-        "robust",
-        "sigmoid_norm",
-        "exo_pair",
-        "nca_pair",
-        "bco_pair",
-        "sppo_hard",
-        "apo_zero",
-        "apo_down",
-        "discopop",
-        "simpo",
-        "orpo",
-    ] = "sigmoid"
+    loss: DpoLoss = "sigmoid"
     """The variant."""
     beta: Positive = 0.1
     """The scale of the rewards; for orpo, the weight of the odds-ratio term."""
@@ -78,6 +124,7 @@ class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("pair",)
     dropout = False
+    default_rates = _LOW_RATES
 
     def __post_init__(self) -> None:
         smoothed = ("sigmoid", "robust", "exo_pair", "simpo")
@@ -101,6 +148,11 @@ class KtoConfig(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("labelled",)
     dropout = False
+    default_rates = _LOW_RATES
+
+    def check_batch_size(self, size: int) -> None:
+        if size == 1:
+            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
 
 
 class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
@@ -140,6 +192,11 @@ class DistillConfig(DistillOptions, frozen=True, kw_only=True):
     teacher: Annotated[str, Meta(min_length=1)]
     """A model with the student's token map: a hub name, a folder, or a finished run."""
 
+    movable = ("teacher",)
+
+    def models(self) -> dict[str, OtherModel]:
+        return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
+
 
 class RewardEntry(Section, frozen=True, kw_only=True):
     source: Name
@@ -157,11 +214,16 @@ class RewardEntry(Section, frozen=True, kw_only=True):
 
     @property
     def is_function(self) -> bool:
-        return ".py:" in self.source or self.source.endswith(".py")
+        return ".py:" in self.source or self.source.endswith(".py") or self.source.startswith(IN_PYTHON)
 
     @property
     def is_model(self) -> bool:
         return self.source not in CHECKS and not self.is_function
+
+    @property
+    def label(self) -> str:
+        """Of its model, among a run's others."""
+        return f"reward {self.source}"
 
 
 class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
@@ -186,6 +248,23 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("prompt",)
     dropout = False
+    default_rates = _LOW_RATES
+
+    @property
+    def entries(self) -> list[RewardEntry]:
+        """The config's `rewards`, each as a table. From Python they are passed beside the options."""
+        given = getattr(self, "rewards", ())
+        return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in given]
+
+    def models(self) -> dict[str, OtherModel]:
+        return {e.label: OtherModel(e.source, "objective.rewards", "reward") for e in self.entries if e.is_model}
+
+    def functions(self) -> dict[str, str]:
+        return {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
+
+    def check_batch_size(self, size: int) -> None:
+        if self.minibatches > size:
+            raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -237,10 +316,6 @@ class PpoConfig(PpoOptions, frozen=True, kw_only=True):
     """Each is a source, or a table."""
 
 
-def reward_entries(config: ObjectiveConfig) -> list[RewardEntry]:
-    return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in getattr(config, "rewards", ())]
-
-
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
     data: Kind | None = None
     """The kind of example that your objective takes. Default: whatever the rows are."""
@@ -250,6 +325,9 @@ class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
     @property
     def kinds(self) -> tuple[Kind, ...]:
         return (self.data,) if self.data else ("sequence", "pair", "labelled", "prompt")
+
+    def functions(self) -> dict[str, str]:
+        return {self.kind: "objective.kind"}
 
 
 BUILT_IN: dict[str, type[ObjectiveConfig]] = {
@@ -261,3 +339,4 @@ BUILT_IN: dict[str, type[ObjectiveConfig]] = {
     "grpo": GrpoConfig,
     "ppo": PpoConfig,
 }
+"""Each method's code is in methods/KIND.py, which has `build(config, resources)` and may have `check`."""

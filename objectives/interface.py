@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
-from torch import Tensor
 
 from fstep.core.loss_call import as_loss
 from fstep.core.rng import Key
@@ -13,6 +12,7 @@ from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.models.config import ModelConfig
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.objectives import balancing
@@ -48,8 +48,42 @@ class Objective:
     prepare: Prepare = one_update
     """`prepare(params, window, key)` gives the examples of each update, before they are cut into microbatches."""
 
-    def __call__(self, params: dict[str, Tensor], batch: Forest, context: Context = Context()) -> Sum | Loss:  # noqa: B008
+    def __call__(self, params: Params, batch: Forest, context: Context = Context()) -> Sum | Loss:  # noqa: B008
         return self._loss_fn(params, batch, context)
+
+
+@attrs.frozen(eq=False)
+class Preview:
+    """What a run knows before any weights load. A method's `check` gets it before the rows are read and after."""
+
+    tokenizer: Any
+    other_tokenizers: Mapping[str, Any]
+    """Of the config's `models()`, by label."""
+    functions: Mapping[str, Callable[..., Any]]
+    """The config's `functions()`, loaded."""
+    examples: Sequence[Example] = ()
+
+
+@attrs.frozen(eq=False)
+class Resources:
+    """What a run gives a method's `build`."""
+
+    model: Model
+    start: Params
+    """The starting policy as loaded, never a checkpoint's: a resume does not move the reference."""
+    others: Mapping[str, tuple[Model, Params]]
+    """The config's `models()`, loaded."""
+    functions: Mapping[str, Callable[..., Any]]
+    model_config: ModelConfig
+
+
+def updates_of(objective: Objective, params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+    """`objective.prepare`'s result. Where there is nothing to prepare, the window stays unread."""
+    if objective.prepare is one_update:
+        return Updates([window])
+    prepared = objective.prepare(params, list(window), key)
+    found = prepared if isinstance(prepared, Updates) else Updates(list(prepared))
+    return attrs.evolve(found, updates=[list(update) for update in found])
 
 
 def objective(
@@ -68,15 +102,15 @@ def objective(
     def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
         prediction = model(params, batch, context.key)
         result = loss(prediction, batch, context)
-        if not model._router_balance:
+        if not model.info.router_balance:
             return result
         own = as_loss(result)
         term = balancing.term(prediction.router_logits, balancing.counted(batch), context.stats["expert_load"].mean)
-        return Loss({**own.terms, "balance": model._router_balance * term}, own.metrics)
+        return Loss({**own.terms, "balance": model.info.router_balance * term}, own.metrics)
 
     def with_load(params: Params, batch: Forest, context: Context) -> Stats:
         routers = model(params, batch, context.key).router_logits
         load = balancing.load(routers, balancing.counted(batch), model.config.num_experts_per_tok)
         return {**(measure(params, batch, context) if measure else {}), "expert_load": load, "balance": load.count}
 
-    return Objective(loss_fn, with_load if model._router_balance else measure, prepare)
+    return Objective(loss_fn, with_load if model.info.router_balance else measure, prepare)

@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 from fstep.core.ranks import Sharding
-from fstep.models.placement import PART, Part, Placement
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.placement import Placement
 from fstep.parallel.collectives import Gathering, enter, gather, leave
 from fstep.parallel.mesh import Mesh
 from fstep.parallel.tensor_parallel import Plan, make_plan
@@ -58,17 +60,19 @@ class MeshPlacement(Placement):
 
     def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """One all-reduce in forward, as the block is left, and one in backward, as it is entered."""
-        if PART.get().whole:
+        call = ForwardPass.current()
+        if call.weights.whole:
             return forward(*args, **kwargs)
         group = self._mesh.tensor_group
         if "hidden_states" in kwargs:
             (kwargs["hidden_states"],) = enter(group, kwargs["hidden_states"])
         else:
             args = (*enter(group, args[0]), *args[1:])
-        with Part(heads=self._mesh.tensor_rank).entered():
+        with attrs.evolve(call, head_part=self._mesh.tensor_rank).entered():
             output = forward(*args, **kwargs)
         return (leave(group, output[0]), *output[1:]) if isinstance(output, tuple) else leave(group, output)
 
     def _rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with PART.get()._replace(features=PART.get().heads).entered():
+        call = ForwardPass.current()
+        with attrs.evolve(call, feature_part=call.head_part).entered():
             return forward(*args, **kwargs)

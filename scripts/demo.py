@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import fstep
+from fstep.cli.process import quieten_libraries
 from fstep.run.config.parsing import read_config
-from fstep.run.reports.console import quieten_libraries
 
 CONFIG = "scripts/configs/demo.toml"
 UNSEEN = Path("scripts/data/bookings_unseen.jsonl")

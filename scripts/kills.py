@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 import fstep
 from fstep.cli import main as cli
-from fstep.run.reports import console
+from fstep.cli import process
 
 STEPS, PATIENCE = 6, 120
 TIMES = re.compile("second|mfu")
@@ -46,7 +46,7 @@ PLACES = {
     "save": r"saving:_(commit|start)",
     "export": r"exporter:export",
     "records": r"folder:(write_record|rewind|log)",
-    "a step or an evaluation": r"loop:run",
+    "a step or an evaluation": r"run:steps",
     "starting or ending": r"",
 }
 
@@ -75,7 +75,7 @@ def main() -> int:
 
 def prepare() -> None:
     """Write the recipe, and train once here, for the imports that only training makes."""
-    console.quieten_libraries()
+    process.quieten_libraries()
     fstep.models.export(*fstep.testing.tiny_model(), "model")
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(14))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

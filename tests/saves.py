@@ -1,4 +1,4 @@
-"""A saver around a state of a few numbers, for the cases that need no model."""
+"""Made-up steps on a state of a few numbers, for the cases that need no model."""
 
 import torch
 
@@ -7,6 +7,8 @@ from fstep.parallel import Mesh
 from fstep.run.callbacks.saving import Saver
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
+from fstep.run.reports import console
+from fstep.run.reports.metrics import Measured
 
 count = fstep.accumulate(
     lambda params, batch: fstep.Sum(-sum(param.sum() for param in params.values()), 1), donate=True
@@ -19,6 +21,13 @@ def counter(mesh=None, size=4):
     return fstep.init(params, fstep.optim.SGD(lr=1.0), mesh=mesh or Mesh())
 
 
+def made_up(state, row=None, stop=False, **more):
+    """A step that no model took. Its row's eval/ keys count as the run's own evaluation."""
+    row = {"step": state.step, **(row or {})}
+    measured, evaluated = Measured(row, fstep.Loss({}), {}, {}), any(key.startswith("eval/") for key in row)
+    return fstep.StepInfo(state.step, row, state, None, measured, evaluated=evaluated, stop=stop, **more)
+
+
 def saver(path, mesh=None, **options):
     return Saver(CheckpointConfig(**options), RunFolder(path), mesh or Mesh())
 
@@ -26,10 +35,10 @@ def saver(path, mesh=None, **options):
 def run(path, rows, state=None, mesh=None, **options):
     """One step for each of `rows`, the last of which stops."""
     state = state or counter(mesh)
-    with saver(path, mesh, **options) as saving:
+    with console.showing(), saver(path, mesh, **options) as saving:
         for number, row in enumerate(rows, 1):
             state, _ = count(state, [None])
-            saving.after_step(state, row, number == len(rows))
+            saving(made_up(state, row, number == len(rows)))
     return state
 
 

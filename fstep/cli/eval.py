@@ -7,35 +7,37 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from fstep import optim
-from fstep.cli.train import load_model
 from fstep.core.state import init
+from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
 from fstep.run import evaluation, origin, recipe, setup
 from fstep.run.config.sections import CheckpointConfig, RunConfig
+from fstep.run.given import Given
 from fstep.run.inputs import Inputs, read_inputs
-from fstep.run.reports.console import note, show_answers
+from fstep.run.reports.notes import note, show_answers
 from fstep.run.results import restoring
 from fstep.run.results.saved_run import SavedRun
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
 
 
-def judge(config: RunConfig, result: SavedRun | None) -> None:
+def evaluate(config: RunConfig, result: SavedRun | None) -> None:
     """Print the metrics as JSON. Nothing is written to the run."""
-    execution = config.execution
-    mesh = Mesh(shard=execution.shard, tensor_parallel=execution.tensor_parallel, device=execution.device)
+    mesh = setup.make_mesh(config.execution)
     config = recipe.with_defaults(config)
     with ExitStack() as stack:
+        stack.enter_context(setup.determinism(config.execution))
         if origin.branch_point(config):  # its copy must not land in the config's output
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
             config = replace(config, output=mesh.all_gather_json(scratch)[0])
-        _judge(config, result, mesh)
+        _evaluate(config, result, mesh)
     mesh.close()
 
 
-def _judge(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
-    inputs = _inputs(config, result)
-    examples, source = inputs.held_out or inputs.train, origin.materialize(config, inputs.source, mesh)
+def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
+    source = origin.open_model(config)
+    inputs = _inputs(config, source, result)
+    examples, source = inputs.held_out or inputs.train, origin.materialize(config, source, mesh)
     if result:
         restoring.check_base(result, source)
     if config.eval:
@@ -43,7 +45,7 @@ def _judge(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
     judged = f"{result.folder.path} at step {result.step}" if result else f"{config.model.name}, as it is"
     note("model", judged)
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
-    config, model, params = load_model(config, inputs, source, mesh, None)
+    config, model, params = setup.make_model(config, source, mesh, inputs.train.longest)
     objective = setup.make_objective(config, inputs, model, params, mesh)
     if result and result.checkpoint:
         state = checkpoint.load(result.checkpoint, device=mesh.device, mesh=mesh, like=params)
@@ -57,12 +59,14 @@ def _judge(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
         print(json.dumps({"step": state.step, **row}, indent=2))
 
 
-def _inputs(config: RunConfig, result: SavedRun | None) -> Inputs:
+def _inputs(config: RunConfig, source: Pretrained, result: SavedRun | None) -> Inputs:
     """With `eval.path`, the training rows are not read."""
     if config.eval and config.eval.path:
         rows = replace(config.data, path=config.eval.path)
-        return read_inputs(replace(config, data=rows, eval=None, checkpoint=CheckpointConfig()), "eval.path")
-    inputs = read_inputs(config)
+        return read_inputs(
+            replace(config, data=rows, eval=None, checkpoint=CheckpointConfig()), source, Given(), "eval.path"
+        )
+    inputs = read_inputs(config, source, Given())
     if result and inputs.held_out and inputs.train.fingerprint != result.record.fingerprints["data"]:
         raise InputError(
             f"These are not the rows that {result.folder.path} held out: the data or eval.fraction has changed. "

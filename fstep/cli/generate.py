@@ -18,7 +18,7 @@ from fstep.models.sampling.sampler import sample
 from fstep.objectives.rl import rollout
 from fstep.run.config.parsing import to_config
 from fstep.run.folder import RunFolder
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.run.results import prompting, restoring
 from fstep.run.results.saved_run import SavedRun
 from fstep.validation.errors import InputError

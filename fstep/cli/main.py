@@ -22,6 +22,7 @@ from fstep.run.config.parsing import read_config, refuse_flags
 from fstep.run.config.sections import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports import console, tracking
+from fstep.run.reports.notes import note
 from fstep.run.results import saved_run
 from fstep.validation import settings
 from fstep.validation.errors import InputError
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             refuse_flags(unknown)
         if unknown:
             commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
-        return _COMMANDS[name](arguments) or 0
+        with console.showing():
+            return _COMMANDS[name](arguments) or 0
     except InputError as error:
         if not _first_rank():
             time.sleep(2)  # if the first rank has the same error, it says so, and torchrun ends this one
@@ -62,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _init(arguments: Namespace) -> None:
     path = arguments.file or Path(f"{arguments.kind}.toml")
     init.write(arguments.kind, path)
-    console.note("wrote", f"{path}, and {init.SCHEMA} for editors")
-    console.note(
+    note("wrote", f"{path}, and {init.SCHEMA} for editors")
+    note(
         "next",
         "set data.path in it, then\n" + "\n".join(f"fstep {c} {shlex.quote(str(path))}" for c in ("preview", "train")),
     )
@@ -74,7 +76,7 @@ def _preview(arguments: Namespace) -> None:
     from fstep.data.preview import preview
     from fstep.run import origin
 
-    console.quieten_libraries()
+    process.quieten_libraries()
     source = origin.open_model(config)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
@@ -93,20 +95,20 @@ def _preview(arguments: Namespace) -> None:
 def _train(arguments: Namespace) -> int:
     config = read_config(arguments.config, arguments.overrides)
     tracking.check(config.log)
-    folder = RunFolder.of(config)
-    with ExitStack() as stack:
-        if _first_rank():
-            folder.check()
-            stack.enter_context(folder.locked())
-        stack.enter_context(_computing())
+    if _first_rank():  # the run takes the folder itself, but only once torch is imported
+        folder = RunFolder.of(config)
+        folder.check()
+        with folder.locked():
+            pass
+    with _computing():
         from fstep.cli.train import train
 
-        return train(config, folder, arguments.stop_after)
+        return train(config, arguments.stop_after)
 
 
 def _plot(arguments: Namespace) -> None:
     plot.plot(arguments.runs, arguments.output, arguments.keys, arguments.x)
-    console.note("wrote", str(arguments.output))
+    note("wrote", str(arguments.output))
 
 
 def _eval(arguments: Namespace) -> None:
@@ -120,9 +122,9 @@ def _eval(arguments: Namespace) -> None:
     else:
         config = _model_config(name, overrides)
     with _computing():
-        from fstep.cli.eval import judge
+        from fstep.cli.eval import evaluate
 
-        judge(config, found)
+        evaluate(config, found)
 
 
 def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
@@ -217,7 +219,7 @@ def _computing() -> Iterator[None]:
         if not _first_rank():
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         process.keep_freed_memory()
-        console.quieten_libraries()
+        process.quieten_libraries()
         from fstep.run import memory
 
         try:

@@ -3,7 +3,11 @@
 import ctypes
 import os
 import platform
+import warnings
 from pathlib import Path
+
+from fstep.run.reports.console import say
+from fstep.run.reports.notes import labelled
 
 
 def keep_freed_memory() -> None:
@@ -22,8 +26,11 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, -1)
 
 
-def use_deterministic_kernels() -> None:
-    import torch
+def quieten_libraries() -> None:
+    """fstep reports what matters of their loading itself."""
+    from transformers.utils import logging
 
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module=r"peft\.")
+    warnings.showwarning = lambda message, *_, **__: say(labelled("warning", str(message)))

@@ -34,7 +34,7 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
             try:
                 result = with_context(function)(dict(params), batch, context)
             except InputError as error:
-                error._lone = True
+                error.only_this_rank = True
                 raise
         after = [generator.get_state() for generator in rng.global_generators()]
     if index and not all(map(torch.equal, before, after)):

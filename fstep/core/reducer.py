@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 import torch
@@ -22,22 +22,30 @@ class Gradient:
 
     grads: Params
     norm: float
-    _sums: Loss = attrs.field(repr=False)
+    sums: Loss = attrs.field(repr=False)
 
     @property
     def skipped(self) -> str | None:
         """Why this gradient makes no update, if it makes none."""
-        if not any(term.count for term in self._sums.terms.values()):
+        if not any(term.count for term in self.sums.terms.values()):
             return "no targets"
         if not math.isfinite(self.norm):
             return "non-finite gradient"
-        return None if totals.means(self._sums)["loss"] is not None else "non-finite loss"
+        return None if totals.means(self.sums)["loss"] is not None else "non-finite loss"
 
     @property
     def metrics(self) -> dict[str, Any]:
         skipped = self.skipped
         norm = self.norm if math.isfinite(self.norm) and skipped != "no targets" else None
-        return {**totals.means(self._sums), "grad_norm": norm, **({"skipped": skipped} if skipped else {})}
+        return {**totals.means(self.sums), "grad_norm": norm, **({"skipped": skipped} if skipped else {})}
+
+
+@runtime_checkable
+class Balanced(Protocol):
+    """Microbatches of which a rank need build only its own."""
+
+    def seen_from(self, ranks: Ranks) -> Sequence[object]:
+        """The whole window, in which this rank's turns are real. Every rank asks, to agree on its length."""
 
 
 @attrs.frozen(eq=False)
@@ -46,6 +54,10 @@ class Turns:
 
     batches: Sequence[object]
     ranks: Ranks
+
+    @classmethod
+    def of(cls, batches: Sequence[object], ranks: Ranks) -> "Turns":
+        return cls(batches.seen_from(ranks) if isinstance(batches, Balanced) else batches, ranks)
 
     def turns(self, start: int = 0) -> Iterator[tuple[int, object, bool]]:
         """Each microbatch's index, itself, and whether it counts on this rank."""
@@ -77,8 +89,8 @@ def gradient(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Gradient:
     """It only reads the state."""
-    held, params = state._live(), state.params
-    window = Turns(batches, held.ranks)
+    held, params = state.local(), state.params
+    window = Turns.of(batches, held.ranks)
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)
@@ -88,7 +100,7 @@ def gradient(
     parts = []
     with torch.enable_grad():
         for index, batch, own in window.turns():
-            loss = loss_call.as_loss(loss_call.call(loss_fn, params | held.joined(leaves), batch, context, index))
+            loss = loss_call.as_loss(loss_call.call(loss_fn, {**params, **held.joined(leaves)}, batch, context, index))
             parts.append(_detached(loss, own))
             # With one term the division can come last. With several, each needs its count before backward.
             if len(loss.terms) > 1 and not counts:
@@ -118,7 +130,7 @@ def evaluate(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Loss:
     """The reduced sums, with no gradient."""
-    window, params = Turns(batches, state._live().ranks), state.params
+    window, params = Turns.of(batches, state.local().ranks), state.params
     sums = window.forward(loss_fn, params, window.measured(measure, params, context))
     return totals.unflatten(sums, totals.to_host(totals.flatten(sums)))
 

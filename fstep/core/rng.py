@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -88,14 +89,21 @@ def global_generators() -> list[torch.Generator]:
     return [torch.default_generator, *cuda]
 
 
+_SEEDING = threading.RLock()
+
+
 @contextmanager
 def seeded(key: Key) -> Iterator[None]:
-    """Seed torch's global generators from `key`, for code that takes no key, and put them back afterwards."""
-    saved = [(generator, generator.get_state()) for generator in global_generators()]
-    try:
-        for generator, _ in saved:
-            generator.manual_seed(key.seed)
-        yield
-    finally:
-        for generator, state in saved:
-            generator.set_state(state)
+    """Seed torch's global generators from `key`, for code that takes no key, and put them back afterwards.
+
+    The generators belong to the whole process, so threads take turns.
+    """
+    with _SEEDING:
+        saved = [(generator, generator.get_state()) for generator in global_generators()]
+        try:
+            for generator, _ in saved:
+                generator.manual_seed(key.seed)
+            yield
+        finally:
+            for generator, state in saved:
+                generator.set_state(state)

@@ -39,7 +39,7 @@ class TrainState:
     """Made by `fstep.init` or `fstep.load`, and advanced by a step."""
 
     _buffers: Buffers = attrs.field(repr=False)
-    _rule: Rule = attrs.field(repr=False)
+    rule: Rule = attrs.field(repr=False)
     seed: int
     step: int = 0
     """Windows consumed, skipped ones too. Schedules follow it."""
@@ -50,13 +50,13 @@ class TrainState:
     """Yours: a tree of tensors and plain values that is saved with the rest."""
 
     @property
-    def params(self) -> dict[str, Tensor]:
-        return self._live().joined(self._live().params)
+    def params(self) -> Params:
+        return self.local().joined(self.local().params)
 
     @property
-    def opt_state(self) -> dict[str, Slots]:
+    def opt_state(self) -> Mapping[str, Slots]:
         """The optimizer's state for each parameter that is not frozen."""
-        own = self._live()
+        own = self.local()
 
         def join(name: str, slot: Any) -> Any:
             follows = isinstance(slot, Tensor) and slot.shape == own.params[name].shape
@@ -71,10 +71,15 @@ class TrainState:
 
     def with_extra(self, extra: Any) -> "TrainState":
         """This state with a copy of `extra`. Donating either state ends both."""
-        self._live()
+        self.local()
         return attrs.evolve(self, extra=copy_tree(extra))
 
-    def _live(self) -> Buffers:
+    @property
+    def donated(self) -> bool:
+        return self._buffers.donated
+
+    def local(self) -> Buffers:
+        """This rank's own tensors."""
         if self._buffers.donated:
             raise RuntimeError(
                 f"The state at step {self.step} was donated, and its tensors now belong to the next one. Use the state "

@@ -44,9 +44,9 @@ class Step(Generic[Batch]):
 
         The metrics cover them all, and `grad_norm` is the largest.
         """
-        return self._with_sums(state, updates, cursor, self._gradient)[:2]
+        return self.with_sums(state, updates, cursor, self.gradient_of_update)[:2]
 
-    def _with_sums(
+    def with_sums(
         self,
         state: TrainState,
         updates: Iterable[Iterable[T]],
@@ -60,13 +60,13 @@ class Step(Generic[Batch]):
             state = update(state, gradient, donate=self._donate or index > 0, spend=True)
             done.append(gradient := attrs.evolve(gradient, grads={}))
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
-        whole = Gradient({}, max(g.norm for g in applied), totals.add([g._sums for g in applied]))
-        metrics = {"step": start.step + 1, **whole.metrics, "lr": start._rule.lr(start.step)}
-        return advance(state, cursor), metrics, whole._sums
+        whole = Gradient({}, max(g.norm for g in applied), totals.add([g.sums for g in applied]))
+        metrics = {"step": start.step + 1, **whole.metrics, "lr": start.rule.lr(start.step)}
+        return advance(state, cursor), metrics, whole.sums
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
         """The window's gradient and metrics. It changes nothing, so it can be retried; `fstep.apply` uses it."""
-        return self._gradient(state, microbatches, 0)
+        return self.gradient_of_update(state, microbatches, 0)
 
     def evaluate(self, state: TrainState, microbatches: Iterable[Batch]) -> dict[str, Any]:
         """The loss and metrics over these microbatches, with no gradient and no key."""
@@ -74,7 +74,7 @@ class Step(Generic[Batch]):
         sums = reducer.evaluate(self._loss_fn, self._measure, state, _listed(microbatches), context)
         return totals.means(sums)
 
-    def _gradient(self, state: TrainState, microbatches: Iterable[Batch], index: int) -> Gradient:
+    def gradient_of_update(self, state: TrainState, microbatches: Iterable[Batch], index: int) -> Gradient:
         context = Context(state.key.fold("update", index), extra=state.extra, step=state.step)
         return reducer.gradient(self._loss_fn, self._measure, state, _listed(microbatches), context)
 

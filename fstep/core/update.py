@@ -28,7 +28,7 @@ def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
 @torch.no_grad()
 def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
     """With `spend`, nothing else holds the gradient, and it is clipped in place."""
-    own, rule = state._live(), state._rule
+    own, rule = state.local(), state.rule
     if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
         raise ValueError("This gradient was computed for other parameters than the state's.")
     params, slots = (own.params, own.slots) if donate else copy_tree((own.params, own.slots))
@@ -59,8 +59,8 @@ _BUCKET_ELEMENTS = {True: 2**20, False: 2**24}  # on CPU, and elsewhere
 def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:
     """Trained names by group, in runs small enough that a clipped gradient costs little memory, and stays in cache."""
     buckets: dict[tuple[Group, int], list[str]] = defaultdict(list)
-    params, elements = state._live().params, 0
-    for name in state._live().slots:
-        buckets[group_of(name, state._rule.groups), elements // _BUCKET_ELEMENTS[params[name].is_cpu]].append(name)
+    params, elements = state.local().params, 0
+    for name in state.local().slots:
+        buckets[group_of(name, state.rule.groups), elements // _BUCKET_ELEMENTS[params[name].is_cpu]].append(name)
         elements += params[name].numel()
     return [(group, names) for (group, _), names in buckets.items()]

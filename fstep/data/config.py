@@ -1,5 +1,6 @@
 """The `[data]` section of a config. It imports nothing heavy, so that a mistake in it is reported at once."""
 
+import os
 import sys
 from typing import Annotated, Any, Literal
 
@@ -86,6 +87,12 @@ class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For tools that the chat template does not write: `auto` writes them as text, `template` refuses the row."""
     bad_rows: Literal["error", "drop"] = "error"
     """Whether a row that cannot be read stops the run, or is dropped and counted."""
+
+
+def is_paths(source: object) -> bool:
+    """Whether it is a path or a table, or a list of those, rather than rows."""
+    entries = source if isinstance(source, list | tuple) and source else [source]
+    return all(isinstance(entry, str | os.PathLike | Corpus) for entry in entries)
 
 
 def corpora(config: DataConfig) -> list[Corpus]:

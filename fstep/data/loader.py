@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from fstep.data.config import Corpus, DataConfig, Kind, check_columns, check_paths, corpora
+from fstep.data.config import Corpus, DataConfig, Kind, Truncation, check_columns, check_paths, corpora, is_paths
 from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.read.columns import KINDS
 from fstep.data.read.sources import Input, from_path, from_rows
@@ -23,6 +23,19 @@ from fstep.validation.errors import InputError, suggest
 _ROWS = "rows"
 
 
+class DataKeywords(TypedDict, total=False):
+    columns: dict[str, str]
+    function: str | None
+    max_length: int | None
+    truncation: Truncation | None
+    targets: Literal["assistant", "last", "all"]
+    shuffle: bool
+    chat: bool
+    template_options: dict[str, Any]
+    tool_format: Literal["auto", "template"]
+    bad_rows: Literal["error", "drop"]
+
+
 def load(
     source: Any,
     tokenizer: Any,
@@ -30,7 +43,7 @@ def load(
     kinds: Sequence[Kind] = KINDS,
     context_length: int | None = None,
     key: str = "data.path",
-    **options: Any,
+    **options: Unpack[DataKeywords],
 ) -> Dataset:
     """Tokenize `source`, or find it in the cache.
 
@@ -60,8 +73,10 @@ def resolve(
     rows = None
     if isinstance(source, DataConfig):
         fields = asdict(source)
-    elif _is_path(source) or (isinstance(source, (list, tuple)) and source and all(map(_is_path, source))):
+    elif is_paths(source):
         fields = {"path": source}
+    elif isinstance(source, Dataset):
+        raise InputError(f"{key}: this Dataset is tokenized already. Give the rows or the paths that it was made from.")
     elif isinstance(source, Iterator) or (hasattr(source, "__len__") and not isinstance(source, Mapping)):
         fields, rows = {"path": _ROWS}, list(source) if isinstance(source, Iterator) else source
     else:
@@ -83,10 +98,6 @@ def resolve(
         function = corpus.function or config.function
         inputs.append(Input(name, from_path(corpus, columns, key), columns, function, corpus.weight))
     return config, inputs
-
-
-def _is_path(value: object) -> bool:
-    return isinstance(value, (str, os.PathLike, Corpus))
 
 
 def _checked(fields: dict[str, Any]) -> DataConfig:

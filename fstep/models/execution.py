@@ -1,14 +1,20 @@
 """How a model runs. It changes speed, memory and rounding, and nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import attrs
 import torch
 
 from fstep.models.config import Precision
 
+_REPLACED: ContextVar[tuple["Execution", "Execution"] | None] = ContextVar("replaced", default=None)
 
-@attrs.define
+
+@attrs.frozen
 class Execution:
-    """A run's models share one, which is not frozen: after running out of memory, the run lowers it for them all."""
+    """A run's models share one."""
 
     precision: Precision = "fp32"
     recompute: bool = False
@@ -18,6 +24,22 @@ class Execution:
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    @contextmanager
+    def replaced_by(self, other: "Execution") -> Iterator[None]:
+        """In this block, on this thread, the models that were loaded with these settings run with `other`.
+
+        An objective closes over its models, so this is how smaller settings reach them after memory has run out.
+        """
+        token = _REPLACED.set((self, other))
+        try:
+            yield
+        finally:
+            _REPLACED.reset(token)
+
+    def in_force(self) -> "Execution":
+        replaced = _REPLACED.get()
+        return replaced[1] if replaced and replaced[0] is self else self
 
 
 def find_precision(precision: Precision, device: torch.device) -> Precision:

@@ -2,36 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fstep.core.ranks import ALONE, Ranks
-
-
-class Part(NamedTuple):
-    """Which of several equal parts the running code holds, so that dropout draws the masks of the whole."""
-
-    heads: int = 0
-    features: int = 0
-    whole: bool = False
-    """The blocks have their whole weights, and are to run as if they were not split."""
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = PART.set(self)
-        try:
-            yield
-        finally:
-            PART.reset(token)
-
-
-PART = ContextVar("place", default=Part())  # noqa: B039 - it is immutable
 
 
 def spill(tensor: Tensor, folder: Path | None) -> Tensor:

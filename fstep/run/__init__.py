@@ -1,1 +1,1 @@
-"""The command line, its config and the one training loop."""
+"""A whole run: its config and folder, the one loop, and the callbacks that evaluate, log, save and stop."""

@@ -9,25 +9,23 @@ from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState
 from fstep.core.step import accumulate
 from fstep.data.example import Example, Tokens
+from fstep.data.store.dataset import Dataset
+from fstep.data.windows.window import Window
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import sample
-from fstep.objectives.interface import Objective, Updates
+from fstep.objectives.interface import Objective, one_update, updates_of
 from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
 from fstep.run.reports.metrics import MetricsRow, with_perplexity
 from fstep.validation.errors import InputError
 
 
-def prepare(objective: Objective, params: Params, window: list[Example], key: Key | None) -> Updates:
-    prepared = objective.prepare(params, window, key)
-    return prepared if isinstance(prepared, Updates) else Updates(list(prepared))
-
-
-def evaluate(model: Model, objective: Objective, state: TrainState, examples: Sequence[Example]) -> MetricsRow:
+def evaluate(model: Model, objective: Objective, state: TrainState, examples: Dataset) -> MetricsRow:
     """The examples are one window. An objective that prepares no update from it has no loss."""
-    prepared = prepare(objective, state.params, list(examples), None)
-    batches = [batch for update in prepared for batch in model.microbatches(update)]
-    means = with_perplexity(accumulate(objective).evaluate(state, batches)) if batches else {}
+    window = Window(examples, np.arange(len(examples)))
+    prepared = updates_of(objective, state.params, window, None)
+    rows = window if objective.prepare is one_update else [example for update in prepared for example in update]
+    means = with_perplexity(accumulate(objective).evaluate(state, model.microbatches(rows))) if rows else {}
     return {f"eval/{name}": value for name, value in {**means, **prepared.metrics}.items()}
 
 
@@ -43,7 +41,7 @@ def answers(
     """Greedy completions of the first examples' prompts, beside the rows' own."""
     if not config.samples:
         return []
-    context = model._source.context_length
+    context = model.info.context_length
     how = rollout.decoding(
         model, new_tokens(config, context), model.tokenizer.convert_ids_to_tokens(list(terminators)), temperature=0
     )

@@ -36,8 +36,8 @@ def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
 
 def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -> ExecutionConfig:
     """Give activations half of what the weights, gradients, moments and a reference copy leave."""
-    ranks, recompute = model._placement.ranks, config.execution.recompute
-    frozen = [part for weight in model._frozen.values() for part in stored(weight)]
+    ranks, recompute = model.ranks, config.execution.recompute
+    frozen = [part for weight in model.frozen.values() for part in stored(weight)]
     copies = 4 if config.optimizer.moments == "bf16" else 5
     held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * copies + frozen)
     room = max(0, min(ranks.all_gather_json(_memory(model.device) - held))) / 2

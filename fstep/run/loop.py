@@ -1,10 +1,10 @@
-"""The one loop. Every objective is logged, evaluated, saved and stopped here."""
+"""One step of any objective: a window, its updates and its metrics. The next window is made ready meanwhile."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import NamedTuple, Self
 
 import attrs
 import torch
@@ -12,93 +12,84 @@ import torch
 from fstep.core.cursor import Cursor
 from fstep.core.reducer import Gradient
 from fstep.core.state import TrainState
-from fstep.core.step import Step, accumulate
+from fstep.core.step import accumulate
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.data.windows.window import Window
+from fstep.models.batcher import Microbatches, Shares
 from fstep.models.model import Model
-from fstep.objectives.interface import Objective
-from fstep.parallel import Mesh
-from fstep.run import evaluation
-from fstep.run.callbacks.logging import Reporter
-from fstep.run.callbacks.saving import Saver
-from fstep.run.callbacks.stopping import Stop
-from fstep.run.config.sections import EvalConfig, RunConfig
-from fstep.run.folder import RunFolder
+from fstep.objectives.interface import Objective, one_update, updates_of
+from fstep.run.callbacks.interface import StepInfo
 from fstep.run.inputs import Inputs
 from fstep.run.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
-from fstep.run.reports.tracking import Tracked
-from fstep.validation.errors import InputError
 
 
-@attrs.frozen(eq=False)
-class Loop:
-    config: RunConfig
-    inputs: Inputs
-    model: Model
-    objective: Objective
-    folder: RunFolder
-    mesh: Mesh
-    retry: Retry
+class _Ready(NamedTuple):
+    window: Window
+    following: Cursor
+    shares: Shares | None
+    """Its forests, where they do not depend on the weights."""
 
-    def run(self, state: TrainState, stop: Stop, trackers: Sequence[Tracked]) -> TrainState:
-        """Train to the run's end, or until `stop` is due. The state that is returned has been saved."""
-        config, last = self.config, self.inputs.steps
-        step = accumulate(self.objective, donate=True)
-        meter = Meter(config, self.inputs, self.model, state.params, self.mesh)
-        stopping = state.step >= last
-        reporter = Reporter(self.folder if self.mesh.rank == 0 else None, trackers, config.log.every, state.step, last)
-        with reporter, Saver(config.checkpoint, self.folder, self.mesh) as saver:
-            while not stopping:
-                window, cursor = self.inputs.order.window(state.cursor)
-                with self._keeping(state, saver):
-                    state, measured, samples = self._train(step, state, window, cursor, meter)
-                if config.eval and (state.step == last or state.step % (config.eval.every or last) == 0):
-                    with self._keeping(state, saver, partial(reporter.after_step, measured, samples)):
-                        samples = [*samples, *self._evaluate(state, config.eval, measured.row)]
-                stopping = stop.due(measured.row, window) or state.step == last
-                # The row comes first: a resume drops rows beyond its checkpoint, but could not make up a missing one.
-                reporter.after_step(measured, samples)
-                saver.after_step(state, measured.row, stopping)
-        return state
 
-    def _train(
-        self, step: Step[Forest], state: TrainState, window: list[Example], cursor: Cursor, meter: Meter
-    ) -> tuple[TrainState, metrics.Measured, Sequence[Any]]:
-        started, key, cut = time.perf_counter(), state.key.fold("prepare"), dict[int, list[Forest]]()
+class Loop(ExitStack):
+    """`room` is the tokens that the objective may sample for an example."""
+
+    def __init__(
+        self, inputs: Inputs, model: Model, objective: Objective, retry: Retry, meter: Meter, room: int
+    ) -> None:
+        super().__init__()
+        self._inputs, self._model, self._objective, self._retry = inputs, model, objective, retry
+        self._meter, self._room = meter, room
+        self._step = accumulate(objective, donate=True)
+        self._execution = model.execution
+        self._ahead: dict[Cursor, Future[_Ready]] = {}
+
+    def __enter__(self) -> Self:
+        self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
+        return self
+
+    def step(self, state: TrainState) -> StepInfo:
+        """It takes over `state`'s tensors."""
+        started, key, ran = time.perf_counter(), state.key.fold("prepare"), list[Forest]()
+        window, following, ready = self._next_window(state)
 
         def gradient(state: TrainState, update: Iterable[Example], index: int) -> Gradient:
-            def attempt() -> Gradient:
-                cut[index] = self.model.microbatches(update)
-                return step._gradient(state, cut[index], index)
+            def attempt() -> tuple[Gradient, Shares]:
+                budget = self._model.execution.microbatch_tokens
+                shares = ready if ready and ready.budget == budget else self._model.batcher(update, budget)
+                return self._step.gradient_of_update(state, Microbatches(shares), index), shares
 
-            return self.retry(attempt, update)
+            (found, shares), self._execution = self._retry(attempt, self._execution, update)
+            ran.extend(shares.build(shares.ranks.data_rank))
+            return found
 
-        room = self.config.objective.room
-        prepared = self.retry(lambda: evaluation.prepare(self.objective, state.params, window, key), window, room)
-        state, own, sums = step._with_sums(state, prepared, cursor, gradient)
-        if self.model.device.type == "cuda":
-            torch.cuda.synchronize(self.model.device)
-        batches = [batch for update in cut.values() for batch in update if not batch.filler]
-        state, standard = meter.read(state, window, batches, time.perf_counter() - started)
-        return state, metrics.measured(own, sums, prepared.metrics, standard), prepared.samples
+        prepared, self._execution = self._retry(
+            lambda: updates_of(self._objective, state.params, window, key), self._execution, window, self._room
+        )
+        state, own, sums = self._step.with_sums(state, prepared, following, gradient)
+        if self._model.device.type == "cuda":
+            torch.cuda.synchronize(self._model.device)
+        state, standard = self._meter.read(state, window, prepared.updates, ran, time.perf_counter() - started)
+        measured = metrics.measured(own, sums, prepared.metrics, standard)
+        model = attrs.evolve(self._model, execution=self._execution)
+        return StepInfo(state.step, measured.row, state, model, measured, window, prepared.samples)
 
-    def _evaluate(self, state: TrainState, config: EvalConfig, row: metrics.MetricsRow) -> list[dict[str, Any]]:
-        """Add the held-out metrics to `row`, and give the sample answers."""
-        model, rows, stops = self.model, self.inputs.held_out or (), self.inputs.train.terminators
-        room = self.config.objective.room
-        with self.retry.without_gradients() as retry:
-            row.update(retry(lambda: evaluation.evaluate(model, self.objective, state, rows), rows, room))
-            return retry(lambda: evaluation.answers(model, state.params, rows, config, stops), rows, room)
+    def _next_window(self, state: TrainState) -> _Ready:
+        budget, ahead = self._execution.microbatch_tokens, self._ahead.pop(state.cursor, None)
+        ready = ahead.result() if ahead else self._read(state.cursor, budget)
+        if state.step + 1 < self._inputs.steps:
+            self._ahead[ready.following] = self._thread.submit(self._read, ready.following, budget)
+        return ready
 
-    @contextmanager
-    def _keeping(self, state: TrainState, saver: Saver, log: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Bad input, to a reward function say, costs no finished step: if `state` is still whole, it is saved."""
-        try:
-            yield
-        except InputError as error:
-            if state.step and not state._buffers.donated and not (error._lone and self.mesh.size > 1):
-                log()
-                saver.save(state)
-            raise
+    def _read(self, cursor: Cursor, budget: int) -> _Ready:
+        """It needs neither the device nor another rank."""
+        indices, following = self._inputs.order.indices(cursor)
+        window = Window(self._inputs.train, indices)
+        if self._objective.prepare is not one_update:
+            list(window)  # `prepare` will read all of it
+            return _Ready(window, following, None)
+        shares = self._model.batcher(window, budget)
+        shares.build(shares.ranks.data_rank)
+        return _Ready(window, following, shares)

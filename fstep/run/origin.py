@@ -20,7 +20,7 @@ from fstep.run.results import prompting, restoring, saved_run
 def open_model(config: RunConfig) -> Pretrained:
     """The tokenizer and config that the run will have. No weights are read."""
     if record := RunFolder.of(config).branched_from(config.model.name):
-        return _start(config, record)
+        return open_start(config, record)
     if parent := _parent(config):
         return customize(attrs.evolve(restoring.base_of(parent), trained_tokens=()), config.model)
     return customize(open_pretrained(config.model.name, trust=config.model.trust_remote_code), config.model)
@@ -33,7 +33,7 @@ def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained
     model, params = restoring.restore(parent, mesh.device, mesh)
     stops = prompting.read(parent.folder).stop_tokens
     exporter.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
-    return _start(config, parent.record)
+    return open_start(config, parent.record)
 
 
 def branch_point(config: RunConfig) -> Path | None:
@@ -43,11 +43,12 @@ def branch_point(config: RunConfig) -> Path | None:
     return path if saved_run.is_checkpoint(path) and not exported else None
 
 
-def _start(config: RunConfig, record: Record) -> Pretrained:
+def open_start(config: RunConfig, record: Record | None = None) -> Pretrained:
+    """`record` has the dtype that the model was published in, where `start/` is a wider copy."""
     source = customize(
         open_pretrained(str(RunFolder.of(config).start), trust=config.model.trust_remote_code), config.model
     )
-    return attrs.evolve(source, dtype=getattr(torch, record.dtype))
+    return attrs.evolve(source, dtype=getattr(torch, record.dtype)) if record else source
 
 
 def _parent(config: RunConfig) -> saved_run.SavedRun | None:

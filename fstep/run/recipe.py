@@ -1,15 +1,13 @@
 """The recipe is what decides a run's result. Its automatic values are settled once, and a resume may not change it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from fstep.core.ranks import Ranks
 from fstep.data.config import corpora
-from fstep.objectives.config import CustomConfig, reward_entries
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.validation import user_code
@@ -17,16 +15,14 @@ from fstep.validation.errors import InputError
 from fstep.validation.secrets import HIDDEN, scrub
 
 # These are known by a fingerprint of what they name.
-_PLACES = ("model.name", "data.path", "eval.path", "objective.teacher")
+_PLACES = ("model.name", "data.path", "eval.path")
 _NOT_RECIPE = (
-    *_PLACES,
     *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.samples", "eval.max_new_tokens"),
 )
 _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from",
-    "teacher": "objective.teacher: the teacher's weights or config have changed",
     "data": "data.path: the examples have changed (the rows, their order, the tokenizer or the template)",
     "eval": "eval.path: the held-out examples, which choose the best checkpoint, have changed",
 }
@@ -35,14 +31,13 @@ _NAMED = {
 def with_defaults(config: RunConfig) -> RunConfig:
     """Fill in the defaults that follow from other keys. A secret that a stored config lacks has none."""
     for key, value in _dotted(msgspec.to_builtins(config), "", ()):
-        if key.startswith(("objective.options", "objective.rewards")) and HIDDEN in json.dumps(value):
+        if key.startswith("objective.") and HIDDEN in json.dumps(value):
             raise InputError(f"{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override.")
     model, optimizer = config.model, config.optimizer
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
     if optimizer.lr is None:
-        rates = (1e-6, 1e-5) if config.objective.kind in ("dpo", "kto", "grpo", "ppo") else (2e-5, 2e-4)
-        optimizer = replace(optimizer, lr=rates[config.lora is not None])
+        optimizer = replace(optimizer, lr=config.objective.default_rates[config.lora is not None])
     return replace(config, model=model, optimizer=optimizer)
 
 
@@ -54,13 +49,15 @@ def with_length(config: RunConfig, steps: int, earlier: RunConfig | None) -> Run
     return replace(config, optimizer=replace(config.optimizer, decay_steps=first or steps))
 
 
-def sources(config: RunConfig) -> dict[str, str]:
-    """A hash of the file behind each of the user's functions."""
+def sources(config: RunConfig, given: Mapping[str, Callable[..., Any]]) -> dict[str, str]:
+    """A hash of the file behind each of the user's functions, or of the source of one that was `given` itself."""
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
-    if isinstance(config.objective, CustomConfig):
-        named[config.objective.kind] = "objective.kind"
-    named |= {e.source: "objective.rewards" for e in reward_entries(config.objective) if e.is_function}
-    return {name: user_code.source_digest(name, key) for name, key in named.items() if name}
+    named |= config.objective.functions().items()
+    return {
+        name: user_code.code_digest(given[name]) if name in given else user_code.source_digest(name, key)
+        for name, key in named.items()
+        if name
+    }
 
 
 def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
@@ -75,11 +72,12 @@ def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
     return [f"{key}: was {json.dumps(old.get(key))}, now {json.dumps(new.get(key))}" for key in changed]
 
 
-def changed_inputs(earlier: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
-    changed = [name for name, digest in fingerprints.items() if earlier.get(name) != digest]
-    return [
-        _NAMED.get(name, f"objective.rewards: the weights or config of the {name} have changed") for name in changed
-    ]
+def changed_inputs(config: RunConfig, earlier: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
+    others = config.objective.models().items()
+    named = _NAMED | {
+        label: f"{other.key}: the weights or config of the {label} have changed" for label, other in others
+    }
+    return [named[name] for name, digest in fingerprints.items() if earlier.get(name) != digest]
 
 
 def refuse(changes: list[str], folder: RunFolder) -> None:
@@ -88,25 +86,15 @@ def refuse(changes: list[str], folder: RunFolder) -> None:
         raise InputError(
             f"{run} cannot resume, because its recipe has changed:\n"
             + "".join(f"  {change}\n" for change in changes)
-            + "To go on with it, undo the change. Otherwise add to the same command:\n"
+            + "To go on with it, undo the change. Otherwise change these keys:\n"
             f"  to start afresh:            output={run}-2\n"
             f"  to branch from its weights: output={run}-2 model.name={checkpoint}"
         )
 
 
-def agree(ranks: Ranks, facts: dict[str, Any]) -> None:
-    """Refuse to start if any rank has other facts than the first."""
-    first, *others = ranks.all_gather_json(facts)
-    for rank, theirs in enumerate(others, 1):
-        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-            raise InputError(
-                f"Ranks 0 and {rank} differ in {keys[0]}: {json.dumps(first.get(keys[0]))} and "
-                f"{json.dumps(theirs.get(keys[0]))}. Give every host the same command, config and files."
-            )
-
-
-def flat(config: RunConfig, without: tuple[str, ...] = _PLACES) -> dict[str, Any]:
+def flat(config: RunConfig, without: tuple[str, ...] = ()) -> dict[str, Any]:
     """The config by dotted key. Its secrets are hidden, so they are no part of the recipe."""
+    without += (*_PLACES, *(f"objective.{key}" for key in config.objective.movable))
     return dict(_dotted(scrub(msgspec.to_builtins(config)), "", without))
 
 

@@ -1,62 +1,68 @@
 """From a config's sections to a model, an objective and a first state."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import attrs
 import msgspec
+import torch
 
-from fstep import objectives, optim
-from fstep.core import loss_call
+from fstep import optim
 from fstep.core.state import Params, TrainState, init
-from fstep.models.config import HeadKind, ModelConfig
+from fstep.models.config import ModelConfig
 from fstep.models.execution import Execution, find_precision
 from fstep.models.loading import loader
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
-from fstep.objectives.config import CustomConfig, DpoConfig, reward_entries
-from fstep.objectives.interface import Objective
-from fstep.objectives.rl import rewards
+from fstep.objectives.interface import Objective, Resources
 from fstep.parallel import Mesh
 from fstep.run import layout
 from fstep.run.config.sections import ExecutionConfig, RunConfig
-from fstep.run.inputs import Inputs, factory_arguments
-from fstep.validation.errors import InputError
+from fstep.run.inputs import Inputs
+from fstep.storage import trees
+
+
+def make_mesh(config: ExecutionConfig) -> Mesh:
+    return Mesh(shard=config.shard, tensor_parallel=config.tensor_parallel, device=config.device)
+
+
+@contextmanager
+def determinism(config: ExecutionConfig) -> Iterator[None]:
+    """It is a setting of the whole process, so the caller gets its own back."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if config.deterministic:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:
-    """`start` is the starting policy as loaded, never a checkpoint's: a resume does not move the reference."""
-    chosen = config.objective
-    if isinstance(chosen, CustomConfig):
-        return _custom(config, chosen, inputs, model, start)
-    options = msgspec.to_builtins(chosen)
-
-    def frozen(name: str, head: HeadKind) -> tuple[Model, Params]:
-        settings, packed = ModelConfig(name=name, dropout=False, router_balance=0.0), config.execution.packed
-        how, source = model._execution, inputs.others[name]
-        return loader.build(source, settings, head=head, device=mesh.device, execution=how, packed=packed, mesh=mesh)
-
-    if options.pop("teacher", None):
-        return objectives.distill(model, *frozen("teacher", "lm"), **options)
-    if options.pop("rewards", None):
-        scorers = [
-            rewards.model_reward(e, *frozen(f"reward {e.source}", "reward"))
-            if e.is_model
-            else rewards.function_reward(e)
-            for e in reward_entries(chosen)
-        ]
-        method = objectives.grpo if chosen.kind == "grpo" else objectives.ppo
-        return method(model, scorers, start if options["beta"] else None, **options)
-    if isinstance(chosen, DpoConfig):
-        return objectives.dpo(model, None if chosen.reference_free else start, **options)
-    if chosen.kind == "kto":
-        return objectives.kto(model, start, **options)
-    return objectives.reward(model, **options) if chosen.kind == "reward" else objectives.sft(model)
+    others = {
+        label: loader.build(
+            inputs.others[label],
+            ModelConfig(name=other.name, dropout=False, router_balance=0.0),
+            head=other.head,
+            device=mesh.device,
+            execution=model.execution,
+            packed=config.execution.packed,
+            mesh=mesh,
+        )
+        for label, other in config.objective.models().items()
+    }
+    return config.objective.build(Resources(model, start, others, inputs.functions, config.model))
 
 
 def make_model(
     config: RunConfig, source: Pretrained, mesh: Mesh, longest: int, earlier: ExecutionConfig | None = None
-) -> tuple[Model, Params, ExecutionConfig]:
-    """The model and its starting params, and `[execution]` with its automatic values filled in.
+) -> tuple[RunConfig, Model, Params]:
+    """The config with the automatic values of `[execution]` filled in, the model that runs so, and its params.
 
-    `longest` is the most tokens in an example. `earlier` is this run's last layout, if it was on such a machine.
+    `longest` is the most tokens in a row. `earlier` is this run's last layout, if it was on such a machine.
     """
     asked = config.execution
     precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
@@ -72,25 +78,15 @@ def make_model(
         packed=asked.packed,
         mesh=mesh,
     )
-    fallback = earlier or layout.from_memory(config, model, params, longest)
+    fallback = earlier or layout.from_memory(config, model, params, longest + config.objective.room)
     assert fallback.microbatch_tokens is not None
-    how.microbatch_tokens = asked.microbatch_tokens or fallback.microbatch_tokens
-    how.recompute = bool(fallback.recompute if asked.recompute == "auto" else asked.recompute)
-    return model, params, msgspec.structs.replace(asked, **attrs.asdict(how))
-
-
-def _custom(config: RunConfig, chosen: CustomConfig, inputs: Inputs, model: Model, start: Params) -> Objective:
-    assert inputs.factory is not None
-    made = inputs.factory(model, **factory_arguments(inputs.factory, chosen, start))
-    if isinstance(made, Objective):
-        return made
-    if not callable(made):
-        raise InputError(f"objective.kind: {chosen.kind} returned a {type(made).__name__}. Return the loss function.")
-    if config.model.router_balance:
-        raise InputError(
-            f"model.router_balance: {chosen.kind} must return fstep.objectives.objective(...) to be balanced."
-        )
-    return Objective(loss_call.with_context(made), getattr(made, "measure", None))
+    how = attrs.evolve(
+        how,
+        microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
+        recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
+    )
+    execution = msgspec.structs.replace(asked, **trees.unstructure(how))
+    return msgspec.structs.replace(config, execution=execution), attrs.evolve(model, execution=how), params
 
 
 def first_state(config: RunConfig, params: Params, mesh: Mesh) -> TrainState:

@@ -87,14 +87,14 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
 
     On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
     """
-    snapshot(state, {}, copy=False).write(Path(path), state._live().ranks.all_gather_json)
+    snapshot(state, {}, copy=False).write(Path(path), state.local().ranks.all_gather_json)
 
 
 def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
     """With `copy` it shares no memory with `state`, which may then be donated."""
-    ranks = state._live().ranks
+    ranks = state.local().ranks
     writer = shards.ShardWriter(ranks, copy)
-    rule = state._rule
+    rule = state.rule
     manifest = _Manifest(
         FORMAT,
         state.seed,
@@ -140,6 +140,7 @@ def load(
     mesh: Ranks = ALONE,
     like: Params | None = None,
     check: bool = True,
+    extra_type: Any = None,
 ) -> TrainState:
     """Read a state back, whatever layout wrote it. An optimizer or schedule of your own is code: pass it again.
 
@@ -166,6 +167,13 @@ def load(
         if not all(isinstance(own, dict) for own in slots.values()) or not slots.keys() <= params.keys():
             raise ValueError("its optimizer's state does not fit its parameters")
         extra = trees.decode(manifest.extra, reader.read)
+    if extra_type is not None:
+        try:
+            extra = trees.structure(extra, extra_type)
+        except InputError as error:
+            raise InputError(
+                f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
+            ) from None
     rule = Rule(optimizer, schedule, manifest.groups, manifest.clip_norm)
     buffers = Buffers(params, slots, shardings, mesh)
     return TrainState(buffers, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)

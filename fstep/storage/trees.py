@@ -3,11 +3,35 @@
 import base64
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, get_origin
 
+import attrs
+import cattrs
 import numpy as np
 import torch
 from torch import Tensor
+
+from fstep.validation.errors import InputError
+
+T = TypeVar("T")
+
+_CONVERTER = cattrs.Converter(use_alias=True)
+_LEAVES: tuple[Any, ...] = (Tensor, np.ndarray)
+_CONVERTER.register_structure_hook_func(lambda kind: (get_origin(kind) or kind) in _LEAVES, lambda leaf, _: leaf)
+
+
+def unstructure(record: Any) -> dict[str, Any]:
+    """An instance of an attrs class as a plain tree. Its tensors are not copied."""
+    tree: dict[str, Any] = _CONVERTER.unstructure(record)
+    return tree
+
+
+def structure(tree: Any, kind: type[T]) -> T:
+    """The inverse of `unstructure`, also for containers of attrs classes, such as `list[Average]`."""
+    try:
+        return _CONVERTER.structure(tree, kind)
+    except Exception as error:  # cattrs' own, or whatever the class's validators raise
+        raise InputError("; ".join(cattrs.transform_error(error))) from error
 
 
 def encode(tree: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
@@ -34,9 +58,11 @@ def encode(tree: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
             return items(tree)
         case _ if type(tree) is tuple:
             return {"tuple": items(tree)}
+        case _ if attrs.has(type(tree)):
+            return encode(unstructure(tree), path, store)
     raise TypeError(
         f"{path} is a {type(tree).__name__}, which cannot be saved without pickle. Use tensors, arrays, numbers, "
-        "strings and bytes, in plain dicts, lists and tuples."
+        "strings and bytes, in plain dicts, lists, tuples and attrs classes."
     )
 
 

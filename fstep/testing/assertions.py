@@ -78,8 +78,8 @@ def assert_split_invariant(
         raise AssertionError(f"The gradient's norm on these examples is {whole.norm}, so they show nothing.")
     for sizes in ([1] * size, [1, size - 1], [size // 2, size - size // 2 - 1, 1]):
         parts = case.step.gradient(case.state, case.batches(sizes))
-        for name, (total, count) in named(parts._sums).items():
-            wanted_total, wanted_count = named(whole._sums)[name]
+        for name, (total, count) in named(parts.sums).items():
+            wanted_total, wanted_count = named(whole.sums)[name]
             if not _close(count, wanted_count):
                 cause = "Its count is not a sum over examples: is this a mean of means, with a count of 1?"
             elif not _close(total, wanted_total, floor=0.1 * count):
@@ -94,9 +94,9 @@ def assert_split_invariant(
                 f"{total:.6g} / {count:.6g} as {sizes}. {cause}"
             )
         if not _agree(parts.grads, whole.grads):
-            terms = [term for term in whole._sums.terms if not _split_agrees(case.only(term), sizes)]
+            terms = [term for term in whole.sums.terms if not _split_agrees(case.only(term), sizes)]
             raise AssertionError(
-                f"The gradient of the term {', '.join(map(repr, terms or whole._sums.terms))} depends on the split "
+                f"The gradient of the term {', '.join(map(repr, terms or whole.sums.terms))} depends on the split "
                 f"{sizes}, though its value does not. A statistic of the microbatch belongs in measure."
             )
 
@@ -158,7 +158,9 @@ def assert_resumes(
                 history.append(metrics)
                 if resuming:
                     checkpoint.save(state, folder)
-                    state = checkpoint.load(folder)
+                    state = checkpoint.load(
+                        folder, extra_type=type(state.extra) if attrs.has(type(state.extra)) else None
+                    )
             ends.append((history, list(state.params.values())))
     differing = [key for a, b in zip(ends[0][0], ends[1][0], strict=True) for key in a if a[key] != b.get(key)]
     if differing or not _same(ends[0][1], ends[1][1]):

@@ -9,8 +9,8 @@ from fstep.validation.secrets import scrub
 class InputError(ValueError):
     """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
 
-    # Only this rank knows of it, so nothing that needs them all can follow, not even a save.
-    _lone = False
+    # Where only one rank knows of it, nothing that needs them all can follow, not even a save.
+    only_this_rank = False
 
     def __init__(self, message: str) -> None:
         super().__init__(scrub(message))  # it may quote a config

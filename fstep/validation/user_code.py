@@ -11,10 +11,21 @@ from typing import Any
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.settings import using_path
 
+IN_PYTHON = "<python>:"
+"""How a config names a function that was passed to `fstep.train` itself."""
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The same in every process, so that a resume knows it."""
+    named = getattr(function, "func", function)  # a partial
+    return IN_PYTHON + getattr(named, "__name__", type(named).__name__)
+
 
 def locate(reference: str, key: str) -> tuple[Path, str]:
     """The file and the name in `reference`, without running anything. `key` is the config key, for messages."""
     file, _, name = reference.rpartition(":")
+    if reference.startswith(IN_PYTHON):
+        raise InputError(f"{key}: {name} was passed to fstep.train as a function. Pass it there again.")
     if not file.endswith(".py") or not name.isidentifier():
         raise InputError(f'{key}: {reference!r} does not name a function. Write it as "file.py:function".')
     with using_path(file, key):
@@ -26,6 +37,15 @@ def locate(reference: str, key: str) -> tuple[Path, str]:
 def source_digest(reference: str, key: str) -> str:
     """A hash of the file that holds the function."""
     return hashlib.sha256(locate(reference, key)[0].read_bytes()).hexdigest()
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """A hash of the function's own source, where Python still has that."""
+    try:
+        source = inspect.getsource(getattr(function, "func", function))
+    except (OSError, TypeError):
+        source = ""
+    return hashlib.sha256(source.encode(errors="replace")).hexdigest()
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:

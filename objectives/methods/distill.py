@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
+from msgspec.structs import asdict
 from torch import Tensor
 
 from fstep.core.rng import Key
@@ -13,11 +14,11 @@ from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
-from fstep.models.forward.prediction import Prediction, token_totals
+from fstep.models.forward.prediction import Prediction, totals_of_logits
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import Sampler, sample
-from fstep.objectives.config import DistillOptions
-from fstep.objectives.interface import Objective, Updates, objective
+from fstep.objectives.config import DistillConfig, DistillOptions
+from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective, one_update
 from fstep.objectives.rl import rollout
 from fstep.validation import settings
 from fstep.validation.errors import InputError
@@ -51,14 +52,27 @@ def check_token_maps(student: Any, teacher: Any) -> None:
         )
 
 
+class DistillKeywords(TypedDict, total=False):
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"]
+    jsd_weight: float | None
+    temperature: float
+    sft_weight: float
+    max_new_tokens: int | None
+
+
 def distill(
-    model: Model, teacher: Model, teacher_params: Params, *, sampler: Sampler = sample, **options: Any
+    model: Model,
+    teacher: Model,
+    teacher_params: Params,
+    *,
+    sampler: Sampler = sample,
+    **options: Unpack[DistillKeywords],
 ) -> Objective:
     """The teacher is as `load` returned it. `options` are the other keys of `[objective]` for distill."""
     config = settings.convert(options, DistillOptions, "objective.")
     check_token_maps(model.tokenizer, teacher.tokenizer)
     # Heads are padded to different sizes, and the padding is no token.
-    real = min(max(model.tokenizer.get_vocab().values()) + 1, model._route.width, teacher._route.width)
+    real = min(model.info.vocab_size, teacher.info.vocab_size)
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         tokens, weights = batch.targets.token, batch.targets.weight
@@ -69,7 +83,7 @@ def distill(
             with torch.no_grad():
                 wanted = taught.logits(at)
             apart = (divergence(logits[:, :real], wanted[:, :real], config) * weights[at]).sum()
-            totals = token_totals(logits[:, :real], tokens[at], weights[at])
+            totals = totals_of_logits(logits[:, :real], tokens[at], weights[at])
             total = apart + config.sft_weight * totals["cross_entropy"] if config.sft_weight else apart
             return {"loss": total, "divergence": apart, **totals}
 
@@ -77,8 +91,7 @@ def distill(
         return Loss({"distill": sums.pop("loss")}, sums)
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        if config.max_new_tokens is None:
-            return Updates([window])
+        assert config.max_new_tokens is not None
         how = rollout.decoding(model, config.max_new_tokens, temperature=config.temperature)
         played = rollout.roll_out(model, params, window, 1, how, key, sampler)
         return Updates([played.examples], played.metrics)
@@ -86,4 +99,13 @@ def distill(
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return {"distill": batch.targets.weight.sum()}
 
-    return objective(model, loss, measure=measure, prepare=prepare)
+    return objective(model, loss, measure=measure, prepare=prepare if config.max_new_tokens else one_update)
+
+
+def check(config: DistillConfig, preview: Preview) -> None:
+    check_token_maps(preview.tokenizer, preview.other_tokenizers["teacher"])
+
+
+def build(config: DistillConfig, resources: Resources) -> Objective:
+    options = {key: value for key, value in asdict(config).items() if key != "teacher"}
+    return distill(resources.model, *resources.others["teacher"], **options)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import torch
+from msgspec.structs import asdict
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
@@ -14,8 +15,8 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
-from fstep.objectives.config import DpoConfig
-from fstep.objectives.interface import Objective, objective
+from fstep.objectives.config import DpoConfig, DpoLoss
+from fstep.objectives.interface import Objective, Resources, objective
 from fstep.objectives.methods.reward import pairs, standings
 from fstep.validation import settings
 from fstep.validation.errors import InputError
@@ -80,7 +81,16 @@ PER_TOKEN = ("ipo", "sigmoid_norm", "simpo", "orpo")
 """The variants whose rewards are divided by their completion's length."""
 
 
-def dpo(model: Model, reference: Params | None = None, **options: Any) -> Objective:
+class DpoKeywords(TypedDict, total=False):
+    loss: DpoLoss
+    beta: float
+    label_smoothing: float
+    sft_weight: float | None
+    gamma: float | None
+    tau: float | None
+
+
+def dpo(model: Model, reference: Params | None = None, **options: Unpack[DpoKeywords]) -> Objective:
     """`reference` is the starting policy's params, as `load` returned them; simpo and orpo take none.
 
     `options` are the keys of `[objective]` for dpo, such as `beta`, `loss` and `sft_weight`.
@@ -114,3 +124,7 @@ def dpo(model: Model, reference: Params | None = None, **options: Any) -> Object
         return Loss(terms, standings(*pair))
 
     return objective(model, loss, measure=counts)
+
+
+def build(config: DpoConfig, resources: Resources) -> Objective:
+    return dpo(resources.model, None if config.reference_free else resources.start, **asdict(config))

@@ -5,10 +5,11 @@ loss = max(-A ratio, -A clip(ratio)) + beta ratio (q - log q - 1),   q = referen
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import attrs
 import torch
+from msgspec.structs import asdict
 
 from fstep.core.rng import Key
 from fstep.core.state import Params
@@ -19,10 +20,10 @@ from fstep.data.example import Example
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import Sampler, sample
-from fstep.objectives.config import GrpoOptions
-from fstep.objectives.interface import Objective, Updates, objective
+from fstep.objectives.config import GrpoConfig, GrpoOptions
+from fstep.objectives.interface import Objective, Resources, Updates, objective
 from fstep.objectives.rl import rollout
-from fstep.objectives.rl.rewards import Reward, Scores, as_rewards, score
+from fstep.objectives.rl.rewards import Reward, Scores, as_rewards, check_rewards, configured, score
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -38,13 +39,22 @@ def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
     return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
 
 
+class GrpoKeywords(rollout.PolicyKeywords, total=False):
+    group_size: int
+    beta: float
+    normalization: Literal["token", "sequence", "constant"]
+    baseline: Literal["mean", "leave_one_out"]
+    scale_rewards: bool
+    mask_cut_off: bool
+
+
 def grpo(
     model: Model,
     rewards: Iterable[Reward | Callable[..., Any]],
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
-    **options: Any,
+    **options: Unpack[GrpoKeywords],
 ) -> Objective:
     """`reference`, the starting params, is needed where `beta` is above 0. `options` are the other keys for grpo."""
     config, scorers = settings.convert(options, GrpoOptions, "objective."), as_rewards(rewards)
@@ -98,3 +108,11 @@ def grpo(
         return Loss({"policy": Sum(losses.sum(), count(batch))}, metrics)
 
     return objective(model, loss, measure=measure, prepare=prepare)
+
+
+check = check_rewards
+
+
+def build(config: GrpoConfig, resources: Resources) -> Objective:
+    options = {key: value for key, value in asdict(config).items() if key != "rewards"}
+    return grpo(resources.model, configured(config, resources), resources.start if config.beta else None, **options)

@@ -7,11 +7,12 @@ It is taken over the whole step and carries no gradient.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import attrs
 import numpy as np
 import torch
+from msgspec.structs import asdict
 from torch import Tensor
 
 from fstep.core.rng import Key
@@ -23,7 +24,7 @@ from fstep.data.example import Example, Tokens
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import KtoConfig
-from fstep.objectives.interface import Objective, objective
+from fstep.objectives.interface import Objective, Resources, objective
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -37,7 +38,13 @@ def mismatch(prompt_of: Tokens, completion_of: Tokens, limit: int | None) -> Tok
     return Tokens(ids[:limit], np.concatenate([np.zeros(end), completion_of.weights[start:]])[:limit])
 
 
-def kto(model: Model, reference: Params, **options: Any) -> Objective:
+class KtoKeywords(TypedDict, total=False):
+    beta: float
+    desirable_weight: float
+    undesirable_weight: float
+
+
+def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Objective:
     """`reference` is the starting policy's params. `options` are the keys of `[objective]` for kto.
 
     Each window goes through the objective's `prepare` before it is cut into microbatches.
@@ -48,7 +55,7 @@ def kto(model: Model, reference: Params, **options: Any) -> Objective:
         """Each example borrows the completion of the one before it."""
         if any(len(example.sequences) != 1 or "label" not in example.fields for example in window):
             raise InputError('KTO takes examples of one sequence, with a bool in fields["label"].')
-        limit = model._source.context_length
+        limit = model.info.context_length
         wrong = [mismatch(window[i].sequences[0], window[i - 1].sequences[0], limit) for i in range(len(window))]
         yield [attrs.evolve(e, fields={**e.fields, _MISMATCHED: w}) for e, w in zip(window, wrong, strict=True)]
 
@@ -82,3 +89,7 @@ def kto(model: Model, reference: Params, **options: Any) -> Objective:
         return Loss({"kto": Sum(losses.sum(), len(losses))}, metrics)
 
     return objective(model, loss, measure=measure, prepare=prepare)
+
+
+def build(config: KtoConfig, resources: Resources) -> Objective:
+    return kto(resources.model, resources.start, **asdict(config))

@@ -7,11 +7,12 @@ A is the GAE, whitened over the whole rollout, and R is the GAE plus the value t
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import numpy as np
 import torch
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,10 +25,10 @@ from fstep.data.example import Example
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import Sampler, sample
-from fstep.objectives.config import PpoOptions
-from fstep.objectives.interface import Objective, Updates, objective
+from fstep.objectives.config import PpoConfig, PpoOptions
+from fstep.objectives.interface import Objective, Resources, Updates, objective
 from fstep.objectives.rl import rollout
-from fstep.objectives.rl.rewards import Reward, as_rewards, score
+from fstep.objectives.rl.rewards import Reward, as_rewards, check_rewards, configured, score
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -42,13 +43,21 @@ def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     return found
 
 
+class PpoKeywords(rollout.PolicyKeywords, total=False):
+    beta: float
+    gamma: float
+    gae_lambda: float
+    value_weight: float
+    value_clip: float
+
+
 def ppo(
     model: Model,
     rewards: Iterable[Reward | Callable[..., Any]],
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
-    **options: Any,
+    **options: Unpack[PpoKeywords],
 ) -> Objective:
     """For a model loaded with `head="value"`. `reference`, the starting params, is needed unless `beta` is 0."""
     config, scorers = settings.convert(options, PpoOptions, "objective."), as_rewards(rewards)
@@ -103,3 +112,11 @@ def ppo(
         )
 
     return objective(model, loss, measure=measure, prepare=prepare)
+
+
+check = check_rewards
+
+
+def build(config: PpoConfig, resources: Resources) -> Objective:
+    options = {key: value for key, value in asdict(config).items() if key != "rewards"}
+    return ppo(resources.model, configured(config, resources), resources.start if config.beta else None, **options)

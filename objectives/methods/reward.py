@@ -1,7 +1,8 @@
 """A reward model, by Bradley and Terry's: loss = -log sigmoid(chosen score - rejected score), a pair at a time."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
+from msgspec.structs import asdict
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -10,7 +11,7 @@ from fstep.data.batch.forest import Forest
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import RewardConfig
-from fstep.objectives.interface import Objective, objective
+from fstep.objectives.interface import Objective, Resources, objective
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -33,7 +34,11 @@ def standings(chosen: Tensor, rejected: Tensor) -> dict[str, Sum]:
     return {name: Sum(value.sum(), len(value)) for name, value in values.items()}
 
 
-def reward(model: Model, **options: Any) -> Objective:
+class RewardKeywords(TypedDict, total=False):
+    center_weight: float
+
+
+def reward(model: Model, **options: Unpack[RewardKeywords]) -> Objective:
     """For a model loaded with `head="reward"`. `options` are the keys of `[objective]` for reward."""
     config = settings.convert(options, RewardConfig, "objective.")
 
@@ -43,3 +48,7 @@ def reward(model: Model, **options: Any) -> Objective:
         return Loss({"preference": Sum(losses.sum(), len(losses))}, standings(chosen, rejected))
 
     return objective(model, loss, measure=lambda params, batch, context: {"preference": len(batch.examples)})
+
+
+def build(config: RewardConfig, resources: Resources) -> Objective:
+    return reward(resources.model, **asdict(config))

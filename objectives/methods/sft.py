@@ -4,7 +4,8 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
-from fstep.objectives.interface import Objective, objective
+from fstep.objectives.config import SftConfig
+from fstep.objectives.interface import Objective, Resources, objective
 
 
 def sft(model: Model) -> Objective:
@@ -12,7 +13,11 @@ def sft(model: Model) -> Objective:
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         count = batch.targets.weight.sum()
-        sums = {name: Sum(total, count) for name, total in prediction._token_totals().items()}
+        sums = {name: Sum(total, count) for name, total in prediction.token_totals().items()}
         return Loss({"loss": sums.pop("loss")}, sums)
 
     return objective(model, loss, measure=lambda params, batch, context: {"loss": batch.targets.weight.sum()})
+
+
+def build(config: SftConfig, resources: Resources) -> Objective:
+    return sft(resources.model)

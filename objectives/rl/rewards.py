@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import attrs
 from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
 from fstep.models.model import Model
-from fstep.objectives.config import RewardEntry
+from fstep.objectives.config import PolicyOptions, RewardEntry
+from fstep.objectives.interface import Preview, Resources
 from fstep.objectives.rl.checks import CHECKS
 from fstep.objectives.rl.rollout import Rollout, for_each_sequence
-from fstep.validation import user_code
 from fstep.validation.errors import InputError
 
 Scores = list[float | None]
@@ -40,13 +41,26 @@ class Reward:
         return self.name or str(getattr(self.source, "__name__", "model"))
 
 
-def function_reward(entry: RewardEntry) -> Reward:
-    source = CHECKS.get(entry.source) or user_code.load_function(entry.source, "objective.rewards")
+def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
+    """The rewards that a config names."""
+    return [
+        Reward(resources.others[entry.label], entry.weight, entry.name or Path(entry.source).name)
+        if entry.is_model
+        else _function_reward(entry, resources.functions)
+        for entry in config.entries
+    ]
+
+
+def check_rewards(config: PolicyOptions, preview: Preview) -> None:
+    columns = {name for example in preview.examples[:1000] for name in example.fields} - {"prompt"}
+    for entry in config.entries if preview.examples else ():
+        if not entry.is_model:
+            _check_columns(_function_reward(entry, preview.functions), columns)
+
+
+def _function_reward(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Reward:
+    source = CHECKS.get(entry.source) or functions[entry.source]
     return Reward(source, entry.weight, entry.name or entry.source.rpartition(":")[2], entry.options)
-
-
-def model_reward(entry: RewardEntry, model: Model, params: Params) -> Reward:
-    return Reward((model, params), entry.weight, entry.name or Path(entry.source).name)
 
 
 def as_rewards(given: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
@@ -57,7 +71,7 @@ def as_rewards(given: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
     return rewards
 
 
-def check_columns(reward: Reward, columns: Iterable[str]) -> None:
+def _check_columns(reward: Reward, columns: Iterable[str]) -> None:
     """Refuse a function that needs what neither the rows nor its options give."""
     if isinstance(reward.source, tuple):
         return
@@ -73,7 +87,7 @@ def check_columns(reward: Reward, columns: Iterable[str]) -> None:
 
 def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str, Scores]:
     """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
-    examples, ranks = rollout.examples, model._placement.ranks
+    examples, ranks = rollout.examples, model.ranks
     ids = [rollout.completion(index) for index in range(len(examples))]
     texts = model.tokenizer.batch_decode(ids, skip_special_tokens=True)
     prompts = [example.fields.get("prompt") for example in examples]
@@ -112,6 +126,15 @@ def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
+def _awaited(coroutine: Any) -> Any:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:  # this thread's own loop is busy with us, as in a notebook
+        return thread.submit(asyncio.run, coroutine).result()
+
+
 def _from_function(reward: Reward, columns: dict[str, list[Any]], examples: list[Example]) -> Scores:
     function = reward.source
     assert not isinstance(function, tuple)
@@ -119,7 +142,7 @@ def _from_function(reward: Reward, columns: dict[str, list[Any]], examples: list
     def call(rows: slice) -> Any:
         arguments = _accepted(function, {name: values[rows] for name, values in columns.items()})
         result = function(**arguments | dict(reward.options))
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return _awaited(result) if inspect.iscoroutine(result) else result
 
     def fault(what: str, row: int | None) -> InputError:
         origins = examples[row].origin if row is not None else f"the window that begins with {examples[0].origin}"
@@ -160,6 +183,6 @@ def _from_model(model: Model, params: Params, prompts: list[Any], completions: l
                 *tokenizer.encode(completion, add_special_tokens=False),
                 tokenizer.eos_token_id,
             ]
-        ids = ids[-(model._source.context_length or len(ids)) :]
+        ids = ids[-(model.info.context_length or len(ids)) :]
         examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
     return for_each_sequence(model, examples, lambda batch: model(params, batch).scores().unbind())

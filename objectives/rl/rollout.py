@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import attrs
 import torch
@@ -17,12 +17,25 @@ from fstep.data.example import Example, Tokens
 from fstep.kernels.logprobs import picked
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
-from fstep.models.sampling.sampler import Decoding, Sampler
+from fstep.models.sampling.decoding import Decoding
+from fstep.models.sampling.sampler import Sampler
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import Updates
 from fstep.validation.errors import InputError
 
 _SHOWN = 4
+
+
+class PolicyKeywords(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    stop: Sequence[str]
+    clip_low: float
+    clip_high: float | None
+    epochs: int
+    minibatches: int
 
 
 @attrs.frozen(eq=False)
@@ -46,9 +59,7 @@ def decoding(model: Model, max_new_tokens: int, stop: Sequence[str] = (), **opti
         raise InputError(
             f"objective.stop: {unknown[0]!r} is not a token of this model. Give tokens as its vocabulary does."
         )
-    configured = model._route.plain.model.generation_config.eos_token_id
-    ids = {model.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    return Decoding(max_new_tokens, stop=(ids - {None}) | {vocabulary[token] for token in stop}, **options)
+    return Decoding(max_new_tokens, stop=model.info.stop_ids | {vocabulary[token] for token in stop}, **options)
 
 
 def roll_out(
@@ -89,11 +100,10 @@ def for_each_sequence(
     model: Model, examples: Sequence[Example], function: Callable[[Forest], Sequence[Tensor]]
 ) -> list[Any]:
     """`function`'s tensor for each example, as lists. The ranks share the work, and all get every result."""
-    ranks, batches = model._placement.ranks, model.microbatches(examples)
     own = []
-    for batch in batches[ranks.data_rank :: ranks.data_size]:
+    for batch in model.local_microbatches(examples):
         own += [(example.id, found.tolist()) for example, found in zip(batch.examples, function(batch), strict=True)]
-    results = {index: found for part in ranks.all_gather_json(own) for index, found in part}
+    results = {index: found for part in model.ranks.all_gather_json(own) for index, found in part}
     return [results[example.id] for example in examples]
 
 

@@ -20,8 +20,8 @@ import works
 from contender import Contender
 
 import fstep
+from fstep.cli.process import quieten_libraries
 from fstep.models.forward.flops import flops
-from fstep.run.reports.console import quieten_libraries
 
 HEADER = "contender | s a step | range | over fstep's | peak GB | start-up s | of the floor | loss gap | norm gap"
 

@@ -20,11 +20,13 @@ from fstep.data import Example, Tokens
 from fstep.models import meta_model
 from fstep.models.execution import Execution
 from fstep.models.forward import prediction
+from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.runner import Runner
+from fstep.models.info import ModelInfo
 from fstep.models.loading import weights
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
-from fstep.models.model import Capabilities, LogitTransform, Model
+from fstep.models.model import Model
 
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
@@ -32,7 +34,7 @@ SHAPES = {
 }
 LAYOUTS = ((8, 1), (64, 1), (64, 8))
 LENGTHS = (4096, 32768)
-SCALARS = 4  # the all-reduces of a step's counts, its sums, whether to stop and whether to save
+SCALARS = 6  # a step's all-reduces of its turns, counts, sums and computed tokens, whether to stop and whether to save
 
 
 def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tuple[int, int, Counter[str]]:
@@ -45,7 +47,8 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
     capabilities = Capabilities(
         runner, runner, logit_transform=LogitTransform(), width=config.vocab_size, dropout=False
     )
-    model = Model(source, meta, {}, capabilities, mesh.device, placement, Execution("bf16", recompute=True))
+    info = ModelInfo("", "lm", length, 0.0, config.vocab_size, None, None)
+    model = Model(info, mesh.device, source, meta, {}, capabilities, placement, Execution("bf16", recompute=True))
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {

@@ -19,11 +19,12 @@ from transformers import AutoConfig
 import fstep
 from fstep.data import Example, Tokens
 from fstep.models.forward import prediction
-from fstep.models.forward.runner import Call, Runner
+from fstep.models.forward.capabilities import Capabilities, LogitTransform
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.runner import Runner
 from fstep.models.loading import probe, weights
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
-from fstep.models.model import Capabilities, LogitTransform
 from fstep.run import layout, recipe, setup
 from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
@@ -40,9 +41,10 @@ def capabilities(model: Any, placed: Any, placement: Any, *_: Any) -> Capabiliti
     """The self-check compares values, and there are none. This makes its largest pass: the whole model in fp32."""
     with _disable_current_modes():
         runner, plain = (Runner(model, kind, placement) for kind in (attention.IMPLEMENTATION, "eager"))
+        _ = runner.modules, plain.modules
     with torch.no_grad():
         tokens = torch.zeros(10, dtype=torch.long)
-        plain.run(Call(plain.supply(placed), dropout=False), tokens, tokens, None, to_head=False)
+        plain.run(ForwardPass(plain.supply(placed), dropout=False), tokens, tokens, None, to_head=False)
     return Capabilities(runner, runner, logit_transform=LogitTransform(), width=model.config.vocab_size, dropout=False)
 
 
@@ -63,7 +65,8 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
         mock.patch.object(torch.nn.Module, "to", lambda self, *_, **__: self),  # it cannot swap fake tensors
     ):
         with fake, Trace(mapped.values()) as seen:
-            model, start, execution = setup.make_model(config, source, mesh, sides * length)
+            config, model, start = setup.make_model(config, source, mesh, sides * length)
+            execution = config.execution
             state = setup.first_state(config, start, mesh)
         loading, objective = seen.peak, fstep.objectives.dpo(model, start) if sides > 1 else fstep.objectives.sft(model)
         # The budget filled by two examples, and then the longest example.

@@ -20,7 +20,6 @@ from torch import Tensor
 
 import fstep
 from fstep.cli import process
-from fstep.run.reports import console
 
 Trainer = tuple[Callable[[Tensor], float], Callable[[], Iterable[Tensor]]]
 PEERS = {"fstep": "DDP", "fstep, sharded": "FSDP2"}
@@ -66,7 +65,7 @@ def plain(name: str, shard: bool) -> Trainer:
 
 
 def work(arguments: argparse.Namespace) -> None:
-    console.quieten_libraries()
+    process.quieten_libraries()
     dist.init_process_group("gloo")
     name = arguments.worker
     train, held = (ours if name in PEERS else plain)(arguments.model, name in ("fstep, sharded", "FSDP2"))

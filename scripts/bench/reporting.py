@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fstep.cli import main as cli
-from fstep.run.callbacks.logging import Reporter
+from fstep.run.callbacks.logging import Logger
 from fstep.run.config.sections import TRACKERS
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history, metrics
@@ -31,14 +31,14 @@ def timed(owner: Any, name: str) -> None:
 
     def call(*arguments: Any) -> Any:
         started, result = time.perf_counter(), original(*arguments)
-        SECONDS[arguments[0]._name if owner is Tracked else "all"] += time.perf_counter() - started
+        SECONDS[arguments[0].name if owner is Tracked else "all"] += time.perf_counter() - started
         return result
 
     setattr(owner, name, call)
 
 
 def main(overrides: list[str]) -> int:
-    for owner, name in ((Meter, "read"), (metrics, "measured"), (Reporter, "after_step"), (Tracked, "log")):
+    for owner, name in ((Meter, "read"), (metrics, "measured"), (Logger, "__call__"), (Tracked, "log")):
         timed(owner, name)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")

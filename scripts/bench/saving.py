@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ def main() -> None:
     params = {str(n): torch.randn(1024, 1024, device=mesh.device) / 100 for n in range(options.matrices)}
     state, step = fstep.init(params, fstep.optim.AdamW(1e-4)), fstep.accumulate(loss_fn, donate=True)
     tensors = [*state.params.values(), *(slot for slots in state.opt_state.values() for slot in slots.values())]
+    unused: Any = None  # a save needs no model and no metrics
     batch = torch.randn(128, 1024, device=mesh.device)
 
     @contextmanager
@@ -59,7 +61,7 @@ def main() -> None:
                 config, folder = CheckpointConfig(every=1, background=background), RunFolder(Path(name))
                 with saving.Saver(config, folder, mesh) as saver:
                     with timed(f"the stall of a {'background' if background else 'foreground'} save"):
-                        saver.after_step(state, {}, False)
+                        saver(fstep.StepInfo(state.step, {}, state, unused, unused))
                     if background:
                         with timed("a step beside the writer"):
                             state, _ = step(state, [batch])

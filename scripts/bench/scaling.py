@@ -14,7 +14,7 @@ from pathlib import Path
 from contender import Contender
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from fstep.run.reports.console import quieten_libraries
+from fstep.cli.process import quieten_libraries
 
 TOKENIZER, LENGTH, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 500
 SIZES = {"1x": (8, 8 * LENGTH), "10x the batch": (80, 8 * LENGTH), "10x the pack": (80, 80 * LENGTH)}

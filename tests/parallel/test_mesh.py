@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fstep
 from fstep import Loss, Sum
 from fstep.data import Example, Tokens
-from fstep.data.batch.balance import deal
+from fstep.data.batch.balance import balance, costs
 from fstep.parallel import Mesh, collectives
 from fstep.parallel.side_channel import side_exchange
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
@@ -157,5 +157,8 @@ def test_no_rank_can_close_the_writers_group_while_another_connects(groups, tmp_
 def test_ranks_are_balanced_by_cost_with_attention():
     examples = [Example((Tokens([1] * n, [1] * n),)) for n in (100, 400, 100, 100, 100, 100, 100, 100)]
     # At width 4, one sequence of 400 costs more than seven of 100. By tokens alone it would get company.
-    assert sorted(len(part) for part in deal(examples, 2, width=4)) == [1, 7]
-    assert sorted(sum(len(e.sequences[0]) for e in part) for part in deal(examples, 2, width=10**6)) == [500, 600]
+    assert sorted(len(part) for part in balance(costs(examples, 4), 2)) == [1, 7]
+    assert sorted(sum(len(examples[i].sequences[0]) for i in part) for part in balance(costs(examples, 10**6), 2)) == [
+        500,
+        600,
+    ]

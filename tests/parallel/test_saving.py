@@ -13,6 +13,7 @@ import torch.distributed as dist
 import fstep
 from fstep.models.exporting import exporter
 from fstep.parallel import Mesh
+from fstep.run import signals
 from fstep.run.callbacks import saving, stopping
 from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
@@ -20,7 +21,7 @@ from fstep.storage import checksums, shards
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command
 from tests.runs import make_config
-from tests.saves import count, counter, kept, run, saver
+from tests.saves import count, counter, kept, made_up, run, saver
 
 
 def save(path, steps):
@@ -65,7 +66,7 @@ def fail_to_write(path, limited, background, text):
             state, _ = count(state, [None])
             if mesh.rank == 0:
                 folder.log("metrics", {"step": step, "text": text})
-            each.after_step(state, {}, False)
+            each(made_up(state))
     return state.step, str(raised.value)
 
 
@@ -107,7 +108,7 @@ def train_while_one_writer_is_held(path):
     ):
         for _ in range(9):
             state, _ = count(state, [None])
-            each.after_step(state, {}, False)
+            each(made_up(state))
         early = list(RunFolder(path).checkpoints())
         mesh.barrier()
         gate.set()
@@ -129,7 +130,7 @@ def save_by_a_clock_that_runs_on_one_rank(path):
     with mock.patch.object(saving, "time", clock), saver(path, mesh, minutes=1, keep=9, background=False) as each:
         for _ in range(5):
             state, _ = count(state, [None])
-            each.after_step(state, {}, False)
+            each(made_up(state))
 
 
 def test_one_ranks_clock_makes_all_save(groups, tmp_path):
@@ -138,23 +139,22 @@ def test_one_ranks_clock_makes_all_save(groups, tmp_path):
 
 
 def stop_on_the_second_rank(cause):
-    now, second = 0, dist.get_rank() == 1
-    with (
-        mock.patch.object(stopping, "time", SimpleNamespace(monotonic=lambda: now)),
-        contextlib.redirect_stderr(io.StringIO()) as printed,
-        stopping.Stop(TrainConfig(max_minutes=1), Mesh(), None) as stop,
-    ):
-        due = [stop.due({"step": 1}, [])]
-        if second and cause.startswith("SIG"):
-            signal.raise_signal(getattr(signal, cause))
-        elif second:
-            now = 60
-        return [*due, stop.due({"step": 2}, [])], stop.report(2, 9), f"by {cause}" in printed.getvalue()
+    now, second, mesh = 0, dist.get_rank() == 1, Mesh()
+    step = made_up(counter(mesh))
+    with mock.patch.object(stopping, "time", SimpleNamespace(monotonic=lambda: now)):
+        stopper = stopping.Stopper(TrainConfig(max_minutes=1), mesh)
+        with contextlib.redirect_stderr(io.StringIO()), signals.listening(stopper, signal.SIG_DFL):
+            due = [stopper(step).stop]
+            if second and cause.startswith("SIG"):
+                signal.raise_signal(getattr(signal, cause))
+            elif second:
+                now = 60
+            return [*due, stopper(step).stop], stopper.reason, f"by {cause}" in stopper.explain(2, 9)
 
 
 @pytest.mark.parametrize("cause", ["SIGUSR1", "SIGTERM", "train.max_minutes"])
-def test_one_ranks_reason_stops_all_with_one_status(cause, groups):
-    assert groups(2).call(stop_on_the_second_rank, cause) == [([False, True], 75, True)] * 2
+def test_one_ranks_reason_stops_all_for_that_reason(cause, groups):
+    assert groups(2).call(stop_on_the_second_rank, cause) == [([False, True], cause, True)] * 2
 
 
 def export_within(limit, *arguments):

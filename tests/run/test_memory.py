@@ -20,7 +20,7 @@ def greedy(model, most, start, unless_recomputing=False):
     def loss_fn(params, batch, context):
         loss = sft(params, batch, context)
         if len(batch.tokens) > most and context.step >= start:
-            if not (unless_recomputing and model._execution.recompute):
+            if not (unless_recomputing and model.execution.recompute):
                 loss.terms["loss"].total.register_hook(lambda _: torch.empty(2**55))
         return loss
 

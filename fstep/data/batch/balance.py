@@ -1,24 +1,28 @@
-"""Dealing a window's examples to the ranks, by what they cost."""
+"""Balancing a window's examples over the ranks, by what they cost."""
 
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fstep.data.example import Example
+from fstep.data.windows.window import sequence_lengths
 
 
-def cost(example: Example, width: int) -> float:
+def costs(examples: Sequence[Example], width: int) -> NDArray[np.float64]:
     """In tokens. A token takes about 24 width^2 FLOPs in a layer's matmuls, and 4 width for each that it attends to."""
-    return sum(len(tokens) * (1 + len(tokens) / (12 * width)) for tokens in example.sequences)
+    lengths, counts = sequence_lengths(examples)
+    each = lengths * (1 + lengths / (12 * width))
+    return np.bincount(np.repeat(np.arange(len(counts)), counts), each, len(counts)).astype(np.float64)
 
 
-def deal(examples: Sequence[Example], ranks: int, width: int) -> list[list[Example]]:
-    """The costliest first, each to the rank that has least so far."""
-    if ranks == 1:
-        return [list(examples)]
-    parts: list[list[Example]] = [[] for _ in range(ranks)]
-    loads = [(0.0, rank) for rank in range(ranks)]
-    for example in sorted(examples, key=lambda example: -cost(example, width)):
+def balance(cost: NDArray[np.float64], ranks: int) -> list[list[int]]:
+    """Each rank's indices: the costliest example first, each to the rank that has least so far."""
+    parts: list[list[int]] = [[] for _ in range(ranks)]
+    loads, order = [(0.0, rank) for rank in range(ranks)], np.argsort(-cost, kind="stable")
+    for index, more in zip(order.tolist(), cost[order].tolist(), strict=True):
         load, rank = loads[0]
-        parts[rank].append(example)
-        heapq.heapreplace(loads, (load + cost(example, width), rank))
+        parts[rank].append(index)
+        heapq.heapreplace(loads, (load + more, rank))
     return parts

@@ -1,9 +1,9 @@
 """Microbatches. Each is a forest of token prefixes: no padding, and a prefix that sequences share appears once."""
 
-import bisect
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import torch
 from attrs import field, frozen
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fstep.core import rng
+from fstep.data.batch.trie import Sharing, Trie
 from fstep.data.example import Example
 
-Sharing = Literal["all", "example", "none"]
-"""Which sequences may share a prefix."""
+_Ints = NDArray[np.int64]
 
 
 class Span(NamedTuple):
@@ -58,50 +58,31 @@ class Forest:
     spans: tuple[Span, ...]
     filler: bool = False
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
-    _trimmed: list["Forest"] = field(factory=list, init=False)
+    trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
     """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
 
     @property
-    def _computed(self) -> "Forest":
+    def computed(self) -> "Forest":
         """What the model that made it runs."""
-        return self._trimmed[0] if self._trimmed else self
+        return self.trimmed[0] if self.trimmed else self
+
+    def to(self, device: torch.device | str) -> "Forest":
+        """This forest, which is on the host, with its tensors on `device`."""
+        if torch.device(device).type == "cpu":
+            return self
+
+        def moved(record: "Forest | Targets") -> dict[str, Any]:
+            fields = attrs.asdict(record, recurse=False).items()
+            return {name: to_device(value, device) for name, value in fields if isinstance(value, Tensor)}
+
+        batch = attrs.evolve(self, targets=Targets(**moved(self.targets)), **moved(self))
+        batch.trimmed.extend(trimmed.to(device) for trimmed in self.trimmed)
+        return batch
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of one value a target."""
         parts = (values * self.targets.weight).split([span.targets for span in self.spans])
         return torch.stack([part.sum() for part in parts]) if self.spans else values
-
-
-_Ids = NDArray[np.int64]
-
-
-class _Trie:
-    """Sequences in sorted order: a new one shares the most with one of its two neighbours."""
-
-    def __init__(self, sharing: Sharing, tails: bool = True) -> None:
-        self._sharing, self._tails = sharing, tails
-        self._sorted: list[tuple[_Ids, _Ids]] = []
-        self.size = 0
-
-    def add(self, example: Example) -> Iterator[tuple[_Ids, int]]:
-        """Each sequence's nodes, and how many of them were there already."""
-        for branch, sequence in enumerate(example.sequences):
-            if self._sharing == "none" or (self._sharing == "example" and branch == 0):
-                self._sorted.clear()
-            own = sequence.ids if self._tails else sequence.ids[: sequence.targets.max(initial=1)]
-            at = bisect.bisect(self._sorted, own.tobytes(), key=lambda entry: entry[0].tobytes())
-            prefixes = [path[: _common(ids, own)] for ids, path in self._sorted[max(0, at - 1) : at + 1]]
-            prefix = max(prefixes, key=len, default=np.zeros(0, np.int64))
-            path = np.concatenate([prefix, self.size + np.arange(len(own) - len(prefix))])
-            self.size += len(own) - len(prefix)
-            self._sorted.insert(at, (own, path))
-            yield path, len(prefix)
-
-
-def _common(first: _Ids, second: _Ids) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -111,53 +92,59 @@ def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def forest(
-    examples: Iterable[Example], *, sharing: Sharing = "all", device: torch.device | str = "cpu", tails: bool = True
+    examples: Iterable[Example], *, sharing: Sharing = "all", trim: bool = False, filler: bool = False
 ) -> Forest:
-    """One microbatch of all these examples. Without `tails`, a sequence ends just before its last target."""
-    examples, trie = tuple(examples), _Trie(sharing, tails)
-    spans: list[Span] = []
-    paths, nodes, records, weights = [], [], [], []
-    for example in examples:
-        for branch, (sequence, (path, shared)) in enumerate(zip(example.sequences, trie.add(example), strict=True)):
-            depth, at = np.arange(shared, len(path)), sequence.targets
-            owner = np.full(len(path), branch)  # a common prefix is its first branch's, even where it is repeated
-            for earlier in reversed(range(branch)):
-                owner[: _common(example.sequences[earlier].ids, sequence.ids)] = earlier
-            paths.append(path)
-            nodes.append(np.stack(np.broadcast_arrays(sequence.ids[depth], depth, example.id, owner[shared:])))
-            records.append(np.stack(np.broadcast_arrays(path[at - 1], sequence.ids[at], len(spans))))
-            weights.append(sequence.weights[at])
-            spans.append(Span(len(path), shared, len(at)))
+    """One microbatch of all these examples, on the host. With `trim` it also has a form without the tails.
 
-    def join(parts: list[NDArray[np.generic]], empty: Tensor) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts, axis=-1)) if parts else empty
+    The arrays here have an entry for each token of each sequence, so the time is in proportion to the tokens.
+    """
+    examples = tuple(examples)
+    sequences = [tokens for example in examples for tokens in example.sequences]
+    lengths = np.array([len(tokens) for tokens in sequences], np.int64)
+    token = np.concatenate([np.zeros(0, np.int64), *(tokens.ids for tokens in sequences)])
+    weight = np.concatenate([np.zeros(0, np.float32), *(tokens.weights for tokens in sequences)])
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    depth = np.arange(len(token)) - (np.cumsum(lengths) - lengths)[sequence]
+    (targets,) = np.nonzero((weight != 0) & (depth > 0))
 
-    none = torch.zeros(4, 0, dtype=torch.int64)
-    tokens, depths, owners, branches = to_device(join(nodes, none), device)
-    node, token, sequences = to_device(join(records, none[:3]), device)
-    all_paths = join(list(paths), none[0])
-    return Forest(
-        examples,
-        Targets(node, token, sequences, to_device(join(list(weights), torch.zeros(0)), device)),
-        tokens,
-        depths,
-        to_device(torch.bincount(all_paths), device),
-        rng.combine(rng.combine(owners, branches), depths),
-        to_device(all_paths, device),
-        tuple(spans),
-    )
+    # For dropout, a common prefix is its first branch's, even where it is repeated.
+    prefix, new = _prefixes(examples, "example" if sharing == "none" else sharing, lengths, sequence, depth)
+    owners = [(example.id, branch) for example in examples for branch in range(len(example.sequences))]
+    owner, branch = torch.from_numpy(np.array(owners, np.int64).reshape(-1, 2)[sequence[new]]).T
+    identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
+    label = np.arange(len(token)) if sharing == "none" else prefix
+
+    def of(kept: _Ints) -> Forest:
+        """The forest of these entries, with its nodes numbered as they first appear."""
+        first = np.full(len(token), len(token))
+        np.minimum.at(first, label[kept], kept)
+        nodes, number = kept[first[label[kept]] == kept], np.empty_like(label)
+        number[label[nodes]] = np.arange(len(nodes))
+        paths = number[label[kept]]
+        length, own, trained = (np.bincount(sequence[at], minlength=len(lengths)) for at in (kept, nodes, targets))
+        records = number[label[targets - 1]], token[targets], sequence[targets], weight[targets]
+        columns = token[nodes], depth[nodes], np.bincount(paths), identity[nodes], paths
+        tokens, depths, multiplicity, ids, all_paths = map(torch.from_numpy, columns)
+        spans = tuple(map(Span, length.tolist(), (length - own).tolist(), trained.tolist()))
+        found = Targets(*map(torch.from_numpy, records))
+        return Forest(examples, found, tokens, depths, multiplicity, ids, all_paths, spans, filler)
+
+    whole = of(np.arange(len(token)))
+    if trim:  # a sequence ends just before its last target, and one without targets keeps a token
+        ends = np.ones_like(lengths)
+        np.maximum.at(ends, sequence[targets], depth[targets])
+        whole.trimmed.append(of(np.flatnonzero(depth < ends[sequence])))
+    return whole
 
 
-def pack(examples: Iterable[Example], budget: int, sharing: Sharing = "all") -> list[list[Example]]:
-    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own."""
-    groups: list[list[Example]] = []
-    trie = _Trie(sharing)
-    # Sorted, examples that share a prefix are neighbours.
-    for example in sorted(examples, key=lambda example: example.sequences[0].ids.tobytes()):
-        list(trie.add(example))
-        if not groups or trie.size > budget:
-            groups.append([])
-            trie = _Trie(sharing)
-            list(trie.add(example))
-        groups[-1].append(example)
-    return groups
+def _prefixes(
+    examples: Sequence[Example], sharing: Sharing, lengths: _Ints, sequence: _Ints, depth: _Ints
+) -> tuple[_Ints, NDArray[np.bool_]]:
+    """For each token, the number of the prefix that ends in it, and whether that prefix first appears there."""
+    trie, starts = Trie(sharing), (np.cumsum(lengths) - lengths).tolist()
+    matches = [match for example in examples for match in trie.add(example)]
+    new = depth >= np.array([match.shared for match in matches], np.int64)[sequence]
+    prefix = np.cumsum(new) - 1
+    for start, (shared, earlier) in zip(starts, matches, strict=True):
+        prefix[start : start + shared] = prefix[starts[earlier] : starts[earlier] + shared]
+    return prefix, new

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from attrs import evolve, frozen
@@ -39,6 +39,15 @@ class StoredCorpus:
 
     def tokens(self) -> NDArray[np.int64]:
         return self.store.tokens if self.kept is None else self.store.tokens[self.kept]
+
+
+class Sizes(NamedTuple):
+    """What the index says of some examples: an entry for each, and in `lengths` for each of their sequences."""
+
+    corpus: NDArray[np.int64]
+    sequences: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    lengths: NDArray[np.int64]
 
 
 class Dataset(Sequence[Example]):
@@ -90,6 +99,21 @@ class Dataset(Sequence[Example]):
     def longest(self) -> int:
         """The tokens in the largest example, over all its sequences."""
         return max(int(part.tokens().max(initial=0)) for part in self._parts)
+
+    def sizes_at(self, indices: NDArray[np.int64]) -> Sizes:
+        """No example is read."""
+        corpus = np.searchsorted(self._starts, indices, side="right") - 1
+        sequences, targets, found = np.empty_like(indices), np.empty_like(indices), {}
+        for number in np.unique(corpus).tolist():
+            part, own = self._parts[number], corpus == number
+            stored = indices[own] - self._starts[number]
+            stored = stored if part.kept is None else part.kept[stored]
+            sequences[own], targets[own] = part.store.sequences[stored], part.store.targets[stored]
+            found[number] = part.store.lengths(stored)
+        homes, lengths = np.repeat(corpus, sequences), np.empty(sequences.sum(), np.int64)
+        for number, values in found.items():
+            lengths[homes == number] = values
+        return Sizes(corpus, sequences, targets, lengths)
 
     def summary(self) -> str:
         """How many rows were read, cut, dropped and skipped, and why."""

@@ -171,11 +171,11 @@ class _Ledger:
             self._seen = seen
             report.saw(parsed.form, [name for name in parsed.fields if str(name) not in parsed.form.split(", ")])
         for sequences in outcome.examples:
-            self.writer.add(sequences, fields, entry.source, entry.place)
+            targets = sum([count_targets(sequence) for sequence in sequences])
+            self.writer.add(sequences, targets, fields, entry.source, entry.place)
             report.examples += 1
-            for sequence in sequences:
-                report.tokens += len(sequence.ids)
-                report.targets += count_targets(sequence)
+            report.tokens += sum([len(sequence.ids) for sequence in sequences])
+            report.targets += targets
         if outcome.change:
             if outcome.length > self.limit:
                 self.shortest_over = min(self.shortest_over or outcome.length, outcome.length)

@@ -1,4 +1,4 @@
-"""One corpus's examples on disk: a file of records, an index into it, and a manifest. Both files are memory-mapped."""
+"""One corpus's examples on disk: their records, an index and their lengths, all memory-mapped, and a manifest."""
 
 import hashlib
 import mmap
@@ -20,7 +20,7 @@ from fstep.data.read.sources import as_builtin
 from fstep.data.store.cache import FORMAT
 from fstep.data.store.report import Change, Report
 
-_FILES = ("records.bin", "index.bin", "changes.jsonl")
+_FILES = ("records.bin", "index.bin", "changes.jsonl", "lengths.bin")
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
 _CONTENT = msgspec.msgpack.Decoder(tuple[list[tuple[list[int], list[TargetSpan]]], Any])
 _RECORD = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
@@ -50,15 +50,19 @@ class RecordWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
-        self._records, self._index, self._changes = (self.enter_context((folder / n).open("wb")) for n in _FILES)
+        self._files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
+        self._records, self._index, self._changes, self._lengths = self._files
         self._digest = hashlib.sha256()
-        self._end = 0
+        self._end = self._sequences = 0
 
-    def add(self, sequences: list[Encoded], fields: bytes | str, source: int, place: str) -> None:
+    def add(self, sequences: list[Encoded], targets: int, fields: bytes | str, source: int, place: str) -> None:
         content = _ENCODER.encode(([(sequence.ids, sequence.spans) for sequence in sequences], fields))
         self._digest.update(content)
         self._end += self._records.write(_ENCODER.encode((msgspec.Raw(content), source, place)))
-        self._index.write(array("q", (self._end, sum([len(sequence.ids) for sequence in sequences]))))
+        lengths = array("q", [len(sequence.ids) for sequence in sequences])
+        self._lengths.write(lengths)
+        self._index.write(array("q", (self._end, sum(lengths), targets, self._sequences, len(lengths))))
+        self._sequences += len(lengths)
 
     def log(self, change: Change) -> None:
         self._changes.write(msgspec.json.encode(change) + b"\n")
@@ -70,7 +74,7 @@ class RecordWriter(ExitStack):
             terminators=sorted(terminators),
             chat_template=chat_template,
             report=report,
-            sizes=[file.tell() for file in (self._records, self._index, self._changes)],
+            sizes=[file.tell() for file in self._files],
         )
         (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
 
@@ -80,10 +84,14 @@ class Store:
         self.folder, self.manifest = folder, manifest
         with (folder / _FILES[0]).open("rb") as file:
             self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 2)
+        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 5)
         self._ends = index[:, 0]
         self.tokens: NDArray[np.int64] = index[:, 1]
         """The tokens in each example, over all its sequences."""
+        self.targets: NDArray[np.int64] = index[:, 2]
+        self._firsts = index[:, 3]
+        self.sequences: NDArray[np.int64] = index[:, 4]
+        self._lengths = np.memmap(folder / _FILES[3], dtype=np.int64, mode="r")
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
@@ -116,6 +124,12 @@ class Store:
             sequences.append(Tokens(ids, weights))
         decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
         return tuple(sequences), decode(fields) if fields else {}, source, place
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those of these examples' sequences, example after example."""
+        counts = self.sequences[indices]
+        offsets = self._firsts[indices] - (np.cumsum(counts) - counts)
+        return np.asarray(self._lengths[np.repeat(offsets, counts) + np.arange(counts.sum())])
 
     def changes(self) -> Iterator[Change]:
         with (self.folder / _FILES[2]).open("rb") as file:

@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fstep.core.cursor import Cursor
 from fstep.data.example import Example
 from fstep.data.store.dataset import Dataset
@@ -42,25 +45,34 @@ class Order:
 
     def window(self, cursor: Cursor) -> tuple[list[Example], Cursor]:
         """The examples at `cursor`, and the cursor after it."""
+        indices, following = self.indices(cursor)
+        return [self.dataset[index] for index in indices.tolist()], following
+
+    def indices(self, cursor: Cursor) -> tuple[NDArray[np.int64], Cursor]:
+        """As `window`, with the examples' places in the dataset."""
         epoch, window = cursor
         if epoch < 0 or not 0 <= window < self.steps_per_epoch:
             raise InputError(f"{cursor} is outside this data, whose epochs have {self.steps_per_epoch} windows.")
-        places = range(window * self.batch_size, min((window + 1) * self.batch_size, len(self.dataset)))
-        following = Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)
-        return [self.dataset[self._index(epoch, place)] for place in places], following
-
-    def _index(self, epoch: int, place: int) -> int:
-        places = len(self.dataset)
+        free = len(self.dataset)
+        start, stop = window * self.batch_size, min((window + 1) * self.batch_size, free)
+        found, unfilled = np.empty(stop - start, np.int64), np.arange(stop - start)
         for corpus, (first, size, quota) in enumerate(self._corpora):
-            # Each corpus takes evenly spaced places from those that the ones before it left.
-            taken = place * quota // places
-            if (place + 1) * quota // places > taken:
-                lap, index = divmod(epoch * quota + taken, size)
-                return first + (
-                    permute(index, size, key_of("order", self.seed, corpus, lap)) if self.shuffle else index
-                )
-            place, places = place - taken, places - quota
-        raise AssertionError("the quotas fill the epoch")
+            # Each corpus takes evenly spaced places from those that the ones before it left. Its draw number n has
+            # the place ((n + 1) free - 1) // quota, so the draws in this window are consecutive.
+            before, end = start * quota // free, (start + len(unfilled)) * quota // free
+            taken = [((draw + 1) * free - 1) // quota - start for draw in range(before, end)]
+            found[unfilled[taken]] = first + self._draws(corpus, size, epoch * quota + before, end - before)
+            unfilled, start, free = np.delete(unfilled, taken), start - before, free - quota
+        return found, Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)
+
+    def _draws(self, corpus: int, size: int, first: int, count: int) -> NDArray[np.int64]:
+        """Consecutive draws from a corpus, which has a new order for each lap through it."""
+        lap, start = divmod(first, size)
+        laps, indices = np.divmod(start + np.arange(count), size)
+        for later in np.unique(laps).tolist() if self.shuffle else ():
+            own = laps == later
+            indices[own] = permute(indices[own], size, key_of("order", self.seed, corpus, lap + later))
+        return indices
 
 
 def _quotas(weights: Sequence[float], total: int) -> list[int]:

@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 _MASK = 2**64 - 1
@@ -23,16 +24,18 @@ def mix(value: Bits) -> Bits:
     return mixed
 
 
-def permute(index: int, size: int, key: int) -> int:
-    """Where `index` goes in the permutation of range(size) that `key` picks, without building the rest of it.
+def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
+    """Where `indices` go in the permutation of range(size) that `key` picks, without building the rest of it.
 
     A Feistel network permutes the next even power of two, and is applied again until the result is in range.
     """
     half = max(((size - 1).bit_length() + 1) // 2, 3)  # fewer bits would favour some orders
     low = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & low
+    found, moving = indices.astype(np.uint64), np.arange(len(indices))
+    while len(moving):
+        left, right = found[moving] >> half, found[moving] & low
         for turn in range(_ROUNDS):
-            left, right = right, left ^ (mix(key ^ (turn << 56) ^ right) & low)
-        if (index := left << half | right) < size:
-            return index
+            left, right = right, left ^ (mix(right ^ (key ^ (turn << 56))) & low)
+        found[moving] = left << half | right
+        moving = moving[found[moving] >= size]
+    return found.astype(np.int64)

@@ -47,7 +47,7 @@ def attend(batch: Forest, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, bound
 def proven(device: torch.device, width: int, windowed: bool) -> bool:
     """Whether this device's kernel gives the plain kernel's output and gradients on a small forest."""
     ids = [[*range(40)], [*range(25), *range(50, 60)], [*range(10)], [*range(60, 90)]]
-    batch = forest([Example(tuple(Tokens(row, [0] * len(row)) for row in ids))], device=device)
+    batch = forest([Example(tuple(Tokens(row, [0] * len(row)) for row in ids))]).to(device)
     kernel, generator = Kernel(width**-0.5, 8 if windowed else None), Key(0).generator()
     *inputs, upstream = (torch.randn(len(batch.tokens), n, width, generator=generator).to(device) for n in (4, 2, 2, 4))
     # The model's own pass may be recomputing or lending weights, through hooks that must not see these tensors.

@@ -27,14 +27,14 @@ def outputs(model: Model, params: Params) -> Tensor:
 @torch.no_grad()
 def describe(model: Model, trained: Tensor, path: Path) -> str:
     """The export is run as its users will: by transformers, in the dtype that it is stored in."""
-    kind = AutoModelForSequenceClassification if model._reward else AutoModelForCausalLM
+    kind = AutoModelForSequenceClassification if model.info.head == "reward" else AutoModelForCausalLM
     ids = _ids(model)
     try:
-        exported = kind.from_pretrained(path, dtype="auto", trust_remote_code=model._source.trust)
+        exported = kind.from_pretrained(path, dtype="auto", trust_remote_code=model.pretrained.trust)
         found = exported(torch.tensor([ids])).logits[0].float()
     except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
         return f"How far the outputs moved could not be measured: {error!r:.200}"
-    if model._reward:
+    if model.info.head == "reward":
         return f"On a probe of {len(ids)} tokens, the score moved from {trained.item():.4f} to {found.item():.4f}."
     before, after = trained.double().log_softmax(-1), found[:-1].double().log_softmax(-1)
     kl, same = (before.exp() * (before - after)).sum(-1).mean(), (before.argmax(-1) == after.argmax(-1)).sum()
@@ -45,4 +45,4 @@ def describe(model: Model, trained: Tensor, path: Path) -> str:
 
 
 def _ids(model: Model) -> list[int]:
-    return list(model.tokenizer.encode(PROBE))[: model._source.context_length]
+    return list(model.tokenizer.encode(PROBE))[: model.info.context_length]

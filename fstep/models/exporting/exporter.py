@@ -17,6 +17,7 @@ from fstep.models.quantized import Quantized
 from fstep.storage import atomic
 from fstep.validation.errors import InputError
 
+_MARK = "fstep.json"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -40,17 +41,19 @@ def export(
     path = Path(path)
     if path.exists() and any(path.iterdir()) and not (path / _MARK).is_file():
         raise InputError(f"{path} holds files that fstep did not export. Export to a new or empty folder.")
-    adapted = bool(model._skeleton.prefix)
+    adapted = bool(model.meta_model.prefix)
     adapter_only = adapted and not merge
-    stored = _DTYPES.get(dtype) or (torch.float32 if adapter_only else model._source.dtype or model._source.dtypes()[0])
-    ranks, split = model._placement.ranks, model._placement.sharded or model._placement.splits_blocks
+    stored = _DTYPES.get(dtype) or (
+        torch.float32 if adapter_only else model.pretrained.dtype or model.pretrained.dtypes()[0]
+    )
+    ranks, split = model.ranks, model.placement.sharded or model.placement.splits_blocks
     with atomic.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
 
         def keep(weight: Tensor) -> Tensor:
             return spill(weight, folder) if split else weight
 
         weights, refused = {}, None
-        for name, weight in model._weights(params).items():
+        for name, weight in model.weights(params).items():
             if adapter_only and name not in params and not _is_adapters(name):
                 weights[name] = torch.empty(weight.shape, device="meta")
                 continue
@@ -64,7 +67,7 @@ def export(
         if refused:
             raise refused
         if ranks.rank == 0:
-            module = model._skeleton.filled(weights).eval()
+            module = model.meta_model.filled(weights).eval()
             del weights
             if adapted and merge:
                 module = _merged(module, stored, keep)
@@ -88,7 +91,7 @@ def _merged(module: Any, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -
 def _write(
     model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter: bool, stops: Iterable[int], shard_size: str
 ) -> None:
-    if not model._reward:
+    if model.info.head != "reward":
         _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stops])
         module.generation_config.save_pretrained(folder)
     if adapter:
@@ -98,10 +101,12 @@ def _write(
         module.config.dtype = dtype
         module.save_pretrained(folder, max_shard_size=shard_size)
     model.tokenizer.save_pretrained(folder)
+    mark(folder)
+
+
+def mark(folder: Path) -> None:
+    """As one that fstep wrote, and may replace."""
     (folder / _MARK).write_text('{"format": 1}\n')
-
-
-_MARK = "fstep.json"
 
 
 def _stop_at(generation: Any, tokens: list[int | None]) -> None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest
-from fstep.models import meta_model
 from fstep.models.model import Model
 
 
@@ -16,7 +15,7 @@ class Flops(NamedTuple):
     pair: float
 
     def of(self, batch: Forest) -> float:
-        batch = batch._computed
+        batch = batch.computed
         pairs = sum((span.length - span.shared) * (span.length + span.shared + 1) / 2 for span in batch.spans)
         return self.node * len(batch.tokens) + self.target * len(batch.targets) + self.pair * pairs
 
@@ -26,16 +25,15 @@ def flops(model: Model, params: Params, backward: bool = True) -> Flops:
 
     Only the experts that a token takes count. Sliding windows are counted as full attention.
     """
-    runner, config = model._route.plain, model.config
-    head = next(name for name, module in runner.model.named_modules() if module is runner.head)
-    layers = tuple(f"{name}." for name in meta_model.layers(runner.model))
+    runner, config = model.capabilities.plain, model.config
+    layers = tuple(runner.layer_places)
     node = target = 0.0
-    for place, weight in model._skeleton.placed(model._weights(params)).items():
+    for place, weight in model.meta_model.placed(model.weights(params)).items():
         if len(weight.shape) < 2:
             continue
-        cost = 2.0 * weight.shape.numel() * (2 + (model._skeleton.names[place] in params) if backward else 1)
-        if place.startswith(f"{head}."):
-            target += 0 if model._reward else cost
+        cost = 2.0 * weight.shape.numel() * (2 + (model.meta_model.names[place] in params) if backward else 1)
+        if place.startswith(runner.head_prefix):
+            target += 0 if model.info.head == "reward" else cost
         elif place.startswith(layers):
             stacked = len(weight.shape) == 3 and "experts" in place
             node += cost * getattr(config, "num_experts_per_tok", 1) / weight.shape[0] if stacked else cost

@@ -95,15 +95,15 @@ class Prediction:
             totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
         return totals
 
-    def _token_totals(self) -> dict[str, Tensor]:
-        """`token_totals` over all the targets, with the cross-entropy as "loss" too."""
+    def token_totals(self) -> dict[str, Tensor]:
+        """The weighted totals of "cross_entropy" and "accuracy", and the first again as "loss", with its gradient."""
         targets = self._batch.targets
         if self._fused:
             loss, accuracy = head.cross_entropy(self._features, self._weights, targets, CHUNK_LOGITS["cpu"])
             return {"loss": loss, "cross_entropy": loss.detach(), "accuracy": accuracy}
 
         def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
-            totals = token_totals(logits, targets.token[at], targets.weight[at])
+            totals = totals_of_logits(logits, targets.token[at], targets.weight[at])
             return {"loss": totals["cross_entropy"], **totals}
 
         return self.total(chunk)
@@ -114,7 +114,7 @@ class Prediction:
         return [(rows, slice(i * size, i * size + len(rows))) for i, rows in enumerate(features.split(size))]
 
 
-def token_totals(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
+def totals_of_logits(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
     """What every objective on tokens reports, each to be divided by the sum of the weights."""
     return {
         "cross_entropy": -(picked(logits, tokens) * weights).sum(),

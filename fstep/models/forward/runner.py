@@ -1,11 +1,12 @@
-"""Running a skeleton on the weights it is given, with one wrapper around every layer."""
+"""Running a meta model on the weights that it is given, with one wrapper around every layer."""
 
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -20,67 +21,73 @@ from fstep.kernels import reference
 from fstep.models import meta_model
 from fstep.models.forward import lora, norms
 from fstep.models.forward.compiling import compiled
+from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
 from fstep.models.mixers import attention
-from fstep.models.mixers.kv_cache import KVCache
-from fstep.models.placement import PART, Part, Placement
+from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
-
-
-@attrs.frozen(eq=False)
-class Call:
-    """Everything that one forward pass depends on, beside its tokens. Recomputation closes over it."""
-
-    supply: LayerWeights
-    key: rng.Key | None = None
-    dropout: bool = True
-    """Whether the model may call dropout. Watching for it slows every operation a little."""
-    recompute: bool = False
-    routers: bool = False
-    """Whether to collect the router logits of a mixture of experts."""
-    compile: bool = False
-    cache: KVCache | None = None
-    plans: dict[Any, Any] = attrs.field(factory=dict)
-    windows: dict[int | None, int | None] = attrs.field(factory=dict)
-    dropped: set[str] = attrs.field(factory=set)
-    """Filled with the layers that applied dropout."""
 
 
 class _AtHead(Exception):  # a signal, not an error
     pass
 
 
+class _Modules(NamedTuple):
+    """One thread's copy of the meta model."""
+
+    model: Any
+    head: nn.Module
+    layers: dict[str, nn.Module]
+    """By prefix, without their wrapper."""
+    rotaries: list[nn.Module]
+
+
+class _PerThread(threading.local):
+    modules: _Modules | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PerThread, ()  # a copy of a runner makes its own modules
+
+
 class Runner:
-    """A private copy of a skeleton, with one attention implementation and its layers wrapped."""
+    """A meta model with one attention implementation.
+
+    `functional_call` binds the weights by writing them into the modules, so each thread runs a copy of its own.
+    """
 
     def __init__(self, model: Any, implementation: str | None, placement: Placement) -> None:
-        self.model = copy.deepcopy(model)
+        self.template = copy.deepcopy(model)
+        """What the copies are made from. It is never run."""
         if implementation:
-            self.model.config._attn_implementation = implementation
+            self.template.config._attn_implementation = implementation
         if implementation == attention.IMPLEMENTATION:  # the plain path stays the model's own, and checks these
-            norms.install(self.model)
-            lora.install(self.model)
-        self.head = meta_model.head_of(self.model)
-        self._prefixes = {module: name + "." for name, module in self.model.named_modules()}
-        self._running: tuple[Call, Tensor, Forest | None] | None = None
-        self._rotaries = [module for module in self.model.modules() if hasattr(module, "rope_type")]
-        self._placement = placement
-        placement.wrap_blocks(self.model)
-        layers = meta_model.layers(self.model)
-        self._layers = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers.items()}
-        linear = (f"{name}.weight" for name, part in self.model.named_modules() if isinstance(part, meta_model.LINEAR))
-        self._matrices = frozenset(place for place in linear if place.startswith(tuple(self._layers)))
-        for layer in layers.values():
-            layer.forward = functools.partial(self._layer, self._prefixes[layer], copy.copy(layer))
+            norms.install(self.template)
+            lora.install(self.template)
+        self._placement, self._thread = placement, _PerThread()
+        modules, head = dict(self.template.named_modules()), meta_model.head_of(self.template)
+        self.head_prefix = next(f"{name}." for name, module in modules.items() if module is head)
+        self._head_places = _places(head)
+        layers = meta_model.layers(self.template).items()
+        self.layer_places = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers}
+        linear = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
+        self._matrices = frozenset(place for place in linear if place.startswith(tuple(self.layer_places)))
+
+    @property
+    def modules(self) -> _Modules:
+        """This thread's."""
+        if self._thread.modules is None:
+            self._thread.modules = self._copy()
+        return self._thread.modules
 
     def supply(self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False) -> LayerWeights:
-        return LayerWeights(weights, self._placement, self._layers, self._matrices, dtype, whole)
+        return LayerWeights(weights, self._placement, self.layer_places, self._matrices, dtype, whole)
 
-    def run(self, call: Call, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
+    def run(self, call: ForwardPass, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
         """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
 
         With `forest` the tokens are its nodes; without, they are one sequence. `ids` are their dropout identities.
         """
+        model, head, _, rotaries = self.modules
         found: list[Tensor] = []
         routers: list[Tensor] = []
 
@@ -93,60 +100,60 @@ class Runner:
             inputs["position_ids"] = forest.depth[None]
         with ExitStack() as stack, suppress(_AtHead):
             if to_head:
-                stack.enter_context(self.head.register_forward_pre_hook(stop))
+                stack.enter_context(head.register_forward_pre_hook(stop))
             if call.routers:
                 inputs["output_router_logits"] = True
                 # Llama 4's base_model is the model itself, whose forward ends at the head.
-                collect = getattr(self.model, "model", self.model.base_model).register_forward_hook
+                collect = getattr(model, "model", model.base_model).register_forward_hook
                 stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
-            stack.enter_context(self._during((call, ids, forest)))
-            stack.enter_context(_scope("", call, ids, forest))
-            stack.enter_context(_autocast(tokens, call.supply.dtype))
-            found.append(functional_call(self.model, dict(call.supply.root), (), inputs, tie_weights=False).logits)
+            stack.enter_context(_restoring(rotaries))
+            stack.enter_context(_entered(attrs.evolve(call, forest=forest, ids=ids), ""))
+            stack.enter_context(_autocast(tokens, call.weights.dtype))
+            found.append(functional_call(model, dict(call.weights.root), (), inputs, tie_weights=False).logits)
         return [x.reshape(len(tokens), x.shape[-1]) for x in (*found, *routers)]
 
-    def head_weights(self, call: Call) -> dict[str, Tensor]:
-        return {place: call.supply.root[self._prefixes[self.head] + place] for place in _places(self.head)}
+    def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
+        return {place: call.weights.root[self.head_prefix + place] for place in self._head_places}
 
     def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
+        head = self.modules.head
         # An adapter on the head runs without dropout: its rows are targets, whose masks would follow the chunks.
         with _autocast(features, dtype), KeyedDropout(lambda: None, lambda x, p, key: x):
-            logits: Tensor = functional_call(self.head, weights, features, tie_weights=False)
+            logits: Tensor = functional_call(head, weights, features, tie_weights=False)
         return logits.float()
 
-    def _layer(self, prefix: str, unwrapped: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _copy(self) -> _Modules:
+        """It shares the template's tensors and configs, so it is the same under any autograd mode."""
+        held = (value for module in self.template.modules() for value in vars(module).values())
+        shared = [*self.template.parameters(), *self.template.buffers(), self.template.config]
+        shared += [value for value in held if isinstance(value, Tensor)]
+        model = copy.deepcopy(self.template, {id(value): value for value in shared})
+        self._placement.wrap_blocks(model)
+        layers = {}
+        for prefix in self.layer_places:
+            layer = model.get_submodule(prefix[:-1])
+            layers[prefix], layer.forward = copy.copy(layer), functools.partial(self._layer, prefix)
+        rotaries = [module for module in model.modules() if hasattr(module, "rope_type")]
+        return _Modules(model, meta_model.head_of(model), layers, rotaries)
+
+    def _layer(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
         """Gather, dequantize, call and recompute. Stock checkpointing would recompute with the weights unbound."""
-        assert self._running is not None
-        call, ids, forest = self._running
-        attempts = itertools.count()
+        call, attempts = ForwardPass.current(), itertools.count()
 
         def run(tensors: dict[str, Tensor], *args: Any) -> Any:
             own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
-            with _scope(prefix, call, ids, forest), compiled(unwrapped, call.compile) as layer:
+            unwrapped = self.modules.layers[prefix]  # backward may be on another thread than forward was
+            with _entered(call, prefix), compiled(unwrapped, call.execution.compile) as layer:
                 return functional_call(layer, own, args, kwargs, tie_weights=False)
 
         def recomputable(*args: Any) -> Any:
-            return run(call.supply.fetch(prefix, forward=next(attempts) == 0), *args)
+            return run(call.weights.fetch(prefix, forward=next(attempts) == 0), *args)
 
-        if call.recompute and torch.is_grad_enabled():
-            return checkpoint(recomputable, *args, use_reentrant=False)
-        with call.supply.lend(prefix) as tensors:
+        if call.execution.recompute and torch.is_grad_enabled():
+            # No result depends on the global generator, and another thread may be using it.
+            return checkpoint(recomputable, *args, use_reentrant=False, preserve_rng_state=False)
+        with call.weights.lend(prefix) as tensors:
             return run(tensors, *args)
-
-    @contextmanager
-    def _during(self, running: tuple[Call, Tensor, Forest | None]) -> Iterator[None]:
-        """Dynamic RoPE and LongRoPE rewrite their frequencies as they run. Let them do it to copies."""
-        saved = [(module, dict(vars(module))) for module in self._rotaries]
-        for module in self._rotaries:
-            module._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
-        self._running = running
-        try:
-            yield
-        finally:
-            self._running = None
-            for module, attributes in saved:
-                vars(module).clear()
-                vars(module).update(attributes)
 
 
 def _places(module: nn.Module) -> list[str]:
@@ -158,32 +165,37 @@ def _autocast(like: Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _scope(site: str, call: Call, ids: Tensor, forest: Forest | None) -> Iterator[None]:
-    """Dropout sites are numbered within their layer, so a recomputed layer draws the same masks."""
-    sites = itertools.count()
+def _restoring(rotaries: list[Any]) -> Iterator[None]:
+    """Dynamic RoPE and LongRoPE rewrite their frequencies as they run. Let them do it to copies."""
+    saved = [(module, dict(vars(module))) for module in rotaries]
+    for module in rotaries:
+        module._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}  # noqa: SLF001
+    try:
+        yield
+    finally:
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
 
-    def next_key() -> rng.Key | None:
-        call.dropped.add(site)
-        return call.key and call.key.fold(site, next(sites))
 
-    with Part(whole=call.supply.whole).entered(), ExitStack() as stack:
-        if forest:
-            scope = attention.Scope(forest, next_key, call.windows, call.cache, call.plans)
-            stack.callback(attention.SCOPE.reset, attention.SCOPE.set(scope))
+@contextmanager
+def _entered(call: ForwardPass, site: str) -> Iterator[None]:
+    call = call.at(site)
+    with call.entered(), ExitStack() as stack:
         if call.dropout:
-            stack.enter_context(KeyedDropout(next_key, _drop(ids, packed=bool(forest))))
+            stack.enter_context(KeyedDropout(call.next_key, _drop))
         yield
 
 
-def _drop(ids: Tensor, packed: bool) -> Callable[[Tensor, float, rng.Key], Tensor]:
-    def drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
-        if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
-            columns = torch.arange(x.shape[-1], device=x.device) + PART.get().features * x.shape[-1]
-            return rng.drop(x, p, key, ids, columns)
-        if packed:
-            raise attention.UnsupportedError("it applies dropout to something other than tokens")
-        if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
-            return reference.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device), PART.get().heads)
-        return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))
-
-    return drop
+def _drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
+    call = ForwardPass.current()
+    ids = call.ids
+    assert ids is not None
+    if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
+        columns = torch.arange(x.shape[-1], device=x.device) + call.feature_part * x.shape[-1]
+        return rng.drop(x, p, key, ids, columns)
+    if call.forest:
+        raise attention.UnsupportedError("it applies dropout to something other than tokens")
+    if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
+        return reference.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device), call.head_part)
+    return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))

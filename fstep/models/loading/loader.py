@@ -17,7 +17,7 @@ from fstep.models import meta_model, quantized
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling
-from fstep.models.forward.runner import Call
+from fstep.models.info import ModelInfo
 from fstep.models.loading import probe, vocabulary, weights
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import VALUE_HEAD, Model
@@ -105,10 +105,13 @@ def build(
         compiling.check(capabilities.dropout, device)
     if placement.splits_blocks:
         probe.check_split_blocks(capabilities, placed, device)
-    model = Model(source, meta, frozen, capabilities, device, placement, execution, reward)
+    generation = getattr(capabilities.plain.template, "generation_config", None)
+    info = ModelInfo(source.base, head, source.context_length, 0.0, capabilities.width, source.tokenizer, generation)
+    model = Model(info, device, source, meta, frozen, capabilities, placement, execution)
     if head == "value":
         params |= _value_head(model, key.fold("value"))
-    return attrs.evolve(model, router_balance=_router_balance(model, params, config.router_balance)), params
+    info = attrs.evolve(info, router_balance=_router_balance(model, params, config.router_balance))
+    return attrs.evolve(model, info=info), params
 
 
 def _assemble(
@@ -147,9 +150,9 @@ def _assemble(
 
 def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
     """On the head's input. It starts small, since those features can be large and first values should be near 0."""
-    if model._route.logit_transform is None:
+    if not model.capabilities.to_head:
         raise InputError("model.name: this model's head cannot be run apart from it, so it takes no value head.")
-    width = next(model._route.plain.head.parameters()).shape[-1]
+    width = next(meta_model.head_of(model.capabilities.plain.template).parameters()).shape[-1]
     weight = torch.randn(1, width, generator=key.generator()) * 0.01 / width**0.5
     return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
 
@@ -194,11 +197,9 @@ def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None
     if not weight:
         return 0.0
     tokens = torch.zeros(2, dtype=torch.long, device=model.device)
-    call = Call(model._supply(params), routers=True)
+    can, call = model.capabilities, attrs.evolve(model.forward_pass(params), routers=True, execution=Execution())
     try:
-        routers = model._route.plain.run(call, tokens, tokens, None, to_head=model._route.logit_transform is not None)[
-            1:
-        ]
+        routers = can.plain.run(call, tokens, tokens, None, can.to_head)[1:]
     except (AttributeError, TypeError, RuntimeError):
         routers = []
     if routers and hasattr(model.config, "num_experts_per_tok"):

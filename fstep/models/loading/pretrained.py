@@ -95,12 +95,11 @@ class Pretrained:
             modules = {str(name).rpartition(".")[0] for name in getattr(self.config, "auto_map", {}).values()}
             files += [_find(self.base, f"{module}.py") for module in sorted(modules) if module.isidentifier()]
         digest = hashlib.sha256()
-        if self.adapter and (described := _find(self.adapter, "adapter_config.json")):
+        if self.adapter and (listed := _find(self.adapter, "adapter_config.json")):
             files.append(_find(self.adapter, "adapter_model.safetensors"))
             # peft writes sets in no fixed order.
             settings = {
-                k: sorted(v, key=str) if isinstance(v, list) else v
-                for k, v in json.loads(described.read_bytes()).items()
+                k: sorted(v, key=str) if isinstance(v, list) else v for k, v in json.loads(listed.read_bytes()).items()
             }
             digest.update(json.dumps(settings | {"base_model_name_or_path": None}, sort_keys=True).encode())
         for file in filter(None, files):
@@ -137,6 +136,11 @@ def _open_model(name: str, key: str, trust: bool) -> Pretrained:
     if not _find(name, "config.json"):
         raise InputError(f"{key}: {name} has no config.json. Give a transformers model, an adapter or a run.")
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    check_config(config, name, key, trust)
+    return described(name, config, AutoTokenizer.from_pretrained(name, trust_remote_code=trust), key, trust)
+
+
+def check_config(config: Any, name: str, key: str, trust: bool) -> None:
     own_code = trust and any(kind.startswith("AutoModelFor") for kind in getattr(config, "auto_map", ()))
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not own_code:
         raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
@@ -149,8 +153,11 @@ def _open_model(name: str, key: str, trust: bool) -> Pretrained:
             f"{key}: the config.json of {name} sends transformers to {file!r} for its weights, and fstep reads only "
             f"{_SINGLE} or its index. If you trust that file, load the model with transformers and save it again."
         )
+
+
+def described(name: str, config: Any, tokenizer: Any, key: str, trust: bool) -> Pretrained:
+    """It takes over `config`."""
     config._attn_implementation = config._experts_implementation = None  # they can name kernels to fetch and run
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
         raise InputError(f"{key}: {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     scores = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())

@@ -14,9 +14,10 @@ from fstep.core.rng import Key, global_generators, seeded
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
 from fstep.models import meta_model
-from fstep.models.forward.runner import Call, Runner
+from fstep.models.forward.capabilities import Capabilities, LogitTransform
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.runner import Runner
 from fstep.models.mixers import attention
-from fstep.models.model import Capabilities, LogitTransform
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
 from fstep.validation.errors import InputError
@@ -28,12 +29,12 @@ _TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten tim
 def find_capabilities(
     model: Any, weights: Weights, placement: Placement, device: torch.device, reward: bool, packed: bool
 ) -> Capabilities:
-    """The fastest way to run `model`, a skeleton, that gives what its own forward gives on `weights`."""
+    """The fastest way to run `model`, a meta model, that gives what its own forward gives on `weights`."""
     config = model.config.get_text_config()
     batch = _probe(model.get_input_embeddings().weight.shape[0], device)
     # Only eager attention shows its dropout, and SDPA has no soft cap.
     plain = Runner(model, "eager", placement)
-    call = Call(plain.supply(weights, whole=placement.splits_blocks), key=Key(0))
+    call = ForwardPass(plain.supply(weights, whole=placement.splits_blocks), key=Key(0))
     try:
         with seeded(Key(0)):
             before = [generator.get_state() for generator in global_generators()]
@@ -50,8 +51,12 @@ def find_capabilities(
     if not call.dropped and not getattr(config, "attn_logit_softcapping", None):
         plain = Runner(model, None, placement)
     width = 1 if reward else expected.shape[-1]
-    capabilities = Capabilities(
-        plain, width=width, dropout=bool(call.dropped), logit_transform=LogitTransform() if reward else None
+    can = Capabilities(
+        plain,
+        width=width,
+        dropout=bool(call.dropped),
+        layerdrop=draws,
+        logit_transform=LogitTransform() if reward else None,
     )
     if not reward:
         if not expected.isfinite().all():
@@ -63,32 +68,32 @@ def find_capabilities(
                     f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
                     "it cannot learn to predict them. Give a causal language model."
                 )
-        capabilities = attrs.evolve(capabilities, logit_transform=_find_logit_transform(plain, call, batch, expected))
+        can = attrs.evolve(can, logit_transform=_find_logit_transform(plain, call, batch, expected))
     if not packed:
-        return attrs.evolve(capabilities, why_plain="packing is turned off")
+        return attrs.evolve(can, why_plain="packing is turned off")
     for setting in ("attention_chunk_size", "attn_temperature_tuning"):  # these follow the index in the pack
         if getattr(config, setting, None):
-            return attrs.evolve(capabilities, why_plain=f"it has {setting}")
-    runner, to_head = Runner(model, attention.IMPLEMENTATION, placement), capabilities.logit_transform is not None
+            return attrs.evolve(can, why_plain=f"it has {setting}")
+    runner, to_head = Runner(model, attention.IMPLEMENTATION, placement), can.to_head
     try:
         with seeded(Key(0)):
             found = runner.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
     except Exception as error:
         reason = str(error) if isinstance(error, attention.UnsupportedError) else f"packing raised {error!r:.100}"
-        return attrs.evolve(capabilities, why_plain=reason)
+        return attrs.evolve(can, why_plain=reason)
     if not call.windows or not _close(found, _alone(plain, call, batch, to_head)):
-        return attrs.evolve(capabilities, why_plain="its packed output differs from its own forward's")
+        return attrs.evolve(can, why_plain="its packed output differs from its own forward's")
     max_packed_length, why = _max_packed_length(config, call.windows)
-    return attrs.evolve(capabilities, packed=runner, max_packed_length=max_packed_length, why_plain=why)
+    return attrs.evolve(can, packed=runner, max_packed_length=max_packed_length, why_plain=why)
 
 
 @torch.no_grad()
-def check_split_blocks(capabilities: Capabilities, weights: Weights, device: torch.device) -> None:
+def check_split_blocks(can: Capabilities, weights: Weights, device: torch.device) -> None:
     """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
-    runner = capabilities.packed or capabilities.plain
-    batch = _probe(runner.model.get_input_embeddings().weight.shape[0], device)
-    tokens, ids = (x if capabilities.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
-    layers, advice = meta_model.layers(runner.model), "Use shard = true in place of tensor parallelism."
+    runner = can.packed or can.plain
+    batch = _probe(runner.modules.model.get_input_embeddings().weight.shape[0], device)
+    tokens, ids = (x if can.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
+    layers, advice = meta_model.layers(runner.modules.model), "Use shard = true in place of tensor parallelism."
     whole: dict[str, Tensor] = {}
 
     def compare(name: str, _: object, __: object, output: Any) -> None:
@@ -102,15 +107,9 @@ def check_split_blocks(capabilities: Capabilities, weights: Weights, device: tor
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(compare, name)))
         for unsplit in (True, False):
-            call = Call(runner.supply(weights, whole=unsplit), key=Key(0))
+            call = ForwardPass(runner.supply(weights, whole=unsplit), key=Key(0))
             try:
-                runner.run(
-                    call,
-                    tokens,
-                    ids,
-                    batch if capabilities.packed else None,
-                    to_head=capabilities.logit_transform is not None,
-                )
+                runner.run(call, tokens, ids, batch if can.packed else None, can.to_head)
             except RuntimeError as error:
                 raise InputError(
                     f"execution.tensor_parallel: this model fails when split ({error}). {advice}"
@@ -121,15 +120,15 @@ def _probe(vocabulary: int, device: torch.device) -> Forest:
     """Three sequences: two with one prefix, and a stranger between them."""
     a, b, c, d = torch.randint(vocabulary, (4, 5), generator=Key(0).generator()).tolist()
     sequences = [a + b, d, a + c[:3]]
-    return forest([Example(tuple(Tokens(ids, [0] * len(ids)) for ids in sequences))], device=device)
+    return forest([Example(tuple(Tokens(ids, [0] * len(ids)) for ids in sequences))]).to(device)
 
 
-def _alone(runner: Runner, call: Call, batch: Forest, to_head: bool) -> Tensor:
+def _alone(runner: Runner, call: ForwardPass, batch: Forest, to_head: bool) -> Tensor:
     with seeded(Key(0)):
         return _each(runner, call, batch, to_head)
 
 
-def _each(runner: Runner, call: Call, batch: Forest, to_head: bool) -> Tensor:
+def _each(runner: Runner, call: ForwardPass, batch: Forest, to_head: bool) -> Tensor:
     paths = batch.paths.split([span.length for span in batch.spans])
     return torch.cat([runner.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
 
@@ -144,7 +143,7 @@ def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     return not _close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
 
 
-def _find_logit_transform(runner: Runner, call: Call, batch: Forest, expected: Tensor) -> LogitTransform | None:
+def _find_logit_transform(runner: Runner, call: ForwardPass, batch: Forest, expected: Tensor) -> LogitTransform | None:
     """Measure what follows the head by feeding it known values: a soft cap rarely bites on a short probe."""
     values = torch.tensor([2.0**-20, 2.0**60, -300, -20, -1, 0, 3, 50], device=expected.device)
 
@@ -152,7 +151,7 @@ def _find_logit_transform(runner: Runner, call: Call, batch: Forest, expected: T
         return values[: output.shape[-2], None].expand_as(output).clone()
 
     try:
-        with runner.head.register_forward_hook(substitute):
+        with runner.modules.head.register_forward_hook(substitute):
             (seen,) = runner.run(call, batch.tokens[: len(values)], batch.ids[: len(values)], None, to_head=False)
         scale, top = (seen[0, 0] / values[0]).item(), seen[1, 0].item()
         logit_transform = LogitTransform(

@@ -25,15 +25,14 @@ def grow(model: Any, source: Pretrained) -> None:
 @torch.no_grad()
 def stuck_tokens(model: Model, params: Params, tokens: Iterable[int]) -> list[int]:
     """Those of `tokens` whose row in a frozen head is all but a copy of another. The model cannot learn to say them."""
-    head = model._route.plain.head
-    prefix = next(name for name, module in model._route.plain.model.named_modules() if module is head)
-    names = [name for place, name in model._skeleton.names.items() if place.startswith(f"{prefix}.")]
+    prefix = model.capabilities.plain.head_prefix
+    names = [name for place, name in model.meta_model.names.items() if place.startswith(prefix)]
     whole = [name for name in names if "trainable_tokens_delta" not in name]
-    if model._reward or any(name in params for name in whole):
+    if model.info.head == "reward" or any(name in params for name in whole):
         return []
-    rows = model._frozen[whole[0]]
+    rows = model.frozen[whole[0]]
     assert isinstance(rows, torch.Tensor)
-    rows = model._placement.ranks.whole(rows).float()
+    rows = model.ranks.whole(rows).float()
     near = 0.05 * rows.norm(dim=1).median()
-    frozen = sorted(set(tokens) - set(model._source.trained_tokens) - set(model._source.new_tokens))
+    frozen = sorted(set(tokens) - set(model.pretrained.trained_tokens) - set(model.pretrained.new_tokens))
     return [token for token in frozen if (torch.cdist(rows[None, token], rows) < near).sum() > 1]

@@ -7,32 +7,20 @@ from typing import Protocol
 import attrs
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fstep.core import rng
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
-from fstep.models.forward.runner import Call, Runner
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.runner import Runner
 from fstep.models.mixers.kv_cache import KVCache
 from fstep.models.model import Model
+from fstep.models.sampling.decoding import Decoding, draw
 from fstep.validation.errors import InputError
-
-_BLOCK = 128
 
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
-
-
-@attrs.frozen
-class Decoding:
-    """A temperature of 0 is greedy. A `top_k` of 0 and a `top_p` of 1 are off."""
-
-    max_new_tokens: int
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    stop: frozenset[int] = attrs.field(factory=frozenset, converter=frozenset)
 
 
 class Sampler(Protocol):
@@ -58,19 +46,17 @@ def sample(
     A prompt is computed once for its samples, and a finished sequence leaves the batch. A model on the plain path has
     no cache, and runs each whole sequence for each token.
     """
-    longest, context = max(map(len, prompts), default=0), model._source.context_length or math.inf
+    longest, context = max(map(len, prompts), default=0), model.info.context_length or math.inf
     if longest + decoding.max_new_tokens > context:
         raise InputError(
             f"A prompt of {longest} tokens and {decoding.max_new_tokens} more exceed the context of {context}."
         )
-    ranks, run = model._placement.ranks, _Passes(model, params)
+    ranks, can, run = model.ranks, model.capabilities, _Passes(model, params)
     own: dict[int, list[list[int]]] = {}
     share = range(ranks.data_rank, len(prompts), ranks.data_size)
-    for indices in _batches(share, prompts, samples, decoding, model._execution.microbatch_tokens):
+    for indices in _batches(share, prompts, samples, decoding, model.execution.microbatch_tokens):
         batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
-        cached = (
-            model._route.packed and max(map(len, batch)) + decoding.max_new_tokens <= model._route.max_packed_length
-        )
+        cached = can.packed and max(map(len, batch)) + decoding.max_new_tokens <= can.max_packed_length
         advance = run.cached(batch, samples, decoding) if cached else run.uncached(batch, samples)
         slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten().to(model.device)
         tokens = _decode(advance, slots, decoding, key)
@@ -78,31 +64,6 @@ def sample(
     run.until_all_finish()
     found = {index: group for part in ranks.all_gather_json(list(own.items())) for index, group in part}
     return [found[index] for index in range(len(prompts))]
-
-
-def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> Tensor:
-    """One token a row: a block of the vocabulary, and then a token in it, so that few random numbers are needed."""
-    if decoding.temperature == 0:
-        return logits.argmax(-1)
-    logits = logits if decoding.temperature == 1 else logits / decoding.temperature
-    if decoding.top_k:
-        lowest = logits.topk(min(decoding.top_k, logits.shape[-1])).values[:, -1:]
-        logits = logits.masked_fill(logits < lowest, -torch.inf)
-    if decoding.top_p < 1:
-        ordered = logits.sort(descending=True).values
-        probabilities = ordered.softmax(-1)
-        kept = (probabilities.cumsum(-1) - probabilities < decoding.top_p).sum(-1, keepdim=True)
-        logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
-    blocks = functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
-    block = _race(blocks.sum(-1), key.fold("block"), ids)
-    return block * _BLOCK + _race(blocks[torch.arange(len(ids), device=ids.device), block], key.fold("token"), ids)
-
-
-def _race(weights: Tensor, key: rng.Key, ids: Tensor) -> Tensor:
-    """An index a row, by a race of exponentials. Unlike a cumulative sum's, it changes only at a rounding tie."""
-    bits = rng.random_bits(key, ids, torch.arange(weights.shape[-1], device=weights.device))
-    uniform = ((bits & 0x7FFFFFFF).float() + 0.5).div(2**31).clamp(max=1 - 2**-24)
-    return (weights / uniform.neg().log1p().neg()).argmax(-1)
 
 
 Advance = Callable[[list[int], list[list[int]]], Tensor]
@@ -141,14 +102,14 @@ class _Passes:
     """The forward passes of one call of `sample`. Sharded ranks make each of them together."""
 
     def __init__(self, model: Model, params: Params) -> None:
-        self._model, self._route = model, model._route
-        self._call = Call(model._supply(params), dropout=model._route.dropout)
-        self._head = self._route.plain.head_weights(self._call) if self._route.logit_transform else {}
-        self._real = max(model.tokenizer.get_vocab().values()) + 1  # a head may be padded beyond the tokens
+        self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
+        call = model.forward_pass(params)
+        self._call = attrs.evolve(call, routers=False, execution=attrs.evolve(call.execution, compile=False))
+        self._head = self._can.head_weights(self._call)
 
     def cached(self, prompts: list[Tokens], samples: int, decoding: Decoding) -> Advance:
-        device, runner = self._model.device, self._route.packed
-        batch = forest([Example((prompt,)) for prompt in prompts], device=device)
+        device, runner = self._model.device, self._can.packed
+        batch = forest([Example((prompt,)) for prompt in prompts]).to(device)
         cache = KVCache(batch, samples, decoding.max_new_tokens)
         call = attrs.evolve(self._call, cache=cache)
         assert runner is not None
@@ -167,22 +128,18 @@ class _Passes:
     def uncached(self, prompts: list[Tokens], samples: int) -> Advance:
         def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
             rows = (torch.tensor([*prompts[s // samples].ids, *tokens[s]], device=self._model.device) for s in live)
-            return self._logits(torch.stack([self._run(self._route.plain, self._call, row, None)[-1] for row in rows]))
+            return self._logits(torch.stack([self._run(self._can.plain, self._call, row, None)[-1] for row in rows]))
 
         return advance
 
     def until_all_finish(self) -> None:
         filler = torch.zeros(1, dtype=torch.long, device=self._model.device)
-        while self._model._placement.runs(0):
-            self._route.plain.run(self._call, filler, filler, None, to_head=self._route.logit_transform is not None)
+        while self._model.placement.runs(0):
+            self._can.plain.run(self._call, filler, filler, None, self._can.to_head)
 
-    def _run(self, runner: Runner, call: Call, tokens: Tensor, nodes: Forest | None) -> Tensor:
-        self._model._placement.runs(1)
-        return runner.run(call, tokens, tokens, nodes, to_head=self._route.logit_transform is not None)[0]
+    def _run(self, runner: Runner, call: ForwardPass, tokens: Tensor, nodes: Forest | None) -> Tensor:
+        self._model.placement.runs(1)
+        return runner.run(call, tokens, tokens, nodes, self._can.to_head)[0]
 
     def _logits(self, features: Tensor) -> Tensor:
-        if self._route.logit_transform:
-            features = self._route.logit_transform(
-                self._route.plain.apply_head(self._call.supply.dtype, self._head, features)
-            )
-        return features[:, : self._real].float()
+        return self._can.logits(self._call.weights.dtype, self._head, features)[:, : self._real]  # a head may be padded

@@ -6,15 +6,16 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fstep.core.state import TrainState
 from fstep.parallel import Mesh
 from fstep.parallel.side_channel import side_exchange
+from fstep.run.callbacks.interface import StepInfo
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports import hardware
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.storage import atomic, checkpoint
 from fstep.validation.errors import InputError, suggest
 
@@ -74,16 +75,17 @@ class Saver(ExitStack):
         self.push(self._finish)
         return self
 
-    def after_step(self, state: TrainState, row: dict[str, Any], stopping: bool) -> None:
-        """`row` is the step's metrics, already logged."""
+    def __call__(self, info: StepInfo) -> None:
+        """The step is already logged."""
+        state, row = info.state, info.metrics if info.evaluated else {}
         metrics = {name: _finite(value) for name, value in row.items() if name.startswith("eval/")}
         improved = bool(metrics) and self._judge(state.step, metrics)
         minutes, busy = self._config.minutes or math.inf, self._write and not self._write.done()
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
         failed = self._folder.failures or (self._write and self._write.done() and self._write.exception())
-        due = improved or aged or state.step % self._config.every == 0
+        due = info.save or improved or aged or state.step % self._config.every == 0
         verdict = self._mesh.all_reduce_max(_FAIL if failed else _SAVE if due else _GO_ON, everyone=True)
-        if stopping or verdict == _FAIL or self._metric_missing():
+        if info.stop or verdict == _FAIL or self._metric_missing():
             self.save(state)
             self._check_metric()
         elif verdict == _SAVE:

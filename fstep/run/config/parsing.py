@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import msgspec
 from fstep.data.config import DataConfig, check_paths
 from fstep.data.read.rows import printable
 from fstep.models.config import check_name
-from fstep.objectives.config import BUILT_IN, CustomConfig, DistillConfig, SftConfig, reward_entries
+from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.files import check_plain, parse_toml, read_tree
-from fstep.run.config.sections import Config, RunConfig
+from fstep.run.config.sections import IN_MEMORY, Config, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.validation import settings, user_code
 from fstep.validation.errors import InputError, suggest
@@ -25,6 +25,13 @@ _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": 
 
 def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
     """The config, with the files that it names checked to exist."""
+    tree = read_settings(path)
+    for override in overrides:
+        _override(tree, override)
+    return checked(tree, path)
+
+
+def read_settings(path: str) -> dict[str, Any]:
     try:
         tree = read_tree(Path(path))
     except OSError as error:
@@ -32,15 +39,18 @@ def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
     if Path(path).suffix.lower() != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
         sections = {key.partition(".")[0] for key in known_keys() if "." in key}
         tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
-    for override in overrides:
-        _override(tree, override)
+    return tree
+
+
+def checked(tree: dict[str, Any], origin: str, at_hand: Collection[str] = ()) -> RunConfig:
+    """`origin` is what messages call the config. The keys and functions in `at_hand` need no file."""
     try:
         check_plain(tree)
         refuse_foreign(tree, known_keys())
         config = to_config(tree)
-        _check_files(config)
+        _check_files(config, at_hand)
     except InputError as error:
-        raise InputError(printable(f"{path}: {error}")) from None
+        raise InputError(printable(f"{origin}: {error}")) from None
     return config
 
 
@@ -51,23 +61,24 @@ def known_keys() -> set[str]:
     return {key for config in configs for key, _ in settings.keys(config)}
 
 
-def _check_files(config: RunConfig) -> None:
+def _check_files(config: RunConfig, at_hand: Collection[str]) -> None:
+    def on_disk(key: str, path: object) -> bool:
+        if path == IN_MEMORY and key not in at_hand:
+            raise InputError(f"{key}: this run got it from Python. Pass it to fstep.train again, or set {key}.")
+        return key not in at_hand
+
     with using_path(config.output, "output"):
         branched = RunFolder.of(config).branched_from(config.model.name)
-    if not branched:
+    if not branched and on_disk("model.name", config.model.name):
         check_name(config.model.name, "model.name")
-    check_paths(config.data)
-    if held_out := eval_data(config):
-        check_paths(held_out, "eval.path")
-    if isinstance(config.objective, DistillConfig):
-        check_name(config.objective.teacher, "objective.teacher")
-    for entry in reward_entries(config.objective):
-        if entry.is_model:
-            check_name(entry.source, "objective.rewards")
-        elif entry.is_function:
-            user_code.locate(entry.source, "objective.rewards")
-    if isinstance(config.objective, CustomConfig):
-        user_code.locate(config.objective.kind, "objective.kind")
+    for key, rows in (("data.path", config.data), ("eval.path", eval_data(config))):
+        if rows and on_disk(key, rows.path):
+            check_paths(rows, key)
+    for other in config.objective.models().values():
+        check_name(other.name, other.key)
+    for reference, key in config.objective.functions().items():
+        if reference not in at_hand:
+            user_code.locate(reference, key)
 
 
 def to_config(tree: dict[str, Any]) -> RunConfig:
@@ -104,22 +115,27 @@ def refuse_flags(arguments: Iterable[str]) -> None:
 
 def _override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    *sections, name = key.split(".")
     if key.startswith("-"):
         refuse_flags([override])
-    if not equals or not all((*sections, name)):
+    if not equals or not all(key.split(".")):
         raise InputError(f"{override!r:.80} is not an override. Write section.key=value, such as train.epochs=3.")
+    table, name = cleared(tree, key, override)
+    if text != "null":
+        table[name] = _value(key, text)
+
+
+def cleared(tree: dict[str, Any], key: str, origin: str) -> tuple[dict[str, Any], str]:
+    """The table that a dotted key belongs in, without that key or its alternative, and the key's own name."""
+    *sections, name = key.split(".")
     for section in sections:
         if tree.get(section) is None:
             tree[section] = {}
         tree = tree[section]
         if not isinstance(tree, dict):
-            raise InputError(printable(f"{override}: {section} is not a table. Give its whole value instead."))
-    tree.pop(_ALTERNATIVES.get(key, name), None)
-    if text == "null":
-        tree.pop(name, None)
-    else:
-        tree[name] = _value(key, text)
+            raise InputError(printable(f"{origin}: {section} is not a table. Give its whole value instead."))
+    for replaced in (name, _ALTERNATIVES.get(key, name)):
+        tree.pop(replaced, None)
+    return tree, name
 
 
 def _value(key: str, text: str) -> Any:

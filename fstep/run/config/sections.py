@@ -13,6 +13,8 @@ from fstep.validation.settings import Count, Name, Section
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 Minutes = Annotated[float, Meta(gt=0, le=1e6)]
 Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
+IN_MEMORY = "<in memory>"
+"""What stands for a path, where the rows or the model were passed to `fstep.train` themselves."""
 TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
 """Each built-in tracker, which is also its library's module, and the packages that it needs."""
 
@@ -202,10 +204,7 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.eval and self.eval.samples and self.objective.head == "reward":
             raise InputError("eval.samples: a reward model writes no text. Leave it out.")
-        if self.objective.kind == "kto" and self.train.batch_size == 1:
-            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
-        if getattr(self.objective, "minibatches", 1) > self.train.batch_size:
-            raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
+        self.objective.check_batch_size(self.train.batch_size)
 
 
 RunConfig = Config[ObjectiveConfig]

@@ -7,13 +7,20 @@ from fstep.models.loading import vocabulary
 from fstep.models.model import Model
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.run.loop import Loop
-from fstep.run.reports.console import note
+from fstep.run.preflight import Preflight
+from fstep.run.reports.notes import note
 from fstep.run.results.publishing import say_how_to_load
 
 
-def announce(loop: Loop, state: TrainState, past: Record | None, record: Record) -> None:
-    config, model, steps, now = loop.config, loop.model, loop.inputs.steps, record.layout
+def describe_data(ready: Preflight) -> None:
+    config, held_out = ready.config, ready.inputs.held_out
+    note("data", ready.inputs.train.summary())
+    if config.eval and held_out:
+        note("eval", held_out.summary() if config.eval.path else f"{len(held_out):,} examples held out")
+
+
+def announce(ready: Preflight, model: Model, state: TrainState, record: Record) -> None:
+    config, past, steps, now = ready.config, ready.past, ready.inputs.steps, record.layout
     note("model", f"{config.model.name}: {_sizes(model, state.params)}")
     note("path", model.path)
     extras = ", recomputing layers" if now["recompute"] else ""
@@ -22,10 +29,10 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
         "layout",
         f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{extras}",
     )
-    if loop.mesh.size > 1:
-        mesh = loop.mesh
+    if ready.mesh.size > 1:
+        mesh = ready.mesh
         groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"
-        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model._placement.notes]))
+        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model.placement.notes]))
     resumed = f", resumed from step {state.step}" if past else ""
     note(
         "run",
@@ -37,15 +44,19 @@ def announce(loop: Loop, state: TrainState, past: Record | None, record: Record)
         note(
             "warning",
             f"the rate has decayed to 0 after step {decay}, so later steps change nothing. To train further, start a "
-            f"new output with model.name={loop.folder.path}",
+            f"new output with model.name={ready.folder.path}",
         )
-    for token in vocabulary.stuck_tokens(model, state.params, loop.inputs.train.terminators):
+    for token in vocabulary.stuck_tokens(model, state.params, ready.inputs.train.terminators):
         text = model.tokenizer.convert_ids_to_tokens(token)
         note(
             "warning",
             f"the terminator {text} looks untrained and its row is frozen, so the result may never stop generating. "
             f"To train that row beside an adapter, set model.add_tokens = [{text!r}].",
         )
+
+
+def already_finished(ready: Preflight) -> None:
+    conclude(ready.config, ready.folder, f"this run already finished at step {ready.inputs.steps}")
 
 
 def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
@@ -58,5 +69,5 @@ def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
 
 def _sizes(model: Model, params: Params) -> str:
     trained = sum(param.numel() for param in params.values())
-    frozen = sum(weight.shape.numel() for weight in model._frozen.values())
+    frozen = sum(weight.shape.numel() for weight in model.frozen.values())
     return f"{trained:,} of {trained + frozen:,} parameters train"

@@ -1,14 +1,16 @@
-"""What a run shows. It goes to stderr, with a bar on a terminal and plain lines elsewhere."""
+"""Showing a run on stderr: its notes, and a bar on a terminal or in a notebook, or else a line for each report."""
 
+import logging
 import sys
+import threading
 import time
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
-from fstep.data.read.rows import printable
+from fstep.run.reports.notes import LOGGER, note, number
 
 # What matters most comes first, since a narrow terminal cuts the end.
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
@@ -18,18 +20,39 @@ def say(text: str) -> None:
     tqdm.write(text, file=sys.stderr)
 
 
-def note(label: str, text: str) -> None:
-    say(f"{label:<10}" + text.replace("\n", "\n" + " " * 10))
+class _Screen(logging.Handler):
+    """One for the process, however many runs are being shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._users, self._propagated, self._counting = 0, True, threading.Lock()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        with self._counting:
+            if not self._users:  # the program's own handlers would show each note again
+                self._propagated, LOGGER.propagate = LOGGER.propagate, False
+                LOGGER.addHandler(self)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._users -= 1
+                if not self._users:
+                    LOGGER.removeHandler(self)
+                    LOGGER.propagate = self._propagated
 
 
-def quieten_libraries() -> None:
-    """fstep reports what matters of their loading itself."""
-    from transformers.utils import logging
+showing = _Screen().showing
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module=r"peft\.")
-    warnings.showwarning = lambda message, *_, **__: note("warning", str(message))
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
 
 
 class ProgressBar:
@@ -37,7 +60,8 @@ class ProgressBar:
 
     def __init__(self, done: int, total: int) -> None:
         self._first, self._total, self._started = done, total, time.monotonic()
-        hidden = None if done < total else True  # None: unless on a terminal
+        drawn = sys.stderr.isatty() or _in_notebook()
+        hidden = not (drawn and done < total and LOGGER.isEnabledFor(logging.INFO))
         self._bar = tqdm(
             initial=done, total=total, disable=hidden, mininterval=0, smoothing=0, dynamic_ncols=True, bar_format=_BAR
         )
@@ -48,7 +72,7 @@ class ProgressBar:
     def tick(self, row: Mapping[str, Any]) -> None:
         self._bar.update()
         if "skipped" in row:
-            say(f"step {row['step']}/{self._total}: skipped, {row['skipped']}")
+            LOGGER.info("step %d/%d: skipped, %s", row["step"], self._total, row["skipped"])
 
     def show(self, row: Mapping[str, Any]) -> None:
         step, speed = row["step"], f"{row['tokens_per_second']:,.0f} tokens/s"
@@ -58,19 +82,8 @@ class ProgressBar:
         status += f", peak {row['peak_memory_bytes'] / 1e9:.1f} GB" if "peak_memory_bytes" in row else ""
         if self._bar.disable:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
-            say(f"step {step}/{self._total}: {status}, {tqdm.format_interval(left)} left")
+            LOGGER.info("step %d/%d: %s, %s left", step, self._total, status, tqdm.format_interval(left))
         self._bar.set_postfix_str(status)
         found = {key[5:]: value for key, value in row.items() if key.startswith("eval/") and "_seconds" not in key}
         if found:
             note("eval", f"step {step}: " + ", ".join(f"{key} {number(value)}" for key, value in found.items()))
-
-
-def show_answers(samples: Sequence[Mapping[str, Any]]) -> None:
-    for sample in samples:
-        prompt, completion = (" ".join(printable(sample[key]).split()) for key in ("prompt", "completion"))
-        note("prompt", prompt if len(prompt) <= 140 else "..." + prompt[-137:])
-        note("answer", completion if len(completion) <= 280 else completion[:277] + "...")
-
-
-def number(value: object) -> str:
-    return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,12 +1,13 @@
-"""The metrics that the run itself measures, whatever the objective. None of them waits for the device."""
+"""The metrics that the run itself measures, whatever the objective."""
 
-from collections import Counter
 from collections.abc import Sequence
 
+from fstep.core import totals
 from fstep.core.ranks import Ranks
 from fstep.core.state import Params, TrainState
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.data.windows.window import Window, sequence_lengths, total_targets
 from fstep.models.forward.flops import flops
 from fstep.models.model import Model
 from fstep.run.config.sections import RunConfig
@@ -22,17 +23,25 @@ class Meter:
         self._flops = flops(model, params) if self._peak else None
 
     def read(
-        self, state: TrainState, window: Sequence[Example], batches: Sequence[Forest], seconds: float
+        self,
+        state: TrainState,
+        window: Window,
+        updates: Sequence[Sequence[Example]],
+        batches: Sequence[Forest],
+        seconds: float,
     ) -> tuple[TrainState, Standard]:
-        """For the step that led to `state`, which keeps the tokens so far. `batches` are those of all ranks."""
-        counts, devices = self._counts(window, batches), self._ranks.size
+        """For the step that led to `state`, which keeps the tokens so far. `batches` are those that this rank ran."""
+        own_work = sum(map(self._flops.of, batches)) if self._flops else 0
+        own_nodes = sum(len(batch.computed.tokens) for batch in batches)
+        computed, work = totals.to_host(self._ranks.all_reduce_sum([own_nodes, own_work]))
+        counts, devices = {**self._counts(window, updates), "computed_tokens": int(computed)}, self._ranks.size
         rates = {
             "tokens_per_second": counts["input_tokens"] / seconds,
             "target_tokens_per_second": counts["target_tokens"] / seconds,
             "tokens_per_second_per_device": counts["input_tokens"] / seconds / devices,
         }
-        if self._flops and self._peak:
-            rates["mfu"] = sum(map(self._flops.of, batches)) / seconds / devices / self._peak
+        if self._peak:
+            rates["mfu"] = work / seconds / devices / self._peak
         so_far = {"total_tokens": (state.extra or {}).get("total_tokens", 0) + counts["input_tokens"]}
         levels = {"epoch": state.cursor.epoch + state.cursor.window / self._inputs.order.steps_per_epoch, **so_far}
         if self._memory:
@@ -41,15 +50,14 @@ class Meter:
             levels, {**counts, "step_seconds": seconds}, rates
         )
 
-    def _counts(self, window: Sequence[Example], batches: Sequence[Forest]) -> dict[str, int]:
-        # An example that several updates train on counts once.
-        examples = {id(example): example for batch in batches for example in batch.examples}.values()
-        sequences = [tokens for example in examples for tokens in example.sequences]
-        corpora, drawn = self._inputs.train.corpora, Counter(example.corpus for example in window)
+    def _counts(self, window: Window, updates: Sequence[Sequence[Example]]) -> dict[str, int]:
+        examples: Sequence[Example] = window
+        if len(updates) != 1 or updates[0] is not window:  # an example that several updates train on counts once
+            examples = list({id(example): example for update in updates for example in update}.values())
+        drawn = window.by_corpus()
         return {
             "examples": len(window),
-            **{f"examples/{name}": drawn[name] for name in corpora if len(corpora) > 1},
-            "input_tokens": sum(map(len, sequences)),
-            "target_tokens": sum(len(tokens.targets) for tokens in sequences),
-            "computed_tokens": sum(len(batch._computed.tokens) for batch in batches),
+            **{f"examples/{name}": count for name, count in drawn.items() if len(drawn) > 1},
+            "input_tokens": int(sequence_lengths(examples)[0].sum()),
+            "target_tokens": total_targets(examples),
         }

@@ -14,7 +14,7 @@ import attrs
 
 from fstep.run.config.sections import TRACKERS, LogConfig
 from fstep.run.folder import RunFolder
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.storage import atomic
 from fstep.validation import user_code
 from fstep.validation.errors import InputError
@@ -82,7 +82,7 @@ class Tracked:
     """One tracker. After a failure its reports wait, and are tried again ever more rarely: a try can take minutes."""
 
     def __init__(self, name: str, tracker: Tracker) -> None:
-        self._name, self._tracker = name, tracker
+        self.name, self._tracker = name, tracker
         self._waiting: deque[tuple[int, dict[str, float]]] = deque()
         self._patience = self._pause = 0
 
@@ -99,7 +99,7 @@ class Tracked:
         try:
             self._tracker.close(status)
         except Exception as error:
-            note("warning", f"the tracker {self._name} failed to close ({_cause(error)}).")
+            note("warning", f"the tracker {self.name} failed to close ({_cause(error)}).")
 
     def _send(self) -> None:
         while self._waiting:
@@ -109,7 +109,7 @@ class Tracked:
             except Exception as error:
                 note(
                     "warning",
-                    f"the tracker {self._name} failed on step {step} ({_cause(error)}). metrics.jsonl has every step.",
+                    f"the tracker {self.name} failed on step {step} ({_cause(error)}). metrics.jsonl has every step.",
                 )
                 self._pause, self._patience = self._patience, 2 * self._patience + 1
                 return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
-from fstep.run.reports.console import number
+from fstep.run.reports.notes import number
 from fstep.validation.errors import InputError
 
 

@@ -14,7 +14,7 @@ from fstep.models.model import Model
 from fstep.models.quantized import Quantized
 from fstep.run.config.sections import ExportConfig
 from fstep.run.folder import RunFolder
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.run.results import card, prompting, restoring
 from fstep.run.results.saved_run import SavedRun
 from fstep.storage import atomic
@@ -30,10 +30,10 @@ def publish(
     four_bit: Tensor | None = None,
 ) -> None:
     """On a mesh every rank calls it. `four_bit` is `drift.outputs` as trained, if `model` is no longer quantized."""
-    quantized, base = any(isinstance(weight, Quantized) for weight in model._frozen.values()), model._source.base
+    quantized, base = any(isinstance(weight, Quantized) for weight in model.frozen.values()), model.pretrained.base
     trained = drift.outputs(model, params) if quantized and options.merge else four_bit
     exporter.export(model, params, path, stop_tokens=prompting.read(folder).stop_tokens, **asdict(options))
-    if model._placement.ranks.rank:
+    if model.ranks.rank:
         return
     remark = None
     if trained is not None:
@@ -44,7 +44,9 @@ def publish(
         remark = f"The adapter trained on {base} in 4 bits (NF4). On the original weights its outputs differ."
     if remark:
         note("qlora", remark)
-    atomic.write_file(path / "README.md", card.card(folder, step, path, base, model._reward, remark).encode())
+    atomic.write_file(
+        path / "README.md", card.card(folder, step, path, base, model.info.head == "reward", remark).encode()
+    )
 
 
 def export(result: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
@@ -57,7 +59,7 @@ def export(result: SavedRun, path: Path, options: ExportConfig, original_base: b
         model, params = restoring.restore(result, device, quantized=False)
     publish(model, params, result.folder, result.step, path, options, four_bit)
     note("exported", f"step {result.step} of {result.folder.path} to {path}")
-    say_how_to_load(path, model._reward, path)
+    say_how_to_load(path, model.info.head == "reward", path)
 
 
 def say_how_to_load(path: Path, reward: bool, to_try: Path) -> None:

@@ -36,7 +36,7 @@ def base_of(result: SavedRun) -> Pretrained:
 
 
 def check_base(result: SavedRun, base: Pretrained) -> None:
-    if changes := changed_inputs(result.record.fingerprints, {"model": base.fingerprint()}):
+    if changes := changed_inputs(result.config, result.record.fingerprints, {"model": base.fingerprint()}):
         raise InputError(
             f"{result.checkpoint} cannot be used, because in its run: {changes[0]}. Restore that model, {result.base}."
         )

@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import Example, Tokens
-from fstep.data.batch.forest import forest, pack
+from fstep.data.batch.forest import forest
+from fstep.data.batch.trie import pack
 
 sequences = st.lists(st.tuples(st.sampled_from([0, 1, 256]), st.sampled_from([0, 1, 0.5])), min_size=1, max_size=7)
 windows = st.lists(st.lists(sequences, min_size=1, max_size=2), max_size=7).map(

@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,7 +83,7 @@ def test_the_order_is_the_one_that_saved_runs_were_trained_in():
 
 
 def test_every_order_of_a_small_set_is_about_equally_likely():
-    counts = Counter(tuple(permute(index, 3, mix(key)) for index in range(3)) for key in range(600))
+    counts = Counter(tuple(permute(np.arange(3), 3, mix(key))) for key in range(600))
     assert len(counts) == 6
     assert sum((count - 100) ** 2 / 100 for count in counts.values()) < 20.5  # chi-squared, 5 degrees, p = 0.001
 

@@ -55,7 +55,7 @@ def test_in_bf16_frozen_matrices_stay_narrow_and_nothing_changes(tied, tmp_path)
     wide = save_model(tmp_path / "wide", tie_word_embeddings=tied)
     plain_model(narrow).save_pretrained(wide)
     options = {"lora": LoraConfig(), "precision": "bf16", "device": "cpu"}
-    held = {name: weight.dtype for name, weight in fstep.models.load(narrow, **options)[0]._frozen.items()}
+    held = {name: weight.dtype for name, weight in fstep.models.load(narrow, **options)[0].frozen.items()}
     assert {name for name in held if held[name] == torch.bfloat16} == {n for n in held if "proj" in n or "head" in n}
     assert_same_tensors(gradient(narrow, ragged(), **options), gradient(wide, ragged(), **options), 0)
 
@@ -96,12 +96,10 @@ def test_a_deterministic_bf16_run_resumes_bit_for_bit(method, device, tmp_path):
     arguments = on_policy(tmp_path, method) if method == "grpo" else (make_config(tmp_path, kind=method),)
     arguments += (f"execution.device={device}", "execution.precision=bf16", "execution.deterministic=true")
     arguments += ("lora={}", "model.quantize=nf4", "optimizer.moments=bf16")
-    try:
-        train(*arguments, f"output={tmp_path / 'unbroken'}")
-        train(*arguments, "--stop-after", 1)
-        train(*arguments)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    train(*arguments, f"output={tmp_path / 'unbroken'}")
+    train(*arguments, "--stop-after", 1)
+    train(*arguments)
+    assert not torch.are_deterministic_algorithms_enabled()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 

@@ -89,7 +89,9 @@ def test_only_the_ancestors_of_targets_are_computed(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path))
     rows = [([5, 6, 7, 8, 9], [0, 0, 1, 0, 0]), ([5, 6, 7, 8, 4, 3], [0, 0, 0, 0, 1, 0]), ([9, 8, 7], [0, 0, 0])]
     batch, ran = model.batch(Example((Tokens(*row),)) for row in rows), []
-    model._route.packed.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ran.append(ids[0]))
+    model.capabilities.packed.modules.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: ran.append(ids[0])
+    )
     model(params, batch)
     assert ran[0].tolist() == [[5, 6, 7, 8, 9]]  # a sequence without targets keeps one token
     assert batch.multiplicity.sum() == 14  # what an objective sees is whole, as on the plain path

@@ -78,7 +78,7 @@ def test_qlora_is_lora_on_the_dequantized_base_and_keeps_no_wide_copy(recompute,
     for matrix in matrices:
         matrix.data = dequantize_4bit(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4"))
     model, params = fstep.models.load(folder, lora=LoraConfig(), quantize="nf4", recompute=recompute)
-    held = sum(w.codes.nbytes + w.scales.nbytes for name, w in model._frozen.items() if "_proj" in name)
+    held = sum(w.codes.nbytes + w.scales.nbytes for name, w in model.frozen.items() if "_proj" in name)
     assert held < sum(2 * matrix.numel() for matrix in matrices) / 3
 
     params = moved(params)

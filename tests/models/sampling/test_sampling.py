@@ -4,7 +4,7 @@ import torch
 import fstep
 from fstep import Key
 from fstep.models import Decoding, sample
-from fstep.models.sampling.sampler import draw
+from fstep.models.sampling.decoding import draw
 from tests.families import FAMILIES, plain_model, ragged, save_model
 
 PROMPTS = [example.sequences[0].ids.tolist() for example in ragged()[:5]]
@@ -51,7 +51,7 @@ def test_tokens_do_not_depend_on_batching_or_the_path(tmp_path):
     ],
 )
 def test_frequencies_match_the_softmax(options, weights, monkeypatch):
-    monkeypatch.setattr("fstep.models.sampling.sampler._BLOCK", 2)
+    monkeypatch.setattr("fstep.models.sampling.decoding._BLOCK", 2)
     logits, count = torch.tensor([8.0, 1, 4, 2, 1]).log(), 40_000
     drawn = draw(logits.expand(count, -1), Decoding(1, **options), Key(0), torch.arange(count))
     expected = torch.tensor(weights) / sum(weights)
@@ -62,6 +62,8 @@ def test_frequencies_match_the_softmax(options, weights, monkeypatch):
 def test_a_prompt_is_run_once_and_finished_sequences_leave(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path))
     sizes = []
-    model._route.packed.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+    model.capabilities.packed.modules.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, x: sizes.append(x[0].numel())
+    )
     (group,) = sample(model, params, PROMPTS[:1], 6, Decoding(30, stop=range(100)), Key(0))
     assert sizes == [len(PROMPTS[0]), *(sum(len(t) > n for t in group) for n in range(1, max(map(len, group))))]

@@ -14,7 +14,7 @@ from fstep.run.folder import RunFolder
 from fstep.storage import shards
 from tests.damage import SPOIL, files, size_limit
 from tests.runs import assert_same_run, fstep, history, make_config, train
-from tests.saves import count, counter, kept, run, saver
+from tests.saves import count, counter, kept, made_up, run, saver
 
 SIX = "train.steps=6", "checkpoint.every=2"
 
@@ -41,7 +41,7 @@ def test_a_background_save_holds_the_state_as_of_its_call_and_pruning_waits_for_
     with saver(tmp_path, every=2, keep=1) as saving:
         for _ in range(2):
             state, _ = count(state, [None])
-            saving.after_step(state, {}, False)
+            saving(made_up(state))
         meanwhile = [name for name in kept(tmp_path) if not name.startswith(".")]
         gate.set()
     assert (state.params["a"][0], meanwhile, kept(tmp_path)) == (3, ["1"], ["2"])
@@ -52,7 +52,7 @@ def test_without_background_a_save_is_done_when_its_step_ends_and_copies_nothing
     state, written, write = count(counter(), [None])[0], [], shards.ShardWriter.write
     monkeypatch.setattr(shards.ShardWriter, "write", lambda w, f: written.append(w._own["params/a"]) or write(w, f))
     with saver(tmp_path, every=1, background=False) as saving:
-        saving.after_step(state, {}, False)
+        saving(made_up(state))
         assert kept(tmp_path) == ["1"]
     assert written[0].data_ptr() == state.params["a"].data_ptr()
 
@@ -63,7 +63,7 @@ def test_minutes_count_from_the_last_save_of_any_kind(tmp_path, monkeypatch):
     with saver(tmp_path, every=4, minutes=2, keep=9, background=False) as each:
         for _ in range(9):
             state, _ = count(state, [None])
-            each.after_step(state, {}, False)
+            each(made_up(state))
     assert kept(tmp_path) == ["3", "4", "7", "8"]
 
 
@@ -108,12 +108,12 @@ def test_pruning_removes_only_what_fstep_wrote(tmp_path, capsys):
 
 @pytest.mark.parametrize("how", SPOIL)
 @pytest.mark.parametrize("file", ["SHA256SUMS", "manifest.json", "tensors-0.safetensors"])
-def test_a_checkpoint_with_any_spoiled_file_is_set_aside(file, how, tmp_path, capsys):
+def test_a_checkpoint_with_any_spoiled_file_is_set_aside(file, how, tmp_path, caplog):
     run(tmp_path, [{}] * 2, every=1)
     SPOIL[how](tmp_path / "checkpoints/step-000002" / file)
     assert saving.latest(RunFolder(tmp_path), Mesh()) == (1, tmp_path / "checkpoints/step-000001")
     assert [name for name in kept(tmp_path) if "outside" not in name] == ["1", "damaged-2"]
-    assert "step-000002 is damaged" in capsys.readouterr().err
+    assert "step-000002 is damaged" in caplog.text
 
 
 def test_a_checkpoint_under_another_steps_name_is_set_aside_beside_the_earlier_ones(tmp_path):
@@ -196,7 +196,7 @@ def test_no_checkpoint_gets_ahead_of_a_row_that_could_not_be_logged(tmp_path):
         for step in range(1, 9):
             state, _ = count(state, [None])
             folder.log("metrics", {"step": step, "text": "x" * 2000})
-            each.after_step(state, {}, False)
+            each(made_up(state))
     assert (state.step, folder.checkpoints()) == (3, {})
     folder.rewind(8)
     assert [row["step"] for row in history(tmp_path)] == [1, 2]

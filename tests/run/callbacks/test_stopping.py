@@ -12,7 +12,7 @@ from fstep.parallel import Mesh
 from fstep.run.callbacks import stopping
 from fstep.run.config.sections import TrainConfig
 from tests.runs import ROOT, assert_same_run, fstep, history, make_config, make_rows, train
-from tests.saves import kept
+from tests.saves import counter, kept, made_up
 
 SIGNALLED = """
 import os, signal, fstep
@@ -75,8 +75,8 @@ def test_a_time_limit_always_allows_a_step_and_the_last_one_exports(made, tmp_pa
 def test_the_time_limit_is_in_minutes_from_the_commands_start(monkeypatch):
     clock = iter([1000, 1119, 1120])
     monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    stop = stopping.Stop(TrainConfig(max_minutes=2), Mesh(), None)
-    assert [stop.due({"step": step}, []) for step in (1, 2)] == [False, True]
+    stopper = stopping.Stopper(TrainConfig(max_minutes=2), Mesh())
+    assert [stopper(made_up(counter())).stop for _ in range(2)] == [False, True]
 
 
 def test_a_run_of_non_finite_steps_stops_with_their_rows(made, tmp_path, capsys):

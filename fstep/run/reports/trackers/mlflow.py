@@ -11,7 +11,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.run.reports.tracking import Status, TrackedRun
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch.utils.tensorboard import SummaryWriter
 
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.run.reports.tracking import Status, TrackedRun
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import wandb
 
-from fstep.run.reports.console import note
+from fstep.run.reports.notes import note
 from fstep.run.reports.tracking import Status, TrackedRun
 from fstep.storage import atomic
 

@@ -1,0 +1,68 @@
+"""Finding the prefixes that sequences share, and cutting a window into groups that fit a budget."""
+
+import bisect
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fstep.data.example import Example
+
+Sharing = Literal["all", "example", "none"]
+"""Which sequences may share a prefix."""
+
+
+class Match(NamedTuple):
+    """The longest prefix that a sequence has in common with an earlier one, and that one's number."""
+
+    shared: int
+    earlier: int
+
+
+class Trie:
+    """Sequences in sorted order: a new one shares the most with one of its two neighbours."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+        self._sorted: list[tuple[bytes, int]] = []
+        self._ids: list[NDArray[np.int64]] = []
+        self.nodes = 0
+
+    def add(self, example: Example) -> list[Match]:
+        """One match for each of its sequences."""
+        matches = []
+        for branch, sequence in enumerate(example.sequences):
+            if self._sharing == "none" or (self._sharing == "example" and branch == 0):
+                self._sorted.clear()
+            entry = sequence.ids.tobytes(), len(self._ids)
+            at = bisect.bisect(self._sorted, entry)
+            neighbours = self._sorted[max(0, at - 1) : at + 1]
+            found = (Match(_common(self._ids[number], sequence.ids), number) for _, number in neighbours)
+            matches.append(max(found, default=Match(0, 0)))
+            self.nodes += len(sequence) - matches[-1].shared
+            self._sorted.insert(at, entry)
+            self._ids.append(sequence.ids)
+        return matches
+
+
+def _common(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    at = int(differs.argmax())
+    return at if differs[at] else length
+
+
+def pack(examples: Iterable[Example], budget: int, sharing: Sharing = "all") -> list[list[Example]]:
+    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own."""
+    groups: list[list[Example]] = []
+    trie = Trie(sharing)
+    # Sorted, examples that share a prefix are neighbours.
+    for example in sorted(examples, key=lambda example: example.sequences[0].ids.tobytes()):
+        trie.add(example)
+        if not groups or trie.nodes > budget:
+            groups.append([])
+            trie = Trie(sharing)
+            trie.add(example)
+        groups[-1].append(example)
+    return groups

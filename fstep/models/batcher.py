@@ -1,0 +1,130 @@
+"""Cutting a window into microbatches. A rank reads, packs and builds only its own share."""
+
+import functools
+import itertools
+from collections import UserList
+from collections.abc import Iterable, Sequence
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fstep.core.ranks import Ranks
+from fstep.data.batch.balance import balance, costs
+from fstep.data.batch.forest import Forest, forest
+from fstep.data.batch.trie import Sharing, pack
+from fstep.data.example import Example
+from fstep.data.windows.window import Window
+from fstep.models.forward.capabilities import Capabilities
+
+
+@attrs.frozen(eq=False)
+class Batcher:
+    capabilities: Capabilities
+    needs_tails: bool
+    """A score and the experts' balance need every token."""
+    width: int
+    """The model's hidden size, which sets what attention costs beside the matmuls."""
+    ranks: Ranks
+    device: torch.device
+
+    def __call__(self, examples: Iterable[Example], budget: int) -> "Shares":
+        return Shares(self, examples if isinstance(examples, Window) else list(examples), budget)
+
+    def forest(self, examples: Sequence[Example], filler: bool = False) -> Forest:
+        """One microbatch, on the host."""
+        sharing = self._sharing if self.capabilities.packs(examples) else "none"
+        return forest(examples, sharing=sharing, trim=self.trims(examples), filler=filler)
+
+    def groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        packed, plain = ([e for e in examples if self.capabilities.packs([e]) == packs] for packs in (True, False))
+        return pack(packed, budget, self._sharing) + pack(plain, budget, "none")
+
+    def trims(self, examples: Iterable[Example]) -> bool:
+        """On the plain path the length itself may count."""
+        return not self.needs_tails and self.capabilities.packs(examples)
+
+    @property
+    def _sharing(self) -> Sharing:
+        """A node that two examples shared would need two dropout masks."""
+        return "example" if self.capabilities.dropout else "all"
+
+
+class Shares:
+    """A window, balanced over the ranks and cut to a budget. Nothing is done until it is asked for."""
+
+    def __init__(self, batcher: Batcher, examples: Sequence[Example], budget: int) -> None:
+        self.ranks, self.budget = batcher.ranks, budget
+        self._batcher, self._examples = batcher, examples
+        self._built: dict[int, list[Forest]] = {}
+
+    def build(self, rank: int) -> list[Forest]:
+        """One data-parallel rank's forests, on the host. No other rank and no device is needed, so any thread may."""
+        if rank not in self._built:
+            indices = self._balanced[rank] if self.ranks.data_size > 1 else range(len(self._examples))
+            groups = self._batcher.groups([self._examples[index] for index in indices], self.budget)
+            self._built[rank] = [self._batcher.forest(group) for group in groups]
+        return self._built[rank]
+
+    def turns(self) -> int:
+        """The most forests that a rank has. Every rank must ask."""
+        return self.ranks.all_reduce_max(len(self.build(self.ranks.data_rank)))
+
+    def padded(self, rank: int, turns: int) -> list[Forest]:
+        """A rank's forests, and fillers after them. This rank's own are on its device."""
+        forests = self.build(rank) + [self._filler for _ in range(turns - len(self.build(rank)))]
+        return [batch.to(self._batcher.device) for batch in forests] if rank == self.ranks.data_rank else forests
+
+    def local(self) -> list[Forest]:
+        """This rank's forests, as many as every other rank's. Every rank must ask."""
+        return self.padded(self.ranks.data_rank, self.turns())
+
+    def all(self) -> list[Forest]:
+        """Every rank's forests, in turn."""
+        ranks = range(self.ranks.data_size)
+        turns = max(len(self.build(rank)) for rank in ranks)
+        return list(itertools.chain(*zip(*(self.padded(rank, turns) for rank in ranks), strict=True)))
+
+    @functools.cached_property
+    def _costs(self) -> NDArray[np.float64]:
+        return costs(self._examples, self._batcher.width)
+
+    @functools.cached_property
+    def _balanced(self) -> list[list[int]]:
+        return balance(self._costs, self.ranks.data_size)
+
+    @functools.cached_property
+    def _filler(self) -> Forest:
+        """The cheapest example with a target, so that a loss function does with it all that it does on other ranks."""
+        order = np.argsort(self._costs, kind="stable").tolist()
+        trained = (i for i in order if any(len(tokens.targets) for tokens in self._examples[i].sequences))
+        return self._batcher.forest([self._examples[next(trained, order[0])]], filler=True)
+
+
+class Microbatches(UserList[Forest]):
+    """A list of every rank's forests. A step builds only this rank's; any use of it as a list builds them all."""
+
+    def __init__(self, forests: Shares | Iterable[Forest] = ()) -> None:
+        self._shares = forests if isinstance(forests, Shares) else None
+        if not isinstance(forests, Shares):  # UserList makes its slices and sums this way
+            super().__init__(forests)
+
+    @functools.cached_property
+    def data(self) -> list[Forest]:  # type: ignore[override]
+        assert self._shares is not None
+        return self._shares.all()
+
+    def __copy__(self) -> "Microbatches":
+        return self.copy()
+
+    def seen_from(self, ranks: Ranks) -> Sequence[object]:
+        """See `fstep.core.reducer.Balanced`."""
+        shares = self._shares
+        if shares is None or (ranks.data_rank, ranks.data_size) != (shares.ranks.data_rank, shares.ranks.data_size):
+            return self.data
+        turns = shares.turns()  # even if it is listed here, since it may not be on the other ranks
+        if "data" in vars(self):
+            return self.data
+        # The reducer takes every data_size-th microbatch.
+        return [batch for batch in shares.padded(ranks.data_rank, turns) for _ in range(ranks.data_size)]

@@ -1,0 +1,75 @@
+"""The ways in which a model can be run: what the probe found."""
+
+import math
+from collections.abc import Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.data.example import Example
+from fstep.models import meta_model
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.runner import Runner
+
+
+@attrs.frozen
+class LogitTransform:
+    """What a model does to its head's output: cap * tanh(scale * x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+@attrs.frozen(eq=False)
+class Capabilities:
+    plain: Runner
+    """The model's own forward, a sequence at a time."""
+    packed: Runner | None = None
+    why_plain: str = ""
+    max_packed_length: float = math.inf
+    """The longest sequence that packs exactly. Longer ones take the plain path."""
+    logit_transform: LogitTransform | None = None
+    """None where the head cannot be run apart from the model."""
+    width: int = 1
+    """The size of the head's output."""
+    dropout: bool = True
+    layerdrop: bool = False
+    """Whether it draws a number for LayerDrop, which it then compares with a rate of 0."""
+
+    @property
+    def to_head(self) -> bool:
+        """Whether a run stops at the head's input."""
+        return self.logit_transform is not None
+
+    @property
+    def always_packs(self) -> bool:
+        return bool(self.packed) and self.max_packed_length == math.inf
+
+    @property
+    def linear_head(self) -> bool:
+        """Whether the fused head can stand for the model's own."""
+        linear = type(meta_model.head_of(self.plain.template)) is torch.nn.Linear
+        return bool(self.packed) and linear and self.logit_transform == LogitTransform()
+
+    def packs(self, examples: Iterable[Example]) -> bool:
+        lengths = (len(sequence) for example in examples for sequence in example.sequences)
+        return self.always_packs or (bool(self.packed) and max(lengths, default=0) <= self.max_packed_length)
+
+    def logits(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
+        """In fp32, from what a run gave. `weights` are `head_weights`'."""
+        if self.logit_transform is None:
+            return features.float()
+        return self.logit_transform(self.plain.apply_head(dtype, weights, features))
+
+    def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
+        return self.plain.head_weights(call) if self.to_head else {}
+
+    def describe(self) -> str:
+        if not self.packed:
+            return f"plain ({self.why_plain})"
+        return "packed" if self.always_packs else f"packed up to {self.max_packed_length} tokens ({self.why_plain})"

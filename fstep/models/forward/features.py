@@ -1,0 +1,35 @@
+"""From a microbatch to the head's input, on the packed path or on the plain one."""
+
+import torch
+from torch import Tensor
+
+from fstep.data.batch.forest import Forest, to_device
+from fstep.models.forward.capabilities import Capabilities
+from fstep.models.forward.forward_pass import ForwardPass
+
+
+def node_features(can: Capabilities, call: ForwardPass, batch: Forest) -> list[Tensor]:
+    """`Runner.run`'s outputs, with a row for each node."""
+    packed = can.packed if can.packs(batch.examples) else None
+    paths = () if packed else batch.paths.split([span.length for span in batch.spans])
+    own = len(paths) or 1
+    needed = own if can.always_packs else call.weights.placement.runs(own)
+    # LayerDrop's draws decide nothing, and would set off a SplitWarning.
+    with torch.random.fork_rng(devices=[], enabled=can.layerdrop):
+        if packed:
+            runs = [packed.run(call, batch.tokens, batch.ids, batch, can.to_head)]
+        else:
+            runs = [can.plain.run(call, batch.tokens[path], batch.ids[path], None, can.to_head) for path in paths]
+        for _ in range(needed - own):  # their empty outputs keep them in the graph, so backward gathers too
+            runs.append([x[:0] for x in can.plain.run(call, batch.tokens[:1], batch.ids[:1], None, can.to_head)])
+    return runs[0] if len(runs) == 1 else [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
+
+
+def scored_nodes(batch: Forest, pad_token: int | None) -> Tensor:
+    """Each sequence's last node that is not the pad token, which is where transformers' classifiers score."""
+    places, start = [], 0
+    for sequence in (sequence for example in batch.examples for sequence in example.sequences):
+        (real,) = (sequence.ids != pad_token).nonzero()
+        places.append(start + int(real.max(initial=0)))
+        start += len(sequence)
+    return batch.paths[to_device(torch.tensor(places, dtype=torch.long), batch.paths.device)]

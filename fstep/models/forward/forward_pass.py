@@ -1,0 +1,73 @@
+"""All that one call of a model depends on, beside its tokens. It reaches the layers in one context variable."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from fstep.core.rng import Key
+from fstep.data.batch.forest import Forest
+from fstep.models.execution import Execution
+from fstep.models.forward.layer_weights import LayerWeights
+from fstep.models.mixers.kv_cache import KVCache
+
+_CURRENT: ContextVar["ForwardPass"] = ContextVar("forward_pass")
+
+
+@attrs.frozen(eq=False)
+class ForwardPass:
+    """Recomputation closes over it, so a layer sees the same one in backward, on whichever thread that runs."""
+
+    weights: LayerWeights
+    """The weights, with their placement."""
+    key: Key | None = None
+    execution: Execution = attrs.field(factory=Execution)
+    dropout: bool = True
+    """Whether the model may call dropout. Watching for it slows every operation a little."""
+    routers: bool = False
+    """Whether to collect the router logits of a mixture of experts."""
+    cache: KVCache | None = None
+
+    # The runner sets these, as it enters the model and then each layer.
+    forest: Forest | None = None
+    """None on the plain path."""
+    ids: Tensor | None = None
+    """Each token's identity for dropout."""
+    site: str = ""
+    draws: Iterator[int] = attrs.field(factory=itertools.count)
+    # Tensor parallelism sets these: which of several equal parts the running code holds, so that dropout draws the
+    # masks of the whole.
+    head_part: int = 0
+    feature_part: int = 0
+
+    # The layers fill these.
+    plans: dict[Any, Any] = attrs.field(factory=dict)
+    """What one layer has worked out about a forest, for the others."""
+    windows: dict[int | None, int | None] = attrs.field(factory=dict)
+    """The sliding window that each layer asked for."""
+    dropped: set[str] = attrs.field(factory=set)
+    """The sites that applied dropout."""
+
+    @staticmethod
+    def current() -> "ForwardPass":
+        return _CURRENT.get()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+    def at(self, site: str) -> "ForwardPass":
+        """Dropout's draws are numbered within their site, so a recomputed layer draws the same masks."""
+        return attrs.evolve(self, site=site, draws=itertools.count())
+
+    def next_key(self) -> Key | None:
+        self.dropped.add(self.site)
+        return self.key and self.key.fold(self.site, next(self.draws))

@@ -1,0 +1,31 @@
+"""What an objective needs to know of a model."""
+
+from typing import Any
+
+import attrs
+
+from fstep.models.config import HeadKind
+
+
+@attrs.frozen(eq=False)
+class ModelInfo:
+    """Facts about a loaded model, at `model.info`."""
+
+    name: str
+    head: HeadKind
+    context_length: int | None
+    router_balance: float
+    _width: int = attrs.field(repr=False)
+    _tokenizer: Any = attrs.field(repr=False)
+    _generation_config: Any = attrs.field(repr=False)
+
+    @property
+    def vocab_size(self) -> int:
+        tokens: int = max(self._tokenizer.get_vocab().values()) + 1
+        return tokens if self.head == "reward" else min(tokens, self._width)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        configured = getattr(self._generation_config, "eos_token_id", None)
+        ids = self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])
+        return frozenset(token for token in ids if token is not None)

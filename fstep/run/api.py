@@ -1,0 +1,85 @@
+"""`fstep.train`: a whole run, from a program or a notebook."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fstep.core.state import TrainState
+from fstep.models.model import Model
+from fstep.run import given, setup, signals
+from fstep.run.callbacks import user
+from fstep.run.callbacks.interface import Callback
+from fstep.run.callbacks.stopping import DIVERGED, Stopper
+from fstep.run.preflight import Preflight, preflight
+from fstep.run.reports import announcement, console, history, tracking
+from fstep.run.run import Run
+from fstep.validation.errors import InputError
+
+
+@attrs.frozen(eq=False)
+class Result:
+    """What `fstep.train` returns."""
+
+    state: TrainState
+    metrics: Mapping[str, Any]
+    output: Path
+    finished: bool
+    model: Model = attrs.field(repr=False)
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    objective: Callable[..., Any] | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> Result:
+    """A whole run."""
+    settings, objects = given.configure(
+        config, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, objective=objective
+    )
+    callbacks = user.listed(callbacks)
+    tracking.check(settings.log)
+    # The mesh stays open: the result's tensors may lie on it, and torchrun's group cannot be made a second time.
+    mesh = setup.make_mesh(settings.execution)
+    stopper = Stopper(settings.train, mesh)
+    with console.showing() if mesh.rank == 0 else nullcontext(), preflight(settings, mesh, objects) as ready:
+        if ready.finished:
+            return _reopened(ready)
+        announcement.describe_data(ready)
+        run, row = Run(ready), None
+        run.begin()
+        bar = console.ProgressBar(ready.done, ready.inputs.steps) if mesh.rank == 0 else None
+        with signals.listening(stopper, signal.default_int_handler) as heard:
+            for info in run.steps(stopper, callbacks, bar):
+                row = info.metrics
+        if stopper.reason == DIVERGED:
+            raise InputError(f"The run stopped {stopper.explain(run.state.step, ready.inputs.steps)}")
+        result = _result(ready, run, run.finish(stopper), row)
+    for number in dict.fromkeys(heard):  # the run is saved, so each now does what it does in this program
+        signal.raise_signal(number)
+    return result
+
+
+def _reopened(ready: Preflight) -> Result:
+    if ready.latest is None:
+        raise InputError(
+            f"{ready.folder.path} is finished, and has no checkpoint left to give a state from. Load "
+            f"{ready.folder.export}, or choose a new output folder."
+        )
+    announcement.already_finished(ready)
+    return _result(ready, Run(ready), True, None)
+
+
+def _result(ready: Preflight, run: Run, finished: bool, row: Mapping[str, Any] | None) -> Result:
+    if row is None:  # this call took no step
+        row = next((row for row in history.read(ready.folder) if row["step"] == run.state.step), {})
+    return Result(run.state, dict(row), ready.folder.path, finished, run.model)

@@ -1,0 +1,107 @@
+"""A run that starts from a model, or a tokenizer, that the program has already loaded.
+
+A run must be able to read its starting model again, to resume and to export. So it uses the files that the model came
+from if they hold that very model, and else a copy in `start/`.
+"""
+
+import copy
+import glob
+from pathlib import Path
+from typing import Any
+
+import attrs
+from msgspec.structs import replace
+from transformers import AutoTokenizer
+
+from fstep.core.rng import Key, seeded
+from fstep.models.exporting import exporter
+from fstep.models.loading import modules, weights
+from fstep.models.loading.pretrained import Pretrained, customize, described, open_pretrained
+from fstep.parallel import Mesh
+from fstep.run import origin, recipe
+from fstep.run.agreement import on_first_rank
+from fstep.run.config.sections import IN_MEMORY, RunConfig
+from fstep.run.folder import RunFolder
+from fstep.run.given import Given
+from fstep.run.reports.notes import note
+from fstep.storage import atomic
+from fstep.validation.errors import InputError
+
+
+@attrs.frozen(eq=False)
+class Unstored:
+    """A model that no files hold yet."""
+
+    model: Any
+    tokenizer: Any
+
+    def described(self, config: RunConfig) -> Pretrained:
+        """All but its weights."""
+        settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
+        return customize(described("the loaded model", settings, self.tokenizer, "model", trust), config.model)
+
+    def store(self, config: RunConfig, mesh: Mesh) -> Pretrained:
+        """The first rank's is written."""
+        start = RunFolder.of(config).start
+        note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
+        with atomic.write_folder(start, mesh.rank == 0, mesh.all_gather_json) as folder:
+            if mesh.rank == 0:
+                modules.save(self.model, self.tokenizer, folder)
+                exporter.mark(folder)
+        return origin.open_start(config)
+
+
+def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tuple[RunConfig, Unstored | None]:
+    """The config with `model.name` set to where the given model is read from, and the model if it is not there yet."""
+    if given.model is None and given.tokenizer is None:
+        return config, None
+    trust = config.model.trust_remote_code
+    if given.model is None:
+        source = _named(config)
+        if modules.same_tokenizer(modules.stored_form(given.tokenizer, trust), source):
+            return config, None
+        model, frozen = _read(source), []
+    else:
+        model, frozen = given.model, modules.check(given.model, trust)
+    tokenizer = modules.stored_form(_own_tokenizer(model, trust) if given.tokenizer is None else given.tokenizer, trust)
+    if (tokens := max(tokenizer.get_vocab().values()) + 1) > (rows := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"tokenizer has {tokens:,} tokens, and the model has rows for {rows:,}. Call resize_token_embeddings, or "
+            "add the new tokens with model.add_tokens."
+        )
+
+    name = place = model.name_or_path
+    if past := folder.past():
+        own = Path(past.base).name == folder.start.name and folder.start.is_dir()
+        name, place = (past.config["model"]["name"], str(folder.start)) if own else (past.base, past.base)
+    found = on_first_rank(mesh, lambda: bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
+    stored = mesh.all_gather_json([name, found])[0]
+    if past and not stored[1]:
+        recipe.refuse([f"model: it, or its tokenizer, is not the one in {place} that the run started from"], folder)
+    # With an adapter the base is frozen anyway.
+    freeze = (*config.model.freeze, *map(glob.escape, () if config.lora else frozen))
+    settings = replace(config.model, name=stored[0] if stored[1] else IN_MEMORY, freeze=tuple(dict.fromkeys(freeze)))
+    return replace(config, model=settings), None if stored[1] else Unstored(model, tokenizer)
+
+
+def _named(config: RunConfig) -> Pretrained:
+    source = (
+        None
+        if origin.branch_point(config)
+        else open_pretrained(config.model.name, trust=config.model.trust_remote_code)
+    )
+    if source is None or source.adapter:
+        raise InputError("tokenizer: model.name is a checkpoint or an adapter, which has its own. Leave tokenizer out.")
+    return source
+
+
+def _read(source: Pretrained) -> Any:
+    with seeded(Key(0)):
+        return weights.read_model(source, weights.hollow_model(source, source.scores), source.scores, Key(0))
+
+
+def _own_tokenizer(model: Any, trust: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)
+    except Exception:  # it raises many kinds
+        raise InputError("model was not loaded from a place that has a tokenizer. Pass tokenizer= too.") from None

@@ -1,0 +1,116 @@
+"""Before the weights load: take the run's folder, read the inputs, and decide whether the run may go on."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from fstep.models.loading.pretrained import Pretrained
+from fstep.parallel import Mesh
+from fstep.run import evaluation, loaded_model, origin, recipe, setup
+from fstep.run.agreement import agree, check_shared, on_first_rank
+from fstep.run.callbacks import saving
+from fstep.run.config.parsing import to_config
+from fstep.run.config.sections import RunConfig
+from fstep.run.folder import Record, RunFolder
+from fstep.run.given import Given
+from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.reports import tracking
+from fstep.run.reports.notes import note
+
+
+@attrs.frozen(eq=False)
+class Preflight:
+    config: RunConfig
+    folder: RunFolder
+    mesh: Mesh
+    inputs: Inputs
+    source: Pretrained
+    trackers: tracking.Factories
+    record: Record
+    """Without its config and layout, which the model settles."""
+    past: Record | None
+    """The folder's own, if it holds work."""
+    done: int
+    latest: Path | None
+    """The checkpoint of step `done`."""
+
+    @property
+    def finished(self) -> bool:
+        exported = self.past and self.past.exported
+        return exported == export_record(self.config, self.inputs.steps) and self.folder.export.is_dir()
+
+
+@contextmanager
+def preflight(config: RunConfig, mesh: Mesh, given: Given, stop_after: int | None = None) -> Iterator[Preflight]:
+    """Within it, the first rank holds the folder's lock. That rank alone logs and prunes."""
+    folder = RunFolder.of(config)
+    agree(mesh, {**recipe.flat(config), "--stop-after": stop_after})
+    with ExitStack() as stack:
+        on_first_rank(mesh, folder.check)
+        on_first_rank(mesh, lambda: stack.enter_context(folder.locked()))
+        check_shared(folder, mesh)
+        stack.enter_context(setup.determinism(config.execution))
+        yield _checked(config, folder, mesh, given)
+    mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
+
+
+def export_record(config: RunConfig, step: int) -> dict[str, Any]:
+    return {"step": step, **msgspec.to_builtins(config.export)}
+
+
+def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> Preflight:
+    done, latest = saving.latest(folder, mesh)
+    past = folder.past()
+    earlier = to_config(past.config) if past else None
+    config, unstored = loaded_model.adopt(recipe.with_defaults(config), given, folder, mesh)
+    if earlier:
+        other = [f"model.name: was {earlier.model.name}, now {config.model.name}"] * bool(origin.branch_point(config))
+        recipe.refuse(recipe.differences(earlier, config) + other, folder)
+    trackers = on_first_rank(mesh, lambda: tracking.factories(config.log)) or {}
+    source = unstored.described(config) if unstored else origin.open_model(config)
+    inputs = read_inputs(config, source, given)
+    config = recipe.with_length(config, inputs.steps, earlier)
+    if config.eval:
+        evaluation.new_tokens(config.eval, source.context_length)
+    source = unstored.store(config, mesh) if unstored else origin.materialize(config, source, mesh)
+    if inputs.train.chat_template:
+        source.tokenizer.chat_template = inputs.train.chat_template  # the export must render as training did
+    record = _record(config, inputs, source, given)
+    contents = record.fingerprints | record.sources
+    agree(mesh, {f"the content of {name}": digest[:12] for name, digest in contents.items()})
+    ready = Preflight(config, folder, mesh, inputs, source, trackers, record, past, done, latest)
+    if past:
+        _check_resume(config, past, record, folder, done, inputs.steps)
+        if not latest and not ready.finished:
+            recipe.refuse(["its length or export, and it has no checkpoint left to go on from"], folder)
+    return ready
+
+
+def _record(config: RunConfig, inputs: Inputs, source: Pretrained, given: Given) -> Record:
+    fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
+    fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
+    fingerprints |= {"eval": inputs.held_out.fingerprint} if inputs.held_out else {}
+    base, dtype = source.adapter or source.base, str(source.dtype or source.dtypes()[0]).removeprefix("torch.")
+    return Record(
+        config={},
+        fingerprints=fingerprints,
+        sources=recipe.sources(config, given.functions),
+        layout={},
+        base=base,
+        dtype=dtype,
+    )
+
+
+def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
+    shortened = [f"the run's length: it has taken {done} steps, and would now end at {steps}"] if steps < done else []
+    # The held-out rows may change, unless their scores choose the best checkpoint.
+    ranked = (config.checkpoint.lowest or config.checkpoint.highest) and "eval" in past.fingerprints
+    bound = {name: digest for name, digest in record.fingerprints.items() if name != "eval" or ranked}
+    recipe.refuse(recipe.changed_inputs(config, past.fingerprints, bound) or shortened, folder)
+    for name, digest in record.sources.items():
+        if past.sources.get(name, digest) != digest:
+            note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")
