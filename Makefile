@@ -11,7 +11,7 @@ demo: .venv/.installed
 	$(BIN)/python scripts/demo.py
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-full: lint
 	$(BIN)/pytest -q -n 2 -m ""

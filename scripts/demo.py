@@ -1,13 +1,12 @@
 """Fine-tune a small model, and show its answers to unseen prompts before and after. Arguments go to `fstep train`."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import fstep
-from fstep.cli.process import quieten_libraries
+from fstep.cli import main as cli
 from fstep.run.config.parsing import read_config
 
 CONFIG = "scripts/configs/demo.toml"
@@ -24,19 +23,12 @@ def answers(name: str, prompts: list[Any]) -> list[str]:
 
 
 def main(overrides: list[str]) -> int:
-    quieten_libraries()
-    config = read_config(CONFIG, overrides)
     chats = [json.loads(line)["messages"] for line in UNSEEN.read_text().splitlines()]
     prompts, wanted = [chat[:-1] for chat in chats], [chat[-1]["content"] for chat in chats]
     print(f"The task: {chats[0][0]['content']}\n", flush=True)
-    with subprocess.Popen([sys.executable, "scripts/train.py", CONFIG, *overrides]) as training:
-        while training.returncode is None:
-            try:
-                training.wait()
-            except KeyboardInterrupt:
-                continue  # the run got the same Ctrl-C, and is saving
-    if training.returncode:
-        return training.returncode
+    if status := cli.main(["train", CONFIG, *overrides]):
+        return status
+    config = read_config(CONFIG, overrides)
     before, after = (answers(name, prompts) for name in (config.model.name, f"{config.output}/export"))
     for prompt, old, new in zip(prompts, before, after, strict=True):
         print(f"\nprompt  {prompt[-1]['content']}\nbefore  {old}\nafter   {new}")

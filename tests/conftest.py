@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import pytest
@@ -16,6 +18,43 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _private_data_cache(tmp_path_factory):
     os.environ["FSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def groups(tmp_path_factory):
+    """`groups(n)` is one group of n ranks for all the tests."""
+    from tests.parallel.group import Group
+
+    made = []
+
+    @functools.cache
+    def group(size):
+        made.append(Group(size, tmp_path_factory.mktemp("group")))
+        return made[-1]
+
+    yield group
+    for each in made:
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def forks():
+    """tests/forks.py. Tests take it as a fixture, so that they go to the worker that has the fork server."""
+    from tests import forks
+
+    return forks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker starts all the other processes, so there is one fork server and one group of each size."""
+    for item in items:
+        if {"groups", "forks"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("processes"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that was imported, in half a second
 
 
 def pytest_runtest_setup(item):

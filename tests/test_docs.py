@@ -45,6 +45,15 @@ def test_the_readmes_config_trains(tmp_path, monkeypatch):
     assert len(history(tmp_path / "runs/mine")) == 4
 
 
+def test_the_example_of_fine_tuning_runs_at_tiny_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = (ROOT / "docs/examples/sft.py").read_text()
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", save_model(tmp_path / "model")), {})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["1", "2", "3"]
+    assert (tmp_path / "doubler/model.safetensors").is_file()
+
+
+@pytest.mark.full
 def test_a_real_model_is_fine_tuned_in_under_20_lines(tmp_path):
     script = ROOT / "docs/examples/sft.py"
     assert len(script.read_text().splitlines()) < 20
@@ -114,11 +123,10 @@ def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
 
 
-def test_the_demo_prints_answers_before_and_after(tmp_path):
+def test_the_demo_prints_answers_before_and_after(tmp_path, forks):
     keys = f"model.name={save_model(tmp_path / 'model')}", f"output={tmp_path / 'run'}", "train.steps=2"
-    done = subprocess.run(
-        [sys.executable, "scripts/demo.py", *keys], cwd=ROOT, capture_output=True, text=True, check=True
-    )
+    done = forks.python("scripts/demo.py", *keys, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
     assert (done.stdout.count("\nbefore "), done.stdout.count("\nafter ")) == (4, 4)
     prompts = [
         {

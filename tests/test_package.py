@@ -21,7 +21,8 @@ def test_importing_fstep_is_light_and_the_core_needs_no_transformers():
     assert run(sys.executable, "-c", code).split() == ["False", "False"]
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_outside_the_checkout_trains(origin, tmp_path):
     source = f"git+{ROOT.as_uri()}"
     if origin == "wheel":  # by way of the sdist

@@ -1,7 +1,8 @@
 """A module without its weights. They lie on the meta device, so a weight that is not passed in cannot be used."""
 
 import copy
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -32,11 +33,20 @@ class MetaModel:
 
     def filled(self, weights: Mapping[str, Tensor]) -> Any:
         """An ordinary module that holds `weights`, with its ties."""
-        module = copy.deepcopy(self.module)
+        module = clone(self.module)
         parameters = {name: nn.Parameter(weight, requires_grad=False) for name, weight in weights.items()}
         for place, parameter in self.placed(parameters).items():
             assign(module, self.prefix + place, parameter)
         return module
+
+
+def clone(module: Any, shared: Iterable[object] = ()) -> Any:
+    """A deep copy that has the very objects in `shared`."""
+    memo: dict[int, Any] = {id(value): value for value in shared}
+    for part in module.modules():  # deepcopy would spend most of its time on each module's empty tables of hooks
+        empty = (value for value in vars(part).values() if type(value) in (dict, OrderedDict, set) and not value)
+        memo |= {id(value): type(value)() for value in empty}
+    return copy.deepcopy(module, memo)
 
 
 def inner(module: Any) -> Any:

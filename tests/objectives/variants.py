@@ -1,5 +1,6 @@
 """Every objective and variant, as (the kind of its examples, the keys of its [objective] section)."""
 
+import functools
 import typing
 
 import torch
@@ -25,16 +26,20 @@ VARIANTS = {
 MAIN = ("sft", "dpo-sft", "kto", "reward", "distill")
 
 
+load = functools.cache(fstep.models.load)
+"""A model is a pure function, and a step copies its params, so tests may share both."""
+
+
 def build(variant, folder, teacher=None, **loading):
     """The model, its params and the objective."""
     options = VARIANTS[variant][1]
     kind = options["kind"]
-    model, params = fstep.models.load(folder, head="reward" if kind == "reward" else "lm", **loading)
+    model, params = load(folder, head="reward" if kind == "reward" else "lm", **loading)
     if kind == "sft":
         return model, params, fstep.objectives.sft(model)
     arguments = []
     if kind == "distill":
-        arguments = fstep.models.load(teacher)
+        arguments = load(teacher)
     elif kind == "kto" or (kind == "dpo" and options.get("loss") not in ("simpo", "orpo")):
         arguments = [params]
     return model, params, getattr(fstep.objectives, kind)(model, *arguments, **options)

@@ -2,17 +2,19 @@
 
 import contextlib
 import io
-import multiprocessing
+import multiprocessing.connection
 import os
 import traceback
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from tests import forks
 from tests.runs import fstep
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, store, pipe, environment):
+    os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
     while task := pipe.recv():
@@ -56,10 +58,10 @@ class Group:
 
     def _launch(self):
         self._launches += 1
-        context = multiprocessing.get_context("spawn")
+        context = forks.context()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = rank, self.size, self._folder / f"store-{self._launches}", theirs
+            arguments = rank, self.size, self._folder / f"store-{self._launches}", theirs, dict(os.environ)
             self._workers.append((process := context.Process(target=_serve, args=arguments, daemon=True), ours))
             process.start()
 

@@ -1,5 +1,7 @@
 import contextlib
 import json
+import signal
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -115,23 +117,40 @@ def mean_of_means(model):
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 
 
+def under_torchrun(_, *arguments):
+    done = subprocess.run([*TORCHRUN, *arguments], capture_output=True, text=True, timeout=200)  # not 30 minutes
+    return [done.returncode], done.stderr
+
+
+def without_a_launcher(forks, *arguments):
+    """As under Slurm, nothing ends a rank but itself."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    ends = [rank.wait(200) for rank in [forks.Python(*arguments, env=job | {"RANK": rank}) for rank in "01"]]
+    assert -signal.SIGKILL not in [end.returncode for end in ends], "a rank hung"
+    return [end.returncode for end in ends], "".join(end.stderr for end in ends)
+
+
 @pytest.mark.parametrize(
-    ("fault", "shown", "saved"),
+    ("launch", "fault", "shown", "saved"),
     [
-        ("raises", "ValueError: planted on rank 1", 2),
-        pytest.param("SIGKILL", "SIGKILL", 2, marks=pytest.mark.full),
-        pytest.param("SIGTERM", "stopped   at step 3 of 5", 3, marks=pytest.mark.full),
+        (without_a_launcher, "raises", "ValueError: planted on rank 1", 2),
+        pytest.param(under_torchrun, "raises", "ValueError: planted on rank 1", 2, marks=pytest.mark.full),
+        pytest.param(under_torchrun, "SIGKILL", "SIGKILL", 2, marks=pytest.mark.full),
+        pytest.param(under_torchrun, "SIGTERM", "stopped   at step 3 of 5", 3, marks=pytest.mark.full),
     ],
 )
-def test_one_ranks_end_ends_the_job_and_the_checkpoint_is_whole(fault, shown, saved, tmp_path, monkeypatch):
+def test_one_ranks_end_ends_the_job_and_the_checkpoint_is_whole(
+    launch, fault, shown, saved, tmp_path, monkeypatch, forks
+):
     (tmp_path / "faulty.py").write_text(FAULTY)
     arguments = make_config(tmp_path), *SGD, f"objective.kind={tmp_path}/faulty.py:sft", "train.steps=5"
     monkeypatch.setenv("FAULT", fault)
-    launch = [*TORCHRUN, ROOT / "scripts/train.py", *arguments, "execution.shard=true", "checkpoint.every=2"]
-    launch.append("checkpoint.background=false")
-    done = subprocess.run(launch, capture_output=True, text=True, timeout=200)  # a hang would last 30 minutes
-    assert done.returncode != 0
-    assert shown in done.stderr
+    keys = "execution.shard=true", "checkpoint.every=2", "checkpoint.background=false"
+    statuses, printed = launch(forks, ROOT / "scripts/train.py", *arguments, *keys)
+    assert all(statuses)
+    assert shown in printed
     assert len(history(tmp_path / "run")) == saved
     assert (tmp_path / f"run/checkpoints/step-{saved:06d}").is_dir()
     train(*arguments)
@@ -143,7 +162,8 @@ def verdicts(printed):
     return {line[:34].strip(): line[77:] for line in printed.splitlines()[2:-1]}
 
 
-def test_verify_fails_on_a_planted_fault_and_leaves_the_runs_folder_alone(tmp_path, capsys):
+def test_verify_fails_on_a_planted_fault_and_leaves_the_runs_folder_alone(tmp_path, capsys, monkeypatch, forks):
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: forks.python(*command[1:]))
     (tmp_path / "faulty.py").write_text(FAULTY)
     objective = f"objective.kind={tmp_path}/faulty.py:mean_of_means"
     assert run_command("verify", make_config(tmp_path), objective, "--ranks", 1, "--steps", 1) == 1

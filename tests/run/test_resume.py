@@ -1,8 +1,8 @@
 import json
+import os
 import shutil
 import signal
-import subprocess
-import sys
+import time
 
 import pytest
 import torch
@@ -75,15 +75,15 @@ def test_after_a_crash_each_step_is_logged_once(tmp_path):
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-000003", "step-000009"]
 
 
-def test_ctrl_c_saves_and_a_second_run_is_kept_out(tmp_path, capsys):
+def test_ctrl_c_saves_and_a_second_run_is_kept_out(tmp_path, capsys, forks):
     config = make_config(tmp_path)
-    command = [sys.executable, ROOT / "scripts/train.py", config, "train.steps=100000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("step 2/") for line in process.stderr)
-        status = fstep("train", config)
-        process.send_signal(signal.SIGINT)
-        rest = process.stderr.read()
-    assert (status, process.returncode, "Traceback" in rest) == (2, 130, False)
+    first = forks.Python(ROOT / "scripts/train.py", config, "train.steps=100000")
+    while first.process.is_alive() and "step 2/" not in first.output("stderr"):
+        time.sleep(0.05)
+    status = fstep("train", config)
+    os.kill(first.process.pid, signal.SIGINT)
+    done = first.wait()
+    assert (status, done.returncode, "Traceback" in done.stderr) == (2, 130, False)
     assert "another run is using" in capsys.readouterr().err
     assert load(max((tmp_path / "run/checkpoints").iterdir())).step == len(history(tmp_path / "run"))
 

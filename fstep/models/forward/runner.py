@@ -56,7 +56,7 @@ class Runner:
     """
 
     def __init__(self, model: Any, implementation: str | None, placement: Placement) -> None:
-        self.template = copy.deepcopy(model)
+        self.template = meta_model.clone(model)
         """What the copies are made from. It is never run."""
         if implementation:
             self.template.config._attn_implementation = implementation
@@ -127,7 +127,7 @@ class Runner:
         held = (value for module in self.template.modules() for value in vars(module).values())
         shared = [*self.template.parameters(), *self.template.buffers(), self.template.config]
         shared += [value for value in held if isinstance(value, Tensor)]
-        model = copy.deepcopy(self.template, {id(value): value for value in shared})
+        model = meta_model.clone(self.template, shared)
         self._placement.wrap_blocks(model)
         layers = {}
         for prefix in self.layer_places:

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fstep.data.encode.tokenizer import tokenizer_digest
+from fstep.models import meta_model
 from fstep.models.loading.pretrained import Pretrained, check_config, open_pretrained
 from fstep.validation.errors import InputError
 
@@ -117,7 +118,7 @@ def _settings(model: Any) -> object:
 
 def save(model: Any, tokenizer: Any, folder: Path) -> None:
     # save_pretrained writes to the config, so it gets a copy that shares the weights.
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    twin = meta_model.clone(model, [*model.parameters(), *model.buffers()])
     if generation := getattr(twin, "generation_config", None):
         twin.generation_config = type(generation)()  # transformers refuses to save many that it loads
     twin.save_pretrained(folder)

@@ -1,6 +1,5 @@
 """The fast path proves itself: on loading, it is compared with the model's own forward."""
 
-import copy
 import functools
 import math
 from contextlib import ExitStack
@@ -62,7 +61,7 @@ def find_capabilities(
         if not expected.isfinite().all():
             raise InputError("model.name: the model's output is not finite. Check its weights.")
         if _looks_ahead(expected, batch):  # or it has dropout, so look again without
-            calm = Runner(copy.deepcopy(model).eval(), "eager", placement)
+            calm = Runner(meta_model.clone(model).eval(), "eager", placement)
             if _looks_ahead(_alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
                 raise InputError(
                     f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
