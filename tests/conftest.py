@@ -47,14 +47,15 @@ def forks():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker starts all the other processes, so there is one fork server and one group of each size."""
+    """A file stays on one worker, with its fixtures and its libraries. So do all the tests that start processes."""
     for item in items:
-        if {"groups", "forks"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group("processes"))
+        starts = {"groups", "forks"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("processes" if starts else item.path.stem))
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that was imported, in half a second
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

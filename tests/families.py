@@ -1,5 +1,8 @@
 """Tiny transformers models, ragged examples, and the plain loop that fstep is compared with."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -40,7 +43,23 @@ MIXTURES = {
 DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 
 
-def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, **changes):
+_SAVED = {}
+
+
+def save_model(folder, family="llama", **options):
+    key = repr((family, sorted(options.items())))
+    if key not in _SAVED:
+        with tempfile.TemporaryDirectory() as scratch:
+            _save_model(scratch, family, **options)
+            _SAVED[key] = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, content in _SAVED[key].items():
+        Path(folder, name).unlink(missing_ok=True)  # a model may still be mapped from it
+        Path(folder, name).write_bytes(content)
+    return str(folder)
+
+
+def _save_model(folder, family, *, seed=0, dtype=torch.float32, **changes):
     settings = {
         "vocab_size": VOCABULARY,
         "initializer_range": 0.2,
@@ -53,7 +72,6 @@ def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, **changes
         torch.manual_seed(seed)
         AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     small_tokenizer().save_pretrained(folder)
-    return str(folder)
 
 
 def plain_model(folder):

@@ -14,3 +14,4 @@ for name in (
 ):
     importlib.import_module(name)
 gc.freeze()  # or each full collection would walk all of that, in half a second
+gc.set_threshold(20_000)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from fstep.cli import main as cli
 from tests.families import save_model
+from tests.sharing import shared_probes
 
 ROOT = Path(__file__).parent.parent
 RATES = ("tokens_per_second", "target_tokens_per_second", "tokens_per_second_per_device")
@@ -58,7 +59,7 @@ def make_config(folder, family="llama", kind="sft", rows=None, **changes):
 
 
 def fstep(*arguments):
-    with warnings.catch_warnings():  # the command changes how they are shown
+    with warnings.catch_warnings(), shared_probes():  # the command changes how they are shown
         return cli.main(list(map(str, arguments)))
 
 

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-import trl
+import trl  # lazy: each trainer takes seconds to import, so the tests import their own
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
-from trl.experimental.cpo import CPOConfig, CPOTrainer
-from trl.experimental.orpo import ORPOConfig, ORPOTrainer
-from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
 import fstep
 from fstep import objectives
@@ -87,6 +84,8 @@ def test_dpo_with_an_sft_term(student, tmp_path):
 
 
 def test_simpo(student, tmp_path):
+    from trl.experimental.cpo import CPOConfig, CPOTrainer
+
     model, params, objective = build("dpo-simpo", student)
     options = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 0.3, "label_smoothing": 0.1}
     theirs = trl_result(CPOTrainer, CPOConfig, "dpo", plain_model(student), params, tmp_path, **options)
@@ -94,6 +93,8 @@ def test_simpo(student, tmp_path):
 
 
 def test_orpo_differs_only_in_leaving_the_prompt_out_of_its_sft_term(student, tmp_path):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
     model, params = fstep.models.load(student)
     odds, pairs = objectives.dpo(model, loss="orpo", sft_weight=0), examples("dpo")
     whole = [fstep.data.Example((fstep.data.Tokens(ids := e.sequences[0].ids, [1] * len(ids)),)) for e in pairs]
@@ -132,6 +133,8 @@ def test_reward(student, tmp_path):
 )
 def test_distillation(options, beta, student, teacher):
     """TRL's trainer samples its own completions, so this calls its loss on ours."""
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
     sequences, peers = [e.sequences[0] for e in examples("sft")], (plain_model(student), plain_model(teacher))
     ids, mask = (
         torch.nn.utils.rnn.pad_sequence([torch.tensor(getattr(s, part)) for s in sequences], batch_first=True)
