@@ -23,12 +23,23 @@ MeasureForest = Callable[[Params, Forest, Context], Stats]
 
 @attrs.frozen(eq=False)
 class Updates:
-    """What `prepare` returns when it has something to report beside each update's examples."""
+    """What `prepare` returns when it has something to report beside each update's examples.
+
+    Args:
+        updates: The examples of each update. Iterating gives them.
+        metrics: Numbers for the step's row. Those whose name ends in "_seconds" add up over steps.
+        samples: A few rows for `samples.jsonl`, such as completions for people to read.
+
+    Example:
+        >>> def halves(params, window, key):
+        ...     return fstep.objectives.Updates([window[::2], window[1::2]], metrics={"halves": 2})
+        >>> [len(update) for update in halves({}, fstep.testing.ragged_examples(count=5), None)]
+        [3, 2]
+    """
 
     updates: Sequence[Sequence[Example]]
     metrics: Mapping[str, float | None] = attrs.field(factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
-    """A few completions, for people to read."""
 
     def __iter__(self) -> Iterator[Sequence[Example]]:
         return iter(self.updates)
@@ -40,15 +51,25 @@ def one_update(params: Params, window: Sequence[Example], key: Key | None) -> It
 
 @attrs.frozen
 class Objective:
-    """A loss function over microbatches, with what must come before it. Made by `objective`."""
+    """A loss function over microbatches, with what must come before it. `objective` makes it.
+
+    Attributes:
+        measure: The first pass, which `accumulate` finds here.
+        prepare: `prepare(params, window, key)` gives the examples of each update, before they are cut.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective, window = fstep.objectives.sft(model), fstep.testing.ragged_examples()
+        >>> [list(objective(params, model.batch(update)).terms) for update in objective.prepare(params, window, None)]
+        [['loss']]
+    """
 
     _loss_fn: Callable[[Params, Forest, Context], Sum | Loss]
     measure: MeasureForest | None = None
-    """The first pass: see `accumulate`, which finds it here."""
     prepare: Prepare = one_update
-    """`prepare(params, window, key)` gives the examples of each update, before they are cut into microbatches."""
 
     def __call__(self, params: Params, batch: Forest, context: Context = Context()) -> Sum | Loss:  # noqa: B008
+        """The sums of one `batch` at `params`. `context` is what `accumulate` passes."""
         return self._loss_fn(params, batch, context)
 
 
@@ -93,10 +114,21 @@ def objective(
     measure: MeasureForest | None = None,
     prepare: Prepare = one_update,
 ) -> Objective:
-    """An objective from `loss(prediction, batch, context)`. It runs the model with the step's key.
+    """An objective from a function of the model's prediction. For a mixture of experts it adds the balancing term.
 
-    For a mixture of experts it adds the balancing term. `measure` should give each term's count under the term's
-    name, or under "loss" for a lone `Sum`.
+    Args:
+        model: From `fstep.models.load`. It is run with the step's key.
+        loss: `loss(prediction, batch, context)`, which returns a `Sum` or a `Loss`.
+        measure: `measure(params, batch, context)`, as for `accumulate`. It should give each term's count under the
+            term's name, or under "loss" for a lone `Sum`.
+        prepare: `prepare(params, window, key)`, which gives the examples of each update. Default: one of the window.
+
+    Example:
+        >>> def loss(prediction, batch, context):
+        ...     return fstep.Sum(-prediction.logprobs().sum(), len(batch.targets))
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective = fstep.objectives.objective(model, loss)
+        >>> fstep.testing.check(objective, params, fstep.testing.ragged_examples(), model.batch)
     """
 
     def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:

@@ -25,8 +25,15 @@ if TYPE_CHECKING:
 class Mesh(Ranks):
     """The processes that torchrun launched. Without torchrun it is one process, and changes nothing.
 
-    Neighbouring ranks form tensor-parallel groups of `tensor_parallel`, and the groups share each window. With `shard`,
-    the groups also split the weights of a model that is loaded with this mesh.
+    Args:
+        shard: Split the weights of a model that is loaded with this mesh among the data-parallel groups.
+        tensor_parallel: Neighbouring ranks form groups of this size, which split each block. The groups share a window.
+        device: "auto" gives each rank its own GPU, if there are any.
+
+    Example:
+        >>> mesh = fstep.parallel.Mesh(device="cpu")
+        >>> mesh.rank, mesh.size, mesh.all_gather_json({"seen": 3})
+        (0, 1, [{'seen': 3}])
     """
 
     def __init__(self, *, shard: bool = False, tensor_parallel: int = 1, device: torch.device | str = "auto") -> None:
@@ -111,6 +118,7 @@ class Mesh(Ranks):
         return DTensor.from_local(piece, self._grid, placements, shape=whole.shape, stride=whole.stride())
 
     def whole(self, tensor: Tensor) -> Tensor:
+        """All of a `tensor` that may be split. Every rank must ask."""
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def region(self, sharding: Sharding) -> Region:
@@ -127,6 +135,7 @@ class Mesh(Ranks):
             dist.broadcast(tensor, 0)
 
     def all_gather_json(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which must fit JSON. Every rank must ask."""
         if self.size == 1:
             return [value]
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import attrs
@@ -20,7 +21,8 @@ from tests.tokenizer import small_tokenizer
 
 PINNED = Path(__file__).with_name("surface.txt")
 # fstep makes these, so only the members that the reference lists are public.
-MADE = ("Dataset", "Forest", "Gradient", "Model", "Objective", "Prediction", "Step", "TrainState")
+MADE = ("Dataset", "Forest", "Gradient", "Model", "ModelInfo", "Objective", "Prediction", "Result", "Step", "StepInfo")
+MADE += ("TrainState",)
 REFERENCE = (PINNED.parent.parent / "docs/reference.md").read_text()
 IMPORTS = ("fstep.cursor.Cursor", "fstep.run.cli.main")
 """Released docs and scripts import these by their module."""
@@ -42,6 +44,8 @@ def parameters(name, function):
         plain = p.default is None or type(p.default) in (bool, int, float, str, tuple)
         default = "" if p.default is p.empty else f", default {p.default!r}" if plain else ", optional"
         yield f"{name}({p.name}): {where}{default}"
+        if typing.get_origin(p.annotation) is typing.Unpack:
+            yield from (f"{name}({key}=)" for key in typing.get_args(p.annotation)[0].__annotations__)
 
 
 def members(name, cls, given=()):

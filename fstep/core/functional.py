@@ -34,6 +34,14 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
     Given `ids`, one integer for each row of the batch, the module's dropout is keyed as in `fstep.dropout`, and off
     when `key` is None. Each call works on copies of the module's buffers, so it changes nothing; to keep running
     statistics, pass your own `buffers=` and store them in the state's `extra`.
+
+    Args:
+        module: Any `nn.Module`. Its frozen parameters stay inside `call`.
+
+    Example:
+        >>> params, call = fstep.functional(torch.nn.Linear(2, 1))
+        >>> call({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
+        tensor([7.])
     """
     params = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
     fixed = {name: p for name, p in module.named_parameters() if not p.requires_grad}

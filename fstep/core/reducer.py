@@ -18,7 +18,21 @@ Function = Callable[..., Any]
 
 @attrs.frozen(eq=False)
 class Gradient:
-    """One update's gradient, before clipping."""
+    """One update's gradient, before clipping. `Step.gradient` makes it, and `fstep.apply` uses it.
+
+    Attributes:
+        grads: The gradient of each parameter that trains.
+        norm: Their global norm.
+        metrics: The loss, the metrics and `grad_norm`.
+        skipped: Why this gradient makes no update, or None.
+
+    Example:
+        >>> step = fstep.accumulate(lambda params, x: fstep.Sum((params["w"] * x).sum(), len(x)))
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
+        >>> gradient = step.gradient(state, [torch.tensor([2.0, 4.0])])
+        >>> gradient.grads, gradient.skipped
+        ({'w': tensor(3.)}, None)
+    """
 
     grads: Params
     norm: float

@@ -13,17 +13,26 @@ from torch import Tensor
 
 @frozen
 class Key:
-    """A point in a tree of random streams. `Key(seed).fold(step, "site")` is the same wherever it is computed."""
+    """A point in a tree of random streams. `Key(seed).fold(step, "site")` is the same wherever it is computed.
+
+    Args:
+        seed: Any whole number from 0 to 2**63.
+
+    Example:
+        >>> key = fstep.Key(0).fold("noise", 7)
+        >>> torch.rand(3, generator=key.generator()).equal(torch.rand(3, generator=key.generator()))
+        True
+    """
 
     seed: int
 
     def fold(self, *names: int | str) -> "Key":
-        """An independent key for these names."""
+        """An independent key for these `names`."""
         path = [int(self.seed), *(name if isinstance(name, str) else int(name) for name in names)]
         return Key(int.from_bytes(hashlib.blake2b(ascii(path).encode(), digest_size=8).digest()) >> 1)
 
     def generator(self, device: torch.device | str = "cpu") -> torch.Generator:
-        """A fresh torch generator for this key."""
+        """A fresh torch generator for this key, on `device`."""
         return torch.Generator(device).manual_seed(self.seed)
 
 
@@ -69,10 +78,18 @@ def drop(x: Tensor, p: float, key: Key, rows: Tensor, columns: Tensor) -> Tensor
 
 
 def dropout(x: Tensor, p: float, key: Key | None, ids: Tensor) -> Tensor:
-    """Dropout whose mask for a row depends on `key` and that row's id, so it is the same in any split.
+    """Dropout whose mask for a row depends on the key and that row's id, so it is the same in any split.
 
-    `ids` holds an integer for each row of `x` (or for each entry of its leading dimensions), such as the example's
-    index in the dataset. Give each site its own key: `context.key.fold("hidden")`. With no key, `x` is returned.
+    Args:
+        x: The input.
+        p: The probability of dropping a value.
+        key: Give each site its own: `context.key.fold("hidden")`. With None, `x` is returned.
+        ids: An integer for each row of `x`, or for each entry of its leading dimensions, such as the example's index.
+
+    Example:
+        >>> x, ids = torch.ones(4, 8), torch.arange(4)
+        >>> fstep.dropout(x, 0.5, fstep.Key(0), ids)[2:].equal(fstep.dropout(x[2:], 0.5, fstep.Key(0), ids[2:]))
+        True
     """
     if not 0 <= p <= 1:
         raise ValueError(f"The dropout probability must be between 0 and 1, not {p}.")

@@ -36,18 +36,31 @@ class Buffers:
 
 @attrs.frozen(eq=False)
 class TrainState:
-    """Made by `fstep.init` or `fstep.load`, and advanced by a step."""
+    """Everything that a run needs to go on, as one immutable value. `fstep.init` and `fstep.load` make it.
+
+    Attributes:
+        params: The weights, by name.
+        opt_state: The optimizer's state for each parameter that is not frozen.
+        seed: What all of the run's randomness is derived from.
+        key: This step's randomness.
+        step: The windows consumed, skipped ones too. Schedules follow it.
+        updates: The updates applied.
+        cursor: The next window.
+        extra: Yours: a tree of tensors and plain values that is saved with the rest.
+
+    Example:
+        >>> state = fstep.init({"w": torch.zeros(2)}, fstep.optim.SGD(lr=0.1))
+        >>> state.with_extra({"best": 0.5}).extra, state.extra
+        ({'best': 0.5}, None)
+    """
 
     _buffers: Buffers = attrs.field(repr=False)
     rule: Rule = attrs.field(repr=False)
     seed: int
     step: int = 0
-    """Windows consumed, skipped ones too. Schedules follow it."""
     updates: int = 0
-    """Updates applied."""
     cursor: Cursor = attrs.field(factory=Cursor)
     extra: Any = attrs.field(default=None, repr=False)
-    """Yours: a tree of tensors and plain values that is saved with the rest."""
 
     @property
     def params(self) -> Params:
@@ -104,9 +117,22 @@ def init(
     extra: Any = None,
     mesh: Ranks = ALONE,
 ) -> TrainState:
-    """The state at step 0, on copies of `params`. A `clip_norm` of 0 turns clipping off.
+    """The state at step 0.
 
-    With a `mesh`, the state's steps are shared among its ranks, and all start from the first rank's params.
+    Args:
+        params: A flat mapping of names to tensors. The state gets copies.
+        optimizer: One of `fstep.optim`, or your own.
+        seed: What `context.key` is derived from.
+        schedule: A function from the steps already taken to a factor on the rate. Default: constant.
+        groups: Other settings for some of the params.
+        clip_norm: The limit on the gradient's global norm. 0 turns clipping off.
+        extra: Your own tree of tensors and plain values, which is saved with the state.
+        mesh: The ranks that share each step. All start from the first rank's params.
+
+    Example:
+        >>> state = fstep.init({"w": torch.zeros(2)}, fstep.optim.AdamW(lr=1e-3), clip_norm=1.0)
+        >>> state.step, sorted(state.opt_state["w"])
+        (0, ['exp_avg', 'exp_avg_sq', 'step'])
     """
     if not isinstance(params, Mapping):
         raise TypeError("params must map names to tensors. For a module: params, call = fstep.functional(module).")

@@ -22,7 +22,15 @@ Measure = Callable[[dict[str, Tensor], Batch], Stats] | Callable[[dict[str, Tens
 
 @attrs.frozen
 class Step(Generic[Batch]):
-    """`state, metrics = step(state, microbatches)`. Made by `accumulate`."""
+    """A training step: `state, metrics = step(state, microbatches)`. `accumulate` makes it.
+
+    Example:
+        >>> step = fstep.accumulate(lambda params, x: fstep.Sum((params["w"] * x).sum(), len(x)))
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
+        >>> state, metrics = step(state, [torch.tensor([2.0]), torch.tensor([4.0])])
+        >>> state.params, metrics["loss"]
+        ({'w': tensor(-0.5000)}, 3.0)
+    """
 
     _loss_fn: LossFn[Batch]
     _measure: Measure[Batch] | None
@@ -31,7 +39,7 @@ class Step(Generic[Batch]):
     def __call__(
         self, state: TrainState, microbatches: Iterable[Batch], *, cursor: Cursor | None = None
     ) -> tuple[TrainState, dict[str, Any]]:
-        """Consume one window. The new state's cursor is `cursor`, or else the next window of the same epoch.
+        """Train `state` on one window of `microbatches`. The new cursor is `cursor`, or the epoch's next window.
 
         On a mesh, every rank passes the whole window, and each runs its share of the microbatches.
         """
@@ -40,9 +48,9 @@ class Step(Generic[Batch]):
     def several(
         self, state: TrainState, updates: Iterable[Iterable[Batch]], *, cursor: Cursor | None = None
     ) -> tuple[TrainState, dict[str, Any]]:
-        """One step that makes an update for each list of microbatches, each normalized by its own counts.
+        """One step from `state` to `cursor`, with an update for each list of microbatches in `updates`.
 
-        The metrics cover them all, and `grad_norm` is the largest.
+        Each update is normalized by its own counts. The metrics cover them all, and `grad_norm` is the largest.
         """
         return self.with_sums(state, updates, cursor, self.gradient_of_update)[:2]
 
@@ -65,11 +73,11 @@ class Step(Generic[Batch]):
         return advance(state, cursor), metrics, whole.sums
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
-        """The window's gradient and metrics. It changes nothing, so it can be retried; `fstep.apply` uses it."""
+        """The gradient of these `microbatches` at `state`. It changes nothing; `fstep.apply` makes the update."""
         return self.gradient_of_update(state, microbatches, 0)
 
     def evaluate(self, state: TrainState, microbatches: Iterable[Batch]) -> dict[str, Any]:
-        """The loss and metrics over these microbatches, with no gradient and no key."""
+        """The loss and metrics of `state` over these `microbatches`, with no gradient and no key."""
         context = Context(None, extra=state.extra, step=state.step)
         sums = reducer.evaluate(self._loss_fn, self._measure, state, _listed(microbatches), context)
         return totals.means(sums)
@@ -88,13 +96,20 @@ def _listed(microbatches: Iterable[Batch]) -> Sequence[Batch]:
 def accumulate(loss_fn: LossFn[Batch], *, measure: Measure[Batch] | None = None, donate: bool = False) -> Step[Batch]:
     """A training step whose result does not depend on how its window is cut into microbatches.
 
-    `loss_fn(params, batch)`, or `loss_fn(params, batch, context)`, returns a `Sum` or a `Loss`. The step's loss is
-    the sum over terms of (all totals) / (all counts).
+    The step's loss is the sum over terms of (all totals) / (all counts).
 
-    `measure` takes the same arguments and runs first, on every microbatch, without gradients. What it returns is
-    added up and reaches `loss_fn` as `context.stats`. If it gives a count under each term's name, a loss of several
-    terms needs no extra forward pass. It defaults to `loss_fn.measure`, which the built-in objectives have.
+    Args:
+        loss_fn: `loss_fn(params, batch)` or `loss_fn(params, batch, context)`, which returns a `Sum` or a `Loss`.
+        measure: It takes the same arguments and runs first, on every microbatch, without gradients. What it returns is
+            added up and reaches `loss_fn` as `context.stats`. If it gives a count under each term's name, a loss of
+            several terms needs no extra forward pass. Default: `loss_fn.measure`, which the built-in objectives have.
+        donate: Reuse the tensors of the state that a step is given. Any later use of that state raises.
 
-    With `donate`, a step reuses the tensors of the state it is given, and any later use of that state raises.
+    Example:
+        >>> step = fstep.accumulate(lambda params, x: fstep.Sum((params["w"] * x).sum(), len(x)))
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
+        >>> x = torch.tensor([1.0, 2.0, 6.0])
+        >>> step(state, [x])[1]["loss"], step(state, x.split(2))[1]["loss"]
+        (3.0, 3.0)
     """
     return Step(loss_fn, measure or getattr(loss_fn, "measure", None), donate)

@@ -14,6 +14,14 @@ class Sum:
     """A total, and the count of the things in it. Take both from the same mask.
 
     Sums add across microbatches, and `weight * Sum(total, count)` weighs the total.
+
+    Args:
+        total: A scalar tensor or a number. It is never divided.
+        count: How many things the total adds up, or the sum of their weights.
+
+    Example:
+        >>> (fstep.Sum(6.0, 2) + fstep.Sum(2.0, 2)).mean
+        2.0
     """
 
     total: Tensor | float
@@ -35,9 +43,19 @@ class Sum:
 
 @frozen(eq=False)
 class Loss:
-    """Several terms, each divided by its own count and then added, and metrics that carry no gradient.
+    """Several terms, each divided by its own count and then added. Every microbatch must return the same names.
 
-    Every microbatch must return the same names.
+    Args:
+        terms: The `Sum`s that make up the loss, by name.
+        metrics: More `Sum`s, which are reported and carry no gradient.
+
+    Example:
+        >>> def loss_fn(params, x):
+        ...     fit = fstep.Sum((x - params["w"]).square().sum(), len(x))
+        ...     return fstep.Loss({"fit": fit}, metrics={"x": fstep.Sum(x.sum(), len(x))})
+        >>> state = fstep.init({"w": torch.tensor(0.0)}, fstep.optim.SGD(lr=0.1))
+        >>> fstep.accumulate(loss_fn).evaluate(state, [torch.tensor([1.0, 3.0])])
+        {'loss': 5.0, 'x': 2.0}
     """
 
     terms: Mapping[str, Sum]
@@ -46,13 +64,22 @@ class Loss:
 
 @frozen(eq=False)
 class Context:
-    """The optional third argument of a loss function. It is the same for every microbatch of an update."""
+    """The optional third argument of a loss function. It is the same for every microbatch of an update.
+
+    Args:
+        key: The update's randomness. It is None in evaluation, which turns dropout off.
+        stats: What `measure` returned, added over the whole update.
+        extra: The state's `extra`.
+        step: The steps already taken.
+
+    Example:
+        >>> def loss_fn(params, x, context):
+        ...     return fstep.Sum((params["w"] * x).sum() * context.extra["scale"], len(x))
+        >>> loss_fn({"w": 1.0}, torch.ones(2), fstep.Context(extra={"scale": 3})).mean
+        tensor(3.)
+    """
 
     key: Key | None = None
-    """The update's randomness. None in evaluation, which turns dropout off."""
     stats: Mapping[str, Sum] = field(factory=dict)
-    """What `measure` returned, added over the whole update."""
     extra: Any = None
-    """The state's `extra`."""
     step: int = 0
-    """The steps already taken."""

@@ -15,7 +15,17 @@ from fstep.optim.rule import Group, group_of
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
     """The state one step on: clipped and updated, unless the gradient is skipped.
 
-    With `donate`, the new state takes over the old one's tensors, and any later use of the old one raises.
+    Args:
+        state: The state that the gradient was taken at.
+        gradient: From `Step.gradient`.
+        donate: Let the new state take over the old one's tensors. Any later use of the old one raises.
+        cursor: The new state's cursor. Default: the next window of the same epoch.
+
+    Example:
+        >>> step = fstep.accumulate(lambda params, x: fstep.Sum((params["w"] * x).sum(), len(x)))
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
+        >>> fstep.apply(state, step.gradient(state, [torch.tensor([4.0])])).params
+        {'w': tensor(-1.)}
     """
     return advance(update(state, gradient, donate), cursor)
 

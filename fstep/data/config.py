@@ -44,7 +44,12 @@ COLUMNS = {
 
 
 class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One entry of `data.path`, written as a table."""
+    """One entry of `data.path`, written as a table. Its arguments are described under each field.
+
+    Example:
+        >>> fstep.data.Corpus(path="chats.jsonl", weight=3).weight
+        3
+    """
 
     path: Name
     """A file, a folder, a glob, a saved `datasets` set, or the name of a set on the hub."""
@@ -63,7 +68,12 @@ class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Where the rows are, and how they become examples."""
+    """Where the rows are, and how they become examples. Its arguments are described under each field.
+
+    Example:
+        >>> fstep.data.DataConfig(path="menus.csv", columns={"prompt": "dish", "completion": "blurb"}).targets
+        'assistant'
+    """
 
     path: Name | Corpus | Annotated[list[Name | Corpus], Meta(min_length=1)]
     """One corpus or a list of them, each a path or a table."""

@@ -18,7 +18,16 @@ def _floats(values: ArrayLike) -> NDArray[np.float32]:
 
 @frozen(eq=False)
 class Tokens:
-    """One sequence. `weights[i]` is the loss weight of predicting `ids[i]`; 0 means that it is not a target."""
+    """One sequence.
+
+    Args:
+        ids: Its tokens.
+        weights: `weights[i]` is the loss weight of predicting `ids[i]`; 0 means that it is not a target.
+
+    Example:
+        >>> fstep.data.Tokens([5, 6, 7], [0, 0, 1]).targets.tolist()
+        [2]
+    """
 
     ids: NDArray[np.int64] = field(converter=_ids)
     weights: NDArray[np.float32] = field(converter=_floats)
@@ -38,13 +47,23 @@ class Tokens:
 
 @frozen(eq=False)
 class Example:
-    """The unit that `batch_size` counts. Its sequences always stay in one microbatch."""
+    """The unit that `batch_size` counts. Its sequences always stay in one microbatch.
+
+    Args:
+        sequences: Usually one. A pair has two: the chosen, then the rejected.
+        id: Its place in the dataset. Dropout is keyed by it.
+        fields: The row's other fields, untouched.
+        corpus: The name of the corpus that it is from.
+        origin: The file and line, for messages.
+
+    Example:
+        >>> chosen, rejected = fstep.data.Tokens([5, 6], [0, 1]), fstep.data.Tokens([5, 7], [0, 1])
+        >>> len(fstep.data.Example((chosen, rejected), id=0).sequences)
+        2
+    """
 
     sequences: tuple[Tokens, ...]
     id: int = 0
-    """Its place in the dataset. Dropout is keyed by it."""
     fields: Mapping[str, Any] = field(factory=dict)
-    """The row's other fields, untouched."""
     corpus: str = ""
     origin: str = ""
-    """The file and line, for messages."""

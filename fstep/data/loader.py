@@ -45,11 +45,21 @@ def load(
     key: str = "data.path",
     **options: Unpack[DataKeywords],
 ) -> Dataset:
-    """Tokenize `source`, or find it in the cache.
+    """Tokenize rows, or find them in the cache.
 
-    `source` is a DataConfig, a path, a list of paths and Corpus tables, a sequence of rows, or a `datasets` set.
-    `options` are DataConfig's other fields. `kinds` are the kinds of example that the objective takes,
-    `context_length` is the model's, and `key` is what messages call the path.
+    Args:
+        source: A `DataConfig`, a path, a list of paths and `Corpus` tables, a sequence of rows, or a `datasets` set.
+        tokenizer: A transformers tokenizer.
+        kinds: The kinds of example that the objective takes: "sequence", "pair", "labelled" or "prompt".
+        context_length: The model's, which is the default of `max_length`.
+        key: What messages call the source.
+        **options: The other fields of `DataConfig`.
+
+    Example:
+        >>> tokenizer = fstep.testing.tiny_model()[0].tokenizer
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(10)]
+        >>> fstep.data.load(rows, tokenizer, max_length=64)
+        <Dataset of 10 sequence examples from rows>
     """
     for kind in kinds:
         if kind not in KINDS:

@@ -2,6 +2,7 @@
 
 import attrs
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -51,7 +52,7 @@ class Kernel:
         own, whole = [span.length - span.shared for span in forest.spans], [span.length for span in forest.spans]
         keys, values = (by_sequence(forest, x).split(whole) for x in (k, v))
         outputs = [
-            self._sequence(_heads_first(q), _heads_first(k), _heads_first(v), ids)[0].transpose(0, 1)
+            _nodes_first(self._sequence(_heads_first(q), _heads_first(k), _heads_first(v), ids))
             for q, k, v, ids in zip(q.split(own), keys, values, forest.ids.split(own), strict=True)
             if len(q)
         ]
@@ -93,4 +94,8 @@ class Kernel:
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 1)[None]
+    return rearrange(x, "node head width -> 1 head node width")
+
+
+def _nodes_first(x: Tensor) -> Tensor:
+    return rearrange(x, "1 head node width -> node head width")

@@ -36,7 +36,15 @@ class ModelConfig(Section, frozen=True, kw_only=True):
 
 
 class LoraConfig(Section, frozen=True, kw_only=True):
-    """What is left out takes its default or, where the model is already an adapter, that adapter's setting."""
+    """An adapter's settings, which are described under each field.
+
+    What is left out takes its default or, where the model is already an adapter, that adapter's setting.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model(lora=fstep.models.LoraConfig(rank=2, targets=("q_proj",)))
+        >>> [tuple(param.shape) for param in params.values()]
+        [(2, 32), (32, 2), (2, 32), (32, 2)]
+    """
 
     rank: Annotated[int, Meta(ge=1)] | None = None
     """Default: 8."""

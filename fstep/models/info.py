@@ -9,7 +9,21 @@ from fstep.models.config import HeadKind
 
 @attrs.frozen(eq=False)
 class ModelInfo:
-    """Facts about a loaded model, at `model.info`."""
+    """Facts about a loaded model, at `model.info`.
+
+    Attributes:
+        name: The hub name or folder of its base.
+        head: "lm", "reward" or "value".
+        context_length: The most tokens in a sequence, or None if its config sets no limit.
+        vocab_size: How many of the logits are real tokens. A head may be padded beyond them.
+        stop_ids: The tokens that end a generation: the tokenizer's EOS, and those of the generation config.
+        router_balance: The weight of a mixture of experts' balancing term, or 0.
+
+    Example:
+        >>> info = fstep.testing.tiny_model()[0].info
+        >>> info.vocab_size, info.stop_ids
+        (259, frozenset({2}))
+    """
 
     name: str
     head: HeadKind

@@ -30,7 +30,24 @@ _ONE_TOKEN = Example((Tokens([0], [0]),))
 
 @attrs.frozen(eq=False)
 class Model:
-    """Made by `fstep.models.load`. It holds the weights that do not train; those that do are passed to each call."""
+    """A model as a pure function, which any number of threads may call at once. `fstep.models.load` makes it.
+
+    It holds the weights that do not train. Those that do are passed to each call.
+
+    Attributes:
+        info: Its context length, vocabulary and stop tokens.
+        tokenizer: The transformers tokenizer.
+        config: The transformers config of the language model.
+        device: Where it runs.
+        path: "packed" or "plain", with the reason for any limit.
+        ranks: The `Mesh` that it was loaded with, or its stand-in for one process.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> batch = model.batch([fstep.data.Example((fstep.data.Tokens([4, 5, 6], [0, 1, 1]),))])
+        >>> model(params, batch).logprobs().shape
+        torch.Size([2])
+    """
 
     info: ModelInfo
     device: torch.device

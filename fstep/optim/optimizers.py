@@ -19,6 +19,20 @@ class Optimizer(Protocol):
     """The arithmetic of an update. Copying, groups, schedules and clipping are added around it.
 
     Where weights are split over ranks it sees only pieces. One that needs whole tensors sets `elementwise = False`.
+
+    Example:
+        >>> class Sign:
+        ...     lr, weight_decay = 0.25, 0.0
+        ...
+        ...     def init(self, param):
+        ...         return {}
+        ...
+        ...     def update(self, params, grads, slots, lr, weight_decay):
+        ...         for param, grad in zip(params, grads):
+        ...             param -= lr * grad.sign()
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, Sign())
+        >>> fstep.accumulate(lambda params, x: fstep.Sum(params["w"] * x, 1))(state, [2.0])[0].params
+        {'w': tensor(0.7500)}
     """
 
     @property
@@ -28,12 +42,15 @@ class Optimizer(Protocol):
     def weight_decay(self) -> float: ...
 
     def init(self, param: Tensor) -> Slots:
-        """The first state for one parameter."""
+        """The first state for one `param`."""
 
     def update(
         self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
     ) -> None:
-        """Change `params` and `slots` in place; they belong to the new state alone. Leave `grads` as they are."""
+        """Change `params` and `slots` in place; they belong to the new state alone. Leave `grads` as they are.
+
+        `lr` and `weight_decay` are this step's, for the group that these params are in.
+        """
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag_field="kind", forbid_unknown_fields=True):
@@ -47,8 +64,19 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) g^2;  p = p - lr (m' / (sqrt(v') + eps) + weight_decay p),
-    where m' and v' are corrected for their bias by the number of updates applied. With `moments="bf16"`, m and v are
-    stored in half the memory, and the arithmetic stays fp32.
+    where m' and v' are corrected for their bias by the number of updates applied.
+
+    Args:
+        lr: The peak rate.
+        betas: b1 and b2.
+        eps: What keeps the denominator above 0.
+        weight_decay: The share of each weight that an update removes, times the rate.
+        moments: "bf16" stores m and v in half the memory. The arithmetic stays fp32.
+
+    Example:
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.AdamW(lr=0.1))
+        >>> fstep.accumulate(lambda params, x: fstep.Sum(params["w"] * x, 1))(state, [2.0])[0].params
+        {'w': tensor(0.9000)}
     """
 
     lr: float
@@ -107,7 +135,18 @@ def _dithered(moment: Tensor, step: Tensor) -> Tensor:
 
 
 class SGD(_Tagged, frozen=True, tag="sgd"):
-    """g = g + weight_decay p;  m = momentum m + g;  p = p - lr m."""
+    """Stochastic gradient descent: g = g + weight_decay p;  m = momentum m + g;  p = p - lr m.
+
+    Args:
+        lr: The peak rate.
+        momentum: With 0, no state is kept.
+        weight_decay: An L2 penalty, added to the gradient.
+
+    Example:
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.1))
+        >>> fstep.accumulate(lambda params, x: fstep.Sum(params["w"] * x, 1))(state, [2.0])[0].params
+        {'w': tensor(0.8000)}
+    """
 
     lr: float
     momentum: float = 0.0
@@ -134,7 +173,18 @@ class SGD(_Tagged, frozen=True, tag="sgd"):
 
 
 class Torch:
-    """Any `torch.optim.Optimizer` class whose step needs no closure: `Torch(torch.optim.RMSprop, lr=1e-3)`."""
+    """An adapter for a `torch.optim.Optimizer` class whose step needs no closure.
+
+    Args:
+        cls: The class.
+        lr: The peak rate.
+        **options: The class's other keyword arguments.
+
+    Example:
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.Torch(torch.optim.Adagrad, lr=0.5))
+        >>> fstep.accumulate(lambda params, x: fstep.Sum(params["w"] * x, 1))(state, [2.0])[0].params
+        {'w': tensor(0.5000)}
+    """
 
     def __init__(self, cls: type[torch.optim.Optimizer], lr: float, **options: Any) -> None:
         defaults = cls([torch.zeros(1, 1)], lr=lr, **options).defaults  # type: ignore[call-arg]

@@ -12,7 +12,19 @@ from fstep.validation.errors import InputError
 
 
 class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Settings for the parameters whose whole name matches a shell pattern. The first group that matches wins."""
+    """Settings for some of the parameters. The first group that matches a name wins.
+
+    Args:
+        pattern: A shell pattern for whole names.
+        lr: Their peak rate. Default: the optimizer's.
+        weight_decay: Their decay. Default: the optimizer's.
+        frozen: Whether they do not train at all.
+
+    Example:
+        >>> params, groups = {"weight": torch.ones(2), "bias": torch.ones(2)}, [fstep.optim.Group("b*", frozen=True)]
+        >>> list(fstep.init(params, fstep.optim.SGD(lr=0.1), groups=groups).opt_state)
+        ['weight']
+    """
 
     pattern: str
     lr: float | None = None

@@ -18,6 +18,7 @@ class _Warmup(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbi
             raise ValueError(f"warmup_steps must be 0 or more, not {self.warmup_steps}.")
 
     def __call__(self, step: int) -> float:
+        """The factor on the learning rate at `step`, which counts from 0."""
         return (step + 1) / self.warmup_steps if step < self.warmup_steps else self._after_warmup(step)
 
     def _after_warmup(self, step: int) -> float:
@@ -25,7 +26,15 @@ class _Warmup(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbi
 
 
 class Constant(_Warmup, frozen=True, tag="constant"):
-    """1 after the warm-up."""
+    """A factor of 1 after the warm-up.
+
+    Args:
+        warmup_steps: The factor rises in a line, to reach 1 on this step.
+
+    Example:
+        >>> [fstep.optim.Constant(warmup_steps=2)(step) for step in range(3)]
+        [0.5, 1.0, 1.0]
+    """
 
 
 class _Decay(_Warmup, frozen=True):
@@ -41,11 +50,31 @@ class _Decay(_Warmup, frozen=True):
 
 
 class Linear(_Decay, frozen=True, tag="linear"):
-    """Falls in a line from 1 to `final`, which it reaches once `decay_steps` steps, warm-up included, are taken."""
+    """A factor that falls in a line after the warm-up.
+
+    Args:
+        decay_steps: The steps, warm-up included, after which the factor is `final`.
+        final: The factor from then on.
+        warmup_steps: The factor rises in a line, to reach 1 on this step.
+
+    Example:
+        >>> [fstep.optim.Linear(4)(step) for step in range(5)]
+        [1.0, 0.75, 0.5, 0.25, 0.0]
+    """
 
 
 class Cosine(_Decay, frozen=True, tag="cosine"):
-    """As `Linear`, along half a cosine (Loshchilov and Hutter, 2017)."""
+    """A factor that falls along half a cosine after the warm-up (Loshchilov and Hutter, 2017).
+
+    Args:
+        decay_steps: The steps, warm-up included, after which the factor is `final`.
+        final: The factor from then on.
+        warmup_steps: The factor rises in a line, to reach 1 on this step.
+
+    Example:
+        >>> [round(fstep.optim.Cosine(3)(step), 2) for step in range(4)]
+        [1.0, 0.75, 0.25, 0.0]
+    """
 
     def _shape(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2

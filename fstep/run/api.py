@@ -23,7 +23,23 @@ from fstep.validation.errors import InputError
 
 @attrs.frozen(eq=False)
 class Result:
-    """What `fstep.train` returns."""
+    """What `fstep.train` returns.
+
+    Attributes:
+        state: The state after the last step taken, which is saved.
+        metrics: That step's row of metrics.
+        output: The run's folder.
+        finished: Whether the run reached its end, and so has `export/` in its folder.
+        model: The model that `state.params` belong to, for `fstep.models.sample` and `export`.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> config = {"output": "run", "model": {"name": "tiny"}, "train": {"batch_size": 4}}
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(12)]
+        >>> result = fstep.train(config, data=rows)
+        >>> result.finished, result.metrics["step"], (result.output / "export").is_dir()
+        (True, 3, True)
+    """
 
     state: TrainState
     metrics: Mapping[str, Any]
@@ -42,7 +58,27 @@ def train(
     objective: Callable[..., Any] | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> Result:
-    """A whole run."""
+    """Train as `fstep train` does, or go on with the run in the config's output folder.
+
+    An interrupt, SIGTERM or SIGUSR1 waits for the end of the step and a save, and then reaches the program's own
+    handler. Under torchrun, every rank makes the call. Bad input raises `fstep.InputError`.
+
+    Args:
+        config: The path of a TOML, YAML or JSON config, or the same keys as a mapping.
+        data: In place of `data.path`: anything that `fstep.data.load` takes, such as a list of rows.
+        eval_data: The same, in place of `eval.path`.
+        model: In place of `model.name`: a transformers model that is already loaded. It is not changed.
+        tokenizer: In place of the model's own.
+        objective: In place of `objective.kind`: a `function(model, **options)` that returns the loss function.
+        callbacks: Functions that get a `StepInfo` after each step, and return None or a `Control`.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> config = {"output": "run", "model": {"name": "tiny"}, "train": {"batch_size": 4}}
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(12)]
+        >>> fstep.train(config, data=rows).state.step
+        3
+    """
     settings, objects = given.configure(
         config, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, objective=objective
     )

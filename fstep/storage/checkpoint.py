@@ -83,9 +83,16 @@ class Snapshot:
 
 
 def save(state: TrainState, path: str | os.PathLike[str]) -> None:
-    """Write `state` to the folder `path`, whole or not at all. A checkpoint already there is replaced.
+    """Write a checkpoint, whole or not at all. On a mesh every rank calls it, and `extra` is the first rank's.
 
-    On a mesh, every rank calls it and writes its part. `extra` is the first rank's.
+    Args:
+        state: What to save.
+        path: A new or empty folder, or a checkpoint to replace.
+
+    Example:
+        >>> fstep.save(fstep.init({"w": torch.ones(2)}, fstep.optim.SGD(lr=0.1)), "checkpoint")
+        >>> sorted(os.listdir("checkpoint"))
+        ['SHA256SUMS', 'manifest.json', 'tensors-0.safetensors']
     """
     snapshot(state, {}, copy=False).write(Path(path), state.local().ranks.all_gather_json)
 
@@ -142,11 +149,22 @@ def load(
     check: bool = True,
     extra_type: Any = None,
 ) -> TrainState:
-    """Read a state back, whatever layout wrote it. An optimizer or schedule of your own is code: pass it again.
+    """Read a state back, whatever layout wrote it.
 
-    Tensors return to the kind of device they were saved from, where there is one. `device` moves the parameters and
-    the optimizer's state elsewhere. On a `mesh`, every rank calls it, and reads the pieces that it holds of the params
-    in `like`, or else all of them. `check=False` leaves out the checksums, which take one more pass over the files.
+    Args:
+        path: A folder that `fstep.save` or a run wrote.
+        optimizer: Your own optimizer is code, so pass it again. Default: the built-in one that was saved.
+        schedule: The same for a schedule.
+        device: Where the params and the optimizer's state go. Default: the kind of device that they were saved from.
+        mesh: The ranks that share the state. Every one of them calls `load`.
+        like: On a mesh, params that are split as the loaded ones should be. Default: every rank reads them whole.
+        check: Whether to verify the checksums, which takes one more pass over the files.
+        extra_type: The type of an `extra` that holds attrs classes. Without it they come back as dicts.
+
+    Example:
+        >>> fstep.save(fstep.init({"w": torch.ones(2)}, fstep.optim.SGD(lr=0.1)), "checkpoint")
+        >>> fstep.load("checkpoint").params
+        {'w': tensor([1., 1.])}
     """
     with _opened(Path(path), mesh, check) as (manifest, reader):
         if optimizer is None:

@@ -1,14 +1,10 @@
-"""Assertions on a loss function. A failure names the term and the likely cause.
-
-Each takes `(loss_fn, params, examples, collate)`, and `measure=` and `extra=` if the function needs them. `collate`
-makes one microbatch from a list of examples, even an empty one; for a language model it is `model.batch`.
-"""
+"""Assertions on a loss function. A failure names the term and the likely cause."""
 
 import math
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import attrs
 import numpy as np
@@ -25,8 +21,28 @@ AnyLossFn = Callable[..., Any]
 _TOLERANCE = 1e-4
 
 
-def check(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
-    """Every assertion of the kit, the most basic first."""
+class CheckKeywords(TypedDict, total=False):
+    measure: AnyLossFn | None
+    extra: Any
+
+
+def check(
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
+) -> None:
+    """Every assertion of the kit, the most basic first. A failure names the term and the likely cause.
+
+    Args:
+        loss_fn: The loss function, as for `accumulate`.
+        params: Its params. They are moved a little first, since zero adapters, for one, would hide faults.
+        examples: Three or more, of different sizes.
+        collate: It makes a microbatch of a list of examples, even an empty one. For a language model: `model.batch`.
+        **options: `measure`, and the state's `extra`, if the function needs them.
+
+    Example:
+        >>> def loss_fn(params, x):
+        ...     return fstep.Sum((params["w"] * x).square().sum(), len(x))
+        >>> fstep.testing.check(loss_fn, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+    """
     for assertion in (
         assert_pure,
         assert_deterministic,
@@ -38,8 +54,20 @@ def check(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: 
         assertion(loss_fn, params, examples, collate, **options)
 
 
-def assert_pure(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any) -> None:
-    """It changes neither its arguments nor a global random generator."""
+def assert_pure(
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
+) -> None:
+    """It changes neither its arguments nor a global random generator.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum((params["w"] * x.mul_(2)).sum(), len(x))
+        >>> fstep.testing.assert_pure(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: The loss function changed its batch...
+    """
     case = make_case(loss_fn, params, examples, collate, **options)
     given, batch = case.state.params, collate(case.window)
     arguments = {f"params[{name!r}]": p for name, p in given.items()} | {"its batch": batch, "extra": case.state.extra}
@@ -57,9 +85,19 @@ def assert_pure(loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], col
 
 
 def assert_deterministic(
-    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """The same arguments give the same bits."""
+    """The same arguments give the same bits.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum((params["w"] * torch.rand(len(x))).sum(), len(x))
+        >>> fstep.testing.assert_deterministic(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: The term 'loss' differs between two calls...
+    """
     if unsteady := _unsteady(make_case(loss_fn, params, examples, collate, **options)):
         raise AssertionError(
             f"The {unsteady[0]} differs between two calls with the same arguments. It uses a global RNG, or keeps "
@@ -68,9 +106,19 @@ def assert_deterministic(
 
 
 def assert_split_invariant(
-    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """Totals, counts and the raw gradient are the same in any split into microbatches, to 1e-4 relative."""
+    """Totals, counts and the raw gradient are the same in any split into microbatches, to 1e-4 relative.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum((params["w"] * x).mean(), 1)
+        >>> fstep.testing.assert_split_invariant(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: The term 'loss' depends on the split...
+    """
     case = make_case(loss_fn, params, examples, collate, **options)
     size = len(case.window)
     whole = case.step.gradient(case.state, case.batches([size]))
@@ -102,10 +150,22 @@ def assert_split_invariant(
 
 
 def assert_counts_match(
-    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """Each term's count comes from the same mask as its total. A count that is equal for all examples is taken as one
-    of examples, and passes. For `fstep.data.Example`s, targets are removed to see what follows them."""
+    """Each term's count comes from the same mask as its total.
+
+    A count that is equal for all examples is taken as one of examples, and passes. For `fstep.data.Example`s, targets
+    are removed to see what follows them.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum((params["w"] * x[x > 1]).sum(), x.sum())
+        >>> fstep.testing.assert_counts_match(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: The term 'loss' takes its count from the wrong mask...
+    """
     case = make_case(loss_fn, params, examples, collate, **options)
     context = case.context()
 
@@ -126,9 +186,19 @@ def assert_counts_match(
 
 
 def assert_empty_safe(
-    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """An empty microbatch adds nothing: 0 to each total, each count and the gradient."""
+    """An empty microbatch adds nothing: 0 to each total, each count and the gradient.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum(params["w"] * x.max(), len(x))
+        >>> fstep.testing.assert_empty_safe(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: An empty microbatch raises...
+    """
     case = make_case(loss_fn, params, examples, collate, **options)
     try:
         sums = named(case.call(case.state.params, collate([]), case.context()))
@@ -145,9 +215,19 @@ def assert_empty_safe(
 
 
 def assert_resumes(
-    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Any
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """Steps with a save and a load between them end on the same bits as steps without."""
+    """Steps with a save and a load between them end on the same bits as steps without.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x, calls=itertools.count(1)):
+        ...     return fstep.Sum((params["w"] * x).sum() * next(calls), len(x))
+        >>> fstep.testing.assert_resumes(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: After a resume, these differ...
+    """
     case = make_case(loss_fn, params, examples, collate, **options)
     batches, ends = case.batches([1, len(case.window) - 1]), []
     with tempfile.TemporaryDirectory() as folder:

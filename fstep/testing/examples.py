@@ -7,7 +7,18 @@ from fstep.data.example import Example, Tokens
 
 
 def ragged_examples(kind: Kind = "sequence", count: int = 8, *, seed: int = 0, vocabulary: int = 256) -> list[Example]:
-    """Random tokens below `vocabulary`, with prompts and completions of many lengths. Some prompts share a prefix."""
+    """Random examples, with prompts and completions of many lengths. Some prompts share a prefix.
+
+    Args:
+        kind: "sequence", "pair", "labelled" or "prompt".
+        count: How many.
+        seed: For their lengths and tokens.
+        vocabulary: Every token is below it.
+
+    Example:
+        >>> [len(example.sequences) for example in fstep.testing.ragged_examples("pair", 3)]
+        [2, 2, 2]
+    """
     generator = random.Random(seed)
 
     def tokens(fewest: int, most: int) -> list[int]:

@@ -2,15 +2,20 @@
 
 import functools
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from fstep.core.rng import Key, seeded
-from fstep.models.loading.loader import load
+from fstep.models.config import HeadKind, LoraConfig, Precision
+from fstep.models.loading.loader import ModelKeywords, load
 from fstep.models.model import Model
+
+if TYPE_CHECKING:
+    from fstep.parallel import Mesh
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -18,9 +23,32 @@ _CHATML = (
 )
 
 
-def tiny_model(seed: int = 0, **options: Any) -> tuple[Model, dict[str, Tensor]]:
-    """A two-layer Llama with a byte tokenizer and a chat template, on CPU. `options` go to `fstep.models.load`."""
-    return load(_saved(seed).name, **{"seed": seed, "device": "cpu", **options})
+class LoadKeywords(ModelKeywords, total=False):
+    lora: LoraConfig | None
+    head: HeadKind
+    device: torch.device | str
+    precision: Precision
+    recompute: bool
+    microbatch_tokens: int
+    compile: bool
+    packed: bool
+    mesh: "Mesh | None"
+
+
+def tiny_model(seed: int = 0, **options: Unpack[LoadKeywords]) -> tuple[Model, dict[str, Tensor]]:
+    """A two-layer Llama with a byte tokenizer and a chat template, on CPU, and its params. Nothing is downloaded.
+
+    Args:
+        seed: For its random weights.
+        **options: They go to `fstep.models.load`.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model(recompute=True)
+        >>> model.config.num_hidden_layers
+        2
+    """
+    options.setdefault("device", "cpu")
+    return load(_saved(seed).name, seed=seed, **options)
 
 
 @functools.cache

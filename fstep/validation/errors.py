@@ -7,7 +7,15 @@ from fstep.validation.secrets import scrub
 
 
 class InputError(ValueError):
-    """Bad input. The message says what is wrong, where, and what to do; the command line shows no traceback."""
+    """Bad input. The command line shows it without a traceback.
+
+    Args:
+        message: What is wrong, where, and what to do. Any secret in it is hidden.
+
+    Example:
+        >>> print(fstep.InputError("api_key=abc123 was refused. Check it."))
+        api_key=<hidden> was refused. Check it.
+    """
 
     # Where only one rank knows of it, nothing that needs them all can follow, not even a save.
     only_this_rank = False
@@ -17,7 +25,16 @@ class InputError(ValueError):
 
 
 class SplitWarning(UserWarning):
-    """Something in the loss function makes the result depend on how a window is cut into microbatches."""
+    """Something in the loss function makes the result depend on how a window is cut into microbatches.
+
+    Example:
+        >>> step = fstep.accumulate(lambda params, batch: fstep.Sum(params["w"] * torch.rand(()), 1))
+        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     state, _ = step(state, ["first", "second"])
+        >>> caught[0].category.__name__
+        'SplitWarning'
+    """
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

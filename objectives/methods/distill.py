@@ -68,7 +68,22 @@ def distill(
     sampler: Sampler = sample,
     **options: Unpack[DistillKeywords],
 ) -> Objective:
-    """The teacher is as `load` returned it. `options` are the other keys of `[objective]` for distill."""
+    """Distillation: a divergence from a teacher's distribution, at each target.
+
+    Args:
+        model: The student, from `fstep.models.load`.
+        teacher: Another such model, with the same token map.
+        teacher_params: Its params.
+        sampler: What draws the student's completions, if `max_new_tokens` is given.
+        **options: The other keys of `[objective]` for distill.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective = fstep.objectives.distill(model, *fstep.testing.tiny_model(seed=1), divergence="jsd")
+        >>> loss = objective(params, model.batch(fstep.testing.ragged_examples()))
+        >>> 0 < float(loss.metrics["divergence"].mean) < math.log(2)
+        True
+    """
     config = settings.convert(options, DistillOptions, "objective.")
     check_token_maps(model.tokenizer, teacher.tokenizer)
     # Heads are padded to different sizes, and the padding is no token.

@@ -91,9 +91,19 @@ class DpoKeywords(TypedDict, total=False):
 
 
 def dpo(model: Model, reference: Params | None = None, **options: Unpack[DpoKeywords]) -> Objective:
-    """`reference` is the starting policy's params, as `load` returned them; simpo and orpo take none.
+    """Direct preference optimization, on pairs. While the policy is its reference, the loss is ln 2.
 
-    `options` are the keys of `[objective]` for dpo, such as `beta`, `loss` and `sft_weight`.
+    Args:
+        model: From `fstep.models.load`.
+        reference: The starting policy's params, as `load` returned them. simpo and orpo take none.
+        **options: The keys of `[objective]` for dpo, such as `beta`, `loss` and `sft_weight`.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective, state = fstep.objectives.dpo(model, params), fstep.init(params, fstep.optim.SGD(lr=0.1))
+        >>> batches = model.microbatches(fstep.testing.ragged_examples("pair"))
+        >>> round(fstep.accumulate(objective).evaluate(state, batches)["loss"], 3)
+        0.693
     """
     config = settings.convert(options, DpoConfig, "objective.")
     if (reference is None) != config.reference_free:

@@ -56,7 +56,26 @@ def grpo(
     sampler: Sampler = sample,
     **options: Unpack[GrpoKeywords],
 ) -> Objective:
-    """`reference`, the starting params, is needed where `beta` is above 0. `options` are the other keys for grpo."""
+    """GRPO. The objective's `prepare` samples and scores a window of prompts.
+
+    Args:
+        model: From `fstep.models.load`.
+        rewards: Functions with TRL's signature, or `Reward`s.
+        reference: The starting policy's params; it is needed exactly where `beta` is above 0.
+        sampler: What draws the completions.
+        **options: The other keys of `[objective]` for grpo.
+
+    Example:
+        >>> def length(completions):
+        ...     return [len(text) for text in completions]
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective = fstep.objectives.grpo(model, [length], group_size=3, max_new_tokens=4, epochs=2)
+        >>> state = fstep.init(params, fstep.optim.AdamW(lr=1e-4))
+        >>> updates = objective.prepare(state.params, fstep.testing.ragged_examples("prompt", 2), state.key)
+        >>> state, metrics = fstep.accumulate(objective).several(state, map(model.microbatches, updates))
+        >>> state.step, state.updates
+        (1, 2)
+    """
     config, scorers = settings.convert(options, GrpoOptions, "objective."), as_rewards(rewards)
     if bool(config.beta) != (reference is not None):
         raise InputError("grpo takes a reference exactly where beta is above 0.")

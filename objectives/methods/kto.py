@@ -45,9 +45,19 @@ class KtoKeywords(TypedDict, total=False):
 
 
 def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Objective:
-    """`reference` is the starting policy's params. `options` are the keys of `[objective]` for kto.
+    """KTO, on labelled completions. Pass each window through the objective's `prepare` before you cut it.
 
-    Each window goes through the objective's `prepare` before it is cut into microbatches.
+    Args:
+        model: From `fstep.models.load`.
+        reference: The starting policy's params, as `load` returned them.
+        **options: The keys of `[objective]` for kto.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective, state = fstep.objectives.kto(model, params), fstep.init(params, fstep.optim.SGD(lr=0.1))
+        >>> (window,) = objective.prepare(params, fstep.testing.ragged_examples("labelled"), None)
+        >>> round(fstep.accumulate(objective).evaluate(state, model.microbatches(window))["loss"], 3)
+        0.5
     """
     config = settings.convert(options, KtoConfig, "objective.")
 

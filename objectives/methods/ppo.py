@@ -59,7 +59,26 @@ def ppo(
     sampler: Sampler = sample,
     **options: Unpack[PpoKeywords],
 ) -> Objective:
-    """For a model loaded with `head="value"`. `reference`, the starting params, is needed unless `beta` is 0."""
+    """PPO. The objective's `prepare` samples and scores a window of prompts.
+
+    Args:
+        model: From `fstep.models.load`, with `head="value"`.
+        rewards: Functions with TRL's signature, or `Reward`s.
+        reference: The starting policy's params; it is needed exactly where `beta` is above 0.
+        sampler: What draws the completions.
+        **options: The other keys of `[objective]` for ppo.
+
+    Example:
+        >>> def length(completions):
+        ...     return [len(text) for text in completions]
+        >>> model, params = fstep.testing.tiny_model(head="value")
+        >>> objective = fstep.objectives.ppo(model, [length], params, max_new_tokens=4, epochs=2)
+        >>> state = fstep.init(params, fstep.optim.AdamW(lr=1e-4))
+        >>> updates = objective.prepare(state.params, fstep.testing.ragged_examples("prompt", 2), state.key)
+        >>> state, metrics = fstep.accumulate(objective).several(state, map(model.microbatches, updates))
+        >>> state.step, state.updates
+        (1, 2)
+    """
     config, scorers = settings.convert(options, PpoOptions, "objective."), as_rewards(rewards)
     if bool(config.beta) != (reference is not None):
         raise InputError("ppo takes a reference exactly where beta is above 0.")

@@ -39,7 +39,19 @@ class RewardKeywords(TypedDict, total=False):
 
 
 def reward(model: Model, **options: Unpack[RewardKeywords]) -> Objective:
-    """For a model loaded with `head="reward"`. `options` are the keys of `[objective]` for reward."""
+    """A reward model's loss, on pairs.
+
+    Args:
+        model: From `fstep.models.load`, with `head="reward"`.
+        **options: The keys of `[objective]` for reward.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model(head="reward")
+        >>> objective, state = fstep.objectives.reward(model), fstep.init(params, fstep.optim.SGD(lr=0.1))
+        >>> batches = model.microbatches(fstep.testing.ragged_examples("pair"))
+        >>> "reward/accuracy" in fstep.accumulate(objective).evaluate(state, batches)
+        True
+    """
     config = settings.convert(options, RewardConfig, "objective.")
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:

@@ -9,7 +9,18 @@ from fstep.objectives.interface import Objective, Resources, objective
 
 
 def sft(model: Model) -> Objective:
-    """Cross-entropy on the targets."""
+    """Supervised fine-tuning: cross-entropy on the targets.
+
+    Args:
+        model: From `fstep.models.load`.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective, state = fstep.objectives.sft(model), fstep.init(params, fstep.optim.SGD(lr=0.1))
+        >>> batches = model.microbatches(fstep.testing.ragged_examples())
+        >>> sorted(fstep.accumulate(objective).evaluate(state, batches))
+        ['accuracy', 'cross_entropy', 'loss']
+    """
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         count = batch.targets.weight.sum()

@@ -25,16 +25,26 @@ _GIVEN = ("prompts", "completions", "completion_ids")
 
 @attrs.frozen(eq=False)
 class Reward:
-    """`source` is a `function(prompts, completions, **columns)`, or a reward model with its params.
+    """One of a policy's rewards, with its weight.
 
-    A function returns one number for each completion, or None where it does not apply.
+    Args:
+        source: A `function(prompts, completions, **columns)`, which returns a number for each completion, or None
+            where it does not apply; or a reward model with its params.
+        weight: Its weight in the sum.
+        name: What metrics call it. Default: the function's name.
+        options: Further keyword arguments for a function.
+
+    Example:
+        >>> def says(completions, word):
+        ...     return [float(word in text) for text in completions]
+        >>> fstep.objectives.Reward(says, weight=0.5, options={"word": "please"}).weight
+        0.5
     """
 
     source: Callable[..., Any] | tuple[Model, Params]
     weight: float = 1.0
     name: str | None = None
     options: Mapping[str, Any] = attrs.field(factory=dict)
-    """Further keyword arguments for a function."""
 
     @property
     def label(self) -> str:

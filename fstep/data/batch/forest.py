@@ -41,16 +41,28 @@ class Targets:
 
 @frozen(eq=False)
 class Forest:
-    """A microbatch. Its sequences are those of `examples`, in order."""
+    """A microbatch. Each distinct prefix of its sequences is one node, so what they share is computed once.
+
+    Attributes:
+        examples: Their sequences, in order, are the forest's.
+        targets: For each token with loss: the `node` that predicts it, the `token`, its `sequence` and its `weight`.
+        tokens: Each node's token.
+        depth: Each node's position in its sequences.
+        multiplicity: How many sequences pass through each node. Statistics over tokens must weigh by it.
+
+    Example:
+        >>> model, _ = fstep.testing.tiny_model()
+        >>> chosen, rejected = fstep.data.Tokens([4, 5, 6], [0, 0, 1]), fstep.data.Tokens([4, 5, 7], [0, 0, 1])
+        >>> batch = model.batch([fstep.data.Example((chosen, rejected))])
+        >>> batch.tokens.tolist(), batch.multiplicity.tolist(), batch.targets.node.tolist()
+        ([4, 5, 6, 7], [2, 2, 1, 1], [1, 1])
+    """
 
     examples: tuple[Example, ...]
     targets: Targets
     tokens: Tensor
-    """Each node's token."""
     depth: Tensor
-    """Each node's position in its sequences."""
     multiplicity: Tensor
-    """How many sequences pass through each node. Statistics over tokens must weigh by it."""
     ids: Tensor
     """Each node's identity for dropout: a hash of its example, branch and depth."""
     paths: Tensor
@@ -80,7 +92,7 @@ class Forest:
         return batch
 
     def per_sequence(self, values: Tensor) -> Tensor:
-        """The weighted sum, for each sequence, of one value a target."""
+        """The weighted sum, for each sequence, of `values`, which has one for each target."""
         parts = (values * self.targets.weight).split([span.targets for span in self.spans])
         return torch.stack([part.sum() for part in parts]) if self.spans else values
 

@@ -51,7 +51,21 @@ class Sizes(NamedTuple):
 
 
 class Dataset(Sequence[Example]):
-    """What `load` returns: a sequence of examples, corpus after corpus, each in file order."""
+    """What `load` returns: a sequence of examples, corpus after corpus, each in file order.
+
+    Attributes:
+        kind: "sequence", "pair", "labelled" or "prompt".
+        fingerprint: A hash of the tokens, weights and fields, in order.
+        terminators: The special tokens that end the trained turns and completions.
+        chat_template: The template to export, where fstep had to extend the tokenizer's own to write tools.
+
+    Example:
+        >>> tokenizer = fstep.testing.tiny_model()[0].tokenizer
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(10)]
+        >>> train, held_out = fstep.data.load(rows, tokenizer).split(0.2)
+        >>> len(train), len(held_out), train.kind
+        (8, 2, 'sequence')
+    """
 
     def __init__(
         self,
@@ -132,7 +146,7 @@ class Dataset(Sequence[Example]):
                 yield part.sources[source] + place, action, reason
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The examples to train on, and about `fraction` of each corpus held out. Both keep their order and ids."""
+        """The examples to train on, and about `fraction` of each corpus held out by `seed`. Both keep their order."""
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
         counts = [min(round(fraction * size), max(size - 1, 0)) for size in self.sizes]

@@ -15,10 +15,22 @@ from fstep.validation.errors import InputError
 
 
 class Order:
-    """Windows of `batch_size` examples. An epoch is as long as the dataset, and its short last window is kept.
+    """Which examples each step sees. An epoch is as long as the dataset, and its short last window is kept.
 
     Without weights an epoch holds every example once. With weights, each corpus fills its share of the epoch,
     evenly spread, and goes through all its examples before it repeats one.
+
+    Args:
+        dataset: A `Dataset`, or any sequence.
+        batch_size: The examples in a window.
+        seed: What each epoch's permutation is derived from.
+        shuffle: False keeps the dataset's order.
+        max_steps_per_epoch: The rest of each epoch is left out.
+
+    Example:
+        >>> order = fstep.data.Order(range(5), batch_size=2, shuffle=False)
+        >>> order.steps_per_epoch, order.window(fstep.Cursor())
+        (3, ([0, 1], Cursor(epoch=0, window=1)))
     """
 
     def __init__(

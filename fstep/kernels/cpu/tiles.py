@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -132,9 +133,11 @@ def _bundle(lanes: list[_Lane], window: int | None, heads: int, height: int) -> 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, plan: Tiling) -> Tensor:
     """[nodes, heads, width] in and out."""
-    flat = q.reshape(-1, q.shape[1] // k.shape[1], q.shape[2]), k.flatten(0, 1), v.flatten(0, 1)
-    output: Tensor = _Tiled.apply(*flat, scale, k.shape[1], plan)  # type: ignore[no-untyped-call]
-    return output.view(len(q), -1, v.shape[-1])
+    heads = k.shape[1]
+    q = rearrange(q, "node (head query) width -> (node head) query width", head=heads)
+    k, v = (rearrange(x, "node head width -> (node head) width") for x in (k, v))
+    output: Tensor = _Tiled.apply(q, k, v, scale, heads, plan)  # type: ignore[no-untyped-call]
+    return rearrange(output, "(node head) query width -> node (head query) width", head=heads)
 
 
 def _gathered(x: Tensor, bundle: Bundle) -> Tensor:

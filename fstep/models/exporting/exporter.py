@@ -33,10 +33,23 @@ def export(
 ) -> None:
     """Write a transformers folder, or for an unmerged adapter a peft one, with the tokenizer, whole or not at all.
 
-    The "source" dtype is that of the checkpoint that was loaded, and fp32 for an adapter. A 4-bit base is merged as
-    it was trained on: dequantized. Generation stops at the tokenizer's EOS and at `stop_tokens`.
-
     On a mesh every rank calls it. The first one writes, and takes the weights a tensor at a time by way of the disk.
+
+    Args:
+        model: From `fstep.models.load`.
+        params: The trained weights.
+        path: A new or empty folder, or an earlier export.
+        dtype: "source" is that of the checkpoint that was loaded, and fp32 for an adapter.
+        merge: Add an adapter into its base. A 4-bit base is merged as it was trained on: dequantized.
+        stop_tokens: Ids at which generation stops, beside the tokenizer's EOS.
+        shard_size: The largest file of a whole model's weights.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> fstep.models.export(model, params, "tuned", dtype="bf16")
+        >>> from transformers import AutoModelForCausalLM
+        >>> AutoModelForCausalLM.from_pretrained("tuned").dtype
+        torch.bfloat16
     """
     path = Path(path)
     if path.exists() and any(path.iterdir()) and not (path / _MARK).is_file():

@@ -22,7 +22,18 @@ HeadFunction = Callable[[dict[str, Tensor], Tensor], Tensor]
 
 @attrs.frozen(eq=False)
 class Prediction:
-    """What `model(params, batch)` returns. Values come in the order of `batch.targets`."""
+    """What `model(params, batch)` returns. Values come in the order of `batch.targets`.
+
+    Attributes:
+        router_logits: For each layer of a mixture of experts that is being balanced, a row for each node.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> batch = model.batch(fstep.testing.ragged_examples())
+        >>> likeliest = model(params, batch).map(lambda logits, at: logits.argmax(-1))
+        >>> len(likeliest) == len(batch.targets)
+        True
+    """
 
     _batch: Forest
     _features: Tensor
@@ -31,7 +42,6 @@ class Prediction:
     _weights: dict[str, Tensor]
     _width: int
     router_logits: tuple[Tensor, ...] = ()
-    """For each layer of a mixture of experts that is being balanced, a row for each node."""
     _value_head: tuple[Tensor, ...] = ()
     _fused: bool = False
     """Whether `fstep.kernels.cpu.head` can stand for the head."""

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 import attrs
 import msgspec
@@ -29,6 +29,17 @@ if TYPE_CHECKING:
     from fstep.parallel import Mesh
 
 
+class ModelKeywords(TypedDict, total=False):
+    chat_template: str | None
+    add_tokens: Sequence[str]
+    eos_token: str | None
+    freeze: Sequence[str]
+    quantize: Literal["nf4"] | None
+    dropout: bool | None
+    router_balance: float | None
+    trust_remote_code: bool
+
+
 def load(
     name: str | os.PathLike[str],
     *,
@@ -42,13 +53,29 @@ def load(
     compile: bool = False,
     packed: bool = True,
     mesh: "Mesh | None" = None,
-    **options: Any,
+    **options: Unpack[ModelKeywords],
 ) -> tuple[Model, dict[str, Tensor]]:
     """A causal language model as a pure function, and the fp32 weights that train.
 
-    `name` is a hub name, or the folder of a model, an adapter or a finished run. `seed` initialises what is new:
-    adapters, and a reward or value head. `options` are the other keys of a config's `[model]` section. With a
-    `mesh`, the model is on its device, and the weights that it splits are DTensors.
+    Args:
+        name: A hub name, or the folder of a model, an adapter or a finished run.
+        lora: Train this adapter, and not all the weights.
+        head: "reward" scores sequences, and "value" adds a value head to the language model.
+        seed: It initialises what is new: adapters, and a reward or value head.
+        device: "auto" is a GPU if there is one.
+        precision: The dtype of matmuls. "auto" is bf16 on a GPU that has it, else fp32.
+        recompute: Whether backward computes each layer again, to save memory.
+        microbatch_tokens: The most positions that the model runs at once.
+        compile: Compile each layer with `torch.compile`.
+        packed: False runs the model's own forward, a sequence at a time.
+        mesh: The model goes on this mesh's device, and the weights that the mesh splits are DTensors.
+        **options: The other keys of a config's `[model]` section.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> model, params = fstep.models.load("tiny", freeze=["*embed*"])
+        >>> model.path, "model.embed_tokens.weight" in params
+        ('packed', False)
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -39,7 +40,7 @@ def attention(
     current.windows[getattr(module, "layer_idx", None)] = sliding_window
     scale = scaling or query.shape[-1] ** -0.5
     # With nodes first, a sequence is one contiguous piece and the backward of each split is one concatenation.
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    query, key, value = (rearrange(x, "1 head node width -> node head width") for x in (query, key, value))
     if current.cache and current.cache.live is not None:
         return current.cache.attend(module, query, key, value, scale, sliding_window, softcap)[None], None
     if current.cache:

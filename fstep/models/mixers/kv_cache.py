@@ -1,6 +1,7 @@
 """The keys and values of a batch that is being sampled. A prompt's are held once for its whole group."""
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,10 +22,8 @@ class KVCache:
     def prefill(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         """From [nodes, heads, width] of the prompts' forest."""
         lengths = [span.length for span in self._prompts.spans]
-        k, v = (
-            pad_sequence(list(x[self._prompts.paths].split(lengths)), True).transpose(1, 2).contiguous()
-            for x in (key, value)
-        )
+        padded = (pad_sequence(list(x[self._prompts.paths].split(lengths)), True) for x in (key, value))
+        k, v = (rearrange(x, "prompt token head width -> prompt head token width").contiguous() for x in padded)
         own_k, own_v = (x.new_zeros(len(x), x.shape[1], self._samples, self._steps, x.shape[-1]) for x in (k, v))
         self._layers[layer] = k, v, own_k, own_v
 
@@ -37,11 +36,10 @@ class KVCache:
         prompt, sample, seen = self.live // self._samples, self.live % self._samples, self.step + 1
         own_k[prompt, :, sample, self.step], own_v[prompt, :, sample, self.step] = k.to(own_k), v.to(own_v)
         prompts, heads, longest, _ = prompt_k.shape
-        # [prompts, key heads, samples, queries of a key head, width]: a prompt's keys meet its whole group at once.
+        # `query` runs over the query heads of one key head.
         grid = prompt_k.new_zeros(prompts, heads, self._samples, q.shape[1] // heads, q.shape[2])
-        grid[prompt, :, sample] = q.unflatten(1, (heads, -1)).to(grid)
-        to_prompt = (grid.flatten(2, 3) @ prompt_k.mT).unflatten(2, (self._samples, -1))
-        scores = torch.cat([to_prompt, grid @ own_k[:, :, :, :seen].mT], dim=-1) * scale
+        grid[prompt, :, sample] = rearrange(q, "live (head query) width -> live head query width", head=heads).to(grid)
+        scores = torch.cat([self._by_prompt(grid, prompt_k.mT), grid @ own_k[:, :, :, :seen].mT], dim=-1) * scale
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
 
@@ -51,6 +49,10 @@ class KVCache:
         hidden = torch.cat([in_prompt <= self.step, torch.zeros_like(distance[:, longest:], dtype=torch.bool)], dim=1)
         hidden = hidden | (distance >= window) if window else hidden
         weights = scores.masked_fill(hidden[:, None, None, None], -torch.inf).softmax(-1, dtype=torch.float32).to(own_v)
-        from_prompt = (weights[..., :longest].flatten(2, 3) @ prompt_v).unflatten(2, (self._samples, -1))
-        mixed: Tensor = from_prompt + weights[..., longest:] @ own_v[:, :, :, :seen]
-        return mixed[prompt, :, sample].flatten(1, 2)
+        mixed = self._by_prompt(weights[..., :longest], prompt_v) + weights[..., longest:] @ own_v[:, :, :, :seen]
+        return rearrange(mixed[prompt, :, sample], "live head query width -> live (head query) width")
+
+    def _by_prompt(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        """rows @ matrix, where a prompt's matrix meets its whole group at once."""
+        product = rearrange(rows, "prompt head sample query x -> prompt head (sample query) x") @ matrix
+        return rearrange(product, "prompt head (sample query) y -> prompt head sample query y", sample=self._samples)

@@ -18,7 +18,19 @@ def _token_set(ids: Iterable[int]) -> frozenset[int]:
 
 @attrs.frozen
 class Decoding:
-    """A temperature of 0 is greedy. A `top_k` of 0 and a `top_p` of 1 are off."""
+    """How to sample.
+
+    Args:
+        max_new_tokens: The most tokens in a completion.
+        temperature: The logits are divided by it. 0 is greedy.
+        top_k: Sample among this many likeliest tokens. 0 is off.
+        top_p: Sample among the fewest tokens that hold this probability. 1 is off.
+        stop: The ids that end a completion. There are none by default, not even EOS: pass `model.info.stop_ids`.
+
+    Example:
+        >>> fstep.models.Decoding(64, temperature=0.7, stop=[2]).stop
+        frozenset({2})
+    """
 
     max_new_tokens: int
     temperature: float = 1.0

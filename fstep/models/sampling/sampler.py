@@ -24,7 +24,16 @@ Completions = list[list[list[int]]]
 
 
 class Sampler(Protocol):
-    """What a rollout needs, of `sample` or of an inference engine. On a mesh, every rank gets every completion."""
+    """What a rollout needs, of `sample` or of an inference engine. On a mesh, every rank gets every completion.
+
+    Example:
+        >>> def always_yes(model, params, prompts, samples, decoding, key):
+        ...     return [[model.tokenizer.encode("yes")] * samples for _ in prompts]
+        >>> model, params = fstep.testing.tiny_model()
+        >>> grpo = fstep.objectives.grpo(model, [lambda completions: [1.0] * len(completions)], sampler=always_yes)
+        >>> grpo.prepare(params, fstep.testing.ragged_examples("prompt"), fstep.Key(0)).metrics["completion_length"]
+        3.0
+    """
 
     def __call__(
         self,
@@ -34,17 +43,32 @@ class Sampler(Protocol):
         samples: int,
         decoding: Decoding,
         key: rng.Key,
-    ) -> Completions: ...
+    ) -> Completions:
+        """`model`, `params`, `prompts`, `samples`, `decoding` and `key` are as for `sample`."""
 
 
 @torch.no_grad()
 def sample(
     model: Model, params: Params, prompts: Sequence[Sequence[int]], samples: int, decoding: Decoding, key: rng.Key
 ) -> Completions:
-    """Each draw is keyed by (key, prompt's index, sample, position), so batching and layout change no token.
+    """For each prompt, the tokens of each of its completions, with the stop token if it reached one.
 
     A prompt is computed once for its samples, and a finished sequence leaves the batch. A model on the plain path has
     no cache, and runs each whole sequence for each token.
+
+    Args:
+        model: From `fstep.models.load`.
+        params: Its weights.
+        prompts: Lists of token ids.
+        samples: The completions of each prompt.
+        decoding: The length, the temperature and the stop tokens.
+        key: Each draw is keyed by it, the prompt's index, the sample and the position, so batching changes no token.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> (group,) = fstep.models.sample(model, params, [[4, 5]], 2, fstep.models.Decoding(3), fstep.Key(0))
+        >>> [len(tokens) for tokens in group]
+        [3, 3]
     """
     longest, context = max(map(len, prompts), default=0), model.info.context_length or math.inf
     if longest + decoding.max_new_tokens > context:

@@ -17,7 +17,21 @@ def _flag(value: object) -> bool:
 
 @attrs.frozen(kw_only=True)
 class Control:
-    """What a callback may return."""
+    """What a callback may return. A `stop` or a `save` on any rank holds for all.
+
+    Args:
+        stop: Save and stop after this step. Training again goes on from there.
+        save: Write a checkpoint of this step.
+        metrics: Numbers to add to the step's row, for `metrics.jsonl` and the trackers.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> config = {"output": "run", "model": {"name": "tiny"}, "train": {"batch_size": 4}}
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(12)]
+        >>> result = fstep.train(config, data=rows, callbacks=[lambda info: fstep.Control(stop=info.step == 2)])
+        >>> result.state.step, result.finished
+        (2, False)
+    """
 
     stop: bool = attrs.field(default=False, converter=_flag)
     save: bool = attrs.field(default=False, converter=_flag)
@@ -36,7 +50,23 @@ class Findings(Control):
 
 @attrs.frozen(eq=False)
 class StepInfo:
-    """What a callback is given."""
+    """What a callback is given, after a step and its evaluation, and before it is logged and saved.
+
+    Attributes:
+        step: The steps taken so far.
+        metrics: The step's row, with the `eval/` metrics if it evaluated.
+        state: The state after the step. The next step reuses its tensors, so clone those that you keep.
+        model: The model that `state.params` belong to.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> config = {"output": "run", "model": {"name": "tiny"}, "train": {"batch_size": 4}}
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(12)]
+        >>> result = fstep.train(config, data=rows, callbacks=[lambda info: print(info.step, info.metrics["examples"])])
+        1 4
+        2 4
+        3 4
+    """
 
     step: int
     metrics: Mapping[str, Any]
