@@ -11,6 +11,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from fstep.cli import main as cli
+from fstep.run import api
+from fstep.run.callbacks.interface import Control
 from tests.families import save_model
 from tests.sharing import shared_probes
 
@@ -65,6 +67,20 @@ def fstep(*arguments):
 
 def train(*arguments):
     assert fstep("train", *arguments) == 0
+
+
+def settings(file, output, **sections):
+    """The config in `file`, with another output and with whole sections replaced."""
+    return json.loads(Path(file).read_text()) | {"output": str(output)} | sections
+
+
+def call(config, **arguments):
+    with shared_probes():
+        return api.train(config, **arguments)
+
+
+def stop_at(step):
+    return lambda info: Control(stop=info.step == step)
 
 
 def train_in_new_process(*arguments):

@@ -6,14 +6,17 @@ from if they hold that very model, and else a copy in `start/`.
 
 import copy
 import glob
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from fstep.core.rng import Key, seeded
+from fstep.data.example import Example
 from fstep.models.exporting import exporter
 from fstep.models.loading import modules, weights
 from fstep.models.loading.pretrained import Pretrained, customize, described, open_pretrained
@@ -40,6 +43,18 @@ class Unstored:
         settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
         return customize(described("the loaded model", settings, self.tokenizer, "model", trust), config.model)
 
+    def check_tokens(self, source: Pretrained, examples: Iterable[Example]) -> None:
+        """Only the tokens in use count: some published tokenizers have more than their model has rows for."""
+        rows = len(self.model.get_input_embeddings().weight)
+        if max(source.tokenizer.get_vocab().values()) < rows or max(source.new_tokens, default=0) >= rows:
+            return
+        for example in examples:
+            if (token := max(int(np.max(sequence.ids)) for sequence in example.sequences)) >= rows:
+                raise InputError(
+                    f"{example.origin} has the token {source.tokenizer.decode([token])!r}, id {token}, and the model "
+                    f"has rows for {rows:,}. Call resize_token_embeddings, or add new tokens with model.add_tokens."
+                )
+
     def store(self, config: RunConfig, mesh: Mesh) -> Pretrained:
         """The first rank's is written."""
         start = RunFolder.of(config).start
@@ -64,11 +79,6 @@ def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tup
     else:
         model, frozen = given.model, modules.check(given.model, trust)
     tokenizer = modules.stored_form(_own_tokenizer(model, trust) if given.tokenizer is None else given.tokenizer, trust)
-    if (tokens := max(tokenizer.get_vocab().values()) + 1) > (rows := len(model.get_input_embeddings().weight)):
-        raise InputError(
-            f"tokenizer has {tokens:,} tokens, and the model has rows for {rows:,}. Call resize_token_embeddings, or "
-            "add the new tokens with model.add_tokens."
-        )
 
     name = place = model.name_or_path
     if past := folder.past():

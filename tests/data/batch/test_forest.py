@@ -34,6 +34,23 @@ def test_a_forest_has_one_node_for_each_distinct_prefix(examples):
     assert list(zip(targets.node, targets.token, targets.sequence, targets.weight, strict=True)) == records
 
 
+@given(windows, st.sampled_from(["all", "example", "none"]))
+def test_the_trimmed_form_has_the_same_targets_and_nothing_after_the_last_of_them(examples, sharing):
+    def reached(batch):
+        """For each sequence its tokens, and for each target the tokens that predict it."""
+        paths = [path.tolist() for path in batch.paths.split([span.length for span in batch.spans] or [0])]
+        texts = [batch.tokens[path].tolist() for path in paths][: len(batch.spans)]
+        targets = zip(batch.targets.sequence.tolist(), batch.targets.node.tolist(), strict=True)
+        return texts, [texts[sequence][: paths[sequence].index(node) + 1] for sequence, node in targets]
+
+    whole = forest(examples, sharing=sharing, trim=True)
+    own = [(list(s.ids), [n for n in range(1, len(s)) if s.weights[n]]) for e in examples for s in e.sequences]
+    texts, contexts = reached(whole.computed)
+    assert texts == [ids[: max(places, default=1)] for ids, places in own]
+    assert contexts == reached(whole)[1] == [ids[:n] for ids, places in own for n in places]
+    assert set(whole.computed.paths.tolist()) == set(range(len(whole.computed.tokens)))
+
+
 @given(windows, st.integers(1, 20))
 def test_packing_keeps_every_example_and_only_a_lone_one_exceeds_the_budget(examples, budget):
     groups = pack(examples, budget)
