@@ -13,8 +13,12 @@ import pytest
 import torch
 
 import fstep
+from fstep.objectives import config as objective_config
+from fstep.objectives import methods
+from fstep.run.config.parsing import known_keys
 from tests.families import save_model
 from tests.runs import ROOT, assert_same_run, history, make_config, train
+from tests.runs import fstep as command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,6 +38,38 @@ def test_python_blocks_run_and_their_assertions_hold(code, tmp_path, monkeypatch
     assert "\nassert " in code
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+
+
+def test_the_page_on_training_from_python_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with torch.random.fork_rng():
+        exec("".join(blocks("docs/python.md", "python")), {})
+    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/export")) == ["loaded", "sums", "watched"]
+
+
+def test_the_batch_goes_through_the_code_as_the_page_says():
+    exec("".join(blocks("docs/extending.md", "python")[:-2]), names := {})
+    assert names["state"].cursor == (0, 1)
+
+
+def test_a_method_takes_its_config_a_row_and_its_file(tmp_path, monkeypatch, request):
+    *_, section, method = blocks("docs/extending.md", "python")
+    exec(section, names := dict(vars(objective_config)))
+    monkeypatch.setattr(objective_config, "FocalConfig", names["FocalConfig"], raising=False)
+    monkeypatch.setitem(objective_config.BUILT_IN, "focal", names["FocalConfig"])
+    (tmp_path / "focal.py").write_text(method)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    request.addfinalizer(known_keys.cache_clear)
+
+    file = make_config(tmp_path)
+    for name, keys in {"sft": [], "flat": ["objective.kind=focal", "objective.gamma=0"]}.items():
+        train(file, *keys, f"output={tmp_path / name}")
+    flat, sft = ([row["loss"] for row in history(tmp_path / name)] for name in ("flat", "sft"))
+    assert flat == pytest.approx(sft, rel=1e-4)
+    train(file, "objective.kind=focal", "eval.fraction=0.2", "--stop-after", 1)
+    assert command("train", file, "objective.kind=focal", "eval.fraction=0.2", "objective.gamma=1") == 2
+    train(file, "objective.kind=focal", "eval.fraction=0.2")
+    assert "eval/loss" in history(tmp_path / "run")[-1]
 
 
 def test_the_readmes_config_trains(tmp_path, monkeypatch):

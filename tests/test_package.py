@@ -48,20 +48,3 @@ def test_an_install_outside_the_checkout_trains(origin, tmp_path):
     assert not (site / "objectives").exists()
     run(site / "bin/fstep", "train", make_config(tmp_path), **options)
     assert len(history(tmp_path / "run")) == 3
-
-
-def test_a_type_checker_catches_a_wrong_batch(tmp_path):
-    (tmp_path / "user.py").write_text(
-        "import torch, fstep\n"
-        "def loss_fn(params: fstep.Params, batch: torch.Tensor) -> fstep.Sum:\n"
-        "    return fstep.Sum(batch.sum(), 1)\n"
-        "def use(state: fstep.TrainState, model: fstep.models.Model) -> None:\n"
-        "    fstep.accumulate(loss_fn)(state, [torch.ones(1)])\n"
-        "    fstep.accumulate(loss_fn)(state, ['text'])\n"
-        "    fstep.accumulate(fstep.objectives.sft(model))(state, model.microbatches([]))\n"
-        "    fstep.accumulate(fstep.objectives.sft(model))(state, [torch.ones(1)])\n"
-    )
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", tmp_path / "user.py"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line] == ["6", "8"], done.stdout

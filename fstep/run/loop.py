@@ -15,8 +15,10 @@ from fstep.core.state import TrainState
 from fstep.core.step import accumulate
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.data.store.dataset import Dataset
+from fstep.data.windows.order import Order
 from fstep.data.windows.window import Window
-from fstep.models.batcher import Microbatches, Shares
+from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, one_update, updates_of
 from fstep.run.callbacks.interface import StepInfo
@@ -26,11 +28,23 @@ from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
 
 
-class _Ready(NamedTuple):
+class Ready(NamedTuple):
     window: Window
     following: Cursor
     shares: Shares | None
     """Its forests, where they do not depend on the weights."""
+
+
+def make_ready(dataset: Dataset, order: Order, cursor: Cursor, batcher: Batcher | None, budget: int) -> Ready:
+    """It needs neither the device nor another rank. There is no `batcher` where the objective prepares the window."""
+    indices, following = order.indices(cursor)
+    window = Window(dataset, indices)
+    if batcher is None:
+        list(window)  # `prepare` will read all of it
+        return Ready(window, following, None)
+    shares = batcher(window, budget)
+    shares.build(shares.ranks.data_rank)
+    return Ready(window, following, shares)
 
 
 class Loop(ExitStack):
@@ -44,7 +58,7 @@ class Loop(ExitStack):
         self._meter, self._room = meter, room
         self._step = accumulate(objective, donate=True)
         self._execution = model.execution
-        self._ahead: dict[Cursor, Future[_Ready]] = {}
+        self._ahead: dict[Cursor, Future[Ready]] = {}
 
     def __enter__(self) -> Self:
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
@@ -76,20 +90,13 @@ class Loop(ExitStack):
         model = attrs.evolve(self._model, execution=self._execution)
         return StepInfo(state.step, measured.row, state, model, measured, window, prepared.samples)
 
-    def _next_window(self, state: TrainState) -> _Ready:
+    def _next_window(self, state: TrainState) -> Ready:
         budget, ahead = self._execution.microbatch_tokens, self._ahead.pop(state.cursor, None)
         ready = ahead.result() if ahead else self._read(state.cursor, budget)
         if state.step + 1 < self._inputs.steps:
             self._ahead[ready.following] = self._thread.submit(self._read, ready.following, budget)
         return ready
 
-    def _read(self, cursor: Cursor, budget: int) -> _Ready:
-        """It needs neither the device nor another rank."""
-        indices, following = self._inputs.order.indices(cursor)
-        window = Window(self._inputs.train, indices)
-        if self._objective.prepare is not one_update:
-            list(window)  # `prepare` will read all of it
-            return _Ready(window, following, None)
-        shares = self._model.batcher(window, budget)
-        shares.build(shares.ranks.data_rank)
-        return _Ready(window, following, shares)
+    def _read(self, cursor: Cursor, budget: int) -> Ready:
+        batcher = self._model.batcher if self._objective.prepare is one_update else None
+        return make_ready(self._inputs.train, self._inputs.order, cursor, batcher, budget)

@@ -38,7 +38,7 @@ SHAPES = {
 
 
 def capabilities(model: Any, placed: Any, placement: Any, *_: Any) -> Capabilities:
-    """The self-check compares values, and there are none. This makes its largest pass: the whole model in fp32."""
+    """The probe compares values, and there are none. This makes its largest pass: the whole model in fp32."""
     with _disable_current_modes():
         runner, plain = (Runner(model, kind, placement) for kind in (attention.IMPLEMENTATION, "eager"))
         _ = runner.modules, plain.modules

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -35,6 +36,23 @@ def test_the_files_are_plain_safetensors_and_checksums(tmp_path):
     assert (folder / "SHA256SUMS").read_text().splitlines() == [
         f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}" for name in FILES[1:]
     ]
+
+
+@attrs.frozen
+class Average:
+    weights: dict[str, torch.Tensor]
+    decay: float = 0.9
+    _seen: tuple[int, ...] = ()
+
+
+def test_attrs_classes_are_stored_as_plain_dicts_and_come_back_by_their_type(tmp_path):
+    average, plain = Average({"w": torch.ones(2)}, 0.5, (1, 2)), {"weights": {"w": torch.ones(2)}, "decay": 0.5}
+    folder, twin = saved(tmp_path / "c", extra=[average]), saved(tmp_path / "d", extra=[plain | {"seen": [1, 2]}])
+    assert (folder / "SHA256SUMS").read_text() == (twin / "SHA256SUMS").read_text()
+    (found,) = fstep.load(folder, extra_type=list[Average]).extra
+    assert (found.weights["w"].tolist(), found.decay, found._seen) == ([1, 1], 0.5, (1, 2))
+    with pytest.raises(fstep.InputError, match="does not fit extra_type"):
+        fstep.load(folder, extra_type=Average)
 
 
 @pytest.mark.parametrize("how", SPOIL)

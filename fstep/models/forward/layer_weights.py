@@ -26,7 +26,7 @@ class LayerWeights:
     """The places of the weights that autocast would narrow."""
     dtype: torch.dtype = torch.float32
     whole: bool = False
-    """Undo tensor parallelism too, without gradients. The self-check compares the two."""
+    """Undo tensor parallelism too, without gradients. The probe compares the two."""
     _ahead: dict[tuple[str, bool], Callable[[], dict[str, Tensor]]] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class LayerWeights:
                 if isinstance(weight := self.weights[place], Quantized):
                     found[place] = Quantized(found[place], found.pop(f"{place}/"), weight.shape).restore(self.dtype)
                 elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
-                    # The self-check widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
+                    # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)
             return found
 

@@ -53,7 +53,7 @@ def read_model(source: Pretrained, hollow: Any, reward: bool, key: Key) -> Any:
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=source.trust,
-            use_kernels=False,  # they are remote code, and replace the layers that the self-check trusts
+            use_kernels=False,  # they are remote code, and replace the layers that the probe trusts
             output_loading_info=True,
         )
     except RuntimeError as error:
