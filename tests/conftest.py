@@ -20,6 +20,13 @@ def _private_data_cache(tmp_path_factory):
     os.environ["FSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """A run collects garbage when memory runs out, and should not walk all that earlier files have left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def groups(tmp_path_factory):
     """`groups(n)` is one group of n ranks for all the tests."""

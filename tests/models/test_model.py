@@ -10,6 +10,7 @@ import torch
 
 import fstep
 from fstep.models import LoraConfig
+from tests.cases import full
 from tests.families import ragged, save_model
 
 
@@ -31,8 +32,8 @@ def moved(params, seed):
     ("family", "options"),
     [
         ("llama", {}),
-        ("llama", {"lora": LoraConfig(dropout=0.2), "recompute": True}),
-        ("gpt2", {"packed": False}),
+        full("llama", {"lora": LoraConfig(dropout=0.2), "recompute": True}),
+        full("gpt2", {"packed": False}),
     ],
 )
 def test_eighty_calls_from_two_threads_with_different_params_are_all_right(family, options, tmp_path):

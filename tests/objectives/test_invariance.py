@@ -5,6 +5,7 @@ import pytest
 
 from fstep import testing
 from fstep.models import LoraConfig
+from tests.cases import full, in_turn
 from tests.families import DROPOUT, MIXTURES, assert_same_tensors, save_model
 from tests.objectives.variants import MAIN, VARIANTS, build, gradient, moved
 from tests.runs import assert_same_run, history, make_config, train
@@ -23,19 +24,20 @@ OVERRIDES = {
 }
 
 
-def cases(quick):
-    return [pytest.param(v, a, marks=[] if quick(v, a) else pytest.mark.full) for v in VARIANTS for a in ADAPTERS]
+COUPLED = [*MIXTURES, "gpt2"]
+CASES = [*in_turn(MAIN, ADAPTERS), *(full(v, a) for v in VARIANTS if v not in MAIN for a in ADAPTERS)]
 
 
-@pytest.mark.parametrize(("variant", "adapter"), cases(lambda v, a: v in MAIN or a == "full"))
+@pytest.mark.parametrize(("variant", "adapter"), CASES)
 def test_every_objective_passes_the_kit(variant, adapter, student, teacher):
     model, params, objective = build(variant, student, teacher, **ADAPTERS[adapter])
     assert model.path == "packed"
     testing.check(objective, params, testing.ragged_examples(VARIANTS[variant][0], 5), model.batch)
 
 
-@pytest.mark.parametrize("variant", [*MAIN[:2], *(pytest.param(v, marks=pytest.mark.full) for v in MAIN[2:])])
-@pytest.mark.parametrize("family", [*MIXTURES, "gpt2"])
+@pytest.mark.parametrize(
+    ("variant", "family"), [*in_turn(MAIN[:2], COUPLED), *(full(v, family) for v in MAIN[2:] for family in COUPLED)]
+)
 def test_balancing_and_dropout_pass_the_kit_and_match_the_plain_path(variant, family, teacher, tmp_path):
     folder = save_model(tmp_path, family, **(DROPOUT if family == "gpt2" else {}))
     examples = testing.ragged_examples(VARIANTS[variant][0], 5)
@@ -48,9 +50,7 @@ def test_balancing_and_dropout_pass_the_kit_and_match_the_plain_path(variant, fa
     assert_same_tensors(packed.grads, gradient(model, moved(params), objective, examples).grads)
 
 
-@pytest.mark.parametrize(
-    ("variant", "adapter"), cases(lambda v, a: v in MAIN and (MAIN.index(v) + [*ADAPTERS].index(a)) % 2)
-)
+@pytest.mark.parametrize(("variant", "adapter"), CASES)
 def test_every_objective_resumes_bit_for_bit(variant, adapter, tmp_path):
     options = VARIANTS[variant][1]
     keys = [f"objective.{key}={json.dumps(value)}" for key, value in options.items() if key != "kind"]

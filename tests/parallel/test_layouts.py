@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from tests.cases import full
 from tests.families import DROPOUT, assert_same_tensors, plain_model
 from tests.objectives.variants import MAIN, VARIANTS
 from tests.runs import TIMINGS, assert_same_run, exported, history, make_config, make_rows, on_policy, train
@@ -41,13 +42,13 @@ def assert_layout_matches(groups, layout, tmp_path, *arguments):
 
 def matrix():
     """Every objective, layout, family and adapter, with recomputation and clipping in turn. The quick cases put each
-    objective in each layout of two ranks, with the families and adapters in turn."""
+    objective in a layout of two ranks, with the layouts, families and adapters in turn."""
     for (v, variant), (n, layout) in itertools.product(enumerate(MAIN), enumerate(LAYOUTS)):
         for (f, family), (a, adapter) in itertools.product(enumerate(FAMILIES), enumerate(ADAPTERS)):
             chosen, main = (f, a) == ((v + n) % 3, (v + n) % 2), n < 4
             if chosen or main:
                 recompute, clip_norm = bool((v + f + a) % 2), 0.3 * ((v // 2 + n + f) % 2)
-                marks = [] if chosen and LAYOUTS[layout][0] == 2 else pytest.mark.full
+                marks = [] if chosen and n == (2 * v + 1) % 3 else pytest.mark.full
                 yield pytest.param(variant, layout, family, adapter, recompute, clip_norm, marks=marks)
 
 
@@ -63,7 +64,8 @@ def test_a_layout_gives_the_single_result(variant, layout, family, adapter, reco
 @pytest.mark.parametrize(
     ("family", "changes", "keys", "layouts"),
     [
-        ("llama", {}, ("lora={}", "model.quantize=nf4", "export.merge=true"), ("replicated", "sharded")),
+        ("llama", {}, ("lora={}", "model.quantize=nf4", "export.merge=true"), ("sharded",)),
+        full("llama", {}, ("lora={}", "model.quantize=nf4", "export.merge=true"), ("replicated",)),
         pytest.param(
             "llama",
             {},
@@ -124,12 +126,11 @@ def test_sharded_ranks_branch_from_a_checkpoint(groups, tmp_path):
     assert_layout_matches(groups, "sharded", tmp_path, config, *SGD, branch)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize(
-    ("method", "layout"),
+    ("method", "layout", "adapter"),
     [
-        pytest.param(m, n, marks=[] if (m, n) in (("grpo", "sharded"), ("ppo", "tensor")) else pytest.mark.full)
-        for m, n in itertools.product(("grpo", "ppo", "distill"), ("replicated", "sharded", "tensor", "2d"))
+        case if case in (("grpo", "sharded", "lora"), ("ppo", "tensor", "full")) else full(*case)
+        for case in itertools.product(("grpo", "ppo", "distill"), ("replicated", "sharded", "tensor", "2d"), ADAPTERS)
     ],
 )
 def test_a_layout_samples_the_same_tokens_and_gives_the_single_result(method, layout, adapter, groups, tmp_path):

@@ -16,6 +16,7 @@ from fstep.data import Example, Tokens
 from fstep.data.batch.balance import balance, costs
 from fstep.parallel import Mesh, collectives
 from fstep.parallel.side_channel import side_exchange
+from tests.cases import full
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 
 X = torch.arange(1.0, 11)
@@ -132,7 +133,7 @@ def most_layers_held(folder, options):
     return most[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"lora": fstep.models.LoraConfig()}])
+@pytest.mark.parametrize("options", [{}, full({"recompute": True}), full({"lora": fstep.models.LoraConfig()})])
 def test_a_sharded_rank_holds_the_root_and_one_layer_at_a_time(options, groups, tmp_path):
     assert groups(2).call(most_layers_held, save_model(tmp_path, num_hidden_layers=6), options) == [2, 2]
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fstep.run.reports.hardware import peak_memory
+from tests.cases import in_turn
 from tests.parallel.group import command
 from tests.runs import ROOT, history, make_config, make_rows, on_policy, train, write_rows
 from tests.tokenizer import small_tokenizer
@@ -30,8 +31,7 @@ def lengths(row, kind):
     return [(len(encode(row["prompt"])) + n, n) for n in ([1] * SAMPLING[kind] if kind in SAMPLING else answers)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "reward", "distill", *SAMPLING])
+@pytest.mark.parametrize(("kind", "layout"), in_turn(["sft", "dpo", "kto", "reward", "distill", *SAMPLING], LAYOUTS))
 def test_every_objective_logs_the_documented_keys_with_the_rows_own_counts(kind, layout, groups, tmp_path):
     (size, keys), rows = LAYOUTS[layout], make_rows(kind, 5)
     if kind in SAMPLING:

@@ -6,6 +6,7 @@ import fstep
 from fstep.kernels import reference
 from fstep.kernels.cpu import tiles
 from fstep.models.forward import prediction
+from tests.cases import in_turn
 from tests.families import (
     DROPOUT,
     FAMILIES,
@@ -50,8 +51,7 @@ def assert_trains_like_a_plain_loop(folder, path, budgets=(1, 25, 999), examples
         assert_same_tensors(plain_model(f"{folder}/export").state_dict(), peer.state_dict())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("family", "recompute"), in_turn(FAMILIES, [False, True]))
 def test_packed_training_equals_a_plain_loop(family, recompute, tmp_path):
     assert_trains_like_a_plain_loop(save_model(tmp_path, family), "packed", recompute=recompute)
 

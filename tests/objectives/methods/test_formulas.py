@@ -11,6 +11,7 @@ import fstep
 from fstep import objectives, testing
 from fstep.data import Example, Tokens
 from fstep.models.forward import prediction
+from tests.cases import in_turn
 from tests.families import VOCABULARY, assert_same_tensors, gradients, plain_model, save_model, target_logprobs
 from tests.objectives.variants import build, gradient, moved
 
@@ -79,8 +80,7 @@ def test_distillation_takes_real_tokens_of_padded_heads_a_chunk_at_a_time(tmp_pa
     assert max(e.input_shapes[0][0] for e in profile.events() if e.name == "aten::_log_softmax") <= 4
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": fstep.models.LoraConfig(rank=2)}])
-@pytest.mark.parametrize("pad", [0, 2])
+@pytest.mark.parametrize(("options", "pad"), in_turn([{}, {"lora": fstep.models.LoraConfig(rank=2)}], [0, 2]))
 def test_an_exported_reward_model_scores_as_it_trained(options, pad, tmp_path):
     folder = save_model(tmp_path / "base", pad_token_id=pad)
     model, params = fstep.models.load(folder, head="reward", **options)

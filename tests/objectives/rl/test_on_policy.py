@@ -11,6 +11,7 @@ from fstep import Key, objectives, testing
 from fstep.objectives.config import GrpoOptions
 from fstep.objectives.methods.grpo import advantages
 from fstep.objectives.rl import checks
+from tests.cases import in_turn
 from tests.families import assert_same_tensors, gradients, plain_model, save_model
 from tests.objectives.variants import moved
 from tests.runs import ON_POLICY, assert_same_run, history, make_config, make_rows, on_policy, train, write_rows
@@ -150,8 +151,7 @@ def test_the_built_in_rewards():
     assert checks.length([[1] * 4, [1] * 5, [1]], target=4) == [1, 0.75, 0.25]
 
 
-@pytest.mark.parametrize("adapter", [(), ("lora.rank=2",)])
-@pytest.mark.parametrize("method", ON_POLICY)
+@pytest.mark.parametrize(("method", "adapter"), in_turn(ON_POLICY, [(), ("lora.rank=2",)]))
 def test_a_resume_is_bit_for_bit_and_the_counts_are_the_rollouts(method, adapter, tmp_path):
     arguments = *on_policy(tmp_path, method), *adapter
     train(*arguments, f"output={tmp_path / 'unbroken'}")
