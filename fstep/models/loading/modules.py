@@ -15,7 +15,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.models import meta_model
-from fstep.models.loading.pretrained import Pretrained, check_config, open_pretrained
+from fstep.models.loading.pretrained import Pretrained, open_pretrained
+from fstep.models.loading.supported import check_config
 from fstep.validation.errors import InputError
 
 # These say how a model was stored or is called, not what it computes.

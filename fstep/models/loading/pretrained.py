@@ -15,15 +15,17 @@ import attrs
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from fstep.data.store.cache import file_digest
 from fstep.models.config import ModelConfig, check_name
+from fstep.models.loading.supported import INDEX, SINGLE, check_config
 from fstep.validation.errors import InputError
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+CONVENTIONS = 2
+"""Under 1, a multimodal checkpoint is whatever AutoModelForCausalLM makes of it, the default adapter lies on every
+linear layer and on no expert, and 4-bit storage also takes every weight that has three dimensions."""
 
 
 @attrs.frozen(eq=False)
@@ -46,6 +48,8 @@ class Pretrained:
     """The dtype that the model was published in, where these files are a wider copy."""
     trust: bool = False
     """Whether code that comes with the model may run. Only `open_pretrained` sets it, so a stored config cannot."""
+    conventions: int = CONVENTIONS
+    """The rules that turn these files into a model. A stopped run resumes under those that it began with."""
 
     @property
     def context_length(self) -> int | None:
@@ -62,9 +66,9 @@ class Pretrained:
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
         with _reading(self.base, self.key):
-            if single := _find(self.base, _SINGLE):
+            if single := _find(self.base, SINGLE):
                 return [single]
-            if index := _find(self.base, _INDEX):
+            if index := _find(self.base, INDEX):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 for path in map(PurePosixPath, names):  # transformers would unpickle a file of another ending
                     if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
@@ -138,21 +142,6 @@ def _open_model(name: str, key: str, trust: bool) -> Pretrained:
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
     check_config(config, name, key, trust)
     return described(name, config, AutoTokenizer.from_pretrained(name, trust_remote_code=trust), key, trust)
-
-
-def check_config(config: Any, name: str, key: str, trust: bool) -> None:
-    own_code = trust and any(kind.startswith("AutoModelFor") for kind in getattr(config, "auto_map", ()))
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not own_code:
-        raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
-    if config.model_type == "reformer":
-        raise InputError(f"{key}: a Reformer's backward pass ignores the weights that it is given. Use another model.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(f'{key}: {name} is already quantized. Give its 16-bit original, and model.quantize = "nf4".')
-    if (file := getattr(config, "transformers_weights", None)) not in (None, _SINGLE, _INDEX):
-        raise InputError(
-            f"{key}: the config.json of {name} sends transformers to {file!r} for its weights, and fstep reads only "
-            f"{_SINGLE} or its index. If you trust that file, load the model with transformers and save it again."
-        )
 
 
 def described(name: str, config: Any, tokenizer: Any, key: str, trust: bool) -> Pretrained:
