@@ -1,22 +1,24 @@
-"""Write the stopped runs in tests/fixtures/ that every later fstep must resume, and how each ends if unbroken.
+"""Write the stopped runs in tests/fixtures/ that every later fstep must resume, and how each went on.
 
-Run it once for a new format. Writing those of a released format again would defeat their purpose.
+Name the kinds to write, and put the release that is to write them on PYTHONPATH. One that exists is never replaced.
 """
 
+import argparse
 import contextlib
+import io
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import fstep
-from fstep.cli import main as cli
-from fstep.storage.checkpoint import FORMAT
+from fstep.run import cli
 
 ROOT = Path(__file__).resolve().parent.parent
 # A wide eps keeps Adam from magnifying the rounding in a gradient that is nearly 0.
@@ -31,19 +33,56 @@ eval = { fraction = 0.2, every = 2 }
 checkpoint.lowest = "eval/loss"
 execution = { device = "cpu", microbatch_tokens = 40, shard = true }
 """
-KINDS = {"full": ("", 1), "lora": ("lora = { rank = 2, dropout = 0.1 }\n", 1), "two-ranks": ("", 2)}
+PROMPT = "7 doubled is"
+LORA = "lora = { rank = 2, dropout = 0.1 }\n"
+SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
+HYBRID = TEXT | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]},
+    **{f"linear_{part}_head_dim": 4 for part in ("key", "value")},
+    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 8, "num_position_embeddings": 4}
+GEMMA_TOWER = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
 
 
-def write_inputs(more: str) -> None:
+class Kind(NamedTuple):
+    settings: str = ""
+    family: str = "llama"
+    text: dict[str, Any] = SIZES
+    tower: dict[str, Any] | None = None
+    ranks: int = 1
+
+
+KINDS = {
+    "full": Kind(),
+    "lora": Kind(LORA),
+    "two-ranks": Kind(ranks=2),
+    "mixture": Kind(LORA, "qwen3_moe", TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4}),
+    "text-class": Kind(LORA, "qwen3_5", HYBRID, QWEN_TOWER),
+    "text-class-full": Kind("", "qwen3_5", HYBRID, QWEN_TOWER),
+    "tower": Kind(LORA, "gemma3", TEXT, GEMMA_TOWER),
+    "four-bit": Kind(LORA + 'model.quantize = "nf4"\n', "qwen3_5_text", HYBRID),
+}
+
+
+def write_inputs(kind: Kind) -> None:
     tokenizer = fstep.testing.tiny_model()[0].tokenizer
-    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.2, tie_word_embeddings=True, **sizes)
+    shared = {"initializer_range": 0.2, "tie_word_embeddings": True}
+    text = kind.text | shared | {"vocab_size": len(tokenizer)}
     torch.manual_seed(0)
-    LlamaForCausalLM(config).save_pretrained("model")
+    if kind.tower:
+        more = {"mm_tokens_per_image": 4} if kind.family == "gemma3" else {}
+        config = AutoConfig.for_model(kind.family, text_config=text, vision_config=kind.tower, **shared, **more)
+        AutoModelForImageTextToText.from_config(config).save_pretrained("model")
+    else:
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.family, **text)).save_pretrained("model")
     tokenizer.save_pretrained("model")
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(13))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    Path("config.toml").write_text(CONFIG + more)
+    Path("config.toml").write_text(CONFIG + kind.settings)
 
 
 def train(ranks: int, *arguments: str) -> None:
@@ -56,27 +95,33 @@ def train(ranks: int, *arguments: str) -> None:
 
 
 def write_expected() -> None:
-    train(1, "output=unbroken")
-    rows = map(json.loads, Path("unbroken/metrics.jsonl").read_text().splitlines())
+    """What a copy of the stopped run answers, and how it goes on."""
+    shutil.copytree("run", "resumed")
+    with contextlib.redirect_stdout(io.StringIO()) as answer:
+        if status := cli.main(["generate", "resumed", PROMPT, "--max-new-tokens=8"]):
+            sys.exit(status)
+    Path("expected.json").write_text(json.dumps({PROMPT: answer.getvalue()}) + "\n")
+    train(1, "output=resumed")
+    rows = map(json.loads, Path("resumed/metrics.jsonl").read_text().splitlines())
     keys = "step", "loss", "grad_norm", "lr", "examples", "input_tokens", "target_tokens", "eval/loss"
     Path("expected.jsonl").write_text("".join(json.dumps({k: r[k] for k in keys if k in r}) + "\n" for r in rows))
-    (weights,) = Path("unbroken/export").glob("*.safetensors")
+    (weights,) = Path("resumed/export").glob("*.safetensors")
     shutil.copyfile(weights, "expected.safetensors")
-    shutil.rmtree("unbroken")
+    shutil.rmtree("resumed")
 
 
 def main() -> None:
-    for kind, (more, ranks) in KINDS.items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="+", choices=KINDS)
+    for kind in parser.parse_args().kinds:
         with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
-            write_inputs(more)
+            write_inputs(KINDS[kind])
+            train(KINDS[kind].ranks, "--stop-after=2")
             write_expected()
-            train(ranks, "--stop-after=2")
             Path("run/.lock").unlink()
             record = Path("run/run.json")
             record.write_text(record.read_text().replace(f"{Path.cwd()}/", ""))  # it is resumed from elsewhere
-            target = ROOT / f"tests/fixtures/format-{FORMAT}" / kind
-            shutil.rmtree(target, ignore_errors=True)
-            shutil.copytree(name, target)
+            shutil.copytree(name, ROOT / f"tests/fixtures/format-{json.loads(record.read_text())['format']}" / kind)
 
 
 if __name__ == "__main__":

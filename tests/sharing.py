@@ -25,7 +25,7 @@ def shared_probes():
         layout = mesh and (mesh.size, mesh.shard, mesh.tensor_size)
         settings = [options.get(name) for name in ("head", "packed", "device")]
         generation = Path(source.base, "generation_config.json")  # the modules hold it too
-        settings += [len(source.tokenizer), generation.is_file() and generation.read_bytes()]
+        settings += [source.conventions, len(source.tokenizer), generation.is_file() and generation.read_bytes()]
         key = source.fingerprint(), replace(config, name="-"), lora, layout, how and how.precision, *settings
 
         def once(*arguments):

@@ -13,6 +13,7 @@ from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.read.rows import RowError, printable
 from fstep.models.execution import Execution, find_precision
+from fstep.models.loading.pins import UNPINNED
 from fstep.models.loading.pretrained import open_pretrained
 from fstep.models.sampling.sampler import sample
 from fstep.objectives.rl import rollout
@@ -42,9 +43,11 @@ def generate(
     folder = result.folder if result else RunFolder(path.parent if path.name == "export" else path)
     record, trained = folder.record(), prompting.read(folder)
     config = to_config(record.config) if record else None
-    source = (
-        restoring.base_of(result) if result and result.checkpoint else open_pretrained(name, "the model", trust=trust)
-    )
+    pins = record.pins if record else UNPINNED
+    if result and result.checkpoint:
+        source = restoring.base_of(result)
+    else:
+        source = open_pretrained(name, "the model", trust=trust, pins=pins)
     if config.objective.head == "reward" if config else source.scores:
         raise InputError(f"{name} is a reward model, which scores text and writes none.")
     if chat is None:
@@ -62,7 +65,7 @@ def generate(
     if result:
         model, params = restoring.restore(result, place, how=execution)
     else:
-        model, params = restoring.published(name, place, trust=trust, how=execution)
+        model, params = restoring.published(name, place, trust=trust, how=execution, pins=source.pins)
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {result.step}' if result else ''}; prompts {manner}")
     for index, ids in enumerate(given or (_encoded(encoder, prompt, chat, system) for prompt in _typed())):

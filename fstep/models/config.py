@@ -17,6 +17,8 @@ Dtype = Literal["source", "fp32", "bf16", "fp16"]
 class ModelConfig(Section, frozen=True, kw_only=True):
     name: Name
     """A hub name, or a folder: a model, an adapter, an earlier run, or one of a run's checkpoints."""
+    revision: Name | None = None
+    """The hub commit, branch or tag. A run resumes on the commit that it began on. Default: main."""
     chat_template: Name | None = None
     """A Jinja file, the template's text, or a model whose template to borrow. Default: the model's own."""
     add_tokens: tuple[Name, ...] = ()
@@ -58,6 +60,11 @@ class LoraConfig(Section, frozen=True, kw_only=True):
     """Modules that train in full beside the adapters, such as `norm` or `lm_head`."""
     dora: bool | None = None
     """Learn each row's magnitude apart from its direction (DoRA). Default: false."""
+
+
+def check_revision(name: str, revision: str | None) -> None:
+    if revision and Path(name).expanduser().is_dir():
+        raise InputError(f"model.revision is for a model on the hub, and {name} is a folder. Set model.revision=null.")
 
 
 def check_name(name: str, key: str) -> None:

@@ -14,6 +14,7 @@ from typing import IO, Annotated, Any
 import attrs
 import msgspec
 
+from fstep.models.loading.pins import CONVENTIONS, UNPINNED, Pins
 from fstep.run.config.sections import RunConfig
 from fstep.storage import atomic, checksums
 from fstep.validation.errors import InputError, check_format
@@ -40,8 +41,16 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """The absolute folder, or hub name, of the model that the run started from."""
     dtype: Annotated[str, msgspec.Meta(pattern="^(float32|float16|bfloat16)$")]
     """The dtype that model was published in."""
+    conventions: Annotated[int, msgspec.Meta(ge=1)] = 1
+    """The rules by which its models were loaded. A run from before this key has the first."""
+    commits: dict[str, Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40}$")]] = {}
+    """Of its models on the hub, as `Pins` has them."""
     exported: dict[str, Any] | None = None
     """The step and settings of the export, once it is whole."""
+
+    @property
+    def pins(self) -> Pins:
+        return Pins(self.conventions, self.commits)
 
 
 class _Model(msgspec.Struct):
@@ -149,11 +158,17 @@ class RunFolder:
             raise InputError(
                 f"{path} is damaged, or not fstep's ({error}). Restore it, or choose a new output folder."
             ) from None
+        if record.conventions > CONVENTIONS:
+            raise InputError(f"{path} is of a later fstep, which loads models by other conventions. Upgrade fstep.")
         return record
 
     def past(self) -> Record | None:
         """The record, if the folder holds work that a new start would lose."""
         return self.record() if self.checkpoints() or self.export.is_dir() else None
+
+    def pins(self) -> Pins:
+        """Those that a run in this folder goes on with."""
+        return past.pins if (past := self.past()) else UNPINNED
 
     def branched_from(self, name: str) -> Record | None:
         """The record, if this run has begun and `start/` holds the checkpoint `name`."""

@@ -60,6 +60,7 @@ def configure(
             rows[key] = source
     if model is not None:
         put("model.name", IN_MEMORY)
+        parsing.cleared(tree, "model.revision", origin)  # it is part of the name
     if objective is not None:
         if not callable(objective):
             raise InputError("objective must be a function that takes the model. Name a built-in one in the config.")

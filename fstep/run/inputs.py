@@ -38,7 +38,7 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         name: given.functions.get(name) or user_code.load_function(name, its_key)
         for name, its_key in chosen.functions().items()
     }
-    others = {label: _open(other, source.trust) for label, other in needed.items()}
+    others = {label: _open(other, source) for label, other in needed.items()}
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
     chosen.check(preview)
 
@@ -79,8 +79,8 @@ def _context(models: Iterable[Pretrained], room: int, max_length: int | None) ->
     return context and context - room
 
 
-def _open(other: OtherModel, trust: bool) -> Pretrained:
-    source = open_pretrained(other.name, other.key, trust=trust)
+def _open(other: OtherModel, trained: Pretrained) -> Pretrained:
+    source = open_pretrained(other.name, other.key, trust=trained.trust, pins=trained.pins)
     if other.head == "reward" and not source.scores:
         raise InputError(f'{other.key}: {other.name} is not a reward model. Train one with objective.kind = "reward".')
     return source

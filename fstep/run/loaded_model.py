@@ -19,7 +19,8 @@ from fstep.core.rng import Key, seeded
 from fstep.data.example import Example
 from fstep.models.exporting import exporter
 from fstep.models.loading import modules, weights
-from fstep.models.loading.pretrained import Pretrained, customize, described, open_pretrained
+from fstep.models.loading.hub import Repository
+from fstep.models.loading.pretrained import Pretrained, customize, described
 from fstep.parallel import Mesh
 from fstep.run import origin, recipe
 from fstep.run.agreement import on_first_rank
@@ -41,7 +42,8 @@ class Unstored:
     def described(self, config: RunConfig) -> Pretrained:
         """All but its weights."""
         settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
-        return customize(described("the loaded model", settings, self.tokenizer, "model", trust), config.model)
+        source = described(Repository("the loaded model", "model"), settings, self.tokenizer, trust)
+        return customize(source, config.model)
 
     def check_tokens(self, source: Pretrained, examples: Iterable[Example]) -> None:
         """Only the tokens in use count: some published tokenizers have more than their model has rows for."""
@@ -95,11 +97,7 @@ def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tup
 
 
 def _named(config: RunConfig) -> Pretrained:
-    source = (
-        None
-        if origin.branch_point(config)
-        else open_pretrained(config.model.name, trust=config.model.trust_remote_code)
-    )
+    source = None if origin.branch_point(config) else origin.open_named(config)
     if source is None or source.adapter:
         raise InputError("tokenizer: model.name is a checkpoint or an adapter, which has its own. Leave tokenizer out.")
     return source

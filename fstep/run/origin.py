@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from fstep.models.exporting import exporter
+from fstep.models.loading.pins import CONVENTIONS
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.parallel import Mesh
 from fstep.run.config.sections import RunConfig
@@ -22,8 +23,16 @@ def open_model(config: RunConfig) -> Pretrained:
     if record := RunFolder.of(config).branched_from(config.model.name):
         return open_start(config, record)
     if parent := _parent(config):
-        return customize(attrs.evolve(restoring.base_of(parent), trained_tokens=()), config.model)
-    return customize(open_pretrained(config.model.name, trust=config.model.trust_remote_code), config.model)
+        # The branch is a new run, with pins of its own.
+        base = attrs.evolve(restoring.base_of(parent), trained_tokens=(), conventions=CONVENTIONS, commits={})
+        return customize(base, config.model)
+    return customize(open_named(config), config.model)
+
+
+def open_named(config: RunConfig) -> Pretrained:
+    """`model.name`, as the run in the config's output folder began on it."""
+    model, pins = config.model, RunFolder.of(config).pins()
+    return open_pretrained(model.name, trust=model.trust_remote_code, revision=model.revision, pins=pins)
 
 
 def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained:
@@ -45,9 +54,8 @@ def branch_point(config: RunConfig) -> Path | None:
 
 def open_start(config: RunConfig, record: Record | None = None) -> Pretrained:
     """`record` has the dtype that the model was published in, where `start/` is a wider copy."""
-    source = customize(
-        open_pretrained(str(RunFolder.of(config).start), trust=config.model.trust_remote_code), config.model
-    )
+    folder, trust = RunFolder.of(config), config.model.trust_remote_code
+    source = customize(open_pretrained(str(folder.start), trust=trust, pins=folder.pins()), config.model)
     return attrs.evolve(source, dtype=getattr(torch, record.dtype)) if record else source
 
 

@@ -105,6 +105,8 @@ def _record(config: RunConfig, inputs: Inputs, source: Pretrained, given: Given)
         layout={},
         base=base,
         dtype=dtype,
+        conventions=source.conventions,
+        commits={label: commit for each in (*inputs.others.values(), source) for label, commit in each.commits.items()},
     )
 
 

@@ -15,14 +15,15 @@ from fstep.validation.errors import InputError
 from fstep.validation.secrets import HIDDEN, scrub
 
 # These are known by a fingerprint of what they name.
-_PLACES = ("model.name", "data.path", "eval.path")
+_PLACES = ("model.name", "model.revision", "data.path", "eval.path")
 _NOT_RECIPE = (
     *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.samples", "eval.max_new_tokens"),
 )
 _NAMED = {
-    "model": "model.name: the model's weights or config are not those that the run started from",
+    "model": "model.name: the model's weights or config are not those that the run started from (on the hub, "
+    "model.revision chooses an earlier commit)",
     "data": "data.path: the examples have changed (the rows, their order, the tokenizer or the template)",
     "eval": "eval.path: the held-out examples, which choose the best checkpoint, have changed",
 }
@@ -83,12 +84,14 @@ def changed_inputs(config: RunConfig, earlier: dict[str, str], fingerprints: dic
 def refuse(changes: list[str], folder: RunFolder) -> None:
     if changes:
         run, checkpoint = folder.path, max(folder.checkpoints().items(), default=(0, folder.path))[1]
+        revision = (record := folder.record()) and record.config["model"].get("revision")
+        branch = f"model.name={checkpoint}" + " model.revision=null" * bool(revision)
         raise InputError(
             f"{run} cannot resume, because its recipe has changed:\n"
             + "".join(f"  {change}\n" for change in changes)
             + "To go on with it, undo the change. Otherwise change these keys:\n"
             f"  to start afresh:            output={run}-2\n"
-            f"  to branch from its weights: output={run}-2 model.name={checkpoint}"
+            f"  to branch from its weights: output={run}-2 {branch}"
         )
 
 

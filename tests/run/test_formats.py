@@ -7,16 +7,25 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from fstep.run.folder import RunFolder
+from fstep.models.loading import loader
+from fstep.run.folder import Record, RunFolder
 from tests.families import assert_same_tensors
-from tests.runs import ROOT, exported, history, train
+from tests.remote import edit_json
+from tests.runs import ROOT, exported, fstep, history, make_config, train
 
 FIXTURES = ROOT / "tests/fixtures"
+# Today's conventions would make other models of these: adapted experts, a whole wrapper, exact convolutions.
+CHANGED = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks"])
-def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def folder(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / kind))
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *CHANGED])
+def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, folder):
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
     assert len(list(run.glob("checkpoints/*/tensors-*"))) == (2 if kind == "two-ranks" else 1)
@@ -25,7 +34,57 @@ def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, tmp_path
     expected = map(json.loads, (folder / "expected.jsonl").read_text().splitlines())
     for row, then in zip(history(run), expected, strict=True):
         assert {key: row[key] for key in then} == pytest.approx(then, rel=1e-3)
-    assert_same_tensors(exported(run), load_file(folder / "expected.safetensors"), tolerance=1e-3)
+    expected, found = load_file(folder / "expected.safetensors"), exported(run)
+    if kind == "text-class-full":  # the export may hold the tower too
+        found = {name: tensor for name, tensor in found.items() if ".visual." not in name}
+    assert_same_tensors(found, expected, tolerance=1e-3)
+    assert RunFolder(run).record().conventions == 1
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind != "four-bit")) for kind in CHANGED]
+)
+def test_a_released_run_is_evaluated_sampled_exported_and_branched_as_it_was_trained(kind, folder, capsys):
+    loss = pytest.approx(history(folder / "run")[-1]["eval/loss"], rel=1e-4)
+
+    def printed(*arguments):
+        assert fstep(*arguments) == 0
+        return capsys.readouterr().out
+
+    assert json.loads(printed("eval", "run"))["eval/loss"] == loss
+    ((prompt, answer),) = json.loads((folder / "expected.json").read_text()).items()
+    assert printed("generate", "run", prompt, "--max-new-tokens=8") == answer
+    whole = "output=other", "lora=null", "model.quantize=null"
+    printed("export", "run", "merged", *["--merge"] * (kind != "text-class-full"))
+    assert json.loads(printed("eval", "config.toml", "model.name=merged", *whole))["eval/loss"] == loss
+    if kind != "four-bit":  # a new run quantizes by its own conventions
+        branch = "output=other", "model.name=run/checkpoints/step-000002"
+        assert json.loads(printed("eval", "config.toml", *branch))["eval/loss"] == loss
+
+
+def test_every_model_of_a_run_is_loaded_by_the_conventions_that_it_began_with(tmp_path, monkeypatch, capsys):
+    config, record, used = make_config(tmp_path, kind="distill"), tmp_path / "run/run.json", []
+    build = loader.build
+    monkeypatch.setattr(
+        loader, "build", lambda source, *a, **k: used.append(source.conventions) or build(source, *a, **k)
+    )
+
+    def conventions(*arguments):
+        used.clear()
+        assert fstep(*arguments) == 0
+        return used
+
+    assert conventions("train", config, "--stop-after=1") == [2, 2]
+    assert conventions("eval", tmp_path / "run") == [2, 2]
+    stored = json.loads(record.read_text())
+    record.write_text(json.dumps({key: stored[key] for key in stored.keys() - {"conventions", "commits"}}))
+    assert conventions("eval", tmp_path / "run") == [1, 1]
+    assert conventions("train", config, "--stop-after=2") == [1, 1]
+    branch = f"output={tmp_path}/branch", f"model.name={tmp_path}/run/checkpoints/step-000002"
+    assert conventions("train", config, *branch, "--stop-after=1") == [1, 2, 2]
+    edit_json(record, conventions=3)
+    assert fstep("train", config) == 2
+    assert "Upgrade fstep" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -34,4 +93,5 @@ def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, tmp_path
 def test_the_docs_list_each_stored_key(title, file):
     table = (ROOT / "docs/formats.md").read_text().partition(f"| {title} |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-    assert sorted(listed) == sorted(json.loads((FIXTURES / "format-1/full/run" / file).read_text()))
+    stored = json.loads((FIXTURES / "format-1/full/run" / file).read_text())
+    assert sorted(listed) == sorted({*stored, *Record.__struct_fields__ * (file == "run.json")})

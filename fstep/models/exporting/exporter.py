@@ -108,6 +108,7 @@ def _write(
         _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stops])
         module.generation_config.save_pretrained(folder)
     if adapter:
+        module.peft_config["default"].revision = model.pretrained.files.commit
         module.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form
     else:

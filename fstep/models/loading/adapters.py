@@ -70,7 +70,7 @@ def check(source: Pretrained, lora: LoraConfig | None, hollow: Any) -> None:
         ):
             raise InputError(f"lora.train: with new tokens, list both or neither of the tied {' and '.join(tables)}.")
         return
-    saved = peft.LoraConfig.from_pretrained(source.adapter)
+    saved = peft.LoraConfig.from_pretrained(str(source.adapter_folder))
     theirs = {"rank": saved.r, "alpha": saved.lora_alpha, "dora": saved.use_dora}
     differing = [name for name, value in theirs.items() if getattr(lora, name) not in (None, value)]
     for name, modules in (("targets", saved.target_modules), ("train", saved.modules_to_save)):
@@ -90,14 +90,14 @@ def check(source: Pretrained, lora: LoraConfig | None, hollow: Any) -> None:
 
 
 def _resume(model: Any, source: Pretrained, lora: LoraConfig | None, reward: bool, keep: Keep) -> Any:
-    config = peft.LoraConfig.from_pretrained(source.adapter)
+    config = peft.LoraConfig.from_pretrained(str(source.adapter_folder))
     config.lora_dropout = lora.dropout if lora else 0.0
     if (config.task_type == "SEQ_CLS") > reward:
         raise InputError(f"{source.key}: {source.adapter} is a reward model's adapter. Give a language model's.")
     if reward and config.task_type != "SEQ_CLS":
         config.task_type = None  # the new head is not among the adapter's weights
-    adapted = peft.PeftModel.from_pretrained(model, source.adapter, config=config, is_trainable=True)
-    stored = peft.load_peft_weights(source.adapter, device="cpu")
+    adapted = peft.PeftModel.from_pretrained(model, source.adapter_folder, config=config, is_trainable=True)
+    stored = peft.load_peft_weights(str(source.adapter_folder), device="cpu")
     if missing := peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - stored.keys():
         raise InputError(
             f"{source.key}: the adapter {source.adapter} has no weight {min(missing)}. It was made for another model, "

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 
 class ModelKeywords(TypedDict, total=False):
+    revision: str | None
     chat_template: str | None
     add_tokens: Sequence[str]
     eos_token: str | None
@@ -82,7 +83,7 @@ def load(
     if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
         raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
-    source = customize(open_pretrained(config.name, trust=config.trust_remote_code), config)
+    source = customize(open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision), config)
     how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
     return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
 

@@ -96,7 +96,12 @@ def is_stored_in(name: str, model: Any, tokenizer: Any, trust: bool) -> bool:
         source = open_pretrained(name, trust=trust)
         if source.adapter or not same_tokenizer(tokenizer, source):
             return False
-        options = {"use_safetensors": True, "local_files_only": True, "output_loading_info": True}
+        options = {
+            **source.files.options,
+            "use_safetensors": True,
+            "local_files_only": True,
+            "output_loading_info": True,
+        }
         stored, report = type(model).from_pretrained(source.base, config=source.config, dtype="auto", **options)
     except (InputError, OSError, RuntimeError):
         return False

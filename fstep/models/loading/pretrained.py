@@ -6,8 +6,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,17 +14,16 @@ import attrs
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
 
 from fstep.data.store.cache import file_digest
-from fstep.models.config import ModelConfig, check_name
+from fstep.models.config import ModelConfig, check_name, check_revision
+from fstep.models.loading.hub import Repository, open_repository
+from fstep.models.loading.pins import CONVENTIONS, UNPINNED, Pins, label
 from fstep.models.loading.supported import INDEX, SINGLE, check_config
 from fstep.validation.errors import InputError
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-CONVENTIONS = 2
-"""Under 1, a multimodal checkpoint is whatever AutoModelForCausalLM makes of it, the default adapter lies on every
-linear layer and on no expert, and 4-bit storage also takes every weight that has three dimensions."""
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +48,31 @@ class Pretrained:
     """Whether code that comes with the model may run. Only `open_pretrained` sets it, so a stored config cannot."""
     conventions: int = CONVENTIONS
     """The rules that turn these files into a model. A stopped run resumes under those that it began with."""
+    commits: Mapping[str, str] = attrs.field(factory=dict)
+    """As in `Pins`: those that it was opened with, and its own."""
+    repositories: Mapping[str, Repository] = attrs.field(factory=dict)
+    """By name, the base's and the adapter's."""
+
+    @property
+    def pins(self) -> Pins:
+        """What opens this model again as it is, and the run's other models with it."""
+        return Pins(self.conventions, self.commits)
+
+    @property
+    def files(self) -> Repository:
+        """The base's."""
+        return self._repository(self.base)
+
+    @property
+    def adapter_folder(self) -> Path:
+        """Where the adapter's config and weights lie on this machine."""
+        found = self._repository(self.adapter).find(_ADAPTER_WEIGHTS) if self.adapter else None
+        if found is None:
+            raise InputError(f"{self.key}: {self.adapter} no longer has its {_ADAPTER_WEIGHTS}. Put it back.")
+        return found.parent
+
+    def _repository(self, name: str) -> Repository:
+        return self.repositories.get(name) or Repository(name, self.key)
 
     @property
     def context_length(self) -> int | None:
@@ -65,10 +88,10 @@ class Pretrained:
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
-        with _reading(self.base, self.key):
-            if single := _find(self.base, SINGLE):
+        with self.files.reading():
+            if single := self.files.find(SINGLE):
                 return [single]
-            if index := _find(self.base, INDEX):
+            if index := self.files.find(INDEX):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 for path in map(PurePosixPath, names):  # transformers would unpickle a file of another ending
                     if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
@@ -76,17 +99,18 @@ class Pretrained:
                             f"{self.key}: {index} names {str(path)!r}, which is not a safetensors file inside its "
                             "folder. Get the model again from a source that you trust."
                         )
-                return [Path(cached_file(self.base, name)) for name in names]
-        raise InputError(
-            f"{self.key}: {self.base} has no safetensors weights, and fstep unpickles nothing. If you trust its files, "
-            "load it with transformers and write it again with save_pretrained."
+                return [self.files.require(name, "Its index lists that file. Get the model again.") for name in names]
+        raise self.files.lacks(
+            "safetensors weights",
+            "fstep unpickles nothing. If you trust its files, load it with transformers and write it again with "
+            "save_pretrained.",
         )
 
     @functools.cached_property
     def _dtypes(self) -> list[torch.dtype]:
         sizes: Counter[torch.dtype] = Counter()
         for file in self.weight_files():
-            with _reading(str(file), self.key), safe_open(file, "pt") as tensors:
+            with Repository(str(file), self.key).reading(), safe_open(file, "pt") as tensors:
                 for part in map(tensors.get_slice, tensors.keys()):
                     if part.get_dtype() in _DTYPES:
                         sizes[_DTYPES[part.get_dtype()]] += math.prod(part.get_shape())
@@ -94,13 +118,14 @@ class Pretrained:
 
     def fingerprint(self) -> str:
         """A hash of the weights and configs, wherever they lie."""
-        files = [_find(self.base, "config.json"), *self.weight_files()]
+        files = [self.files.find("config.json"), *self.weight_files()]
         if self.trust:  # its own code is part of the model
             modules = {str(name).rpartition(".")[0] for name in getattr(self.config, "auto_map", {}).values()}
-            files += [_find(self.base, f"{module}.py") for module in sorted(modules) if module.isidentifier()]
+            files += [self.files.find(f"{module}.py") for module in sorted(modules) if module.isidentifier()]
         digest = hashlib.sha256()
-        if self.adapter and (listed := _find(self.adapter, "adapter_config.json")):
-            files.append(_find(self.adapter, "adapter_model.safetensors"))
+        if self.adapter:
+            listed = self.adapter_folder / _ADAPTER_CONFIG
+            files.append(self.adapter_folder / _ADAPTER_WEIGHTS)
             # peft writes sets in no fixed order.
             settings = {
                 k: sorted(v, key=str) if isinstance(v, list) else v for k, v in json.loads(listed.read_bytes()).items()
@@ -111,13 +136,26 @@ class Pretrained:
         return digest.hexdigest()
 
 
-def open_pretrained(name: str, key: str = "model.name", *, trust: bool = False) -> Pretrained:
-    """`trust` lets the model's own code run. It must come from the user's command, never from a run's stored config."""
-    name = _resolved(name, key)
-    with _reading(name, key):
-        if adapter := _find(name, "adapter_config.json"):
-            return _open_adapter(name, json.loads(adapter.read_bytes()), key, trust)
-        return _open_model(name, key, trust)
+def open_pretrained(
+    name: str, key: str = "model.name", *, trust: bool = False, revision: str | None = None, pins: Pins = UNPINNED
+) -> Pretrained:
+    """`trust` lets the model's own code run. It must come from the user's command, never from a run's stored config.
+
+    `pins` are those of the run that the model is for, if it has begun.
+    """
+    check_revision(name, revision)
+    files, pins = _pinned(_resolved(name, key), key, revision, pins)
+    with files.reading():
+        if adapter := files.find(_ADAPTER_CONFIG):
+            return _open_adapter(files, json.loads(adapter.read_bytes()), trust, pins)
+        return _open_model(files, trust, pins)
+
+
+def _pinned(name: str, key: str, revision: str | None, pins: Pins) -> tuple[Repository, Pins]:
+    """The files at the commit that `pins` has for them, and `pins` with that commit."""
+    files = open_repository(name, key, pins.commits.get(label(name, revision), revision))
+    own = {label(name, revision): files.commit} if files.commit else {}
+    return files, attrs.evolve(pins, commits={**pins.commits, **own})
 
 
 def _resolved(name: str, key: str) -> str:
@@ -125,7 +163,7 @@ def _resolved(name: str, key: str) -> str:
     check_name(name, key)
     if (folder := Path(name).expanduser()).is_dir():
         if (folder / "run.json").is_file():
-            with _reading(name, key):
+            with Repository(name, key).reading():
                 finished = json.loads((folder / "run.json").read_bytes())["exported"] and (folder / "export").is_dir()
             if not finished:
                 raise InputError(
@@ -136,36 +174,46 @@ def _resolved(name: str, key: str) -> str:
     return name
 
 
-def _open_model(name: str, key: str, trust: bool) -> Pretrained:
-    if not _find(name, "config.json"):
-        raise InputError(f"{key}: {name} has no config.json. Give a transformers model, an adapter or a run.")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
-    check_config(config, name, key, trust)
-    return described(name, config, AutoTokenizer.from_pretrained(name, trust_remote_code=trust), key, trust)
+def _open_model(files: Repository, trust: bool, pins: Pins) -> Pretrained:
+    files.require("config.json", "Give a transformers model, an adapter or a run.")
+    config = AutoConfig.from_pretrained(files.name, trust_remote_code=trust, **files.options)
+    check_config(config, files.name, files.key, trust)
+    source = described(files, config, _tokenizer(files, trust), trust)
+    return attrs.evolve(source, conventions=pins.conventions, commits=pins.commits)
 
 
-def described(name: str, config: Any, tokenizer: Any, key: str, trust: bool) -> Pretrained:
+def _tokenizer(files: Repository, trust: bool) -> Any:
+    return AutoTokenizer.from_pretrained(files.name, trust_remote_code=trust, **files.options)
+
+
+def described(files: Repository, config: Any, tokenizer: Any, trust: bool) -> Pretrained:
     """It takes over `config`."""
     config._attn_implementation = config._experts_implementation = None  # they can name kernels to fetch and run
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
-        raise InputError(f"{key}: {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+        raise files.lacks("tokenizer", "Save one there with tokenizer.save_pretrained.")
     scores = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
-    return Pretrained(name, None, config, tokenizer, key, scores=scores and config.num_labels == 1, trust=trust)
+    scores, places = scores and config.num_labels == 1, {files.name: files}
+    return Pretrained(files.name, None, config, tokenizer, files.key, scores=scores, trust=trust, repositories=places)
 
 
-def _open_adapter(name: str, settings: dict[str, Any], key: str, trust: bool) -> Pretrained:
-    if settings.get("peft_type") != "LORA" or not _find(name, "adapter_model.safetensors"):
+def _open_adapter(files: Repository, settings: dict[str, Any], trust: bool, pins: Pins) -> Pretrained:
+    name, key = files.name, files.key
+    if settings.get("peft_type") != "LORA" or not files.find(_ADAPTER_WEIGHTS):
+        if files.refusal and settings.get("peft_type") == "LORA":
+            raise files.lacks(_ADAPTER_WEIGHTS, "")
         raise InputError(f"{key}: {name} is not a LoRA adapter in safetensors. Merge it into its base with peft first.")
     if settings.get("megatron_config"):  # peft would import whatever module its megatron_core names
         raise InputError(f"{key}: {name} is an adapter for Megatron. Give one for a transformers model.")
     of_base = f"{key} (the base of the adapter {name})"
     base = _resolved(settings.get("base_model_name_or_path") or "", of_base)
-    with _reading(base, of_base):
-        if _find(base, "adapter_config.json"):
+    beneath, pins = _pinned(base, of_base, settings.get("revision"), pins)
+    with beneath.reading():
+        if beneath.find(_ADAPTER_CONFIG):
             raise InputError(f"{of_base}: {base} is an adapter too. Merge it, and name the result as the base.")
-        source = _open_model(base, of_base, trust)
-    if _find(name, "tokenizer_config.json"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        source = _open_model(beneath, trust, pins)
+    source = attrs.evolve(source, repositories={base: beneath, name: files})
+    if files.find("tokenizer_config.json"):
+        tokenizer = _tokenizer(files, trust)
         added = tuple(range(len(source.tokenizer), len(tokenizer)))
         source = attrs.evolve(source, tokenizer=tokenizer, new_tokens=added)
     return attrs.evolve(source, adapter=name, key=key, scores=settings.get("task_type") == "SEQ_CLS")
@@ -180,7 +228,8 @@ def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
     if config.eos_token:
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
     if config.chat_template:
-        tokenizer.chat_template = _chat_template(config.chat_template)
+        tokenizer.chat_template, pins = _chat_template(config.chat_template, source.pins)
+        source = attrs.evolve(source, commits=pins.commits)
     added = range(len(source.tokenizer), len(tokenizer))
     trained = sorted({*added, *tokenizer.convert_tokens_to_ids(list(config.add_tokens))})
     return attrs.evolve(
@@ -188,38 +237,16 @@ def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
     )
 
 
-def _chat_template(given: str) -> Any:
+def _chat_template(given: str, pins: Pins) -> tuple[Any, Pins]:
     key = "model.chat_template"
     if "{{" in given or "{%" in given:
-        return given
-    with _reading(given, key):
+        return given, pins
+    with Repository(given, key).reading():
         if Path(given).is_file() or given.endswith((".jinja", ".j2", ".txt")):
-            return Path(given).read_text(encoding="utf-8-sig")
-        check_name(given, key)
-        if template := AutoTokenizer.from_pretrained(given, trust_remote_code=False).chat_template:
-            return template
-    raise InputError(f"{key}: {given} has no chat template either. Give a Jinja file, or an instruction-tuned model.")
-
-
-def _find(name: str, file: str) -> Path | None:
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None
-
-
-@contextmanager
-def _reading(name: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a file of the wrong shape raises whatever the code that reads it runs into
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{key}: {name} needs Python code that comes with it, and none of that has been run. If you have read "
-                "the code and trust it, set model.trust_remote_code=true; export and generate take --trust-remote-code."
-            ) from None
-        cause = str(error).strip().partition("\n")[0]
-        advice = "Check its files" if Path(name).exists() else "Check the name, your connection and your hub login"
-        raise InputError(f"{key}: cannot read {name}. {advice}. ({cause})") from error
+            return Path(given).read_text(encoding="utf-8-sig"), pins
+    check_name(given, key)
+    files, pins = _pinned(str(Path(given).expanduser()), key, None, pins)
+    with files.reading():
+        if template := _tokenizer(files, trust=False).chat_template:
+            return template, pins
+    raise files.lacks("chat template either", "Give a Jinja file, or an instruction-tuned model.")

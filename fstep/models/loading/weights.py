@@ -55,6 +55,7 @@ def read_model(source: Pretrained, hollow: Any, reward: bool, key: Key) -> Any:
             trust_remote_code=source.trust,
             use_kernels=False,  # they are remote code, and replace the layers that the probe trusts
             output_loading_info=True,
+            **source.files.options,
         )
     except RuntimeError as error:
         raise InputError(f"{source.key}: the weights of {source.base} do not fit its config.json. ({error})") from error

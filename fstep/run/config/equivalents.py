@@ -19,11 +19,8 @@ _ROWS = {
         ("checkpointer checkpoint_dir", "model_name_or_path", "`model.name`, a hub name or a folder"),
         ("_component_ model_type checkpoint_files", "", "no classes or files are named: `model.name` gives the model"),
         ("tokenizer", "pad_token pad_to_multiple_of", "the tokenizer is that of `model.name`, and nothing is padded"),
-        (
-            "",
-            "model_revision model_init_kwargs",
-            "save the model that you want to a folder, and give it as `model.name`",
-        ),
+        ("", "model_revision", "`model.revision`"),
+        ("", "model_init_kwargs", "save the model that you want to a folder, and give it as `model.name`"),
         ("", "chat_template_path", "`model.chat_template`"),
         ("prompt_template new_system_prompt", "", "build the row in `data.function`, or set `model.chat_template`"),
         ("resize_token_embeddings", "", "`model.add_tokens`"),

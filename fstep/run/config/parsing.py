@@ -10,7 +10,7 @@ import msgspec
 
 from fstep.data.config import DataConfig, check_paths
 from fstep.data.read.rows import printable
-from fstep.models.config import check_name
+from fstep.models.config import check_name, check_revision
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.files import check_plain, parse_toml, read_tree
@@ -71,6 +71,7 @@ def _check_files(config: RunConfig, at_hand: Collection[str]) -> None:
         branched = RunFolder.of(config).branched_from(config.model.name)
     if not branched and on_disk("model.name", config.model.name):
         check_name(config.model.name, "model.name")
+        check_revision(config.model.name, config.model.revision)
     for key, rows in (("data.path", config.data), ("eval.path", eval_data(config))):
         if rows and on_disk(key, rows.path):
             check_paths(rows, key)

@@ -10,6 +10,7 @@ from fstep.core.state import Params
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig
 from fstep.models.execution import Execution
 from fstep.models.loading import loader
+from fstep.models.loading.pins import UNPINNED, Pins
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import Model
 from fstep.parallel import Mesh
@@ -28,7 +29,8 @@ def base_of(result: SavedRun) -> Pretrained:
             f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
             "generate, give its new place as --base."
         )
-    base = open_pretrained(result.base, trust=result.trust)
+    revision = settings.revision if result.base == settings.name else None
+    base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.pins)
     source = customize(base, replace(settings, chat_template=None) if template else settings)
     if template:
         source.tokenizer.chat_template = template
@@ -54,7 +56,7 @@ def restore(
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
     if result.checkpoint is None:
-        return published(str(result.folder.export), device, settings.quantize, result.trust, how)
+        return published(str(result.folder.export), device, settings.quantize, result.trust, how, result.record.pins)
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
     params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
     check_base(result, base := base_of(result))
@@ -75,10 +77,15 @@ def restore(
 
 
 def published(
-    name: str, device: torch.device, quantize: str | None = None, trust: bool = False, how: Execution | None = None
+    name: str,
+    device: torch.device,
+    quantize: str | None = None,
+    trust: bool = False,
+    how: Execution | None = None,
+    pins: Pins = UNPINNED,
 ) -> tuple[Model, Params]:
     """A model or an adapter as transformers or peft has it."""
-    source = open_pretrained(name, "the model", trust=trust)
+    source = open_pretrained(name, "the model", trust=trust, pins=pins)
     head: HeadKind = "reward" if source.scores else "lm"
     settings = ModelConfig(
         name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False

@@ -1,0 +1,24 @@
+"""What a run fixes when it begins, so that a name gives the same model for as long as the run goes on."""
+
+from collections.abc import Mapping
+
+import attrs
+
+CONVENTIONS = 2
+"""Under 1, a multimodal checkpoint is whatever AutoModelForCausalLM makes of it, the default adapter lies on every
+linear layer and on no expert, and 4-bit storage also takes every weight that has three dimensions."""
+
+
+@attrs.frozen
+class Pins:
+    conventions: int = CONVENTIONS
+    commits: Mapping[str, str] = attrs.field(factory=dict)
+    """Of each model on the hub, by `label`."""
+
+
+UNPINNED = Pins()
+
+
+def label(name: str, revision: str | None) -> str:
+    """A run may use one model at two revisions, as its student and its teacher."""
+    return f"{name}@{revision or 'main'}"
