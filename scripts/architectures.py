@@ -32,7 +32,17 @@ import fstep
 from fstep.data import Example, Tokens
 from fstep.testing import tiny_model
 
-VERDICTS = ("packed", "packed when short", "plain", "only without dropout", "refused", "not built", "wrong", "crashed")
+VERDICTS = (
+    "packed",
+    "packed when short",
+    "padded",
+    "plain",
+    "only without dropout",
+    "refused",
+    "not built",
+    "wrong",
+    "crashed",
+)
 TOLERANCE = 1e-3
 CPU_SECONDS = 60
 BYTES = 3 * 2**30
@@ -115,7 +125,7 @@ def judge(family: str, verbose: bool = False) -> Result:
             stage = "not built"
             expected = plain_step(peer)
             stage = "crashed"
-            return _compare(folder, model, params, *expected)
+            return _compare(folder, model, params, peer, *expected)
         except fstep.InputError as error:
             return "refused", str(error).replace(folder, "FOLDER")
         except Exception as error:
@@ -123,7 +133,9 @@ def judge(family: str, verbose: bool = False) -> Result:
             return stage, traceback.format_exc(-4) if verbose else f"{error!r:.160} in {frame.name}:{frame.lineno}"
 
 
-def _compare(folder: str, model: Any, params: Tensors, loss: float, grads: Tensors, looks_ahead: bool) -> Result:
+def _compare(
+    folder: str, model: Any, params: Tensors, peer: Any, loss: float, grads: Tensors, looks_ahead: bool
+) -> Result:
     if looks_ahead:
         return "wrong", "it looks ahead, and was accepted"
     if fault := difference(fstep_step(model, params, 999), loss, grads):
@@ -135,8 +147,23 @@ def _compare(folder: str, model: Any, params: Tensors, loss: float, grads: Tenso
         return "only without dropout", str(error)
     if fault := difference(fstep_step(noisy, params, 50), *fstep_step(noisy, params, 999)):
         return "wrong", f"{noisy.path}, with dropout and recomputation: between two splits, {fault}"
+    if fault := _sampling(model, params, peer):
+        return "wrong", f"{model.path}: {fault}"
     path, _, reason = model.path.partition(" (")
-    return "packed when short" if "up to" in path else path, reason.removesuffix(")")
+    can = model.capabilities
+    cache = "" if can.own_cache or (can.packed and not can.pads) else " [no cache]"
+    return "packed when short" if "packed up to" in path else path.split()[0], reason.removesuffix(")") + cache
+
+
+def _sampling(model: Any, params: Tensors, peer: Any) -> str:
+    prompts = [example.sequences[0].ids[:n].tolist() for example, n in zip(examples(), (17, 13, 15, 1), strict=True)]
+    found = fstep.models.sample(model, params, prompts, 2, fstep.models.Decoding(8, temperature=0), fstep.Key(0))
+    for prompt, group in zip(prompts, found, strict=True):
+        ids = torch.tensor(prompt + group[1])
+        logits = peer(input_ids=ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1, : model.info.vocab_size]
+        if (logits.max(-1).values - logits.gather(1, ids[len(prompt) :, None])[:, 0]).max() > 1e-4:
+            return "sampling differs"
+    return ""
 
 
 def _child(family: str, verbose: bool, parent: Connection) -> None:

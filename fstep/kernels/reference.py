@@ -13,12 +13,12 @@ _BLOCK = 256  # queries under one explicit mask
 
 
 def drop_weights(weights: Tensor, p: float, key: rng.Key, ids: Tensor, depths: Tensor, part: int) -> Tensor:
-    """Dropout on [1, heads, queries, keys], keyed by the query's node, the head and the key's depth.
+    """Dropout on [sequences, heads, queries, keys], keyed by the query's node, the head and the key's depth.
 
-    `part` says which of several equal parts of the heads these are.
+    `ids` are [queries] or [sequences, queries]. `part` says which of several equal parts of the heads these are.
     """
     heads = torch.arange(weights.shape[1], device=weights.device) + part * weights.shape[1]
-    return rng.drop(weights, p, key, rng.combine(ids, heads[:, None]), depths)
+    return rng.drop(weights, p, key, rng.combine(ids[..., None, :], heads[:, None]), depths)
 
 
 def by_sequence(forest: Forest, x: Tensor) -> Tensor:
@@ -32,7 +32,14 @@ def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
 
-@attrs.frozen
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """In fp32. A sink is one more score in each row, whose share of the weight goes nowhere."""
+    if sinks is None:
+        return scores.softmax(-1, dtype=torch.float32)
+    return torch.cat([scores.float(), sinks.float().expand(*scores.shape[:-1], 1)], dim=-1).softmax(-1)[..., :-1]
+
+
+@attrs.frozen(eq=False)
 class Kernel:
     scale: float
     window: int | None = None
@@ -41,11 +48,17 @@ class Kernel:
     key: rng.Key | None = None
     part: int = 0
     """Which of several equal parts of the heads this rank holds."""
+    sinks: Tensor | None = None
+    """One for each query head."""
 
     @property
     def fusable(self) -> bool:
-        """Fused kernels take neither a soft cap nor a keyed dropout mask."""
-        return not (self.softcap or self.key)
+        """Fused kernels take no soft cap, keyed dropout mask or sinks."""
+        return not (self.softcap or self.key) and self.sinks is None
+
+    def scores(self, products: Tensor) -> Tensor:
+        scores = products * self.scale
+        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
     def __call__(self, forest: Forest, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """[nodes, heads, width] in and out."""
@@ -86,10 +99,8 @@ class Kernel:
 
     def _spelled_out(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, ids: Tensor, depths: Tensor) -> Tensor:
         k, v = ungrouped(q, k, v)
-        scores = q @ k.mT * self.scale
-        if self.softcap:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
+        sinks = None if self.sinks is None else self.sinks[:, None, None]
+        weights = softmax(self.scores(q @ k.mT).masked_fill(~mask, -torch.inf), sinks).to(v.dtype)
         return (drop_weights(weights, self.p, self.key, ids, depths, self.part) if self.key else weights) @ v
 
 

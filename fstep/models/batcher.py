@@ -39,7 +39,7 @@ class Batcher:
 
     def groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         packed, plain = ([e for e in examples if self.capabilities.packs([e]) == packs] for packs in (True, False))
-        return pack(packed, budget, self._sharing) + pack(plain, budget, "none")
+        return pack(packed, budget, self._sharing, self.capabilities.pads) + pack(plain, budget, "none")
 
     def trims(self, examples: Iterable[Example]) -> bool:
         """On the plain path the length itself may count."""

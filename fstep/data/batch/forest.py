@@ -91,6 +91,17 @@ class Forest:
         batch.trimmed.extend(trimmed.to(device) for trimmed in self.trimmed)
         return batch
 
+    def lasts(self) -> Tensor:
+        """Each sequence's last node."""
+        ends = torch.tensor([span.length for span in self.spans], dtype=torch.long).cumsum(0)
+        return self.paths[to_device(ends - 1, self.paths.device)]
+
+    def parents(self) -> _Ints:
+        """The node before each node, or -1. They are on the host."""
+        paths, parents = self.paths.cpu().numpy(), np.empty(len(self.tokens), np.int64)
+        parents[paths] = np.roll(paths, 1)
+        return np.where(self.depth.cpu().numpy() > 0, parents, -1)
+
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of `values`, which has one for each target."""
         parts = (values * self.targets.weight).split([span.targets for span in self.spans])

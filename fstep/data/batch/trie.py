@@ -27,7 +27,12 @@ class Trie:
         self._sharing = sharing
         self._sorted: list[tuple[bytes, int]] = []
         self._ids: list[NDArray[np.int64]] = []
-        self.nodes = 0
+        self.nodes = self._longest = 0
+
+    @property
+    def padded(self) -> int:
+        """The positions that its sequences take as rows of one length."""
+        return len(self._ids) * self._longest
 
     def add(self, example: Example) -> list[Match]:
         """One match for each of its sequences."""
@@ -41,6 +46,7 @@ class Trie:
             found = (Match(_common(self._ids[number], sequence.ids), number) for _, number in neighbours)
             matches.append(max(found, default=Match(0, 0)))
             self.nodes += len(sequence) - matches[-1].shared
+            self._longest = max(self._longest, len(sequence))
             self._sorted.insert(at, entry)
             self._ids.append(sequence.ids)
         return matches
@@ -53,14 +59,19 @@ def _common(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     return at if differs[at] else length
 
 
-def pack(examples: Iterable[Example], budget: int, sharing: Sharing = "all") -> list[list[Example]]:
-    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own."""
+def pack(
+    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False
+) -> list[list[Example]]:
+    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own.
+
+    With `padded`, each sequence counts as much as its group's longest.
+    """
     groups: list[list[Example]] = []
     trie = Trie(sharing)
     # Sorted, examples that share a prefix are neighbours.
     for example in sorted(examples, key=lambda example: example.sequences[0].ids.tobytes()):
         trie.add(example)
-        if not groups or trie.nodes > budget:
+        if not groups or (trie.padded if padded else trie.nodes) > budget:
             groups.append([])
             trie = Trie(sharing)
             trie.add(example)

@@ -30,7 +30,9 @@ class Capabilities:
     plain: Runner
     """The model's own forward, a sequence at a time."""
     packed: Runner | None = None
+    """The way that shares prefixes: the packed path, or else the padded one."""
     why_plain: str = ""
+    """Why it is not on the packed path at every length."""
     max_packed_length: float = math.inf
     """The longest sequence that packs exactly. Longer ones take the plain path."""
     logit_transform: LogitTransform | None = None
@@ -40,6 +42,14 @@ class Capabilities:
     dropout: bool = True
     layerdrop: bool = False
     """Whether it draws a number for LayerDrop, which it then compares with a rate of 0."""
+    recurrent: bool = False
+    """Whether the packed path keeps a state for each sequence that it samples."""
+    own_cache: bool = False
+    """Off the packed path, whether the model's own cache was seen to be right."""
+
+    @property
+    def pads(self) -> bool:
+        return bool(self.packed and self.packed.shared)
 
     @property
     def to_head(self) -> bool:
@@ -72,4 +82,6 @@ class Capabilities:
     def describe(self) -> str:
         if not self.packed:
             return f"plain ({self.why_plain})"
-        return "packed" if self.always_packs else f"packed up to {self.max_packed_length} tokens ({self.why_plain})"
+        name = "padded" if self.pads else "packed"
+        name = name if self.always_packs else f"{name} up to {self.max_packed_length} tokens"
+        return f"{name} ({self.why_plain})" if self.why_plain else name

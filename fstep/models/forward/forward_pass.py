@@ -1,10 +1,10 @@
 """All that one call of a model depends on, beside its tokens. It reaches the layers in one context variable."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 from torch import Tensor
@@ -13,8 +13,9 @@ from fstep.core.rng import Key
 from fstep.data.batch.forest import Forest
 from fstep.models.execution import Execution
 from fstep.models.forward.layer_weights import LayerWeights
-from fstep.models.mixers.kv_cache import KVCache
+from fstep.models.mixers.cache import Cache
 
+T = TypeVar("T")
 _CURRENT: ContextVar["ForwardPass"] = ContextVar("forward_pass")
 
 
@@ -30,13 +31,13 @@ class ForwardPass:
     """Whether the model may call dropout. Watching for it slows every operation a little."""
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
-    cache: KVCache | None = None
+    cache: Cache | None = None
 
     # The runner sets these, as it enters the model and then each layer.
     forest: Forest | None = None
     """None on the plain path."""
     ids: Tensor | None = None
-    """Each token's identity for dropout."""
+    """Each token's identity for dropout. On the padded path they are [sequences, longest]."""
     site: str = ""
     draws: Iterator[int] = attrs.field(factory=itertools.count)
     # Tensor parallelism sets these: which of several equal parts the running code holds, so that dropout draws the
@@ -49,6 +50,8 @@ class ForwardPass:
     """What one layer has worked out about a forest, for the others."""
     windows: dict[int | None, int | None] = attrs.field(factory=dict)
     """The sliding window that each layer asked for."""
+    mixers: set[str] = attrs.field(factory=set)
+    """The kinds of mixer that ran on the forest."""
     dropped: set[str] = attrs.field(factory=set)
     """The sites that applied dropout."""
 
@@ -67,6 +70,14 @@ class ForwardPass:
     def at(self, site: str) -> "ForwardPass":
         """Dropout's draws are numbered within their site, so a recomputed layer draws the same masks."""
         return attrs.evolve(self, site=site, draws=itertools.count())
+
+    def planned(self, plan: Callable[..., T], *settings: object) -> T:
+        """`plan(forest, *settings)`, worked out once for all the layers."""
+        key = plan, self.forest, settings
+        if key not in self.plans:
+            self.plans[key] = plan(self.forest, *settings)
+        found: T = self.plans[key]
+        return found
 
     def next_key(self) -> Key | None:
         self.dropped.add(self.site)

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from fstep.models.forward import lora, norms
 from fstep.models.forward.compiling import compiled
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
-from fstep.models.mixers import attention
+from fstep.models.mixers import attention, binding, general
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
 
@@ -50,17 +50,21 @@ class _PerThread(threading.local):
 
 
 class Runner:
-    """A meta model with one attention implementation.
+    """A meta model on one path. With the forest's attention it is packed; with `shared`, the modules that run once for
+    each node, it is padded; otherwise it is plain.
 
     `functional_call` binds the weights by writing them into the modules, so each thread runs a copy of its own.
     """
 
-    def __init__(self, model: Any, implementation: str | None, placement: Placement) -> None:
+    def __init__(
+        self, model: Any, implementation: str | None, placement: Placement, shared: Sequence[str] = ()
+    ) -> None:
+        self.shared, self._packed = shared, implementation == attention.IMPLEMENTATION
         self.template = meta_model.clone(model)
         """What the copies are made from. It is never run."""
         if implementation:
             self.template.config._attn_implementation = implementation
-        if implementation == attention.IMPLEMENTATION:  # the plain path stays the model's own, and checks these
+        if self._packed or shared:  # the plain path stays the model's own, and checks these
             norms.install(self.template)
             lora.install(self.template)
         self._placement, self._thread = placement, _PerThread()
@@ -87,7 +91,7 @@ class Runner:
 
         With `forest` the tokens are its nodes; without, they are one sequence. `ids` are their dropout identities.
         """
-        model, head, _, rotaries = self.modules
+        model, head, *_ = self.modules
         found: list[Tensor] = []
         routers: list[Tensor] = []
 
@@ -95,8 +99,11 @@ class Runner:
             found.append(inputs[0])
             raise _AtHead
 
+        call = attrs.evolve(call, forest=forest, ids=ids)
         inputs = {"input_ids": tokens[None], "use_cache": False}
-        if forest:
+        if grid := call.planned(general.grid) if self.shared else None:
+            inputs["input_ids"], call = tokens[grid.nodes], attrs.evolve(call, ids=ids[grid.nodes])
+        elif forest:
             inputs["position_ids"] = forest.depth[None]
         with ExitStack() as stack, suppress(_AtHead):
             if to_head:
@@ -106,11 +113,15 @@ class Runner:
                 # Llama 4's base_model is the model itself, whose forward ends at the head.
                 collect = getattr(model, "model", model.base_model).register_forward_hook
                 stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
-            stack.enter_context(_restoring(rotaries))
-            stack.enter_context(_entered(attrs.evolve(call, forest=forest, ids=ids), ""))
-            stack.enter_context(_autocast(tokens, call.weights.dtype))
-            found.append(functional_call(model, dict(call.weights.root), (), inputs, tie_weights=False).logits)
-        return [x.reshape(len(tokens), x.shape[-1]) for x in (*found, *routers)]
+            found.append(self.forward(call, inputs).logits)
+        outputs = [grid.to_nodes(x.flatten(0, -2)) if grid else x for x in (*found, *routers)]
+        return [x.reshape(len(tokens), x.shape[-1]) for x in outputs]
+
+    def forward(self, call: ForwardPass, inputs: dict[str, Any]) -> Any:
+        """What the transformers model returns for these keyword arguments."""
+        model, _, _, rotaries = self.modules
+        with _restoring(rotaries), _entered(call, ""), _autocast(inputs["input_ids"], call.weights.dtype):
+            return functional_call(model, dict(call.weights.root), (), inputs, tie_weights=False)
 
     def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
         return {place: call.weights.root[self.head_prefix + place] for place in self._head_places}
@@ -128,7 +139,10 @@ class Runner:
         shared = [*self.template.parameters(), *self.template.buffers(), self.template.config]
         shared += [value for value in held if isinstance(value, Tensor)]
         model = meta_model.clone(self.template, shared)
+        if self._packed:
+            binding.bind(model)
         self._placement.wrap_blocks(model)
+        general.share(model, self.shared)
         layers = {}
         for prefix in self.layer_places:
             layer = model.get_submodule(prefix[:-1])
@@ -191,11 +205,14 @@ def _drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
     call = ForwardPass.current()
     ids = call.ids
     assert ids is not None
-    if x.shape[:-1] in ((1, len(ids)), (len(ids),)):
-        columns = torch.arange(x.shape[-1], device=x.device) + call.feature_part * x.shape[-1]
-        return rng.drop(x, p, key, ids, columns)
+    # On the padded path, a module that runs once for each node has the forest's rows.
+    for rows in (ids, call.forest.ids if call.forest else ids):
+        if x.shape[:-1] in (torch.atleast_2d(rows).shape, (rows.numel(),)):
+            columns = torch.arange(x.shape[-1], device=x.device) + call.feature_part * x.shape[-1]
+            return rng.drop(x, p, key, rows, columns)
+    sequences, length = torch.atleast_2d(ids).shape
+    if (ids.ndim == 2 or not call.forest) and x.ndim == 4 and (len(x), *x.shape[2:]) == (sequences, length, length):
+        return reference.drop_weights(x, p, key, ids, torch.arange(length, device=x.device), call.head_part)
     if call.forest:
         raise attention.UnsupportedError("it applies dropout to something other than tokens")
-    if x.ndim == 4 and (x.shape[0], *x.shape[2:]) == (1, len(ids), len(ids)):
-        return reference.drop_weights(x, p, key, ids, torch.arange(len(ids), device=x.device), call.head_part)
     return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))

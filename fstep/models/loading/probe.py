@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from fstep.core.rng import Key, global_generators, seeded
-from fstep.data.batch.forest import Forest, forest
-from fstep.data.example import Example, Tokens
+from fstep.data.batch.forest import Forest
 from fstep.models import meta_model
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
-from fstep.models.mixers import attention
+from fstep.models.loading.paths import find_path
+from fstep.models.loading.probe_batch import alone, close, each, probe_batch
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
 from fstep.validation.errors import InputError
-
-_TOLERANCE = 2e-4  # of the largest value; rounding in real models stays ten times below
 
 
 @torch.no_grad()
@@ -30,14 +28,14 @@ def find_capabilities(
 ) -> Capabilities:
     """The fastest way to run `model`, a meta model, that gives what its own forward gives on `weights`."""
     config = model.config.get_text_config()
-    batch = _probe(model.get_input_embeddings().weight.shape[0], device)
+    batch = probe_batch(model.get_input_embeddings().weight.shape[0], device)
     # Only eager attention shows its dropout, and SDPA has no soft cap.
     plain = Runner(model, "eager", placement)
     call = ForwardPass(plain.supply(weights, whole=placement.splits_blocks), key=Key(0))
     try:
         with seeded(Key(0)):
             before = [generator.get_state() for generator in global_generators()]
-            expected = _each(plain, call, batch, to_head=reward)
+            expected = each(plain, call, batch, to_head=reward)
             draws = not all(map(torch.equal, before, [generator.get_state() for generator in global_generators()]))
     except Exception as error:
         raise InputError(f"model.name: this {config.model_type} model's own forward fails: {error!r}") from error
@@ -62,7 +60,7 @@ def find_capabilities(
             raise InputError("model.name: the model's output is not finite. Check its weights.")
         if _looks_ahead(expected, batch):  # or it has dropout, so look again without
             calm = Runner(meta_model.clone(model).eval(), "eager", placement)
-            if _looks_ahead(_alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
+            if _looks_ahead(alone(calm, attrs.evolve(call, key=None), batch, to_head=False), batch):
                 raise InputError(
                     f"model.name: this {config.model_type} model's predictions depend on the tokens that follow, so "
                     "it cannot learn to predict them. Give a causal language model."
@@ -70,34 +68,21 @@ def find_capabilities(
         can = attrs.evolve(can, logit_transform=_find_logit_transform(plain, call, batch, expected))
     if not packed:
         return attrs.evolve(can, why_plain="packing is turned off")
-    for setting in ("attention_chunk_size", "attn_temperature_tuning"):  # these follow the index in the pack
-        if getattr(config, setting, None):
-            return attrs.evolve(can, why_plain=f"it has {setting}")
-    runner, to_head = Runner(model, attention.IMPLEMENTATION, placement), can.to_head
-    try:
-        with seeded(Key(0)):
-            found = runner.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
-    except Exception as error:
-        reason = str(error) if isinstance(error, attention.UnsupportedError) else f"packing raised {error!r:.100}"
-        return attrs.evolve(can, why_plain=reason)
-    if not call.windows or not _close(found, _alone(plain, call, batch, to_head)):
-        return attrs.evolve(can, why_plain="its packed output differs from its own forward's")
-    max_packed_length, why = _max_packed_length(config, call.windows)
-    return attrs.evolve(can, packed=runner, max_packed_length=max_packed_length, why_plain=why)
+    return find_path(can, model, weights, placement, batch)
 
 
 @torch.no_grad()
 def check_split_blocks(can: Capabilities, weights: Weights, device: torch.device) -> None:
     """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
     runner = can.packed or can.plain
-    batch = _probe(runner.modules.model.get_input_embeddings().weight.shape[0], device)
+    batch = probe_batch(runner.modules.model.get_input_embeddings().weight.shape[0], device)
     tokens, ids = (x if can.packed else x[: batch.spans[0].length] for x in (batch.tokens, batch.ids))
     layers, advice = meta_model.layers(runner.modules.model), "Use shard = true in place of tensor parallelism."
     whole: dict[str, Tensor] = {}
 
     def compare(name: str, _: object, __: object, output: Any) -> None:
         found = output[0] if isinstance(output, tuple) else output
-        if not _close(found, whole.setdefault(name, found)):
+        if not close(found, whole.setdefault(name, found)):
             raise InputError(
                 f"execution.tensor_parallel: split by the model's plan, {name} gives another result. {advice}"
             )
@@ -115,31 +100,10 @@ def check_split_blocks(can: Capabilities, weights: Weights, device: torch.device
                 ) from error
 
 
-def _probe(vocabulary: int, device: torch.device) -> Forest:
-    """Three sequences: two with one prefix, and a stranger between them."""
-    a, b, c, d = torch.randint(vocabulary, (4, 5), generator=Key(0).generator()).tolist()
-    sequences = [a + b, d, a + c[:3]]
-    return forest([Example(tuple(Tokens(ids, [0] * len(ids)) for ids in sequences))]).to(device)
-
-
-def _alone(runner: Runner, call: ForwardPass, batch: Forest, to_head: bool) -> Tensor:
-    with seeded(Key(0)):
-        return _each(runner, call, batch, to_head)
-
-
-def _each(runner: Runner, call: ForwardPass, batch: Forest, to_head: bool) -> Tensor:
-    paths = batch.paths.split([span.length for span in batch.spans])
-    return torch.cat([runner.run(call, batch.tokens[path], batch.ids[path], None, to_head)[0] for path in paths])
-
-
-def _close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
-    return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.abs().max())
-
-
 def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     first, _, last = logits.split([span.length for span in batch.spans])
     shared = batch.spans[-1].shared
-    return not _close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
+    return not close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
 
 
 def _find_logit_transform(runner: Runner, call: ForwardPass, batch: Forest, expected: Tensor) -> LogitTransform | None:
@@ -156,28 +120,9 @@ def _find_logit_transform(runner: Runner, call: ForwardPass, batch: Forest, expe
         logit_transform = LogitTransform(
             1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, top if top < 2.0**30 else None
         )
-        features = _alone(runner, call, batch, to_head=True)
+        features = alone(runner, call, batch, to_head=True)
         logits = logit_transform(runner.apply_head(torch.float32, runner.head_weights(call), features))
     except Exception:
         return None
-    elementwise = _close(logit_transform(values[2:, None]).expand_as(seen[2:]), seen[2:], 1e-5)
-    return logit_transform if elementwise and _close(logits, expected) else None
-
-
-def _max_packed_length(config: Any, windows: dict[int | None, int | None]) -> tuple[float, str]:
-    """What shows only at length cannot be probed, so it is read from the config."""
-    limits: list[tuple[float, str]] = [(math.inf, "")]
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        kind = settings.get("rope_type", "")
-        if kind == "longrope":
-            limits.append((settings["original_max_position_embeddings"], "LongRoPE rescales longer ones"))
-        elif "dynamic" in kind:
-            limits.append((config.max_position_embeddings, "dynamic RoPE rescales longer ones"))
-    if window := getattr(config, "sliding_window", None):
-        kinds = getattr(config, "layer_types", None)
-        for layer, asked in windows.items():
-            slides = not kinds or layer is None or kinds[layer] == "sliding_attention"
-            if asked != (window if slides else None):
-                limits.append((min(window, asked or window), "its sliding window is applied outside its attention"))
-    return min(limits)
+    elementwise = close(logit_transform(values[2:, None]).expand_as(seen[2:]), seen[2:], 1e-5)
+    return logit_transform if elementwise and close(logits, expected) else None

@@ -30,6 +30,7 @@ def attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, nodes, width] in, [1, nodes, heads, width] out."""
@@ -38,30 +39,27 @@ def attention(
         raise UnsupportedError(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
     current = ForwardPass.current()
     current.windows[getattr(module, "layer_idx", None)] = sliding_window
-    scale = scaling or query.shape[-1] ** -0.5
+    current.mixers.add("attention")
+    scale, mask_key = scaling or query.shape[-1] ** -0.5, current.next_key() if dropout else None
+    kernel = Kernel(scale, sliding_window, softcap, dropout, mask_key, current.head_part, s_aux)
     # With nodes first, a sequence is one contiguous piece and the backward of each split is one concatenation.
     query, key, value = (rearrange(x, "1 head node width -> node head width") for x in (query, key, value))
-    if current.cache and current.cache.live is not None:
-        return current.cache.attend(module, query, key, value, scale, sliding_window, softcap)[None], None
+    if current.cache and current.cache.decoding:
+        return current.cache.attend(kernel, query, key, value)[None], None
     if current.cache:
-        current.cache.prefill(module, key, value)
-    kernel = Kernel(scale, sliding_window, softcap, dropout, current.next_key() if dropout else None, current.head_part)
+        current.cache.prefill(key, value)
     return _attend(current, kernel, query, key, value)[None], None
 
 
 def _attend(current: ForwardPass, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    forest, plans, narrow = current.forest, current.plans, torch.is_autocast_enabled(q.device.type)
+    forest, narrow = current.forest, torch.is_autocast_enabled(q.device.type)
     assert forest is not None
     if kernel.fusable and q.is_cpu and not narrow and max(span.length for span in forest.spans) <= tiles.LONGEST:
-        shape = kernel.window, k.shape[1], q.shape[1] // k.shape[1]
-        if (forest, shape) not in plans:
-            plans[forest, shape] = tiles.plan(forest, *shape)
-        return tiles.attend(q, k, v, kernel.scale, plans[forest, shape])
+        tiling = current.planned(tiles.plan, kernel.window, k.shape[1], q.shape[1] // k.shape[1])
+        return tiles.attend(q, k, v, kernel.scale, tiling)
     square = q.shape[-1] == v.shape[-1]
     if kernel.fusable and q.is_cuda and narrow and square and varlen.proven(q.device, q.shape[-1], bool(kernel.window)):
-        if forest not in plans:
-            plans[forest] = varlen.plan(forest)
-        return varlen.attend(forest, q, k, v, kernel, plans[forest])
+        return varlen.attend(forest, q, k, v, kernel, current.planned(varlen.plan))
     return kernel(forest, q, k, v)
 
 

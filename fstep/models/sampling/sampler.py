@@ -13,11 +13,14 @@ from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
 from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.own_cache import OwnCache
 from fstep.models.forward.runner import Runner
-from fstep.models.mixers.kv_cache import KVCache
+from fstep.models.mixers.cache import Cache
 from fstep.models.model import Model
 from fstep.models.sampling.decoding import Decoding, draw
 from fstep.validation.errors import InputError
+
+_STATE_TOKENS = 64  # what a recurrent state counts for, in the budget for cached tokens
 
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
@@ -53,8 +56,8 @@ def sample(
 ) -> Completions:
     """For each prompt, the tokens of each of its completions, with the stop token if it reached one.
 
-    A prompt is computed once for its samples, and a finished sequence leaves the batch. A model on the plain path has
-    no cache, and runs each whole sequence for each token.
+    A prompt is computed once for its samples, and a finished sequence leaves the batch. Off the packed path the
+    model's own cache serves one prompt at a time. Where there is none, each whole sequence runs for each token.
 
     Args:
         model: From `fstep.models.load`.
@@ -78,10 +81,14 @@ def sample(
     ranks, can, run = model.ranks, model.capabilities, _Passes(model, params)
     own: dict[int, list[list[int]]] = {}
     share = range(ranks.data_rank, len(prompts), ranks.data_size)
-    for indices in _batches(share, prompts, samples, decoding, model.execution.microbatch_tokens):
+    packed = bool(can.packed) and not can.pads
+    held = samples * (decoding.max_new_tokens + _STATE_TOKENS * can.recurrent)
+    for indices in _batches(share, prompts, held, model.execution.microbatch_tokens if packed else 0):
         batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
-        cached = can.packed and max(map(len, batch)) + decoding.max_new_tokens <= can.max_packed_length
-        advance = run.cached(batch, samples, decoding) if cached else run.uncached(batch, samples)
+        if max(map(len, batch)) + decoding.max_new_tokens > can.max_packed_length or not (packed or can.own_cache):
+            advance = run.uncached(batch, samples)
+        else:
+            advance = run.cached(batch, samples, decoding) if packed else run.own_cache(batch[0], samples)
         slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten().to(model.device)
         tokens = _decode(advance, slots, decoding, key)
         own |= {index: tokens[n * samples : (n + 1) * samples] for n, index in enumerate(indices)}
@@ -107,14 +114,12 @@ def _decode(advance: Advance, slots: Tensor, decoding: Decoding, key: rng.Key) -
     return tokens
 
 
-def _batches(
-    indices: Sequence[int], prompts: Sequence[Sequence[int]], samples: int, decoding: Decoding, budget: int
-) -> Iterator[list[int]]:
-    """Whole groups, with prompts within the budget. A cached token takes far less memory than a trained one."""
+def _batches(indices: Sequence[int], prompts: Sequence[Sequence[int]], held: int, budget: int) -> Iterator[list[int]]:
+    """Whole groups, with prompts within the budget. A group caches `held` tokens, far smaller than trained ones."""
     batch: list[int] = []
     for index in indices:
         prefill = max(len(prompts[i]) for i in (*batch, index)) * (len(batch) + 1)
-        if batch and max(prefill, (len(batch) + 1) * samples * decoding.max_new_tokens / 8) > budget:
+        if batch and max(prefill, (len(batch) + 1) * held / 8) > budget:
             yield batch
             batch = []
         batch.append(index)
@@ -134,18 +139,36 @@ class _Passes:
     def cached(self, prompts: list[Tokens], samples: int, decoding: Decoding) -> Advance:
         device, runner = self._model.device, self._can.packed
         batch = forest([Example((prompt,)) for prompt in prompts]).to(device)
-        cache = KVCache(batch, samples, decoding.max_new_tokens)
+        cache = Cache(batch, samples, decoding.max_new_tokens)
         call = attrs.evolve(self._call, cache=cache)
         assert runner is not None
 
         def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
             if not tokens[live[0]]:
-                last = batch.paths[cache.lengths.cumsum(0) - 1]
-                return self._logits(self._run(runner, call, batch.tokens, batch)[last]).repeat_interleave(samples, 0)
-            cache.live, cache.step = torch.tensor(live, device=device), len(tokens[live[0]]) - 1
+                features = self._run(runner, call, batch.tokens, batch)[batch.lasts()]
+                return self._logits(features).repeat_interleave(samples, 0)
+            depth = cache.advance(torch.tensor(live, device=device))
             newest = torch.tensor([tokens[slot][-1] for slot in live], device=device)
-            nodes = attrs.evolve(batch, tokens=newest, depth=cache.lengths[cache.live // samples] + cache.step)
-            return self._logits(self._run(runner, call, newest, nodes))
+            return self._logits(self._run(runner, call, newest, attrs.evolve(batch, tokens=newest, depth=depth)))
+
+        return advance
+
+    def own_cache(self, prompt: Tokens, samples: int) -> Advance:
+        device, cache = self._model.device, OwnCache(self._can.plain, self._call, self._can.to_head)
+        rows = dict.fromkeys(range(samples), 0)  # each slot's, in the cache
+
+        def feed(tokens: list[list[int]]) -> Tensor:
+            self._model.placement.runs(1)
+            return cache.feed(torch.tensor(tokens, device=device))[:, : self._real]
+
+        def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
+            nonlocal rows
+            if not tokens[live[0]]:
+                return feed([prompt.ids.tolist()]).expand(samples, -1)
+            if len(live) < len(rows) or len(tokens[live[0]]) == 1:
+                cache.select([rows[slot] for slot in live], device)
+                rows = {slot: row for row, slot in enumerate(live)}
+            return feed([tokens[slot][-1:] for slot in live])
 
         return advance
 

@@ -1,0 +1,83 @@
+"""A recurrence on a forest. The forest is cut where it branches, and each segment starts from its parent's state."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fstep.data.batch.forest import Forest, to_device
+
+Recurrence = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
+"""From inputs of [rows, steps, ...] and each row's state (None at the start) to the outputs and the final states."""
+
+_SLACK = 8  # the steps of padding that cost less than another call does
+
+
+class Batch(NamedTuple):
+    """Segments of like length with equally many ancestors, which run side by side."""
+
+    segments: list[int]
+    parents: list[int]
+    """Empty for roots."""
+    steps: int
+
+
+class Segments(NamedTuple):
+    batches: list[Batch]
+    """Parents come before their children."""
+    nodes: Tensor
+    """The [rows, steps] of every batch, flat. A short row repeats its last node."""
+    padding: Tensor
+    """Where `nodes` only fills a row."""
+    places: Tensor
+    """Where each node lies in `nodes`."""
+    ends: list[int]
+    """The segment that each sequence ends with."""
+
+
+def plan(forest: Forest) -> Segments:
+    parents, lasts = forest.parents(), forest.lasts().cpu().numpy()
+    jumps = (parents != np.arange(len(parents)) - 1) | (parents < 0)
+    cuts = np.unique(np.concatenate([np.flatnonzero(jumps), parents[jumps] + 1, lasts + 1]))
+    starts, lengths = cuts[:-1], np.diff(cuts).tolist()
+    above, ends = ((np.searchsorted(starts, nodes, "right") - 1).tolist() for nodes in (parents[starts], lasts))
+    levels: list[int] = []
+    for parent in above:
+        levels.append(0 if parent < 0 else levels[parent] + 1)
+
+    batches: list[Batch] = []
+    for segment in sorted(range(len(starts)), key=lambda segment: (levels[segment], -lengths[segment])):
+        last = batches[-1] if batches else None
+        if not last or levels[last.segments[0]] != levels[segment] or lengths[segment] < 0.8 * last.steps - _SLACK:
+            batches.append(Batch([], [], lengths[segment]))
+        batches[-1].segments.append(segment)
+        batches[-1].parents.extend([above[segment]] * (levels[segment] > 0))
+
+    rows = [(segment, np.arange(batch.steps)) for batch in batches for segment in batch.segments]
+    nodes = np.concatenate([starts[segment] + steps.clip(max=lengths[segment] - 1) for segment, steps in rows])
+    padding = np.concatenate([steps >= lengths[segment] for segment, steps in rows])
+    indices = nodes, np.flatnonzero(padding), np.unique(nodes, return_index=True)[1]
+    on_device = [to_device(torch.from_numpy(index), forest.tokens.device) for index in indices]
+    return Segments(batches, on_device[0], on_device[1], on_device[2], ends)
+
+
+def scan(
+    segments: Segments, recurrence: Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The output at each node, and the state at the end of each sequence.
+
+    `inputs` and `gates` have a row for each node, and reach `recurrence` in that order. A step whose gates are all 0
+    must leave the state as it is.
+    """
+    columns = [x.index_select(0, segments.nodes) for x in inputs]
+    columns += [x.index_select(0, segments.nodes).index_fill(0, segments.padding, 0) for x in gates]
+    sizes = [len(batch.segments) * batch.steps for batch in segments.batches]
+    outputs, states = [], dict[int, Tensor]()
+    for batch, *parts in zip(segments.batches, *(x.split(sizes) for x in columns), strict=True):
+        before = torch.stack([states[parent] for parent in batch.parents]) if batch.parents else None
+        output, after = recurrence([x.unflatten(0, (-1, batch.steps)) for x in parts], before)
+        outputs.append(output.flatten(0, 1))
+        states |= zip(batch.segments, after.unbind(), strict=True)
+    return torch.cat(outputs).index_select(0, segments.places), [states[end] for end in segments.ends]

@@ -1,0 +1,48 @@
+"""Putting the forest's mixers in the place of the functions that a layer of transformers calls.
+
+A layer finds those functions among the globals of its file. Each such layer gets its own `forward`, with the same code
+and other globals, so nothing changes for any other model in the process.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from fstep.models.mixers import convolution, recurrent
+
+Function = Callable[..., Any]
+
+# For each name, what stands in for it, given the globals of the model's file.
+_MIXERS: dict[str, Callable[[Mapping[str, Any]], Function]] = {
+    "causal_conv1d_forward": lambda _: convolution.causal_convolution,
+    "torch_chunk_gated_delta_rule": lambda own: _using(recurrent.delta_rule, own["torch_chunk_gated_delta_rule"]),
+    "chunk_kimi_delta_attention": lambda own: _using(recurrent.delta_rule, own["chunk_kimi_delta_attention"]),
+    "mamba2_scan_forward": lambda own: _using(recurrent.mamba2_scan, own["mamba2_chunk_scan"]),
+    "mamba2_split_conv1d_scan_combined": lambda _: lambda *_, **__: None,  # the layer then takes its unfused way
+}
+
+
+def bind(model: nn.Module) -> None:
+    for module in model.modules():
+        if forward := _rebound(type(module).forward):
+            module.forward = MethodType(forward, module)
+
+
+def _using(mixer: Function, own: Function) -> Function:
+    return functools.partial(mixer, own)
+
+
+@functools.cache
+def _rebound(decorated: Function) -> FunctionType | None:
+    forward = inspect.unwrap(decorated)
+    if not isinstance(forward, FunctionType) or not (names := _MIXERS.keys() & forward.__code__.co_names):
+        return None
+    scope = forward.__globals__ | {name: _MIXERS[name](forward.__globals__) for name in names}
+    scope.pop("__name__", None)  # or torch.compile would look the globals up in the original file
+    rebound = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
+    rebound.__kwdefaults__ = forward.__kwdefaults__
+    return rebound

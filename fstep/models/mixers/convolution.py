@@ -1,0 +1,34 @@
+"""The short causal convolutions of hybrid models, on a forest and while sampling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from fstep.kernels import convolution
+from fstep.models.forward.forward_pass import ForwardPass
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def causal_convolution(
+    conv1d: nn.Conv1d, hidden_states: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
+) -> Tensor:
+    """transformers' `causal_conv1d_forward`: [1, channels, nodes] in and out."""
+    call = ForwardPass.current()
+    assert call.forest is not None
+    call.mixers.add("convolution")
+    x, taps, dilation = hidden_states.squeeze(0).T, conv1d.weight.squeeze(1).T.contiguous(), conv1d.dilation[0]
+    reach = (len(taps) - 1) * dilation
+    if call.cache and call.cache.decoding:
+        window = torch.cat([call.cache.read(), x[:, None]], dim=1)
+        call.cache.write(window[:, 1:])
+        output = (window[:, ::dilation] * taps).sum(1)
+    else:
+        ancestors = call.planned(convolution.ancestors, reach)
+        if call.cache:
+            call.cache.write(convolution.windows(x, ancestors[call.forest.lasts(), 1:]))
+        output = convolution.convolve(x, taps, ancestors[:, ::dilation])
+    output = output if conv1d.bias is None else output + conv1d.bias
+    output = ACT2FN[activation](output) if activation else output
+    return output.to(x.dtype).T[None]
