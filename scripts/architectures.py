@@ -2,11 +2,12 @@
 
     python scripts/architectures.py [FAMILY ...] [--jobs N] [--verbose]
 
-Each family is right on the packed path, right on the plain path, refused, or cannot be built by transformers itself.
-The status is 1 if any is wrong or crashes.
+It checks SFT, DPO on pairs that share their prompts, two splits with dropout, and cached sampling. Each family is right
+on one of the paths, refused, or cannot be built by transformers itself. The status is 1 if any is wrong or crashes.
 """
 
 import argparse
+import copy
 import functools
 import gc
 import multiprocessing
@@ -25,6 +26,7 @@ import torch
 import transformers
 from tiny_configs import VOCABULARY, tiny_config
 from torch import Tensor
+from torch.nn import functional
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -36,6 +38,7 @@ VERDICTS = (
     "packed",
     "packed when short",
     "padded",
+    "padded when short",
     "plain",
     "only without dropout",
     "refused",
@@ -44,10 +47,14 @@ VERDICTS = (
     "crashed",
 )
 TOLERANCE = 1e-3
-CPU_SECONDS = 60
+BETA = 0.1
+CPU_SECONDS = 150
+UNCACHED = "it samples without a cache"
 BYTES = 3 * 2**30
 Result = tuple[str, str]
 Tensors = dict[str, Tensor]
+Step = tuple[float, Tensors]
+"""A loss and its gradient."""
 
 
 def examples() -> list[Example]:
@@ -78,31 +85,66 @@ def build(family: str, folder: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def plain_step(model: Any) -> tuple[float, Tensors, bool]:
-    """The loss, the gradient, and whether a prefix's logits depend on what follows it."""
-    losses, starts = [], []
-    for (sequence,) in (example.sequences for example in examples()):
-        ids = torch.tensor(sequence.ids, dtype=torch.long)
-        logits = model(input_ids=ids[None], use_cache=False).logits[0]
-        every = torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")
-        losses.append(every[torch.tensor(sequence.weights[1:]) > 0])
-        starts.append(logits[:6].detach())
-    (loss := torch.cat(losses).mean()).backward()
+def pairs() -> list[Example]:
+    """Each prompt is shared by its pair's sides, and the first one's beginning by both pairs."""
+    first, stranger, third, fourth = (example.sequences[0].ids.tolist() for example in examples())
+    rows = [(first[:26], first[26:], third[26:]), (fourth[:8], fourth[8:], stranger[:2])]
+    return [
+        Example(tuple(Tokens(prompt + side, [0] * len(prompt) + [1] * len(side)) for side in sides), id=number)
+        for number, (prompt, *sides) in enumerate(rows)
+    ]
+
+
+def _logits(peer: Any, ids: Sequence[int]) -> Tensor:
+    logits: Tensor = peer(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0]
+    return logits
+
+
+def _logprobs(peer: Any, rows: Sequence[Example]) -> list[Tensor]:
+    """Of each sequence's targets."""
+    found = []
+    for sequence in (sequence for example in rows for sequence in example.sequences):
+        ids = sequence.ids.tolist()
+        every = -functional.cross_entropy(_logits(peer, ids)[:-1], torch.tensor(ids[1:]), reduction="none")
+        found.append(every[torch.tensor(sequence.weights[1:]) > 0])
+    return found
+
+
+def _backward(peer: Any, loss: Tensor) -> Step:
     if not loss.isfinite():
         raise ValueError("its loss is not finite")
-    grads = {
-        n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters() if p.requires_grad
-    }
-    return loss.item(), grads, not torch.allclose(starts[0], starts[3], atol=TOLERANCE * starts[0].abs().max().item())
+    trained = {name: weight for name, weight in peer.named_parameters() if weight.requires_grad}
+    grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+    return loss.item(), dict(zip(trained, grads, strict=True))
 
 
-def fstep_step(model: Any, params: Tensors, tokens: int) -> tuple[float, Tensors]:
-    state = fstep.init(params, fstep.optim.SGD(lr=0.1))
-    found = fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(examples(), tokens))
+def plain_sft(peer: Any) -> Step:
+    return _backward(peer, -torch.cat(_logprobs(peer, examples())).mean())
+
+
+def plain_dpo(peer: Any, reference: Tensors) -> Step:
+    with torch.no_grad():
+        (before := copy.deepcopy(peer)).load_state_dict(reference, strict=False)
+        theirs = torch.stack([each.sum() for each in _logprobs(before, pairs())])
+    chosen, rejected = (torch.stack([each.sum() for each in _logprobs(peer, pairs())]) - theirs).view(-1, 2).T
+    return _backward(peer, -functional.logsigmoid(BETA * (chosen - rejected)).mean())
+
+
+@torch.no_grad()
+def looks_ahead(peer: Any) -> bool:
+    first, second = (_logits(peer, examples()[n].sequences[0].ids.tolist())[:6] for n in (0, 3))
+    return not torch.allclose(first, second, atol=TOLERANCE * first.abs().max().item())
+
+
+def fstep_step(model: Any, params: Tensors, tokens: int, reference: Tensors | None = None) -> Step:
+    """Of SFT, or of DPO against `reference`."""
+    objective = fstep.objectives.dpo(model, reference, beta=BETA) if reference else fstep.objectives.sft(model)
+    batches = model.microbatches(pairs() if reference else examples(), tokens)
+    found = fstep.accumulate(objective).gradient(fstep.init(params, fstep.optim.SGD(lr=0.1)), batches)
     return float(found.metrics["loss"] or "nan"), dict(found.grads)
 
 
-def difference(found: tuple[float, Tensors], loss: float, grads: Tensors) -> str:
+def difference(found: Step, loss: float, grads: Tensors) -> str:
     """What differs, if anything. A gradient that is zero but for rounding is measured against the typical one."""
     if not abs(found[0] - loss) <= 1e-5 * loss:
         return f"the loss is {found[0]:.6f}, not {loss:.6f}"
@@ -123,9 +165,9 @@ def judge(family: str, verbose: bool = False) -> Result:
             stage = "crashed"
             model, params = fstep.models.load(folder, device="cpu", dropout=False, router_balance=0.0)
             stage = "not built"
-            expected = plain_step(peer)
+            expected = plain_sft(peer)
             stage = "crashed"
-            return _compare(folder, model, params, peer, *expected)
+            return _compare(folder, model, params, peer, expected)
         except fstep.InputError as error:
             return "refused", str(error).replace(folder, "FOLDER")
         except Exception as error:
@@ -133,12 +175,15 @@ def judge(family: str, verbose: bool = False) -> Result:
             return stage, traceback.format_exc(-4) if verbose else f"{error!r:.160} in {frame.name}:{frame.lineno}"
 
 
-def _compare(
-    folder: str, model: Any, params: Tensors, peer: Any, loss: float, grads: Tensors, looks_ahead: bool
-) -> Result:
-    if looks_ahead:
+def _compare(folder: str, model: Any, params: Tensors, peer: Any, expected: Step) -> Result:
+    if looks_ahead(peer):
         return "wrong", "it looks ahead, and was accepted"
-    if fault := difference(fstep_step(model, params, 999), loss, grads):
+    if fault := difference(fstep_step(model, params, 999), *expected):
+        return "wrong", f"{model.path}: {fault}"
+    reference = {name: 0.9 * weight for name, weight in params.items()}
+    if fault := difference(fstep_step(model, params, 999, reference), *plain_dpo(peer, reference)):
+        return "wrong", f"{model.path}: in DPO, {fault}"
+    if fault := _sampling_fault(model, params, peer):
         return "wrong", f"{model.path}: {fault}"
     # As a run would load it, with its own dropout and balancing. No peer draws those masks, so splits are compared.
     try:
@@ -147,22 +192,21 @@ def _compare(
         return "only without dropout", str(error)
     if fault := difference(fstep_step(noisy, params, 50), *fstep_step(noisy, params, 999)):
         return "wrong", f"{noisy.path}, with dropout and recomputation: between two splits, {fault}"
-    if fault := _sampling(model, params, peer):
-        return "wrong", f"{model.path}: {fault}"
-    path, _, reason = model.path.partition(" (")
-    can = model.capabilities
-    cache = "" if can.own_cache or (can.packed and not can.pads) else " [no cache]"
-    return "packed when short" if "packed up to" in path else path.split()[0], reason.removesuffix(")") + cache
+    can, (path, _, reason) = model.capabilities, model.path.partition(" (")
+    notes = [reason.removesuffix(")"), "" if can.own_cache or (can.packed and not can.pads) else UNCACHED]
+    return path.split()[0] + " when short" * ("up to" in path), "; ".join(filter(None, notes))
 
 
-def _sampling(model: Any, params: Tensors, peer: Any) -> str:
-    prompts = [example.sequences[0].ids[:n].tolist() for example, n in zip(examples(), (17, 13, 15, 1), strict=True)]
+@torch.no_grad()
+def _sampling_fault(model: Any, params: Tensors, peer: Any) -> str:
+    """Each greedy token must be the likeliest by the peer, which has no cache. Some cross a window's edge."""
+    prompts = [example.sequences[0].ids[:n].tolist() for example, n in zip(examples(), (17, 11, 9, 1), strict=True)]
     found = fstep.models.sample(model, params, prompts, 2, fstep.models.Decoding(8, temperature=0), fstep.Key(0))
-    for prompt, group in zip(prompts, found, strict=True):
-        ids = torch.tensor(prompt + group[1])
-        logits = peer(input_ids=ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1, : model.info.vocab_size]
-        if (logits.max(-1).values - logits.gather(1, ids[len(prompt) :, None])[:, 0]).max() > 1e-4:
-            return "sampling differs"
+    for prompt, (_, tokens) in zip(prompts, found, strict=True):
+        for at, token in enumerate(tokens):
+            logits = _logits(peer, prompt + tokens[:at])[-1, : model.info.vocab_size]
+            if logits.max() - logits[token] > 1e-4:
+                return f"sampled token {at} after a prompt of {len(prompt)} is not the likeliest"
     return ""
 
 
@@ -208,13 +252,16 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     found: dict[str, list[str]] = {verdict: [] for verdict in VERDICTS}
+    uncached = []
     families = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     for family, (verdict, reason) in sweep(families, max(arguments.jobs, 1), arguments.verbose):
         print(f"{family:26} {verdict:18} {reason}", file=sys.stderr, flush=True)
         found[verdict].append(family)
+        uncached += [family] * (UNCACHED in reason)
     print(f"transformers {transformers.__version__}\n\n| result | count | families |\n|---|---|---|")
     for verdict, names in found.items():
         print(f"| {verdict} | {len(names)} | {', '.join(sorted(names))} |")
+    print(f"\nThese sample without a cache: {', '.join(sorted(uncached)) or 'none'}.")
     return int(bool(found["wrong"] or found["crashed"]))
 
 

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fstep.data import Example, Tokens
+from scripts.tiny_configs import tiny_config
 from tests.tokenizer import small_tokenizer
 
 VOCABULARY = len(small_tokenizer())
@@ -40,6 +41,9 @@ MIXTURES = {
     "mixtral": _SIZES | _EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": _SIZES | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
 }
+HYBRIDS = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid", "falcon_h1", "gpt_oss"]
+HYBRIDS += ["gemma4", "kimi_linear"]
+PADDED = ["jamba", "llama4_text", "bloom"]
 DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 
 
@@ -74,6 +78,27 @@ def _save_model(folder, family, *, seed=0, dtype=torch.float32, **changes):
     small_tokenizer().save_pretrained(folder)
 
 
+def save_family(folder, family, every_expert=False):
+    """Any family as the sweep builds it, with every kind of its layers, and with no weight at zero.
+
+    Where each token takes every expert, rounding cannot send it to another.
+    """
+    config = tiny_config(family)
+    if every_expert and getattr(config.get_text_config(), "num_experts_per_tok", None):
+        config.get_text_config().num_experts_per_tok = 4
+    config.get_text_config().update({"vocab_size": VOCABULARY, "max_position_embeddings": 512})
+    if hasattr(config.get_text_config(), "vocab_size_per_layer_input"):
+        config.get_text_config().vocab_size_per_layer_input = VOCABULARY
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    small_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
@@ -91,7 +116,7 @@ def ragged(seed=0, scale=1):
 
 def target_logprobs(model, sequence):
     ids = torch.tensor(sequence.ids)
-    logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    logprobs = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     return logprobs[torch.tensor(sequence.weights[1:]) > 0]
 
 

@@ -150,6 +150,10 @@ def _max_packed_length(config: Any, windows: dict[int | None, int | None]) -> tu
             limits.append((settings["original_max_position_embeddings"], "LongRoPE rescales longer ones"))
         elif "dynamic" in kind:
             limits.append((config.max_position_embeddings, "dynamic RoPE rescales longer ones"))
+    # Which of several keys with equal scores is picked depends on the length of the padded row.
+    picked = [getattr(config, name, None) for name in ("index_topk", "indexer_budget", "keep_window_size")]
+    picked.append(getattr(config, "index_topk_blocks", 0) * getattr(config, "index_block_size", 0))
+    limits += [(count, "its attention picks some of the keys of longer ones") for count in picked if count]
     if window := getattr(config, "sliding_window", None):
         kinds = getattr(config, "layer_types", None)
         for layer, asked in windows.items():

@@ -71,7 +71,7 @@ def _scatter(outputs: Any) -> Any:
     def places(x: Tensor) -> Tensor:
         if _flat(x):
             return x.index_select(0, found.nodes.flatten())
-        return x.squeeze(0).index_select(0, found.nodes.flatten()).unflatten(0, found.nodes.shape)
+        return x.squeeze(0).index_select(0, found.nodes.flatten()).view(*found.nodes.shape, *x.shape[2:])
 
     return pytree.tree_map_only(Tensor, places, outputs)
 

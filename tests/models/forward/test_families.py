@@ -71,9 +71,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
 @pytest.mark.parametrize(
     ("family", "changes", "path"),
     [
-        ("bloom", {}, "plain"),  # ALiBi, inside an attention of its own
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "plain (its packed output differs"),
-        ("gpt_oss", {"num_local_experts": 4, "router_aux_loss_coef": 0.0}, "plain (its attention takes"),
+        ("bloom", {}, "padded"),  # ALiBi, inside an attention of its own
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 12}, "packed up to 12"),
         ("phimoe", {"sliding_window": 12, "router_aux_loss_coef": 0.0, "num_local_experts": 2}, "packed up to 12"),
         ("cohere", {"logit_scale": 0.3}, "packed"),

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import fstep
-from fstep.models.loading import probe
+from fstep.models.loading import paths
 from tests.families import save_model
 from tests.runs import ROOT
 
@@ -27,8 +27,7 @@ def judge(monkeypatch):
         ("deepseek_v3", "packed"),
         ("opt", "packed"),
         ("moshi", "packed when short"),
-        ("gpt_neo", "plain"),
-        ("llama4_text", "plain"),
+        ("gpt_neo", "padded"),
         ("phimoe", "only without dropout"),
         ("xlnet", "refused"),
     ],
@@ -39,7 +38,7 @@ def test_a_family_is_right_on_its_path_or_refused(family, verdict, judge):
 
 
 def test_the_sweep_finds_a_window_that_the_probe_cannot(judge, monkeypatch):
-    monkeypatch.setattr(probe, "_max_packed_length", lambda *_: (float("inf"), ""))
+    monkeypatch.setattr(paths, "_max_packed_length", lambda *_: (float("inf"), ""))
     assert judge("phimoe")[0] == "wrong"
 
 
