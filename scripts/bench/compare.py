@@ -15,9 +15,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import random_models
 import torch
 import works
 from contender import Contender
+from transformers import AutoTokenizer
 
 import fstep
 from fstep.cli.process import quieten_libraries
@@ -30,25 +32,31 @@ class Trial:
     """One work, with its files in `folder`."""
 
     def __init__(self, arguments: argparse.Namespace, name: str, folder: Path) -> None:
-        lora = fstep.models.LoraConfig(rank=8) if name == "lora" else None
-        model, params = fstep.models.load(arguments.model, lora=lora, device="cpu", precision="fp32")
+        tokenizer, base = AutoTokenizer.from_pretrained(arguments.model), arguments.model
+        if name in random_models.SHAPES:
+            base = random_models.save(name, tokenizer, folder / "model")
+        steps = arguments.steps + 2  # one to warm up, and one that is never finished
+        task = works.Task(arguments.sft, arguments.pairs, tokenizer, arguments.batch, steps, folder)
+        self.work, self._folder, self._count = works.WORKS[name](task), folder, 0
+        own = self.work.config
+        lora = fstep.models.LoraConfig(**own["lora"]) if "lora" in own else None
+        model, params = fstep.models.load(base, lora=lora, device="cpu", precision="fp32")
         if lora:  # TRL starts from the same random adapter
             fstep.models.export(model, params, folder / "adapter")
-        steps = arguments.steps + 2  # one to warm up, and one that is never finished
-        task = works.Task(arguments.sft, arguments.pairs, model.tokenizer, arguments.batch, steps, folder)
-        self.work, self._folder, self._count = works.WORKS[name](task), folder, 0
         common: dict[str, Any] = {
-            "model": {"name": arguments.model},
+            "model": {"name": base},
             "data": {"shuffle": False},
             "optimizer": {"lr": 2e-5, "schedule": "constant"},
             "train": {"batch_size": arguments.batch, "steps": steps},
             "execution": {"precision": arguments.precision, "device": arguments.device},
             **({"log": {"peak_memory": True}} if arguments.device != "cpu" else {}),
         }
-        own = self.work.config
         self._config = {key: common.get(key, {}) | own.get(key, {}) for key in common | own}
         # DPO's reference, and GRPO's sampling, each need one more forward pass.
-        self._passes = [flops(model, params), *[flops(model, params, backward=False)] * (name in ("dpo", "grpo"))]
+        self._passes = [
+            flops(model, params),
+            *[flops(model, params, backward=False)] * (own["objective"]["kind"] != "sft"),
+        ]
 
     def useful(self, row: dict[str, Any]) -> float:
         """The FLOPs of the weights' matmuls in one of fstep's steps."""
@@ -191,9 +199,11 @@ def main(arguments: argparse.Namespace) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=works.WORKS, default=list(works.WORKS))
-    parser.add_argument("--sft", default="scripts/data/bookings.jsonl", help="rows for every work but dpo")
-    parser.add_argument("--pairs", default="scripts/data/booking_pairs.jsonl", help="rows for dpo")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--sft", default="scripts/data/bookings.jsonl", help="rows for every work but dpo and hybrid")
+    parser.add_argument("--pairs", default="scripts/data/booking_pairs.jsonl", help="rows for dpo and hybrid")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hybrid and mixture take only its tokenizer"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--batch", type=int, default=8, help="examples a step: a multiple of 8")

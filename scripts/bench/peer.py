@@ -1,5 +1,6 @@
 """TRL's side of compare.py: `peer.py JOB` trains as the JSON file says, and logs each step as `fstep train` does."""
 
+import dataclasses
 import json
 import sys
 import time
@@ -59,8 +60,8 @@ def train(job: dict[str, Any]) -> None:
         settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
         settings |= {"completion_only_loss": True} if kind == "sft" else {}
     if "lora" in config:
-        rank = config["lora"]["rank"]
-        extra["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        adapter = peft.LoraConfig.from_pretrained(job["adapter"])  # the same targets
+        extra["peft_config"] = dataclasses.replace(adapter, inference_mode=False)
     trainer_class, config_class = {
         "sft": (trl.SFTTrainer, trl.SFTConfig),
         "dpo": (Dpo, trl.DPOConfig),

@@ -107,4 +107,15 @@ def grpo(task: Task) -> Work:
     return Work("GRPO", config, [{"prompt": example.fields["prompt"]} for example in examples], _batches(2, 8))
 
 
-WORKS: dict[str, Callable[[Task], Work]] = {work.__name__: work for work in (sft, lora, dpo, shared, grpo)}
+def hybrid(task: Task) -> Work:
+    work = dpo(task)
+    return work._replace(title="DPO, hybrid", settings=_batches(2) | work.settings)
+
+
+def mixture(task: Task) -> Work:
+    return lora(task)._replace(title="LoRA, mixture", settings=_batches(2, 8) | _batches(8, padding_free=True))
+
+
+WORKS: dict[str, Callable[[Task], Work]] = {
+    work.__name__: work for work in (sft, lora, dpo, shared, grpo, hybrid, mixture)
+}
