@@ -37,7 +37,7 @@ TIMES = re.compile("second|mfu")
 AIMS = {
     "save": r"(open|os\.mkdir|os\.rename) .*/\.step-\d+\.partial",
     "pruning": r"os\.rename .*/step-\d+$|os\.remove (tensors-|manifest|SHA256)|os\.rmdir .*/\.step-",
-    "export": r"(open|os\.mkdir|os\.rename) .*/\.export\.partial",
+    "export": r"(open|os\.mkdir|os\.rename) .*/\.export\.(partial|replaced)",
     "records": r"(open|os\.rename) .*/(metrics\.jsonl|\.\w+\.jsonl?\.partial)",
 }
 # A kill lands in the first of these that is on any thread's stack.

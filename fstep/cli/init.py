@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from fstep.storage import owned
 from fstep.validation.errors import InputError
 
 SCHEMA = "fstep.schema.json"
@@ -103,7 +104,7 @@ def write(kind: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as stream:
             stream.write(_CONFIG.format(schema=SCHEMA, output=output, **KINDS[kind]._asdict()))
-        path.with_name(SCHEMA).write_text(json.dumps(schema(), indent=1) + "\n")
+        owned.replace_file(path.with_name(SCHEMA), json.dumps(schema(), indent=1).encode() + b"\n")
     except OSError as error:
         raise InputError(
             f"Cannot write {error.filename} ({error.strerror}). Give another name: fstep init {kind} NAME.toml"

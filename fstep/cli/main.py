@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, (arguments, unknown) = argv[0], commands[argv[0]].parse_known_intermixed_args(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    process.label_warnings()
     try:
         if "overrides" in arguments:
             refuse_flags(unknown)

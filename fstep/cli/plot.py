@@ -1,5 +1,6 @@
 """`fstep plot`: the curves of one run, or of several on the same axes."""
 
+import io
 import math
 import os
 from collections.abc import Sequence
@@ -8,12 +9,14 @@ from typing import Any
 
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
+from fstep.storage import owned
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.settings import using_path
 
 Rows = list[dict[str, Any]]
 _SMOOTHED_FROM = 60
 _MARKED_UP_TO = 25
+_MAKER = "drawn by fstep plot"
 
 
 def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> None:
@@ -21,9 +24,10 @@ def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> Non
         raise InputError(f"--output: {output} must end in .png or .svg.")
     runs = [_rows(name) for name in names]
     drawn = figure(dict(zip(_labels(names), runs, strict=True)), keys, x)
+    drawn.savefig(picture := io.BytesIO(), format=output.suffix[1:].lower(), dpi=130, metadata={"Creator": _MAKER})
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        drawn.savefig(output, dpi=130)
+        owned.replace_file(output, picture.getvalue(), lambda held: _MAKER.encode() in held)
     except OSError as error:
         raise InputError(f"--output: cannot write {output} ({error.strerror}). Choose another file.") from None
 

@@ -33,4 +33,7 @@ def quieten_libraries() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module=r"peft\.")
+
+
+def label_warnings() -> None:
     warnings.showwarning = lambda message, *_, **__: say(labelled("warning", str(message)))

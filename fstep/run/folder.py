@@ -16,14 +16,18 @@ import msgspec
 
 from fstep.models.loading.pins import CONVENTIONS, UNPINNED, Pins
 from fstep.run.config.sections import RunConfig
-from fstep.storage import atomic, checksums
+from fstep.storage import atomic, checksums, owned
 from fstep.validation.errors import InputError, check_format
 from fstep.validation.secrets import scrub
 
 FORMAT = 1
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # What a run leaves before it has a run.json, and what file systems add to an empty folder.
-_HARMLESS = re.compile(r"\.(lock|[0-9a-f]{32}|run\.json\.partial|start\.(partial|old)|nfs\w+|DS_Store)|lost\+found")
+_HARMLESS = re.compile(
+    r"\.(lock|[0-9a-f]{32}|run\.json\.partial|start\.(partial|old|replaced)|nfs\w+|DS_Store)"
+    r"|kept-(\d+-)?start|lost\+found"
+)
+_ROW = re.compile(rb'\{"step": ?(\d+).*\}\r?\n')
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -101,7 +105,7 @@ class RunFolder:
             return
         except OSError as error:
             raise InputError(f"output: cannot use {self.path} ({error.strerror}). Choose another folder.") from None
-        ours = {"start"} if (self.start / "fstep.json").is_file() else set()
+        ours = {"start"} if (self.start / owned.LIST).is_file() else set()
         if not self.record() and (others := sorted(n for n in set(names) - ours if not _HARMLESS.fullmatch(n))):
             raise InputError(
                 f"output: {self.path} holds files that are not an fstep run, such as {others[0]}. Choose a new folder."
@@ -176,9 +180,17 @@ class RunFolder:
         return record if record and record.config["model"]["name"] == name else None
 
     def write_record(self, record: Record) -> None:
-        record = msgspec.structs.replace(record, config=scrub(record.config))
-        for name, content in (("run.json", record), ("config.json", record.config)):
-            atomic.write_file(self.path / name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        """config.json is a copy of its config, which the user may have edited."""
+        earlier, record = self.record(), msgspec.structs.replace(record, config=scrub(record.config))
+        known = [msgspec.json.decode(_formatted(each.config)) for each in (earlier, record) if each]
+
+        def is_known(content: bytes) -> bool:
+            with suppress(ValueError, RecursionError):
+                return msgspec.json.decode(content) in known
+            return False
+
+        atomic.write_file(self.path / "run.json", _formatted(record))
+        owned.replace_file(self.path / "config.json", _formatted(record.config), is_known)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
@@ -213,8 +225,9 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which will be trained again, and a line that a crash cut short."""
         for path in self._logs():
-            matches = (re.match(rb'\{"step": ?(\d+).*\}\n', line) for line in path.read_bytes().splitlines(True))
-            atomic.write_file(path, b"".join(match[0] for match in matches if match and int(match[1]) <= step))
+            matches = map(_ROW.match, path.read_bytes().splitlines(True))
+            rows = b"".join(match[0] for match in matches if match and int(match[1]) <= step)
+            owned.replace_file(path, rows, _holds_only_rows)
 
     def log(self, name: str, row: Mapping[str, Any]) -> None:
         """Add a row to NAME.jsonl. As with a buffered file, a failure shows when it is flushed."""
@@ -233,3 +246,13 @@ class RunFolder:
 
     def _logs(self) -> list[Path]:
         return [self.path / name for name in _LOGS if (self.path / name).is_file()]
+
+
+def _formatted(content: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
+
+
+def _holds_only_rows(log: bytes) -> bool:
+    """A crash may have cut the last one short, or left zeros in its place."""
+    *whole, last = log.rstrip(b"\0").split(b"\n")
+    return b'{"step":'.startswith(last[:8]) and all(_ROW.match(line + b"\n") for line in whole if line.strip())

@@ -17,7 +17,6 @@ from transformers import AutoTokenizer
 
 from fstep.core.rng import Key, seeded
 from fstep.data.example import Example
-from fstep.models.exporting import exporter
 from fstep.models.loading import modules, weights
 from fstep.models.loading.hub import Repository
 from fstep.models.loading.pretrained import Pretrained, customize, described
@@ -28,7 +27,7 @@ from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.given import Given
 from fstep.run.reports.notes import note
-from fstep.storage import atomic
+from fstep.storage import owned
 from fstep.validation.errors import InputError
 
 
@@ -61,10 +60,9 @@ class Unstored:
         """The first rank's is written."""
         start = RunFolder.of(config).start
         note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
-        with atomic.write_folder(start, mesh.rank == 0, mesh.all_gather_json) as folder:
+        with owned.write_folder(start, mesh.rank == 0, mesh.all_gather_json) as folder:
             if mesh.rank == 0:
                 modules.save(self.model, self.tokenizer, folder)
-                exporter.mark(folder)
         return origin.open_start(config)
 
 

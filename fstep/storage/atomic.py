@@ -12,18 +12,20 @@ from fstep.validation.errors import InputError
 
 Exchange = Callable[[Any], list[Any]]
 """Gives every rank's value, as `Ranks.all_gather_json` does."""
+Discard = Callable[[Path, Path], None]
+"""Disposes of a replaced folder, given its hidden name and its former one. After a crash it is called again."""
 
 
 class WriteError(InputError, OSError):
     """The system refused a write. It is an OSError still, for callers that have better advice."""
 
 
-def _alone(value: Any) -> list[Any]:
+def alone(value: Any) -> list[Any]:
     return [value]
 
 
 @contextmanager
-def writing(path: Path, exchange: Exchange = _alone) -> Iterator[None]:
+def writing(path: Path, exchange: Exchange = alone) -> Iterator[None]:
     """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
     try:
         yield
@@ -72,8 +74,14 @@ def write_file(path: Path, content: bytes) -> None:
         flush(path.parent)
 
 
+def remove(old: Path, path: Path) -> None:
+    shutil.rmtree(old, ignore_errors=True)
+
+
 @contextmanager
-def write_folder(path: Path, first: bool = True, exchange: Exchange = _alone) -> Iterator[Path]:
+def write_folder(
+    path: Path, first: bool = True, exchange: Exchange = alone, discard: Discard = remove
+) -> Iterator[Path]:
     """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
 
     Several processes may fill it together: each flushes its own files, and the `first` one commits.
@@ -84,31 +92,38 @@ def write_folder(path: Path, first: bool = True, exchange: Exchange = _alone) ->
         with writing(path, exchange):
             if first:
                 recover(target)
-                for leftover in (partial, _beside(target, "old")):
-                    shutil.rmtree(leftover, ignore_errors=True)
+                _clear(target, discard)
+                shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
         with writing(path, exchange):
             yield partial
         with writing(path, exchange):
             if first:
                 _commit(partial, target)
+                _clear(target, discard)
     finally:
         if first:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def _commit(partial: Path, path: Path) -> None:
-    """What stood at `path` ends up as `partial`, so that `recover` never finds half of it."""
     for written in (*partial.rglob("*"), partial):
         flush(written)
-    if replacing := path.exists():
+    if path.exists():
         path.rename(_beside(path, "old"))
     partial.rename(path)
     for folder in path.parents[:2]:  # the parent may be new too
         with suppress(PermissionError):
             flush(folder)
-    if replacing:
-        _beside(path, "old").rename(partial)
+
+
+def _clear(path: Path, discard: Discard) -> None:
+    """What stood at `path` is renamed once more before it goes, so that `recover` never finds half of it."""
+    old, replaced = _beside(path, "old"), _beside(path, "replaced")
+    if replaced.exists():
+        discard(replaced, path)
+    if old.exists():
+        discard(old.rename(replaced), path)
 
 
 def recover(path: Path) -> None:

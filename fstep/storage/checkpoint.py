@@ -3,8 +3,9 @@
 import errno
 import os
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +21,7 @@ from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.state import Buffers, Params, TrainState
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
 from fstep.optim.rule import Rule
-from fstep.storage import atomic, checksums, shards, trees
+from fstep.storage import atomic, checksums, owned, shards, trees
 from fstep.validation.errors import InputError, check_format
 
 FORMAT = 1
@@ -73,7 +74,7 @@ class Snapshot:
         with atomic.writing(path, exchange):
             if self._first and path.exists() and not replaceable(path):
                 raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-        with atomic.write_folder(path, self._first, exchange) as folder:
+        with atomic.write_folder(path, self._first, exchange, _discard) as folder:
             with atomic.writing(path, exchange):
                 own = self._writer.write(folder)
             digests = {name: digest for written in exchange(own) for name, digest in written.items()}
@@ -87,7 +88,7 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
 
     Args:
         state: What to save.
-        path: A new or empty folder, or a checkpoint to replace.
+        path: A new or empty folder, or a checkpoint to replace. One whose files you changed is kept beside it.
 
     Example:
         >>> fstep.save(fstep.init({"w": torch.ones(2)}, fstep.optim.SGD(lr=0.1)), "checkpoint")
@@ -265,6 +266,25 @@ def replaceable(path: Path) -> bool:
     names = {entry.name for entry in path.iterdir()}
     ours = {name for name in names if name in (MANIFEST, checksums.FILE) or re.match(shards.FILE, name)}
     return not names or (names == ours and {MANIFEST, checksums.FILE} <= names)
+
+
+def unchanged(path: Path) -> bool:
+    """Whether it is as it was written. Only a file that was touched after its checksum is read, as they are large."""
+    with suppress(OSError, ValueError):
+        digests, written = checksums.read(path), (path / checksums.FILE).lstat().st_mtime_ns
+        for file in path.iterdir():
+            if file.name != checksums.FILE and (file.name not in digests or file.lstat().st_ctime_ns >= written):
+                checksums.check(file, digests)
+        return True
+    return False
+
+
+def _discard(old: Path, path: Path) -> None:
+    if not any(old.iterdir()) or unchanged(old):
+        atomic.remove_folder(old)
+    else:
+        kept = owned.set_aside(old, path)
+        warnings.warn(f"The earlier {path} was not as fstep wrote it, and is kept as {kept}.", stacklevel=1)
 
 
 def _tagged(value: object, *built_in: type) -> Any:

@@ -14,10 +14,9 @@ from fstep.models.config import Dtype
 from fstep.models.model import Model
 from fstep.models.placement import spill
 from fstep.models.quantized import Quantized
-from fstep.storage import atomic
+from fstep.storage import owned
 from fstep.validation.errors import InputError
 
-_MARK = "fstep.json"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -38,7 +37,7 @@ def export(
     Args:
         model: From `fstep.models.load`.
         params: The trained weights.
-        path: A new or empty folder, or an earlier export.
+        path: A new or empty folder, or an earlier export. Files that you added to it or changed are kept.
         dtype: "source" is that of the checkpoint that was loaded, and fp32 for an adapter.
         merge: Add an adapter into its base. A 4-bit base is merged as it was trained on: dequantized.
         stop_tokens: Ids at which generation stops, beside the tokenizer's EOS.
@@ -52,7 +51,7 @@ def export(
         torch.bfloat16
     """
     path = Path(path)
-    if path.exists() and any(path.iterdir()) and not (path / _MARK).is_file():
+    if path.exists() and any(path.iterdir()) and not (path / owned.LIST).is_file():
         raise InputError(f"{path} holds files that fstep did not export. Export to a new or empty folder.")
     adapted = bool(model.meta_model.prefix)
     adapter_only = adapted and not merge
@@ -60,7 +59,7 @@ def export(
         torch.float32 if adapter_only else model.pretrained.dtype or model.pretrained.dtypes()[0]
     )
     ranks, split = model.ranks, model.placement.sharded or model.placement.splits_blocks
-    with atomic.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
+    with owned.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
 
         def keep(weight: Tensor) -> Tensor:
             return spill(weight, folder) if split else weight
@@ -115,12 +114,6 @@ def _write(
         module.config.dtype = dtype
         module.save_pretrained(folder, max_shard_size=shard_size)
     model.tokenizer.save_pretrained(folder)
-    mark(folder)
-
-
-def mark(folder: Path) -> None:
-    """As one that fstep wrote, and may replace."""
-    (folder / _MARK).write_text('{"format": 1}\n')
 
 
 def _stop_at(generation: Any, tokens: list[int | None]) -> None:

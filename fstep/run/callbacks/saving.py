@@ -132,7 +132,7 @@ class Saver(ExitStack):
             if step == best or path.is_symlink() or path in self._spared:
                 continue
             try:
-                if not checkpoint.replaceable(path):
+                if not checkpoint.unchanged(path):
                     raise OSError("its files are not those that fstep wrote")
                 atomic.remove_folder(path)
             except OSError as error:

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,17 @@ def read_settings(path: str) -> dict[str, Any]:
     if Path(path).suffix.lower() != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
         sections = {key.partition(".")[0] for key in known_keys() if "." in key}
         tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
+    return _in_its_run(tree, Path(path))
+
+
+def _in_its_run(tree: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run's own config.json means the folder that it lies in, which may be a copy, unless its output was edited."""
+    record = RunFolder(path.parent).record() if path.name == "config.json" and "output" in tree else None
+    if record and tree["output"] == record.config.get("output"):
+        with suppress(OSError, TypeError, ValueError, RuntimeError):
+            if path.parent.samefile(Path(tree["output"]).expanduser()):
+                return tree
+        return tree | {"output": str(path.parent)}
     return tree
 
 

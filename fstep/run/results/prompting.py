@@ -8,7 +8,7 @@ import msgspec
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.store.dataset import Dataset
 from fstep.run.folder import RunFolder
-from fstep.storage import atomic
+from fstep.storage import owned
 from fstep.validation.errors import InputError, check_format
 
 FORMAT = 1
@@ -33,7 +33,9 @@ def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
 
 
 def write(prompting: Prompting, folder: RunFolder) -> None:
-    atomic.write_file(folder.path / _FILE, msgspec.json.format(msgspec.json.encode(prompting)) + b"\n")
+    """It follows from the recipe, which only a run with no work in it may change."""
+    content = msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
+    owned.replace_file(folder.path / _FILE, content, lambda _: not folder.past())
 
 
 def read(folder: RunFolder) -> Prompting:

@@ -17,7 +17,7 @@ from fstep.run.folder import RunFolder
 from fstep.run.reports.notes import note
 from fstep.run.results import card, prompting, restoring
 from fstep.run.results.saved_run import SavedRun
-from fstep.storage import atomic
+from fstep.storage import owned
 
 
 def publish(
@@ -44,8 +44,8 @@ def publish(
         remark = f"The adapter trained on {base} in 4 bits (NF4). On the original weights its outputs differ."
     if remark:
         note("qlora", remark)
-    atomic.write_file(
-        path / "README.md", card.card(folder, step, path, base, model.info.head == "reward", remark).encode()
+    owned.write_file(
+        path, "README.md", card.card(folder, step, path, base, model.info.head == "reward", remark).encode()
     )
 
 
