@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,12 @@ class Repository:
         cached = hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         if cached is not None or self.refusal:  # the cache also knows which files a commit lacks
             return Path(cached) if isinstance(cached, str) else None
-        with self.reading(), suppress(errors.RemoteEntryNotFoundError):
-            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+        with self.reading():
+            try:
+                return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code != HTTPStatus.NOT_FOUND:  # a mirror does not say what was not found
+                    raise
         return None
 
     def names(self) -> list[str]:
