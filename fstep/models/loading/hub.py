@@ -44,8 +44,10 @@ class Repository:
         with self.reading():
             try:
                 return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
-            except errors.HfHubHTTPError as error:
-                if error.response.status_code != HTTPStatus.NOT_FOUND:  # a mirror does not say what was not found
+            except errors.EntryNotFoundError as error:
+                # A mirror answers with a bare 404, which the library wraps as it does a lost connection.
+                answer = getattr(error.__cause__ or error, "response", None)
+                if answer is None or answer.status_code != HTTPStatus.NOT_FOUND:
                     raise
         return None
 
