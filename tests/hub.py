@@ -21,6 +21,8 @@ class Hub(ThreadingHTTPServer):
         self.failures = []
         """The statuses of the next answers."""
         self.gated = False
+        self.mirror = False
+        """Whether a missing file gets a bare 404, which names no cause and no commit."""
 
     def push(self, name, folder, *tags):
         """The commit, which is now main."""
@@ -53,7 +55,7 @@ class Hub(ThreadingHTTPServer):
             listed = [{"type": "file", "path": n, "size": len(c), "oid": _etag(c)} for n, c in files.items()]
             return 200, {}, json.dumps(listed).encode()
         if file not in files:
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+            return 404, {} if self.mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{_etag(files[file])}"'}, files[file]
 
 

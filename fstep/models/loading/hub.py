@@ -45,9 +45,7 @@ class Repository:
             try:
                 return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
             except errors.EntryNotFoundError as error:
-                # A mirror answers with a bare 404, which the library wraps as it does a lost connection.
-                answer = getattr(error.__cause__ or error, "response", None)
-                if answer is None or answer.status_code != HTTPStatus.NOT_FOUND:
+                if not _is_missing(error):
                     raise
         return None
 
@@ -109,28 +107,37 @@ def open_repository(name: str, key: str, revision: str | None = None) -> Reposit
 
 def _commit(name: str, revision: str | None, patient: bool) -> str:
     """It asks for a file, since the hub describes a gated model even to those who may not read it."""
-    url = hub.hf_hub_url(name, _MARKERS[0], revision=revision)
 
-    def ask(retry: bool) -> str | None:
+    def ask(marker: str, retry: bool) -> str | None:
+        url, timeout = hub.hf_hub_url(name, marker, revision=revision), constants.HF_HUB_ETAG_TIMEOUT
         try:
-            return hub.get_hf_file_metadata(
-                url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=retry
-            ).commit_hash
-        except errors.RemoteEntryNotFoundError as error:
-            return str(error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT))
-
-    try:
-        commit = ask(retry=False)
-    except errors.HfHubHTTPError as error:
-        if not (patient and _is_passing(error.response.status_code)):
+            return hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=retry).commit_hash
+        except errors.HfHubHTTPError as error:
+            if patient and not retry and _is_passing(error.response.status_code):
+                return ask(marker, retry=True)
+            if _is_missing(error) and marker != _MARKERS[-1]:
+                return None
+            # The hub names the commit even for a file that it lacks.
+            if commit := _is_missing(error) and error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT):
+                return str(commit)
             raise
-        commit = ask(retry=True)
+
+    for marker in _MARKERS:
+        if commit := ask(marker, retry=False):
+            break
     if not commit or not _COMMIT.fullmatch(commit):
         raise errors.FileMetadataError("its answer names no commit")
     if revision != commit and ((cached := _cached(name, revision)) is None or cached.name != commit):
         with suppress(errors.RemoteEntryNotFoundError):  # this notes in the cache where the branch is, for offline use
-            hub.hf_hub_download(name, _MARKERS[0], revision=revision)
+            hub.hf_hub_download(name, marker, revision=revision)
     return commit
+
+
+def _is_missing(error: BaseException) -> bool:
+    """A mirror answers with a bare 404, which the library may wrap as it does a lost connection."""
+    answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    other = isinstance(error, (errors.RevisionNotFoundError, errors.RepositoryNotFoundError))
+    return answer is not None and answer.status_code == HTTPStatus.NOT_FOUND and not other
 
 
 def _cached(name: str, revision: str | None) -> Path | None:

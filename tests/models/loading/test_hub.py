@@ -63,6 +63,17 @@ def test_an_adapter_lies_on_the_revision_that_it_names(hub, tmp_path):
     assert loaded("owner/adapter", revision="good").equal(weight(tmp_path / "first"))
 
 
+def test_a_model_and_an_adapter_load_through_a_mirror(hub, tmp_path):
+    adapter, hub.mirror = tmp_path / "adapter", True
+    peft.get_peft_model(plain_model(tmp_path / "first"), peft.LoraConfig(r=2)).save_pretrained(adapter)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=NAME)
+    hub.push("owner/adapter", adapter)
+    assert loaded().equal(weight(tmp_path / "first"))
+    assert loaded("owner/adapter").equal(weight(tmp_path / "first"))
+    with pytest.raises(fstep.InputError, match="has no such model"):
+        open_pretrained("owner/tinny")
+
+
 def test_a_run_goes_on_with_the_commits_that_it_began_on(hub, tmp_path, capsys):
     config, run = runs.make_config(tmp_path, kind="distill"), tmp_path / "run"
     teacher = hub.push("owner/teacher", tmp_path / "teacher")
