@@ -28,6 +28,8 @@ class _Outcome(NamedTuple):
     output: Tensor
     gradients: list[Tensor]
     call: ForwardPass
+    leaks: bool = False
+    """Whether a token reached a sequence that it is not part of."""
 
 
 class _Trials:
@@ -53,6 +55,8 @@ class _Trials:
             raise
         except Exception as error:
             return str(error) if isinstance(error, attention.UnsupportedError) else f"it raised {error!r:.100}", None
+        if found.leaks:
+            return "it has a layer that carries state from one packed sequence to the next", None
         if not close(found.output, expected.output):
             return "its packed output differs from its own forward's", None
         floor = 0.01 * sum(gradient.norm() for gradient in expected.gradients) / max(len(expected.gradients), 1)
@@ -77,7 +81,13 @@ class _Trials:
         }
         call = self.call(fixed | small, Key(0))
         scale = torch.ones(embedding.weight.shape[1], device=batch.tokens.device, requires_grad=True)
-        with torch.enable_grad(), seeded(Key(0)), embedding.register_forward_hook(lambda _, __, x: x * scale):
+        gate, leaf = torch.ones_like(batch.tokens, dtype=scale.dtype).requires_grad_(), batch.spans[0].length - 1
+
+        def watch(_: Any, __: Any, x: Tensor) -> Tensor:
+            by_node = not runner.shared and x.shape[:-1] == (1, len(gate))
+            return x * scale * gate[:, None] if by_node else x * scale
+
+        with torch.enable_grad(), seeded(Key(0)), embedding.register_forward_hook(watch):
             if runner is self._can.plain:
                 output = each(runner, call, batch, to_head)
             else:
@@ -85,8 +95,12 @@ class _Trials:
             if not output.requires_grad:  # in inference mode
                 return _Outcome(output, [], call)
             upstream = torch.randn(output.shape, generator=Key(1).generator()).to(output)
-            gradients = torch.autograd.grad(output, [scale, *small.values()], upstream, materialize_grads=True)
-        return _Outcome(output.detach(), list(gradients), call)
+            # Only this output may depend on the first sequence's last token. Without it, that token's gradient is
+            # exactly zero, so a leak shows even where it is below the tolerances.
+            upstream[leaf] = 0
+            inputs = [gate, scale, *small.values()]
+            by_node, *gradients = torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
+        return _Outcome(output.detach(), gradients, call, leaks=bool(by_node[leaf]))
 
 
 def find_path(can: Capabilities, model: Any, weights: Weights, placement: Placement, batch: Forest) -> Capabilities:

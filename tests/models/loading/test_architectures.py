@@ -28,6 +28,7 @@ def judge(monkeypatch):
         ("opt", "packed"),
         ("moshi", "packed when short"),
         ("gpt_neo", "padded"),
+        ("zamba", "padded"),  # packed, its scan leaks less than the probe's tolerances
         ("phimoe", "only without dropout"),
         ("xlnet", "refused"),
     ],
