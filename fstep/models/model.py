@@ -39,7 +39,7 @@ class Model:
         tokenizer: The transformers tokenizer.
         config: The transformers config of the language model.
         device: Where it runs.
-        path: "packed" or "plain", with the reason for any limit.
+        path: "packed", "padded" or "plain", with the reason for any limit.
         ranks: The `Mesh` that it was loaded with, or its stand-in for one process.
 
     Example:

@@ -56,7 +56,7 @@ class _Trials:
         except Exception as error:
             return str(error) if isinstance(error, attention.UnsupportedError) else f"it raised {error!r:.100}", None
         if found.leaks:
-            return "it has a layer that carries state from one packed sequence to the next", None
+            return "one of its layers would mix the sequences of a pack", None
         if not close(found.output, expected.output):
             return "its packed output differs from its own forward's", None
         floor = 0.01 * sum(gradient.norm() for gradient in expected.gradients) / max(len(expected.gradients), 1)
