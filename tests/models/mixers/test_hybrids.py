@@ -123,7 +123,7 @@ def test_a_mixer_with_a_right_output_and_a_wrong_gradient_is_not_used(tmp_path, 
 def test_a_model_that_fails_both_probes_trains_plainly_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(general, "_scatter", lambda outputs: outputs)
     train(make_config(tmp_path, "bloom"))
-    assert "plain (its packed output differs from its own forward's)" in capsys.readouterr().err
+    assert "plain (one of its layers would mix the sequences of a pack)" in capsys.readouterr().err
 
 
 def test_other_models_in_the_process_keep_their_own_functions(tmp_path):
