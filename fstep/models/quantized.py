@@ -19,10 +19,12 @@ class Quantized:
     codes: Tensor
     scales: Tensor
     shape: torch.Size
+    width: int
+    """The length of the rows in which bitsandbytes is asked to read it."""
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        library = bitsandbytes()
-        state = library.QuantState(self.scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+        library, rows = bitsandbytes(), torch.Size((self.shape.numel() // self.width, self.width))
+        state = library.QuantState(self.scales, rows, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
         weight: Tensor = library.dequantize_4bit(self.codes, state)
         return weight.view(self.shape)
 
@@ -43,6 +45,9 @@ def bitsandbytes() -> Any:
     return functional
 
 
-def quantize(weight: Tensor) -> Quantized:
+def quantize(weight: Tensor, own_rows: bool = False) -> Quantized:
+    """`own_rows` is for conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
     codes, state = bitsandbytes().quantize_4bit(weight.float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
-    return Quantized(codes, state.absmax, weight.shape)
+    # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales if it does not.
+    aligned = weight.numel() if weight.numel() % _BLOCK else _BLOCK
+    return Quantized(codes, state.absmax, weight.shape, weight.shape[-1] if own_rows else aligned)

@@ -9,17 +9,20 @@ from safetensors.torch import load_file
 
 from fstep.models.loading import loader
 from fstep.run.folder import Record, RunFolder
+from tests import nf4
 from tests.families import assert_same_tensors
 from tests.remote import edit_json
 from tests.runs import ROOT, exported, fstep, history, make_config, train
 
 FIXTURES = ROOT / "tests/fixtures"
-# Today's conventions would make other models of these: adapted experts, a whole wrapper, exact convolutions.
+# These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
 CHANGED = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
 
 
 @pytest.fixture
 def folder(kind, tmp_path, monkeypatch):
+    if kind == "four-bit":
+        nf4.as_with_avx512(monkeypatch)
     monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / kind))
     return folder
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -71,7 +72,8 @@ def export(
                 continue
             whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
             if ranks.rank == 0 and not refused:
-                whole = Quantized(whole, scales[0], weight.shape).restore(torch.float32) if scales else whole
+                if isinstance(weight, Quantized):
+                    whole = attrs.evolve(weight, codes=whole, scales=scales[0]).restore(torch.float32)
                 try:
                     weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
                 except OSError as error:  # the other ranks are still gathering

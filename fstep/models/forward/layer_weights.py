@@ -81,7 +81,8 @@ class LayerWeights:
             found = arrive() if arrive else {place: self.placement.ranks.whole(part) for place, part in parts.items()}
             for place in places:
                 if isinstance(weight := self.weights[place], Quantized):
-                    found[place] = Quantized(found[place], found.pop(f"{place}/"), weight.shape).restore(self.dtype)
+                    gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
+                    found[place] = gathered.restore(self.dtype)
                 elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
                     # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)

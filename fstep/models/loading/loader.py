@@ -118,9 +118,9 @@ def build(
         parameter = parameters.pop(name)
         trains = parameter.requires_grad and name not in held
         if id(parameter) in compressed and not trains:
-            whole = quantized.quantize(parameter.detach().to(device))
+            whole = quantized.quantize(parameter.detach().to(device), own_rows=source.conventions == 1)
             codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
-            frozen[name] = quantized.Quantized(codes, scales, whole.shape)
+            frozen[name] = attrs.evolve(whole, codes=codes, scales=scales)
         else:
             dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
             (params if trains else frozen)[name] = placement.piece(name, parameter.detach(), device, dtype)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import attrs
 
 CONVENTIONS = 2
-"""Under 1, a multimodal checkpoint is whatever AutoModelForCausalLM makes of it, the default adapter lies on every
-linear layer and on no expert, and 4-bit storage also takes every weight that has three dimensions."""
+"""docs/formats.md says how each version loads a model."""
 
 
 @attrs.frozen

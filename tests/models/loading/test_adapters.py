@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 import fstep
 from fstep.models import LoraConfig
 from fstep.models.quantized import Quantized
+from tests import nf4
 from tests.families import (
     VOCABULARY,
     assert_same_tensors,
@@ -71,12 +72,13 @@ def test_the_default_is_every_linear_layer_but_the_head_from_the_seed(tmp_path):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_qlora_is_lora_on_the_dequantized_base_and_keeps_no_wide_copy(recompute, tmp_path, monkeypatch):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.functional import quantize_4bit
 
+    nf4.as_with_avx512(monkeypatch)
     peer = plain_model(folder := save_model(tmp_path / "base"))
     matrices = [p for name, p in peer.named_parameters() if name.endswith("proj.weight")]
     for matrix in matrices:
-        matrix.data = dequantize_4bit(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4"))
+        matrix.data = nf4.by_formula(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4"))
     model, params = fstep.models.load(folder, lora=LoraConfig(), quantize="nf4", recompute=recompute)
     held = sum(w.codes.nbytes + w.scales.nbytes for name, w in model.frozen.items() if "_proj" in name)
     assert held < sum(2 * matrix.numel() for matrix in matrices) / 3
