@@ -16,7 +16,7 @@ from tests.runs import ROOT, exported, fstep, history, make_config, train
 
 FIXTURES = ROOT / "tests/fixtures"
 # These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
-CHANGED = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
+BY_CONVENTIONS = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def folder(kind, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *CHANGED])
+@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS])
 def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, folder):
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
@@ -45,7 +45,7 @@ def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind != "four-bit")) for kind in CHANGED]
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind != "four-bit")) for kind in BY_CONVENTIONS]
 )
 def test_a_released_run_is_evaluated_sampled_exported_and_branched_as_it_was_trained(kind, folder, capsys):
     loss = pytest.approx(history(folder / "run")[-1]["eval/loss"], rel=1e-4)

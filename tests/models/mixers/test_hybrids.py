@@ -113,6 +113,13 @@ def test_the_padded_path_runs_mlps_once_a_node_and_its_budget_counts_the_padding
         assert len(batch.spans) * max(span.length for span in batch.spans) <= 40
 
 
+def test_a_mixer_with_a_wrong_output_is_not_used(tmp_path, monkeypatch):
+    convolve = convolution.convolve
+    monkeypatch.setattr(convolution, "convolve", lambda x, taps, sources: -convolve(x, taps, sources))
+    model, _ = fstep.models.load(save_family(tmp_path, "lfm2"))
+    assert model.path == "padded (its packed output differs from its own forward's)"
+
+
 def test_a_mixer_with_a_right_output_and_a_wrong_gradient_is_not_used(tmp_path, monkeypatch):
     convolve = convolution.convolve
     monkeypatch.setattr(convolution, "convolve", lambda x, taps, sources: convolve(x, taps.detach(), sources))
