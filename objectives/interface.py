@@ -97,6 +97,11 @@ class Resources:
     functions: Mapping[str, Callable[..., Any]]
     model_config: ModelConfig
 
+    @property
+    def reference(self) -> Params:
+        """`start` in less memory, for a method that only runs the model on it."""
+        return self.model.frozen_copy(self.start)
+
 
 def updates_of(objective: Objective, params: Params, window: Sequence[Example], key: Key | None) -> Updates:
     """`objective.prepare`'s result. Where there is nothing to prepare, the window stays unread."""

@@ -86,7 +86,7 @@ class _Gather(torch.autograd.Function):
         wholes, trained = gathering.wait(), ctx.needs_input_grad[1:]
         ctx.group, ctx.cuts, ctx.shapes = gathering.group, gathering.cuts, [piece.shape for piece in pieces]
         ctx.mark_non_differentiable(*(whole for whole, on in zip(wholes, trained, strict=True) if not on))
-        ctx.forms = [(whole.shape, whole.dtype, whole.device) for whole in wholes]
+        ctx.forms = [(whole.shape, piece.dtype, whole.device) for whole, piece in zip(wholes, pieces, strict=True)]
         ctx.set_materialize_grads(False)  # or every frozen weight would get a tensor of zeros
         return tuple(wholes)
 
@@ -96,7 +96,7 @@ class _Gather(torch.autograd.Function):
         for index in (index for index, on in enumerate(ctx.needs_input_grad[1:]) if on):
             (dim, size), (shape, dtype, device), grad = ctx.cuts[index], ctx.forms[index], grads[index]
             # Every rank sends every gradient, even that of a weight which it did not use.
-            grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad.to(dtype)
             blocks[index] = _padded(grad, dim, ranks * -(-size // ranks)).unflatten(dim, (ranks, -1)).movedim(dim, 0)
         rows = torch.cat([block.reshape(ranks, -1) for block in blocks.values()], dim=1)
         flat = rows.new_empty(rows.shape[1])

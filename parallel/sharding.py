@@ -30,14 +30,20 @@ class MeshPlacement(Placement):
         own = weight[self._mesh.region(sharding)]
         return self._mesh.join(own.to(device, dtype, copy=True, memory_format=torch.contiguous_format), sharding)
 
-    def start(self, weights: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+    def start(
+        self, weights: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]
+    ) -> Callable[[], dict[str, Tensor]]:
         pieces = {id(weight): self._mesh.split(weight) for weight in weights.values()}  # tied weights travel once
         for place, weight in weights.items():
             if pieces[id(weight)][1].tensor_dim != self._plan.dims.get(place):
                 raise ValueError(f"{place} is not split as this model is. Load a state with mesh=mesh, like=params.")
         cuts = {key: (s.data_dim, s.shape[s.data_dim]) for key, (_, s) in pieces.items() if s.data_dim is not None}
         sent = [pieces[key][0] for key in cuts]
-        gathering = Gathering(sent, list(cuts.values()), self._mesh.data_group) if cuts else None
+        # A weight that is also used in another way, as a tied embedding is, travels as it is held.
+        narrow = {id(weights[place]): dtypes[place] for place in dtypes if place not in self._plan.copies}
+        wide = {id(weight) for place, weight in weights.items() if place not in dtypes}
+        packed = [pieces[key][0].detach().to(None if key in wide else narrow.get(key)) for key in cuts]
+        gathering = Gathering(packed, list(cuts.values()), self._mesh.data_group) if cuts else None
 
         def finish() -> dict[str, Tensor]:
             wholes = dict(zip(cuts, gather(gathering, *sent), strict=True)) if cuts else {}

@@ -1,6 +1,9 @@
 """The processes that share a step. This is the case of one; `fstep.parallel.Mesh` is the case of several."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,16 @@ class Sharding(NamedTuple):
     shape: tuple[int, ...]
     data_dim: int | None = None
     tensor_dim: int | None = None
+
+
+def device_memory(device: torch.device) -> int:
+    """The bytes that one rank has there."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # a container's limit
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def find_device(device: torch.device | str) -> torch.device:

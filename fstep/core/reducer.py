@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import loss_call, totals
+from fstep.core.constancy import params_held_constant
 from fstep.core.ranks import Ranks
 from fstep.core.state import Params, TrainState, working_dtype
 from fstep.core.sums import Context, Loss, Sum
@@ -99,6 +100,7 @@ class Turns:
         return self.across_ranks(totals.add([*done, *rest]))
 
 
+@params_held_constant()
 def gradient(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Gradient:
@@ -140,6 +142,7 @@ def gradient(
     return Gradient(held.joined(grads), norm, sums)
 
 
+@params_held_constant()
 def evaluate(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Loss:

@@ -69,11 +69,16 @@ def random_bits(key: Key, rows: Tensor, columns: Tensor) -> Tensor:
     return _mix(by_row[..., None] ^ by_column, _ROUNDS_32)
 
 
+def threshold(p: float) -> int:
+    """Dropout keeps a value whose random bits are at least this."""
+    return min(round(p * 2**32), 2**32 - 1) - 2**31
+
+
 def drop(x: Tensor, p: float, key: Key, rows: Tensor, columns: Tensor) -> Tensor:
     """Dropout on `x`, which holds one value for each row id and column id."""
     if p == 1:
         return x * 0
-    kept = random_bits(key, rows, columns) >= min(round(p * 2**32), 2**32 - 1) - 2**31
+    kept = random_bits(key, rows, columns) >= threshold(p)
     return x * kept.view(x.shape) / (1 - p)
 
 

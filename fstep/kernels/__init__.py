@@ -1,1 +1,5 @@
-"""Tensors in, tensors out. The faster kernels are checked against `reference`."""
+"""Tensors in, tensors out. Each operation has a reference, and faster kernels that `choose` proves against it."""
+
+from fstep.kernels.choice import choose
+
+__all__ = ["choose"]

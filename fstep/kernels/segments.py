@@ -38,7 +38,7 @@ class Segments(NamedTuple):
 
 
 def plan(forest: Forest) -> Segments:
-    parents, lasts = forest.parents(), forest.lasts().cpu().numpy()
+    parents, lasts = forest.parents(), forest.on_host.lasts().numpy()
     jumps = (parents != np.arange(len(parents)) - 1) | (parents < 0)
     cuts = np.unique(np.concatenate([np.flatnonzero(jumps), parents[jumps] + 1, lasts + 1]))
     starts, lengths = cuts[:-1], np.diff(cuts).tolist()

@@ -85,6 +85,17 @@ def layers(model: Any) -> dict[str, nn.Module]:
     return found
 
 
+def experts(model: Any) -> dict[str, nn.Parameter]:
+    """By place, the stacks of matrices that transformers multiplies in their own dtype, whatever autocast says."""
+    return {
+        f"{name}.{place}": weight
+        for name, module in model.named_modules()
+        if hasattr(module, "has_gate")  # the mark of its interface for experts
+        for place, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and not any(size % 8 for size in weight.shape[1:])  # grouped_mm's alignment in bf16
+    }
+
+
 def head_of(model: Any) -> Any:
     """The last linear map: to a score, or to the vocabulary."""
     return model.score if hasattr(model, "score") else model.get_output_embeddings()

@@ -58,6 +58,7 @@ class Model:
     capabilities: Capabilities = attrs.field(repr=False)
     placement: Placement = attrs.field(repr=False)
     _execution: Execution = attrs.field(factory=Execution)
+    _narrow: frozenset[str] = attrs.field(default=frozenset(), repr=False)
 
     @property
     def tokenizer(self) -> Any:
@@ -115,7 +116,6 @@ class Model:
         features, *routers = node_features(can, call, body)
         rows = scored_nodes(batch, self.config.pad_token_id) if self.info.head == "reward" else body.targets.node
         features, head, dtype = features.index_select(0, rows), can.head_weights(call), call.execution.dtype
-        wide = {dtype, features.dtype, *(weight.dtype for weight in head.values())} == {torch.float32}
         return Prediction(
             batch,
             features,
@@ -124,14 +124,20 @@ class Model:
             can.width,
             router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
             value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
-            fused=can.linear_head and wide and features.is_cpu and len(features) > 0,
+            linear=can.linear_head(call, features),
         )
 
     def weights(self, params: Params) -> Weights:
         """All those of the transformers model."""
         return {**self.frozen, **{name: param for name, param in params.items() if name not in VALUE_HEAD}}
 
+    def frozen_copy(self, params: Params) -> Params:
+        """`params` for a reference policy. In bf16, matrices that were published so go back to it, unchanged."""
+        return {name: param.bfloat16() if name in self._narrow else param for name, param in params.items()}
+
     def forward_pass(self, params: Params, key: Key | None = None) -> ForwardPass:
         can, execution = self.capabilities, self.execution
-        weights = can.plain.supply(self.meta_model.placed(self.weights(params)), execution.dtype)
+        # Recomputation is for when memory is short, and the bf16 copies would take half as much again as the weights.
+        placed, keep = self.meta_model.placed(self.weights(params)), not execution.recompute
+        weights = can.plain.supply(placed, execution.dtype, keep=keep)
         return ForwardPass(weights, key, execution, can.dropout, routers=bool(self.info.router_balance))

@@ -31,8 +31,13 @@ class Placement:
         """A copy of what this rank holds of `weight`."""
         return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def start(self, weights: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
-        """Begin to bring these weights together. The result waits, and gives the tensors that a layer computes with."""
+    def start(
+        self, weights: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]
+    ) -> Callable[[], dict[str, Tensor]]:
+        """Begin to bring these weights together. The result waits, and gives the tensors that a layer computes with.
+
+        A weight that has to travel does so in its dtype in `dtypes`, if it has one.
+        """
         return lambda: dict(weights)
 
     def wrap_blocks(self, model: Any) -> None:

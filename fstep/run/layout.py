@@ -1,14 +1,12 @@
 """The layout: `[execution]` with its automatic values filled in, and the machine. It changes only rounding."""
 
-import os
-from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 
+from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.models.model import Model
 from fstep.models.quantized import stored
@@ -40,22 +38,15 @@ def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -
     frozen = [part for weight in model.frozen.values() for part in stored(weight)]
     copies = 4 if config.optimizer.moments == "bf16" else 5
     held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * copies + frozen)
-    room = max(0, min(ranks.all_gather_json(_memory(model.device) - held))) / 2
+    room = max(0, min(ranks.all_gather_json(device_memory(model.device) - held))) / 2
     width = getattr(model.config, "hidden_size", None) or 4096
     layers = getattr(model.config, "num_hidden_layers", None) or 32
     inner = getattr(model.config, "intermediate_size", None)
-    layer = 4 * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))  # fp32 bytes saved for one token
+    # The bytes that a layer saves for one token. A CPU's autocast keeps most of them in fp32.
+    size = 2 if (model.device.type, model.execution.precision) == ("cuda", "bf16") else 4
+    layer = size * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
     if recompute == "auto":
         recompute = max(longest, 256) * layers * layer > room
     tokens = room / (2 * layer + 4 * width * layers if recompute else layers * layer)
     most = MOST_TOKENS[model.device.type]
     return ExecutionConfig(microbatch_tokens=min(most, max(256, int(tokens) // 256 * 256)), recompute=bool(recompute))
-
-
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # a container's limit
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

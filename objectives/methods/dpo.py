@@ -137,4 +137,4 @@ def dpo(model: Model, reference: Params | None = None, **options: Unpack[DpoKeyw
 
 
 def build(config: DpoConfig, resources: Resources) -> Objective:
-    return dpo(resources.model, None if config.reference_free else resources.start, **asdict(config))
+    return dpo(resources.model, None if config.reference_free else resources.reference, **asdict(config))

@@ -83,7 +83,7 @@ def grpo(
 
     def logprobs(params: Params, batch: Forest) -> torch.Tensor:
         with torch.no_grad():
-            return rollout.policy(model(params, batch), batch, config.temperature)[0]
+            return model(params, batch).with_entropy(config.temperature)[0]
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
         played = rollout.roll_out(model, params, window, size if key else 1, how, key, sampler)
@@ -113,7 +113,7 @@ def grpo(
         return {"policy": count(batch)}
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
-        new, entropy = rollout.policy(prediction, batch, config.temperature)
+        new, entropy = prediction.with_entropy(config.temperature)
         scored = all("old" in example.fields for example in batch.examples)
         ratio = torch.exp(new - (rollout.per_target(batch, "old") if scored else new.detach()))
         losses, held = rollout.clipped(ratio, rollout.per_target(batch, "advantage"), config)
@@ -134,4 +134,4 @@ check = check_rewards
 
 def build(config: GrpoConfig, resources: Resources) -> Objective:
     options = {key: value for key, value in asdict(config).items() if key != "rewards"}
-    return grpo(resources.model, configured(config, resources), resources.start if config.beta else None, **options)
+    return grpo(resources.model, configured(config, resources), resources.reference if config.beta else None, **options)

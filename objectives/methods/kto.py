@@ -102,4 +102,4 @@ def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Obje
 
 
 def build(config: KtoConfig, resources: Resources) -> Objective:
-    return kto(resources.model, resources.start, **asdict(config))
+    return kto(resources.model, resources.reference, **asdict(config))

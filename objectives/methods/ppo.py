@@ -87,8 +87,8 @@ def ppo(
     def seen(params: Params, batch: Forest) -> Sequence[Tensor]:
         """For each sequence, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
         prediction = model(params, batch)
-        old = rollout.policy(prediction, batch, config.temperature)[0]
-        anchor = old if reference is None else rollout.policy(model(reference, batch), batch, config.temperature)[0]
+        old = prediction.with_entropy(config.temperature)[0]
+        anchor = old if reference is None else model(reference, batch).with_entropy(config.temperature)[0]
         return rollout.by_sequence(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
@@ -118,7 +118,7 @@ def ppo(
         return dict.fromkeys(("policy", "value"), len(batch.targets))
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
-        (new, entropy), values = rollout.policy(prediction, batch, config.temperature), prediction.values()
+        (new, entropy), values = prediction.with_entropy(config.temperature), prediction.values()
         old, before, returns, advantage = (
             rollout.per_target(batch, f) for f in ("old", "value", "return", "advantage")
         )
@@ -138,4 +138,4 @@ check = check_rewards
 
 def build(config: PpoConfig, resources: Resources) -> Objective:
     options = {key: value for key, value in asdict(config).items() if key != "rewards"}
-    return ppo(resources.model, configured(config, resources), resources.start if config.beta else None, **options)
+    return ppo(resources.model, configured(config, resources), resources.reference if config.beta else None, **options)

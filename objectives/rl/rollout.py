@@ -14,8 +14,6 @@ from fstep.core.state import Params
 from fstep.core.sums import Sum
 from fstep.data.batch.forest import Forest, to_device
 from fstep.data.example import Example, Tokens
-from fstep.kernels.logprobs import picked
-from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.models.sampling.decoding import Decoding
 from fstep.models.sampling.sampler import Sampler
@@ -115,20 +113,6 @@ def per_target(batch: Forest, field: str) -> Tensor:
     """A field that holds a number for each example, or for each of its targets, as one value a target."""
     parts = [torch.tensor(e.fields[field]).expand(s.targets) for e, s in zip(batch.examples, batch.spans, strict=True)]
     return to_device(torch.cat([torch.zeros(0), *parts]).float(), batch.tokens.device)
-
-
-def policy(prediction: Prediction, batch: Forest, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability at the temperature that it was sampled at, and the entropy there."""
-
-    def chunk(logits: Tensor, at: slice) -> Tensor:
-        logits = logits if temperature == 1 else logits / temperature
-        with torch.no_grad():  # a few rows at a time, which stay in a CPU's cache
-            parts = (rows.log_softmax(-1) for rows in logits.split(16 if logits.is_cpu else max(1, len(logits))))
-            entropy = -torch.cat([logprobs.exp().mul_(logprobs).sum(-1) for logprobs in parts])
-        return torch.stack([picked(logits, batch.targets.token[at]), entropy], dim=-1)
-
-    logprobs, entropy = prediction.map(chunk).unbind(-1)
-    return logprobs, entropy
 
 
 def clipped(ratio: Tensor, advantage: Tensor, config: PolicyOptions) -> tuple[Tensor, Sum]:

@@ -59,7 +59,7 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
     with (
         mock.patch.object(weights, "read_model", return_value=module),
         mock.patch.object(probe, "find_capabilities", capabilities),
-        mock.patch.object(layout, "_memory", return_value=CARD),
+        mock.patch.object(layout, "device_memory", return_value=CARD),
         mock.patch.dict(layout.MOST_TOKENS, cpu=layout.MOST_TOKENS["cuda"]),
         mock.patch.dict(prediction.CHUNK_LOGITS, cpu=prediction.CHUNK_LOGITS["cuda"]),
         mock.patch.object(torch.nn.Module, "to", lambda self, *_, **__: self),  # it cannot swap fake tensors

@@ -59,9 +59,11 @@ def train(job: dict[str, Any]) -> None:
     else:
         settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
         settings |= {"completion_only_loss": True} if kind == "sft" else {}
-    if "lora" in config:
+    if "adapter" in job and "lora" in config:
         adapter = peft.LoraConfig.from_pretrained(job["adapter"])  # the same targets
         extra["peft_config"] = dataclasses.replace(adapter, inference_mode=False)
+    elif rank := config.get("lora", {}).get("rank"):
+        extra["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     trainer_class, config_class = {
         "sft": (trl.SFTTrainer, trl.SFTConfig),
         "dpo": (Dpo, trl.DPOConfig),
@@ -80,18 +82,19 @@ def train(job: dict[str, Any]) -> None:
         report_to=[],
         **settings,
     )
-    name = config["model"]["name"]
+    # As in fstep, weights that train are held in fp32, and the others in the dtype of the matmuls.
+    name, frozen = config["model"]["name"], torch.bfloat16 if arguments.bf16 else torch.float32
     if kind == "dpo" and not settings.get("precompute_ref_log_probs"):
-        extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=frozen)
     trainer = trainer_class(
-        model=AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        model=AutoModelForCausalLM.from_pretrained(name, dtype=frozen if "lora" in config else torch.float32),
         args=arguments,
         train_dataset=Dataset.from_list(job["rows"]),
         processing_class=AutoTokenizer.from_pretrained(name),
         callbacks=[Log(Path(config["output"], "metrics.jsonl"), ahead)],
         **extra,
     )
-    if "lora" in config:
+    if "adapter" in job and "lora" in config:
         peft.set_peft_model_state_dict(trainer.model, peft.load_peft_weights(job["adapter"]))
     trainer.train()
 

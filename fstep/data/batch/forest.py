@@ -72,6 +72,13 @@ class Forest:
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
     trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
     """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
+    original: list["Forest"] = field(factory=list, init=False, repr=False)
+    """Likewise, the forest on the host that this is a copy of."""
+
+    @property
+    def on_host(self) -> "Forest":
+        """For planning, which should not wait for the device."""
+        return self if self.tokens.is_cpu else self.original[0] if self.original else self._moved("cpu")
 
     @property
     def computed(self) -> "Forest":
@@ -82,14 +89,17 @@ class Forest:
         """This forest, which is on the host, with its tensors on `device`."""
         if torch.device(device).type == "cpu":
             return self
+        batch = self._moved(device)
+        batch.trimmed.extend(trimmed.to(device) for trimmed in self.trimmed)
+        batch.original.append(self)
+        return batch
 
+    def _moved(self, device: torch.device | str) -> "Forest":
         def moved(record: "Forest | Targets") -> dict[str, Any]:
             fields = attrs.asdict(record, recurse=False).items()
             return {name: to_device(value, device) for name, value in fields if isinstance(value, Tensor)}
 
-        batch = attrs.evolve(self, targets=Targets(**moved(self.targets)), **moved(self))
-        batch.trimmed.extend(trimmed.to(device) for trimmed in self.trimmed)
-        return batch
+        return attrs.evolve(self, targets=Targets(**moved(self.targets)), **moved(self))
 
     def lasts(self) -> Tensor:
         """Each sequence's last node."""
@@ -98,9 +108,9 @@ class Forest:
 
     def parents(self) -> _Ints:
         """The node before each node, or -1. They are on the host."""
-        paths, parents = self.paths.cpu().numpy(), np.empty(len(self.tokens), np.int64)
+        paths, parents = self.on_host.paths.numpy(), np.empty(len(self.tokens), np.int64)
         parents[paths] = np.roll(paths, 1)
-        return np.where(self.depth.cpu().numpy() > 0, parents, -1)
+        return np.where(self.on_host.depth.numpy() > 0, parents, -1)
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """The weighted sum, for each sequence, of `values`, which has one for each target."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.data.batch.forest import Targets
+from fstep.kernels.head import Head
 
 _BLOCK = 144
 """Rows are padded to an odd number of these. Vocabularies are multiples of large powers of 2, and at such a stride all
@@ -74,34 +75,35 @@ class _Work:
             by_bias.addmv_(by_logits.T, features.new_ones(len(features)), beta=0 if first else 1)
 
 
-def logprobs(features: Tensor, weights: dict[str, Tensor], targets: Targets, most: int) -> Tensor:
+def logprobs(features: Tensor, head: Head, targets: Targets, most: int) -> Tensor:
     """`features` has a row for each target, and a chunk holds at most `most` logits."""
-    found: Tensor = _Logprobs.apply(*_inputs(features, weights, targets, most))  # type: ignore[no-untyped-call]
+    found: Tensor = _Logprobs.apply(*_inputs(features, head, targets, most))  # type: ignore[no-untyped-call]
     return found
 
 
-def cross_entropy(features: Tensor, weights: dict[str, Tensor], targets: Targets, most: int) -> tuple[Tensor, Tensor]:
+def cross_entropy(features: Tensor, head: Head, targets: Targets, most: int) -> tuple[Tensor, Tensor]:
     """The weighted totals of -log p and of the hits. The gradient is taken at once, so no chunk is computed twice."""
-    inputs = *_inputs(features, weights, targets, most), targets.weight, torch.is_grad_enabled()
+    inputs = *_inputs(features, head, targets, most), targets.weight, torch.is_grad_enabled()
     found: tuple[Tensor, Tensor] = _CrossEntropy.apply(*inputs)  # type: ignore[no-untyped-call]
     return found
 
 
 def _inputs(
-    features: Tensor, weights: dict[str, Tensor], targets: Targets, most: int
+    features: Tensor, head: Head, targets: Targets, most: int
 ) -> tuple[Tensor, Tensor, Tensor | None, list[_Chunk]]:
-    if not 0 <= targets.token.min() <= targets.token.max() < len(weights["weight"]):  # it would read the padding
-        raise IndexError(f"A target's id is outside the model's vocabulary of {len(weights['weight'])}.")
+    weight = head.weight.held
+    if not 0 <= targets.token.min() <= targets.token.max() < len(weight):  # it would read the padding
+        raise IndexError(f"A target's id is outside the model's vocabulary of {len(weight)}.")
     nodes, row = targets.node.unique(return_inverse=True)
     first = row.new_zeros(len(nodes)).scatter_reduce_(0, row, torch.arange(len(row)), "amin", include_self=False)
-    size = -(-len(nodes) // -(-len(nodes) * len(weights["weight"]) // most))
+    size = -(-len(nodes) // -(-len(nodes) * len(weight) // most))
 
     def chunks() -> Iterator[_Chunk]:
         for start in range(0, len(nodes), size):
             (own,) = ((row >= start) & (row < start + size)).nonzero(as_tuple=True)
             yield _Chunk(slice(start, start + size), own, (row[own] - start, targets.token[own]))
 
-    return features.index_select(0, first), weights["weight"], weights.get("bias"), list(chunks())
+    return features.index_select(0, first), weight, head.bias, list(chunks())
 
 
 def _work(features: Tensor, weight: Tensor, bias: Tensor | None, chunks: list[_Chunk]) -> _Work:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.data.batch.forest import Forest
+from fstep.kernels.reference import Kernel
 
 LONGEST = 1024
 """The weights are kept for backward, so beyond this the fused kernel's memory wins."""
@@ -129,6 +130,10 @@ def _bundle(lanes: list[_Lane], window: int | None, heads: int, height: int) -> 
         tiles.append(Tile(by_head(nodes).flatten(), padding, keys, bias))
     padded = np.stack([np.pad(lane.keys, (0, width - len(lane.keys)), "edge") for lane in lanes])
     return Bundle(by_head(padded).flatten(0, 1), tiles)
+
+
+def attention(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: None, planned: Any) -> Tensor:
+    return attend(q, k, v, kernel.scale, planned(plan, kernel.window, k.shape[1], q.shape[1] // k.shape[1]))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, plan: Tiling) -> Tensor:

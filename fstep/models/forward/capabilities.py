@@ -1,13 +1,14 @@
 """The ways in which a model can be run: what the probe found."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import attrs
 import torch
 from torch import Tensor
 
 from fstep.data.example import Example
+from fstep.kernels.head import Head
 from fstep.models import meta_model
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
@@ -60,11 +61,15 @@ class Capabilities:
     def always_packs(self) -> bool:
         return bool(self.packed) and self.max_packed_length == math.inf
 
-    @property
-    def linear_head(self) -> bool:
-        """Whether the fused head can stand for the model's own."""
-        linear = type(meta_model.head_of(self.plain.template)) is torch.nn.Linear
-        return bool(self.packed) and linear and self.logit_transform == LogitTransform()
+    def linear_head(self, call: ForwardPass, features: Tensor) -> Callable[[], Head] | None:
+        """What gives the head's parts, if a fused kernel could stand for the model's own on these features."""
+        transform, weights = self.logit_transform, self.head_weights(call)
+        if not (self.packed and transform and type(meta_model.head_of(self.plain.template)) is torch.nn.Linear):
+            return None
+        dtypes = {x.dtype for x in (features, *weights.values())}
+        if not len(features) or not dtypes <= {torch.float32, call.weights.dtype}:
+            return None
+        return lambda: Head(call.weights.matrix(weights["weight"]), weights.get("bias"), transform.scale, transform.cap)
 
     def packs(self, examples: Iterable[Example]) -> bool:
         lengths = (len(sequence) for example in examples for sequence in example.sequences)

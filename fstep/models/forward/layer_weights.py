@@ -9,6 +9,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from fstep.core.constancy import Copies
+from fstep.kernels.linear import Matrix
 from fstep.models.placement import Placement
 from fstep.models.quantized import Quantized, Weights
 
@@ -24,9 +26,13 @@ class LayerWeights:
     """The places under each layer's prefix, in the order that the layers run."""
     matrices: frozenset[str]
     """The places of the weights that autocast would narrow."""
+    experts: frozenset[str]
+    """The places of those that it would not, though they are only multiplied."""
     dtype: torch.dtype = torch.float32
     whole: bool = False
     """Undo tensor parallelism too, without gradients. The probe compares the two."""
+    copies: Copies | None = None
+    """Where the weights' narrow copies are kept, if they are."""
     _ahead: dict[tuple[str, bool], Callable[[], dict[str, Tensor]]] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
@@ -34,6 +40,22 @@ class LayerWeights:
         """What lies outside the layers, such as the embedding and the head. It is held for the whole call."""
         inside = {place for places in self.layers.values() for place in places}
         return self._start([place for place in self.weights if place not in inside])()
+
+    def matrix(self, weight: Tensor) -> Matrix:
+        """`weight`, with its copy in the dtype of the matmuls."""
+        if weight.dtype == self.dtype or self.copies is None:
+            return Matrix(weight, weight.detach().to(self.dtype))
+        if (copy := self.copies.get(weight)) is None:
+            copy = self.copies[weight] = weight.detach().to(self.dtype)
+        return Matrix(weight, copy)
+
+    @torch.no_grad()
+    def gathered(self) -> "LayerWeights":
+        """For many passes without gradients: every layer is gathered now, and never again."""
+        whole = dict(self.root)
+        for prefix in self.layers:
+            whole |= self.fetch(prefix, forward=True)
+        return attrs.evolve(self, weights=whole, placement=Placement())
 
     def fetch(self, prefix: str, forward: bool) -> dict[str, Tensor]:
         """A layer's weights. Those of the layer that comes next, forward or backward, are sent for meanwhile."""
@@ -75,7 +97,8 @@ class LayerWeights:
             parts |= (
                 {place: weight} if isinstance(weight, Tensor) else {place: weight.codes, f"{place}/": weight.scales}
             )
-        arrive = None if self.whole else self.placement.start(parts)
+        narrow = {p: self.dtype for p in places if p in self.matrices or p in self.experts if f"{p}/" not in parts}
+        arrive = None if self.whole else self.placement.start(parts, narrow if self.dtype == torch.bfloat16 else {})
 
         def finish() -> dict[str, Tensor]:
             found = arrive() if arrive else {place: self.placement.ranks.whole(part) for place, part in parts.items()}
@@ -83,12 +106,26 @@ class LayerWeights:
                 if isinstance(weight := self.weights[place], Quantized):
                     gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
                     found[place] = gathered.restore(self.dtype)
+                elif place in self.experts and self.dtype == torch.bfloat16 != found[place].dtype:
+                    found[place] = _Narrowed.apply(*self.matrix(found[place]))  # type: ignore[no-untyped-call]
                 elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
                     # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)
             return found
 
         return finish
+
+
+class _Narrowed(torch.autograd.Function):
+    """A cast that was already made."""
+
+    @staticmethod
+    def forward(ctx: Any, held: Tensor, narrow: Tensor) -> Tensor:
+        return narrow.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _storage(tensor: Tensor) -> int:

@@ -1,20 +1,21 @@
 """Finding a model's RMS norms, and fusing them. A module is fused only if it is seen to compute the same."""
 
-import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from fstep.kernels.cpu.rms_norm import rms_norm
+from fstep.kernels.choice import Shapes, choose, fast
+from fstep.kernels.elementwise import NORM
+from fstep.models.forward import shortcuts
 
 
 def install(model: Any) -> None:
     for module in model.modules():
         if formula := _as_rms_norm(module):
-            module.__class__ = _fused_norm(cast(Any, type(module)), *formula)
+            shortcuts.give(module, _fused, *formula)
 
 
 def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
@@ -34,25 +35,11 @@ def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
         return None
 
 
-@functools.cache
-def _fused_norm(original: Any, eps: float, offset: float) -> type[nn.Module]:
-    """A class, so that compiled layers share their code. Any call unlike the one that was seen goes to the original."""
-
-    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        usual = x.dtype == self.weight.dtype == torch.float32 and x.shape[-1:] == self.weight.shape
-        if torch.compiler.is_compiling() or args or kwargs or not usual:
-            return original.forward(self, x, *args, **kwargs)
-        weight = self.weight + offset if offset else self.weight
-        if x.is_cpu:
-            return rms_norm(x, weight, eps)
-        return functional.rms_norm(x, weight.shape, weight, eps)
-
-    def reduce(self: Any) -> tuple[Any, ...]:
-        return _blank, (original, eps, offset), self.__getstate__()
-
-    return type(original.__name__, (original,), {"forward": forward, "__reduce__": reduce})
-
-
-def _blank(original: Any, eps: float, offset: float) -> nn.Module:
-    """For pickle, which cannot find a class that was made at run time."""
-    return object.__new__(_fused_norm(original, eps, offset))
+def _fused(module: Any, eps: float, offset: float, x: Tensor) -> Any:
+    """Any call unlike the one that was seen is declined."""
+    weight, shapes = module.weight, Shapes.of(x, x.shape[-1])
+    if weight.dtype != torch.float32 or x.shape[-1:] != weight.shape:
+        return None
+    # No kernel takes bf16 on a CPU, where the stream between the layers is worth fusing all the same.
+    kernel = fast(NORM, shapes) or (choose(NORM, shapes._replace(dtype=x.dtype)) if x.dtype == weight.dtype else None)
+    return kernel and kernel(x, weight + offset if offset else weight, eps)

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fstep.data.batch.forest import Forest
-from fstep.kernels.cpu import head
+from fstep.kernels import head
+from fstep.kernels.choice import Op, Shapes, fast
 from fstep.kernels.logprobs import picked
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
@@ -43,15 +44,27 @@ class Prediction:
     _width: int
     router_logits: tuple[Tensor, ...] = ()
     _value_head: tuple[Tensor, ...] = ()
-    _fused: bool = False
-    """Whether `fstep.kernels.cpu.head` can stand for the head."""
+    _linear: Callable[[], head.Head] | None = None
+    """The head's parts, where a fused kernel can stand for it."""
 
     def logprobs(self) -> Tensor:
         """The log-probability of each target."""
-        targets = self._batch.targets
-        if self._fused:
-            return head.logprobs(self._features, self._weights, targets, CHUNK_LOGITS["cpu"])
-        return self.map(lambda logits, at: picked(logits, targets.token[at]))
+        fused: Tensor | None = self._fused(head.LOGPROBS)
+        tokens = self._batch.targets.token
+        return self.map(lambda logits, at: picked(logits, tokens[at])) if fused is None else fused
+
+    def with_entropy(self, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability at this `temperature`, and the entropy there, which carries no gradient."""
+
+        def chunk(logits: Tensor, at: slice) -> Tensor:
+            logits = logits if temperature == 1 else logits / temperature
+            with torch.no_grad():  # a few rows at a time, which stay in a CPU's cache
+                parts = (rows.log_softmax(-1) for rows in logits.split(16 if logits.is_cpu else max(1, len(logits))))
+                entropy = -torch.cat([logprobs.exp().mul_(logprobs).sum(-1) for logprobs in parts])
+            return torch.stack([picked(logits, self._batch.targets.token[at]), entropy], dim=-1)
+
+        logprobs, entropy = self._fused(head.POLICY, temperature) or self.map(chunk).unbind(-1)
+        return logprobs, entropy
 
     def scores(self) -> Tensor:
         """A reward model's score for each sequence."""
@@ -108,8 +121,8 @@ class Prediction:
     def token_totals(self) -> dict[str, Tensor]:
         """The weighted totals of "cross_entropy" and "accuracy", and the first again as "loss", with its gradient."""
         targets = self._batch.targets
-        if self._fused:
-            loss, accuracy = head.cross_entropy(self._features, self._weights, targets, CHUNK_LOGITS["cpu"])
+        if fused := self._fused(head.CROSS_ENTROPY):
+            loss, accuracy = fused
             return {"loss": loss, "cross_entropy": loss.detach(), "accuracy": accuracy}
 
         def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
@@ -117,6 +130,17 @@ class Prediction:
             return {"loss": totals["cross_entropy"], **totals}
 
         return self.total(chunk)
+
+    def _fused(self, op: Op, temperature: float = 1.0) -> Any:
+        """The operation's result, or None where it has no kernel."""
+        if self._linear is None:
+            return None
+        parts, device = self._linear().at(temperature), self._features.device
+        dtype = parts.weight.narrow.dtype
+        kernel = fast(op, Shapes(device, dtype, parts.sizes))
+        # The general way holds a chunk several times over in fp32, so a kernel in bf16 can take a larger one.
+        most = CHUNK_LOGITS[device.type] * (4 if dtype == torch.bfloat16 else 1)
+        return kernel and kernel(self._features, parts, self._batch.targets, most)
 
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
         count = max(1, -(-len(features) * self._width // CHUNK_LOGITS[features.device.type]))

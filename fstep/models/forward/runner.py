@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from fstep.core import rng
+from fstep.core import constancy
 from fstep.core.functional import KeyedDropout
 from fstep.data.batch.forest import Forest
-from fstep.kernels import reference
 from fstep.models import meta_model
-from fstep.models.forward import lora, norms
+from fstep.models.forward import dropout, gates, linear, norms
 from fstep.models.forward.compiling import compiled
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
@@ -66,15 +65,17 @@ class Runner:
             self.template.config._attn_implementation = implementation
         if self._packed or shared:  # the plain path stays the model's own, and checks these
             norms.install(self.template)
-            lora.install(self.template)
+            gates.install(self.template)
+            linear.install(self.template, meta_model.layers(self.template).values())
         self._placement, self._thread = placement, _PerThread()
         modules, head = dict(self.template.named_modules()), meta_model.head_of(self.template)
         self.head_prefix = next(f"{name}." for name, module in modules.items() if module is head)
         self._head_places = _places(head)
         layers = meta_model.layers(self.template).items()
         self.layer_places = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers}
-        linear = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
-        self._matrices = frozenset(place for place in linear if place.startswith(tuple(self.layer_places)))
+        maps = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
+        self._matrices = frozenset(place for place in maps if place.startswith(tuple(self.layer_places)))
+        self._experts = frozenset(meta_model.experts(self.template))
 
     @property
     def modules(self) -> _Modules:
@@ -83,8 +84,12 @@ class Runner:
             self._thread.modules = self._copy()
         return self._thread.modules
 
-    def supply(self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False) -> LayerWeights:
-        return LayerWeights(weights, self._placement, self.layer_places, self._matrices, dtype, whole)
+    def supply(
+        self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False, keep: bool = True
+    ) -> LayerWeights:
+        """With `keep`, a weight's bf16 copy serves every call for as long as the weight cannot change."""
+        places = self.layer_places, self._matrices, self._experts
+        return LayerWeights(weights, self._placement, *places, dtype, whole, constancy.copies() if keep else None)
 
     def run(self, call: ForwardPass, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
         """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
@@ -139,8 +144,7 @@ class Runner:
         shared = [*self.template.parameters(), *self.template.buffers(), self.template.config]
         shared += [value for value in held if isinstance(value, Tensor)]
         model = meta_model.clone(self.template, shared)
-        if self._packed:
-            binding.bind(model)
+        binding.bind(model, self._packed)
         self._placement.wrap_blocks(model)
         general.share(model, self.shared)
         layers = {}
@@ -197,22 +201,5 @@ def _entered(call: ForwardPass, site: str) -> Iterator[None]:
     call = call.at(site)
     with call.entered(), ExitStack() as stack:
         if call.dropout:
-            stack.enter_context(KeyedDropout(call.next_key, _drop))
+            stack.enter_context(KeyedDropout(call.next_key, dropout.drop))
         yield
-
-
-def _drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
-    call = ForwardPass.current()
-    ids = call.ids
-    assert ids is not None
-    # On the padded path, a module that runs once for each node has the forest's rows.
-    for rows in (ids, call.forest.ids if call.forest else ids):
-        if x.shape[:-1] in (torch.atleast_2d(rows).shape, (rows.numel(),)):
-            columns = torch.arange(x.shape[-1], device=x.device) + call.feature_part * x.shape[-1]
-            return rng.drop(x, p, key, rows, columns)
-    sequences, length = torch.atleast_2d(ids).shape
-    if (ids.ndim == 2 or not call.forest) and x.ndim == 4 and (len(x), *x.shape[2:]) == (sequences, length, length):
-        return reference.drop_weights(x, p, key, ids, torch.arange(length, device=x.device), call.head_part)
-    if call.forest:
-        raise attention.UnsupportedError("it applies dropout to something other than tokens")
-    return rng.drop(x, p, key, ids[-1], torch.arange(x.numel(), device=x.device))

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
+from fstep.data.example import Example, Tokens
+from fstep.kernels import choice
 from fstep.models import meta_model, quantized
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
@@ -112,6 +114,7 @@ def build(
         meta_model.assign(module, name, buffer.to(device))
     held = _held(config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad])
 
+    lossless = frozenset(name for name, parameter in parameters.items() if id(parameter) in narrow and not lora)
     params: dict[str, Tensor] = {}
     frozen: dict[str, Tensor | quantized.Quantized] = {}
     for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
@@ -135,10 +138,11 @@ def build(
         probe.check_split_blocks(capabilities, placed, device)
     generation = getattr(capabilities.plain.template, "generation_config", None)
     info = ModelInfo(source.base, head, source.context_length, 0.0, capabilities.width, source.tokenizer, generation)
-    model = Model(info, device, source, meta, frozen, capabilities, placement, execution)
+    model = Model(info, device, source, meta, frozen, capabilities, placement, execution, lossless)
     if head == "value":
         params |= _value_head(model, key.fold("value"))
     info = attrs.evolve(info, router_balance=_router_balance(model, params, config.router_balance))
+    _choose_kernels(model, params)
     return attrs.evolve(model, info=info), params
 
 
@@ -176,6 +180,17 @@ def _assemble(
     return module
 
 
+@torch.no_grad()
+def _choose_kernels(model: Model, params: dict[str, Tensor]) -> None:
+    """Now, so that the ranks can agree and a run can name them. The probe has met those that take fp32."""
+    if model.execution.precision == "bf16" and model.device.type == "cuda":
+        model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
+        prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
+        if model.info.head != "reward":
+            prediction.logprobs(), prediction.token_totals(), prediction.with_entropy(1.0)
+    choice.agree(model.ranks.all_gather_json)
+
+
 def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
     """On the head's input. It starts small, since those features can be large and first values should be near 0."""
     if not model.capabilities.to_head:
@@ -203,7 +218,8 @@ def _narrowed(model: Any) -> set[int]:
         for name, parameter in module.named_parameters(recurse=False):
             matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype == torch.bfloat16
             linear[matrix].add(id(parameter))
-    return linear[True] - linear[False]
+    stacks = {id(weight) for weight in meta_model.experts(model).values() if weight.dtype == torch.bfloat16}
+    return linear[True] - linear[False] | stacks
 
 
 def _held(patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str]) -> set[str]:

@@ -7,8 +7,7 @@ from einops import rearrange
 from torch import Tensor
 from transformers import AttentionInterface
 
-from fstep.kernels.cpu import tiles
-from fstep.kernels.cuda import varlen
+from fstep.kernels.attention import attend
 from fstep.kernels.reference import Kernel
 from fstep.models.forward.forward_pass import ForwardPass
 
@@ -48,19 +47,8 @@ def attention(
         return current.cache.attend(kernel, query, key, value)[None], None
     if current.cache:
         current.cache.prefill(key, value)
-    return _attend(current, kernel, query, key, value)[None], None
-
-
-def _attend(current: ForwardPass, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    forest, narrow = current.forest, torch.is_autocast_enabled(q.device.type)
-    assert forest is not None
-    if kernel.fusable and q.is_cpu and not narrow and max(span.length for span in forest.spans) <= tiles.LONGEST:
-        tiling = current.planned(tiles.plan, kernel.window, k.shape[1], q.shape[1] // k.shape[1])
-        return tiles.attend(q, k, v, kernel.scale, tiling)
-    square = q.shape[-1] == v.shape[-1]
-    if kernel.fusable and q.is_cuda and narrow and square and varlen.proven(q.device, q.shape[-1], bool(kernel.window)):
-        return varlen.attend(forest, q, k, v, kernel, current.planned(varlen.plan))
-    return kernel(forest, q, k, v)
+    assert current.forest is not None
+    return attend(current.forest, kernel, query, key, value, current.planned)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)

@@ -1,5 +1,6 @@
 """Gated delta rules and Mamba2 scans, on a forest and while sampling. The model's own scan runs each segment."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.kernels import segments
+from fstep.kernels.choice import Shapes, choose
+from fstep.kernels.delta_rule import DELTA_RULE, Sizes, chunk_size
 from fstep.models.forward.forward_pass import ForwardPass
-
-_CHUNK = 64
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -25,31 +26,36 @@ def delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """In place of `own`, a chunked delta rule of transformers: [1, nodes, heads, width] in and out."""
-
-    def recurrence(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        options = {"chunk_size": _chunk(inputs[0]), "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
-        output, state = own(*inputs, initial_state=state, output_final_state=True, **options)
-        return output, state
-
-    return _scan(recurrence, (query, key, value), (g, beta)), None
+    sizes = Sizes(own, *query.shape[2:], value.shape[3], use_qk_l2norm_in_kernel, g.ndim > 3)  # type: ignore[call-arg]
+    kernel = choose(DELTA_RULE, Shapes(query.device, query.dtype, sizes))
+    return _scan(functools.partial(kernel, sizes), (query, key, value), (g, beta)), None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def mamba2_scan(
     own: Callable[..., Any], module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **_: Any
 ) -> Tensor:
     """transformers' `mamba2_scan_forward`, by `own`, its chunked scan: [1, nodes, heads x width] in and out."""
-    decay = -module.A_log.float().exp()
+    x = hidden_states.unflatten(-1, (module.num_heads, module.head_dim))
+    b, c = (each.unflatten(-1, (module.n_groups, module.ssm_state_size)) for each in (b, c))
+    options = {"D": module.D, "dt_bias": module.dt_bias, "dt_softplus": True, "dt_limit": module.time_step_limit}
+    output: Tensor = mamba2_chunks(own, x, dt, -module.A_log.float().exp(), b, c, **options)
+    return output.flatten(-2)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def mamba2_chunks(
+    own: Callable[..., Any], x: Tensor, dt: Tensor, decay: Tensor, b: Tensor, c: Tensor, *_: Any, **options: Any
+) -> Tensor:
+    """In place of `own` itself, which the layers of older versions call: [1, nodes, heads, width] in and out."""
 
     def recurrence(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         x, b, c, dt = inputs
-        output, state = own(x, dt, decay, b, c, _chunk(x), D=module.D, initial_states=state, return_final_states=True)
+        chunk = chunk_size(x.shape[1])
+        output, state = own(x, dt, decay, b, c, chunk, D=options["D"], initial_states=state, return_final_states=True)
         return output, state
 
-    x = hidden_states.unflatten(-1, (module.num_heads, module.head_dim))
-    b, c = (each.unflatten(-1, (module.n_groups, module.ssm_state_size)) for each in (b, c))
-    dt = functional.softplus(dt.float() + module.dt_bias).clamp(*module.time_step_limit)  # here, so padding can be 0
-    return _scan(recurrence, (x, b, c), (dt,)).flatten(-2)
+    dt = functional.softplus(dt.float() + options["dt_bias"]).clamp(*options["dt_limit"])  # here, so padding can be 0
+    return _scan(recurrence, (x, b, c), (dt,))
 
 
 def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
@@ -65,9 +71,3 @@ def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequ
     if call.cache:
         call.cache.write(torch.stack(states))
     return output[None]
-
-
-def _chunk(x: Tensor) -> int:
-    """For [rows, steps, ...]. A short segment would pay for a whole chunk, but GPU kernels take few sizes."""
-    steps = x.shape[1]
-    return -(-steps // -(-steps // _CHUNK)) if x.is_cpu else _CHUNK

@@ -1,23 +1,19 @@
 """Sampling: a pure function of the weights, the prompts and a key."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-import attrs
 import torch
 from torch import Tensor
 
 from fstep.core import rng
 from fstep.core.state import Params
-from fstep.data.batch.forest import Forest, forest
-from fstep.data.example import Example, Tokens
-from fstep.models.forward.forward_pass import ForwardPass
-from fstep.models.forward.own_cache import OwnCache
-from fstep.models.forward.runner import Runner
-from fstep.models.mixers.cache import Cache
+from fstep.data.batch.forest import to_device
+from fstep.data.example import Tokens
 from fstep.models.model import Model
 from fstep.models.sampling.decoding import Decoding, draw
+from fstep.models.sampling.passes import Passes, Way
 from fstep.validation.errors import InputError
 
 _STATE_TOKENS = 64  # what a recurrent state counts for, in the budget for cached tokens
@@ -78,7 +74,7 @@ def sample(
         raise InputError(
             f"A prompt of {longest} tokens and {decoding.max_new_tokens} more exceed the context of {context}."
         )
-    ranks, can, run = model.ranks, model.capabilities, _Passes(model, params)
+    ranks, can, run = model.ranks, model.capabilities, Passes(model, params)
     own: dict[int, list[list[int]]] = {}
     share = range(ranks.data_rank, len(prompts), ranks.data_size)
     packed = bool(can.packed) and not can.pads
@@ -86,31 +82,35 @@ def sample(
     for indices in _batches(share, prompts, held, model.execution.microbatch_tokens if packed else 0):
         batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
         if max(map(len, batch)) + decoding.max_new_tokens > can.max_packed_length or not (packed or can.own_cache):
-            advance = run.uncached(batch, samples)
+            way = run.uncached(batch, samples)
         else:
-            advance = run.cached(batch, samples, decoding) if packed else run.own_cache(batch[0], samples)
-        slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten().to(model.device)
-        tokens = _decode(advance, slots, decoding, key)
+            way = run.cached(batch, samples, decoding.max_new_tokens) if packed else run.own_cache(batch[0], samples)
+        slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten()
+        tokens = _decode(way, to_device(slots, model.device), decoding, key)
         own |= {index: tokens[n * samples : (n + 1) * samples] for n, index in enumerate(indices)}
     run.until_all_finish()
     found = {index: group for part in ranks.all_gather_json(list(own.items())) for index, group in part}
     return [found[index] for index in range(len(prompts))]
 
 
-Advance = Callable[[list[int], list[list[int]]], Tensor]
-"""The next logits of the live slots, given the tokens so far of all slots."""
-
-
-def _decode(advance: Advance, slots: Tensor, decoding: Decoding, key: rng.Key) -> list[list[int]]:
-    tokens: list[list[int]] = [[] for _ in slots]
-    live = list(range(len(slots)))
-    for position in range(decoding.max_new_tokens):
+def _decode(way: Way, slots: Tensor, decoding: Decoding, key: rng.Key) -> list[list[int]]:
+    """A sample that has ended may run on for a while. What it draws then is thrown away, and changes no other's."""
+    tokens: list[list[int]] = [[] for _ in range(len(slots))]
+    running, newest = list(range(len(slots))), None
+    for start in range(0, decoding.max_new_tokens, way.stride):
+        drawn = []
+        for position in range(start, min(start + way.stride, decoding.max_new_tokens)):
+            drawn.append(newest := draw(way.advance(running, tokens, newest), decoding, key.fold(position), slots))
+        for slot, row in zip(running, torch.stack(drawn, 1).tolist(), strict=True):
+            for token in row:
+                tokens[slot] += [] if decoding.stop.intersection(tokens[slot][-1:]) else [token]
+        live = [row for row, slot in enumerate(running) if tokens[slot][-1] not in decoding.stop]
         if not live:
             break
-        drawn = draw(advance(live, tokens), decoding, key.fold(position), slots[live])
-        for slot, token in zip(live, drawn.tolist(), strict=True):
-            tokens[slot].append(token)
-        live = [slot for slot in live if tokens[slot][-1] not in decoding.stop]
+        # New shapes cost a GPU a new graph, so there the batch shrinks only by half or more.
+        if len(live) < len(running) and (way.stride == 1 or 2 * len(live) <= len(running)):
+            rows = to_device(torch.tensor(live), slots.device)
+            running, slots, newest = [running[row] for row in live], slots[rows], drawn[-1][rows]
     return tokens
 
 
@@ -125,68 +125,3 @@ def _batches(indices: Sequence[int], prompts: Sequence[Sequence[int]], held: int
         batch.append(index)
     if batch:
         yield batch
-
-
-class _Passes:
-    """The forward passes of one call of `sample`. Sharded ranks make each of them together."""
-
-    def __init__(self, model: Model, params: Params) -> None:
-        self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
-        call = model.forward_pass(params)
-        self._call = attrs.evolve(call, routers=False, execution=attrs.evolve(call.execution, compile=False))
-        self._head = self._can.head_weights(self._call)
-
-    def cached(self, prompts: list[Tokens], samples: int, decoding: Decoding) -> Advance:
-        device, runner = self._model.device, self._can.packed
-        batch = forest([Example((prompt,)) for prompt in prompts]).to(device)
-        cache = Cache(batch, samples, decoding.max_new_tokens)
-        call = attrs.evolve(self._call, cache=cache)
-        assert runner is not None
-
-        def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
-            if not tokens[live[0]]:
-                features = self._run(runner, call, batch.tokens, batch)[batch.lasts()]
-                return self._logits(features).repeat_interleave(samples, 0)
-            depth = cache.advance(torch.tensor(live, device=device))
-            newest = torch.tensor([tokens[slot][-1] for slot in live], device=device)
-            return self._logits(self._run(runner, call, newest, attrs.evolve(batch, tokens=newest, depth=depth)))
-
-        return advance
-
-    def own_cache(self, prompt: Tokens, samples: int) -> Advance:
-        device, cache = self._model.device, OwnCache(self._can.plain, self._call, self._can.to_head)
-        rows = dict.fromkeys(range(samples), 0)  # each slot's, in the cache
-
-        def feed(tokens: list[list[int]]) -> Tensor:
-            self._model.placement.runs(1)
-            return cache.feed(torch.tensor(tokens, device=device))[:, : self._real]
-
-        def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
-            nonlocal rows
-            if not tokens[live[0]]:
-                return feed([prompt.ids.tolist()]).expand(samples, -1)
-            if len(live) < len(rows) or len(tokens[live[0]]) == 1:
-                cache.select([rows[slot] for slot in live], device)
-                rows = {slot: row for row, slot in enumerate(live)}
-            return feed([tokens[slot][-1:] for slot in live])
-
-        return advance
-
-    def uncached(self, prompts: list[Tokens], samples: int) -> Advance:
-        def advance(live: list[int], tokens: list[list[int]]) -> Tensor:
-            rows = (torch.tensor([*prompts[s // samples].ids, *tokens[s]], device=self._model.device) for s in live)
-            return self._logits(torch.stack([self._run(self._can.plain, self._call, row, None)[-1] for row in rows]))
-
-        return advance
-
-    def until_all_finish(self) -> None:
-        filler = torch.zeros(1, dtype=torch.long, device=self._model.device)
-        while self._model.placement.runs(0):
-            self._can.plain.run(self._call, filler, filler, None, self._can.to_head)
-
-    def _run(self, runner: Runner, call: ForwardPass, tokens: Tensor, nodes: Forest | None) -> Tensor:
-        self._model.placement.runs(1)
-        return runner.run(call, tokens, tokens, nodes, self._can.to_head)[0]
-
-    def _logits(self, features: Tensor) -> Tensor:
-        return self._can.logits(self._call.weights.dtype, self._head, features)[:, : self._real]  # a head may be padded

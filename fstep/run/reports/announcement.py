@@ -3,6 +3,7 @@
 import shlex
 
 from fstep.core.state import Params, TrainState
+from fstep.kernels import choice
 from fstep.models.loading import vocabulary
 from fstep.models.model import Model
 from fstep.run.config.sections import RunConfig
@@ -29,6 +30,8 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
         "layout",
         f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{extras}",
     )
+    kernels = [f"{name} ({', '.join(ops)})" for name, ops in choice.in_use(model.device, model.execution.dtype).items()]
+    note("kernels", "; ".join(kernels) or "torch's own")
     if ready.mesh.size > 1:
         mesh = ready.mesh
         groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"

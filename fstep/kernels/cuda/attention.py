@@ -1,0 +1,173 @@
+"""Attention over a forest in Triton, by the method of FlashAttention (Dao et al., 2022).
+
+Shared keys are read where they lie. One program adds up a block of keys' whole gradient in fp32, so there are no atomic
+additions, and the same input always gives the same bits.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fstep.data.batch.forest import Forest
+from fstep.kernels.attention import Planned
+from fstep.kernels.cuda import visits
+from fstep.kernels.cuda.launching import launch, padded
+from fstep.kernels.cuda.softmax import LOG2E, absorb, begin, read, scored, write
+from fstep.kernels.reference import Kernel
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# By the head's width: for the output, for the queries' gradient, and for that of the keys and values.
+TILES = {
+    64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    128: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3)),
+    256: (Tile(64, 32, 4, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
+}
+
+
+def attend(
+    batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, planned: Planned
+) -> Tensor:
+    q, k, v = (x.bfloat16().contiguous() for x in (q, k, v))
+    sinks = None if sinks is None else sinks.float()
+    output: Tensor = _Attention.apply(q, k, v, sinks, functools.partial(_run, kernel, planned))  # type: ignore[no-untyped-call]
+    return output
+
+
+def _run(kernel: Kernel, planned: Planned, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
+    (nodes, heads, width), (_, key_heads, value_width), by_key = q.shape, v.shape, which == 2
+    tile = TILES[max(64, padded(max(width, value_width)))][which]
+    plan = planned(visits.plan, kernel.window, tile.queries, tile.keys, by_key)
+    grid = (len(plan.bounds) // 2 * (key_heads if by_key else heads),)
+    settings = nodes, plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
+    sizes = heads, key_heads, width, padded(width), value_width, padded(value_width), tile.queries, tile.keys
+    function = (_output, _by_queries, _by_keys)[which]
+    launch(function, grid, q, k, v, *others, *plan, *settings, *sizes, num_warps=tile.warps, num_stages=tile.stages)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, run: Any) -> Tensor:
+        output = q.new_empty(*q.shape[:2], v.shape[2])
+        lse = q.new_empty(q.shape[1], len(q) + -len(q) % visits.ROUND, dtype=torch.float32)
+        run(0, q, k, v, sinks, output, lse)
+        ctx.save_for_backward(q, k, v, sinks, output, lse)
+        ctx.run = run
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, sinks, output, lse), grad = ctx.saved_tensors, grad.contiguous()
+        by_q, by_k, by_v, delta = map(torch.empty_like, (q, k, v, lse))
+        ctx.run(1, q, k, v, output, grad, lse, delta, by_q)
+        ctx.run(2, q, k, v, grad, lse, delta, by_k, by_v)
+        by_sinks = -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1) if ctx.needs_input_grad[3] else None
+        return by_q, by_k, by_v, by_sinks, None
+
+
+@triton.jit
+def _masked(scores, tree, length, i, j, window):
+    """`i` and `j` are the queries' and the keys' nodes, along different axes."""
+    first = tl.load(tree + i)
+    seen = (j <= i) & (tl.load(tree + j) <= first) & (first <= tl.load(tree + length + j))
+    if window is not None:
+        seen = seen & (tl.load(tree + 2 * length + i) - tl.load(tree + 2 * length + j) < window)
+    return tl.where(seen, scores, -float("inf"))
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["nodes"])
+def _output(
+    q, k, v, sinks, output, lse, tree, bounds, blocks, nodes, length, scale, cap, window,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
+    PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):
+    # The last blocks of a long sequence have the most to do, so they start first.
+    block, head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
+    k, v = k + head // (HEADS // KEY_HEADS) * D, v + head // (HEADS // KEY_HEADS) * E
+    i = block * QUERIES + tl.arange(0, QUERIES)
+    queries = read(q + head * D, block * QUERIES, nodes, HEADS * D, QUERIES, D, PAD_D)
+    top, total, mixed = begin(sinks, head, QUERIES, PAD_E)
+    for masked in tl.static_range(2):
+        for visit in range(tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)):
+            start = tl.load(blocks + visit) * KEYS
+            keys = read(k, start, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
+            scores, _ = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
+            if masked:
+                scores = _masked(scores, tree, length, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+            top, total, mixed = absorb(top, total, mixed, scores, read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E))
+    write(output + head * E, mixed / total[:, None], block * QUERIES, nodes, HEADS * E, E)
+    tl.store(lse + head * length + i, top + tl.log2(total))
+
+
+@triton.jit(do_not_specialize=["nodes"])
+def _by_queries(
+    q, k, v, output, grad, lse, delta, by_q, tree, bounds, blocks, nodes, length, scale, cap, window,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
+    PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):
+    """It also leaves `delta`, each output's dot product with its gradient, for `_by_keys`."""
+    block, head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
+    k, v = k + head // (HEADS // KEY_HEADS) * D, v + head // (HEADS // KEY_HEADS) * E
+    i = block * QUERIES + tl.arange(0, QUERIES)
+    queries = read(q + head * D, block * QUERIES, nodes, HEADS * D, QUERIES, D, PAD_D)
+    upstream = read(grad + head * E, block * QUERIES, nodes, HEADS * E, QUERIES, E, PAD_E)
+    outputs = read(output + head * E, block * QUERIES, nodes, HEADS * E, QUERIES, E, PAD_E)
+    dots, logs = tl.sum(outputs.to(tl.float32) * upstream.to(tl.float32), 1), tl.load(lse + head * length + i)
+    tl.store(delta + head * length + i, dots)
+    found = tl.zeros([QUERIES, PAD_D], tl.float32)
+    for masked in tl.static_range(2):
+        for visit in range(tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)):
+            start = tl.load(blocks + visit) * KEYS
+            keys = read(k, start, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
+            values = read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
+            scores, slope = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
+            if masked:
+                scores = _masked(scores, tree, length, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+            by_scores = tl.exp2(scores - logs[:, None]) * (tl.dot(upstream, tl.trans(values)) - dots[:, None]) * slope
+            found = tl.dot(by_scores.to(keys.dtype), keys, found)
+    write(by_q + head * D, found * scale, block * QUERIES, nodes, HEADS * D, D)
+
+
+@triton.jit(do_not_specialize=["nodes"])
+def _by_keys(
+    q, k, v, grad, lse, delta, by_k, by_v, tree, bounds, blocks, nodes, length, scale, cap, window,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
+    PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):
+    """Its tiles are [keys, queries]."""
+    block, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    j = block * KEYS + tl.arange(0, KEYS)
+    keys = read(k + key_head * D, block * KEYS, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
+    values = read(v + key_head * E, block * KEYS, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
+    of_keys, of_values = tl.zeros([KEYS, PAD_D], tl.float32), tl.zeros([KEYS, PAD_E], tl.float32)
+    for masked in tl.static_range(2):
+        first, last = tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)
+        for turn in range(first * GROUP, last * GROUP):
+            start, head = tl.load(blocks + turn // GROUP) * QUERIES, key_head * GROUP + turn % GROUP
+            i = start + tl.arange(0, QUERIES)
+            queries = read(q + head * D, start, nodes, HEADS * D, QUERIES, D, PAD_D)
+            upstream = read(grad + head * E, start, nodes, HEADS * E, QUERIES, E, PAD_E)
+            scores, slope = scored(tl.dot(keys, tl.trans(queries)), scale, cap)
+            if masked:
+                scores = _masked(scores, tree, length, i[None, :], j[:, None], window)
+            weights = tl.exp2(scores - tl.load(lse + head * length + i)[None, :])
+            of_values = tl.dot(weights.to(upstream.dtype), upstream, of_values)
+            by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * length + i)[None, :]
+            of_keys = tl.dot((weights * by_weights * slope).to(queries.dtype), queries, of_keys)
+    write(by_k + key_head * D, of_keys * scale, block * KEYS, nodes, KEY_HEADS * D, D)
+    write(by_v + key_head * E, of_values, block * KEYS, nodes, KEY_HEADS * E, E)
+# fmt: on

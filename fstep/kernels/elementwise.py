@@ -1,0 +1,86 @@
+"""The steps between a layer's matmuls: the norm, the rotation of queries and keys, and the MLP's gate."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fstep.kernels.choice import Candidate, Op, Shapes
+
+_LIGER, _NARROW = "fstep.kernels.cuda.liger", (torch.bfloat16,)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def _narrow_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return _rms_norm(x.bfloat16(), weight.bfloat16(), eps)
+
+
+def _norm_example(shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.random(1, 37, shapes.sizes), shapes.random(shapes.sizes, dtype=torch.float32), 0.1
+
+
+NORM = Op(
+    "norm",
+    _rms_norm,
+    _norm_example,
+    (
+        Candidate("fstep", "fstep.kernels.cpu.rms_norm:rms_norm", "cpu", (torch.float32,), lambda width: width > 1),
+        Candidate("liger", f"{_LIGER}:rms_norm", "cuda", _NARROW),
+        Candidate("torch", f"{__name__}:_narrow_rms_norm", "cuda", _NARROW),
+    ),
+)
+"""Its sizes are the width. On a GPU it reads and writes bf16, which is what the matmuls after it take."""
+
+
+class RotarySizes(NamedTuple):
+    heads: int
+    key_heads: int
+    width: int
+    rotated: int
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`q` and `k` are [1, heads, nodes, width]. `cos` and `sin` are [1, nodes, rotated], with each angle twice."""
+
+    def rotated(x: Tensor) -> Tensor:
+        half = cos.shape[-1] // 2
+        a, b, c, s = x[..., :half], x[..., half : 2 * half], cos[:, None, :, :half], sin[:, None, :, :half]
+        return torch.cat([a * c - b * s, b * c + a * s, x[..., 2 * half :]], dim=-1)
+
+    return rotated(q), rotated(k)
+
+
+def _rotary_example(shapes: Shapes) -> tuple[Any, ...]:
+    heads, key_heads, width, rotated = shapes.sizes
+    angles = shapes.random(1, 37, rotated // 2, dtype=torch.float32).detach().repeat(1, 1, 2)
+    q, k = shapes.random(1, heads, 37, width, name="q"), shapes.random(1, key_heads, 37, width)
+    return q, k, angles.cos(), angles.sin()
+
+
+ROTARY = Op("rotary", _rotate, _rotary_example, (Candidate("liger", f"{_LIGER}:rotate", "cuda", _NARROW),))
+
+
+class GateSizes(NamedTuple):
+    activation: str
+    width: int
+
+
+ACTIVATIONS = {"silu": functional.silu, "gelu": lambda x: functional.gelu(x, approximate="tanh")}
+
+
+def _gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    gated: Tensor = ACTIVATIONS[activation](gate) * up  # type: ignore[operator]
+    return gated
+
+
+def _gate_example(shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.sizes.activation, *(shapes.random(1, 5, shapes.sizes.width, name=name) for name in ("gate", "up"))
+
+
+GATE = Op("gate", _gate, _gate_example, (Candidate("liger", f"{_LIGER}:gate", "cuda", _NARROW),))
+"""Its backward may write to `gate` and `up`."""

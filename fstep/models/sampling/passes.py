@@ -1,0 +1,115 @@
+"""The forward passes that sampling makes, in each of its ways: with fstep's cache, with the model's own, or without."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.core import constancy
+from fstep.core.ranks import device_memory
+from fstep.core.state import Params
+from fstep.data.batch.forest import Forest, forest, to_device
+from fstep.data.example import Example, Tokens
+from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.own_cache import OwnCache
+from fstep.models.forward.runner import Runner
+from fstep.models.mixers.cache import Cache
+from fstep.models.model import Model
+from fstep.models.sampling.replay import Replayed
+
+_STRIDE = 16  # a GPU draws this many tokens between two looks at which samples have ended
+
+
+class Way(NamedTuple):
+    advance: Callable[[list[int], list[list[int]], Tensor | None], Tensor]
+    """The next logits of the running slots, from all slots' tokens as last read, and the running ones' newest."""
+    stride: int = 1
+    """The tokens that may be drawn before they are read."""
+
+
+class Passes:
+    """Those of one call of `sample`. Ranks that gather their weights for each pass make it together."""
+
+    def __init__(self, model: Model, params: Params) -> None:
+        self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
+        call = model.forward_pass(params)
+        weights = attrs.evolve(call.weights, copies=constancy.copies())
+        if weights.placement.sharded and _fit_whole(model, params):
+            weights = weights.gathered()
+        execution = attrs.evolve(call.execution, compile=False)
+        self._call = attrs.evolve(call, weights=weights, routers=False, execution=execution)
+        self._head = self._can.head_weights(self._call)
+        if self._head.keys() <= {"weight", "bias"}:
+            self._head = {place: weights.matrix(weight).narrow for place, weight in self._head.items()}
+
+    def cached(self, prompts: list[Tokens], samples: int, steps: int) -> Way:
+        device, runner, placement = self._model.device, self._can.packed, self._call.weights.placement
+        batch, static = forest([Example((prompt,)) for prompt in prompts]).to(device), device.type == "cuda"
+        cache = Cache(batch, samples, steps, self._call.weights.dtype, static)
+        call, rows = attrs.evolve(self._call, cache=cache), 0
+        replays = static and not (placement.sharded or self._model.placement.splits_blocks)
+        assert runner is not None
+
+        def decode(newest: Tensor) -> Tensor:
+            nodes = attrs.evolve(batch, tokens=newest, depth=cache.advance())
+            return self._logits(self._run(runner, call, newest, nodes))
+
+        step: Callable[[Tensor], Tensor] = decode
+
+        def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
+            nonlocal rows, step
+            if newest is None:
+                features = self._run(runner, call, batch.tokens, batch)[batch.lasts()]
+                return self._logits(features).repeat_interleave(samples, 0)
+            if len(running) != rows:
+                cache.keep(to_device(torch.tensor(running), device))
+                rows, step = len(running), Replayed(decode) if replays else decode
+            return step(newest)
+
+        return Way(advance, _STRIDE if static else 1)
+
+    def own_cache(self, prompt: Tokens, samples: int) -> Way:
+        device, cache = self._model.device, OwnCache(self._can.plain, self._call, self._can.to_head)
+        rows = dict.fromkeys(range(samples), 0)  # each slot's, in the cache
+
+        def feed(tokens: Tensor) -> Tensor:
+            self._call.weights.placement.runs(1)
+            return cache.feed(tokens)[:, : self._real]
+
+        def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
+            nonlocal rows
+            if newest is None:
+                return feed(torch.tensor([prompt.ids.tolist()], device=device)).expand(samples, -1)
+            if len(running) < len(rows) or len(tokens[running[0]]) == 1:
+                cache.select([rows[slot] for slot in running], device)
+                rows = {slot: row for row, slot in enumerate(running)}
+            return feed(newest[:, None])
+
+        return Way(advance)
+
+    def uncached(self, prompts: list[Tokens], samples: int) -> Way:
+        def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
+            rows = (torch.tensor([*prompts[s // samples].ids, *tokens[s]], device=self._model.device) for s in running)
+            return self._logits(torch.stack([self._run(self._can.plain, self._call, row, None)[-1] for row in rows]))
+
+        return Way(advance)
+
+    def until_all_finish(self) -> None:
+        filler = torch.zeros(1, dtype=torch.long, device=self._model.device)
+        while self._call.weights.placement.runs(0):
+            self._can.plain.run(self._call, filler, filler, None, self._can.to_head)
+
+    def _run(self, runner: Runner, call: ForwardPass, tokens: Tensor, nodes: Forest | None) -> Tensor:
+        call.weights.placement.runs(1)
+        return runner.run(call, tokens, tokens, nodes, self._can.to_head)[0]
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return self._can.logits(self._call.weights.dtype, self._head, features)[:, : self._real]  # a head may be padded
+
+
+def _fit_whole(model: Model, params: Params) -> bool:
+    """Whether the gathered weights would take at most a quarter of every rank's memory."""
+    size = sum(weight.shape.numel() for weight in model.weights(params).values()) * model.execution.dtype.itemsize
+    return not model.ranks.all_reduce_max(int(size > device_memory(model.device) / 4), everyone=True)

@@ -1,0 +1,92 @@
+"""Running each check in a process of its own, so that one which crashes or spoils the device takes no other along."""
+
+import importlib
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+Result = dict[str, Any]
+"""Its "status" is passed, failed or skipped. A check that sets none has passed."""
+
+_AHEAD = 2  # jobs that import their libraries while they wait for a turn
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+class Job:
+    """`function` is "module:function", in this package. It yields results, which may have names of their own."""
+
+    def __init__(self, section: str, name: str, function: str, *arguments: Any) -> None:
+        self.label, self.section = {"section": section, "name": name}, section
+        self.function, self.arguments = f"proving.{function}", arguments
+
+
+def preload(modules: list[str]) -> None:
+    """Every job is forked from a process that has imported these. None of them may start CUDA."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    # The fork server does not get this process's own path.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    _CONTEXT.set_forkserver_preload(modules)
+
+
+def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
+    """The results as they come. What has not ended by the deadline, on `time.monotonic`, is reported as unfinished."""
+    queue, waiting = list(jobs), list[tuple[Connection, Job, Any]]()
+    running: dict[Any, tuple[Job, Any]] = {}
+    try:
+        while (queue or waiting or running) and time.monotonic() < deadline:
+            while queue and len(waiting) + len(running) < workers + _AHEAD:
+                ours, theirs = _CONTEXT.Pipe()
+                (process := _CONTEXT.Process(target=_serve, args=(queue[0], theirs))).start()
+                theirs.close()
+                waiting.append((ours, queue.pop(0), process))
+            while waiting and len(running) < workers:
+                pipe, job, process = waiting.pop(0)
+                running[pipe] = job, process
+                if process.is_alive():
+                    pipe.send("go")
+            for ready in wait(list(running), max(0, deadline - time.monotonic())):
+                job, process = running[ready]
+                try:
+                    yield {**job.label, "status": "passed", **ready.recv()}  # type: ignore[union-attr]
+                except (EOFError, ConnectionError):
+                    process.join()
+                    del running[ready]
+                    if process.exitcode:
+                        yield {**job.label, "status": "failed", "why": f"its process ended with {process.exitcode}"}
+        for job in [*(job for job, _ in running.values()), *(job for _, job, _ in waiting), *queue]:
+            yield {**job.label, "status": "failed", "why": "the time ran out before it ended; raise --minutes"}
+    finally:
+        for *_, process in (*running.values(), *waiting):
+            process.kill()
+
+
+def _serve(job: Job, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        importlib.import_module("fstep.cli.process").quieten_libraries()
+        function = pkgutil.resolve_name(job.function)
+    finally:
+        pipe.recv()
+    try:
+        for result in function(*job.arguments):
+            pipe.send(result)
+    except Exception:
+        pipe.send(failure())
+    os._exit(0)  # freeing gigabytes tensor by tensor would only take time
+
+
+def failure() -> Result:
+    """For the exception that is being handled."""
+    text = traceback.format_exc()
+    return {"status": "failed", "why": f"{text.strip().splitlines()[-1]:.300}", "traceback": text}
+
+
+def verdict(good: object) -> str:
+    return "passed" if good else "failed"

@@ -1,0 +1,65 @@
+"""The results of scripts/gpu.py, on the screen and in a JSON file, each as it comes."""
+
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from proving.jobs import Result, verdict
+
+_LONG = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "elapsed")
+
+
+class Report:
+    def __init__(self, path: Path | None, simulated: bool) -> None:
+        self.results: list[Result] = []
+        self._path, self._simulated, self._started = path, simulated, time.monotonic()
+
+    def add(self, result: Result) -> None:
+        self.results.append({**result, "elapsed": round(time.monotonic() - self._started)})
+        if self._simulated:
+            self.results[-1]["estimate"] = True
+        figures = ", ".join(f"{key.replace('_', ' ')} {_shown(x)}" for key, x in result.items() if key not in _LONG)
+        label = "[estimate] " * self._simulated
+        print(
+            f"{result['status']:<8}{result['section']:<9}{result['name']}{': ' * bool(figures)}{label}{figures}",
+            flush=True,
+        )
+        for line in result.get("profile", [])[:12]:
+            print(f"{line['share']:>23.1%}{line['launches']:>7}  {line['kernel']:.90}")
+        if self._path:
+            self._path.write_text(json.dumps({"simulated": self._simulated, "results": self.results}, indent=1))
+
+    def compare(self, work: str) -> None:
+        """fstep's defaults beside the peer's fastest setting. They must have trained on the same thing."""
+        timed = [result for result in self.results if result.get("work") == work]
+        ours = next((result for result in timed if result["name"] == f"{work}, fstep"), None)
+        peers = [result for result in timed if "mfu" not in result and "kernels" not in result]
+        if not ours or not peers:
+            self.add(
+                {"section": "speed", "name": f"{work}, compared", "status": "failed", "why": "one side has no timing"}
+            )
+            return
+        best = min(peers, key=lambda peer: statistics.median(peer["seconds"]))
+        ratios = [theirs / own for theirs, own in zip(best["seconds"], ours["seconds"], strict=True)]
+        found = {"best_peer": best["name"].partition(", ")[2], "speed_over_it": statistics.median(ratios)}
+        found |= {"range": [min(ratios), max(ratios)], "memory_over_it": ours["peak_gb"] / best["peak_gb"]}
+        gaps = {}
+        if "first_loss" in best:
+            gaps = {"loss_gap": abs(best["first_loss"] - ours["first_loss"])}
+            gaps["norm_gap"] = abs(best["first_norm"] / ours["first_norm"] - 1)
+        good = gaps.get("loss_gap", 0) < 0.05 and gaps.get("norm_gap", 0) < 0.2
+        self.add({"section": "speed", "name": f"{work}, compared", "status": verdict(good), **found, **gaps})
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_shown, value))
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and value < 1000
+        else f"{value:,.0f}"
+        if isinstance(value, float)
+        else str(value)
+    )

@@ -1,0 +1,145 @@
+"""Each objective, and sampling, against its plain twin: the model's own forward in fp32, a sequence at a time."""
+
+import functools
+import random
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fstep
+from fstep import objectives
+from fstep.data import Example, Tokens
+from fstep.models import Decoding, LoraConfig, Model
+from fstep.objectives.interface import Objective, updates_of
+from proving import models
+from proving.jobs import Result, failure, verdict
+
+Weights = dict[str, Tensor]
+Load = Callable[..., tuple[Model, Weights]]
+
+
+def _odd(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(token % 2 for token in ids) / len(ids) + 0.01 * ids[0] for ids in completion_ids]
+
+
+_SAMPLING: dict[str, Any] = {"max_new_tokens": 3, "temperature": 0.8}
+# Each has its kind of example, its kind of head, and its objective for a model and that model's starting weights.
+_OBJECTIVES: dict[str, tuple[str, str, Callable[[Model, Weights], Objective]]] = {
+    "sft": ("sequence", "lm", lambda model, start: objectives.sft(model)),
+    "dpo": ("pair", "lm", objectives.dpo),
+    "kto": ("labelled", "lm", objectives.kto),
+    "reward": ("pair", "reward", lambda model, start: objectives.reward(model)),
+    "distill": ("sequence", "lm", lambda model, start: objectives.distill(model, model, start)),
+    "grpo": ("prompt", "lm", lambda m, start: objectives.grpo(m, [_odd], start, group_size=2, beta=0.1, **_SAMPLING)),
+    "ppo": ("prompt", "value", lambda m, start: objectives.ppo(m, [_odd], start, beta=0.1, clip_low=0.9, **_SAMPLING)),
+}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "LoRA with dropout": {"lora": LoraConfig(dropout=0.1)},
+    "LoRA, recomputed": {"lora": LoraConfig(dropout=0.1), "recompute": True},
+    "QLoRA": {"lora": LoraConfig(), "quantize": "nf4"},
+    "recomputed": {"recompute": True},
+}
+
+
+def check(family: str, cases: Sequence[str], simulated: bool) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        load = functools.partial(fstep.models.load, models.save(models.small(family, simulated), Path(folder)))
+        for case in cases:
+            try:
+                found = _sampling(load, simulated) if case == "sampling" else _gradients(load, case, simulated)
+            except Exception:
+                found = failure()
+            yield {"name": f"{family}, {case}", **found}
+
+
+@contextmanager
+def counting_syncs() -> Iterator[list[str]]:
+    """Afterwards the list has the line of each wait for the device."""
+    lines: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lines
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    lines += [f"{Path(w.filename).name}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+
+
+def _examples(kind: str, unit: int) -> list[Example]:
+    """Prompts that share a stem, and completions of many lengths. Lengths are multiples of about `unit` tokens."""
+    draw = random.Random(0)
+
+    def tokens(most: int) -> list[int]:
+        return draw.choices(range(3, 300), k=draw.randint(unit, most * unit))
+
+    stem, examples = tokens(4), []
+    for index in range(4 if unit < 10 else 12):
+        prompt = stem * (index % 3 > 0) + tokens(2)
+        ends = [[] if kind == "prompt" else tokens(4) for _ in range(1 + (kind == "pair"))]
+        sequences = tuple(Tokens(prompt + end, [0] * len(prompt) + [1] * len(end)) for end in ends)
+        examples.append(Example(sequences, index, {"label": index % 2 > 0}))
+    return examples
+
+
+def _moved(start: Weights) -> Weights:
+    """A policy that equals its reference, or an adapter of zeros, would hide faults."""
+    noise = {n: torch.randn(w.shape, generator=fstep.Key(0).fold(n).generator()).to(w) for n, w in start.items()}
+    return {name: weight + 0.3 * weight.shape[-1] ** -0.5 * noise[name] for name, weight in start.items()}
+
+
+def _gradients(load: Load, case: str, simulated: bool) -> Result:
+    """The fast path may be off by twice what autocast alone costs the plain one, plus 1% of the gradient's norm."""
+    kind, head, make = _OBJECTIVES.get(case, _OBJECTIVES["sft"])
+    load = functools.partial(load, head=head, device="cuda", **_VARIANTS.get(case, {}))
+    (model, start), unit = load(), 2 if simulated else 40
+    state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0)
+    window = updates_of(make(model, start), state.params, _examples(kind, unit), state.key).updates[0]
+
+    def gradient(model: Model, budget: int = 10**6) -> Tensor:
+        found = fstep.accumulate(make(model, start)).gradient(state, model.microbatches(window, budget))
+        return torch.cat([grad.flatten() for grad in found.grads.values()])
+
+    wanted = gradient(load(precision="fp32", packed=False)[0])
+    found = {
+        "autocast_error": gradient(load(packed=False)[0]),
+        "error": gradient(model),
+        "error_in_small_microbatches": gradient(model, 12 * unit),
+    }
+    errors = {name: float((grads - wanted).norm() / wanted.norm()) for name, grads in found.items()}
+    with counting_syncs() as syncs:
+        fstep.accumulate(make(model, start))(state, model.microbatches(window, 12 * unit))
+    good = all(error <= 2 * errors["autocast_error"] + 0.01 for error in errors.values())
+    result = {"status": verdict(good and len(syncs) == 1 and model.path == "packed"), "path": model.path, **errors}
+    return result | {"reads": len(syncs)} | ({"lines": sorted(set(syncs))} if len(syncs) > 1 else {})
+
+
+@torch.no_grad()
+def _sampling(load: Load, simulated: bool) -> Result:
+    """Greedy tokens must be the twin's likeliest, to rounding. Some samples end early, so that the batch shrinks."""
+    (model, params), (twin, _) = load(device="cuda"), load(device="cuda", precision="fp32", packed=False)
+    prompts = [example.sequences[0].ids.tolist() for example in _examples("prompt", 2 if simulated else 40)][:3]
+    sample, steps = functools.partial(fstep.models.sample, model, params, key=fstep.Key(0)), 21 if simulated else 80
+    first = sample(prompts, 1, Decoding(2, temperature=0))
+    stop = {first[0][0][1], first[1][0][1]}
+    with counting_syncs() as syncs:
+        groups = sample(prompts, 1 if simulated else 4, Decoding(steps, temperature=0, stop=stop))
+    pairs = [(prompt, tokens) for prompt, group in zip(prompts, groups, strict=True) for tokens in group]
+    batch = twin.batch(Example((Tokens(p + t, [0] * len(p) + [1] * len(t)),)) for p, t in pairs)
+    logits = twin(params, batch).logits()
+    behind = (logits.amax(-1) - logits.gather(-1, batch.targets.token[:, None])[:, 0]) / logits.std(-1)
+    ended = all(not stop & {*tokens[:-1]} and (len(tokens) == steps or tokens[-1] in stop) for _, tokens in pairs)
+    good = behind.mean() < 0.02 and behind.max() < 0.5 and ended and len(syncs) <= -(-steps // 16)
+    longest = max(len(tokens) for _, tokens in pairs)
+    return {
+        "status": verdict(good),
+        "behind_the_likeliest": float(behind.max()),
+        "tokens": longest,
+        "reads": len(syncs),
+    }
