@@ -145,7 +145,7 @@ def difference(op: Op, function: Function, shapes: Shapes) -> float:
     widened = pytree.tree_map_only(Tensor, wide, op.example(shapes))
     found, wanted = _with_gradients(outputs, arguments), _with_gradients(op.reference(*widened), widened)
     errors = [(a.float() - b).norm() / b.norm().clamp(min=1e-20) for a, b in zip(found, wanted, strict=True)]
-    return float(torch.stack(errors).nan_to_num(torch.inf).max())
+    return float(torch.stack(errors).detach().nan_to_num(torch.inf).max())
 
 
 def _with_gradients(outputs: Any, arguments: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Running each check in a process of its own, so that one which crashes or spoils the device takes no other along."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -49,7 +50,7 @@ def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
             while waiting and len(running) < workers:
                 pipe, job, process = waiting.pop(0)
                 running[pipe] = job, process
-                if process.is_alive():
+                with contextlib.suppress(ConnectionError):  # one that failed on import has already reported
                     pipe.send("go")
             for ready in wait(list(running), max(0, deadline - time.monotonic())):
                 job, process = running[ready]
@@ -69,12 +70,12 @@ def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
 
 def _serve(job: Job, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for stream in (1, 2):  # what the runs and the libraries say would bury the results
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
         importlib.import_module("fstep.cli.process").quieten_libraries()
         function = pkgutil.resolve_name(job.function)
-    finally:
         pipe.recv()
-    try:
         for result in function(*job.arguments):
             pipe.send(result)
     except Exception:

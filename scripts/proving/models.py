@@ -50,7 +50,11 @@ def save(shape: dict[str, Any], folder: Path, seed: int = 0) -> str:
     config = AutoConfig.for_model(**shape, pad_token_id=0, eos_token_id=1, bos_token_id=None)
     torch.manual_seed(seed)
     with torch.device("cuda" if shape["hidden_size"] > 512 else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as it is drawn, a recurrent layer forgets at once, and magnifies any rounding
+            weight.data.fill_(-3)
+    model.save_pretrained(folder)
     words = Tokenizer(
         models.WordLevel({f"w{n}": n for n in range(2, config.vocab_size)} | {"<pad>": 0, "<eos>": 1}, "w2")
     )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from proving.simulated.operators import bare, on_host
@@ -50,6 +51,7 @@ def _repair() -> None:
         return tl.tensor(Handle(np.array([x], np.float32), tl.float32), tl.float32) if type(x) is float else convert(x)
 
     interpreter._implicit_cvt = argument
+    libdevice.rsqrt, libdevice.tanh = (lambda x: 1 / tl.sqrt(x)), (lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
     Builder.cast_impl, Builder.binary_op, interpreter._patch_lang = cast_impl, binary_op, patch_once
     Builder.create_dot = lambda self, a, b, *others: dot(self, _wide(a), _wide(b), *others)
 

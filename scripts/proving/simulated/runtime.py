@@ -56,6 +56,7 @@ def install() -> None:
         torch.cuda.is_available = available
     # Kernels that start a program for each multiprocessor would be slow to interpret with the real 132.
     card = SimpleNamespace(name=NAME, total_memory=MEMORY, major=9, minor=0, multi_processor_count=2)
+    vars(card).update(memory_clock_rate=2619000, memory_bus_width=5120)
     answers = {
         **dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "manual_seed_all")),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
