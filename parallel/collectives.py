@@ -16,38 +16,84 @@ BUCKET_BYTES = 2**25
 _IN_FLIGHT = 4  # buckets, which bounds the memory of their flat copies
 
 
-def all_reduce_in_buckets(tensors: Sequence[Tensor], group: Any) -> None:
-    """All-reduce them in place."""
-    flights: list[tuple[list[Tensor], Tensor, Any]] = []
+class _Flights:
+    """All-reduces in place, of which a few are under way at once."""
 
-    def land() -> None:
-        bucket, flat, work = flights.pop(0)
-        work.wait()
-        if flat is not bucket[0]:
-            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+    def __init__(self, group: Any) -> None:
+        self._group, self._flying = group, list[tuple[list[Tensor], Tensor, Any]]()
 
-    for bucket in _buckets(tensors):
+    def send(self, bucket: list[Tensor]) -> None:
         alone = len(bucket) == 1 and bucket[0].is_contiguous()
         flat = bucket[0] if alone else torch.cat([tensor.flatten() for tensor in bucket])
-        flights.append((bucket, flat, dist.all_reduce(flat, group=group, async_op=True)))
-        if len(flights) == _IN_FLIGHT:
-            land()
-    while flights:
-        land()
+        self._flying.append((bucket, flat, dist.all_reduce(flat, group=self._group, async_op=True)))
+        self.land(_IN_FLIGHT - 1)
+
+    def land(self, but: int = 0) -> None:
+        while len(self._flying) > but:
+            bucket, flat, work = self._flying.pop(0)
+            work.wait()
+            if flat is not bucket[0]:
+                for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                    tensor.copy_(part.view_as(tensor))
+
+
+def all_reduce_in_buckets(tensors: Sequence[Tensor], group: Any) -> None:
+    """All-reduce them in place."""
+    flights = _Flights(group)
+    for bucket in _buckets(tensors):
+        flights.send(bucket)
+    flights.land()
+
+
+def all_reduce_as_ready(leaves: Sequence[Tensor], group: Any) -> Callable[[], None]:
+    """All-reduce their gradients during the next backward, the last bucket first. The result finishes the work.
+
+    A bucket waits for those before it, so the order is the same on a rank whose backward misses some leaves.
+    """
+    flights, waiting, pending = _Flights(group), list(_buckets(leaves)), {id(leaf) for leaf in leaves}
+    fresh = {id(leaf) for leaf in leaves if leaf.grad is None}
+
+    def gradient(leaf: Tensor) -> Tensor:
+        if leaf.grad is None:
+            leaf.grad = torch.zeros_like(leaf, dtype=leaf.grad_dtype)
+        elif id(leaf) in fresh:  # it may be a view of a gradient that backward still needs
+            leaf.grad = leaf.grad.clone()
+        return leaf.grad
+
+    def arrived(*ids: int) -> None:
+        pending.difference_update(ids)
+        while waiting and pending.isdisjoint(map(id, waiting[-1])):
+            flights.send([gradient(leaf) for leaf in waiting.pop()])
+
+    # A hook on the leaf itself would miss a gradient that a kernel has added in place.
+    nodes = {id(leaf): torch.autograd.graph.get_gradient_edge(leaf).node for leaf in leaves}
+    hooks = [node.register_hook(lambda *_, own=own: arrived(own)) for own, node in nodes.items()]
+
+    def finish() -> None:
+        for hook in hooks:
+            hook.remove()
+        arrived(*nodes)
+        flights.land()
+
+    return finish
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if bucket and size + tensor.nbytes > BUCKET_BYTES:
+        if bucket and size + _bytes(tensor) > BUCKET_BYTES:
             yield bucket
             bucket, size = [], 0
         bucket.append(tensor)
-        size += tensor.nbytes
+        size += _bytes(tensor)
     if bucket:
         yield bucket
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A leaf counts as its gradient does, which is at least fp32."""
+    return tensor.numel() * max(tensor.itemsize, 4)
 
 
 class Gathering:
@@ -78,11 +124,31 @@ class Gathering:
         return wholes
 
 
+class _Depart(torch.autograd.Function):
+    """It marks where pieces were sent for, a layer before they are used. Its backward waits for their gradients.
+
+    Autograd runs later nodes first, so that layer's backward comes between the reduce-scatter's start and this wait.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, returning: list[Any], *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.returning, views = returning, tuple(piece.view_as(piece) for piece in pieces)
+        ctx.mark_non_differentiable(*(view for view, on in zip(views, ctx.needs_input_grad[1:], strict=True) if not on))
+        ctx.set_materialize_grads(False)
+        return views
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.returning.pop().wait()
+        return None, *grads
+
+
 class _Gather(torch.autograd.Function):
     """Pieces to wholes. Backward adds the ranks' gradients and gives each its pieces, in one reduce-scatter."""
 
     @staticmethod
-    def forward(ctx: Any, gathering: Gathering, *pieces: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sent: tuple[Gathering, list[Any]], *pieces: Tensor) -> tuple[Tensor, ...]:
+        gathering, ctx.returning = sent
         wholes, trained = gathering.wait(), ctx.needs_input_grad[1:]
         ctx.group, ctx.cuts, ctx.shapes = gathering.group, gathering.cuts, [piece.shape for piece in pieces]
         ctx.mark_non_differentiable(*(whole for whole, on in zip(wholes, trained, strict=True) if not on))
@@ -100,7 +166,7 @@ class _Gather(torch.autograd.Function):
             blocks[index] = _padded(grad, dim, ranks * -(-size // ranks)).unflatten(dim, (ranks, -1)).movedim(dim, 0)
         rows = torch.cat([block.reshape(ranks, -1) for block in blocks.values()], dim=1)
         flat = rows.new_empty(rows.shape[1])
-        reduce_scatter(flat, rows.flatten(), group=ctx.group)
+        ctx.returning.append(reduce_scatter(flat, rows.flatten(), group=ctx.group, async_op=True))
         found: list[Tensor | None] = [None] * len(grads)
         for (index, block), part in zip(
             blocks.items(), flat.split([b[0].numel() for b in blocks.values()]), strict=True
@@ -139,7 +205,13 @@ class _Leave(torch.autograd.Function):
         return None, grad
 
 
-gather: Callable[..., tuple[Tensor, ...]] = _Gather.apply
+def gather(gathering: Gathering, pieces: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
+    """Call it as the gathering starts. The result waits, and gives wholes whose gradients go back to `pieces`."""
+    returning: list[Any] = []
+    sent = _Depart.apply(returning, *pieces)  # type: ignore[no-untyped-call]
+    return lambda: _Gather.apply((gathering, returning), *sent)  # type: ignore[no-untyped-call]
+
+
 enter: Callable[..., tuple[Tensor, ...]] = _Enter.apply
 leave: Callable[..., Tensor] = _Leave.apply
 

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -82,7 +82,9 @@ class Mesh(Ranks):
     def all_reduce_sum(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
         if self.size == 1 or not (sums or each):
             return super().all_reduce_sum(sums, each)
-        values = [torch.as_tensor(value, dtype=torch.float64).to(self.device) for value in (*sums, *each)]
+        values = [
+            torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True) for value in (*sums, *each)
+        ]
         flat = torch.cat([value.flatten() for value in values])
         if self.tensor_rank:  # the first rank of the group has the same sums
             flat[: sum(value.numel() for value in values[: len(sums)])] = 0
@@ -103,6 +105,15 @@ class Mesh(Ranks):
                 collectives.all_reduce_in_buckets(tensors, group)
             if over_tensor:
                 torch._foreach_div_(tensors, self.tensor_size)
+
+    def reduce_as_ready(
+        self, leaves: Mapping[str, Tensor], shardings: Mapping[str, Sharding]
+    ) -> Callable[[], None] | None:
+        """Only where backward has no collectives of its own, which ranks could order differently among these."""
+        split = any(sharding != Sharding(sharding.shape) for sharding in shardings.values())
+        if self.data_size == 1 or self.shard or self.tensor_size > 1 or split:
+            return None
+        return collectives.all_reduce_as_ready(list(leaves.values()), self.data_group)
 
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
         if not isinstance(tensor, DTensor):

@@ -18,7 +18,7 @@ from tests.sharing import shared_probes
 
 ROOT = Path(__file__).parent.parent
 RATES = ("tokens_per_second", "target_tokens_per_second", "tokens_per_second_per_device")
-TIMINGS = ("step_seconds", *RATES, "sampling_seconds", "eval/sampling_seconds")
+TIMINGS = ("step_seconds", *RATES, "sampling_seconds", "eval/sampling_seconds", "mfu")
 
 
 def words(generator, most):

@@ -1,7 +1,7 @@
 """The processes that share a step. This is the case of one; `fstep.parallel.Mesh` is the case of several."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +63,15 @@ class Ranks:
 
     def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
         """Complete, in place, the gradients of the weights that several ranks hold."""
+
+    def reduce_as_ready(
+        self, leaves: Mapping[str, Tensor], shardings: Mapping[str, Sharding]
+    ) -> Callable[[], None] | None:
+        """The same for the leaves' `grad`, while the backward that follows runs. The result waits for the end.
+
+        It is None where these ranks cannot do that, and `all_reduce_gradients` is then needed.
+        """
+        return None
 
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
         """This rank's piece as a plain tensor, and where it belongs."""

@@ -38,6 +38,8 @@ class Gradient:
     grads: Params
     norm: float
     sums: Loss = attrs.field(repr=False)
+    divisor: float = attrs.field(default=1.0, repr=False)
+    """What `grads` have yet to be divided by. It is 1 in every gradient that a user sees."""
 
     @property
     def skipped(self) -> str | None:
@@ -104,7 +106,7 @@ class Turns:
 def gradient(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Gradient:
-    """It only reads the state."""
+    """It only reads the state. The last division is left to the update, which can fuse it, or to `divided`."""
     held, params = state.local(), state.params
     window = Turns.of(batches, held.ranks)
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
@@ -113,8 +115,9 @@ def gradient(
     context = window.measured(measure, params, context)
 
     counts: dict[str, Tensor | float] = {}
-    parts = []
+    parts, finish = [], None
     with torch.enable_grad():
+        last = len(held.ranks.turns(len(window.batches)))
         for index, batch, own in window.turns():
             loss = loss_call.as_loss(loss_call.call(loss_fn, {**params, **held.joined(leaves)}, batch, context, index))
             parts.append(_detached(loss, own))
@@ -123,11 +126,16 @@ def gradient(
                 measured = loss.terms.keys() <= context.stats.keys()
                 known = context.stats if measured else window.forward(loss_fn, params, context, done=parts).terms
                 counts = {name: known[name].count for name in loss.terms}
+            if len(parts) == last:
+                finish = held.ranks.reduce_as_ready(leaves, held.shardings)
             _backward(loss, counts, own)
             _separate(leaves.values())
 
+    if finish:
+        finish()
     grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
-    held.ranks.all_reduce_gradients(grads, held.shardings)
+    if not finish:
+        held.ranks.all_reduce_gradients(grads, held.shardings)
     # Each element counts once, however many ranks hold it.
     counted = [
         g for turn, (n, g) in enumerate(grads.items()) if held.ranks.rank in held.ranks.owners(held.shardings[n], turn)
@@ -136,10 +144,16 @@ def gradient(
     host = totals.to_host([*held.ranks.all_reduce_sum(totals.flatten(sums), [_squares(counted)]), *counts.values()])
     sums, norm = totals.unflatten(sums, host), math.sqrt(next(host))
     _check_counts(sums, dict(zip(counts, host, strict=True)))
-    if len(sums.terms) == 1 and (count := next(iter(sums.terms.values())).count):
-        torch._foreach_div_(list(grads.values()), float(count))
-        norm /= abs(float(count))
-    return Gradient(held.joined(grads), norm, sums)
+    divisor = float(next(iter(sums.terms.values())).count or 1) if len(sums.terms) == 1 else 1.0
+    return Gradient(held.joined(grads), norm / abs(divisor), sums, divisor)
+
+
+@torch.no_grad()
+def divided(gradient: Gradient, ranks: Ranks) -> Gradient:
+    """In place."""
+    if gradient.divisor != 1:
+        torch._foreach_div_([ranks.split(grad)[0] for grad in gradient.grads.values()], gradient.divisor)
+    return attrs.evolve(gradient, divisor=1.0)
 
 
 @params_held_constant()

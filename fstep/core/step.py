@@ -74,7 +74,7 @@ class Step(Generic[Batch]):
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
         """The gradient of these `microbatches` at `state`. It changes nothing; `fstep.apply` makes the update."""
-        return self.gradient_of_update(state, microbatches, 0)
+        return reducer.divided(self.gradient_of_update(state, microbatches, 0), state.local().ranks)
 
     def evaluate(self, state: TrainState, microbatches: Iterable[Batch]) -> dict[str, Any]:
         """The loss and metrics of `state` over these `microbatches`, with no gradient and no key."""

@@ -1,6 +1,8 @@
 """Applying a gradient: the only place that writes to parameters, and the only donor."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 import attrs
 import torch
@@ -9,6 +11,7 @@ from fstep.core.copying import copy_tree
 from fstep.core.cursor import Cursor
 from fstep.core.reducer import Gradient
 from fstep.core.state import TrainState, working_dtype
+from fstep.optim.optimizers import AdamW
 from fstep.optim.rule import Group, group_of
 
 
@@ -50,20 +53,25 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
     scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
     clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
     for group, names in _buckets(state):
-        pieces = [own.ranks.split(gradient.grads[name])[0] for name in names]
+        grads = [own.ranks.split(gradient.grads[name])[0] for name in names]
+        step: Callable[..., None] = rule.optimizer.update
+        if spend and type(rule.optimizer) is AdamW and not grads[0].is_cpu:  # a CPU has the bucket in its cache
+            step = functools.partial(rule.optimizer.update, divisor=gradient.divisor / min(scale, 1))
+        else:
+            if gradient.divisor != 1:
+                torch._foreach_div_(grads, gradient.divisor)
+            grads = [clip(grad, scale) if scale < 1 else grad for grad in grads]
         # The fused kernels silently misread a gradient that is not contiguous.
-        grads = [(clip(grad, scale) if scale < 1 else grad).contiguous() for grad in pieces]
+        grads = [grad.contiguous() for grad in grads]
         working = [params[name].to(working_dtype(params[name])) for name in names]
-        rule.optimizer.update(
-            working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group)
-        )
+        step(working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group))
         for name, param in zip(names, working, strict=True):
             if param is not params[name]:
                 params[name].copy_(param)
     return attrs.evolve(state, updates=state.updates + 1)
 
 
-_BUCKET_ELEMENTS = {True: 2**20, False: 2**24}  # on CPU, and elsewhere
+_BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
 
 
 def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:

@@ -1,5 +1,6 @@
 """The steps between a layer's matmuls: the norm, the rotation of queries and keys, and the MLP's gate."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,12 +71,14 @@ class GateSizes(NamedTuple):
     width: int
 
 
-ACTIVATIONS = {"silu": functional.silu, "gelu": lambda x: functional.gelu(x, approximate="tanh")}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def _gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
-    gated: Tensor = ACTIVATIONS[activation](gate) * up  # type: ignore[operator]
-    return gated
+    return ACTIVATIONS[activation](gate) * up
 
 
 def _gate_example(shapes: Shapes) -> tuple[Any, ...]:

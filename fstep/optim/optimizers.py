@@ -98,8 +98,15 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
         return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS}}
 
     def update(
-        self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        slots: list[Slots],
+        lr: float,
+        weight_decay: float,
+        divisor: float = 1.0,
     ) -> None:
+        """A `divisor` is applied to `grads`, in place, in the same pass."""
         steps = [slot["step"] for slot in slots]
         means, squares = ([s[name].to(p.dtype) for s, p in zip(slots, params, strict=True)] for name in _MOMENTS)
         adamw(
@@ -110,6 +117,7 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
             [],
             steps,
             fused=True,
+            grad_scale=None if divisor == 1 else torch.full_like(steps[0], divisor),
             amsgrad=False,
             beta1=self.betas[0],
             beta2=self.betas[1],

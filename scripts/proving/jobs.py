@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, cast
 
 Result = dict[str, Any]
 """Its "status" is passed, failed or skipped. A check that sets none has passed."""
@@ -52,10 +52,10 @@ def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
                 running[pipe] = job, process
                 with contextlib.suppress(ConnectionError):  # one that failed on import has already reported
                     pipe.send("go")
-            for ready in wait(list(running), max(0, deadline - time.monotonic())):
+            for ready in cast(list[Connection], wait(list(running), max(0, deadline - time.monotonic()))):
                 job, process = running[ready]
                 try:
-                    yield {**job.label, "status": "passed", **ready.recv()}  # type: ignore[union-attr]
+                    yield {**job.label, "status": "passed", **ready.recv()}
                 except (EOFError, ConnectionError):
                     process.join()
                     del running[ready]
@@ -64,8 +64,8 @@ def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
         for job in [*(job for job, _ in running.values()), *(job for _, job, _ in waiting), *queue]:
             yield {**job.label, "status": "failed", "why": "the time ran out before it ended; raise --minutes"}
     finally:
-        for *_, process in (*running.values(), *waiting):
-            process.kill()
+        for left in [*(each[1] for each in running.values()), *(each[2] for each in waiting)]:
+            left.kill()
 
 
 def _serve(job: Job, pipe: Connection) -> None:

@@ -1,7 +1,6 @@
 """Each way to attend over a forest, against a loop over its nodes."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from fstep.data import Example, Tokens
 from fstep.data.batch.forest import forest
 from fstep.kernels.cpu import tiles
-from fstep.kernels.cuda import varlen
+from fstep.kernels.cuda import visits
 from fstep.kernels.reference import Kernel
 
 # Two letters, so that sequences share prefixes of every depth, repeat, and end inside one another.
@@ -60,35 +59,27 @@ def test_the_pairs_that_tiles_compute_grow_with_the_pack_not_with_its_square():
     assert pairs(40) == 10 * pairs(4) < 40 * 150**2
 
 
-def flash(at_the_end=True):
-    """The flash kernel's documented rule, since the kernel itself has no CPU form."""
-
-    def kernel(q, k, v, queries, keys, most_queries, most_keys, *, scale, window_size):
-        assert (q.dtype, queries.dtype, q.shape[1]) == (torch.bfloat16, torch.int32, k.shape[1])
-        assert (queries.diff().max(), keys.diff().max(), keys[-1]) == (most_queries, most_keys, len(k))
-        outputs = []
-        for (a, b), (c, d) in zip(itertools.pairwise(queries), itertools.pairwise(keys), strict=True):
-            behind = torch.arange(b - a)[:, None] + at_the_end * ((d - c) - (b - a)) - torch.arange(d - c)
-            seen = (behind >= -window_size[1]) & ((behind <= window_size[0]) | (window_size[0] < 0))
-            scores = torch.einsum("qhd,khd->hqk", q[a:b].float(), k[c:d].float()) * scale
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.where(seen, -torch.inf).softmax(-1), v[c:d].float()))
-        return torch.cat(outputs)
-
-    return kernel
-
-
-@given(SEQUENCES, WINDOWS)
-def test_the_flash_kernel_is_given_exactly_the_ancestors(sequences, window):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen, "varlen_attn", flash())
-        kernel = Kernel(0.3, window)
-        assert_attends(lambda b, *qkv: varlen.attend(b, *qkv, kernel, varlen.plan(b)), sequences, window, 0.05)
+@given(SEQUENCES, st.sampled_from([None, 1, 3, 20]), st.sampled_from([1, 2, 8]), st.sampled_from([1, 4]), st.booleans())
+def test_the_tiles_that_a_gpu_visits_hold_exactly_the_ancestors(sequences, window, queries, keys, by_key):
+    batch = forest([Example((Tokens(ids, [0] * len(ids)),)) for ids in sequences])
+    (first, last, depth), bounds, blocks = visits.plan(batch, window, queries, keys, by_key)
+    i, j = torch.arange(len(first))[:, None], torch.arange(len(first))
+    mask = (j <= i) & (first[j] <= first[i]) & (first[i] <= last[j]) & (depth[i] - depth[j] < (window or 99))
+    found, wanted = torch.zeros(2, *mask.shape)
+    for part, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
+        for block in blocks[start:end].tolist():
+            row, column = (block, part // 2) if by_key else (part // 2, block)
+            tile = slice(row * queries, (row + 1) * queries), slice(column * keys, (column + 1) * keys)
+            found[tile] += mask[tile] if part % 2 else 1
+    for path in batch.paths.split([span.length for span in batch.spans]):
+        for place, node in enumerate(path):
+            wanted[node, path[max(0, place + 1 - (window or 99)) : place + 1]] = 1
+    assert found[: len(batch.tokens)].equal(wanted[: len(batch.tokens)])
 
 
-@pytest.mark.parametrize(("kernel", "good"), [(flash(), True), (flash(at_the_end=False), False), (None, False)])
-def test_a_flash_kernel_that_is_wrong_or_missing_is_not_used(kernel, good, monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", kernel or varlen.varlen_attn)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert varlen.proven.__wrapped__(torch.device("cpu"), 8, True) == good
-    assert any("a sequence at a time" in str(warning.message) for warning in caught) != good
+def test_the_tiles_that_a_gpu_visits_grow_with_the_pack_not_with_its_square():
+    def tiles_of(count):
+        batch = forest([Example((Tokens([0] * 128 + [n + 1] * 128, [0] * 256),)) for n in range(count)])
+        return len(visits.plan(batch, None, 64, 64, False).blocks)
+
+    assert tiles_of(40) == 3 + 40 * (4 + 3)  # the prompt's triangle, and each branch's square and triangle

@@ -8,10 +8,16 @@ from torch import nn
 
 from fstep.data.batch.forest import Targets
 from fstep.kernels.cpu import head
+from fstep.kernels.head import Head
+from fstep.kernels.linear import Matrix
 from tests.tensors import drawn, with_gradients
 
 WIDTH = 300  # three blocks, the last of them part padding
 RECORDS = st.lists(st.tuples(st.integers(0, 6), st.sampled_from([0, 1, 143, 144, WIDTH - 1])), min_size=1, max_size=12)
+
+
+def linear(weight, bias=None):
+    return Head(Matrix(weight, weight.detach()), bias)
 
 
 @given(RECORDS, st.sampled_from([1, 3, 99]), st.booleans(), st.integers(1, 7), st.sampled_from([1, 30]))
@@ -20,10 +26,10 @@ def test_the_fused_head_gives_log_softmax_and_its_gradient(records, rows, biased
     *inputs, by = drawn((7, 5), (WIDTH, 5), (WIDTH,), (len(records),))
     inputs = [(x * sharpness if n == 0 else x).requires_grad_(bool(trained >> n & 1)) for n, x in enumerate(inputs)]
     inputs = inputs if biased or trained == 4 else inputs[:2]
-    weights, targets = dict(zip(("weight", "bias"), inputs[1:], strict=False)), Targets(node, token, node, by)
+    weights, targets = linear(*inputs[1:]), Targets(node, token, node, by)
 
     def plain():
-        logits = nn.functional.linear(inputs[0][node].double(), *(w.double() for w in weights.values()))
+        logits = nn.functional.linear(inputs[0][node].double(), *(w.double() for w in inputs[1:]))
         return logits.log_softmax(-1)[torch.arange(len(node)), token].float()
 
     close = {"rtol": 1e-4, "atol": 1e-4 * sharpness}
@@ -37,10 +43,7 @@ def test_the_fused_head_gives_log_softmax_and_its_gradient(records, rows, biased
 @given(RECORDS, st.sets(st.sampled_from([0, 1, 143, 144, WIDTH - 1]), min_size=1))
 def test_of_equal_logits_the_first_is_the_hit(records, tied):
     node, token = torch.tensor(records).T
-    weights = {
-        "weight": torch.zeros(WIDTH, 2),
-        "bias": torch.full((WIDTH,), -2.0).index_fill(0, torch.tensor([*tied]), -1),
-    }
+    weights = linear(torch.zeros(WIDTH, 2), torch.full((WIDTH,), -2.0).index_fill(0, torch.tensor([*tied]), -1))
     by = torch.arange(1.0, len(node) + 1)
     hits = head.cross_entropy(torch.ones(len(node), 2), weights, Targets(node, token, node, by), 2 * WIDTH)[1]
     assert hits == by[token == min(tied)].sum()
@@ -50,4 +53,4 @@ def test_of_equal_logits_the_first_is_the_hit(records, tied):
 def test_a_target_outside_the_vocabulary_is_not_read_from_the_padding(token):
     zero = torch.zeros(1, dtype=torch.long)
     with pytest.raises(IndexError, match="vocabulary of 300"):
-        head.logprobs(torch.ones(1, 2), {"weight": torch.ones(WIDTH, 2)}, Targets(zero, zero + token, zero, zero), 999)
+        head.logprobs(torch.ones(1, 2), linear(torch.ones(WIDTH, 2)), Targets(zero, zero + token, zero, zero), 999)

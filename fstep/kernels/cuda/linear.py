@@ -35,7 +35,7 @@ def _open_sum(node: Any) -> Tensor | None:
     leaf = getattr(node, "variable", None)
     if leaf is not None and leaf.grad is not None and not leaf._backward_hooks:
         with contextlib.suppress(RuntimeError):  # as under torch.autograd.grad, which adds to nothing
-            return leaf.grad if torch._C._will_engine_execute_node(node) else None  # type: ignore[attr-defined]
+            return leaf.grad if torch._C._will_engine_execute_node(node) else None
     return None
 
 

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fstep.core.rng import Key
 from fstep.kernels.choice import Shapes, choose
@@ -20,7 +20,7 @@ def install(model: Any) -> None:
             shortcuts.give(module, _gated, found)
 
 
-def _activation(module: nn.Module) -> str | None:
+def _activation(module: Any) -> str | None:
     """Its name, if the module is seen to give down(activation(gate(x)) up(x)), with stand-ins for the three maps."""
     twin, generator = copy.copy(module), Key(0).generator()
     x, gate, up, down = torch.randn(4, 1, 16, 16, generator=generator)
@@ -29,7 +29,7 @@ def _activation(module: nn.Module) -> str | None:
     try:
         found = twin(x)
         wanted = {name: GATE.reference(name, x * gate, x * up) @ down for name in ACTIVATIONS}
-        plain = {name for name, own in ACTIVATIONS.items() if torch.allclose(twin.act_fn(x), own(x), 1e-5, 1e-6)}  # type: ignore[operator]
+        plain = {name for name, own in ACTIVATIONS.items() if torch.allclose(twin.act_fn(x), own(x), 1e-5, 1e-6)}
         return next((name for name in plain if (found - wanted[name]).norm() <= 1e-5 * found.norm()), None)
     except Exception:
         return None

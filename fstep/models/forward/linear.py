@@ -38,7 +38,7 @@ def _adapted(module: Any, name: str, x: Tensor) -> Any:
     if isinstance(drop, nn.Dropout) and drop.training:
         if (rows := dropout.token_rows(call, x)) is None:
             return None
-        mask = (key := call.next_key()) and dropout.token_mask(call, x, drop.p, key, rows)
+        mask = dropout.token_mask(call, x, drop.p, key, rows) if (key := call.next_key()) else None
     down, up = (call.weights.matrix(factor[name].weight) for factor in (module.lora_A, module.lora_B))
     return kernel(x, call.weights.matrix(base.weight), base.bias, Update(down, up, module.scaling[name], mask))
 

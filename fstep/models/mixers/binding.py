@@ -43,7 +43,6 @@ def _using(mixer: Function, own: Function) -> Function:
     return functools.partial(mixer, _in_torch(own) if mixer is recurrent.delta_rule else own)
 
 
-@functools.cache
 def _in_torch(function: Function) -> Function:
     """transformers' own code for a function that it would hand to another package."""
     plain: Function = inspect.unwrap(function)

@@ -84,7 +84,7 @@ def install() -> None:
         reset_peak_memory_stats=lambda *_: heap.reset_peak(),
         set_per_process_memory_fraction=lambda fraction: heap.set_limit(int(fraction * MEMORY)),
     )
-    deepcopy = Tensor.__deepcopy__
+    deepcopy: Any = Tensor.__deepcopy__
 
     def copied(x: Tensor, memo: dict[int, Any]) -> Any:
         """A CPU build cannot make a bare CUDA storage."""
@@ -92,4 +92,4 @@ def install() -> None:
             return deepcopy(x, memo)
         return memo.setdefault(id(x), x.detach().clone().requires_grad_(x.requires_grad))
 
-    Tensor.__deepcopy__ = copied  # type: ignore[method-assign,assignment]
+    Tensor.__deepcopy__ = copied  # type: ignore[method-assign]

@@ -6,7 +6,6 @@ from torch._dynamo.utils import counters
 
 import fstep
 from fstep.kernels.cpu import tiles
-from fstep.kernels.cuda import varlen
 from fstep.models import LoraConfig
 from fstep.models.forward import compiling
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
@@ -101,23 +100,3 @@ def test_a_deterministic_bf16_run_resumes_bit_for_bit(method, device, tmp_path):
     train(*arguments)
     assert not torch.are_deterministic_algorithms_enabled()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("windowed", [False, True])
-def test_the_flash_kernel_passes_its_check(windowed):
-    assert varlen.proven(torch.device("cuda"), 64, windowed)
-
-
-@pytest.mark.gpu
-def test_an_update_reads_the_device_once(tmp_path):
-    model, params = fstep.models.load(save_model(tmp_path), device="cuda")
-    step, state = fstep.accumulate(fstep.objectives.sft(model)), fstep.init(params, fstep.optim.AdamW(lr=0.1))
-    state, _ = step(state, model.microbatches(ragged(), 25))
-    with pytest.warns(match="synchronizing") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            step(state, model.microbatches(ragged(), 25))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fstep
 from fstep.data import Example, Tokens
 from fstep.models import LoraConfig
-from fstep.models.forward import lora, norms
+from fstep.models.forward import linear, norms
 from tests.families import assert_same_tensors, ragged, save_model
 from tests.objectives.variants import moved
 from tests.tensors import drawn, with_gradients
@@ -128,6 +128,6 @@ def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
                 return super().forward(x)
 
     own = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(Router(8, 4)))
-    lora.install(fast := copy.deepcopy(own))
+    linear.install(fast := copy.deepcopy(own))
     with torch.autocast("cpu", torch.bfloat16):
         assert fast(*drawn((3, 8))).equal(own(*drawn((3, 8))))
