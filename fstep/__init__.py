@@ -38,6 +38,7 @@ else:
         },
     )
 
+__version__ = "0.1.0"
 __all__ = [
     "Context",
     "Control",

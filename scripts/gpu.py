@@ -22,7 +22,10 @@ def main(arguments: argparse.Namespace, folder: Path) -> int:
     if fake and (obstacle := simulated.obstacle()):
         sys.exit(f"error: {obstacle}.")
     os.environ |= {"FSTEP_CACHE": str(folder), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    sys.path.append(str(Path(__file__).with_name("bench")))
+    sys.path += [
+        str(Path(__file__).with_name("bench")),
+        str(Path(__file__).parent.parent),
+    ]  # fstep need not be installed
     jobs.preload(["proving.simulated.preloaded"] * fake + ["proving.twins", "fstep.run.api"])
     (machine,) = jobs.run([jobs.Job("device", "device", "machine:describe")], 1, deadline)
     if machine["status"] == "failed":

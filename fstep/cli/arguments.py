@@ -3,9 +3,9 @@
 import argparse
 import math
 import re
-from importlib.metadata import version
 from pathlib import Path
 
+from fstep import __version__
 from fstep.cli.init import KINDS
 
 _CONFIG = "a TOML, YAML or JSON file with output, model.name and data.path"
@@ -14,7 +14,7 @@ _KEYS = "docs/config.md has every key, and so has the schema that `fstep init` w
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="fstep", description="Fine-tune a language model: one recipe, one result.")
-    parser.add_argument("--version", action="version", version=f"fstep {version('fstep')}")
+    parser.add_argument("--version", action="version", version=f"fstep {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, config: tuple[str, str] | None = None) -> argparse.ArgumentParser:

@@ -37,25 +37,23 @@ def traced(name: str) -> Iterator[Result]:
     if name == "shared prompt":
         stem = draw.choices(range(3, 300), k=2048 // _CUT)
         rows = [Example((Tokens([*stem, 300 + n, 5, 6], [0] * len(stem) + [1] * 3),), n) for n in range(200)]
-        # The same nodes and targets, without a common prefix. Really unshared, the rows would have 23 times the nodes.
-        apart = [Example((Tokens([300 + n, 5, 6, 7], [0, 1, 1, 1]),), n) for n in range(200)]
-        shared, unshared = (_step(each, lora=_LORA)[0] for each in (rows, apart))
-        found = {"gb": shared["gb"], "gb_a_token_over_unshared": shared["gb"] / 464 / (unshared["gb"] / 600)}
-        yield {
-            "name": "200 rows after a prompt of 2,048 tokens",
-            "status": verdict(found["gb_a_token_over_unshared"] < 1.05),
-            **found,
-        }
+        # Unshared, the rows do not fit at once: the default budget holds eight of them.
+        apart = [Example((Tokens([300 + n, *stem, 5, 6], [0] * len(stem) + [1] * 3),), n) for n in range(8)]
+        shared, unshared = (_step(each, lora=_LORA)[0]["gb"] for each in (rows, apart))
+        ratio = shared / (len(stem) + 2 * len(rows)) / (unshared / (8 * (len(stem) + 2)))
+        found = {"gb_shared": shared, "gb_for_8_unshared": unshared, "for_each_budgeted_token": ratio}
+        yield {"name": "200 rows after a prompt of 2,048 tokens", "status": verdict(ratio < 1.05), **found}
         return
     gradient, update = _step(rows, lora=_LORA if name == "LoRA" else None)
-    whole, times = gradient + update, ("matmuls", "casts", "rest")
+    whole, times = gradient + update, ("matmuls", "thin_matmuls", "casts", "rest")
     total = sum(gradient[key] for key in times)
     yield {
         "name": f"{name}, 16,384 tokens",
         **{f"{key}_ms": gradient[key] for key in times},
         "update_ms": sum(update[key] for key in times),
-        "matmuls": gradient["matmuls"] / total,
-        "matmuls_with_the_update": whole["matmuls"] / sum(whole[key] for key in times),
+        "matmuls": (gradient["matmuls"] + gradient["thin_matmuls"]) / total,
+        "without_the_thin_ones": gradient["matmuls"] / total,
+        "with_the_update": (whole["matmuls"] + whole["thin_matmuls"]) / sum(whole[key] for key in times),
         "launches": round(whole["launches"]),
         "gb_beyond_the_state": gradient["gb"],
         "profile": [
@@ -95,7 +93,8 @@ def _cost(trace: Trace) -> Any:
     cost: Any = Counter({"launches": len(trace.launches), "gb": trace.peak * _CUT**2 / 1e9})
     for launch in trace.launches:
         moving, computing = 1e3 * launch.bytes * _CUT**2 / _BANDWIDTH, 1e3 * launch.flops * _CUT**3 / _RATE
-        # An adapter's thin matmuls wait on memory, and count with the rest.
-        kind = "matmuls" if computing > moving else "casts" if launch.name == "cast" else "rest"
+        kind = "casts" if launch.name == "cast" else "rest"
+        if computing:  # an adapter's are thin, and wait on memory
+            kind = "matmuls" if computing > moving else "thin_matmuls"
         cost.update({kind: max(moving, computing), f"@{launch.name}": max(moving, computing), f"#{launch.name}": 1})
     return cost

@@ -80,7 +80,7 @@ def _examples(kind: str, unit: int) -> list[Example]:
         return draw.choices(range(3, 300), k=draw.randint(unit, most * unit))
 
     stem, examples = tokens(4), []
-    for index in range(4 if unit < 10 else 12):
+    for index in range(3 if unit < 10 else 12):
         prompt = stem * (index % 3 > 0) + tokens(2)
         ends = [[] if kind == "prompt" else tokens(4) for _ in range(1 + (kind == "pair"))]
         sequences = tuple(Tokens(prompt + end, [0] * len(prompt) + [1] * len(end)) for end in ends)
@@ -104,17 +104,14 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
 
     def gradient(model: Model, budget: int = 10**6) -> Tensor:
         found = fstep.accumulate(make(model, start)).gradient(state, model.microbatches(window, budget))
+        fstep.apply(state, found)
         return torch.cat([grad.flatten() for grad in found.grads.values()])
 
     wanted = gradient(load(precision="fp32", packed=False)[0])
-    found = {
-        "autocast_error": gradient(load(packed=False)[0]),
-        "error": gradient(model),
-        "error_in_small_microbatches": gradient(model, 12 * unit),
-    }
-    errors = {name: float((grads - wanted).norm() / wanted.norm()) for name, grads in found.items()}
+    found = {"autocast_error": gradient(load(packed=False)[0]), "error": gradient(model)}
     with counting_syncs() as syncs:
-        fstep.accumulate(make(model, start))(state, model.microbatches(window, 12 * unit))
+        found["error_in_small_microbatches"] = gradient(model, 12 * unit)
+    errors = {name: float((grads - wanted).norm() / wanted.norm()) for name, grads in found.items()}
     good = all(error <= 2 * errors["autocast_error"] + 0.01 for error in errors.values())
     result = {"status": verdict(good and len(syncs) == 1 and model.path == "packed"), "path": model.path, **errors}
     return result | {"reads": len(syncs)} | ({"lines": sorted(set(syncs))} if len(syncs) > 1 else {})

@@ -2,9 +2,9 @@
 
 import json
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
+from fstep import __version__
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
 from fstep.run.reports.notes import number
@@ -39,7 +39,7 @@ def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, rema
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {folder.path.resolve().name}",
-        f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {version('fstep')}.",
+        f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {__version__}.",
         remark,
         "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
         figures and "\n".join(["| at this step | |", "|---|---|", *figures]),

@@ -91,6 +91,8 @@ def _extent(x: Tensor) -> int:
 
 def install() -> None:
     _repair()
+    # Its checks for overflow take a quarter of the time, and only ever report in Triton's debug mode.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     Builder.create_masked_load = _watched(Builder.create_masked_load, "read", 1)
     Builder.create_masked_store = _watched(Builder.create_masked_store, "written", 2)
     executor, function = interpreter.GridExecutor, interpreter.InterpretedFunction
