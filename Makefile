@@ -26,10 +26,7 @@ bench: .venv/.dev
 	$(BIN)/python scripts/bench/compare.py $(ARGS)
 
 gpu: .venv/.dev
-	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
-	FSTEP_TEST_GPU=1 $(BIN)/pytest -q -m gpu
-	$(BIN)/python scripts/bench/compare.py --device cuda --precision bf16 --steps 8 --works sft lora dpo \
-		--model TinyLlama/TinyLlama-1.1B-Chat-v1.0 $(ARGS)
+	$(BIN)/python scripts/gpu.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fstep needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'

@@ -18,7 +18,8 @@ _MOST_WORKERS = 12  # each holds a context of about half a gigabyte on the devic
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> int:
-    fake, deadline = arguments.simulated, time.monotonic() + 60 * arguments.minutes
+    fake = arguments.simulated
+    deadline = time.monotonic() + 60 * (arguments.minutes or (60 if fake else 10))
     if fake and (obstacle := simulated.obstacle()):
         sys.exit(f"error: {obstacle}.")
     os.environ |= {"FSTEP_CACHE": str(folder), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
@@ -50,6 +51,6 @@ if __name__ == "__main__":
     add("--only", nargs="+", choices=plan.SECTIONS, default=plan.SECTIONS, help="the parts to run")
     add("--works", nargs="+", choices=plan.WORKS, default=plan.WORKS[:4], help="what to time on a real GPU")
     add("--shape", choices=("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b"), default="qwen3-1.7b", help="of the timed model")
-    add("--minutes", type=float, default=10, help="what has not ended by then counts as failed")
+    add("--minutes", type=float, help="what has not ended by then has failed (default: 10, or 60 if simulated)")
     with tempfile.TemporaryDirectory(prefix="fstep-gpu-") as name:
         sys.exit(main(parser.parse_args(), Path(name)))

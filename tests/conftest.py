@@ -7,7 +7,7 @@ from hypothesis import settings
 
 # Tiny models gain nothing from threads, and test workers would fight over them. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
-# The tests' peers run on CPU. `make gpu` asks for the device.
+# The tests' peers run on CPU. Only the few that are marked gpu need the device.
 if not os.environ.get("FSTEP_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -70,4 +70,4 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("`make gpu` runs it")
+            pytest.skip("it needs a GPU, and FSTEP_TEST_GPU=1")

@@ -112,7 +112,8 @@ def gradient(
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)
-    context = window.measured(measure, params, context)
+    # Every pass gets the leaves, so that all share one bf16 copy of each.
+    context = window.measured(measure, params := {**params, **held.joined(leaves)}, context)
 
     counts: dict[str, Tensor | float] = {}
     parts, finish = [], None

@@ -1,5 +1,6 @@
 """How a model runs. It changes speed, memory and rounding, and nothing else."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -43,6 +44,11 @@ class Execution:
 
 
 def find_precision(precision: Precision, device: torch.device) -> Precision:
-    if precision != "auto":
-        return precision
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    """A GPU without bf16 would emulate it, more slowly than fp32."""
+    if device.type != "cuda":
+        return "fp32" if precision == "auto" else precision
+    if precision != "fp32" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    if precision == "bf16":
+        warnings.warn(f"{torch.cuda.get_device_name(device)} has no bf16, so the precision is fp32.", stacklevel=1)
+    return "fp32"

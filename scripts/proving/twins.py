@@ -30,7 +30,7 @@ def _odd(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 _SAMPLING: dict[str, Any] = {"max_new_tokens": 3, "temperature": 0.8}
 # Each has its kind of example, its kind of head, and its objective for a model and that model's starting weights.
-_OBJECTIVES: dict[str, tuple[str, str, Callable[[Model, Weights], Objective]]] = {
+OBJECTIVES: dict[str, tuple[str, str, Callable[[Model, Weights], Objective]]] = {
     "sft": ("sequence", "lm", lambda model, start: objectives.sft(model)),
     "dpo": ("pair", "lm", objectives.dpo),
     "kto": ("labelled", "lm", objectives.kto),
@@ -39,7 +39,7 @@ _OBJECTIVES: dict[str, tuple[str, str, Callable[[Model, Weights], Objective]]] =
     "grpo": ("prompt", "lm", lambda m, start: objectives.grpo(m, [_odd], start, group_size=2, beta=0.1, **_SAMPLING)),
     "ppo": ("prompt", "value", lambda m, start: objectives.ppo(m, [_odd], start, beta=0.1, clip_low=0.9, **_SAMPLING)),
 }
-_VARIANTS: dict[str, dict[str, Any]] = {
+VARIANTS: dict[str, dict[str, Any]] = {
     "LoRA with dropout": {"lora": LoraConfig(dropout=0.1)},
     "LoRA, recomputed": {"lora": LoraConfig(dropout=0.1), "recompute": True},
     "QLoRA": {"lora": LoraConfig(), "quantize": "nf4"},
@@ -96,8 +96,8 @@ def _moved(start: Weights) -> Weights:
 
 def _gradients(load: Load, case: str, simulated: bool) -> Result:
     """The fast path may be off by twice what autocast alone costs the plain one, plus 1% of the gradient's norm."""
-    kind, head, make = _OBJECTIVES.get(case, _OBJECTIVES["sft"])
-    load = functools.partial(load, head=head, device="cuda", **_VARIANTS.get(case, {}))
+    kind, head, make = OBJECTIVES.get(case, OBJECTIVES["sft"])
+    load = functools.partial(load, head=head, device="cuda", **VARIANTS.get(case, {}))
     (model, start), unit = load(), 2 if simulated else 40
     state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0)
     window = updates_of(make(model, start), state.params, _examples(kind, unit), state.key).updates[0]

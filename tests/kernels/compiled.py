@@ -5,6 +5,7 @@ The kernels' own examples are run with launches that only compile. It prints a l
 
 import json
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -40,12 +41,13 @@ def main(architecture, parts):
         return lambda *args, **options: found.setdefault(kernel.warmup(*args, grid=grid, **options), part)
 
     triton.JITFunction.__getitem__ = compiling
+    torch.cuda.get_device_capability = lambda _: divmod(architecture, 10)
     torch.addmm = lambda x, *_, **__: x  # a CPU has no matmul from bf16 to fp32, and no value matters here
     for part in parts:
         for _, op, sizes in cases(part, simulated=False):
             for candidate in (candidate for candidate in op.candidates if candidate.name == "triton"):
                 shapes = choice.Shapes(torch.device("cpu"), torch.bfloat16, sizes)
-                choice.difference(op, choice.pkgutil.resolve_name(candidate.source), shapes)
+                choice.difference(op, pkgutil.resolve_name(candidate.source), shapes)
     for kernel, part in found.items():
         print(json.dumps({"part": part, **resources(kernel, architecture)}))
 

@@ -28,12 +28,23 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By the head's width: for the output, for the queries' gradient, and for that of the keys and values.
+# By the head's width: for the output, for the queries' gradient, and for that of the keys and values. None spills
+# registers, and the first table's fit the 99 KB of shared memory that consumer cards give a program.
 TILES = {
+    64: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    128: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(16, 64, 4, 3)),
+    256: (Tile(64, 16, 8, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
+}
+HOPPER_TILES = {
     64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
     128: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3)),
-    256: (Tile(64, 32, 4, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
+    256: (Tile(64, 16, 4, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
 }
+
+
+@functools.cache
+def _tiles(device: torch.device) -> dict[int, tuple[Tile, Tile, Tile]]:
+    return HOPPER_TILES if torch.cuda.get_device_capability(device)[0] == 9 else TILES
 
 
 def attend(
@@ -47,7 +58,7 @@ def attend(
 
 def _run(kernel: Kernel, planned: Planned, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
     (nodes, heads, width), (_, key_heads, value_width), by_key = q.shape, v.shape, which == 2
-    tile = TILES[max(64, padded(max(width, value_width)))][which]
+    tile = _tiles(q.device)[max(64, padded(max(width, value_width)))][which]
     plan = planned(visits.plan, kernel.window, tile.queries, tile.keys, by_key)
     grid = (len(plan.bounds) // 2 * (key_heads if by_key else heads),)
     settings = nodes, plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None

@@ -137,7 +137,10 @@ class Prediction:
             return None
         parts, device = self._linear().at(temperature), self._features.device
         dtype = parts.weight.narrow.dtype
-        kernel = fast(op, Shapes(device, dtype, parts.sizes))
+        sizes = (
+            parts.sizes._replace(scaled=True) if op is head.POLICY else parts.sizes
+        )  # one choice for any temperature
+        kernel = fast(op, Shapes(device, dtype, sizes))
         # The general way holds a chunk several times over in fp32, so a kernel in bf16 can take a larger one.
         most = CHUNK_LOGITS[device.type] * (4 if dtype == torch.bfloat16 else 1)
         return kernel and kernel(self._features, parts, self._batch.targets, most)

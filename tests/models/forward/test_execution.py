@@ -1,4 +1,4 @@
-"""bf16 and compilation. The cases on CUDA are the same tests, and `make gpu` runs them."""
+"""bf16 and compilation. The cases on CUDA are the same tests: `FSTEP_TEST_GPU=1 pytest -m gpu`."""
 
 import pytest
 import torch

@@ -1,6 +1,7 @@
 """Each shortcut in the packed path's arithmetic, against the formula or the module that it stands for."""
 
 import copy
+import importlib
 import pickle
 
 import attrs
@@ -10,12 +11,14 @@ import torch
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
 
 import fstep
 from fstep.data import Example, Tokens
+from fstep.kernels.elementwise import RotarySizes
 from fstep.models import LoraConfig
-from fstep.models.forward import linear, norms
+from fstep.models.forward import gates, linear, norms
+from fstep.models.mixers import rotary
 from tests.families import assert_same_tensors, ragged, save_model
 from tests.objectives.variants import moved
 from tests.tensors import drawn, with_gradients
@@ -131,3 +134,40 @@ def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
     linear.install(fast := copy.deepcopy(own))
     with torch.autocast("cpu", torch.bfloat16):
         assert fast(*drawn((3, 8))).equal(own(*drawn((3, 8))))
+
+
+class Clamped(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "activation", "fused"),
+    [
+        (LlamaMLP, "silu", True),
+        (LlamaMLP, "gelu_pytorch_tanh", True),
+        (LlamaMLP, "gelu", False),
+        (Clamped, "silu", False),
+    ],
+)
+def test_a_gate_is_fused_only_where_that_changes_nothing(make, activation, fused):
+    gates.install(module := make(LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=activation)))
+    assert (type(module) is not make) == fused
+
+
+@pytest.mark.parametrize(
+    ("family", "rotated", "usual"),
+    [("llama", 8, True), ("gpt_neox", 4, True), ("cohere", 8, False), ("gpt_oss", 4, False)],
+)
+def test_a_rotation_is_fused_only_where_that_changes_nothing(family, rotated, usual):
+    own = importlib.import_module(f"transformers.models.{family}.modeling_{family}").apply_rotary_pos_emb
+    assert rotary._is_usual(own, RotarySizes(4, 2, 8, rotated)) == usual
+
+
+def test_a_bf16_copy_does_not_outlive_the_update_that_made_it(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path, "qwen3_moe"), precision="bf16")
+    step, state = fstep.accumulate(fstep.objectives.sft(model), donate=True), fstep.init(params, fstep.optim.SGD(1.0))
+    step.evaluate(state, [model.batch(ragged())])
+    state, _ = step(state, [model.batch(ragged())])  # it changes the very tensors that were evaluated
+    fresh = fstep.init(state.params, fstep.optim.SGD(1.0))
+    assert step.evaluate(state, [model.batch(ragged())]) == step.evaluate(fresh, [model.batch(ragged())])

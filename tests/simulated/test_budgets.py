@@ -1,0 +1,103 @@
+"""What a step and a sampled token may ask of a GPU. The limits are a tenth or so above today's counts."""
+
+import pytest
+import torch
+
+import fstep
+from fstep import testing
+from fstep.data import Example, Tokens
+from fstep.models import Decoding, LoraConfig
+from fstep.models.sampling.replay import Replayed
+from fstep.objectives.interface import updates_of
+from proving import twins
+from proving.simulated.trace import tracing
+
+# Launches, kilobytes moved and kilobytes held at the peak, for two microbatches of a two-layer model.
+BUDGETS = {
+    ("dense", "sft"): (480, 4120, 370),
+    ("dense", "LoRA with dropout"): (750, 2790, 120),
+    ("dense", "dpo"): (710, 5970, 470),
+    ("dense", "kto"): (1010, 6150, 460),
+    ("dense", "reward"): (510, 3900, 290),
+    ("dense", "distill"): (690, 6160, 440),
+    ("dense", "grpo"): (0, 0, 0),
+    ("dense", "ppo"): (680, 4080, 340),
+    ("mixture", "sft"): (960, 32560, 1790),
+    ("hybrid", "sft"): (1420, 14120, 630),
+}
+
+
+def traced_step(model, params, objective, parts):
+    state = fstep.init(params, fstep.optim.AdamW(1e-3), clip_norm=1e-6)
+    with tracing() as trace:
+        state, _ = fstep.accumulate(objective, donate=True)(state, [model.batch(part) for part in parts])
+    assert state.updates == 1
+    return trace
+
+
+@pytest.mark.parametrize(("family", "case"), BUDGETS)
+def test_a_step_reads_the_device_once_and_keeps_to_its_budget(family, case, load, counting):
+    kind, head, make = twins.OBJECTIVES.get(case, twins.OBJECTIVES["sft"])
+    model, params = load(family, head=head, **twins.VARIANTS.get(case, {}))
+    if kind == "prompt":
+        fstep.models.sample(model, params, [[3]], 1, Decoding(2), fstep.Key(0))
+    counting()
+    window = updates_of(make(model, params), params, testing.ragged_examples(kind, 4), fstep.Key(0)).updates[0]
+    trace = traced_step(model, params, make(model, params), [window[:2], window[2:]])
+    assert trace.syncs.total() == 1, trace.syncs
+    found = len(trace.launches), sum(launch.bytes for launch in trace.launches) // 1000, trace.peak // 1000
+    assert all(used <= allowed for used, allowed in zip(found, BUDGETS[family, case], strict=True)), found
+
+
+def test_a_weight_is_cast_once_an_update_and_experts_multiply_in_bf16(load, counting):
+    (model, params), examples = load("mixture"), testing.ragged_examples(count=3)
+    counting()
+    trace = traced_step(model, params, fstep.objectives.sft(model), [[example] for example in examples])
+    assert {launch.dtype for launch in trace.launches if launch.flops and "grouped" in launch.name} == {torch.bfloat16}
+    casts = [launch.bytes for launch in trace.launches if launch.name == "cast"]
+    assert casts.count(6 * params["lm_head.weight"].numel()) == 1
+    # The experts' gradients come in bf16, and are widened for each of the three microbatches.
+    assert casts.count(6 * params["model.layers.0.mlp.experts.gate_up_proj"].numel()) == 2 * (1 + 3)
+
+
+def test_frozen_experts_and_a_reference_policy_are_held_in_bf16(load):
+    model, _ = load("mixture", lora=LoraConfig(targets=("q_proj",)))
+    assert {weight.dtype for name, weight in model.frozen.items() if "experts" in name} == {torch.bfloat16}
+    model, params = load("dense")
+    copy = model.frozen_copy(params)
+    assert {copy[name].dtype for name in copy if "proj" in name} == {torch.bfloat16}
+    assert all(copy[name].float().equal(params[name]) for name in params)
+
+
+def test_a_shared_prompt_takes_no_more_memory_than_the_budget_counts(load, counting):
+    model, params = load("dense", lora=LoraConfig())
+    counting()
+    shared = [Example((Tokens([3] * 200 + [4 + n, 5], [0] * 201 + [1]),)) for n in range(40)]
+    alone = [Example((Tokens([3] * 200 + [5] * 41, [0] * 201 + [1] * 40),))]  # as many nodes, and as many targets
+    assert len(model.microbatches(shared, 280)) == 1
+    peaks = [traced_step(model, params, fstep.objectives.sft(model), [rows]).peak for rows in (shared, alone)]
+    paths = 2 * 8 * 40 * 202  # a forest lists each sequence's nodes, with and without the tails
+    assert peaks[0] - paths < 1.02 * peaks[1]
+
+
+@pytest.mark.parametrize("family", ["dense", "mixture", "hybrid"])
+def test_sampling_replays_a_graph_casts_no_weight_and_reads_once_in_16_tokens(family, load, counting):
+    model, params = load(family)
+    fstep.models.sample(model, params, [[3]], 1, Decoding(2), fstep.Key(0))
+    counting()
+    traces = []
+    for tokens in (4, 20):
+        with tracing() as trace:
+            fstep.models.sample(model, params, [[3, 4], [5]], 2, Decoding(tokens), fstep.Key(0))
+        traces.append(trace)
+    assert [trace.syncs.total() for trace in traces] == [1, 2]
+    later = traces[1].launches[len(traces[0].launches) :]
+    assert sum(not launch.name.startswith("replayed") for launch in later) <= 16 * 175  # drawing a token
+    assert {launch.bytes for launch in later if "cast" in launch.name}.isdisjoint(
+        6 * weight.numel() for name, weight in params.items() if "proj" in name and weight.numel() > 256
+    )
+
+
+def test_a_step_that_waits_for_the_device_is_run_and_not_captured():
+    step = Replayed(lambda x: x + x.item())
+    assert [step(torch.tensor([n], device="cuda")).item() for n in range(5)] == [0, 2, 4, 6, 8]

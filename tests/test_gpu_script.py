@@ -1,0 +1,59 @@
+"""The GPU path without a GPU: on the simulated device, and through Triton's compiler."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from proving import plan, simulated
+from tests.runs import ROOT
+
+needs_the_device = pytest.mark.skipif(bool(simulated.obstacle()), reason=str(simulated.obstacle()))
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+
+def run(*arguments, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | environment
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+
+
+@needs_the_device
+def test_the_tests_on_the_simulated_device_pass():
+    done = run("-m", "pytest", "-q", "-p", "proving.simulated.preloaded", "tests/simulated")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_triton
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("parts", [["Qwen3", "head", "layer"], pytest.param(plan.KERNELS, marks=pytest.mark.full)])
+def test_the_kernels_compile_without_spilling_registers(architecture, parts):
+    done = run("-m", "tests.kernels.compiled", architecture, *parts)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    names = {"_output", "_by_queries", "_by_keys", "_decode", "_score", "_to_gradient", "_drop"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert max(kernel["shared"] for kernel in kernels) <= {80: 99, 90: 227}[architecture] * 1024
+
+
+def test_without_a_device_the_script_names_the_simulated_one():
+    done = run("scripts/gpu.py", CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "no CUDA device" in done.stderr and "--simulated" in done.stderr
+
+
+@needs_the_device
+@pytest.mark.full
+def test_the_whole_script_passes_on_the_simulated_device_and_meets_the_targets(tmp_path):
+    done = run("scripts/gpu.py", "--simulated", "--json", tmp_path / "out.json", HF_HOME=str(tmp_path / "empty"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = {result["name"]: result for result in json.loads((tmp_path / "out.json").read_text())["results"]}
+    assert all(result["estimate"] for result in results.values())
+    assert results["SFT, 16,384 tokens"]["matmuls"] >= 0.8
+    assert results["LoRA, 16,384 tokens"]["matmuls"] >= 0.72
+    assert results["LoRA's dropout"]["added_time"] < 0.15
