@@ -42,6 +42,10 @@ def stages(only: Sequence[str], works: Sequence[str], shape: str, folder: Path, 
         yield Stage(checks + traces * ("speed" in only))
         return
     timed = [Job("speed", f"{work}, fstep", "speed:ours", folder, work, {}) for work in works if "speed" in only]
+    exact = {"execution": {"deterministic": True}}
+    timed += [Job("speed", "sft, fstep, deterministic", "speed:ours", folder, "sft", exact)] * (
+        "sft" in works and "speed" in only
+    )
     peer, module = ("TRL", "trl_peer") if importlib.util.find_spec("trl") else ("a plain loop", "plain_peer")
     # Every work's likeliest best setting comes before any work's second, in case the time runs out.
     settings = [(turn, work, *each) for work in works for turn, each in enumerate(_settings(work, peer).items())]

@@ -105,6 +105,8 @@ def build(
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
         module = _assemble(source, config, lora, reward, key, mesh)
+    if source.conventions == 1:
+        meta_model.keep_experts_wide(module)
     placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
     compressed = _compressed(meta_model.inner(module)) if config.quantize else set()
     narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
@@ -182,9 +184,9 @@ def _assemble(
 
 @torch.no_grad()
 def _choose_kernels(model: Model, params: dict[str, Tensor]) -> None:
-    """Now, so that the ranks can agree and a run can name them. The probe has met those that take fp32."""
-    if model.execution.precision == "bf16" and model.device.type == "cuda":
-        model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
+    """By a short pass, so that the ranks can agree on them and a run can name them before its first step."""
+    model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
+    if model.capabilities.packed:
         prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
         if model.info.head != "reward":
             prediction.logprobs(), prediction.token_totals(), prediction.with_entropy(1.0)
