@@ -80,7 +80,6 @@ def _serve(job: Job, pipe: Connection) -> None:
             pipe.send(result)
     except Exception:
         pipe.send(failure())
-    os._exit(0)  # freeing gigabytes tensor by tensor would only take time
 
 
 def failure() -> Result:
