@@ -107,4 +107,4 @@ def kernels_after_loading(folder):
 
 
 def test_a_kernel_that_fails_on_one_rank_is_used_on_none(groups, tmp_path):
-    assert groups(2).call(kernels_after_loading, save_model(tmp_path)) == [{"fstep": ["attention"]}] * 2
+    assert groups(2).call(kernels_after_loading, save_model(tmp_path)) == [{"fstep": ["attention", "head"]}] * 2
