@@ -9,16 +9,12 @@ on one of the paths, refused, or cannot be built by transformers itself. The sta
 import argparse
 import copy
 import functools
-import gc
-import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +29,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import fstep
 from fstep.data import Example, Tokens
 from fstep.testing import tiny_model
+from sweeps import forking
 
 VERDICTS = (
     "packed",
@@ -48,9 +45,7 @@ VERDICTS = (
 )
 TOLERANCE = 1e-3
 BETA = 0.1
-CPU_SECONDS = 150
 UNCACHED = "it samples without a cache"
-BYTES = 3 * 2**30
 Result = tuple[str, str]
 Tensors = dict[str, Tensor]
 Step = tuple[float, Tensors]
@@ -210,35 +205,6 @@ def _sampling_fault(model: Any, params: Tensors, peer: Any) -> str:
     return ""
 
 
-def _child(family: str, verbose: bool, parent: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    parent.send(judge(family, verbose))
-
-
-def sweep(families: Sequence[str], jobs: int, verbose: bool) -> Iterator[tuple[str, Result]]:
-    """Each family in a fork of this process, which has done the imports, under a cap on time and memory."""
-    judge("llama")
-    gc.freeze()
-    context, waiting = multiprocessing.get_context("fork"), list(families)
-    running: dict[Any, tuple[str, Any]] = {}
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            ours, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=_child, args=(waiting[0], verbose, theirs))
-            process.start()
-            theirs.close()
-            running[ours] = waiting.pop(0), process
-        for ready in wait(list(running)):
-            assert isinstance(ready, Connection)
-            family, process = running.pop(ready)
-            try:
-                yield family, ready.recv()
-            except EOFError:
-                yield family, ("crashed", "its process died, or ran out of time")
-            process.join()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="a model_type (default: all)")
@@ -247,14 +213,12 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
         parser.error(f"transformers {transformers.__version__} has no causal language model {min(unknown)}")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
     found: dict[str, list[str]] = {verdict: [] for verdict in VERDICTS}
     uncached = []
     families = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    for family, (verdict, reason) in sweep(families, max(arguments.jobs, 1), arguments.verbose):
+    for family, (verdict, reason) in forking.sweep(
+        functools.partial(judge, verbose=arguments.verbose), families, arguments.jobs
+    ):
         print(f"{family:26} {verdict:18} {reason}", file=sys.stderr, flush=True)
         found[verdict].append(family)
         uncached += [family] * (UNCACHED in reason)

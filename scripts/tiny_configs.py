@@ -76,9 +76,9 @@ _CHANGES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_config(family: str) -> Any:
+def tiny_config(family: str, **changes: Any) -> Any:
     kind = CONFIG_MAPPING[family]
-    return kind(**_settings(kind, _CHANGES.get(family, {}), family))
+    return kind(**_settings(kind, _CHANGES.get(family, {}) | changes, family))
 
 
 def _settings(kind: Any, changes: dict[str, Any], family: str, usual: Any = None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Starter(NamedTuple):
 _ANSWERS = "messages, prompt and completion, Alpaca, ShareGPT or text"
 _PAIRS = "prompt, chosen and rejected"
 _PROMPTS = "prompt, and what the rewards read, such as answer"
-_ADAPTER = "\n[lora]\nrank = 8   # on every linear layer but the head\n"
+_ADAPTER = "\n[lora]\nrank = 8   # on the linear layers and the experts\n"
 _REWARDS = (
     'rewards = ["exact_match"]   # or final_number, "rewards.py:function", a reward model\n'
     "max_new_tokens = 64   # in each sampled completion"

@@ -79,6 +79,11 @@ def _preview(arguments: Namespace) -> None:
 
     process.quieten_libraries()
     source = origin.open_model(config)
+    adapter = None
+    if config.lora:
+        from fstep.models.loading import adapters  # peft takes seconds to import
+
+        adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
     print(
@@ -91,6 +96,8 @@ def _preview(arguments: Namespace) -> None:
             colour=colour,
         )
     )
+    if adapter:
+        print(f"\n{adapter}")
 
 
 def _train(arguments: Namespace) -> int:

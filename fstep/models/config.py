@@ -11,6 +11,7 @@ from fstep.validation.settings import Name, Section, using_path
 
 Precision = Literal["auto", "fp32", "bf16"]
 HeadKind = Literal["lm", "reward", "value"]
+Rounding = Literal["stochastic", "nearest"]
 Dtype = Literal["source", "fp32", "bf16", "fp16"]
 
 
@@ -55,7 +56,7 @@ class LoraConfig(Section, frozen=True, kw_only=True):
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     """On the adapters' inputs."""
     targets: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
-    """The ends of module names, such as `q_proj`. Default: every linear layer but the head."""
+    """The ends of names, such as `q_proj` or `experts`. Default: all linear layers and experts but head and routers."""
     train: tuple[Name, ...] | None = None
     """Modules that train in full beside the adapters, such as `norm` or `lm_head`."""
     dora: bool | None = None

@@ -24,6 +24,8 @@ class MetaModel:
     """For every place that holds a parameter, the name that the parameter goes by. Tied weights share a name."""
     prefix: str
     """What peft puts before each name."""
+    towers: Mapping[str, Tensor] = attrs.field(factory=dict)
+    """The module's towers hold no weights. These are the ones that the base's files lack, by place, on the host."""
 
     def placed(self, weights: Mapping[str, T]) -> dict[str, T]:
         """`weights` under the name of every place in the transformers model that holds them."""
@@ -38,6 +40,8 @@ class MetaModel:
         parameters = {name: nn.Parameter(weight, requires_grad=False) for name, weight in weights.items()}
         for place, parameter in self.placed(parameters).items():
             assign(module, self.prefix + place, parameter)
+        for place, weight in self.towers.items():
+            assign(module, self.prefix + place, nn.Parameter(weight, requires_grad=False))
         return module
 
 
@@ -55,12 +59,12 @@ def inner(module: Any) -> Any:
     return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
-def assign(module: nn.Module, place: str, tensor: Tensor) -> None:
+def assign(module: nn.Module, place: str, tensor: Tensor | None) -> None:
     owner, _, attribute = place.rpartition(".")
     setattr(module.get_submodule(owner), attribute, tensor)
 
 
-def strip(module: Any) -> tuple[MetaModel, dict[str, nn.Parameter]]:
+def strip(module: Any, towers: Mapping[str, Tensor] | None = None) -> tuple[MetaModel, dict[str, nn.Parameter]]:
     """Take the parameters out of `module`. Unlike `.to("meta")`, this keeps tied weights tied."""
     model = inner(module)
     parameters = dict(model.named_parameters())
@@ -72,18 +76,23 @@ def strip(module: Any) -> tuple[MetaModel, dict[str, nn.Parameter]]:
     }
     for place, name in names.items():
         assign(model, place, hollow[name])
-    return MetaModel(module, names, "" if model is module else "base_model.model."), parameters
+    return MetaModel(module, names, "" if model is module else "base_model.model.", towers or {}), parameters
 
 
 def layers(model: Any) -> dict[str, nn.Module]:
-    """The model's repeated blocks, by name."""
+    """The model's repeated blocks, by name. Those of an emptied tower do not count."""
     classes = getattr(model, "_no_split_modules", None) or ()
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in classes
         if is_layer and not name.startswith(tuple(f"{outer}." for outer in found)):
             found[name] = module
-    return found
+    return {name: layer for name, layer in found.items() if any(True for _ in layer.parameters())}
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """Whether its weights of three dimensions have a matrix for each expert."""
+    return "Expert" in type(module).__name__ or hasattr(module, "has_gate")
 
 
 def experts(model: Any) -> dict[str, nn.Parameter]:
@@ -106,4 +115,6 @@ def keep_experts_wide(model: Any) -> None:
 
 def head_of(model: Any) -> Any:
     """The last linear map: to a score, or to the vocabulary."""
-    return model.score if hasattr(model, "score") else model.get_output_embeddings()
+    head = model.score if hasattr(model, "score") else model.get_output_embeddings()
+    inner = getattr(model, "language_model", None)  # a few wrappers do not pass the question on
+    return inner.get_output_embeddings() if head is None and inner is not None else head

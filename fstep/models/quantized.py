@@ -1,35 +1,108 @@
-"""4-bit frozen weights, as plain tensors of codes and scales that bitsandbytes writes and reads."""
+"""Quantized frozen weights, as plain tensors of codes and scales. bitsandbytes and transformers decode them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fstep.validation.errors import InputError
 
-_BLOCK = 64
+
+class Format(Protocol):
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor: ...
+
+
+@attrs.frozen
+class FourBit:
+    """bitsandbytes' format. The default is NF4 (Dettmers et al., 2023) with an fp32 scale for each 64: 4.5 bits."""
+
+    kind: str = "nf4"
+    block: int = 64
+    dtype: torch.dtype | None = None
+    """What a published weight is rounded to."""
+    transposed: bool = False
+    """transformers stores GPT-2's matrices as those of `nn.Linear`."""
+    own_rows: bool = False
+    """For conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        library, own, count = bitsandbytes(), torch.Size(shape[::-1]) if self.transposed else shape, shape.numel()
+        # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales otherwise.
+        width = shape[-1] if self.own_rows else count if count % self.block else self.block
+        options = {"blocksize": self.block, "quant_type": self.kind, "dtype": self.dtype or dtype}
+        state = library.QuantState(scales.flatten(), torch.Size((count // width, width)), **options)
+        weight: Tensor = library.dequantize_4bit(codes.reshape(-1, 1), state)
+        return weight.view(own).T.contiguous() if self.transposed else weight.view(own)
+
+
+@attrs.frozen
+class Mxfp4:
+    """gpt-oss's stacks of experts: 4.25 bits a weight."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        weight: Tensor = convert_moe_packed_tensors(codes, scales, dtype=dtype)
+        return weight
+
+
+@attrs.frozen
+class BlockFp8:
+    """An fp32 scale for each block of a matrix."""
+
+    element: torch.dtype
+    """The codes are held as bytes, which every collective takes."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+        reader: Any = Fp8Dequantize
+        weight: Tensor = reader(None)._dequantize_one(codes.view(self.element), scales, dtype)  # noqa: SLF001
+        return weight
 
 
 @attrs.frozen(eq=False)
 class Quantized:
-    """NF4 (Dettmers et al., 2023), with an fp32 scale for each block of 64: 4.5 bits a weight."""
-
     codes: Tensor
     scales: Tensor
     shape: torch.Size
-    width: int
-    """The length of the rows in which bitsandbytes is asked to read it."""
+    format: Format = FourBit()
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        library, rows = bitsandbytes(), torch.Size((self.shape.numel() // self.width, self.width))
-        state = library.QuantState(self.scales, rows, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
-        weight: Tensor = library.dequantize_4bit(self.codes, state)
-        return weight.view(self.shape)
+        return self.format.decode(self.codes, self.scales, self.shape, dtype).to(dtype)
 
 
 Weights = Mapping[str, Tensor | Quantized]
+
+
+class StandIn(Tensor):
+    """A quantized weight in an ordinary module. It is restored for each operation that reads it, as DoRA's does."""
+
+    quantized: Quantized
+
+    @staticmethod
+    def __new__(cls, weight: Quantized, dtype: torch.dtype) -> "StandIn":
+        self: StandIn = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype)  # noqa: SLF001
+        self.quantized = weight
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].quantized, args[0].dtype)
+        if func._schema.is_mutable and isinstance(args[0], cls):  # noqa: SLF001
+            raise RuntimeError("a quantized weight cannot be changed in place")
+        args, kwargs = tree_map_only(cls, lambda weight: weight.quantized.restore(weight.dtype), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """peft copies a module that is to train whole."""
+        return torch.nn.Parameter(self.quantized.restore(self.dtype), self.requires_grad)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
 
 def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
@@ -37,17 +110,20 @@ def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
     return (weight,) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
 
 
-def bitsandbytes() -> Any:
+def restored(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor stays as it is."""
+    return weight if isinstance(weight, Tensor) else weight.restore(dtype)
+
+
+def bitsandbytes(needed_by: str = "model.quantize") -> Any:
     try:
         from bitsandbytes import functional
     except ImportError as error:
-        raise InputError("model.quantize needs bitsandbytes. Install it: pip install bitsandbytes") from error
+        raise InputError(f"{needed_by} needs bitsandbytes. Install it: pip install bitsandbytes") from error
     return functional
 
 
 def quantize(weight: Tensor, own_rows: bool = False) -> Quantized:
-    """`own_rows` is for conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
-    codes, state = bitsandbytes().quantize_4bit(weight.float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
-    # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales if it does not.
-    aligned = weight.numel() if weight.numel() % _BLOCK else _BLOCK
-    return Quantized(codes, state.absmax, weight.shape, weight.shape[-1] if own_rows else aligned)
+    form = FourBit(own_rows=own_rows)
+    codes, state = bitsandbytes().quantize_4bit(weight.float().contiguous(), blocksize=form.block, quant_type=form.kind)
+    return Quantized(codes, state.absmax, weight.shape, form)

@@ -42,7 +42,11 @@ class Preflight:
     @property
     def finished(self) -> bool:
         exported = self.past and self.past.exported
-        return exported == export_record(self.config, self.inputs.steps) and self.folder.export.is_dir()
+        wanted = export_record(self.config, self.inputs.steps)
+        # An export from before there was a choice of rounding is not written again on that account.
+        return (
+            bool(exported) and {"rounding": "stochastic", **(exported or {})} == wanted and self.folder.export.is_dir()
+        )
 
 
 @contextmanager

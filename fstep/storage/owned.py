@@ -35,6 +35,11 @@ def write_folder(path: Path, first: bool = True, exchange: atomic.Exchange = ato
                 _list(folder, dict(zip(files, threads.map(checksums.digest, files.values()), strict=True)))
 
 
+def describe(folder: Path, **facts: object) -> None:
+    """Add these to the list of a folder that `write_folder` is making."""
+    (folder / LIST).write_text(json.dumps(description(folder) | facts))
+
+
 def write_file(folder: Path, name: str, content: bytes) -> None:
     """Add a file to a folder that `write_folder` made."""
     path, listed = folder / name, _listed(folder) or {}
@@ -109,7 +114,7 @@ def _unchanged(path: Path, digest: object) -> bool:
     return False
 
 
-def _record(folder: Path) -> dict[str, Any]:
+def description(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, RecursionError):
         if isinstance(record := json.loads(checksums.plain_file(folder / LIST).read_bytes()), dict):
             return record
@@ -117,10 +122,10 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _listed(folder: Path) -> dict[str, Any] | None:
-    files = _record(folder).get("files")
+    files = description(folder).get("files")
     return files if isinstance(files, dict) else None
 
 
 def _list(folder: Path, digests: Mapping[str, str]) -> None:
-    record = {"format": _FORMAT, **_record(folder), "files": dict(sorted(digests.items()))}
+    record = {"format": _FORMAT, **description(folder), "files": dict(sorted(digests.items()))}
     atomic.write_file(folder / LIST, json.dumps(record, indent=2).encode() + b"\n")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fstep.kernels import attention, choice, decoding, delta_rule, dropout, elementwise, head, linear
+from fstep.kernels import attention, choice, decoding, delta_rule, dropout, elementwise, grouped, head, linear
 from proving.jobs import Result, verdict
 
 _HEADS = {
@@ -34,6 +34,7 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield "a quarter of each head", elementwise.ROTARY, elementwise.RotarySizes(8, 2, 256, 64)
         yield from ((name, elementwise.GATE, elementwise.GateSizes(name, 6144)) for name in elementwise.ACTIVATIONS)
         yield from ((name, linear.LINEAR, name == "LoRA") for name in ("plain", "LoRA"))
+        yield "adapted", grouped.GROUPED, True
         yield "keyed", dropout.DROPOUT, None
         from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule as own
 

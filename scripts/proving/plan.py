@@ -14,7 +14,7 @@ _OBJECTIVES = [["sft", "dpo", "kto", "sampling"], ["reward", "distill", "grpo", 
 TWINS = {
     "dense": _OBJECTIVES,
     "hybrid": _OBJECTIVES,
-    "mixture": _OBJECTIVES,
+    "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA"]],
     "biases": [["sft", "LoRA with dropout", "LoRA, recomputed", "QLoRA", "recomputed"]],
     "soft caps": [["sft", "grpo", "sampling"]],
     "sinks": [["sft", "sampling"]],

@@ -21,7 +21,7 @@ from tests.tensors import drawn
 def test_each_kernel_passes_its_proof(part):
     results = [result for result in kernels.check(part, simulated=True) if "delta rule" not in result["name"]]
     assert {result["status"] for result in results} == {"passed"}, results
-    assert all(result["kernel"] in ("triton", "liger") or "linear" in result["name"] for result in results)
+    assert all(result["kernel"] != "torch" or "norm" not in result["name"] for result in results)
 
 
 @pytest.mark.parametrize(("family", "case"), [("biases", "LoRA with dropout"), ("hybrid", "sampling")])

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
+from fstep.models.loading.weights import auto_class
 from fstep.models.model import Model
 
 PROBE = (
@@ -27,7 +28,7 @@ def outputs(model: Model, params: Params) -> Tensor:
 @torch.no_grad()
 def describe(model: Model, trained: Tensor, path: Path) -> str:
     """The export is run as its users will: by transformers, in the dtype that it is stored in."""
-    kind = AutoModelForSequenceClassification if model.info.head == "reward" else AutoModelForCausalLM
+    kind = getattr(transformers, auto_class(model.pretrained, model.info.head == "reward", exported=True))
     ids = _ids(model)
     try:
         exported = kind.from_pretrained(path, dtype="auto", trust_remote_code=model.pretrained.trust)

@@ -1,5 +1,7 @@
 """Writing trained weights as a folder that plain transformers, or peft, loads."""
 
+import functools
+import importlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,15 +11,22 @@ import attrs
 import torch
 from torch import Tensor
 
+from fstep.core.ranks import device_memory
+from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.models import quantized
-from fstep.models.config import Dtype
+from fstep.models.config import Dtype, Rounding
+from fstep.models.exporting import files, tensors
+from fstep.models.exporting.rounding import rounded
+from fstep.models.loading import weights
 from fstep.models.model import Model
 from fstep.models.placement import spill
 from fstep.models.quantized import Quantized
 from fstep.storage import owned
 from fstep.validation.errors import InputError
 
+Keep = Callable[[Tensor], Tensor]
+_HOST = torch.device("cpu")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -30,9 +39,12 @@ def export(
     merge: bool = False,
     stop_tokens: Iterable[int] = (),
     shard_size: str = "5GB",
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """Write a transformers folder, or for an unmerged adapter a peft one, with the tokenizer, whole or not at all.
 
+    A whole model is its base with the trained tensors replaced, so the base's files must still be there.
     On a mesh every rank calls it. The first one writes, and takes the weights a tensor at a time by way of the disk.
 
     Args:
@@ -43,6 +55,8 @@ def export(
         merge: Add an adapter into its base. A 4-bit base is merged as it was trained on: dequantized.
         stop_tokens: Ids at which generation stops, beside the tokenizer's EOS.
         shard_size: The largest file of a whole model's weights.
+        rounding: How trained weights are rounded to 16 bits. "nearest" loses an update that is under half a step.
+        seed: For the stochastic rounding, which gives the same bytes each time.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -54,75 +68,68 @@ def export(
     path = Path(path)
     if path.exists() and any(path.iterdir()) and not (path / owned.LIST).is_file():
         raise InputError(f"{path} holds files that fstep did not export. Export to a new or empty folder.")
-    adapted = bool(model.meta_model.prefix)
-    adapter_only = adapted and not merge
-    stored = _DTYPES.get(dtype) or (
-        torch.float32 if adapter_only else model.pretrained.dtype or model.pretrained.dtypes()[0]
+    if dtype not in ("source", *_DTYPES) or rounding not in ("stochastic", "nearest"):
+        raise InputError("fstep.models.export: dtype is source, fp32, bf16 or fp16. rounding is stochastic or nearest.")
+    source, ranks, reward = model.pretrained, model.ranks, model.info.head == "reward"
+    key, adapter_only = (
+        Key(seed).fold("export") if rounding == "stochastic" else None,
+        model.meta_model.prefix and not merge,
     )
-    ranks, split = model.ranks, model.placement.sharded or model.placement.splits_blocks
     with owned.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
-
-        def keep(weight: Tensor) -> Tensor:
-            return spill(weight, folder) if split else weight
-
-        weights, refused = {}, None
-        for name, weight in model.weights(params).items():
-            if adapter_only and name not in params and not _is_adapters(name):
-                weights[name] = torch.empty(weight.shape, device="meta")
-                continue
-            whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
-            if ranks.rank == 0 and not refused:
-                if isinstance(weight, Quantized):
-                    whole = attrs.evolve(weight, codes=whole, scales=scales[0]).restore(torch.float32)
-                try:
-                    weights[name] = keep(whole.to("cpu", torch.float32 if adapted and merge else stored))
-                except OSError as error:  # the other ranks are still gathering
-                    refused = error
-        if refused:
-            raise refused
-        if ranks.rank == 0:
-            module = model.meta_model.filled(weights).eval()
-            del weights
-            if adapted and merge:
-                module = _merged(module, stored, keep)
-            _write(model, module, folder, stored, adapter_only, stop_tokens, shard_size)
-
-
-def _is_adapters(name: str) -> bool:
-    """Such a weight is exported even if model.freeze held it."""
-    return any(part in name for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
-
-
-def _merged(module: Any, dtype: torch.dtype, keep: Callable[[Tensor], Tensor]) -> Any:
-    from fstep.models.loading import adapters  # peft takes seconds to import
-
-    module = adapters.merge(module, keep)
-    for parameter in module.parameters():
-        parameter.data = parameter.data if parameter.dtype == dtype else keep(parameter.data.to(dtype))
-    return module
+        # What is gathered, restored or merged goes by way of the disk, unless the model is small.
+        size = 4 * sum(weight.shape.numel() for weight in model.weights(params).values())
+        roomy = not (model.placement.sharded or model.placement.splits_blocks) and size < device_memory(_HOST) / 8
+        keep: Keep = (lambda weight: weight) if roomy else functools.partial(spill, folder=folder)
+        module = _filled(model, params, keep, bool(adapter_only))
+        if ranks.rank:
+            return
+        if not Path(source.base).is_dir() and source.files.commit is None and not adapter_only:
+            raise InputError(f"The export starts from the files of {source.base}, which are gone. Put them back.")
+        published = files.write_tokenizer(source, folder)
+        if not reward:
+            files.write_generation(
+                source, module.generation_config, [model.tokenizer.eos_token_id, *stop_tokens], folder
+            )
+        if adapter_only:
+            _adapters().save(module, folder, source, lambda n, w: rounded(n, w, _DTYPES.get(dtype, torch.float32), key))
+        else:
+            module = _adapters().merge(module, keep) if model.meta_model.prefix else module
+            hollow, stored = weights.hollow_model(source, reward), _DTYPES.get(dtype) or source.dtype
+            stored, trained = (
+                stored or weights.usual_dtype(source),
+                dict(module.named_parameters(remove_duplicate=False)),
+            )
+            tensors.write(tensors.replaced(source, hollow, trained, stored, key), folder, shard_size)
+            eos = model.tokenizer.eos_token_id
+            files.write_config(
+                source, hollow, module, stored, eos if published and published.eos_token_id != eos else None, folder
+            )
+        owned.describe(
+            folder, loader=weights.auto_class(source, reward, exported=not adapter_only), own_code=source.trust
+        )
 
 
-def _write(
-    model: Model, module: Any, folder: Path, dtype: torch.dtype, adapter: bool, stops: Iterable[int], shard_size: str
-) -> None:
-    if model.info.head != "reward":
-        _stop_at(module.generation_config, [model.tokenizer.eos_token_id, *stops])
-        module.generation_config.save_pretrained(folder)
-    if adapter:
-        module.peft_config["default"].revision = model.pretrained.files.commit
-        module.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form
-    else:
-        module.config.dtype = dtype
-        module.save_pretrained(folder, max_shard_size=shard_size)
-    model.tokenizer.save_pretrained(folder)
+def _filled(model: Model, params: Params, keep: Keep, adapter_only: bool) -> Any:
+    """On the first rank, an ordinary module with the weights that the export needs. Every rank must call it."""
+    meta, ranks, found, refused = model.meta_model, model.ranks, {}, None
+    needed = _adapters().held(meta.module) if adapter_only else None
+    for name, weight in model.weights(params).items():
+        if needed is not None and name not in needed:
+            found[name] = torch.empty(weight.shape, device="meta")
+            continue
+        whole, *scales = (ranks.whole(part.detach()) for part in quantized.stored(weight))
+        if ranks.rank == 0 and not refused:
+            if isinstance(weight, Quantized):
+                whole = attrs.evolve(weight, codes=whole, scales=scales[0]).restore(torch.float32)
+            try:  # a weight that the model holds anyway stays where it is, unless peft is to work on it
+                held = type(weight) in (Tensor, torch.nn.Parameter) and (whole.is_cpu or not meta.prefix)
+                found[name] = whole if held else keep(whole.cpu())
+            except OSError as error:  # the other ranks are still gathering
+                refused = error
+    if refused:
+        raise refused
+    return meta.filled(found).eval() if ranks.rank == 0 else None
 
 
-def _stop_at(generation: Any, tokens: list[int | None]) -> None:
-    known = generation.eos_token_id
-    stops = [t for t in dict.fromkeys([*tokens, *(known if isinstance(known, list) else [known])]) if t is not None]
-    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    try:
-        generation.validate(strict=True)
-    except ValueError:  # published configs often set a temperature without sampling, which transformers will not save
-        generation.do_sample = True
+def _adapters() -> Any:
+    return importlib.import_module("fstep.models.loading.adapters")  # peft takes seconds to import

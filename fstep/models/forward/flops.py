@@ -35,8 +35,10 @@ def flops(model: Model, params: Params, backward: bool = True) -> Flops:
         if place.startswith(runner.head_prefix):
             target += 0 if model.info.head == "reward" else cost
         elif place.startswith(layers):
-            stacked = len(weight.shape) == 3 and "experts" in place
-            node += cost * getattr(config, "num_experts_per_tok", 1) / weight.shape[0] if stacked else cost
+            experts = weight.shape[0] if len(weight.shape) == 3 and "experts" in place else 0
+            if ".lora_" in place:  # an adapter on a stack holds the factors of all its experts
+                experts = getattr(runner.template.get_submodule(place.partition(".lora_")[0]), "num_experts", 0)
+            node += cost * min(getattr(config, "num_experts_per_tok", 1) / experts, 1) if experts else cost
     heads = getattr(config, "num_attention_heads", None) or 0
     width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1))
     return Flops(node, target, 4.0 * width * len(layers) * (3 if backward else 1))

@@ -151,7 +151,7 @@ class Runner:
         for prefix in self.layer_places:
             layer = model.get_submodule(prefix[:-1])
             layers[prefix], layer.forward = copy.copy(layer), functools.partial(self._layer, prefix)
-        rotaries = [module for module in model.modules() if hasattr(module, "rope_type")]
+        rotaries = [module for module in model.modules() if hasattr(module, "rope_type") and [*module.buffers()]]
         return _Modules(model, meta_model.head_of(model), layers, rotaries)
 
     def _layer(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:

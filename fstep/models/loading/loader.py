@@ -20,7 +20,7 @@ from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling
 from fstep.models.info import ModelInfo
-from fstep.models.loading import probe, vocabulary, weights
+from fstep.models.loading import probe, supported, towers, vocabulary, weights
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.placement import Placement, spill
@@ -104,13 +104,13 @@ def build(
 ) -> tuple[Model, dict[str, Tensor]]:
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
-        module = _assemble(source, config, lora, reward, key, mesh)
+        module, on_towers = _assemble(source, config, lora, reward, key, mesh)
     if source.conventions == 1:
         meta_model.keep_experts_wide(module)
     placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
-    compressed = _compressed(meta_model.inner(module)) if config.quantize else set()
+    compressed = _compressed(meta_model.inner(module), source.conventions) if config.quantize else set()
     narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
-    meta, parameters = meta_model.strip(module)
+    meta, parameters = meta_model.strip(module, on_towers)
     module.to(torch.float32)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         meta_model.assign(module, name, buffer.to(device))
@@ -122,8 +122,11 @@ def build(
     for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
         parameter = parameters.pop(name)
         trains = parameter.requires_grad and name not in held
-        if id(parameter) in compressed and not trains:
-            whole = quantized.quantize(parameter.detach().to(device), own_rows=source.conventions == 1)
+        whole = parameter.quantized if isinstance(parameter, quantized.StandIn) else None
+        if id(parameter) in compressed and not trains and (not whole or isinstance(whole.format, quantized.BlockFp8)):
+            dense = whole.restore(torch.float32) if whole else parameter.detach()
+            whole = quantized.quantize(dense.to(device), own_rows=source.conventions == 1)
+        if whole:
             codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
             frozen[name] = attrs.evolve(whole, codes=codes, scales=scales)
         else:
@@ -150,14 +153,17 @@ def build(
 
 def _assemble(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
-) -> Any:
-    """An ordinary module with its new tokens and its adapter, in the mode that it will train in."""
+) -> tuple[Any, dict[str, Tensor]]:
+    """An ordinary module with its new tokens and its adapter, in the mode that it will train in.
+
+    Its towers are empty. What an adapter had put on them comes second.
+    """
     if config.quantize:
         if lora is None:
             raise InputError("model.quantize: 4-bit weights cannot train. Add a [lora] section.")
-        if mesh and mesh.tensor_size > 1:
-            raise InputError("execution.tensor_parallel cannot split 4-bit weights. Use shard = true in its place.")
         quantized.bitsandbytes()
+    if lora and (config.quantize or supported.quantization(source.config)) and mesh and mesh.tensor_size > 1:
+        raise InputError("execution.tensor_parallel cannot split 4-bit weights, or FP8. Use shard = true in its place.")
     hollow = weights.hollow_model(source, reward)
     adapted = lora is not None or source.adapter is not None
     if adapted:
@@ -165,8 +171,9 @@ def _assemble(
 
         adapters.check(source, lora, hollow)
     if mesh:
-        mesh.placement(hollow)  # refuses a plan that cannot work, before the weights load
-    module = weights.read_model(source, hollow, reward, key)
+        mesh.placement(_without_towers(hollow, source))  # refuses a plan that cannot work, before the weights load
+    module = weights.read_model(source, hollow, reward, key, keep_quantized=lora is not None)
+    stored = towers.weights(module)
     vocabulary.grow(module, source)
     text = module.config.get_text_config()
     if reward and text.pad_token_id is None:  # a classifier needs it to find the end of a padded row
@@ -179,7 +186,13 @@ def _assemble(
     for name, part in module.named_modules():
         if name.endswith("lora_dropout"):
             part.train()
-    return module
+    return module, towers.remove(meta_model.inner(module), stored) if source.conventions > 1 else {}
+
+
+def _without_towers(hollow: Any, source: Pretrained) -> Any:
+    if source.conventions > 1 and towers.towers(hollow):
+        towers.remove(hollow := meta_model.clone(hollow), {})
+    return hollow
 
 
 @torch.no_grad()
@@ -202,14 +215,16 @@ def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
     return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
 
 
-def _compressed(model: Any) -> set[int]:
+def _compressed(model: Any, conventions: int) -> set[int]:
     """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
+    # Conventions 1 took every weight of three dimensions, such as a convolution's.
     return {
         id(parameter)
         for layer in meta_model.layers(model).values()
         for module in layer.modules()
         for parameter in module.parameters(recurse=False)
-        if parameter.ndim == 3 or (parameter.ndim == 2 and isinstance(module, meta_model.LINEAR))
+        if (parameter.ndim == 2 and isinstance(module, meta_model.LINEAR))
+        or (parameter.ndim == 3 and (conventions == 1 or meta_model.holds_experts(module)))
     }
 
 
@@ -220,8 +235,9 @@ def _narrowed(model: Any) -> set[int]:
         for name, parameter in module.named_parameters(recurse=False):
             matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype == torch.bfloat16
             linear[matrix].add(id(parameter))
-    stacks = {id(weight) for weight in meta_model.experts(model).values() if weight.dtype == torch.bfloat16}
-    return linear[True] - linear[False] | stacks
+    stacks = [stack for module in model.modules() for stack in getattr(module, "multiplied_stacks", ())]
+    stacks += meta_model.experts(model).values()
+    return linear[True] - linear[False] | {id(stack) for stack in stacks if stack.dtype == torch.bfloat16}
 
 
 def _held(patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str]) -> set[str]:

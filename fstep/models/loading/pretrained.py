@@ -64,6 +64,12 @@ class Pretrained:
         return self._repository(self.base)
 
     @property
+    def tokenizer_files(self) -> Repository:
+        """The adapter's, if it has a tokenizer of its own, and else the base's."""
+        own = self._repository(self.adapter) if self.adapter else None
+        return own if own and own.find("tokenizer_config.json") else self.files
+
+    @property
     def adapter_folder(self) -> Path:
         """Where the adapter's config and weights lie on this machine."""
         found = self._repository(self.adapter).find(_ADAPTER_WEIGHTS) if self.adapter else None

@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, field
 
 from fstep.data.config import Corpus, DataConfig
-from fstep.models.config import Dtype, LoraConfig, ModelConfig, Precision
+from fstep.models.config import Dtype, LoraConfig, ModelConfig, Precision, Rounding
 from fstep.objectives.config import ObjectiveConfig, Weight
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.settings import Count, Name, Section
@@ -154,6 +154,8 @@ class ExportConfig(Section, frozen=True, kw_only=True):
     """With `[lora]`: write the whole model with the adapter added in."""
     shard_size: Annotated[str, Meta(pattern=r"^[1-9]\d*[KMG]B$")] = "5GB"
     """The largest file of a whole model's weights, such as 500MB."""
+    rounding: Rounding = "stochastic"
+    """How trained weights are rounded to 16 bits. nearest loses an update that is under half a step."""
 
 
 class ExecutionConfig(Section, frozen=True, kw_only=True):

@@ -23,6 +23,8 @@ def describe_data(ready: Preflight) -> None:
 def announce(ready: Preflight, model: Model, state: TrainState, record: Record) -> None:
     config, past, steps, now = ready.config, ready.past, ready.inputs.steps, record.layout
     note("model", f"{config.model.name}: {_sizes(model, state.params)}")
+    if config.lora:
+        note("adapter", model.meta_model.module.summary)
     note("path", model.path)
     extras = ", recomputing layers" if now["recompute"] else ""
     extras += ", compiled, so a resume is equal to rounding" if now["compile"] else ""

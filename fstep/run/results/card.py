@@ -8,14 +8,18 @@ from fstep import __version__
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
 from fstep.run.reports.notes import number
+from fstep.storage import owned
 from fstep.validation.errors import InputError
 
 
 def loader(path: Path, reward: bool) -> str:
     """Python that loads an export."""
     adapter = (path / "adapter_config.json").is_file()
-    name = f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if reward else 'CausalLM'}"
-    own_code = ", trust_remote_code=True" * any(path.glob("*.py"))
+    facts = owned.description(path)
+    name = facts.get("loader") or f"AutoModelFor{'SequenceClassification' if reward else 'CausalLM'}"
+    if adapter:  # peft finds a multimodal class from the adapter's own config
+        name = name.replace("Auto", "AutoPeft") if name.endswith(("CausalLM", "Classification")) else "AutoPeftModel"
+    own_code = ", trust_remote_code=True" * (any(path.glob("*.py")) and facts.get("own_code", True))
     return f"from {'peft' if adapter else 'transformers'} import {name}\nmodel = {name}.from_pretrained({{}}{own_code})"
 
 

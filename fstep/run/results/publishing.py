@@ -11,7 +11,7 @@ from torch import Tensor
 from fstep.core.state import Params
 from fstep.models.exporting import drift, exporter
 from fstep.models.model import Model
-from fstep.models.quantized import Quantized
+from fstep.models.quantized import FourBit, Quantized
 from fstep.run.config.sections import ExportConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports.notes import note
@@ -30,9 +30,15 @@ def publish(
     four_bit: Tensor | None = None,
 ) -> None:
     """On a mesh every rank calls it. `four_bit` is `drift.outputs` as trained, if `model` is no longer quantized."""
-    quantized, base = any(isinstance(weight, Quantized) for weight in model.frozen.values()), model.pretrained.base
+    own = (
+        isinstance(w, Quantized) and isinstance(w.format, FourBit) and not w.format.dtype for w in model.frozen.values()
+    )
+    quantized, base = any(own), model.pretrained.base  # by model.quantize, and not by the base's makers
     trained = drift.outputs(model, params) if quantized and options.merge else four_bit
-    exporter.export(model, params, path, stop_tokens=prompting.read(folder).stop_tokens, **asdict(options))
+    record, stops = folder.record(), prompting.read(folder).stop_tokens
+    exporter.export(
+        model, params, path, stop_tokens=stops, seed=record.config["seed"] if record else 0, **asdict(options)
+    )
     if model.ranks.rank:
         return
     remark = None

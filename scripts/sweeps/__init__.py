@@ -1,0 +1,1 @@
+"""The sweeps that scripts/sweep.py runs."""
