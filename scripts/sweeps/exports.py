@@ -14,7 +14,8 @@ from sweeps import published
 from sweeps.forking import expect
 
 FAMILIES = published.EVERY
-EXACT, ROUNDED = 1e-5, 1e-2  # of the loss, for an export in fp32 and for one in bf16
+# Of the loss, for an export in fp32 and for one in bf16. transformers loads Apertus's activation in bf16 in any case.
+EXACT, ROUNDED = 1e-4, 1e-2
 
 
 def check(family: str, folder: str) -> None:

@@ -1,5 +1,6 @@
 """The rows of the embedding and the head: growing them, and finding those that were never trained."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from fstep.core.state import Params
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
+from fstep.validation.errors import InputError
 
 
 @torch.no_grad()
@@ -17,9 +19,25 @@ def grow(model: Any, source: Pretrained) -> None:
         return
     if max(source.new_tokens) >= model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
+        if source.conventions > 1:
+            _check_grown(model)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-        for weight in table.parameters():
+        for weight in (weight for weight in table.parameters() if len(weight) == len(table.weight)):
             weight[list(source.new_tokens)] = weight[: min(source.new_tokens)].float().mean(0).to(weight.dtype)
+
+
+def _check_grown(model: Any) -> None:
+    """transformers grows the embedding and the head. Some models have another table with a row for each token."""
+    with torch.device("meta"):
+        wanted = type(model)(copy.deepcopy(model.config)).state_dict()
+    left = [name for name, tensor in model.state_dict().items() if wanted.get(name, tensor).shape != tensor.shape]
+    if hasattr(model.config, "patcher_config"):  # BLT's second model has a vocabulary of its own
+        left.append("its patcher")
+    if left:
+        raise InputError(
+            f"model.add_tokens: this model's vocabulary cannot grow, since {left[0]} would not grow with it. Use tokens "
+            "that it already has."
+        )
 
 
 @torch.no_grad()

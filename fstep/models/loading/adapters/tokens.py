@@ -1,6 +1,9 @@
 """The tables that have a row for each token, and the rows of them that train beside an adapter."""
 
+import json
 from typing import Any
+
+from torch import nn
 
 from fstep.models.config import LoraConfig
 from fstep.models.loading.pretrained import Pretrained
@@ -38,7 +41,22 @@ def trained_rows(model: Any, source: Pretrained, lora: LoraConfig) -> dict[str, 
         ids = sorted(token for token in {*new, *source.trained_tokens} if token < len(table.weight))
         if ids and not tied and not name.endswith(lora.train or ()):
             found[name] = ids
+        if ids and source.conventions > 1 and not name.endswith(lora.train or ()) and not _is_plain(model, name):
+            raise InputError(
+                f"model.add_tokens: peft cannot train single rows of this model's {name}. To train it whole, set "
+                f"lora.train = {json.dumps(tables(model))}."
+            )
     return found or None
+
+
+def _is_plain(model: Any, name: str) -> bool:
+    """peft finds a table by the end of its name, and replaces its forward with a lookup, a scale or a product."""
+    table, alike = (
+        model.get_submodule(name),
+        (other for other, _ in model.named_modules() if other.endswith(f".{name}")),
+    )
+    usual = type(table).forward in (nn.Linear.forward, nn.Embedding.forward) or hasattr(table, "embed_scale")
+    return usual and not any(alike)
 
 
 def check_tie(hollow: Any, source: Pretrained, lora: LoraConfig) -> None:
