@@ -23,6 +23,7 @@ from fstep.run.config.sections import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.reports import console, tracking
 from fstep.run.reports.notes import note
+from fstep.run.reports.streams import lossy
 from fstep.run.results import saved_run
 from fstep.validation import settings
 from fstep.validation.errors import InputError
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, (arguments, unknown) = argv[0], commands[argv[0]].parse_known_intermixed_args(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if name == "train":  # for good, since Python flushes them once more as it exits
+        sys.stdout, sys.stderr = lossy(sys.stdout), lossy(sys.stderr)
     process.label_warnings()
     try:
         if "overrides" in arguments:

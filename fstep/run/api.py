@@ -60,8 +60,8 @@ def train(
 ) -> Result:
     """Train as `fstep train` does, or go on with the run in the config's output folder.
 
-    An interrupt, SIGTERM or SIGUSR1 waits for the end of the step and a save, and then reaches the program's own
-    handler. Under torchrun, every rank makes the call. Bad input raises `fstep.InputError`.
+    An interrupt, SIGTERM, SIGHUP or SIGUSR1 waits for the end of the step and a save, and then reaches the program's
+    own handler. Under torchrun, every rank makes the call. Bad input raises `fstep.InputError`.
 
     Args:
         config: The path of a TOML, YAML or JSON config, or the same keys as a mapping.

@@ -107,11 +107,12 @@ class Run:
         return True
 
     def _step(self, loop: Loop, saver: Saver) -> StepInfo:
-        """Bad input, to a reward function say, costs no finished step: if the state is still whole, it is saved."""
+        """An error, in a reward function say, costs no finished step: if the state is still whole, it is saved."""
         try:
             info = loop.step(self.state)
-        except InputError as error:
-            if self.state.step and not self.state.donated and not (error.only_this_rank and self._ready.mesh.size > 1):
+        except Exception as error:
+            everywhere = self._ready.mesh.size == 1 or (isinstance(error, InputError) and not error.only_this_rank)
+            if self.state.step and not self.state.donated and everywhere:
                 saver.save(self.state)
             raise
         self.state = info.state

@@ -26,6 +26,8 @@ def listening(stopper: Stopper, second_interrupt: Any) -> Iterator[list[int]]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+            # Under nohup, a hang-up is ignored and the run goes on.
+            hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+            for number in (*hangup, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, hear) or signal.SIG_DFL)
         yield heard

@@ -19,6 +19,7 @@ from fstep.models.config import Dtype, Rounding
 from fstep.models.exporting import files, tensors
 from fstep.models.exporting.rounding import rounded
 from fstep.models.loading import weights
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.models.placement import spill
 from fstep.models.quantized import Quantized
@@ -94,19 +95,30 @@ def export(
             _adapters().save(module, folder, source, lambda n, w: rounded(n, w, _DTYPES.get(dtype, torch.float32), key))
         else:
             module = _adapters().merge(module, keep) if model.meta_model.prefix else module
-            hollow, stored = weights.hollow_model(source, reward), _DTYPES.get(dtype) or source.dtype
-            stored, trained = (
-                stored or weights.usual_dtype(source),
-                dict(module.named_parameters(remove_duplicate=False)),
-            )
-            tensors.write(tensors.replaced(source, hollow, trained, stored, key), folder, shard_size)
-            eos = model.tokenizer.eos_token_id
-            files.write_config(
-                source, hollow, module, stored, eos if published and published.eos_token_id != eos else None, folder
-            )
+            _write_whole(source, module, _DTYPES.get(dtype), key, shard_size, published, folder)
         owned.describe(
             folder, loader=weights.auto_class(source, reward, exported=not adapter_only), own_code=source.trust
         )
+
+
+def _write_whole(
+    source: Pretrained,
+    module: Any,
+    dtype: torch.dtype | None,
+    key: Key | None,
+    shard_size: str,
+    published: Any,
+    folder: Path,
+) -> None:
+    """`published` is the tokenizer as the base has it."""
+    hollow, usual = weights.hollow_model(source, hasattr(module, "score")), weights.usual_dtype(source)
+    dtype = dtype or (None if source.dtype == usual else source.dtype)
+    trained = dict(module.named_parameters(remove_duplicate=False))
+    tensors.write(tensors.replaced(source, hollow, trained, dtype, key), folder, shard_size)
+    eos = source.tokenizer.eos_token_id
+    files.write_config(
+        source, hollow, module, dtype, eos if published and published.eos_token_id != eos else None, folder
+    )
 
 
 def _filled(model: Model, params: Params, keep: Keep, adapter_only: bool) -> Any:

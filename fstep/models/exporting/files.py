@@ -55,7 +55,7 @@ def write_generation(source: Pretrained, generation: Any, stops: Iterable[int | 
 
 
 def write_config(
-    source: Pretrained, before: Any, after: Any, dtype: torch.dtype, eos: int | None, folder: Path
+    source: Pretrained, before: Any, after: Any, dtype: torch.dtype | None, eos: int | None, folder: Path
 ) -> None:
     """`before` and `after` are the model as the base describes it and as it was trained. `eos` is a new one."""
     settings = json.loads(source.files.require("config.json", "Put it back.").read_bytes())
@@ -67,7 +67,9 @@ def write_config(
     _carry(before.config.to_dict(), after.config.to_dict(), whole)
     for table in _tables(settings):
         table.pop("quantization_config", None)
-        table |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if table.get(key)}
+        table |= {
+            key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if dtype and table.get(key)
+        }
         if eos is not None and (table is text or ("eos_token_id" in table and table is settings)):
             table["eos_token_id"] = eos
     if hasattr(after, "score") and source.config.num_labels != 1:

@@ -20,18 +20,18 @@ from fstep.models.loading.supported import INDEX, SINGLE
 
 
 def replaced(
-    source: Pretrained, hollow: Any, trained: Mapping[str, Tensor], dtype: torch.dtype, key: Key | None
+    source: Pretrained, hollow: Any, trained: Mapping[str, Tensor], dtype: torch.dtype | None, key: Key | None
 ) -> Iterator[tuple[str, Tensor]]:
     """`trained` has weights by their place in `hollow`, where tied ones are one object. The rest are the base's.
 
-    `dtype` is for the tensors that the base has in its usual one. Those that it keeps wider stay so.
+    Without a `dtype` each tensor has its own. A 16-bit one leaves those that the base keeps wider than its usual one.
     """
     stored, usual, written = dict(weights.stored_weights(source, hollow)), weights.usual_dtype(source), set[int]()
 
     def target(weight: Tensor) -> torch.dtype:
-        if not weight.is_floating_point():
+        if dtype is None or not weight.is_floating_point():
             return weight.dtype
-        return dtype if weight.dtype == usual or dtype == torch.float32 != usual else weight.dtype
+        return dtype if weight.dtype == usual or dtype == torch.float32 else weight.dtype
 
     for conversion in conversions(hollow, stored):
         own = {name: quantized.restored(stored.pop(name), usual) for name in conversion.keys}
@@ -46,7 +46,7 @@ def replaced(
     for place, weight in trained.items():  # such as a new head, or one that an adapter has untied
         if id(weight) not in written:
             written.add(id(weight))
-            yield place, rounded(place, weight.cpu(), dtype, key)
+            yield place, rounded(place, weight.cpu(), dtype or usual, key)
 
 
 def write(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_size: str) -> None:

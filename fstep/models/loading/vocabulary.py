@@ -11,6 +11,8 @@ from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.validation.errors import InputError
 
+_CANNOT_GROW = "model.add_tokens: this model's vocabulary cannot grow, since {}. Use tokens that it already has."
+
 
 @torch.no_grad()
 def grow(model: Any, source: Pretrained) -> None:
@@ -18,7 +20,10 @@ def grow(model: Any, source: Pretrained) -> None:
     if not source.new_tokens:
         return
     if max(source.new_tokens) >= model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
+        try:
+            model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
+        except (AttributeError, NotImplementedError) as error:
+            raise InputError(_CANNOT_GROW.format("transformers cannot resize its embedding")) from error
         if source.conventions > 1:
             _check_grown(model)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
@@ -31,13 +36,8 @@ def _check_grown(model: Any) -> None:
     with torch.device("meta"):
         wanted = type(model)(copy.deepcopy(model.config)).state_dict()
     left = [name for name, tensor in model.state_dict().items() if wanted.get(name, tensor).shape != tensor.shape]
-    if hasattr(model.config, "patcher_config"):  # BLT's second model has a vocabulary of its own
-        left.append("its patcher")
     if left:
-        raise InputError(
-            f"model.add_tokens: this model's vocabulary cannot grow, since {left[0]} would not grow with it. Use tokens "
-            "that it already has."
-        )
+        raise InputError(_CANNOT_GROW.format(f"{left[0]} would not grow with it"))
 
 
 @torch.no_grad()

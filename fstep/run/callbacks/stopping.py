@@ -11,7 +11,7 @@ from fstep.run.callbacks.interface import Control, StepInfo
 from fstep.run.config.sections import TrainConfig
 
 # Where ranks have different reasons, the later one counts.
-_OUTSIDE = (None, "train.max_minutes", "SIGUSR1", "SIGTERM", "SIGINT")
+_OUTSIDE = (None, "train.max_minutes", "SIGHUP", "SIGUSR1", "SIGTERM", "SIGINT")
 DIVERGED, STOP_AFTER, CALLBACK = "train.max_non_finite", "--stop-after", "a callback"
 
 

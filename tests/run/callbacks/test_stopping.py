@@ -23,6 +23,8 @@ def sft(model):
     def loss_fn(params, batch, context):
         for name in os.environ.get("SIGNALS", "").split() if context.step == 1 else ():
             signal.raise_signal(getattr(signal, name))
+        if context.step == 2 and "FAIL" in os.environ:
+            raise KeyError("a fault of the user's")
         return sound(params, batch, context)
 
     return loss_fn
@@ -47,7 +49,12 @@ def made(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("signals", "status", "reason"),
-    [("SIGUSR1", 75, "SIGUSR1"), ("SIGTERM SIGUSR1 SIGTERM", 75, "SIGTERM"), ("SIGTERM SIGINT", 130, "Ctrl-C")],
+    [
+        ("SIGUSR1", 75, "SIGUSR1"),
+        ("SIGHUP", 75, "SIGHUP"),
+        ("SIGTERM SIGUSR1 SIGTERM", 75, "SIGTERM"),
+        ("SIGTERM SIGINT", 130, "Ctrl-C"),
+    ],
 )
 def test_a_signal_finishes_the_step_and_saves(signals, status, reason, made, tmp_path, monkeypatch, capsys):
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -56,6 +63,26 @@ def test_a_signal_finishes_the_step_and_saves(signals, status, reason, made, tmp
     assert f"at step 2 of 3, by {reason}. Run the same command" in capsys.readouterr().err
     assert (kept(tmp_path), (tmp_path / "export").exists()) == (["2"], False)
     assert [signal.getsignal(number) for number in signal.valid_signals()] == handlers
+
+
+def test_ctrl_c_saves_when_the_outputs_pipe_has_closed(made, forks, tmp_path):
+    (script := tmp_path / "piped.py").write_text(
+        "import os, sys\nfrom fstep.run.cli import main\n"
+        "reader, writer = os.pipe()\nos.close(reader), os.dup2(writer, 1), os.dup2(writer, 2)\n"
+        "sys.exit(main(sys.argv[1:]))\n"
+    )
+    arguments = *made.arguments, f"output={tmp_path / 'run'}"
+    assert forks.python(script, "train", *arguments, env={"SIGNALS": "SIGINT"}).returncode == 130
+    assert kept(tmp_path / "run") == ["2"]
+    train(*arguments)
+    assert_same_run(tmp_path / "run", made.unbroken)
+
+
+def test_an_error_in_a_users_function_costs_no_finished_step(made, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL", "1")
+    with pytest.raises(KeyError, match="fault of the user"):
+        fstep("train", *made.arguments, f"output={tmp_path}")
+    assert kept(tmp_path) == ["2"]
 
 
 @pytest.mark.full

@@ -35,11 +35,11 @@ def note_changes(adapted: Any, rewritten: Mapping[Any, Collection[int]], loaded:
     `rewritten` has the new rows of each weight of a table, and `loaded` has the keys of a stored adapter.
     """
     model = meta_model.inner(adapted)
-    covered = {
-        layer.get_base_layer().weight: set(layer.token_indices["default"])
-        for layer in model.modules()
-        if isinstance(layer, TrainableTokensLayer)
-    }
+    layers = [layer for layer in model.modules() if isinstance(layer, TrainableTokensLayer)]
+    covered = {layer.get_base_layer().weight: set(layer.token_indices["default"]) for layer in layers}
+    for module in set(model.modules()) - {layer.get_base_layer() for layer in layers}:
+        for weight in module.parameters(recurse=False):  # a tied head that peft missed reads the base's own rows
+            covered.pop(weight, None)
     changed = {
         weight
         for place, weight in model.named_parameters(remove_duplicate=False)

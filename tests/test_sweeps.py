@@ -1,0 +1,16 @@
+"""Every family and multimodal wrapper, through scripts/sweep.py."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs import ROOT
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sweep", ["adapters", "wrappers", "exports"])
+def test_no_family_is_wrong_or_crashes(sweep):
+    done = subprocess.run([sys.executable, ROOT / "scripts/sweep.py", sweep], capture_output=True, text=True)
+    assert done.returncode == 0, re.findall(r".* (?:wrong|crashed) .*", done.stderr) or done.stderr
