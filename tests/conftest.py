@@ -57,7 +57,9 @@ def pytest_collection_modifyitems(items):
     """A file stays on one worker, with its fixtures and its libraries. So do all the tests that start processes."""
     for item in items:
         starts = {"groups", "forks"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("processes" if starts else item.path.stem))
+        # Groups with many tests start first, so a file of a few long ones joins such a group.
+        own = "test_docstrings" if item.path.stem == "test_gpu_script" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group("processes" if starts else own))
 
 
 def pytest_collection_finish():

@@ -9,8 +9,12 @@ from torch import Tensor
 
 from fstep.data.batch.forest import Forest, to_device
 
-Recurrence = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
-"""From inputs of [rows, steps, ...] and each row's state (None at the start) to the outputs and the final states."""
+Stepped = tuple[Tensor, Tensor | None]
+Recurrence = Callable[[Sequence[Tensor], Tensor | None, bool], Stepped]
+"""From inputs of [rows, steps, ...] and each row's state (None at the start) to the outputs and the final states.
+
+It may leave the final states out where its last argument is False.
+"""
 
 _SLACK = 8  # the steps of padding that cost less than another call does
 
@@ -64,9 +68,9 @@ def plan(forest: Forest) -> Segments:
 
 
 def scan(
-    segments: Segments, recurrence: Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]
+    segments: Segments, recurrence: Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor], ends: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The output at each node, and the state at the end of each sequence.
+    """The output at each node, and with `ends` the state at the end of each sequence.
 
     `inputs` and `gates` have a row for each node, and reach `recurrence` in that order. A step whose gates are all 0
     must leave the state as it is.
@@ -75,9 +79,12 @@ def scan(
     columns += [x.index_select(0, segments.nodes).index_fill(0, segments.padding, 0) for x in gates]
     sizes = [len(batch.segments) * batch.steps for batch in segments.batches]
     outputs, states = [], dict[int, Tensor]()
+    needed = {*(parent for batch in segments.batches for parent in batch.parents), *(segments.ends if ends else ())}
     for batch, *parts in zip(segments.batches, *(x.split(sizes) for x in columns), strict=True):
         before = torch.stack([states[parent] for parent in batch.parents]) if batch.parents else None
-        output, after = recurrence([x.unflatten(0, (-1, batch.steps)) for x in parts], before)
+        final = not needed.isdisjoint(batch.segments)
+        output, after = recurrence([x.unflatten(0, (-1, batch.steps)) for x in parts], before, final)
         outputs.append(output.flatten(0, 1))
-        states |= zip(batch.segments, after.unbind(), strict=True)
-    return torch.cat(outputs).index_select(0, segments.places), [states[end] for end in segments.ends]
+        if final and after is not None:
+            states |= zip(batch.segments, after.unbind(), strict=True)
+    return torch.cat(outputs).index_select(0, segments.places), [states[end] for end in segments.ends if ends]

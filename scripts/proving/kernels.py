@@ -1,5 +1,6 @@
 """Each kernel against its reference, gradients too, on the shapes of published models."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,7 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield "keyed", dropout.DROPOUT, None
         from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule as own
 
-        sizes = delta_rule.Sizes(getattr(own, "__wrapped__", own), 2, 32, 32, True, False)  # type: ignore[assignment]
+        sizes = delta_rule.Sizes(inspect.unwrap(own), 2, 32, 32, True, False)  # type: ignore[assignment]
         yield "gated", delta_rule.DELTA_RULE, sizes
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from fstep.kernels import segments
 from fstep.kernels.choice import Shapes, choose
 from fstep.kernels.delta_rule import DELTA_RULE, Sizes, chunk_size
+from fstep.kernels.reference import ungrouped
 from fstep.models.forward.forward_pass import ForwardPass
 
 
@@ -26,6 +27,8 @@ def delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """In place of `own`, a chunked delta rule of transformers: [1, nodes, heads, width] in and out."""
+    query, key = ungrouped(value[0], query[0], key[0])  # some versions leave that to `own`
+    query, key = query[None], key[None]
     sizes = Sizes(own, *query.shape[2:], value.shape[3], use_qk_l2norm_in_kernel, g.ndim > 3)  # type: ignore[call-arg]
     kernel = choose(DELTA_RULE, Shapes(query.device, query.dtype, sizes))
     return _scan(functools.partial(kernel, sizes), (query, key, value), (g, beta)), None
@@ -48,7 +51,7 @@ def mamba2_chunks(
 ) -> Tensor:
     """In place of `own` itself, which the layers of older versions call: [1, nodes, heads, width] in and out."""
 
-    def recurrence(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def recurrence(inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> segments.Stepped:
         x, b, c, dt = inputs
         chunk = chunk_size(x.shape[1])
         output, state = own(x, dt, decay, b, c, chunk, D=options["D"], initial_states=state, return_final_states=True)
@@ -64,10 +67,11 @@ def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequ
     inputs, gates = ([x.squeeze(0) for x in group] for group in (inputs, gates))
     with torch.autocast(inputs[0].device.type, enabled=False):  # in bf16 the state's error would grow with the length
         if call.cache and call.cache.decoding:
-            output, state = recurrence([x[:, None] for x in (*inputs, *gates)], call.cache.read())
+            output, state = recurrence([x[:, None] for x in (*inputs, *gates)], call.cache.read(), True)
+            assert state is not None
             call.cache.write(state)
             return output.transpose(0, 1)
-        output, states = segments.scan(call.planned(segments.plan), recurrence, inputs, gates)
+        output, states = segments.scan(call.planned(segments.plan), recurrence, inputs, gates, bool(call.cache))
     if call.cache:
         call.cache.write(torch.stack(states))
     return output[None]
