@@ -143,6 +143,7 @@ def difference(found: Step, loss: float, grads: Tensors) -> str:
     """What differs, if anything. A gradient that is zero but for rounding is measured against the typical one."""
     if not abs(found[0] - loss) <= 1e-5 * loss:
         return f"the loss is {found[0]:.6f}, not {loss:.6f}"
+    grads = {name: grad for name, grad in grads.items() if name in found[1] or grad.any()}  # fstep holds no tower
     if others := found[1].keys() ^ grads.keys():
         return f"only one of them trains {min(others)}"
     floor = 0.01 * torch.stack([grad.norm() for grad in grads.values()]).mean()

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 import fstep
 from fstep.models import LoraConfig
@@ -76,7 +76,9 @@ def test_without_an_adapter_it_is_dequantized_and_all_weights_train(kind, tmp_pa
 @pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
 def test_transformers_reads_the_same_values_from_the_tests_checkpoints(kind, tmp_path):
     twin = SAVERS[kind](tmp_path / "base").state_dict()
-    read = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32).state_dict()
+    # Otherwise, where Triton is installed, transformers would fetch a kernel for MXFP4.
+    how = {"quantization_config": Mxfp4Config(dequantize=True)} if kind == "mxfp4" else {}
+    read = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32, **how).state_dict()
     assert_same_tensors(read, twin, tolerance=0)
 
 
