@@ -14,6 +14,7 @@ from fstep.parallel import Mesh
 from fstep.run.config.sections import ExecutionConfig, RunConfig
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
+BF16_BYTES = {"cpu": 4, "cuda": 2}  # of a saved activation: a CPU's autocast keeps most of them in fp32
 
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
@@ -42,9 +43,8 @@ def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -
     width = getattr(model.config, "hidden_size", None) or 4096
     layers = getattr(model.config, "num_hidden_layers", None) or 32
     inner = getattr(model.config, "intermediate_size", None)
-    # The bytes that a layer saves for one token. A CPU's autocast keeps most of them in fp32.
-    size = 2 if (model.device.type, model.execution.precision) == ("cuda", "bf16") else 4
-    layer = size * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+    size = BF16_BYTES[model.device.type] if model.execution.precision == "bf16" else 4
+    layer = size * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))  # bytes saved for one token
     if recompute == "auto":
         recompute = max(longest, 256) * layers * layer > room
     tokens = room / (2 * layer + 4 * width * layers if recompute else layers * layer)

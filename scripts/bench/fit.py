@@ -22,7 +22,7 @@ from fstep.models.forward import prediction
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
-from fstep.models.loading import probe, weights
+from fstep.models.loading import loader, probe, weights
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
 from fstep.run import layout, recipe, setup
@@ -59,8 +59,10 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
     with (
         mock.patch.object(weights, "read_model", return_value=module),
         mock.patch.object(probe, "find_capabilities", capabilities),
+        mock.patch.object(loader, "_choose_kernels"),  # its short pass needs values
         mock.patch.object(layout, "device_memory", return_value=CARD),
         mock.patch.dict(layout.MOST_TOKENS, cpu=layout.MOST_TOKENS["cuda"]),
+        mock.patch.dict(layout.BF16_BYTES, cpu=layout.BF16_BYTES["cuda"]),
         mock.patch.dict(prediction.CHUNK_LOGITS, cpu=prediction.CHUNK_LOGITS["cuda"]),
         mock.patch.object(torch.nn.Module, "to", lambda self, *_, **__: self),  # it cannot swap fake tensors
     ):
