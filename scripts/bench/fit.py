@@ -4,6 +4,7 @@ fstep's own loading, automatic layout and gradient run in bf16 on tensors that h
 is as long as the config allows, shares nothing, and is all targets. It fails if a peak leaves under 2 GB for CUDA.
 """
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,7 @@ def main() -> int:
         config = recipe.with_length(recipe.with_defaults(read_config(str(path))), 100, None)
         for family in SHAPES:
             how, loading, step = trace(replace(config, execution=replace(config.execution, precision="bf16")), family)
+            gc.freeze()  # collecting an earlier trace's fake tensors corrupts the heap
             cells = path.stem, family, how.microbatch_tokens, how.recompute, f"{loading / 1e9:.1f}", f"{step / 1e9:.1f}"
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
             worst = max(worst, step)
