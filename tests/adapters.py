@@ -7,30 +7,17 @@ from transformers.models.auto import modeling_auto
 
 import fstep
 from scripts.tiny_configs import tiny_config
-from tests.families import VOCABULARY, assert_same_tensors, gradients, plain_sft_loss, ragged
+from tests.families import assert_same_tensors, gradients, plain_sft_loss, ragged, save_noisy
 from tests.objectives.variants import gradient
-from tests.tokenizer import small_tokenizer
 
 
 def save_published(folder, family, **changes):
     """A multimodal family is saved whole, as its makers publish it."""
-    config = tiny_config(family)
-    text = config.get_text_config()
-    text.update({"vocab_size": VOCABULARY, "max_position_embeddings": 512} | changes)
-    if hasattr(text, "vocab_size_per_layer_input"):
-        text.vocab_size_per_layer_input = text.vocab_size
     names = {
         **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     }
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = getattr(transformers, names[family])(config)
-        for parameter in model.parameters():
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    small_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return save_noisy(folder, tiny_config(family), getattr(transformers, names[family]), **changes)
 
 
 def named_class(folder):

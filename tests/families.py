@@ -86,12 +86,18 @@ def save_family(folder, family, every_expert=False):
     config = tiny_config(family)
     if every_expert and getattr(config.get_text_config(), "num_experts_per_tok", None):
         config.get_text_config().num_experts_per_tok = 4
-    config.get_text_config().update({"vocab_size": VOCABULARY, "max_position_embeddings": 512})
-    if hasattr(config.get_text_config(), "vocab_size_per_layer_input"):
-        config.get_text_config().vocab_size_per_layer_input = VOCABULARY
+    return save_noisy(folder, config, lambda config: AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def save_noisy(folder, config, build, **changes):
+    """`build(config)` at the test tokenizer's vocabulary, with noise on every weight so that none is zero."""
+    text = config.get_text_config()
+    text.update({"vocab_size": VOCABULARY, "max_position_embeddings": 512} | changes)
+    if hasattr(text, "vocab_size_per_layer_input"):
+        text.vocab_size_per_layer_input = text.vocab_size
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = build(config)
         for parameter in model.parameters():
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
