@@ -10,6 +10,7 @@ from fstep.data.config import Corpus, DataConfig
 from fstep.models.config import LoraConfig, ModelConfig
 from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig, RewardEntry
 from fstep.run.config import sections as config
+from fstep.run.config.optimizer import GroupConfig, OptimizerConfig
 from fstep.run.config.schema import meanings
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
@@ -30,8 +31,8 @@ SECTIONS: dict[str, type] = {
     **{f"### {kind}": section for kind, section in BUILT_IN.items() if kind != "sft"},
     "### objective.rewards": RewardEntry,
     "### Your own": CustomConfig,
-    "## optimizer": config.OptimizerConfig,
-    "### optimizer.groups": config.GroupConfig,
+    "## optimizer": OptimizerConfig,
+    "### optimizer.groups": GroupConfig,
     "## train": config.TrainConfig,
     "## eval": config.EvalConfig,
     "## log": config.LogConfig,

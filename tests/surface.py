@@ -14,7 +14,8 @@ import fstep
 from fstep.cli.arguments import parsers
 from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
-from fstep.run.config.sections import Config, GroupConfig
+from fstep.run.config.optimizer import GroupConfig
+from fstep.run.config.sections import Config
 from fstep.run.reports.tracking import TrackedRun
 from fstep.validation.settings import Section
 from tests.tokenizer import small_tokenizer

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from fstep.data.read.paths import find_files, hub_name
-from fstep.validation.errors import InputError, suggest
+from fstep.data.roles import check_columns
 from fstep.validation.settings import Name, using_path
 from fstep.validation.user_code import locate
 
@@ -20,27 +20,6 @@ labelled: one sequence, with a bool in `fields["label"]`.
 prompt: one sequence with no targets, ready for generation.
 """
 Truncation = Literal["left", "right", "drop", "split"]
-
-COLUMNS = {
-    "text": ("text",),
-    "prompt": ("prompt", "question", "instruction", "input", "query", "problem"),
-    "completion": ("completion", "answer", "response", "output", "solution", "target"),
-    "messages": ("messages", "conversations", "conversation"),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools", "functions"),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-    "instruction": ("instruction",),
-    "input": ("input", "context"),
-    "history": ("history",),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
-    "label": ("label", "kto_tag"),
-    "input_ids": ("input_ids",),
-    "labels": ("labels",),
-    "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
-    "attention_mask": ("attention_mask",),
-}
-"""Each key of `columns`, with the field names that are recognised without it."""
 
 
 class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -109,15 +88,6 @@ def corpora(config: DataConfig) -> list[Corpus]:
     """Every entry of `config.path`, as a table."""
     entries = config.path if isinstance(config.path, list) else [config.path]
     return [Corpus(path=entry) if isinstance(entry, str) else entry for entry in entries]
-
-
-def check_columns(columns: dict[str, str]) -> None:
-    for role, name in columns.items():
-        if role not in COLUMNS:
-            swapped = f'Write it the other way round: {name} = "{role}".'
-            raise InputError(
-                f"data.columns.{role} is not a column. {swapped if name in COLUMNS else suggest(role, COLUMNS)}"
-            )
 
 
 def check_paths(config: DataConfig, key: str = "data.path") -> None:

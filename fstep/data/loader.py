@@ -10,10 +10,12 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 from msgspec.structs import asdict, replace
 
-from fstep.data.config import Corpus, DataConfig, Kind, Truncation, check_columns, check_paths, corpora, is_paths
+from fstep.conventions import CONVENTIONS
+from fstep.data.config import Corpus, DataConfig, Kind, Truncation, check_paths, corpora, is_paths
 from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.read.columns import KINDS
 from fstep.data.read.sources import Input, from_path, from_rows
+from fstep.data.roles import check_columns
 from fstep.data.store.cache import cached
 from fstep.data.store.dataset import Dataset, StoredCorpus
 from fstep.data.store.prepare import prepare
@@ -61,10 +63,23 @@ def load(
         >>> fstep.data.load(rows, tokenizer, max_length=64)
         <Dataset of 10 sequence examples from rows>
     """
+    return load_by(CONVENTIONS, source, tokenizer, kinds, context_length, key, options)
+
+
+def load_by(
+    conventions: int,
+    source: Any,
+    tokenizer: Any,
+    kinds: Sequence[Kind],
+    context_length: int | None,
+    key: str,
+    options: Mapping[str, Any],
+) -> Dataset:
+    """`load`, by the rules that a run began with."""
     for kind in kinds:
         if kind not in KINDS:
             raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
-    config, inputs = resolve(source, context_length, key, options)
+    config, inputs = resolve(source, context_length, key, options, conventions)
     settings = tokenizer_digest(tokenizer), replace(config, path=_ROWS, columns={}, function=None, shuffle=True)
     parts: list[StoredCorpus] = []
     for corpus in inputs:
@@ -73,11 +88,13 @@ def load(
         parts.append(StoredCorpus(corpus.name, [source.name for source in corpus.sources], store, sum(map(len, parts))))
         kinds = (store.manifest.kind,)
     weighted = any(corpus.weight for corpus in inputs)
-    return Dataset(parts, [corpus.weight or 1.0 for corpus in inputs] if weighted else (), config.max_length)
+    return Dataset(
+        parts, [corpus.weight or 1.0 for corpus in inputs] if weighted else (), config.max_length, conventions
+    )
 
 
 def resolve(
-    source: Any, context_length: int | None, key: str, options: Mapping[str, Any]
+    source: Any, context_length: int | None, key: str, options: Mapping[str, Any], conventions: int = CONVENTIONS
 ) -> tuple[DataConfig, list[Input]]:
     """The checked config, with its `max_length` filled in, and the corpora that it names."""
     rows = None
@@ -100,13 +117,13 @@ def resolve(
     config = replace(config, max_length=config.max_length or context_length)
     if rows is not None:
         check_columns(config.columns)
-        return config, [Input(_ROWS, [from_rows(rows, "the given")], config.columns, config.function)]
+        return config, [Input(_ROWS, [from_rows(rows, "the given")], config.columns, config.function, conventions)]
     check_paths(config, key)
     inputs = []
     for corpus, name in zip(corpora(config), _names(corpora(config), key), strict=True):
         columns = config.columns if corpus.columns is None else corpus.columns
         function = corpus.function or config.function
-        inputs.append(Input(name, from_path(corpus, columns, key), columns, function, corpus.weight))
+        inputs.append(Input(name, from_path(corpus, columns, key), columns, function, conventions, corpus.weight))
     return config, inputs
 
 

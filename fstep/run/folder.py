@@ -14,7 +14,8 @@ from typing import IO, Annotated, Any
 import attrs
 import msgspec
 
-from fstep.models.loading.pins import CONVENTIONS, UNPINNED, Pins
+from fstep.conventions import CONVENTIONS
+from fstep.models.loading.pins import UNPINNED, Pins
 from fstep.run.config.sections import RunConfig
 from fstep.storage import atomic, checksums, owned
 from fstep.validation.errors import InputError, check_format

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from fstep import data
 from fstep.data.config import DataConfig, Kind
+from fstep.data.loader import load_by
 from fstep.data.store.dataset import Dataset
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.objectives.config import OtherModel
@@ -48,7 +49,7 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> Dataset:
         rows = given.rows.get(key, settings)
         options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
-        return data.load(rows, source.tokenizer, kinds=kinds, context_length=context, key=key, **options)
+        return load_by(source.conventions, rows, source.tokenizer, kinds, context, key, options)
 
     train, held_out = load(config.data, chosen.kinds, key), None
     if settings := eval_data(config):

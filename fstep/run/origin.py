@@ -9,8 +9,8 @@ from pathlib import Path
 import attrs
 import torch
 
+from fstep.conventions import CONVENTIONS
 from fstep.models.exporting import exporter
-from fstep.models.loading.pins import CONVENTIONS
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.parallel import Mesh
 from fstep.run.config.sections import RunConfig

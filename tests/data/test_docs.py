@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from fstep.data import Corpus, DataConfig, load
-from fstep.data.config import COLUMNS
+from fstep.data.roles import COLUMNS
 from tests.data.examples import TOKENIZER, chat, write_jsonl
 
 PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")

@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from fstep.data.config import COLUMNS, Kind
+from fstep.data.config import Kind
 from fstep.data.encode.messages import Message, read_messages, read_tools, structured
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, brief, check_depth, check_text
+from fstep.data.roles import COLUMNS
 
 IGNORED = -100
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}

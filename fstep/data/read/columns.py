@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attrs import frozen
 
-from fstep.data.config import COLUMNS, Kind
+from fstep.data.config import Kind
 from fstep.data.read.rows import RowError, brief
+from fstep.data.roles import COLUMNS
 from fstep.validation.errors import suggest
 
 KINDS: tuple[Kind, ...] = ("pair", "labelled", "sequence", "prompt")

@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 from attrs import frozen
 
-from fstep.data.config import COLUMNS, Corpus
+from fstep.data.config import Corpus
 from fstep.data.read.columns import plain
 from fstep.data.read.files import dataset_rows, read_file, require
 from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
 from fstep.data.read.rows import OnProgress, Row, printable, tracked
+from fstep.data.roles import COLUMNS
 from fstep.data.store.cache import file_digest
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.user_code import load_function, locate
@@ -37,6 +38,7 @@ class Input:
     sources: list[RowSource]
     columns: dict[str, str]
     function: str | None
+    conventions: int
     weight: float | None = None
 
     def identity(self) -> object:
@@ -46,7 +48,7 @@ class Input:
             file, name = locate(self.function, "data.function")
             neighbours = sorted(path for path in file.parent.glob("*.py") if path.is_file())
             code = name, file_digest(file), [file_digest(path) for path in neighbours]
-        return [source.digest for source in self.sources], self.columns, code
+        return [source.digest for source in self.sources], self.columns, code, self.conventions
 
     def row_function(self) -> Callable[[Any], Any] | None:
         return load_function(self.function, "data.function") if self.function else None

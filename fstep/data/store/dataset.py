@@ -72,9 +72,10 @@ class Dataset(Sequence[Example]):
         parts: Sequence[StoredCorpus],
         weights: Sequence[float],
         max_length: int | None,
+        conventions: int,
         splits: Sequence[Any] = (),
     ) -> None:
-        self._parts, self._splits = parts, splits
+        self._parts, self._conventions, self._splits = parts, conventions, splits
         manifests = [part.store.manifest for part in parts]
         self.kind: Kind = manifests[0].kind
         self.max_length = max_length
@@ -162,6 +163,8 @@ class Dataset(Sequence[Example]):
             train.append(evolve(part, kept=np.sort(ranked[count:])))
             held_out.append(evolve(part, kept=np.sort(ranked[:count])))
         return (
-            Dataset(train, self.weights, self.max_length, [*self._splits, ("to train on", counts, seed)]),
-            Dataset(held_out, (), self.max_length, [*self._splits, ("held out", counts, seed)]),
+            Dataset(
+                train, self.weights, self.max_length, self._conventions, [*self._splits, ("to train on", counts, seed)]
+            ),
+            Dataset(held_out, (), self.max_length, self._conventions, [*self._splits, ("held out", counts, seed)]),
         )

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-CONVENTIONS = 2
-"""docs/formats.md says how each version loads a model."""
+from fstep.conventions import CONVENTIONS
 
 
 @attrs.frozen
