@@ -117,13 +117,17 @@ def resolve(
     config = replace(config, max_length=config.max_length or context_length)
     if rows is not None:
         check_columns(config.columns)
-        return config, [Input(_ROWS, [from_rows(rows, "the given")], config.columns, config.function, conventions)]
+        return config, [
+            Input(_ROWS, [from_rows(rows, "the given", conventions)], config.columns, config.function, conventions)
+        ]
     check_paths(config, key)
     inputs = []
     for corpus, name in zip(corpora(config), _names(corpora(config), key), strict=True):
         columns = config.columns if corpus.columns is None else corpus.columns
         function = corpus.function or config.function
-        inputs.append(Input(name, from_path(corpus, columns, key), columns, function, conventions, corpus.weight))
+        inputs.append(
+            Input(name, from_path(corpus, columns, key, conventions), columns, function, conventions, corpus.weight)
+        )
     return config, inputs
 
 

@@ -10,6 +10,7 @@ from fstep import data
 from fstep.data.config import DataConfig, Kind
 from fstep.data.loader import load_by
 from fstep.data.store.dataset import Dataset
+from fstep.data.windows.interface import StoredWindows, Windows
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
@@ -28,7 +29,9 @@ class Inputs:
     """The objective's functions."""
     train: Dataset
     held_out: Dataset | None
-    order: data.Order
+    windows: Windows
+    longest: int
+    """The most tokens to expect in an example."""
     steps: int
 
 
@@ -66,7 +69,7 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(others, functions, train, held_out, order, steps)
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), train.longest, steps)
 
 
 def _context(models: Iterable[Pretrained], room: int, max_length: int | None) -> int | None:

@@ -15,30 +15,36 @@ from fstep.core.state import TrainState
 from fstep.core.step import accumulate
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
-from fstep.data.store.dataset import Dataset
-from fstep.data.windows.order import Order
+from fstep.data.windows.interface import Place, Read, Team
 from fstep.data.windows.window import Window
 from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, one_update, updates_of
+from fstep.parallel.side_channel import side_gather
 from fstep.run.callbacks.interface import StepInfo
 from fstep.run.inputs import Inputs
 from fstep.run.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
 
+_POSITION = "stream"
+
 
 class Ready(NamedTuple):
     window: Window
-    following: Cursor
+    following: Place
     shares: Shares | None
     """Its forests, where they do not depend on the weights."""
 
 
-def make_ready(dataset: Dataset, order: Order, cursor: Cursor, batcher: Batcher | None, budget: int) -> Ready:
-    """It needs neither the device nor another rank. There is no `batcher` where the objective prepares the window."""
-    indices, following = order.indices(cursor)
-    window = Window(dataset, indices)
+def place_of(state: TrainState) -> Place:
+    """Where the state's next window lies."""
+    return Place(state.cursor, (state.extra or {}).get(_POSITION))
+
+
+def make_ready(read: Read, place: Place, batcher: Batcher | None, budget: int) -> Ready:
+    """It needs no device. There is no `batcher` where the objective prepares the window."""
+    window, following = read(place)
     if batcher is None:
         list(window)  # `prepare` will read all of it
         return Ready(window, following, None)
@@ -61,6 +67,9 @@ class Loop(ExitStack):
         self._ahead: dict[Cursor, Future[Ready]] = {}
 
     def __enter__(self) -> Self:
+        ranks = self._model.ranks
+        team = Team(ranks.rank, ranks.size, self.enter_context(side_gather(ranks)))
+        self._windows = self.enter_context(self._inputs.windows.reading(team))
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
         return self
 
@@ -82,7 +91,9 @@ class Loop(ExitStack):
         prepared, self._execution = self._retry(
             lambda: updates_of(self._objective, state.params, window, key), self._execution, window, self._room
         )
-        state, own, sums = self._step.with_sums(state, prepared, following, gradient)
+        state, own, sums = self._step.with_sums(state, prepared, following.cursor, gradient)
+        if following.position is not None:
+            state = attrs.evolve(state, extra=(state.extra or {}) | {_POSITION: following.position})
         if self._model.device.type == "cuda":
             torch.cuda.synchronize(self._model.device)
         state, standard = self._meter.read(state, window, prepared.updates, ran, time.perf_counter() - started)
@@ -92,11 +103,11 @@ class Loop(ExitStack):
 
     def _next_window(self, state: TrainState) -> Ready:
         budget, ahead = self._execution.microbatch_tokens, self._ahead.pop(state.cursor, None)
-        ready = ahead.result() if ahead else self._read(state.cursor, budget)
+        ready = ahead.result() if ahead else self._read(place_of(state), budget)
         if state.step + 1 < self._inputs.steps:
-            self._ahead[ready.following] = self._thread.submit(self._read, ready.following, budget)
+            self._ahead[ready.following.cursor] = self._thread.submit(self._read, ready.following, budget)
         return ready
 
-    def _read(self, cursor: Cursor, budget: int) -> Ready:
+    def _read(self, place: Place, budget: int) -> Ready:
         batcher = self._model.batcher if self._objective.prepare is one_update else None
-        return make_ready(self._inputs.train, self._inputs.order, cursor, batcher, budget)
+        return make_ready(self._windows, place, batcher, budget)

@@ -98,7 +98,7 @@ def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> 
 
 
 def _record(config: RunConfig, inputs: Inputs, source: Pretrained, given: Given) -> Record:
-    fingerprints = {"model": source.fingerprint(), "data": inputs.train.fingerprint}
+    fingerprints = {"model": source.fingerprint(), "data": inputs.windows.fingerprint}
     fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
     fingerprints |= {"eval": inputs.held_out.fingerprint} if inputs.held_out else {}
     base, dtype = source.adapter or source.base, str(source.dtype or source.dtypes()[0]).removeprefix("torch.")

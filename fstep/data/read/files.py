@@ -1,25 +1,24 @@
 """Rows from a file of any format that fstep reads."""
 
-import contextlib
 import gzip
 import importlib
 import io
 import json
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from fstep.conventions import CONVENTIONS
+from fstep.data.read.arrow_rows import batch_rows
 from fstep.data.read.json_rows import read_json
 from fstep.data.read.paths import format_of
-from fstep.data.read.rows import FileError, OnProgress, Row, RowError, check_text, printable, tracked
+from fstep.data.read.rows import FileError, OnProgress, Row, RowError, check_text, numbered, printable, tracked
 from fstep.data.read.table_rows import read_table
 from fstep.validation.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**22
 ARROW_BATCH_ROWS = 256
-_TOOL_FIELDS = {"tools", "functions", "tool_calls", "function_call"}
-_UNCONVERTIBLE = (OverflowError, LookupError, ValueError)
 
 
 def require(module: str, purpose: str) -> Any:
@@ -29,14 +28,16 @@ def require(module: str, purpose: str) -> Any:
         raise InputError(f"{purpose} needs {module}. Install it: pip install {module.partition('.')[0]}") from None
 
 
-def read_file(path: Path, known: Collection[str], progress: OnProgress | None = None) -> Iterator[Row]:
+def read_file(
+    path: Path, known: Collection[str], progress: OnProgress | None = None, conventions: int = CONVENTIONS
+) -> Iterator[Row]:
     """`known` holds the column names by which a table's header is found."""
     try:
         size = path.stat().st_size
         with path.open("rb") as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             if (form := format_of(path)) == "parquet":
-                rows = _read_parquet(stream, path)
+                rows = _read_parquet(stream, path, conventions)
             else:
                 text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
                 if form == "json":
@@ -64,51 +65,10 @@ def _read_text(file: TextIO) -> Iterator[Row]:
         line += text.count("\n")
 
 
-def _read_parquet(stream: Any, path: Path) -> Iterator[Row]:
+def _read_parquet(stream: Any, path: Path, conventions: int) -> Iterator[Row]:
     parquet = require("pyarrow.parquet", f"Reading {path}")
     try:
         batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(ARROW_BATCH_ROWS)
-        yield from _arrow_rows(row for batch in batches for row in _batch_rows(batch))
+        yield from numbered(row for batch in batches for row in batch_rows(batch, conventions))
     except importlib.import_module("pyarrow").ArrowException as error:
         raise InputError(printable(f"{path} is not a whole Parquet file: {error}")) from None
-
-
-def _batch_rows(batch: Any) -> Iterator[Any]:
-    return _converted(batch.to_pylist, lambda index: batch.slice(index, 1).to_pylist()[0], len(batch))
-
-
-def dataset_rows(rows: Any) -> Iterator[Row]:
-    """Those of a `datasets` set."""
-    return _arrow_rows(_converted(rows.__iter__, rows.__getitem__, len(rows)))
-
-
-def _converted(every: Callable[[], Iterable[Any]], one: Callable[[int], Any], count: int) -> Iterator[Any]:
-    """Arrow can hold what Python cannot, such as the year 10000. From such a row on, they are converted one by one."""
-    done = 0
-    with contextlib.suppress(*_UNCONVERTIBLE):
-        for row in every():
-            yield row
-            done += 1
-    for index in range(done, count):
-        try:
-            yield one(index)
-        except _UNCONVERTIBLE as error:
-            yield RowError("a field has no value in Python", f"{error!r:.100}; remove or convert its column")
-
-
-def _arrow_rows(rows: Iterable[Any]) -> Iterator[Row]:
-    """Arrow gives every tool the keys of all the others, as nulls. They are taken out, or they would be trained."""
-    for number, row in enumerate(rows, 1):
-        yield Row(f" row {number}", _unpadded(row, False))
-
-
-def _unpadded(value: Any, in_tool: bool) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: _unpadded(item, in_tool or key in _TOOL_FIELDS)
-            for key, item in value.items()
-            if item is not None or not in_tool
-        }
-    if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
-        return [_unpadded(item, in_tool) for item in value]
-    return value

@@ -49,6 +49,10 @@ def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnP
         yield row
 
 
+def numbered(values: Iterable[Any], before: int = 0) -> Iterator[Row]:
+    return (Row(f" row {number}", value) for number, value in enumerate(values, before + 1))
+
+
 def too_large() -> RowError:
     return RowError(f"the row is over the limit of {MAX_CHARACTERS // 2**20} MB", "cut it into several")
 

@@ -11,10 +11,11 @@ import msgspec
 from attrs import frozen
 
 from fstep.data.config import Corpus
+from fstep.data.read.arrow_rows import dataset_rows
 from fstep.data.read.columns import plain
-from fstep.data.read.files import dataset_rows, read_file, require
+from fstep.data.read.files import read_file, require
 from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
-from fstep.data.read.rows import OnProgress, Row, printable, tracked
+from fstep.data.read.rows import OnProgress, Row, numbered, printable, tracked
 from fstep.data.roles import COLUMNS
 from fstep.data.store.cache import file_digest
 from fstep.validation.errors import InputError, suggest
@@ -54,21 +55,28 @@ class Input:
         return load_function(self.function, "data.function") if self.function else None
 
 
-def from_path(corpus: Corpus, columns: Mapping[str, str], key: str) -> list[RowSource]:
+def from_path(corpus: Corpus, columns: Mapping[str, str], key: str, conventions: int) -> list[RowSource]:
     if name := hub_name(corpus.path):
-        return [_from_datasets(corpus, key, "load_dataset", name, corpus.subset, split=corpus.split or "train")]
+        return [
+            _from_datasets(corpus, key, conventions, "load_dataset", name, corpus.subset, split=corpus.split or "train")
+        ]
     files = find_files(corpus.path, key)
     saved = is_saved_set(files[0])
     if corpus.subset or (corpus.split and not saved):
         unused = "subset" if corpus.subset else "split"
         raise InputError(f"{key}: {corpus.path} is not on the hub and has no {unused}s. Remove `{unused}`.")
     if saved:
-        return [_from_datasets(corpus, key, "load_from_disk", str(files[0]))]
+        return [_from_datasets(corpus, key, conventions, "load_from_disk", str(files[0]))]
     known = {name for names in COLUMNS.values() for name in names} | set(map(plain, columns.values()))
-    return [RowSource(str(f), f"{format_of(f)}:{file_digest(f)}", partial(read_file, f, known)) for f in files]
+    return [
+        RowSource(str(f), f"{format_of(f)}:{file_digest(f)}", partial(read_file, f, known, conventions=conventions))
+        for f in files
+    ]
 
 
-def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **options: object) -> RowSource:
+def _from_datasets(
+    corpus: Corpus, key: str, conventions: int, loader: str, *arguments: object, **options: object
+) -> RowSource:
     datasets = require("datasets", f"{key}: {corpus.path} is not a data file, and reading it as a set")
     try:
         rows = getattr(datasets, loader)(*arguments, **options)
@@ -83,17 +91,21 @@ def _from_datasets(corpus: Corpus, key: str, loader: str, *arguments: object, **
     elif corpus.split and "split" not in options:
         raise InputError(f"{key}: {corpus.path} was saved without splits. Remove `split`.")
     if not rows.cache_files:
-        return from_rows(rows, corpus.path)
+        return from_rows(rows, corpus.path, conventions)
     digests = [file_digest(Path(file["filename"])) for file in rows.cache_files]
-    return RowSource(corpus.path, f"arrow:{corpus.split}:{digests}", partial(_in_memory, dataset_rows, rows))
+    return RowSource(
+        corpus.path,
+        f"arrow:{corpus.split}:{digests}",
+        partial(_in_memory, partial(dataset_rows, conventions=conventions), rows),
+    )
 
 
-def from_rows(rows: Iterable[Any], name: str) -> RowSource:
+def from_rows(rows: Iterable[Any], name: str, conventions: int) -> RowSource:
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(rows, datasets.Dataset):
-        read = partial(_in_memory, dataset_rows, rows.with_format(None))
+        read = partial(_in_memory, partial(dataset_rows, conventions=conventions), rows.with_format(None))
     else:
-        read = partial(_in_memory, _numbered, rows)
+        read = partial(_in_memory, iter, rows)
     digest = hashlib.sha256()
     for _, value in read(None):
         try:
@@ -103,12 +115,8 @@ def from_rows(rows: Iterable[Any], name: str) -> RowSource:
     return RowSource(name, f"rows:{digest.hexdigest()}", read)
 
 
-def _in_memory(read: Callable[[Any], Iterator[Row]], rows: Any, progress: OnProgress | None) -> Iterator[Row]:
-    return tracked(read(rows), lambda number: number / len(rows), progress)
-
-
-def _numbered(rows: Iterable[Any]) -> Iterator[Row]:
-    return (Row(f" row {number}", row) for number, row in enumerate(rows, 1))
+def _in_memory(read: Callable[[Any], Iterable[Any]], rows: Any, progress: OnProgress | None) -> Iterator[Row]:
+    return tracked(numbered(read(rows)), lambda number: number / len(rows), progress)
 
 
 def as_builtin(value: Any) -> Any:

@@ -45,7 +45,8 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
     )
     if past and (moved := [f"{k} {past.layout.get(k)} -> {v}" for k, v in now.items() if past.layout.get(k) != v]):
         note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
-    if (decay := config.optimizer.decay_steps) and steps > decay and not config.optimizer.final_lr_ratio:
+    decay = config.optimizer.schedule != "constant" and config.optimizer.decay_steps
+    if decay and steps > decay and not config.optimizer.final_lr_ratio:
         note(
             "warning",
             f"the rate has decayed to 0 after step {decay}, so later steps change nothing. To train further, start a "

@@ -43,7 +43,7 @@ class Meter:
         if self._peak:
             rates["mfu"] = work / seconds / devices / self._peak
         so_far = {"total_tokens": (state.extra or {}).get("total_tokens", 0) + counts["input_tokens"]}
-        levels = {"epoch": state.cursor.epoch + state.cursor.window / self._inputs.order.steps_per_epoch, **so_far}
+        levels = {"epoch": self._inputs.windows.epochs(state.cursor), **so_far}
         if self._memory:
             levels["peak_memory_bytes"] = self._ranks.all_reduce_max(hardware.peak_memory(self._device), everyone=True)
         return state.with_extra((state.extra or {}) | so_far), Standard(

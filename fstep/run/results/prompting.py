@@ -1,11 +1,13 @@
 """How a run's rows were put to its model. It is stored, so that using the result needs no data or code."""
 
 import itertools
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from fstep.data.encode.tokenizer import shared_length
+from fstep.data.encode.tool_template import upgraded
 from fstep.data.store.dataset import Dataset
 from fstep.run.folder import RunFolder
 from fstep.storage import owned
@@ -35,7 +37,13 @@ def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
 def write(prompting: Prompting, folder: RunFolder) -> None:
     """It follows from the recipe, which only a run with no work in it may change."""
     content = msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
-    owned.replace_file(folder.path / _FILE, content, lambda _: not folder.past())
+
+    def is_ours(_: bytes) -> bool:
+        with suppress(InputError):
+            return not folder.past() or read(folder) == prompting
+        return False
+
+    owned.replace_file(folder.path / _FILE, content, is_ours)
 
 
 def read(folder: RunFolder) -> Prompting:
@@ -43,9 +51,12 @@ def read(folder: RunFolder) -> Prompting:
         return Prompting()
     try:
         check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
-        return msgspec.json.decode(path.read_bytes(), type=Prompting)
+        stored = msgspec.json.decode(path.read_bytes(), type=Prompting)
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
+    if isinstance(stored.chat_template, str):
+        return msgspec.structs.replace(stored, chat_template=upgraded(stored.chat_template))
+    return stored
 
 
 def _header(tokenizer: Any, options: dict[str, Any]) -> str:
