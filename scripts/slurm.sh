@@ -22,7 +22,8 @@ trap 'cancelled=yes' TERM  # scancel stops the ranks as the warning does, but si
 
 # Each rank is a task of its own, so that it gets Slurm's signals and srun gets its status. torchrun would hide the
 # status, and kill the ranks 30 seconds after a signal. --wait ends the job if one rank has gone and the rest hang.
-srun --kill-on-bad-exit=0 --wait=120 bash -c '
+# Slurm 22.05 to 23.02 does not pass --cpus-per-task on to srun.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=120 bash -c '
     export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS
     export LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=${SLURM_NTASKS_PER_NODE:-1}
     exec fstep train "$@"' fstep "$@"

@@ -88,6 +88,7 @@ epochs = 1   # or steps
 [eval]
 fraction = 0.05   # of the rows are held out; or path = "eval.jsonl"
 every = 100   # steps, and at the end
+at_start = true   # also before the first step, as a baseline
 
 # [log]
 # trackers = ["tensorboard"]   # wandb, mlflow

@@ -51,7 +51,9 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
         axes = drawn.add_subplot(lines, columns, place, sharex=first)
         first = first or axes
         for rows, style in zip(runs.values(), styles, strict=True):
-            _curve(axes, [(row[x], row[key]) for row in rows if key in row and x in row], style, key)
+            # The baseline of step 0 comes before any epoch or token.
+            points = [(row.get(x, 0), row[key]) for row in rows if key in row and (x in row or not row["step"])]
+            _curve(axes, points, style, key)
         axes.set_title(key, parse_math=False)
         axes.set_xlabel(x)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=x != "epoch", steps=[1, 2, 5, 10]))

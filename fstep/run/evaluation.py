@@ -21,12 +21,25 @@ from fstep.validation.errors import InputError
 
 
 def evaluate(model: Model, objective: Objective, state: TrainState, examples: Dataset) -> MetricsRow:
-    """The examples are one window. An objective that prepares no update from it has no loss."""
-    window = Window(examples, np.arange(len(examples)))
+    """The metrics of all the examples, and where they are of several sets, those of each.
+
+    A set is a window of its own, since an objective may take statistics over its window.
+    """
+    everything = np.arange(len(examples))
+    row = _of_window(model, objective, state, Window(examples, everything))
+    parts = zip(examples.corpora, np.split(everything, np.cumsum(examples.sizes)[:-1]), strict=True)
+    for name, indices in parts if len(examples.corpora) > 1 else ():
+        own = _of_window(model, objective, state, Window(examples, indices)) if len(indices) else {}
+        row |= {f"{name}/{key}": value for key, value in own.items() if f"{name}/{key}" not in row}
+    return {f"eval/{name}": value for name, value in row.items()}
+
+
+def _of_window(model: Model, objective: Objective, state: TrainState, window: Window) -> MetricsRow:
+    """An objective that prepares no update from it has no loss."""
     prepared = updates_of(objective, state.params, window, None)
     rows = window if objective.prepare is one_update else [example for update in prepared for example in update]
     means = with_perplexity(accumulate(objective).evaluate(state, model.microbatches(rows))) if rows else {}
-    return {f"eval/{name}": value for name, value in {**means, **prepared.metrics}.items()}
+    return {**means, **prepared.metrics}
 
 
 def new_tokens(config: EvalConfig, context: int | None) -> int:

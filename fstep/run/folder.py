@@ -224,7 +224,7 @@ class RunFolder:
         return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not os.path.lexists(path)))
 
     def rewind(self, step: int) -> None:
-        """Drop the rows after `step`, which will be trained again, and a line that a crash cut short."""
+        """Drop the rows after `step`, which will be made again, and a line that a crash cut short."""
         for path in self._logs():
             matches = map(_ROW.match, path.read_bytes().splitlines(True))
             rows = b"".join(match[0] for match in matches if match and int(match[1]) <= step)
@@ -238,6 +238,14 @@ class RunFolder:
                 stream.write(json.dumps(row, default=str) + "\n")
         except InputError as error:
             self.failures.append(error)
+
+    def amend(self, row: Mapping[str, Any]) -> None:
+        """Add these metrics to their step's row, which is the last. The log must have been rewound to it."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().splitlines(True) if path.is_file() else []
+        match = _ROW.match(lines[-1]) if lines else None
+        earlier = json.loads(lines.pop()) if match and int(match[1]) == row["step"] else {}
+        atomic.write_file(path, b"".join(lines) + json.dumps({**earlier, **row}, default=str).encode() + b"\n")
 
     def flush_logs(self) -> None:
         if self.failures:

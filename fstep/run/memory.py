@@ -60,9 +60,7 @@ class Retry:
             last = f"Start a run with a lower data.max_length, or smaller weights. {SMALLER}"
             advice = f"{origin} does not fit alone, with its {longest:,} tokens. {last if how.recompute else advice}"
         if self.ranks.size > 1:
-            error = InputError(f"Rank {self.ranks.rank} ran out of memory. {advice}")
-            error.only_this_rank = True
-            raise error
+            raise InputError(f"Rank {self.ranks.rank} ran out of memory. {advice}")
         if not smaller and (how.recompute or not self.may_recompute):
             raise InputError(f"Out of memory: {advice}")
         note("memory", f"ran out, so the work is done again with {change}. The result is the same, to rounding.")

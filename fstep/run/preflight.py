@@ -4,14 +4,12 @@ import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import attrs
-import msgspec
 
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import evaluation, loaded_model, origin, recipe, setup
+from fstep.run import ending, evaluation, loaded_model, origin, recipe, setup
 from fstep.run.agreement import agree, check_shared, on_first_rank
 from fstep.run.callbacks import saving
 from fstep.run.config.parsing import to_config
@@ -41,12 +39,7 @@ class Preflight:
 
     @property
     def finished(self) -> bool:
-        exported = self.past and self.past.exported
-        wanted = export_record(self.config, self.inputs.steps)
-        # An export from before there was a choice of rounding is not written again on that account.
-        return (
-            bool(exported) and {"rounding": "stochastic", **(exported or {})} == wanted and self.folder.export.is_dir()
-        )
+        return ending.is_exported(self.config, self.inputs.steps, self.past) and self.folder.export.is_dir()
 
 
 @contextmanager
@@ -61,10 +54,6 @@ def preflight(config: RunConfig, mesh: Mesh, given: Given, stop_after: int | Non
         stack.enter_context(setup.determinism(config.execution))
         yield _checked(config, folder, mesh, given)
     mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
-
-
-def export_record(config: RunConfig, step: int) -> dict[str, Any]:
-    return {"step": step, **msgspec.to_builtins(config.export)}
 
 
 def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> Preflight:

@@ -19,7 +19,7 @@ _PLACES = ("model.name", "model.revision", "data.path", "eval.path")
 _NOT_RECIPE = (
     *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
-    *("eval.every", "eval.samples", "eval.max_new_tokens"),
+    *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
 )
 _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from (on the hub, "

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from fstep.core.state import Params, TrainState
 from fstep.models.execution import Execution
-from fstep.run import layout, setup
+from fstep.models.exporting import check
+from fstep.run import ending, layout, setup
 from fstep.run.agreement import on_first_rank
 from fstep.run.callbacks.evaluation import Evaluator
 from fstep.run.callbacks.interface import Callback, Control, StepInfo
@@ -17,12 +19,13 @@ from fstep.run.callbacks.user import UserCallbacks
 from fstep.run.config.parsing import to_config
 from fstep.run.loop import Loop
 from fstep.run.memory import Retry
-from fstep.run.preflight import Preflight, export_record
-from fstep.run.reports import announcement, tracking
+from fstep.run.preflight import Preflight
+from fstep.run.reports import announcement, history, tracking
 from fstep.run.reports.console import ProgressBar
 from fstep.run.reports.meter import Meter
 from fstep.run.reports.notes import note
-from fstep.run.results import prompting, publishing
+from fstep.run.rescue import Rescue
+from fstep.run.results import checking, prompting, publishing
 from fstep.storage import atomic, checkpoint, trees
 from fstep.validation.errors import InputError
 
@@ -36,12 +39,16 @@ class Run:
         machine = layout.machine(config.execution, mesh).items()
         earlier = to_config(past.config).execution if past and machine <= past.layout.items() else None
         self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs.train.longest, earlier)
+        sequences = checking.stored(ready.folder) if past else None
+        self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)
+        self._start = check.outputs(self.model, params, self._sequences)
         if ready.latest:  # it was checked in choosing it
             self.state = checkpoint.load(ready.latest, device=mesh.device, mesh=mesh, like=params, check=False)
         else:
             self.state = setup.first_state(self.config, params, mesh)
         self.objective = setup.make_objective(self.config, inputs, self.model, params, mesh)
         self._ready, self._trackers = ready, list[tracking.Tracked]()
+        self._patience = ending.Patience(config, ())
         self._retry = Retry(self.model.execution, mesh, may_recompute=config.execution.recompute == "auto")
 
     def begin(self) -> None:
@@ -57,7 +64,11 @@ class Run:
                 folder.write_record(record)
                 prompts = prompting.of(ready.inputs.train, self.model.tokenizer, config.data.template_options)
                 prompting.write(prompts, folder)
-                folder.rewind(self.state.step)
+                checking.store(self._sequences, folder)
+                folder.rewind(self.state.step or -1)
+        if config.eval and config.eval.patience:
+            rows = on_first_rank(mesh, lambda: [row for row in history.read(folder) if self._patience.metric in row])
+            self._patience = ending.Patience(config, mesh.all_gather_json(rows)[0])
         self._trackers = on_first_rank(mesh, lambda: tracking.start(ready.trackers, folder, self.state.step)) or []
 
     def steps(
@@ -67,56 +78,89 @@ class Run:
         config, inputs, folder, mesh = self.config, self._ready.inputs, self._ready.folder, self._ready.mesh
         meter = Meter(config, inputs, self.model, self.state.params, mesh)
         own_folder, execution = folder if mesh.rank == 0 else None, self.model.execution
+        patience, info = self._patience, None
+
+        def salvage(state: TrainState) -> None:
+            if info:  # its evaluation may be what failed
+                logger(info)
+            saver.rescue(state)
+
+        def is_last(info: StepInfo) -> Control:
+            patience.see(info.metrics)
+            return Control(stop=self.ended)
+
         with (
-            Logger(own_folder, self._trackers, bar, config.log.every, self.state.step, inputs.steps) as logger,
+            Logger(own_folder, self._trackers, bar, config.log.every, self.state.step) as logger,
             Saver(config.checkpoint, folder, mesh) as saver,
             Loop(inputs, self.model, self.objective, self._retry, meter, config.objective.room) as loop,
+            Rescue(mesh, lambda: self.state, salvage) as rescue,
         ):
+            evaluator = Evaluator(config, inputs, self.model, self.objective, self._retry)
+            self._catch_up(evaluator, logger, saver)
             # The row precedes the save: a resume drops rows beyond its checkpoint, but cannot add a missing one.
-            ordered: list[Callback] = [
-                Evaluator(config, inputs, self.model, self.objective, self._retry),
-                UserCallbacks(callbacks, mesh),
-                stopper,
-                lambda info: Control(stop=info.step == inputs.steps),
-                logger,
-                saver,
-            ]
-            stop = self.state.step >= inputs.steps
+            ordered: list[Callback] = [UserCallbacks(callbacks, mesh), stopper, is_last, logger, saver]
+            stop = self.ended
             while not stop:
-                info = self._step(loop, saver)
-                if info.model.execution != execution:
-                    self._keep_for_resume(execution := info.model.execution)
+                with rescue.guarding():
+                    info = loop.step(self.state)
+                    self.state = info.state
+                    if info.model.execution != execution:
+                        self._keep_for_resume(execution := info.model.execution)
+                    info = info.after(evaluator(info))
                 for callback in ordered:
                     info = info.after(callback(info))
                 if info.error:
                     raise info.error
                 stop = info.stop
                 yield info
+            logger.ended = self.ended
+
+    @property
+    def ended(self) -> bool:
+        return self.state.step >= self._ready.inputs.steps or self._patience.exhausted
 
     def finish(self, stopper: Stopper) -> bool:
         """Export if the run has reached its end, or else say why it has not."""
-        folder, steps = self._ready.folder, self._ready.inputs.steps
-        if self.state.step < steps or stopper.reason == DIVERGED:
+        folder, mesh, steps = self._ready.folder, self._ready.mesh, self._ready.inputs.steps
+        if not self.ended or stopper.reason == DIVERGED:
             note("stopped", stopper.explain(self.state.step, steps))
             return False
-        publishing.publish(self.model, self.state.params, folder, steps, folder.export, self.config.export)
-        with atomic.writing(folder.path, self._ready.mesh.all_gather_json):
-            if self._ready.mesh.rank == 0 and (record := folder.record()):
-                folder.write_record(replace(record, exported=export_record(self.config, steps)))
-        announcement.conclude(self.config, folder, f"at step {steps}")
+        step, params = self._to_export()
+        evidence = checking.Evidence(self._sequences, self._start, check.outputs(self.model, params, self._sequences))
+        try:
+            publishing.publish(self.model, params, folder, step, folder.export, self.config.export, evidence)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThe run is saved, and an earlier export is whole. The same command exports without training "
+                "again, and takes other settings, such as export.dtype=fp32."
+            ) from error
+        with atomic.writing(folder.path, mesh.all_gather_json):
+            if mesh.rank == 0 and (record := folder.record()):
+                folder.write_record(replace(record, exported=ending.export_record(self.config, steps, step)))
+        patience = self._patience
+        why = f", after {patience.waited} evaluation(s) with no gain in {patience.metric}" * (self.state.step < steps)
+        announcement.conclude(self.config, folder, f"at step {self.state.step}{why}")
         return True
 
-    def _step(self, loop: Loop, saver: Saver) -> StepInfo:
-        """An error, in a reward function say, costs no finished step: if the state is still whole, it is saved."""
-        try:
-            info = loop.step(self.state)
-        except Exception as error:
-            everywhere = self._ready.mesh.size == 1 or (isinstance(error, InputError) and not error.only_this_rank)
-            if self.state.step and not self.state.donated and everywhere:
-                saver.save(self.state)
-            raise
-        self.state = info.state
-        return info
+    def _catch_up(self, evaluator: Evaluator, logger: Logger, saver: Saver) -> None:
+        """Make the evaluation that is owed: the baseline, or one that failed before this resume."""
+        step = self.state.step
+        if evaluator.is_due(step) and not saver.has_evaluation(step):
+            found = evaluator.evaluate(self.state, self.model.execution)
+            on_first_rank(self._ready.mesh, lambda: logger.add(found))
+            if step:
+                saver.add(self.state, found.metrics)
+                self._patience.see({"step": step, **found.metrics})
+
+    def _to_export(self) -> tuple[int, Params]:
+        """A run that may stop early exports its best checkpoint."""
+        folder, mesh, state = self._ready.folder, self._ready.mesh, self.state
+        best = folder.best() if self.config.eval and self.config.eval.patience else None
+        steps = {path: step for step, path in folder.checkpoints().items()}
+        step = mesh.all_gather_json(steps[best] if best else state.step)[0]
+        if step == state.step:
+            return step, state.params
+        return step, checkpoint.load_params(folder.checkpoint(step), mesh.device, mesh, state.params)
 
     def _keep_for_resume(self, execution: Execution) -> None:
         """Only a run of one rank lowers its settings."""

@@ -135,7 +135,6 @@ def without_a_launcher(forks, *arguments):
 @pytest.mark.parametrize(
     ("launch", "fault", "shown", "saved"),
     [
-        (without_a_launcher, "raises", "ValueError: planted on rank 1", 2),
         pytest.param(under_torchrun, "raises", "ValueError: planted on rank 1", 2, marks=pytest.mark.full),
         pytest.param(under_torchrun, "SIGKILL", "SIGKILL", 2, marks=pytest.mark.full),
         pytest.param(under_torchrun, "SIGTERM", "stopped   at step 3 of 5", 3, marks=pytest.mark.full),

@@ -2,11 +2,15 @@
 
 import math
 import os
+import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import torch
 
 from fstep.core.state import TrainState
 from fstep.parallel import Mesh
@@ -25,6 +29,8 @@ _GO_ON, _SAVE, _FAIL = range(3)
 def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     """The step and the checkpoint to go on from: the newest that is whole. Damaged ones after it are set aside."""
     damaged: dict[Path, str] = {}
+    for replaced in folder.path.glob("checkpoints/.step-*.old") if mesh.rank == 0 else ():
+        atomic.recover(replaced.with_name(replaced.stem[1:]))
     for name in mesh.all_gather_json([path.name for path in folder.checkpoints().values()])[0][::-1]:
         step, path = int(name.removeprefix("step-")), folder.path / "checkpoints" / name
         try:
@@ -60,6 +66,7 @@ class Saver(ExitStack):
         self._best, self._metric_exists = math.inf, False
         self._room: bool | None = None
         self._spared: set[Path] = set()
+        self._starting = threading.RLock()
 
     def __enter__(self) -> Self:
         folder, first = self._folder, self._mesh.rank == 0
@@ -77,8 +84,7 @@ class Saver(ExitStack):
 
     def __call__(self, info: StepInfo) -> None:
         """The step is already logged."""
-        state, row = info.state, info.metrics if info.evaluated else {}
-        metrics = {name: _finite(value) for name, value in row.items() if name.startswith("eval/")}
+        state, metrics = info.state, _evaluation(info.metrics) if info.evaluated else {}
         improved = bool(metrics) and self._judge(state.step, metrics)
         minutes, busy = self._config.minutes or math.inf, self._write and not self._write.done()
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
@@ -95,6 +101,23 @@ class Saver(ExitStack):
         """It returns once the checkpoint is on the disk."""
         self._start(state, background=False)
 
+    def has_evaluation(self, step: int) -> bool:
+        return step == self._evaluated_step
+
+    def add(self, state: TrainState, row: Mapping[str, Any]) -> None:
+        """Write the checkpoint that this command began with again, with the evaluation that it lacked."""
+        self._judge(state.step, _evaluation(row))
+        self._saved_step = -1
+        self.save(state)
+        self._check_metric()
+
+    def rescue(self, state: TrainState) -> None:
+        """`save`, from any thread. A GPU's usual stream may be stuck behind a collective, so it copies on another."""
+        stuck = self._mesh.device.type == "cuda" and self._mesh.size > 1
+        with self._starting, torch.Stream(self._mesh.device) if stuck else nullcontext():
+            self._start(state, background=stuck)
+            self._wait()
+
     def _room_for_copy(self, state: TrainState) -> bool:
         """Decided once, since the allocator keeps the first copy's memory for the next."""
         if self._room is None:
@@ -107,15 +130,16 @@ class Saver(ExitStack):
         return self._room
 
     def _start(self, state: TrainState, background: bool) -> None:
-        self._wait()
-        if state.step == self._saved_step:
-            return
-        self._saved_step, self._saved_at = state.step, time.monotonic()
-        metrics = self._evaluated if state.step == self._evaluated_step else {}
-        snapshot = checkpoint.snapshot(state, metrics, copy=background)
-        self._write = self._thread.submit(self._commit, snapshot, state.step, self._best_step)
-        if not background:
+        with self._starting:
             self._wait()
+            if state.step == self._saved_step:
+                return
+            self._saved_step, self._saved_at = state.step, time.monotonic()
+            metrics = self._evaluated if state.step == self._evaluated_step else {}
+            snapshot = checkpoint.snapshot(state, metrics, copy=background)
+            self._write = self._thread.submit(self._commit, snapshot, state.step, self._best_step)
+            if not background:
+                self._wait()
 
     def _commit(self, snapshot: checkpoint.Snapshot, step: int, best: int) -> None:
         """On the writing thread. A checkpoint must never be ahead of the metrics."""
@@ -173,6 +197,10 @@ class Saver(ExitStack):
                 f"checkpoint.{'highest' if self._config.highest else 'lowest'}: evaluation gives no {self._metric}. "
                 f"{suggest(self._metric, self._evaluated)} Change it, and the run goes on from step {self._saved_step}."
             )
+
+
+def _evaluation(row: Mapping[str, Any]) -> dict[str, float | None]:
+    return {name: _finite(value) for name, value in row.items() if name.startswith("eval/")}
 
 
 def _finite(value: object) -> float | None:

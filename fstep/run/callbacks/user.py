@@ -39,7 +39,7 @@ class UserCallbacks:
         self._anywhere = ranks.all_reduce_max(len(callbacks), everyone=True) > 0
 
     def __call__(self, info: StepInfo) -> Findings | None:
-        if not self._anywhere or info.error:
+        if not self._anywhere:
             return None
         seen, error = info, None
         try:

@@ -45,6 +45,12 @@ class EvalConfig(Section, frozen=True, kw_only=True):
     """The share of `data.path` to hold out, in place of `path`."""
     every: Count | None = None
     """The steps between evaluations. The last step always evaluates."""
+    at_start: bool = False
+    """Also evaluate before the first step, as step 0, so that a gain has a baseline."""
+    patience: Count | None = None
+    """End the run after so many evaluations without a gain in `checkpoint.lowest` or `highest`, and export the best."""
+    min_delta: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
+    """What an evaluation must gain on the last such gain, to count as one for `patience`."""
     samples: Annotated[int, Meta(ge=0)] = 0
     """Each evaluation also answers the first so many held-out prompts, greedily, into `samples.jsonl`."""
     max_new_tokens: Count | None = None
@@ -53,6 +59,10 @@ class EvalConfig(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.max_new_tokens and not self.samples:
             raise InputError("eval.max_new_tokens is only for sample answers. Set eval.samples, or leave it out.")
+        if self.min_delta and not self.patience:
+            raise InputError("eval.min_delta is only for early stopping. Set eval.patience, or leave it out.")
+        if self.patience and not self.every:
+            raise InputError("eval.patience counts evaluations, and there is only one, at the end. Set eval.every.")
         if (self.path is None) == (self.fraction is None):
             raise InputError("[eval] needs its rows from one of eval.path and eval.fraction. Give exactly one.")
 
@@ -157,6 +167,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
             raise InputError("export.shard_size is for a whole model. Set export.merge = true, or leave it out.")
         if (best := self.checkpoint.lowest or self.checkpoint.highest) and not (self.eval and best.startswith("eval/")):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
+        if self.eval and self.eval.patience and not best:
+            raise InputError('eval.patience needs a metric to watch. Set checkpoint.lowest = "eval/loss", or highest.')
         if self.eval and self.eval.samples and self.objective.head == "reward":
             raise InputError("eval.samples: a reward model writes no text. Leave it out.")
         self.objective.check_batch_size(self.train.batch_size)

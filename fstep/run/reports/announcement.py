@@ -62,14 +62,16 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
 
 
 def already_finished(ready: Preflight) -> None:
-    conclude(ready.config, ready.folder, f"this run already finished at step {ready.inputs.steps}")
+    conclude(ready.config, ready.folder, f"this run already finished at step {ready.done or ready.inputs.steps}")
 
 
 def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
     note("finished", f"{when}. The result is in {folder.export}")
     if best := folder.best():
         metric, run = config.checkpoint.lowest or config.checkpoint.highest, shlex.quote(str(folder.path))
-        note("best", f"{best.name}, by {metric}. For those weights: fstep export {run} FOLDER --step best")
+        how = f"For those weights: fstep export {run} FOLDER --step best"
+        exported = config.eval and config.eval.patience
+        note("best", f"{best.name}, by {metric}. {'The export holds those weights.' if exported else how}")
     say_how_to_load(folder.export, config.objective.head == "reward", folder.path)
 
 

@@ -75,6 +75,14 @@ class ProgressBar:
             LOGGER.info("step %d/%d: skipped, %s", row["step"], self._total, row["skipped"])
 
     def show(self, row: Mapping[str, Any]) -> None:
+        """A row may hold an evaluation alone."""
+        if "lr" in row:
+            self._show_training(row)
+        found = {key[5:]: value for key, value in row.items() if key.startswith("eval/") and "_seconds" not in key}
+        if found:
+            note("eval", f"step {row['step']}: " + ", ".join(f"{key} {number(value)}" for key, value in found.items()))
+
+    def _show_training(self, row: Mapping[str, Any]) -> None:
         step, speed = row["step"], f"{row['tokens_per_second']:,.0f} tokens/s"
         shown = [f"{key} {number(row[key])}" for key in ("reward", "loss") if key in row]
         status = ", ".join([*shown, f"lr {row['lr']:.3g}", speed])
@@ -84,6 +92,3 @@ class ProgressBar:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
             LOGGER.info("step %d/%d: %s, %s left", step, self._total, status, tqdm.format_interval(left))
         self._bar.set_postfix_str(status)
-        found = {key[5:]: value for key, value in row.items() if key.startswith("eval/") and "_seconds" not in key}
-        if found:
-            note("eval", f"step {step}: " + ", ".join(f"{key} {number(value)}" for key, value in found.items()))

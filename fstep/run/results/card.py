@@ -1,10 +1,12 @@
 """The model card of an export."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from fstep import __version__
+from fstep.models.exporting import check
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
 from fstep.run.reports.notes import number
@@ -14,16 +16,12 @@ from fstep.validation.errors import InputError
 
 def loader(path: Path, reward: bool) -> str:
     """Python that loads an export."""
-    adapter = (path / "adapter_config.json").is_file()
-    facts = owned.description(path)
-    name = facts.get("loader") or f"AutoModelFor{'SequenceClassification' if reward else 'CausalLM'}"
-    if adapter:  # peft finds a multimodal class from the adapter's own config
-        name = name.replace("Auto", "AutoPeft") if name.endswith(("CausalLM", "Classification")) else "AutoPeftModel"
-    own_code = ", trust_remote_code=True" * (any(path.glob("*.py")) and facts.get("own_code", True))
-    return f"from {'peft' if adapter else 'transformers'} import {name}\nmodel = {name}.from_pretrained({{}}{own_code})"
+    library, name = check.loader(path, reward)
+    own_code = ", trust_remote_code=True" * (any(path.glob("*.py")) and owned.description(path).get("own_code", True))
+    return f"from {library} import {name}\nmodel = {name}.from_pretrained({{}}{own_code})"
 
 
-def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remark: str | None) -> str:
+def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:
     """The recipe is run.json's, which holds no secret."""
     record, adapter = folder.record(), (path / "adapter_config.json").is_file()
     assert record is not None
@@ -44,9 +42,9 @@ def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, rema
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {folder.path.resolve().name}",
         f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {__version__}.",
-        remark,
+        *remarks,
         "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
-        figures and "\n".join(["| at this step | |", "|---|---|", *figures]),
+        figures and "\n".join(["| the run's own figures, before the export | |", "|---|---|", *figures]),
         "## Recipe\n\n`fstep train` takes this config as a JSON file.",
         f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```",
     ]

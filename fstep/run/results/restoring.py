@@ -53,10 +53,23 @@ def restore(
     how: Execution | None = None,
 ) -> tuple[Model, Params]:
     """Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights."""
+    return restore_with_start(result, device, mesh, quantized=quantized, how=how)[:2]
+
+
+def restore_with_start(
+    result: SavedRun,
+    device: torch.device,
+    mesh: Mesh | None = None,
+    *,
+    quantized: bool = True,
+    how: Execution | None = None,
+) -> tuple[Model, Params, Params | None]:
+    """With the params that the run began with, unless it has only its export left."""
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
     if result.checkpoint is None:
-        return published(str(result.folder.export), device, settings.quantize, result.trust, how, result.record.pins)
+        export = str(result.folder.export)
+        return *published(export, device, settings.quantize, result.trust, how, result.record.pins), None
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
     params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
     check_base(result, base := base_of(result))
@@ -72,8 +85,7 @@ def restore(
             f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
             "transformers and peft that wrote it."
         )
-    del like
-    return model, {name: param.to(device) for name, param in params.items()}
+    return model, {name: param.to(device) for name, param in params.items()}, like
 
 
 def published(

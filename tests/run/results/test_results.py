@@ -13,7 +13,6 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from fstep.models.exporting.drift import PROBE
 from fstep.run.folder import RunFolder
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss
 from tests.run.test_train import encode
@@ -131,21 +130,6 @@ def test_a_trained_terminator_that_is_not_the_eos_stops_an_export(tmp_path):
     train(config, f"model.chat_template={json.dumps(template)}", "--stop-after", 1)
     assert fstep("export", tmp_path / "run", tmp_path / "out") == 0
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 0]
-
-
-def test_a_qlora_merge_says_its_base_and_how_far_the_outputs_moved(tmp_path, capsys):
-    train(make_config(tmp_path), "lora.rank=2", "model.quantize=nf4", "export.merge=true")
-    same = capsys.readouterr().err
-    assert fstep("export", tmp_path / "run", tmp_path / "original", "--original-base") == 0
-    other = capsys.readouterr().err
-    assert "dequantized" in same
-    assert f"the original weights of {tmp_path / 'model'}" in other
-    moved = [float(re.search(r"KL of (\S+)", text)[1]) for text in (same, other)]
-    ids = torch.tensor([small_tokenizer().encode(PROBE)])
-    p, q = (plain_model(tmp_path / name)(ids).logits[0, :-1].log_softmax(-1) for name in ("run/export", "original"))
-    assert moved[0] < 1e-8
-    assert moved[1] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.06)
-    assert f"KL of {moved[1]:.1e}" in (tmp_path / "original/README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["run", "run/export", "full"])

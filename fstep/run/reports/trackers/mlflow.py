@@ -35,11 +35,11 @@ class Tracker:
         tags = [RunTag(f"resumed.{key}", value) for key, value in settings.items() if first.get(key, value) != value]
         client.log_batch(self._id, params=params, tags=tags)
         # Nor can a metric be removed. Steps that it already has are trained again to the same numbers.
-        self._last = max((point.step for point in client.get_metric_history(self._id, "epoch")), default=0)
+        self._last = max((point.step for point in client.get_metric_history(self._id, "epoch")), default=-1)
         note("tracker", f"mlflow, run {self._id} of the experiment {project}")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step > self._last:
+        if step > self._last or (step and "epoch" not in metrics):  # the latter is an evaluation that came late
             now = int(time.time() * 1000)
             self._client.log_batch(self._id, [Metric(_key(name), value, now, step) for name, value in metrics.items()])
 

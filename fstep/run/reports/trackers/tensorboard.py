@@ -12,7 +12,7 @@ from fstep.run.reports.tracking import Status, TrackedRun
 class Tracker:
     def __init__(self, run: TrackedRun) -> None:
         # Readers drop what earlier files hold from `purge_step` on.
-        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step + 1)
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step and run.step + 1)
         self._writer.add_text("config", f"```json\n{json.dumps(run.config, indent=2)}\n```", run.step)
         note("tracker", f"tensorboard --logdir {run.folder}")
 

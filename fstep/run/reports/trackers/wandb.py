@@ -31,7 +31,7 @@ class Tracker:
             settings=wandb.Settings(silent=True, console="off", x_disable_meta=True),
         )
         lines = self._journal.read_bytes().split(b"\n")[:-1] if self._journal.is_file() else []
-        closed_at, *reports = list(map(json.loads, lines)) or [0]
+        closed_at, *reports = list(map(json.loads, lines)) or [-1]
         # Its history only grows. Steps that it already has are trained again to the same numbers.
         self._last = max(closed_at, self._run.step - 1)
         self._begin_journal()

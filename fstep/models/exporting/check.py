@@ -1,0 +1,82 @@
+"""How much of what training changed an export keeps, as plain transformers or peft runs it.
+
+Training moves the log-probabilities of a few sequences from `start` to `trained`. The share kept is the export's own
+move, projected on that one. Everything runs in fp32, since the noise of bf16 arithmetic would hide a small change.
+"""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.core.state import Params
+from fstep.data.example import Example, Tokens
+from fstep.models.model import Model
+from fstep.storage import owned
+
+Ids = Sequence[Sequence[int]]
+_NOISE = 1e-5
+"""What fp32 arithmetic alone moves an output by, in nats."""
+
+
+@attrs.frozen
+class Comparison:
+    """The distances are root mean squares."""
+
+    outputs: int
+    distance: float
+    """From the trained model to the export."""
+    change: float | None
+    """From the starting model to the trained one, where that is known."""
+    kept: float | None
+    """None where there is no change to keep."""
+
+
+@torch.no_grad()
+def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
+    """Each token's log-probability, or each sequence's score. On a mesh, every rank calls it."""
+    exact = attrs.evolve(model.execution, precision="fp32", compile=False)
+    with model.execution.replaced_by(exact):
+        found = [model(params, model.batch([Example((Tokens(ids, [1] * len(ids)),))])) for ids in sequences]
+        rows = [each.logits().flatten() if model.info.head == "reward" else each.logprobs() for each in found]
+    return torch.cat(rows).double().cpu()
+
+
+@torch.no_grad()
+def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool) -> Tensor:
+    library, name = loader(path, reward)
+    kind = getattr(importlib.import_module(library), name)
+    module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust).eval(), []
+    for ids in map(torch.tensor, sequences):
+        logits = module(input_ids=ids[None], use_cache=False).logits[0].float()
+        rows.append(logits if reward else logits[:-1].log_softmax(-1).gather(1, ids[1:, None]).flatten())
+    return torch.cat(rows).double()
+
+
+def compare(start: Tensor | None, trained: Tensor, exported: Tensor) -> Comparison:
+    distance = _size(exported - trained)
+    if start is None:
+        return Comparison(len(trained), distance, None, None)
+    change = trained - start
+    kept = float((exported - start).dot(change) / change.dot(change)) if _size(change) > _NOISE else None
+    return Comparison(len(trained), distance, _size(change), kept)
+
+
+def loader(path: Path, reward: bool) -> tuple[str, str]:
+    """The library and the class that load an export."""
+    name: Any = owned.description(path).get("loader")
+    name = name or f"AutoModelFor{'SequenceClassification' if reward else 'CausalLM'}"
+    if not (path / "adapter_config.json").is_file():
+        return "transformers", name
+    # peft finds a multimodal class from the adapter's own config.
+    return "peft", name.replace("Auto", "AutoPeft") if name.endswith(
+        ("CausalLM", "Classification")
+    ) else "AutoPeftModel"
+
+
+def _size(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

@@ -1,0 +1,49 @@
+"""When a run has ended: at its last step, or early, once its evaluations have stopped improving."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from fstep.run.config.sections import RunConfig
+from fstep.run.folder import Record
+
+
+class Patience:
+    """It counts from the logged rows, which are never behind a checkpoint, so a resume goes on counting."""
+
+    def __init__(self, config: RunConfig, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.metric = config.checkpoint.lowest or config.checkpoint.highest
+        self._sign, self._config = -1 if config.checkpoint.highest else 1, config.eval
+        self._best, self.waited = math.inf, 0
+        for row in rows:
+            self.see(row)
+
+    @property
+    def exhausted(self) -> bool:
+        return bool(self._config and self._config.patience and self.waited >= self._config.patience)
+
+    def see(self, row: Mapping[str, Any]) -> None:
+        """The baseline of step 0 has no checkpoint, so it does not compete."""
+        if self._config and self.metric in row and row["step"]:
+            value = row[self.metric]
+            if isinstance(value, int | float) and self._sign * value < self._best - self._config.min_delta:
+                self._best, self.waited = self._sign * value, 0
+            else:
+                self.waited += 1
+
+
+def export_record(config: RunConfig, steps: int, step: int) -> dict[str, Any]:
+    """For run.json, of the export of `step` in a run of at most `steps`."""
+    early = config.eval and config.eval.patience and {"ends": [steps, config.eval.patience, config.eval.min_delta]}
+    return {"step": step, **msgspec.to_builtins(config.export), **(early or {})}
+
+
+def is_exported(config: RunConfig, steps: int, past: Record | None) -> bool:
+    """Whether the run has written the export that this config asks for."""
+    if not (past and past.exported):
+        return False
+    # An export from before there was a choice of rounding is not written again on that account.
+    exported = {"rounding": "stochastic", **past.exported}
+    return exported == export_record(config, steps, past.exported["step"] if "ends" in exported else steps)

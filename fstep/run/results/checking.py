@@ -1,0 +1,120 @@
+"""An export's check of itself: the sequences that it uses, and what it tells the user."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+from torch import Tensor
+
+from fstep.data.example import Example
+from fstep.models.exporting import check
+from fstep.models.exporting.check import Ids
+from fstep.models.model import Model
+from fstep.models.quantized import FourBit, Quantized
+from fstep.run.config.sections import ExportConfig
+from fstep.run.folder import RunFolder
+from fstep.run.reports import hardware
+from fstep.storage import owned
+from fstep.validation.errors import InputError, check_format
+
+FORMAT = 1
+SEQUENCES, TOKENS = 4, 96
+_FILE = "check.json"
+_ENOUGH = (0.9, 1.1)
+PARAGRAPH = (
+    "The ferry leaves at half past seven, so we should be at the harbour by seven. If 3 tickets cost 27 euros, then "
+    "one costs 9. Question: why does ice float? Answer: because water expands as it freezes, and ice is less dense.\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
+)
+"""For a run that stored no sequences."""
+
+
+class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: int
+    sequences: list[Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]]
+
+
+class Evidence(NamedTuple):
+    """The `check.outputs` of some sequences, before training and after."""
+
+    sequences: Ids
+    start: Tensor | None
+    trained: Tensor
+
+
+class Verdict(NamedTuple):
+    report: str
+    warning: str | None = None
+
+
+def sequences_of(examples: Iterable[Example]) -> Ids:
+    """Of each, the tokens that lead up to its last target."""
+    found = []
+    for tokens in (tokens for example in examples for tokens in example.sequences if len(tokens) > 1):
+        end = int(tokens.targets[-1]) + 1 if len(tokens.targets) else len(tokens)
+        found.append(tokens.ids[max(0, end - TOKENS) : end].tolist())
+    return found[:SEQUENCES]
+
+
+def store(sequences: Ids, folder: RunFolder) -> None:
+    """So that `fstep export` needs none of the run's data."""
+    content = msgspec.json.encode(_Stored(FORMAT, [list(ids) for ids in sequences])) + b"\n"
+    owned.replace_file(folder.path / _FILE, content, lambda _: not folder.past())
+
+
+def stored(folder: RunFolder) -> Ids:
+    if not (path := folder.path / _FILE).is_file():
+        return []
+    try:
+        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
+        return msgspec.json.decode(path.read_bytes(), type=_Stored).sequences
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Remove it: it only serves to check an export.") from None
+
+
+def or_paragraph(sequences: Ids, model: Model) -> Ids:
+    return sequences or [model.tokenizer.encode(PARAGRAPH)[: model.info.context_length]]
+
+
+def quantized_by_us(model: Model) -> bool:
+    """By model.quantize, and not by the base's makers."""
+    formats = (weight.format for weight in model.frozen.values() if isinstance(weight, Quantized))
+    return any(isinstance(format, FourBit) and not format.dtype for format in formats)
+
+
+def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig, four_bit: bool) -> Verdict:
+    """`four_bit` says that the export's base is not the 4-bit one that trained."""
+    reward, library = model.info.head == "reward", check.loader(path, False)[0]
+    needed = 1.25 * 4 * sum(p.numel() for p in model.meta_model.module.parameters())
+    if needed > (free := hardware.free_host_memory()):
+        sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
+        return Verdict(f"The export's check was skipped: it needs {sizes}.")
+    try:
+        exported = check.outputs_of_export(path, reward, evidence.sequences, model.pretrained.trust)
+    except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
+        failure = f"Plain {library} could not run the export here: {error!r:.200}"
+        return Verdict("The export could not be checked.", f"{failure}. Load it yourself before you remove the run.")
+    found = check.compare(evidence.start, evidence.trained, exported)
+    what = (
+        f"the scores of {found.outputs} sequence(s)" if reward else f"the log-probabilities of {found.outputs} tokens"
+    )
+    if found.kept is None:
+        unchanged = "" if found.change is None else " Training has not changed them."
+        return Verdict(f"In plain {library}, {what} lie {found.distance:.2g} from the trained ones (RMS).{unchanged}")
+    report = (
+        f"In plain {library}, the export keeps {found.kept:.0%} of what training changed.\n"
+        f"Training moved {what} by {found.change:.2g}, and the export's lie {found.distance:.2g} from them (RMS)."
+    )
+    return Verdict(report, None if _ENOUGH[0] <= found.kept <= _ENOUGH[1] else _remedy(options, four_bit))
+
+
+def _remedy(options: ExportConfig, four_bit: bool) -> str:
+    if four_bit:
+        remedy = "Merge it into the 4-bit weights that trained: export.merge=true, or fstep export --merge alone."
+    elif options.dtype == "fp32":
+        remedy = "Its weights are not rounded, so the two compute differently. fstep verify tests the plain path."
+    else:
+        key, flag = ("rounding", "stochastic") if options.rounding == "nearest" else ("dtype", "fp32")
+        remedy = f"Export it again with export.{key}={flag}, or fstep export --{key} {flag}."
+    return f"The export is not the model that was evaluated. {remedy}"
