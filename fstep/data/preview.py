@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from fstep.data.config import DataConfig, Kind, Truncation
 from fstep.data.encode.encoder import Encoder, count_targets
-from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example, Tokens
 from fstep.data.loader import load, resolve
@@ -19,7 +18,8 @@ from fstep.data.read.columns import KINDS
 from fstep.data.read.rows import printable
 from fstep.data.read.sources import Input
 from fstep.data.store.dataset import Dataset
-from fstep.data.store.prepare import batches, entries
+from fstep.data.store.prepare import batches, rows_of
+from fstep.data.store.preparer import Prepared, Preparer
 from fstep.data.store.report import counted
 
 SAMPLE_EXAMPLES = 20_000
@@ -116,9 +116,10 @@ def _survey(corpora: list[Input], tokenizer: Tokenizer, config: DataConfig, kind
     encoders = {method: Encoder(tokenizer, replace(config, truncation=method), kind) for method in methods}
     survey = _Survey()
     for corpus in corpora:
-        rows = itertools.islice(entries(corpus, Forms([kind], corpus.columns, config.chat)), 0, None, stride)
+        preparer = Preparer(corpus, tokenizer.source, config, [kind])
+        rows = itertools.islice(preparer.rewritten(rows_of(corpus)), 0, None, stride)
         for batch in batches(rows, stop_at_error=False):
-            contents = [entry.value.content for entry in batch if isinstance(entry.value, Parsed)]
+            contents = [row.content for entry in batch for row in preparer.parse(entry, Prepared(0, ""))]
             whole = encoders["drop"].encode(contents)
             survey.lengths += [outcome.length for outcome in whole if outcome.length]
             long = [c for c, outcome in zip(contents, whole, strict=True) if outcome.length > encoders["drop"].limit]

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from fstep.conventions import CONVENTIONS
 from fstep.data.config import Kind
 from fstep.data.encode.messages import Message, read_messages, read_tools, structured
 from fstep.data.encode.tokenizer import shared_length
@@ -45,13 +46,25 @@ class Parsed(Struct):
     fields: dict[str, Any]
     form: str
     """The fields that it was read from."""
+    carried: tuple[str, ...]
+    """The names of its other fields, less those that are null."""
+    notes: set[str] = set()
+    per_token: dict[str, list[Any]] = {}
+    """The fields that have a value for each token."""
+
+    def fields_of(self, kept: tuple[int, int, int]) -> dict[str, Any]:
+        """The fields of what a cut has kept."""
+        head, start, end = kept
+        return self.fields | {name: values[:head] + values[start:end] for name, values in self.per_token.items()}
 
 
 class Forms:
     """Reads one corpus's rows. The first row that fits settles their kind."""
 
-    def __init__(self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool) -> None:
-        self.kinds, self.columns, self.chat = list(kinds), columns, chat
+    def __init__(
+        self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool, conventions: int = CONVENTIONS
+    ) -> None:
+        self.kinds, self.columns, self.chat, self.conventions = list(kinds), columns, chat, conventions
         self._layouts: dict[tuple[str, ...], tuple[RowLayout, str, str | None]] = {}
 
     def parse(self, row: Any) -> Parsed:
@@ -70,11 +83,12 @@ class Forms:
         content = _content(values, layout, self.chat)
         if isinstance(content, Chat) and layout.chat_keys:
             _add_setting(content, {role: fields.pop(name) for role, name in layout.chat_keys.items()})
+        carried = tuple([str(name) for name, value in fields.items() if value is not None])
         if layout.kind == "labelled":
             fields["label"] = _label(values["label"])
         elif layout.kind == "prompt" and not isinstance(content, Ids):
             fields = {**row, "prompt": content.prompt}  # reward functions read the whole row
-        return Parsed(content, fields, form)
+        return Parsed(content, fields, form, carried)
 
     def _learn(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[RowLayout, str, str | None]:
         offered = kinds_of(row, self.columns)

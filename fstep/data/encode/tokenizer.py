@@ -33,6 +33,8 @@ class Encoded(Struct):
 
     ids: list[int]
     spans: list[TargetSpan]
+    kept: tuple[int, int, int] | None = None
+    """After a cut: how many of the first tokens it has, and the start and the end of the others."""
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

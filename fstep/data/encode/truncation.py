@@ -22,7 +22,7 @@ def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
         for first, last, weight in sequence.spans
         if first < end and last > start
     ]
-    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans)
+    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans, (head, start, end))
 
 
 def keep_start(sequences: Sequences, limit: int) -> list[Sequences]:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fstep.data.config import Kind
+from fstep.data.encode.encoder import count_targets
 from fstep.data.encode.tokenizer import Encoded, TargetSpan
 from fstep.data.example import Tokens
 from fstep.data.read.rows import RowError
@@ -36,6 +37,43 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sizes: list[int]
 
 
+class Record(msgspec.Struct, gc=False):
+    """One example, packed."""
+
+    content: bytes
+    lengths: list[int]
+    """Those of its sequences."""
+    targets: int
+    digest: int
+    """A hash of its ids alone."""
+
+
+def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
+    """`fields` are from `pack_fields`."""
+    ids = [_ENCODER.encode(sequence.ids) for sequence in sequences]
+    content = [(msgspec.Raw(own), sequence.spans) for own, sequence in zip(ids, sequences, strict=True)]
+    return Record(
+        _ENCODER.encode((content, fields)),
+        [len(sequence.ids) for sequence in sequences],
+        sum(map(count_targets, sequences)),
+        int.from_bytes(hashlib.blake2b(b"".join(ids), digest_size=8).digest(), signed=True),
+    )
+
+
+def unpack(content: bytes | msgspec.Raw) -> tuple[tuple[Tokens, ...], dict[str, Any]]:
+    """A record's sequences and fields."""
+    packed, fields = _CONTENT.decode(content)
+    sequences = []
+    for ids, spans in packed:
+        weights = np.zeros(len(ids), np.float32)
+        for start, end, weight in spans:
+            weights[start:end] = weight
+        weights[0] = 0
+        sequences.append(Tokens(ids, weights))
+    decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
+    return tuple(sequences), decode(fields) if fields else {}
+
+
 def pack_fields(fields: Mapping[str, Any]) -> bytes | str:
     try:
         try:
@@ -53,16 +91,20 @@ class RecordWriter(ExitStack):
         self._files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
         self._records, self._index, self._changes, self._lengths = self._files
         self._digest = hashlib.sha256()
-        self._end = self._sequences = 0
+        self._end = self._examples = self._sequences = 0
 
-    def add(self, sequences: list[Encoded], targets: int, fields: bytes | str, source: int, place: str) -> None:
-        content = _ENCODER.encode(([(sequence.ids, sequence.spans) for sequence in sequences], fields))
-        self._digest.update(content)
-        self._end += self._records.write(_ENCODER.encode((msgspec.Raw(content), source, place)))
-        lengths = array("q", [len(sequence.ids) for sequence in sequences])
-        self._lengths.write(lengths)
-        self._index.write(array("q", (self._end, sum(lengths), targets, self._sequences, len(lengths))))
-        self._sequences += len(lengths)
+    def add(self, records: list[Record], source: int, place: str) -> None:
+        """Those of one row."""
+        first = self._examples
+        for record in records:
+            self._digest.update(record.content)
+            self._end += self._records.write(_ENCODER.encode((msgspec.Raw(record.content), source, place)))
+            lengths = record.lengths
+            self._lengths.write(array("q", lengths))
+            entry = self._end, sum(lengths), record.targets, self._sequences, len(lengths), first, record.digest
+            self._index.write(array("q", entry))
+            self._examples += 1
+            self._sequences += len(lengths)
 
     def log(self, change: Change) -> None:
         self._changes.write(msgspec.json.encode(change) + b"\n")
@@ -84,13 +126,16 @@ class Store:
         self.folder, self.manifest = folder, manifest
         with (folder / _FILES[0]).open("rb") as file:
             self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 5)
+        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 7)
         self._ends = index[:, 0]
         self.tokens: NDArray[np.int64] = index[:, 1]
         """The tokens in each example, over all its sequences."""
         self.targets: NDArray[np.int64] = index[:, 2]
         self._firsts = index[:, 3]
         self.sequences: NDArray[np.int64] = index[:, 4]
+        self.rows: NDArray[np.int64] = index[:, 5]
+        """For each example, the first example of its row."""
+        self.digests: NDArray[np.int64] = index[:, 6]
         self._lengths = np.memmap(folder / _FILES[3], dtype=np.int64, mode="r")
 
     @classmethod
@@ -114,16 +159,7 @@ class Store:
         content, source, place = _RECORD.decode(
             self._records[self._ends[index - 1] if index else 0 : self._ends[index]]
         )
-        packed, fields = _CONTENT.decode(content)
-        sequences = []
-        for ids, spans in packed:
-            weights = np.zeros(len(ids), np.float32)
-            for start, end, weight in spans:
-                weights[start:end] = weight
-            weights[0] = 0
-            sequences.append(Tokens(ids, weights))
-        decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
-        return tuple(sequences), decode(fields) if fields else {}, source, place
+        return *unpack(content), source, place
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """Those of these examples' sequences, example after example."""

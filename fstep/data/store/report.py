@@ -9,14 +9,16 @@ from fstep.data.read.rows import printable
 
 ACTIONS = ("cut", "dropped", "skipped")
 _PLACES_SHOWN = 3
-_NAMES_SHOWN = 12
+_FORMS_SHOWN = 12
+_MOST_NAMES = 200
+_OTHER_NAMES = "further keys"
 
 
 class Change(NamedTuple):
     """Something that happened to one row. The file is a number, since the same bytes may later have another name."""
 
     action: str
-    """One of ACTIONS, or "note" for a row that is trained whole."""
+    """One of ACTIONS, or "note" or "warning" for a row that is trained whole."""
     reason: str
     source: int
     place: str
@@ -33,18 +35,26 @@ class Report(Struct):
     tokens: int = 0
     targets: int = 0
     forms: list[str] = []
-    carried: list[str] = []
+    carried: dict[str, int] = {}
+    """How many rows have each field that their form does not read."""
+    unused: dict[str, int] = {}
+    """The same for the keys inside a row."""
     tallies: dict[str, Tally] = {}
 
     def add(self, change: Change) -> None:
-        tally = self.tallies.setdefault(f"{change.action}: {change.reason}", Tally())
+        name = f"{change.action}: {change.reason}"
+        if change.action == "warning" and name not in self.tallies and len(self.tallies) >= _MOST_NAMES:
+            return  # a warning may name a key, and rows whose keys are all different must not fill the memory
+        tally = self.tallies.setdefault(name, Tally())
         tally.count += 1
         if len(tally.first) < _PLACES_SHOWN:
             tally.first.append(change)
 
-    def saw(self, form: str, fields: Sequence[object]) -> None:
-        for names, seen in ((self.forms, [form]), (self.carried, map(str, fields))):
-            names += [name for name in seen if name not in names][: _NAMES_SHOWN - len(names)]
+    def saw(self, form: str, carried: Sequence[str], unused: Sequence[str]) -> None:
+        if form and form not in self.forms and len(self.forms) < _FORMS_SHOWN:
+            self.forms.append(form)
+        _count(self.carried, carried)
+        _count(self.unused, unused)
 
     def count(self, action: str) -> int:
         return sum(tally.count for tally in self.tallies.values() if tally.first[0].action == action)
@@ -56,15 +66,23 @@ class Report(Struct):
             f"{counted(self.examples, 'example')}, {counted(self.tokens, 'token')}, {counted(self.targets, 'target')}"
         ]
         if self.forms:
-            carried = f"; carried along, not trained: {', '.join(self.carried)}" if self.carried else ""
-            lines.append(f"  read from: {' | '.join(self.forms)}{carried}")
+            lines.append(f"  read from: {' | '.join(self.forms)}")
+        for title, counts in ("carried along, not trained", self.carried), ("not used", self.unused):
+            if counts:
+                lines.append(f"  {title}: " + ", ".join(f"{key} ({counted(n, 'row')})" for key, n in counts.items()))
         for _, tally in sorted(self.tallies.items()):
             action, reason, *_ = tally.first[0]
             places = [sources[change.source] + change.place for change in tally.first]
             more = ", ..." if tally.count > len(places) else ""
-            label = f"note on {tally.count:,}" if action == "note" else f"{tally.count:,} {action}"
+            label = f"{tally.count:,} {action}" if action in ACTIONS else f"{action} on {tally.count:,}"
             lines.append(f"  {label}: {reason} ({', '.join(places)}{more})")
         return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def _count(counts: dict[str, int], names: Sequence[str]) -> None:
+    for name in names:
+        name = name if name in counts or len(counts) < _MOST_NAMES else _OTHER_NAMES
+        counts[name] = counts.get(name, 0) + 1
 
 
 def counted(count: int, noun: str) -> str:
