@@ -44,7 +44,8 @@ def test_each_starter_fits_the_schema_that_it_names_and_trains(kind, tmp_path, m
     write_rows(tmp_path / "train.jsonl", [{"prompt": r["prompt"], "answer": "yes"} for r in rows] if samples else rows)
     keys = [f"objective.teacher={save_model(tmp_path / 'teacher')}"] if kind == "distill" else []
     train(f"{kind}.toml", f"model.name={save_model(tmp_path / 'm')}", *keys, *["objective.max_new_tokens=2"] * samples)
-    (row,) = history(tmp_path / "runs" / kind)
+    baseline, row = history(tmp_path / "runs" / kind)
+    assert baseline["step"] == 0
     assert math.isfinite(row["loss"])
     named.validate(json.loads((tmp_path / "runs" / kind / "config.json").read_text()))
 

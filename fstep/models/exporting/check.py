@@ -7,7 +7,7 @@ move, projected on that one. Everything runs in fp32, since the noise of bf16 ar
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -21,6 +21,14 @@ from fstep.storage import owned
 Ids = Sequence[Sequence[int]]
 _NOISE = 1e-5
 """What fp32 arithmetic alone moves an output by, in nats."""
+
+
+class Loader(NamedTuple):
+    """What loads an export: `library.name.from_pretrained(path, **options)`."""
+
+    library: str
+    name: str
+    options: dict[str, Any]
 
 
 @attrs.frozen
@@ -48,9 +56,9 @@ def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
 
 @torch.no_grad()
 def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool) -> Tensor:
-    library, name = loader(path, reward)
+    library, name, options = loader(path, reward)
     kind = getattr(importlib.import_module(library), name)
-    module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust).eval(), []
+    module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval(), []
     for ids in map(torch.tensor, sequences):
         logits = module(input_ids=ids[None], use_cache=False).logits[0].float()
         rows.append(logits if reward else logits[:-1].log_softmax(-1).gather(1, ids[1:, None]).flatten())
@@ -66,16 +74,14 @@ def compare(start: Tensor | None, trained: Tensor, exported: Tensor) -> Comparis
     return Comparison(len(trained), distance, _size(change), kept)
 
 
-def loader(path: Path, reward: bool) -> tuple[str, str]:
-    """The library and the class that load an export."""
+def loader(path: Path, reward: bool) -> Loader:
     name: Any = owned.description(path).get("loader")
     name = name or f"AutoModelFor{'SequenceClassification' if reward else 'CausalLM'}"
     if not (path / "adapter_config.json").is_file():
-        return "transformers", name
-    # peft finds a multimodal class from the adapter's own config.
-    return "peft", name.replace("Auto", "AutoPeft") if name.endswith(
-        ("CausalLM", "Classification")
-    ) else "AutoPeftModel"
+        return Loader("transformers", name, {})
+    # peft finds a multimodal class from the adapter's own config. The base's config would give a score two labels.
+    name = name.replace("Auto", "AutoPeft") if name.endswith(("CausalLM", "Classification")) else "AutoPeftModel"
+    return Loader("peft", name, {"num_labels": 1} if reward else {})
 
 
 def _size(values: Tensor) -> float:

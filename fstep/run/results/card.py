@@ -16,9 +16,11 @@ from fstep.validation.errors import InputError
 
 def loader(path: Path, reward: bool) -> str:
     """Python that loads an export."""
-    library, name = check.loader(path, reward)
-    own_code = ", trust_remote_code=True" * (any(path.glob("*.py")) and owned.description(path).get("own_code", True))
-    return f"from {library} import {name}\nmodel = {name}.from_pretrained({{}}{own_code})"
+    library, name, options = check.loader(path, reward)
+    if any(path.glob("*.py")) and owned.description(path).get("own_code", True):
+        options |= {"trust_remote_code": True}
+    keywords = "".join(f", {key}={value}" for key, value in options.items())
+    return f"from {library} import {name}\nmodel = {name}.from_pretrained({{}}{keywords})"
 
 
 def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:

@@ -85,7 +85,7 @@ def quantized_by_us(model: Model) -> bool:
 
 def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig, four_bit: bool) -> Verdict:
     """`four_bit` says that the export's base is not the 4-bit one that trained."""
-    reward, library = model.info.head == "reward", check.loader(path, False)[0]
+    reward, library = model.info.head == "reward", check.loader(path, False).library
     needed = 1.25 * 4 * sum(p.numel() for p in model.meta_model.module.parameters())
     if needed > (free := hardware.free_host_memory()):
         sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
