@@ -57,6 +57,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
     step(command("eval", "Evaluate a run, or any model, and print the metrics as JSON.", judged))
 
+    purpose = "Train one step of a run again, and list its examples by their share of the loss and the gradient."
+    add = command("replay", purpose, ("RUN", "a run's folder")).add_argument
+    add("--step", type=_count, required=True, metavar="N", help="the step, as metrics.jsonl numbers it")
+    add("--json", action="store_true", help="print it as JSON")
+
     sub = command("generate", "Answer prompts with a run, or any model.")
     add = sub.add_argument
     add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")

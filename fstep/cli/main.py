@@ -21,7 +21,7 @@ from fstep.models.config import check_name
 from fstep.run.config.parsing import read_config, refuse_flags
 from fstep.run.config.sections import ExportConfig, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.reports import console, tracking
+from fstep.run.reports import console, history, tracking
 from fstep.run.reports.notes import note
 from fstep.run.reports.streams import lossy
 from fstep.run.results import saved_run
@@ -127,6 +127,10 @@ def _eval(arguments: Namespace) -> None:
     # Rows that are named here are all that is read, so the training rows need not be at hand.
     overrides = [f"data.{key[5:]}" for key in overrides if re.match("eval.path=(?!null$)", key)] + overrides
     if found := saved_run.find(name, arguments.step):
+        if found.checkpoint is None:
+            raise InputError(
+                f"{name} has no checkpoint left. For its export: fstep eval {name}/config.json model.name={name}"
+            )
         config = _run_config(found, overrides)
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
         config = read_config(name, overrides)
@@ -138,10 +142,21 @@ def _eval(arguments: Namespace) -> None:
         evaluate(config, found)
 
 
+def _replay(arguments: Namespace) -> None:
+    with settings.using_path(arguments.config, "RUN"):
+        record = (folder := RunFolder(Path(arguments.config).expanduser())).record()
+    if record is None:
+        raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
+    losses = history.losses(folder, arguments.step)
+    config = _run_config(saved_run.SavedRun(folder, record, 0, None), arguments.overrides)
+    with _computing():
+        from fstep.cli.replay import show
+
+        show(config, arguments.step, losses, arguments.json)
+
+
 def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
     run = found.folder.path
-    if found.checkpoint is None:
-        raise InputError(f"{run} has no checkpoint left. For its export: fstep eval {run}/config.json model.name={run}")
     keys = {"output": str(run), "model.trust_remote_code": False} | (
         {} if found.branched else {"model.name": found.base}
     )
@@ -258,6 +273,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "train": _train,
     "plot": _plot,
     "eval": _eval,
+    "replay": _replay,
     "generate": _generate,
     "export": _export,
     "verify": _verify,

@@ -1,7 +1,7 @@
 """One step of any objective: a window, its updates and its metrics. The next window is made ready meanwhile."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple, Self
@@ -21,6 +21,7 @@ from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, one_update, updates_of
 from fstep.parallel.side_channel import side_gather
+from fstep.run.attribution import Update
 from fstep.run.callbacks.interface import StepInfo
 from fstep.run.inputs import Inputs
 from fstep.run.memory import Retry
@@ -73,8 +74,8 @@ class Loop(ExitStack):
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
         return self
 
-    def step(self, state: TrainState) -> StepInfo:
-        """It takes over `state`'s tensors."""
+    def step(self, state: TrainState, watch: Callable[[Update], None] | None = None) -> StepInfo:
+        """It takes over `state`'s tensors. `watch` sees each update before it is applied."""
         started, key, ran = time.perf_counter(), state.key.fold("prepare"), list[Forest]()
         window, following, ready = self._next_window(state)
 
@@ -86,6 +87,9 @@ class Loop(ExitStack):
 
             (found, shares), self._execution = self._retry(attempt, self._execution, update)
             ran.extend(shares.build(shares.ranks.data_rank))
+            if watch and isinstance(update, Sequence) and update:
+                seen = Update(self._model, self._objective, state, index, update, found)
+                self._retry(lambda: watch(seen), self._execution, update)
             return found
 
         prepared, self._execution = self._retry(

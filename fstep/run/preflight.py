@@ -19,6 +19,7 @@ from fstep.run.given import Given
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.reports import tracking
 from fstep.run.reports.notes import note
+from fstep.validation.errors import InputError
 
 
 @attrs.frozen(eq=False)
@@ -54,6 +55,24 @@ def preflight(config: RunConfig, mesh: Mesh, given: Given, stop_after: int | Non
         stack.enter_context(setup.determinism(config.execution))
         yield _checked(config, folder, mesh, given)
     mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
+
+
+def to_replay(config: RunConfig, mesh: Mesh, done: int, checkpoint: Path | None) -> Preflight:
+    """The run as it was at `checkpoint`, if it can be trained again as it was. It takes no lock and writes nothing."""
+    folder, config = RunFolder.of(config), recipe.with_defaults(config)
+    past = folder.record()
+    assert past is not None
+    if not (changes := recipe.differences(to_config(past.config), config)):
+        source = origin.open_model(config)
+        inputs = read_inputs(config, source, Given())
+        record = _record(config, inputs, source, Given())
+        trained_on = {name: digest for name, digest in record.fingerprints.items() if name != "eval"}
+        changes = recipe.changed_inputs(config, past.fingerprints, trained_on)
+    if changes:
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise InputError(f"{folder.path} cannot be replayed, because its recipe has changed:\n{listed}Undo that first.")
+    _warn_of_changed_code(past, record)
+    return Preflight(config, folder, mesh, inputs, source, {}, record, past, done, checkpoint)
 
 
 def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> Preflight:
@@ -109,6 +128,10 @@ def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFo
     ranked = (config.checkpoint.lowest or config.checkpoint.highest) and "eval" in past.fingerprints
     bound = {name: digest for name, digest in record.fingerprints.items() if name != "eval" or ranked}
     recipe.refuse(recipe.changed_inputs(config, past.fingerprints, bound) or shortened, folder)
+    _warn_of_changed_code(past, record)
+
+
+def _warn_of_changed_code(past: Record, record: Record) -> None:
     for name, digest in record.sources.items():
         if past.sources.get(name, digest) != digest:
             note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")

@@ -76,7 +76,6 @@ class Run:
     ) -> Iterator[StepInfo]:
         """Train until the end or a stop, and give each step once the callbacks have seen it. The last one is saved."""
         config, inputs, folder, mesh = self.config, self._ready.inputs, self._ready.folder, self._ready.mesh
-        meter = Meter(config, inputs, self.model, self.state.params, mesh)
         own_folder, execution = folder if mesh.rank == 0 else None, self.model.execution
         patience, info = self._patience, None
 
@@ -92,7 +91,7 @@ class Run:
         with (
             Logger(own_folder, self._trackers, bar, config.log.every, self.state.step) as logger,
             Saver(config.checkpoint, folder, mesh) as saver,
-            Loop(inputs, self.model, self.objective, self._retry, meter, config.objective.room) as loop,
+            self.loop() as loop,
             Rescue(mesh, lambda: self.state, salvage) as rescue,
         ):
             evaluator = Evaluator(config, inputs, self.model, self.objective, self._retry)
@@ -102,7 +101,7 @@ class Run:
             stop = self.ended
             while not stop:
                 with rescue.guarding():
-                    info = loop.step(self.state)
+                    info = loop.step(self.state, stopper.look_for_faults)
                     self.state = info.state
                     if info.model.execution != execution:
                         self._keep_for_resume(execution := info.model.execution)
@@ -114,6 +113,12 @@ class Run:
                 stop = info.stop
                 yield info
             logger.ended = self.ended
+
+    def loop(self) -> Loop:
+        """Its steps alone neither log nor save."""
+        config, inputs = self.config, self._ready.inputs
+        meter = Meter(config, inputs, self.model, self.state.params, self._ready.mesh)
+        return Loop(inputs, self.model, self.objective, self._retry, meter, config.objective.room)
 
     @property
     def ended(self) -> bool:

@@ -1,5 +1,6 @@
 """Why a run stops before its end. It finishes the step and saves first, and all ranks give the same reason."""
 
+import itertools
 import re
 import time
 from collections import defaultdict
@@ -7,12 +8,15 @@ from collections.abc import Sequence
 
 from fstep.core.ranks import Ranks
 from fstep.data.example import Example
+from fstep.run.attribution import Update
 from fstep.run.callbacks.interface import Control, StepInfo
 from fstep.run.config.sections import TrainConfig
+from fstep.run.reports.notes import note
 
 # Where ranks have different reasons, the later one counts.
 _OUTSIDE = (None, "train.max_minutes", "SIGHUP", "SIGUSR1", "SIGTERM", "SIGINT")
 DIVERGED, STOP_AFTER, CALLBACK = "train.max_non_finite", "--stop-after", "a callback"
+_NAMED = 3
 
 
 class Stopper:
@@ -23,6 +27,7 @@ class Stopper:
         self._started = time.monotonic()
         self._heard = 0
         self._non_finite: list[str] = []
+        self._faulty: list[Example] = []
         self.reason: str | None = None
         """Why it would stop after the latest step."""
 
@@ -30,11 +35,19 @@ class Stopper:
         """Stop after the step under way. It may be called on one rank alone."""
         self._heard = max(self._heard, _OUTSIDE.index(signal))
 
+    def look_for_faults(self, update: Update) -> None:
+        """It costs nothing unless the update is not finite."""
+        self._faulty += list(itertools.islice(update.at_fault(), _NAMED + 1))
+
     def __call__(self, info: StepInfo) -> Control:
         if (skipped := info.metrics.get("skipped")) is None:
             self._non_finite.clear()
         elif skipped.startswith("non-finite"):
-            self._non_finite.append(f"step {info.step}, {skipped}: {_rows(info.window)}")
+            faulty, more = self._faulty[:_NAMED], ", and others" * (len(self._faulty) > _NAMED)
+            rows = f"at fault is {_rows(faulty)}{more}" if faulty else f"no one row is at fault in {_rows(info.window)}"
+            self._non_finite.append(f"step {info.step}, {skipped}: {rows}")
+            note("warning", self._non_finite[-1])
+        self._faulty = []
         limit = self._config.max_minutes
         late = limit is not None and time.monotonic() - self._started >= 60 * limit
         outside = _OUTSIDE[self._ranks.all_reduce_max(max(self._heard, int(late)), everyone=True)]

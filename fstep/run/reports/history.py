@@ -20,3 +20,12 @@ def read(folder: RunFolder) -> list[dict[str, Any]]:
         elif line.strip():
             raise InputError(f"{path}:{number} is not a row of metrics. Remove that line.")
     return rows
+
+
+def losses(folder: RunFolder, step: int) -> dict[int, float | None]:
+    """Each step's loss, in a run that must have reached `step`."""
+    found = {row["step"]: row.get("loss") for row in read(folder) if row["step"]}
+    if step not in found:
+        reached = f"Its log ends at step {max(found)}. Choose an earlier one." if found else "Train it first."
+        raise InputError(f"{folder.path} never reached step {step}. {reached}")
+    return found

@@ -1,0 +1,92 @@
+"""What each example of an update adds to its loss and to its gradient. On a mesh, every rank makes the same calls."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+
+from fstep.core.loss_call import as_loss
+from fstep.core.reducer import Gradient
+from fstep.core.state import Params, TrainState
+from fstep.core.step import Step, accumulate
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.batch.forest import Forest
+from fstep.data.example import Example
+from fstep.models.model import Model
+from fstep.objectives.interface import Objective
+
+
+class Part(NamedTuple):
+    """One example's part of an update."""
+
+    terms: dict[str, Sum]
+    """Its own totals and counts."""
+    gradient: float
+    """Its gradient's projection on the update's, as a share of that. It is NaN unless both are finite."""
+
+
+@attrs.frozen(eq=False)
+class Update:
+    """An update whose gradient has been found, and is yet to be applied to `state`."""
+
+    model: Model
+    objective: Objective
+    state: TrainState
+    index: int
+    examples: Sequence[Example]
+    gradient: Gradient
+
+    def at_fault(self) -> Iterator[Example]:
+        """The examples whose loss or gradient is not finite on their own. Halving finds each in a few passes."""
+        step, pending = accumulate(self.objective), [range(len(self.examples))] * _is_non_finite(self.gradient)
+        while pending:
+            span = pending.pop()
+            if len(span) == len(self.examples) or _is_non_finite(self._gradient(step, span)):
+                if len(span) == 1:
+                    yield self.examples[span[0]]
+                else:
+                    pending += [span[len(span) // 2 :], span[: len(span) // 2]]
+
+    def parts(self) -> Iterator[Part]:
+        """Each example is run alone, with the statistics and the counts of the whole update, so the parts add up."""
+        whole, counts = self._context(), {name: float(term.count) for name, term in self.gradient.sums.terms.items()}
+
+        def own_part(params: Params, batch: Forest, context: Context) -> Loss:
+            terms = as_loss(self.objective(params, batch, attrs.evolve(context, stats=whole.stats))).terms
+            total = sum(Sum(term.total, counts[name]).mean for name, term in terms.items())
+            return Loss({"loss": Sum(total, 1)}, {f"term/{name}": term for name, term in terms.items()})
+
+        step, norm = accumulate(own_part), self.gradient.norm
+        for at in range(len(self.examples)):
+            own = self._gradient(step, range(at, at + 1))
+            terms = {name: own.sums.metrics[f"term/{name}"] for name in counts}
+            yield Part(terms, self._dot(own) / norm**2 if 0 < norm < math.inf else math.nan)
+            del own
+
+    def _gradient(self, step: Step[Forest], span: range) -> Gradient:
+        return step.gradient_of_update(
+            self.state, self.model.microbatches(self.examples[at] for at in span), self.index
+        )
+
+    def _context(self) -> Context:
+        """What the loss function was given."""
+        seen: list[Context] = []
+
+        def look(params: Params, batch: Forest, context: Context) -> Sum:
+            seen.append(context)
+            return Sum(0.0, 0.0)
+
+        step = accumulate(look, measure=self.objective.measure)
+        step.gradient_of_update(self.state, self.model.microbatches(self.examples), self.index)
+        return seen[0]
+
+    def _dot(self, other: Gradient) -> float:
+        ours = self.gradient
+        products = [self.model.ranks.whole((grad * other.grads[name]).sum()) for name, grad in ours.grads.items()]
+        return float(torch.stack(products).double().sum()) / ours.divisor / other.divisor
+
+
+def _is_non_finite(gradient: Gradient) -> bool:
+    return (gradient.skipped or "").startswith("non-finite")
