@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from fstep.core.state import TrainState
 from fstep.parallel import Mesh
@@ -29,7 +30,7 @@ class Rescue(ExitStack):
         self._once, self._tried, self._over = threading.Lock(), False, threading.Event()
         if mesh.size > 1:
             prefix = f"fstep-rescue-{mesh.all_gather_json(uuid.uuid4().hex)[0]}"
-            self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+            self._store = c10d.PrefixStore(prefix, c10d._get_default_store())
 
     def __enter__(self) -> Self:
         if self._size > 1:

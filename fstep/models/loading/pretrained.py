@@ -15,10 +15,11 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
+from fstep.conventions import CONVENTIONS
 from fstep.data.store.cache import file_digest
 from fstep.models.config import ModelConfig, check_name, check_revision
 from fstep.models.loading.hub import Repository, open_repository
-from fstep.models.loading.pins import CONVENTIONS, UNPINNED, Pins, label
+from fstep.models.loading.pins import UNPINNED, Pins, label
 from fstep.models.loading.supported import INDEX, SINGLE, check_config
 from fstep.validation.errors import InputError
 
