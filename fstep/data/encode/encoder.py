@@ -9,17 +9,23 @@ from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
 from fstep.data.encode import truncation
+from fstep.data.encode.contents import Chat, Content, Ids, Segments, Strings
 from fstep.data.encode.messages import Message
-from fstep.data.encode.row_forms import Chat, Content, Ids, Strings
+from fstep.data.encode.notes import Caution
 from fstep.data.encode.template import GIVE_ONE, Template
 from fstep.data.encode.tokenizer import Encoded, TargetSpan, Text, Tokenizer
 from fstep.data.encode.truncation import Sequences, longest
 from fstep.data.encode.turns import EMPTY_ANSWER, Conversation
+from fstep.data.encode.unused import note_unused
 from fstep.data.read.rows import RowError
 from fstep.validation.errors import InputError
 
 _MANY_TURNS = 8
 _LONG_TEXT = 2**17
+_NO_TEMPLATE = Caution(
+    "the model has a chat template, and these strings do not go through it; to make them a user's and an "
+    "assistant's turn, set data.chat = true"
+)
 
 
 class Outcome(Struct):
@@ -61,7 +67,9 @@ class Encoder:
         for index, content in enumerate(contents):
             if isinstance(content, Chat):
                 try:
-                    drafts[index] = self._draft(content, outcomes[index].notes)
+                    conversation = self._conversation(content, outcomes[index].notes)
+                    drafts[index] = self._draft(conversation)
+                    note_unused(conversation)
                 except RowError as error:
                     outcomes[index].error = error
         marked = iter(self._tokenize([text for texts in drafts.values() for text in texts]))
@@ -70,6 +78,8 @@ class Encoder:
                 if isinstance(content, Strings):
                     ends = [next(continuations) for _ in content.completions] if content.prompt else None
                     sequences = self._strings(content, next(openings), ends, outcome.notes)
+                elif isinstance(content, Segments):
+                    sequences = self._ids(self._joined(content))
                 elif isinstance(content, Ids):
                     sequences = self._ids(content)
                 else:
@@ -89,6 +99,8 @@ class Encoder:
         elif ends is None:
             ends = self.tokenizer.ids(row.completions)
             notes.add("the prompt is empty")
+        elif self.tokenizer.has_template and self.tokenizer.markers.isdisjoint(prompt):  # else it was applied by hand
+            notes.add(_NO_TEMPLATE)
         if bos and (prompt or next(iter(ends), []))[: len(bos)] != bos:
             prompt = bos + prompt
         self.terminators.add(eos)
@@ -102,6 +114,12 @@ class Encoder:
             ids = prompt + end if end and end[-1] == eos else [*prompt, *end, eos]
             sequences.append(Encoded(ids, [(start, len(ids), 1.0)]))
         return sequences
+
+    def _joined(self, row: Segments) -> Ids:
+        """Each segment is tokenized alone, so that no token has two weights."""
+        parts = self.tokenizer.ids(row.texts[:1]) + self.tokenizer.ids(row.texts[1:], continuing=True)
+        weights = [weight for part, weight in zip(parts, row.weights, strict=True) for _ in part]
+        return Ids([token for part in parts for token in part], weights)
 
     def _ids(self, row: Ids) -> Sequences:
         if not row.ids:
@@ -123,8 +141,11 @@ class Encoder:
         self.terminators.update(self.tokenizer.markers.intersection(row.ids[end - 1] for _, end, _ in spans))
         return [Encoded(row.ids, spans)]
 
-    def _draft(self, chat: Chat, notes: set[str]) -> list[Text]:
-        conversation = Conversation(self.template, chat, self.config.tool_format == "auto", notes)
+    def _conversation(self, chat: Chat, notes: set[str]) -> Conversation:
+        return Conversation(self.template, chat, self.config.tool_format == "auto", notes)
+
+    def _draft(self, conversation: Conversation) -> list[Text]:
+        chat = conversation.chat
         if self.kind == "prompt":
             self.terminators.update(self._closers)
             return [conversation.prompt()]
@@ -175,14 +196,17 @@ class Encoder:
             size = _LONG_TEXT
             while size < len(text.text) and len(self.tokenizer.ids([text.text[:size]])[0]) < self.limit + 1000:
                 size *= 2
-            spans = [(start, min(end, size), weight) for start, end, weight in text.spans if start < size]
-            head = self.tokenizer.marked([Text(text.text[:size], spans)])[0]
+            spans, pieces = (
+                [(start, min(end, size), weight) for start, end, weight in part if start < size]
+                for part in (text.spans, text.pieces)
+            )
+            head = self.tokenizer.marked([Text(text.text[:size], spans, pieces)])[0]
             head.spans = [(start, len(ids) if end == len(head.ids) else end, w) for start, end, w in head.spans]
-            sequences.append(Encoded(head.ids[: self.limit] + ids[self.limit :], head.spans))
+            sequences.append(Encoded(head.ids[: self.limit] + ids[self.limit :], head.spans, head.pieces))
         return sequences
 
     def _closed(self, sequences: Sequences, notes: set[str]) -> Sequences:
-        """Record the tokens that end the turns."""
+        """Record the tokens that end the turns, and then let the turns' pieces override them."""
         for sequence in sequences:
             for _, end, weight in sequence.spans:
                 if end > self.limit:
@@ -193,6 +217,7 @@ class Encoder:
                     notes.add(
                         "a turn does not end in a special token, so generation may not stop; see model.add_tokens"
                     )
+            sequence.spans += sequence.pieces
         return sequences
 
     def _fit(self, content: Content, sequences: Sequences, outcome: Outcome) -> None:
@@ -223,7 +248,7 @@ class Encoder:
         if isinstance(content, Chat):
 
             def encode(chat: Chat) -> Sequences:
-                return self._closed(self._tokenize(self._draft(chat, notes)), notes)
+                return self._closed(self._tokenize(self._draft(self._conversation(chat, notes))), notes)
 
             split = method == "split" and not content.prompt
             how = "it is split between exchanges, less any that is too long alone" if split else "old exchanges are cut"

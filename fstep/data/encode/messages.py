@@ -1,4 +1,4 @@
-"""Messages in any of their spellings, as the role and content dicts that chat templates take."""
+"""Messages as the role and content dicts that chat templates take. `spellings/` brings other shapes to these."""
 
 import json
 from collections.abc import Mapping
@@ -9,13 +9,23 @@ from fstep.data.read.rows import MAX_MESSAGES, RowError, brief, check_depth
 
 Message = dict[str, Any]
 
-_ROLES = {
+ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-_WEIGHTS = ("weight", "train", "loss")
+WEIGHT_KEYS = ("weight", "train", "loss")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+# Keys that `spellings/` adds for the encoder.
+PIECES = "fstep.pieces"
+"""The reasoning and the text as lists of (text, weight), where they have several weights."""
+REASONING = "fstep.reasoning"
+"""Marks a `reasoning_content` to be put where the template takes it. True where it came as part of the content."""
+RESPONSE = "fstep.response"
+"""Marks a tool message that came from `tool_responses`. True where its content was not text."""
+OWN_KEYS = (PIECES, REASONING, RESPONSE)
 
 
 def structured(value: Any, name: str) -> Any:
@@ -34,24 +44,36 @@ def read_messages(value: Any, name: str) -> list[Message]:
         raise RowError(f"{name} is not a list of messages", f"it is {brief(value)}")
     if len(value) > MAX_MESSAGES:
         raise RowError(f"{name} is over the limit of {MAX_MESSAGES:,} messages", "cut it into several rows")
-    return [_message(item, name, number) for number, item in enumerate(value, 1)]
+    return [
+        dict(item) if is_bare(item) else read_message(item, f"message {number} of {name}")
+        for number, item in enumerate(value, 1)
+    ]
 
 
-def _message(item: Any, name: str, number: int) -> Message:
-    bare = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
-    if bare and item.get("role") in ("user", "assistant", "system"):  # most messages need nothing done
-        return dict(item)
-    where = f"message {number} of {name}"
+def is_bare(item: Any) -> bool:
+    """Most messages need nothing done."""
+    has_text = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
+    return has_text and item.get("role") in ("user", "assistant", "system")
+
+
+def is_trained(message: Message) -> bool:
+    """Whether any of an assistant message has a weight."""
+    return bool(message.get("weight", 1)) or PIECES in message
+
+
+def unknown_role(speaker: Any, where: str) -> RowError:
+    return RowError("a message has no known role", f"{where} has {brief(speaker)}; use system, user, assistant or tool")
+
+
+def read_message(item: Any, where: str) -> Message:
     if not isinstance(item, Mapping):
         raise RowError("a message is not an object", f"{where} is {brief(item)}")
     message = {key: value for key, value in item.items() if value is not None}
     speaker = message.pop("role" if "role" in message else "from", None)
     spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
-    if spelling not in _ROLES:
-        raise RowError(
-            "a message has no known role", f"{where} has {brief(speaker)}; use system, user, assistant or tool"
-        )
-    role = _ROLES[spelling]
+    if spelling not in ROLES:
+        raise unknown_role(speaker, where)
+    role = ROLES[spelling]
     content = message.pop("content" if "content" in message else "value", None)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if spelling == "function_call" and not calls:
@@ -62,13 +84,13 @@ def _message(item: Any, name: str, number: int) -> Message:
         message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
         raise RowError("a message has no content", where)
-    for key in _WEIGHTS:
+    for key in WEIGHT_KEYS:
         if key in message:
-            message["weight"] = _weight(message.pop(key), role, where)
-    return {"role": role, "content": _content(content, role, where), **message}
+            message["weight"] = read_weight(message.pop(key), role, where)
+    return {"role": role, "content": read_content(content, role, where), **message}
 
 
-def _content(content: Any, role: str, where: str) -> str:
+def read_content(content: Any, role: str, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
@@ -85,7 +107,7 @@ def _content(content: Any, role: str, where: str) -> str:
     raise RowError("a message's content is not text", f"{where} has {brief(content)}")
 
 
-def _weight(weight: Any, role: str, where: str) -> float:
+def read_weight(weight: Any, role: str, where: str) -> float:
     if not isinstance(weight, (int, float)) or not 0 <= weight <= 1e30:
         raise RowError("a message's weight is not a finite number from 0 up", f"{where} has {brief(weight)}")
     if weight and role != "assistant":

@@ -1,9 +1,22 @@
 """What the summary says of a row that is trained. A plain string among a row's notes is a note."""
 
+from typing import Self
+
+from fstep.data.read.rows import brief
+
 
 class Caution(str):
     """A warning: the row probably does not train as its author meant."""
 
 
 class Unused(str):
-    """The name of a key inside a row that nothing reads."""
+    """Names something inside a row that nothing reads."""
+
+    key = ""
+
+    @classmethod
+    def of(cls, holder: str, key: object) -> Self:
+        name = brief(key).strip("'")
+        unused = cls(f"{name} in {holder}")
+        unused.key = name
+        return unused

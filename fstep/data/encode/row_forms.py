@@ -1,15 +1,21 @@
-"""A row of any form as one of three things to encode: strings, a conversation, or token ids."""
+"""A row of any form as the content to encode, and the fields that it carries along."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from fstep.conventions import CONVENTIONS
 from fstep.data.config import Kind
-from fstep.data.encode.messages import Message, read_messages, read_tools, structured
+from fstep.data.encode.contents import Chat, Content, Ids, Segments, Strings
+from fstep.data.encode.messages import OWN_KEYS, Message, read_messages, read_tools, structured
+from fstep.data.encode.notes import Unused
+from fstep.data.encode.spellings import rows as spelling
+from fstep.data.encode.spellings.cells import is_blank
+from fstep.data.encode.spellings.media import refuse_media
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, brief, check_depth, check_text
@@ -19,35 +25,13 @@ IGNORED = -100
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
-class Strings(Struct):
-    prompt: str | None
-    """None for plain text."""
-    completions: tuple[str, ...]
-
-
-class Chat(Struct):
-    prompt: list[Message]
-    """The messages that are never trained, and that a pair shares."""
-    completions: tuple[list[Message], ...]
-    tools: list[dict[str, Any]] | None = None
-    options: dict[str, Any] = {}
-
-
-class Ids(Struct):
-    ids: list[int]
-    weights: list[float] | None
-
-
-Content = Strings | Chat | Ids
-
-
 class Parsed(Struct):
     content: Content
     fields: dict[str, Any]
     form: str
     """The fields that it was read from."""
     carried: tuple[str, ...]
-    """The names of its other fields, less those that are null."""
+    """The names of its other fields, less those that are null or empty."""
     notes: set[str] = set()
     per_token: dict[str, list[Any]] = {}
     """The fields that have a value for each token."""
@@ -58,14 +42,25 @@ class Parsed(Struct):
         return self.fields | {name: values[:head] + values[start:end] for name, values in self.per_token.items()}
 
 
+class _Reading(NamedTuple):
+    """How to read the rows that have one set of fields."""
+
+    layout: RowLayout
+    form: str
+    verdict: str | None
+    """A field whose value false forbids this reading."""
+
+
 class Forms:
     """Reads one corpus's rows. The first row that fits settles their kind."""
 
     def __init__(
         self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool, conventions: int = CONVENTIONS
     ) -> None:
-        self.kinds, self.columns, self.chat, self.conventions = list(kinds), columns, chat, conventions
-        self._layouts: dict[tuple[str, ...], tuple[RowLayout, str, str | None]] = {}
+        self.kinds, self.columns, self.chat = list(kinds), columns, chat
+        self.respells = conventions > 1
+        """Whether rows go through `spellings/`."""
+        self._readings: dict[object, _Reading] = {}
 
     def parse(self, row: Any) -> Parsed:
         if not isinstance(row, dict):
@@ -73,46 +68,110 @@ class Forms:
                 raise RowError("the row is not an object with named fields", f"it is {brief(row)}")
             row = dict(row)
         check_depth(row)
-        names = tuple([name for name, value in row.items() if value is not None])
-        layout, form, verdict = self._layouts.get(names) or self._learn(row, names)
+        layout, form, verdict = self._reading(row)
         if verdict is not None and str(row[verdict]).lower() == "false":
             advice = 'use objective.kind = "kto", or name the fields in data.columns to train on it all the same'
             raise RowError("the row is a labelled completion, and its label is false", advice)
-        fields = dict(row)
-        values = {role: fields.pop(name) for role, name in layout.keys.items()}
-        content = _content(values, layout, self.chat)
+        fields, notes = dict(row), set[str]()
+        values = self._take(fields, layout.keys, notes)
+        content = _content(values, layout, self.chat, notes)
         if isinstance(content, Chat) and layout.chat_keys:
-            _add_setting(content, {role: fields.pop(name) for role, name in layout.chat_keys.items()})
-        carried = tuple([str(name) for name, value in fields.items() if value is not None])
+            _add_setting(content, self._take(fields, layout.chat_keys, notes))
+        others = {name: value for name, value in fields.items() if value is not None and not is_blank(value)}
+        parsed = Parsed(content, fields, form, (), notes)
+        if self.respells and (others or layout.kind == "prompt"):
+            _add_others(parsed, row, values, others, layout.kind)
+        parsed.carried = tuple(map(str, others))
         if layout.kind == "labelled":
             fields["label"] = _label(values["label"])
-        elif layout.kind == "prompt" and not isinstance(content, Ids):
-            fields = {**row, "prompt": content.prompt}  # reward functions read the whole row
-        return Parsed(content, fields, form, carried)
+        elif layout.kind == "prompt" and isinstance(content, Strings | Chat):
+            parsed.fields = {**row, "prompt": _as_asked(content)}  # reward functions read the whole row
+        return parsed
 
-    def _learn(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[RowLayout, str, str | None]:
-        offered = kinds_of(row, self.columns)
+    def _take(self, fields: dict[str, Any], keys: Mapping[str, str], notes: set[str]) -> dict[str, Any]:
+        values = {role: fields.pop(name) for role, name in keys.items()}
+        return spelling.respelt_values(values, keys, notes) if self.respells else values
+
+    def _reading(self, row: dict[str, Any]) -> _Reading:
+        if self.respells:
+            shape: object = tuple([(name, value is None, is_blank(value)) for name, value in row.items()])
+        else:
+            shape = tuple([name for name, value in row.items() if value is not None])
+        if (reading := self._readings.get(shape)) is None:
+            reading = self._learn_respelt(row) if self.respells else self._learn(row, self.columns)
+            self.kinds = [reading.layout.kind]
+            if len(self._readings) > 1000:  # rows whose keys are all different must not fill the memory
+                self._readings.clear()
+            self._readings[shape] = reading
+        return reading
+
+    def _learn(self, row: dict[str, Any], columns: Mapping[str, str]) -> _Reading:
+        offered = kinds_of(row, columns)
         kinds = [kind for kind in offered if kind in self.kinds]
         if not kinds:
-            raise mismatch(row, self.columns, self.kinds)
-        label = next((name for name in names if plain(name) in COLUMNS["label"]), None)
+            raise mismatch(row, columns, self.kinds)
+        labels = (name for name, value in row.items() if value is not None and plain(name) in COLUMNS["label"])
+        label = next(labels, None)
         if kinds[0] == "labelled" and kinds[1:] and label and str(row[label]).strip().lower() not in _LABELS:
             del kinds[0]  # a class name, not a verdict
-        layout = layout_of(row, self.columns, kinds[0])
-        self.kinds = [layout.kind]
-        unwanted = layout.kind == "sequence" and "labelled" in offered and not self.columns
-        if len(self._layouts) > 1000:  # rows whose keys are all different must not fill the memory
-            self._layouts.clear()
-        self._layouts[names] = layout, ", ".join(map(str, layout.keys.values())), label if unwanted else None
-        return self._layouts[names]
+        layout = layout_of(row, columns, kinds[0])
+        unwanted = layout.kind == "sequence" and "labelled" in offered and not columns
+        return _Reading(layout, ", ".join(map(str, layout.keys.values())), label if unwanted else None)
+
+    def _learn_respelt(self, row: dict[str, Any]) -> _Reading:
+        """A table that mixes forms has empty cells for the other forms' fields. Any other empty cell is empty text."""
+        nulled = {name: None if is_blank(value) else value for name, value in row.items()}
+        names = [name for name, value in nulled.items() if value is not None]
+        has_form = bool(set(kinds_of(names, {})) & set(self.kinds))
+        columns = self.columns or spelling.implied_columns(names, "pair" in self.kinds, has_form)
+        if columns and not self.columns:
+            row = nulled = {name: row[name] for name in names}
+        try:
+            reading = self._learn(row, columns)
+        except RowError:
+            with contextlib.suppress(RowError):
+                return self._learn(nulled, columns)
+            raise
+        keys = reading.layout.keys
+        if any(name not in names for role, name in keys.items() if role not in ("input", "history")):
+            with contextlib.suppress(RowError):
+                other = self._learn(nulled, columns)
+                if set(keys.values()).intersection(names) <= set(other.layout.keys.values()):
+                    return other
+        return reading
 
 
-def _content(values: dict[str, Any], layout: RowLayout, chat: bool) -> Content:
+def _add_others(
+    parsed: Parsed, row: dict[str, Any], values: dict[str, Any], others: dict[str, Any], kind: Kind
+) -> None:
+    """Read what the fields beside the form's own have to say, and take those that are used out of `others`."""
+    content = parsed.content
+    refuse_media(others, "it", row)
+    for name in spelling.read_others(content, others, parsed.notes):
+        del others[name]
+    if kind != "prompt":
+        spelling.warn_of_weights(others, isinstance(content, Ids), parsed.notes)
+    elif isinstance(content, Chat):
+        spelling.continue_prompt(content, values, parsed.notes)
+    if isinstance(content, Ids):
+        parsed.per_token = spelling.per_token(others, values)
+        parsed.fields |= parsed.per_token
+
+
+def _as_asked(content: Strings | Chat) -> str | list[Message] | None:
+    if isinstance(content, Strings):
+        return content.prompt
+    messages = [*content.prompt, *filter(None, [content.first_words])]
+    return [{key: value for key, value in message.items() if key not in OWN_KEYS} for message in messages]
+
+
+def _content(values: dict[str, Any], layout: RowLayout, chat: bool, notes: set[str]) -> Content:
     keys = layout.keys
     if "input_ids" in values:
         return _ids(values)
     if "text" in values:
-        return Strings(None, (_text(values["text"], keys["text"]),))
+        text = values["text"]
+        return text if isinstance(text, Segments) else Strings(None, (_text(text, keys["text"]),))
     answers = {keys[role]: values[role] for role in ("completion", "chosen", "rejected") if role in values}
     prompt, tools = values.get("prompt"), None
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
@@ -132,7 +191,12 @@ def _content(values: dict[str, Any], layout: RowLayout, chat: bool) -> Content:
         if not chat:
             return _shared_start(*texts) if prompt is None else Strings(prompt, texts)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
-    return _chat(messages, [_reply(answer, name) for name, answer in answers.items()], layout.kind, tools)
+    found = _chat(messages, [_reply(answer, name) for name, answer in answers.items()], layout.kind, tools)
+    if layout.kind == "pair" and found.prompt is not messages:
+        texts = tuple(message["content"] for message in (*found.prompt, *found.completions[0]))
+        if any(message["content"] not in texts for message in messages):
+            notes.add(Unused(f"{next(iter(keys.values()))}, since chosen and rejected are whole conversations"))
+    return found
 
 
 def _text(value: Any, name: str) -> str:

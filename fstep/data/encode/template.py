@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fstep.data.encode.messages import Message
+from fstep.data.encode.messages import REASONING_KEYS, RESPONSE, Message
 from fstep.data.encode.tokenizer import Tokenizer, shared_length
 from fstep.data.encode.tool_template import with_preamble
 from fstep.data.read.rows import RowError, brief
@@ -19,6 +19,11 @@ from fstep.validation.errors import InputError
 
 STAND_IN = "Zq7Reply"
 GIVE_ONE = "give one with model.chat_template (a Jinja file, the template's text, or another model's name)"
+
+# Markers are kept whole, so that "<think>" and "</think>" do not seem to share a "<".
+MARKER = re.compile(r"<[^<>\n]{1,40}>|\[/?[A-Z_]{1,40}\]")
+
+THINK_BLOCKS = ("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]")
 
 Tools = list[dict[str, Any]] | None
 
@@ -73,14 +78,13 @@ class Template:
         if reserved := _RESERVED.intersection(options):
             raise InputError(f"data.template_options cannot set {min(reserved)}: fstep sets it. Remove it.")
         self.tokenizer, self.options = tokenizer, options
-        # Markers are kept whole, so that "<think>" and "</think>" do not seem to share a "<".
-        self._marker = re.compile(r"<[^<>\n]{1,40}>|\[/?[A-Z_]{1,40}\]")
         self.written: set[tuple[str, bool, bool]] = set()
         """The messages that it has been seen to write, by role, by whether they lead, and by dialect."""
         self._direct_for: Dialect | None = None
+        self._words = set(re.findall(r"\w+", str(tokenizer.source.chat_template)))
         text = tokenizer.source.get_chat_template()
         for name in options:
-            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.source.chat_template)):
+            if not self.mentions(name):
                 raise InputError(f"data.template_options.{name} does not appear in the chat template. Remove it.")
         self._parts = not self._writes(Dialect(text), [_ASK, _REPLY], None, _ASK["content"], STAND_IN)
         self.plain = Dialect(with_preamble(text, parts=self._parts))
@@ -95,6 +99,10 @@ class Template:
             raise InputError(
                 f"The chat template cannot write a question and its answer ({error}): {GIVE_ONE}."
             ) from None
+
+    def mentions(self, name: object) -> bool:
+        """Whether it might read a variable or a key of this name."""
+        return self._words.issuperset(re.findall(r"\w+", str(name)))
 
     def _try_direct(self) -> None:
         """Most of `apply_chat_template`'s time goes to copying its input, which bare role and content do not need.
@@ -126,6 +134,8 @@ class Template:
     ) -> str:
         if dialect.json_arguments or dialect.null_content:
             messages = [_respell(message, dialect) if "tool_calls" in message else message for message in messages]
+        if dialect is not self._direct_for and not dialect.as_text and "tool_responses" in self._words:
+            messages = _with_responses(messages)
         try:
             if dialect is self._direct_for and not (tools or options) and max(map(len, messages)) == 2:
                 return self._direct(messages, prompt)
@@ -154,9 +164,7 @@ class Template:
     def shared(self, first: str, second: str) -> int:
         """The length of the start that two texts share, short of a marker that only begins alike."""
         end = shared_length(first, second)
-        markers = (
-            found for text in (first, second) for found in self._marker.finditer(text, max(end - 42, 0), end + 42)
-        )
+        markers = (found for text in (first, second) for found in MARKER.finditer(text, max(end - 42, 0), end + 42))
         return min((found.start() for found in markers if found.start() < end < found.end()), default=end)
 
     def _shape(self) -> Shape:
@@ -166,7 +174,7 @@ class Template:
         header, written = (text.rpartition(_ASK["content"])[2] for text in (prompt, before))
         start = self.shared(header, written)
         closing = tail
-        if header.strip() and tail.endswith(header) and (marker := self._marker.search(tail)):
+        if header.strip() and tail.endswith(header) and (marker := MARKER.search(tail)):
             closing = tail[: marker.end()]  # the template opens a next turn even when it is not asked to
         elif (end := self.shared(tail, self._between([_ASK, _REPLY, _ASK]))) and tail[:end].strip():
             closing = tail[:end]  # the rest ends the document, not the turn
@@ -190,12 +198,26 @@ class Template:
         """For a template with no terminator, what ends a reply and what ends a call: the next role's token, or EOS."""
         stops = []
         for following in self._between([_ASK, _REPLY, _ASK]), self._between([_ASK, _CALL, _RESULT], self.for_tools):
-            marker = self._marker.match(following)
+            marker = MARKER.match(following)
             if marker and marker[0] in self.tokenizer.added and marker[0] != self.tokenizer.source.bos_token:
                 stops.append(marker[0])
             else:
                 stops.append(self.tokenizer.source.convert_ids_to_tokens(self.tokenizer.eos))
         return stops[0], stops[1]
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        """The key of a message from which it writes reasoning, at least beside a tool call."""
+        for key in filter(self.mentions, REASONING_KEYS):
+            trials = (self.plain, _REPLY, None), (self.for_tools, _CALL, _TOOLS)
+            if any(self._writes(d, [_ASK, {**turn, key: "Zq7Thought"}], t, "Zq7Thought") for d, turn, t in trials):
+                return key
+        return None
+
+    @cached_property
+    def think_block(self) -> tuple[str, str] | None:
+        """What goes around reasoning inside a reply, where the template knows of such a block."""
+        return next((block for block in THINK_BLOCKS if block[1].strip() in self.plain.text), None)
 
     @cached_property
     def for_tools(self) -> Dialect:
@@ -210,6 +232,21 @@ class Template:
             ):
                 return dialect
         return Dialect(with_preamble(text, definitions=True, calls=True, parts=self._parts), as_text=True)
+
+
+def _with_responses(messages: list[Message]) -> list[Message]:
+    """Results that came in `tool_responses` go back there, for a template that writes those in its own way."""
+    joined: list[Message] = []
+    for message in messages:
+        if RESPONSE not in message or not joined or "tool_calls" not in joined[-1]:
+            joined.append(message)
+            continue
+        response = {key: value for key, value in message.items() if key not in ("role", "content")}
+        response["response"] = message["content"]
+        if message[RESPONSE] and message["content"] != STAND_IN:
+            response["response"] = json.loads(message["content"])
+        joined[-1] = {**joined[-1], "tool_responses": [*joined[-1].get("tool_responses", ()), response]}
+    return joined
 
 
 def _respell(message: Message, dialect: Dialect) -> Message:

@@ -26,6 +26,8 @@ class Text(Struct):
 
     text: str
     spans: list[TargetSpan]
+    pieces: list[TargetSpan] = []
+    """Stretches inside those turns that have their own weights."""
 
 
 class Encoded(Struct):
@@ -33,6 +35,8 @@ class Encoded(Struct):
 
     ids: list[int]
     spans: list[TargetSpan]
+    pieces: list[TargetSpan] = []
+    """As in `Text`, until the encoder has found the turns' ends and adds them to `spans`."""
     kept: tuple[int, int, int] | None = None
     """After a cut: how many of the first tokens it has, and the start and the end of the others."""
 
@@ -60,6 +64,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.source = tokenizer
+        self.has_template = bool(tokenizer.chat_template)
         self.size = max(tokenizer.get_vocab().values()) + 1
         self.added: dict[str, int] = {text: i for text, i in tokenizer.get_added_vocab().items() if text.strip()}
         self.markers = {*self.added.values(), *tokenizer.all_special_ids} - {tokenizer.unk_token_id}
@@ -133,17 +138,21 @@ class Tokenizer:
             return [self._marked_by_prefix(text) for text in texts]
         encodings = self._opening.encode_batch([text.text for text in texts], add_special_tokens=False)
         return [
-            Encoded(encoding.ids, [_token_span(encoding, *span) for span in text.spans])
+            Encoded(
+                encoding.ids,
+                [_token_span(encoding, *span) for span in text.spans],
+                [_token_span(encoding, *span) for span in text.pieces],
+            )
             for text, encoding in zip(texts, encodings, strict=True)
         ]
 
     def _marked_by_prefix(self, text: Text) -> Encoded:
         ids = self.ids([text.text])[0]
         spans = []
-        for start, end, weight in text.spans:
+        for start, end, weight in text.spans + text.pieces:
             before, through = self.ids([text.text[:start], text.text[:end]])
             spans.append((shared_length(before, ids), min(len(through), len(ids)), weight))
-        return Encoded(ids, spans)
+        return Encoded(ids, spans[: len(text.spans)], spans[len(text.spans) :])
 
 
 def _steps(backend: Any) -> tuple[Any, Any]:

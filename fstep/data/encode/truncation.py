@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fstep.data.encode.row_forms import Chat
+from fstep.data.encode.contents import Chat
+from fstep.data.encode.messages import is_trained
 from fstep.data.encode.tokenizer import Encoded
 
 Sequences = list[Encoded]
@@ -22,7 +23,7 @@ def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
         for first, last, weight in sequence.spans
         if first < end and last > start
     ]
-    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans, (head, start, end))
+    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans, kept=(head, start, end))
 
 
 def keep_start(sequences: Sequences, limit: int) -> list[Sequences]:
@@ -55,7 +56,7 @@ def _exchanges(chat: Chat) -> tuple[int, list[int]]:
     for index in range(len(roles) - 1, system, -1):
         if roles[index] in ("tool", "assistant"):
             result_follows = roles[index] == "tool"
-            answered |= roles[index] == "assistant" and bool(messages[index].get("weight", 1))
+            answered |= roles[index] == "assistant" and is_trained(messages[index])
         elif roles[index] == "user" and roles[index - 1] != "user" and answered and not result_follows:
             starts.append(index)
     return system, [system, *starts[::-1]]

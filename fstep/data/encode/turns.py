@@ -9,16 +9,18 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from fstep.data.encode.messages import Message
-from fstep.data.encode.row_forms import Chat
-from fstep.data.encode.template import GIVE_ONE, STAND_IN, Template
-from fstep.data.encode.tokenizer import Text
+from msgspec.structs import replace
+
+from fstep.data.encode.contents import Chat
+from fstep.data.encode.messages import PIECES, REASONING, REASONING_KEYS, Message, is_trained
+from fstep.data.encode.pieces import piece_spans
+from fstep.data.encode.template import GIVE_ONE, STAND_IN, THINK_BLOCKS, Template
+from fstep.data.encode.tokenizer import TargetSpan, Text
 from fstep.data.read.rows import RowError, brief, check_text
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
 EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
 _THINK = re.compile("</?think>")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class Turn(NamedTuple):
@@ -33,7 +35,12 @@ class Conversation:
     def __init__(self, template: Template, chat: Chat, tools_as_text: bool, notes: set[str]) -> None:
         self.template, self.chat, self.notes = template, chat, notes
         self.dialect = template.plain
-        every = (message for part in (chat.prompt, *chat.completions) for message in part)
+        every = [message for part in (chat.prompt, *chat.completions) for message in part]
+        self.is_bare = max(map(len, every), default=2) == 2 and not chat.first_words
+        """Whether every message is a role and a text."""
+        if not self.is_bare:
+            prompt, *completions = (list(map(self._with_reasoning, part)) for part in (chat.prompt, *chat.completions))
+            self.chat = replace(chat, prompt=prompt, completions=tuple(completions))
         if chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in every):
             self.dialect = template.for_tools
         if template.dated:
@@ -45,18 +52,45 @@ class Conversation:
                 )
             notes.add(TOOLS_AS_TEXT)
 
+    def _with_reasoning(self, message: Message) -> Message:
+        """Reasoning goes under the key that the template reads, or else into a think block that opens the text."""
+        if REASONING not in message:
+            return message
+        moved, block = dict(message), self.template.think_block
+        thought = moved.pop(REASONING_KEYS[0])
+        if key := self.template.reasoning_key:
+            return moved | {key: thought}
+        if not (block or message[REASONING]):
+            return message
+        opening, closing = block or THINK_BLOCKS[0]
+        return moved | {"content": opening + thought.strip("\n") + closing + message["content"].lstrip("\n")}
+
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         return self.template.render(self.dialect, messages, self.chat.tools, self.chat.options, prompt)
 
     def prompt(self) -> Text:
         text = self.render(self.chat.prompt, prompt=True)
         self._check_context(self.chat.prompt, text, prompt=True)
-        return Text(check_text(text), [])
+        return Text(check_text(self._continued(text, self.chat.first_words) if self.chat.first_words else text), [])
+
+    def _continued(self, prompt: str, first: Message) -> str:
+        """The prompt up to the end of the assistant's first words, which stand where a finished turn has them."""
+        words, shape = first["content"], self.template.shape
+        if words.rfind("<think>") > words.rfind("</think>"):  # a template would put a closed block before an open one
+            return (prompt.removesuffix(shape.prefill) if "<think>" in shape.prefill else prompt) + words
+        key = "content" if words or REASONING not in first else REASONING_KEYS[0]
+        if not first[key]:
+            return prompt
+        last = self._with_reasoning(first | {key: first[key] + STAND_IN})
+        before, found, _ = self.turn([*self.chat.prompt, last], len(self.chat.prompt)).text.rpartition(STAND_IN)
+        if not found:
+            raise RowError("the chat template leaves out the assistant's first words", GIVE_ONE)
+        return before
 
     def trained(self, messages: list[Message], last_only: bool) -> list[int]:
         """The places of the turns that carry loss."""
         turns = [i for i in range(len(self.chat.prompt), len(messages)) if messages[i]["role"] == "assistant"]
-        turns = [i for i in (turns[-1:] if last_only else turns) if messages[i].get("weight", 1)]
+        turns = [i for i in (turns[-1:] if last_only else turns) if is_trained(messages[i])]
         if turns and messages[-1]["role"] != "assistant":
             self.notes.add("the messages after the last assistant turn are left out")
         if turns[:1] == [0]:
@@ -76,7 +110,9 @@ class Conversation:
             if home := next((home for home in texts if end <= home.spans[0][0] and home.text.startswith(head)), None):
                 home.spans.insert(0, span)
             else:
-                texts.append(Text(check_text(text), [span]))
+                texts.append(home := Text(check_text(text), [span]))
+            if PIECES in messages[index]:
+                home.pieces += _pieces(messages[index], Turn(text, start, end))
         if len(texts) > 1:
             self.notes.add("the chat template rewrites earlier turns, so the conversation is several sequences")
         return texts[::-1]
@@ -89,14 +125,15 @@ class Conversation:
             text = self.render(messages)
             end = len(text)
         self._check_context(messages, text, prompt=False)
-        spans = [(0, end, 1.0)]
+        whole = Text(check_text(text), [(0, end, 1.0)])
         for index, message in enumerate(messages):
-            if (weight := message.get("weight", 1.0)) != 1:
+            if (weight := message.get("weight", 1.0)) != 1 or PIECES in message:
                 turn = self.turn(messages, index) if index and message["role"] == "assistant" else None
                 if turn is None or not text.startswith(turn.text[: turn.end]):
                     raise RowError(f'data.targets = "all" cannot apply the weight of a {message["role"]} message here')
-                spans.append((turn.start, turn.end, weight))
-        return Text(check_text(text), spans)
+                whole.spans.append((turn.start, turn.end, weight))
+                whole.pieces += _pieces(message, turn) if PIECES in message else []
+        return whole
 
     def turn(self, messages: list[Message], index: int) -> Turn:
         message, shape = messages[index], self.template.shape
@@ -149,7 +186,7 @@ class Conversation:
                 raise RowError("the chat template leaves out a tool call", f"{brief(name)} in message {index + 1}")
         if not names and not message["content"].strip():
             self.notes.add(EMPTY_ANSWER)
-        if any(isinstance(message.get(key), str) and message[key].strip() not in reply for key in _REASONING):
+        if any(isinstance(message.get(key), str) and message[key].strip() not in reply for key in REASONING_KEYS):
             self.notes.add("the chat template leaves out a message's reasoning, so it is not trained")
 
     def _check_context(self, messages: list[Message], text: str, prompt: bool) -> None:
@@ -168,6 +205,11 @@ class Conversation:
                     where = f"message {index + 1}; change the row, or {GIVE_ONE}"
                     raise RowError(f"the chat template leaves out a {message['role']} message", where)
                 self.template.written.add(case)
+
+
+def _pieces(message: Message, turn: Turn) -> list[TargetSpan]:
+    reasoning, content = message[PIECES]
+    return piece_spans(*turn, reasoning, content, "tool_calls" in message)
 
 
 def _holds(text: str, start: int, content: str) -> bool:

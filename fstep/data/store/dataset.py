@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fstep.data.config import Kind
 from fstep.data.example import Example
+from fstep.data.read.rows import printable
 from fstep.data.store.cache import digest_of
 from fstep.data.store.records import Store
 from fstep.data.store.report import counted
@@ -28,6 +29,8 @@ class StoredCorpus:
     store: Store
     first_id: int
     kept: NDArray[np.intp] | None = None
+    notes: Sequence[str] = ()
+    """What the summary says of its files."""
 
     def __len__(self) -> int:
         return len(self.store if self.kept is None else self.kept)
@@ -37,8 +40,13 @@ class StoredCorpus:
         sequences, fields, source, place = self.store.read(index)
         return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
 
-    def tokens(self) -> NDArray[np.int64]:
-        return self.store.tokens if self.kept is None else self.store.tokens[self.kept]
+    def own(self, column: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Its examples' entries in a column of the store."""
+        return column if self.kept is None else column[self.kept]
+
+    def describe(self) -> str:
+        notes = [f"  {printable(note)}" for note in self.notes]
+        return "\n".join([self.store.manifest.report.describe(self.name, self.sources), *notes])
 
 
 class Sizes(NamedTuple):
@@ -74,7 +82,9 @@ class Dataset(Sequence[Example]):
         max_length: int | None,
         conventions: int,
         splits: Sequence[Any] = (),
+        trained: "Dataset | None" = None,
     ) -> None:
+        self._trained = trained
         self._parts, self._conventions, self._splits = parts, conventions, splits
         manifests = [part.store.manifest for part in parts]
         self.kind: Kind = manifests[0].kind
@@ -113,7 +123,7 @@ class Dataset(Sequence[Example]):
     @property
     def longest(self) -> int:
         """The tokens in the largest example, over all its sequences."""
-        return max(int(part.tokens().max(initial=0)) for part in self._parts)
+        return max(int(part.own(part.store.tokens).max(initial=0)) for part in self._parts)
 
     def sizes_at(self, indices: NDArray[np.int64]) -> Sizes:
         """No example is read."""
@@ -132,12 +142,14 @@ class Dataset(Sequence[Example]):
 
     def summary(self) -> str:
         """How many rows were read, cut, dropped and skipped, and why."""
-        lines = [part.store.manifest.report.describe(part.name, part.sources) for part in self._parts]
+        lines = [part.describe() for part in self._parts]
         if self.weights:
             shares = (f"{n} {w / sum(self.weights):.1%}" for n, w in zip(self.corpora, self.weights, strict=True))
             lines.append(f"mixed by weight: {', '.join(shares)}")
         if self._splits:
             lines.append(f"after the split: {counted(len(self), 'example')} {self._splits[-1][0]}")
+        if self._trained is not None:
+            lines.append(overlap(self, self._trained))
         return "\n".join(lines)
 
     def changes(self) -> Iterator[tuple[str, str, str]]:
@@ -147,24 +159,51 @@ class Dataset(Sequence[Example]):
                 yield part.sources[source] + place, action, reason
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The examples to train on, and about `fraction` of each corpus held out by `seed`. Both keep their order."""
+        """The examples to train on, and those of about `fraction` of each corpus's rows, held out by `seed`.
+
+        All the examples of one row lie on one side. Both sides keep their order.
+        """
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
-        counts = [min(round(fraction * size), max(size - 1, 0)) for size in self.sizes]
-        if not any(counts):
-            if max(self.sizes) < 2:
-                raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
-            counts[self.sizes.index(max(self.sizes))] = 1
+        indices = [part.own(np.arange(len(part.store))) for part in self._parts]
+        # Conventions 1 drew examples. A row is known by its first example, so most corpora are split as they were.
+        homes = indices if self._conventions == 1 else [part.own(part.store.rows) for part in self._parts]
+        rows = [np.unique(home) for home in homes]
+        counts = _held_out_counts(fraction, [len(own) for own in rows], len(self))
         train, held_out = [], []
         for number, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
-            indices = np.arange(len(part)) if part.kept is None else part.kept
-            draws = mix(indices.astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
-            ranked = indices[np.argsort(draws)]  # the draws are distinct, so any sort gives the same order
-            train.append(evolve(part, kept=np.sort(ranked[count:])))
-            held_out.append(evolve(part, kept=np.sort(ranked[:count])))
-        return (
-            Dataset(
-                train, self.weights, self.max_length, self._conventions, [*self._splits, ("to train on", counts, seed)]
-            ),
-            Dataset(held_out, (), self.max_length, self._conventions, [*self._splits, ("held out", counts, seed)]),
-        )
+            draws = mix(rows[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
+            ranked = rows[number][np.argsort(draws)]  # the draws are distinct, so any sort gives the same order
+            held = np.isin(homes[number], ranked[:count])
+            train.append(evolve(part, kept=indices[number][~held]))
+            held_out.append(evolve(part, kept=indices[number][held]))
+        sizes, settings = list(map(len, held_out)), (self.max_length, self._conventions)
+        trained = Dataset(train, self.weights, *settings, [*self._splits, ("to train on", sizes, seed)])
+        return trained, Dataset(held_out, (), *settings, [*self._splits, ("held out", sizes, seed)], trained)
+
+
+def overlap(held_out: Dataset, train: Dataset) -> str:
+    """How many of the evaluation's rows give the very tokens of a training row, as a line of the summary."""
+    ours, theirs = held_out._parts, train._parts  # noqa: SLF001 - a method would be part of the public class
+    known = np.concatenate([part.own(part.store.digests) for part in theirs])
+    total = repeated = 0
+    for part in ours:
+        rows, is_new = part.own(part.store.rows), ~np.isin(part.own(part.store.digests), known)
+        total += (count := len(np.unique(rows)))
+        repeated += count - len(np.unique(rows[is_new]))
+    return f"also in the training data: {repeated:,} of {counted(total, 'evaluation row')}"
+
+
+def _held_out_counts(fraction: float, sizes: list[int], examples: int) -> list[int]:
+    """How many of each corpus's rows."""
+    counts = [min(round(fraction * size), max(size - 1, 0)) for size in sizes]
+    if not any(counts):
+        if max(sizes) < 2 and examples > len(sizes):
+            raise InputError(
+                "One document is too few to hold any out, since all its pieces stay on one side. Cut it into several "
+                "files or rows, or give eval.path."
+            )
+        if max(sizes) < 2:
+            raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
+        counts[sizes.index(max(sizes))] = 1
+    return counts

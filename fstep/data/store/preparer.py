@@ -9,6 +9,7 @@ from fstep.data.config import DataConfig, Kind
 from fstep.data.encode.encoder import Encoder, Outcome
 from fstep.data.encode.notes import Caution, Unused
 from fstep.data.encode.row_forms import Forms, Parsed
+from fstep.data.encode.spellings.weights import looks_like_weight
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import TOOLS_AS_TEXT
 from fstep.data.read.rows import Remark, Row, RowError, printable
@@ -137,11 +138,13 @@ def _add(result: Prepared, row: Parsed, outcome: Outcome, encoder: Encoder) -> N
         result.changes.append(outcome.change)
         result.length = outcome.length if outcome.length > encoder.limit else result.length
     if outcome.examples and (outcome.notes or row.notes):
-        notes = sorted(outcome.notes | row.notes)
-        result.unused = _union(result.unused, tuple([str(note) for note in notes if isinstance(note, Unused)]))
+        notes = outcome.notes | row.notes
+        keys = [note for note in notes if isinstance(note, Unused) and looks_like_weight(note.key)]
+        notes |= {Caution(f'{key} is not read; to keep a text out of the loss, give it "weight": 0') for key in keys}
+        result.unused = _union(result.unused, tuple([str(note) for note in sorted(notes) if isinstance(note, Unused)]))
         result.changes += [
             ("warning" if isinstance(note, Caution) else "note", str(note))
-            for note in notes
+            for note in sorted(notes)
             if not isinstance(note, Unused)
         ]
         if TOOLS_AS_TEXT in outcome.notes:

@@ -41,20 +41,33 @@ class Report(Struct):
     """The same for the keys inside a row."""
     tallies: dict[str, Tally] = {}
 
-    def add(self, change: Change) -> None:
+    def add(self, change: Change, *alike: Change, count: int = 1) -> None:
         name = f"{change.action}: {change.reason}"
         if change.action == "warning" and name not in self.tallies and len(self.tallies) >= _MOST_NAMES:
             return  # a warning may name a key, and rows whose keys are all different must not fill the memory
         tally = self.tallies.setdefault(name, Tally())
-        tally.count += 1
-        if len(tally.first) < _PLACES_SHOWN:
-            tally.first.append(change)
+        tally.count += count
+        tally.first += [change, *alike][: _PLACES_SHOWN - len(tally.first)]
 
     def saw(self, form: str, carried: Sequence[str], unused: Sequence[str]) -> None:
         if form and form not in self.forms and len(self.forms) < _FORMS_SHOWN:
             self.forms.append(form)
         _count(self.carried, carried)
         _count(self.unused, unused)
+
+    def merge(self, later: "Report") -> None:
+        """Add the account of rows that follow these."""
+        self.rows += later.rows
+        self.examples += later.examples
+        self.tokens += later.tokens
+        self.targets += later.targets
+        for form in later.forms:
+            self.saw(form, (), ())
+        for counts, more in (self.carried, later.carried), (self.unused, later.unused):
+            for name, count in more.items():
+                _count(counts, [name], count)
+        for tally in later.tallies.values():
+            self.add(*tally.first, count=tally.count)
 
     def count(self, action: str) -> int:
         return sum(tally.count for tally in self.tallies.values() if tally.first[0].action == action)
@@ -79,10 +92,10 @@ class Report(Struct):
         return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
-def _count(counts: dict[str, int], names: Sequence[str]) -> None:
+def _count(counts: dict[str, int], names: Sequence[str], rows: int = 1) -> None:
     for name in names:
         name = name if name in counts or len(counts) < _MOST_NAMES else _OTHER_NAMES
-        counts[name] = counts.get(name, 0) + 1
+        counts[name] = counts.get(name, 0) + rows
 
 
 def counted(count: int, noun: str) -> str:
