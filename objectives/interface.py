@@ -1,9 +1,11 @@
 """What the one loop needs of an objective."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+from torch import Tensor
 
 from fstep.core.loss_call import as_loss
 from fstep.core.rng import Key
@@ -16,6 +18,7 @@ from fstep.models.config import ModelConfig
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.objectives import balancing
+from fstep.validation.errors import InputError
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
 MeasureForest = Callable[[Params, Forest, Context], Stats]
@@ -56,6 +59,7 @@ class Objective:
     Attributes:
         measure: The first pass, which `accumulate` finds here.
         prepare: `prepare(params, window, key)` gives the examples of each update, before they are cut.
+        params: The first values of its own params. Start from `{**params, **objective.params}`.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -67,6 +71,7 @@ class Objective:
     _loss_fn: Callable[[Params, Forest, Context], Sum | Loss]
     measure: MeasureForest | None = None
     prepare: Prepare = one_update
+    params: Params = attrs.field(factory=dict, eq=False, repr=False)
 
     def __call__(self, params: Params, batch: Forest, context: Context = Context()) -> Sum | Loss:  # noqa: B008
         """The sums of one `batch` at `params`. `context` is what `accumulate` passes."""
@@ -118,6 +123,8 @@ def objective(
     *,
     measure: MeasureForest | None = None,
     prepare: Prepare = one_update,
+    params: Params | None = None,
+    last_hidden: bool = False,
 ) -> Objective:
     """An objective from a function of the model's prediction. For a mixture of experts it adds the balancing term.
 
@@ -127,6 +134,8 @@ def objective(
         measure: `measure(params, batch, context)`, as for `accumulate`. It should give each term's count under the
             term's name, or under "loss" for a lone `Sum`.
         prepare: `prepare(params, window, key)`, which gives the examples of each update. Default: one of the window.
+        params: The first values of your own weights, such as a head's. `loss` reads them from `prediction.params`.
+        last_hidden: Set it if `loss` calls `prediction.last_hidden()`, which otherwise runs the model again.
 
     Example:
         >>> def loss(prediction, batch, context):
@@ -135,9 +144,15 @@ def objective(
         >>> objective = fstep.objectives.objective(model, loss)
         >>> fstep.testing.check(objective, params, fstep.testing.ragged_examples(), model.batch)
     """
+    first = _first_values(model, {} if params is None else params)
+    run = functools.partial(model, last_hidden=True) if last_hidden else model
 
     def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
-        prediction = model(params, batch, context.key)
+        if missing := first.keys() - params.keys():
+            raise InputError(
+                f"params lacks the objective's own {min(missing)!r}. Start from {{**params, **objective.params}}."
+            )
+        prediction = run(params, batch, context.key)
         result = loss(prediction, batch, context)
         if not model.info.router_balance:
             return result
@@ -150,4 +165,24 @@ def objective(
         load = balancing.load(routers, balancing.counted(batch), model.config.num_experts_per_tok)
         return {**(measure(params, batch, context) if measure else {}), "expert_load": load, "balance": load.count}
 
-    return Objective(loss_fn, with_load if model.info.router_balance else measure, prepare)
+    return Objective(loss_fn, with_load if model.info.router_balance else measure, prepare, first)
+
+
+def _first_values(model: Model, params: Params) -> Params:
+    """Copies on the model's device, so that nothing which the caller still holds can change them."""
+    if not isinstance(params, Mapping):
+        raise InputError(
+            f"objective: params is a {type(params).__name__}. Give a dict of tensors by name; for a module, "
+            "params, call = fstep.functional(module)."
+        )
+    for name, param in params.items():
+        if not (isinstance(name, str) and isinstance(param, Tensor) and param.is_floating_point()):
+            found = param.dtype if isinstance(param, Tensor) else type(param).__name__
+            raise InputError(f"objective: params[{name!r}] is {found}. Give each a name and a floating-point tensor.")
+    if taken := params.keys() - model.own_params(params).keys():
+        name = min(taken)
+        raise InputError(
+            f"objective: params has {name!r}, but the model already has weights under {name.partition('.')[0]!r}. "
+            "Give yours another name."
+        )
+    return {name: param.detach().to(model.device, copy=True) for name, param in params.items()}

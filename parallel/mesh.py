@@ -79,7 +79,9 @@ class Mesh(Ranks):
 
         return MeshPlacement(self, model)
 
-    def all_reduce_sum(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+    def all_reduce_sum(
+        self, sums: Sequence[Tensor | float], each: Sequence[Tensor | float] = ()
+    ) -> list[Tensor | float]:
         if self.size == 1 or not (sums or each):
             return super().all_reduce_sum(sums, each)
         values = [
@@ -110,7 +112,7 @@ class Mesh(Ranks):
         self, leaves: Mapping[str, Tensor], shardings: Mapping[str, Sharding]
     ) -> Callable[[], None] | None:
         """Only where backward has no collectives of its own, which ranks could order differently among these."""
-        split = any(sharding != Sharding(sharding.shape) for sharding in shardings.values())
+        split = any(sharding.is_split for sharding in shardings.values())
         if self.data_size == 1 or self.shard or self.tensor_size > 1 or split:
             return None
         return collectives.all_reduce_as_ready(list(leaves.values()), self.data_group)
@@ -122,7 +124,7 @@ class Mesh(Ranks):
         return tensor.to_local(), Sharding(tuple(tensor.shape), data, across)
 
     def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
-        if sharding == Sharding(sharding.shape):
+        if not sharding.is_split:
             return piece
         placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]
         whole = torch.empty(sharding.shape, device="meta")

@@ -14,7 +14,7 @@ import fstep
 from fstep.cli.arguments import parsers
 from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
-from fstep.run.config.optimizer import GroupConfig
+from fstep.run.config.optimizer import KINDS, GroupConfig
 from fstep.run.config.sections import Config
 from fstep.run.reports.tracking import TrackedRun
 from fstep.validation.settings import Section
@@ -88,6 +88,8 @@ def keys(prefix, section):
         default = "required" if field.required else "" if field.default is msgspec.NODEFAULT else repr(field.default)
         yield f"key {prefix}{field.name} {default}".rstrip()
         yield from (f"key {prefix}{field.name} takes {v!r}" for o in options for v in getattr(o, "values", ()))
+        if (prefix, field.name) == ("optimizer.", "kind"):  # a string, since it may name a user's function
+            yield from (f"key optimizer.kind takes {kind!r}" for kind in KINDS)
         if tables and not prefix and field.name != "objective":
             yield from keys(f"{field.name}.", tables[0])
 

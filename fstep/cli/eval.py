@@ -6,8 +6,6 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from fstep import optim
-from fstep.core.state import init
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
 from fstep.run import evaluation, origin, recipe, setup
@@ -17,7 +15,6 @@ from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.reports.notes import note, show_answers
 from fstep.run.results import restoring
 from fstep.run.results.saved_run import SavedRun
-from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
 
 
@@ -47,10 +44,7 @@ def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
     config, model, params = setup.make_model(config, source, mesh, inputs.train.longest)
     objective = setup.make_objective(config, inputs, model, params, mesh)
-    if result and result.checkpoint:
-        state = checkpoint.load(result.checkpoint, device=mesh.device, mesh=mesh, like=params)
-    else:  # the optimizer is never used, and this one keeps no state
-        state = init(params, optim.SGD(0.0), seed=config.seed, mesh=mesh)
+    state = setup.state_to_evaluate(config, model, params, objective, mesh, result.checkpoint if result else None)
     del params  # unless the objective keeps them as its reference
     row = evaluation.evaluate(model, objective, state, examples)
     if config.eval:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fstep.core import rng
 from fstep.core.state import Params
 from fstep.core.sums import Context, Loss, Sum
-from fstep.validation.errors import InputError, SplitWarning
+from fstep.validation.errors import SplitWarning
 
 _RESERVED = ("loss", "step", "lr", "grad_norm", "skipped")
 
@@ -31,11 +31,7 @@ def call(function: Callable[..., Any], params: Params, batch: object, context: C
     with rng.seeded((context.key or rng.Key(0)).fold("microbatch", index)):
         before = [generator.get_state() for generator in rng.global_generators()]
         with watching_modules(True):
-            try:
-                result = with_context(function)(dict(params), batch, context)
-            except InputError as error:
-                error.only_this_rank = True
-                raise
+            result = with_context(function)(dict(params), batch, context)
         after = [generator.get_state() for generator in rng.global_generators()]
     if index and not all(map(torch.equal, before, after)):
         warnings.warn(

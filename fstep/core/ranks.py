@@ -21,6 +21,10 @@ class Sharding(NamedTuple):
     data_dim: int | None = None
     tensor_dim: int | None = None
 
+    @property
+    def is_split(self) -> bool:
+        return self.data_dim is not None or self.tensor_dim is not None
+
 
 def device_memory(device: torch.device) -> int:
     """The bytes that one rank has there."""
@@ -57,7 +61,9 @@ class Ranks:
         indices = range(self.data_rank, rounds * self.data_size, self.data_size)
         return [(i, True) if i < microbatches else (self.data_rank % microbatches, False) for i in indices]
 
-    def all_reduce_sum(self, sums: Sequence[Tensor | float], each: Sequence[Tensor] = ()) -> list[Tensor | float]:
+    def all_reduce_sum(
+        self, sums: Sequence[Tensor | float], each: Sequence[Tensor | float] = ()
+    ) -> list[Tensor | float]:
         """In one collective: `sums` added over the parts of the window, then `each` added over all ranks."""
         return [*sums, *each]
 

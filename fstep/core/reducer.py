@@ -8,10 +8,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import loss_call, totals
+from fstep.core import loss_call, same_window, totals, untrained
+from fstep.core.buffers import Ledger
 from fstep.core.constancy import params_held_constant
-from fstep.core.ranks import Ranks
-from fstep.core.state import Params, TrainState, working_dtype
+from fstep.core.copying import Place
+from fstep.core.ranks import ALONE, Ranks
+from fstep.core.state import Buffers, Params, TrainState, working_dtype
 from fstep.core.sums import Context, Loss, Sum
 
 Function = Callable[..., Any]
@@ -22,8 +24,8 @@ class Gradient:
     """One update's gradient, before clipping. `Step.gradient` makes it, and `fstep.apply` uses it.
 
     Attributes:
-        grads: The gradient of each parameter that trains.
-        norm: Their global norm.
+        grads: The gradient of each parameter that trains. You may edit them before `fstep.apply`.
+        norm: Their global norm, before any such edit.
         metrics: The loss, the metrics and `grad_norm`.
         skipped: Why this gradient makes no update, or None.
 
@@ -40,6 +42,10 @@ class Gradient:
     sums: Loss = attrs.field(repr=False)
     divisor: float = attrs.field(default=1.0, repr=False)
     """What `grads` have yet to be divided by. It is 1 in every gradient that a user sees."""
+    buffers: Mapping[Place, Tensor] = attrs.field(factory=dict, repr=False)
+    """The new values of the modules' buffers, by their place in the state's `extra`."""
+    measured: Mapping[str, tuple[Tensor, object]] = attrs.field(factory=dict, repr=False)
+    """The `grads` that `norm` is of, each with its version then."""
 
     @property
     def skipped(self) -> str | None:
@@ -112,16 +118,17 @@ def gradient(
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)
-    # Every pass gets the leaves, so that all share one bf16 copy of each.
-    context = window.measured(measure, params := {**params, **held.joined(leaves)}, context)
-
+    ledger, strays = Ledger(state.extra), untrained.Strays(leaves.values(), state.step)
     counts: dict[str, Tensor | float] = {}
-    parts, finish = [], None
-    with torch.enable_grad():
+    parts, finish, trained = [], None, set[str]()
+    with ledger.opened(), torch.enable_grad():
+        # Every pass gets the leaves, so that all share one bf16 copy of each.
+        context = window.measured(measure, params := {**params, **held.joined(leaves)}, context)
         last = len(held.ranks.turns(len(window.batches)))
         for index, batch, own in window.turns():
-            loss = loss_call.as_loss(loss_call.call(loss_fn, {**params, **held.joined(leaves)}, batch, context, index))
-            parts.append(_detached(loss, own))
+            with ledger.opened(index if own else None):
+                result = loss_call.call(loss_fn, {**params, **held.joined(leaves)}, batch, context, index)
+            parts.append(_detached(loss := loss_call.as_loss(result), own))
             # With one term the division can come last. With several, each needs its count before backward.
             if len(loss.terms) > 1 and not counts:
                 measured = loss.terms.keys() <= context.stats.keys()
@@ -129,24 +136,47 @@ def gradient(
                 counts = {name: known[name].count for name in loss.terms}
             if len(parts) == last:
                 finish = held.ranks.reduce_as_ready(leaves, held.shardings)
+            strays.look(loss, batch)
+            trained.update(name for name, term in loss.terms.items() if untrained.has_gradient(term.total))
             _backward(loss, counts, own)
             _separate(leaves.values())
+            del result, loss
+    strays.warn()
 
     if finish:
         finish()
     grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
     if not finish:
         held.ranks.all_reduce_gradients(grads, held.shardings)
-    # Each element counts once, however many ranks hold it.
-    counted = [
-        g for turn, (n, g) in enumerate(grads.items()) if held.ranks.rank in held.ranks.owners(held.shardings[n], turn)
-    ]
-    sums = totals.add(parts)
-    host = totals.to_host([*held.ranks.all_reduce_sum(totals.flatten(sums), [_squares(counted)]), *counts.values()])
-    sums, norm = totals.unflatten(sums, host), math.sqrt(next(host))
-    _check_counts(sums, dict(zip(counts, host, strict=True)))
+    sums, mark = totals.add(parts), same_window.fingerprint(batches, held.ranks)
+    flags = [ledger.used, *(name in trained for name in sorted(sums.terms))]
+    each: list[Tensor | float] = [_squares(grads, held, held.ranks), mark, *flags]
+    host = totals.to_host([mark, *counts.values(), *held.ranks.all_reduce_sum(totals.flatten(sums), each)])
+    own_mark, expected = next(host), {name: next(host) for name in counts}
+    sums, (squares, marks, buffered, *ranks_trained) = totals.unflatten(sums, host), host
+    same_window.check(own_mark, marks, held.ranks)
+    _check_counts(sums, expected)
+    untrained.warn_of_constant_terms(sums, dict(zip(sorted(sums.terms), ranks_trained, strict=True)))
     divisor = float(next(iter(sums.terms.values())).count or 1) if len(sums.terms) == 1 else 1.0
-    return Gradient(held.joined(grads), norm / abs(divisor), sums, divisor)
+    buffers = ledger.results(held.ranks) if buffered else {}
+    return Gradient(held.joined(grads), math.sqrt(squares) / abs(divisor), sums, divisor, buffers)
+
+
+@torch.no_grad()
+def remeasured(gradient: Gradient, held: Buffers) -> Gradient:
+    """With the norm of its `grads` as they are now, since a user may have edited them.
+
+    On a GPU that makes the host wait, so there it is done only after an edit that autograd's version counter saw.
+    """
+    now = {name: (id(grad), _version(grad, held.ranks)) for name, grad in gradient.grads.items()}
+    untouched = now == {name: (id(grad), version) for name, (grad, version) in gradient.measured.items()}
+    if untouched and not any(grad.is_cpu for grad in gradient.grads.values()):
+        return gradient
+    ranks = held.ranks if any(sharding.is_split for sharding in held.shardings.values()) else ALONE
+    pieces = {name: held.ranks.split(gradient.grads[name])[0] for name in held.slots}
+    norm = math.sqrt(next(totals.to_host(ranks.all_reduce_sum([], [_squares(pieces, held, ranks)]))))
+    # Untouched, it keeps the very norm that a whole step would clip by.
+    return gradient if math.isclose(norm, gradient.norm, rel_tol=1e-6) else attrs.evolve(gradient, norm=norm)
 
 
 @torch.no_grad()
@@ -154,7 +184,8 @@ def divided(gradient: Gradient, ranks: Ranks) -> Gradient:
     """In place."""
     if gradient.divisor != 1:
         torch._foreach_div_([ranks.split(grad)[0] for grad in gradient.grads.values()], gradient.divisor)
-    return attrs.evolve(gradient, divisor=1.0)
+    measured = {name: (grad, _version(grad, ranks)) for name, grad in gradient.grads.items()}
+    return attrs.evolve(gradient, divisor=1.0, measured=measured)
 
 
 @params_held_constant()
@@ -163,15 +194,19 @@ def evaluate(
 ) -> Loss:
     """The reduced sums, with no gradient."""
     window, params = Turns.of(batches, state.local().ranks), state.params
-    sums = window.forward(loss_fn, params, window.measured(measure, params, context))
-    return totals.unflatten(sums, totals.to_host(totals.flatten(sums)))
+    with Ledger(state.extra, evaluating=True).opened():
+        sums = window.forward(loss_fn, params, window.measured(measure, params, context))
+    mark = same_window.fingerprint(batches, window.ranks)
+    host = totals.to_host([mark, *window.ranks.all_reduce_sum([], [mark]), *totals.flatten(sums)])
+    same_window.check(next(host), next(host), window.ranks)
+    return totals.unflatten(sums, host)
 
 
 def _backward(loss: Loss, counts: Mapping[str, Tensor | float], own: bool) -> None:
     roots = [
         Sum(term.total * own, counts.get(name, 1)).mean
         for name, term in loss.terms.items()
-        if isinstance(term.total, Tensor) and term.total.requires_grad
+        if untrained.has_gradient(term.total)
     ]
     if roots:
         torch.autograd.backward(roots)  # type: ignore[arg-type]
@@ -204,7 +239,13 @@ def _check_counts(sums: Loss, expected: Mapping[str, float]) -> None:
             )
 
 
-def _squares(grads: Sequence[Tensor]) -> Tensor:
+def _version(grad: Tensor, ranks: Ranks) -> tuple[int, int]:
+    return grad._version, ranks.split(grad)[0]._version
+
+
+def _squares(grads: Params, held: Buffers, ranks: Ranks) -> Tensor:
+    """This rank's part of the squared norm. Each element counts once, however many ranks hold it."""
+    own = [g for turn, (n, g) in enumerate(grads.items()) if ranks.rank in ranks.owners(held.shardings[n], turn)]
     # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
-    rows = [torch.linalg.vector_norm(grad, dim=-1).flatten() if grad.ndim > 1 else grad.flatten() for grad in grads]
+    rows = [torch.linalg.vector_norm(grad, dim=-1).flatten() if grad.ndim > 1 else grad.flatten() for grad in own]
     return torch.cat(rows or [torch.zeros(0)]).double().square().sum()

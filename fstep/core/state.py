@@ -10,8 +10,8 @@ from torch import Tensor
 from fstep.core.copying import copy_tree
 from fstep.core.cursor import Cursor
 from fstep.core.ranks import ALONE, Ranks, Sharding
-from fstep.core.rng import Key
-from fstep.optim.optimizers import Optimizer, Slots
+from fstep.core.rng import Key, seeded
+from fstep.optim.optimizers import Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, Rule, check_groups, group_of
 from fstep.optim.schedules import Constant, Schedule
 
@@ -24,6 +24,7 @@ class Buffers:
 
     params: dict[str, Tensor]
     slots: dict[str, Slots]
+    """An elementwise optimizer's are pieces. Any other's are whole, but for the DTensors that `cut` made."""
     shardings: dict[str, Sharding]
     ranks: Ranks
     # The fused kernels do not bump a tensor's version, so autograd would never notice.
@@ -32,6 +33,20 @@ class Buffers:
     def joined(self, pieces: Params) -> dict[str, Tensor]:
         """Pieces of the params' shapes, as users see them: DTensors where they are split."""
         return {name: self.ranks.join(piece, self.shardings[name]) for name, piece in pieces.items()}
+
+    def whole(self, name: str, piece: Tensor) -> Tensor:
+        """All of a tensor that is split as this parameter is. Every rank must ask."""
+        return self.ranks.whole(self.ranks.join(piece, self.shardings[name]))
+
+    def cut(self, name: str, slots: Slots) -> Slots:
+        """Slots that were made for a whole parameter. Those of its shape are split as it is."""
+        sharding = self.shardings[name]
+
+        def piece(slot: Any) -> Any:
+            follows = sharding.is_split and isinstance(slot, Tensor) and slot.shape == sharding.shape
+            return self.ranks.join(copy_tree(slot[self.ranks.region(sharding)]), sharding) if follows else slot
+
+        return {key: piece(slot) for key, slot in slots.items()}
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +88,8 @@ class TrainState:
 
         def join(name: str, slot: Any) -> Any:
             follows = isinstance(slot, Tensor) and slot.shape == own.params[name].shape
-            return own.ranks.join(slot, own.shardings[name]) if follows else slot
+            pieces = follows and is_elementwise(self.rule.optimizer_of(name, slot.ndim))
+            return own.ranks.join(slot, own.shardings[name]) if pieces else slot
 
         return {name: {key: join(name, slot) for key, slot in slots.items()} for name, slots in own.slots.items()}
 
@@ -149,13 +165,17 @@ def init(
         if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
             raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
         own[name], shardings[name] = mesh.split(param.detach())
-    unsplit = [name for name, sharding in shardings.items() if sharding == Sharding(sharding.shape)]
-    if len(unsplit) < len(own) and not getattr(optimizer, "elementwise", True):
-        raise ValueError(
-            "This optimizer looks at whole matrices, so it cannot update pieces of them. Do not split them."
-        )
-    own = copy_tree(own)
-    mesh.broadcast(own[name] for name in unsplit)
-    trained = [name for name in own if not group_of(name, rule.groups).frozen]
-    slots = {name: optimizer.init(own[name].to(working_dtype(own[name]))) for name in trained}
-    return TrainState(Buffers(own, slots, shardings, mesh), rule, seed, extra=copy_tree(extra))
+    buffers = Buffers(copy_tree(own), {}, shardings, mesh)
+    mesh.broadcast(piece for name, piece in buffers.params.items() if not shardings[name].is_split)
+    with seeded(Key(seed).fold("optimizer")):
+        for name, piece in buffers.params.items():
+            if not group_of(name, rule.groups).frozen:
+                buffers.slots[name] = _first_slots(rule.optimizer_of(name, piece.ndim), buffers, name)
+    return TrainState(buffers, rule, seed, extra=copy_tree(extra))
+
+
+def _first_slots(optimizer: Optimizer, buffers: Buffers, name: str) -> Slots:
+    piece = buffers.params[name].to(working_dtype(buffers.params[name]))
+    if is_elementwise(optimizer):
+        return optimizer.init(piece)
+    return buffers.cut(name, optimizer.init(buffers.whole(name, piece)))

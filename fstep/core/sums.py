@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from attrs import field, frozen
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from fstep.core.derivatives import transformed
 from fstep.core.rng import Key
 
 
@@ -13,7 +16,8 @@ from fstep.core.rng import Key
 class Sum:
     """A total, and the count of the things in it. Take both from the same mask.
 
-    Sums add across microbatches, and `weight * Sum(total, count)` weighs the total.
+    Sums add across microbatches, and `weight * Sum(total, count)` weighs the total. `Sum` and `Loss` are pytrees, so a
+    function that returns one can go through `torch.func.vmap`.
 
     Args:
         total: A scalar tensor or a number. It is never divided.
@@ -60,6 +64,17 @@ class Loss:
 
     terms: Mapping[str, Sum]
     metrics: Mapping[str, Sum] = field(factory=dict)
+
+
+def _leaves(part: Sum) -> tuple[list[Any], None]:
+    """torch.func's transforms return only tensors, and a count is often a plain number."""
+    return [
+        torch.as_tensor(x) if isinstance(x, int | float) and transformed() else x for x in (part.total, part.count)
+    ], None
+
+
+pytree.register_pytree_node(Sum, _leaves, lambda leaves, _: Sum(*leaves))
+pytree.register_pytree_node(Loss, lambda x: ([dict(x.terms), dict(x.metrics)], None), lambda parts, _: Loss(*parts))
 
 
 @frozen(eq=False)

@@ -1,18 +1,23 @@
 """Applying a gradient: the only place that writes to parameters, and the only donor."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import attrs
 import torch
+from torch import Tensor
 
-from fstep.core.copying import copy_tree
+from fstep.core.copying import copy_tree, map_tree
 from fstep.core.cursor import Cursor
-from fstep.core.reducer import Gradient
-from fstep.core.state import TrainState, working_dtype
-from fstep.optim.optimizers import AdamW
+from fstep.core.reducer import Gradient, remeasured
+from fstep.core.rng import seeded
+from fstep.core.state import Buffers, Params, TrainState, working_dtype
+from fstep.optim.optimizers import AdamW, Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, group_of
+from fstep.optim.torch_adapter import ParamGroup, Torch
 
 
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
@@ -20,7 +25,7 @@ def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor
 
     Args:
         state: The state that the gradient was taken at.
-        gradient: From `Step.gradient`.
+        gradient: From `Step.gradient`. If you have edited its `grads`, they are clipped by their new norm.
         donate: Let the new state take over the old one's tensors. Any later use of the old one raises.
         cursor: The new state's cursor. Default: the next window of the same epoch.
 
@@ -30,7 +35,10 @@ def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor
         >>> fstep.apply(state, step.gradient(state, [torch.tensor([4.0])])).params
         {'w': tensor(-1.)}
     """
-    return advance(update(state, gradient, donate), cursor)
+    own = state.local()
+    if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
+        raise ValueError("This gradient was computed for other parameters than the state's.")
+    return advance(update(state, remeasured(gradient, own), donate), cursor)
 
 
 def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
@@ -42,8 +50,6 @@ def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
 def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
     """With `spend`, nothing else holds the gradient, and it is clipped in place."""
     own, rule = state.local(), state.rule
-    if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
-        raise ValueError("This gradient was computed for other parameters than the state's.")
     params, slots = (own.params, own.slots) if donate else copy_tree((own.params, own.slots))
     state = attrs.evolve(state, buffers=attrs.evolve(own, params=params, slots=slots))
     own.donated = donate
@@ -52,33 +58,71 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
 
     scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
     clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
-    for group, names in _buckets(state):
-        grads = [own.ranks.split(gradient.grads[name])[0] for name in names]
-        step: Callable[..., None] = rule.optimizer.update
-        if spend and type(rule.optimizer) is AdamW and not grads[0].is_cpu:  # a CPU has the bucket in its cache
-            step = functools.partial(rule.optimizer.update, divisor=gradient.divisor / min(scale, 1))
-        else:
-            if gradient.divisor != 1:
-                torch._foreach_div_(grads, gradient.divisor)
-            grads = [clip(grad, scale) if scale < 1 else grad for grad in grads]
-        # The fused kernels silently misread a gradient that is not contiguous.
-        grads = [grad.contiguous() for grad in grads]
-        working = [params[name].to(working_dtype(params[name])) for name in names]
-        step(working, grads, [slots[name] for name in names], rule.lr(state.step, group), rule.weight_decay(group))
-        for name, param in zip(names, working, strict=True):
-            if param is not params[name]:
-                params[name].copy_(param)
-    return attrs.evolve(state, updates=state.updates + 1)
+    with seeded(state.key.fold("optimizer", state.updates)):  # for one that rounds or projects at random
+        for optimizer, parts in _calls(state):
+            step: Callable[..., None] = optimizer.update
+            grads = {name: own.ranks.split(gradient.grads[name])[0] for _, names in parts for name in names}
+            if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:  # a CPU has them in cache
+                step = functools.partial(optimizer.update, divisor=gradient.divisor / min(scale, 1))
+            else:
+                if gradient.divisor != 1:
+                    torch._foreach_div_(list(grads.values()), gradient.divisor)
+                grads = {name: clip(grad, scale) if scale < 1 else grad for name, grad in grads.items()}
+            with ExitStack() as stack:
+                groups = [
+                    ParamGroup(
+                        *stack.enter_context(_operands(state.local(), names, grads, is_elementwise(optimizer))),
+                        rule.lr(state.step, group),
+                        rule.weight_decay(group),
+                    )
+                    for group, names in parts
+                ]
+                if isinstance(optimizer, Torch):
+                    optimizer.update_groups(groups)
+                else:
+                    step(*groups[0])
+    extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
+    return attrs.evolve(state, updates=state.updates + 1, extra=extra)
+
+
+@contextmanager
+def _operands(
+    own: Buffers, names: list[str], grads: Params, elementwise: bool
+) -> Iterator[tuple[list[Tensor], list[Tensor], list[Slots]]]:
+    """The params, gradients and slots as an optimizer takes them. What it writes to a copy is then taken back."""
+    params = {name: own.params[name].to(working_dtype(own.params[name])) for name in names}
+    grads, slots = {name: grads[name] for name in names}, {name: own.slots[name] for name in names}
+    gathered = [] if elementwise else [name for name in names if own.shardings[name].is_split]
+    for name in gathered:
+        params[name], grads[name] = own.whole(name, params[name]), own.whole(name, grads[name].contiguous())
+        slots[name] = {key: own.ranks.whole(x) if isinstance(x, Tensor) else x for key, x in slots[name].items()}
+    # The fused kernels silently misread a gradient that is not contiguous.
+    yield list(params.values()), [grad.contiguous() for grad in grads.values()], list(slots.values())
+    for name in gathered:
+        params[name], own.slots[name] = params[name][own.ranks.region(own.shardings[name])], own.cut(name, slots[name])
+    for name, param in params.items():
+        if param is not own.params[name]:
+            own.params[name].copy_(param)
 
 
 _BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
 
 
-def _buckets(state: TrainState) -> list[tuple[Group, list[str]]]:
-    """Trained names by group, in runs small enough that a clipped gradient costs little memory, and stays in cache."""
-    buckets: dict[tuple[Group, int], list[str]] = defaultdict(list)
-    params, elements = state.local().params, 0
-    for name in state.local().slots:
-        buckets[group_of(name, state.rule.groups), elements // _BUCKET_ELEMENTS[params[name].is_cpu]].append(name)
-        elements += params[name].numel()
-    return [(group, names) for (group, _), names in buckets.items()]
+def _calls(state: TrainState) -> list[tuple[Optimizer, list[tuple[Group, list[str]]]]]:
+    """Each call of an optimizer, with the names that it updates by group. Calls that gather are alike on all ranks.
+
+    A call takes so few that a clipped gradient costs little memory, and stays in cache, unless it needs them all.
+    """
+    own, rule = state.local(), state.rule
+    calls: dict[object, tuple[Optimizer, dict[int, tuple[Group, list[str]]]]] = {}
+    elements = Counter[object]()
+    for name in own.slots:
+        param, group = own.params[name], group_of(name, rule.groups)
+        optimizer = rule.optimizer_of(name, param.ndim)
+        kind = id(group), type(optimizer)
+        bucket = kind, elements[kind] // _BUCKET_ELEMENTS[param.is_cpu]
+        elements[kind] += param.numel() if is_elementwise(optimizer) else math.prod(own.shardings[name].shape)
+        joint = isinstance(optimizer, Torch) and optimizer.joint
+        parts = calls.setdefault(id(optimizer) if joint else bucket, (optimizer, {}))[1]
+        parts.setdefault(id(group), (group, []))[1].append(name)
+    return [(optimizer, list(parts.values())) for optimizer, parts in calls.values()]

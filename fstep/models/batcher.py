@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 from collections import UserList
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from fstep.core.ranks import Ranks
 from fstep.data.batch.balance import balance, costs
-from fstep.data.batch.forest import Forest, forest
+from fstep.data.batch.forest import Forest, checksum, forest
 from fstep.data.batch.trie import Sharing, pack
 from fstep.data.example import Example
 from fstep.data.windows.window import Window
@@ -86,6 +87,10 @@ class Shares:
         turns = max(len(self.build(rank)) for rank in ranks)
         return list(itertools.chain(*zip(*(self.padded(rank, turns) for rank in ranks), strict=True)))
 
+    def fingerprint(self) -> int:
+        """A `Window` is known by its lengths, since a rank reads only its own share of it."""
+        return zlib.crc32(self._costs.tobytes()) if isinstance(self._examples, Window) else checksum(self._examples)
+
     @functools.cached_property
     def _costs(self) -> NDArray[np.float64]:
         return costs(self._examples, self._batcher.width)
@@ -114,6 +119,11 @@ class Microbatches(UserList[Forest]):
     def data(self) -> list[Forest]:  # type: ignore[override]
         assert self._shares is not None
         return self._shares.all()
+
+    @property
+    def fingerprint(self) -> int:
+        """See `fstep.core.same_window`."""
+        return self._shares.fingerprint() if self._shares else checksum(e for batch in self for e in batch.examples)
 
     def __copy__(self) -> "Microbatches":
         return self.copy()

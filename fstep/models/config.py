@@ -61,6 +61,8 @@ class LoraConfig(Section, frozen=True, kw_only=True):
     """Modules that train in full beside the adapters, such as `norm` or `lm_head`."""
     dora: bool | None = None
     """Learn each row's magnitude apart from its direction (DoRA). Default: false."""
+    rslora: bool | None = None
+    """Scale the update by alpha / sqrt(rank), so that high ranks learn as fast (rsLoRA). Default: false."""
 
 
 def check_revision(name: str, revision: str | None) -> None:

@@ -1,6 +1,7 @@
 """A module without its weights. They lie on the meta device, so a weight that is not passed in cannot be used."""
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -26,6 +27,14 @@ class MetaModel:
     """What peft puts before each name."""
     towers: Mapping[str, Tensor] = attrs.field(factory=dict)
     """The module's towers hold no weights. These are the ones that the base's files lack, by place, on the host."""
+
+    def covers(self, name: str) -> bool:
+        """Whether the name is that of one of the module's weights, or lies inside one of its parts."""
+        return name.partition(".")[0] in self._parts
+
+    @functools.cached_property
+    def _parts(self) -> frozenset[str]:
+        return frozenset(place.partition(".")[0] for place in self.names)
 
     def placed(self, weights: Mapping[str, T]) -> dict[str, T]:
         """`weights` under the name of every place in the transformers model that holds them."""

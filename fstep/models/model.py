@@ -6,7 +6,9 @@ from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
+from fstep.core.derivatives import transformed
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
 from fstep.core.state import Params
@@ -14,6 +16,7 @@ from fstep.data.batch.forest import Forest
 from fstep.data.example import Example, Tokens
 from fstep.models.batcher import Batcher, Microbatches
 from fstep.models.execution import Execution
+from fstep.models.forward import higher_order
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.features import node_features, scored_nodes
 from fstep.models.forward.forward_pass import ForwardPass
@@ -106,14 +109,33 @@ class Model:
         """
         return self.batcher(examples, tokens or self.execution.microbatch_tokens).local()
 
-    def __call__(self, params: Params, batch: Forest, key: Key | None = None) -> Prediction:
-        """Run `batch` with the weights `params`, up to the head. Dropout is keyed by `key`, and off without one."""
-        can, call = self.capabilities, self.forward_pass(params, key)
+    def __call__(
+        self, params: Params, batch: Forest, key: Key | None = None, *, last_hidden: bool = False
+    ) -> Prediction:
+        """Run `batch` with the weights `params`, up to the head. Dropout is keyed by `key`, and off without one.
+
+        Tokens after a sequence's last target are skipped. With `last_hidden` they are run too, which saves
+        `Prediction.last_hidden` a pass of its own.
+        """
+        first_order = bool(higher_order.obstacles(self))
+        if first_order and transformed():
+            raise higher_order.refusal(self, "A torch.func transform")
+        can, call, tracking = self.capabilities, self.forward_pass(params, key), torch.is_grad_enabled()
         if len(batch.tokens) < len(batch.paths) and not can.packs(batch.examples):
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
         body = batch if batch.spans else self.batch([_ONE_TOKEN])  # an empty microbatch must still reach every weight
-        body = body.computed if self.batcher.trims(body.examples) else body
-        features, *routers = node_features(can, call, body)
+        body = body.computed if self.batcher.trims(body.examples) and not last_hidden else body
+        with higher_order.attention(differentiable=not first_order):
+            features, *routers = node_features(can, call, body)
+        if first_order:
+            higher_order.first_order_only(self, [features, *routers])
+        lasts = features.index_select(0, batch.lasts()) if last_hidden else None
+
+        @functools.cache
+        def last_features() -> Tensor:
+            with torch.set_grad_enabled(tracking):
+                return self(params, batch, key, last_hidden=True).last_hidden() if lasts is None else lasts
+
         rows = scored_nodes(batch, self.config.pad_token_id) if self.info.head == "reward" else body.targets.node
         features, head, dtype = features.index_select(0, rows), can.head_weights(call), call.execution.dtype
         return Prediction(
@@ -122,6 +144,9 @@ class Model:
             functools.partial(can.logits, dtype),
             head,
             can.width,
+            params,
+            last_features if can.to_head else None,
+            functools.partial(higher_order.first_order_only, self),
             router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
             value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
             linear=can.linear_head(call, features),
@@ -129,7 +154,12 @@ class Model:
 
     def weights(self, params: Params) -> Weights:
         """All those of the transformers model."""
-        return {**self.frozen, **{name: param for name, param in params.items() if name not in VALUE_HEAD}}
+        return {**self.frozen, **{name: param for name, param in params.items() if self.meta_model.covers(name)}}
+
+    def own_params(self, params: Params) -> dict[str, Tensor]:
+        """Those of `params` that are not the model's, such as an objective's own head."""
+        built_in = VALUE_HEAD if self.info.head == "value" else ()
+        return {name: p for name, p in params.items() if not self.meta_model.covers(name) and name not in built_in}
 
     def frozen_copy(self, params: Params) -> Params:
         """`params` for a reference policy. In bf16, matrices that were published so go back to it, unchanged."""

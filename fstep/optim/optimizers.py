@@ -1,8 +1,7 @@
-"""The optimizer protocol, AdamW and SGD on torch's fused kernels, and an adapter for `torch.optim` classes."""
+"""The optimizer protocol, AdamW and SGD on torch's fused kernels, and Muon."""
 
-import inspect
-from collections import defaultdict
-from typing import Any, Literal, Protocol
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Literal, Protocol
 
 import msgspec
 import torch
@@ -18,7 +17,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer(Protocol):
     """The arithmetic of an update. Copying, groups, schedules and clipping are added around it.
 
-    Where weights are split over ranks it sees only pieces. One that needs whole tensors sets `elementwise = False`.
+    It gets a few whole tensors at a time, which are gathered if they are split over ranks. One that treats each
+    element alone can set `elementwise = True`, and then gets each rank's pieces, which is faster.
 
     Example:
         >>> class Sign:
@@ -54,6 +54,8 @@ class Optimizer(Protocol):
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag_field="kind", forbid_unknown_fields=True):
+    elementwise: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
             if isinstance(value, int | float) and not value >= 0:
@@ -180,44 +182,64 @@ class SGD(_Tagged, frozen=True, tag="sgd"):
         )
 
 
-class Torch:
-    """An adapter for a `torch.optim.Optimizer` class whose step needs no closure.
+class Muon(_Tagged, frozen=True, tag="muon"):
+    """torch's Muon (Jordan et al., 2024) for matrices, and AdamW for all else, both at one rate and one decay.
+
+    m = momentum m + (1 - momentum) g;  p = p - lr (scale u + weight_decay p),
+    where u is (1 - momentum) g + momentum m, made nearly orthogonal by five Newton-Schulz steps in bf16.
 
     Args:
-        cls: The class.
         lr: The peak rate.
-        **options: The class's other keyword arguments.
+        momentum: Muon's.
+        weight_decay: The share of each weight that an update removes, times the rate.
+        adjust_lr: The scale. "match_rms_adamw" is 0.2 sqrt(max(rows, columns)), with which AdamW's rates carry over.
+            "original" is sqrt(max(1, rows / columns)).
+        adamw: Shell patterns for the names of matrices that take AdamW, such as embeddings and the head.
+        betas: AdamW's.
+        eps: AdamW's.
 
     Example:
-        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.Torch(torch.optim.Adagrad, lr=0.5))
-        >>> fstep.accumulate(lambda params, x: fstep.Sum(params["w"] * x, 1))(state, [2.0])[0].params
-        {'w': tensor(0.5000)}
+        >>> params = {"embedding": torch.ones(9, 4), "weight": torch.ones(4, 4), "bias": torch.ones(4)}
+        >>> state = fstep.init(params, fstep.optim.Muon(lr=1e-3, adamw=("embedding",)))
+        >>> [name for name, slots in state.opt_state.items() if "exp_avg" in slots]
+        ['embedding', 'bias']
     """
 
-    def __init__(self, cls: type[torch.optim.Optimizer], lr: float, **options: Any) -> None:
-        defaults = cls([torch.zeros(1, 1)], lr=lr, **options).defaults  # type: ignore[call-arg]
-        closure = inspect.signature(cls.step).parameters.get("closure")
-        if closure is not None and closure.default is inspect.Parameter.empty:
-            raise ValueError(f"{cls.__name__} evaluates the loss itself, so it cannot take a reduced gradient.")
-        self.cls, self.lr, self.options = cls, lr, options
-        self.weight_decay: float = defaults.get("weight_decay", 0.0)
-        self.elementwise = cls.__module__.startswith("torch.") and cls.__name__ not in ("Adafactor", "Muon")
-        self._decays = "weight_decay" in defaults
+    lr: float
+    momentum: float = 0.95
+    weight_decay: float = 0.0
+    adjust_lr: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    adamw: tuple[str, ...] = ()
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    elementwise: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adjust_lr not in ("match_rms_adamw", "original"):
+            raise ValueError(f"Muon: adjust_lr is match_rms_adamw or original, not {self.adjust_lr!r}.")
+        if isinstance(self.adamw, str):
+            raise ValueError(f"Muon: adamw is a tuple of patterns. Write ({self.adamw!r},).")
+        self.for_param("", 0)  # AdamW checks its own settings
+
+    def for_param(self, name: str, ndim: int) -> "Muon | AdamW":
+        if ndim == 2 and not any(fnmatchcase(name, pattern) for pattern in self.adamw):
+            return self
+        return AdamW(self.lr, self.betas, self.eps, self.weight_decay)
 
     def init(self, param: Tensor) -> Slots:
-        return {}  # torch's optimizers fill their state on the first update
+        return {"momentum_buffer": torch.zeros_like(param)}
 
     def update(
         self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
     ) -> None:
-        if weight_decay and not self._decays:
-            raise ValueError(f"{self.cls.__name__} has no weight decay, so a group cannot set one.")
         views = [param.detach() for param in params]
-        optimizer = self.cls(views, lr=self.lr, **self.options)  # type: ignore[call-arg]
-        optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
+        optimizer = torch.optim.Muon(views, lr, weight_decay, self.momentum, adjust_lr_fn=self.adjust_lr)
         for view, grad, slot in zip(views, grads, slots, strict=True):
-            view.grad = grad.clone()  # some optimizers write to it
-            if not slot:
-                slot.update(optimizer.state.get(view, {}))  # and some make their state on construction
-        optimizer.state = defaultdict(dict, zip(views, slots, strict=True))
+            view.grad, optimizer.state[view] = grad, slot
         optimizer.step()
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "elementwise", False)

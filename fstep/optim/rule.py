@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import msgspec
 from attrs import frozen
 
-from fstep.optim.optimizers import Optimizer
+from fstep.optim.optimizers import Muon, Optimizer
 from fstep.optim.schedules import Schedule
 from fstep.validation.errors import InputError
 
@@ -16,9 +16,10 @@ class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     Args:
         pattern: A shell pattern for whole names.
-        lr: Their peak rate. Default: the optimizer's.
-        weight_decay: Their decay. Default: the optimizer's.
+        lr: Their peak rate. Default: their optimizer's.
+        weight_decay: Their decay. Default: their optimizer's.
         frozen: Whether they do not train at all.
+        optimizer: Their own optimizer. The schedule and the clipping are still the state's.
 
     Example:
         >>> params, groups = {"weight": torch.ones(2), "bias": torch.ones(2)}, [fstep.optim.Group("b*", frozen=True)]
@@ -30,6 +31,7 @@ class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     lr: float | None = None
     weight_decay: float | None = None
     frozen: bool = False
+    optimizer: Optimizer | None = None
 
 
 _REST = Group("*")
@@ -41,7 +43,7 @@ def group_of(name: str, groups: Iterable[Group]) -> Group:
 
 def check_groups(groups: Collection[Group], names: Collection[str]) -> None:
     """A group that takes no parameter is a mistake that would otherwise pass unseen."""
-    used = {group_of(name, groups) for name in names}
+    used = [group_of(name, groups) for name in names]
     for group in groups:
         if group not in used:
             raise InputError(
@@ -59,8 +61,15 @@ class Rule:
     groups: tuple[Group, ...]
     clip_norm: float
 
+    def optimizer_of(self, name: str, ndim: int) -> Optimizer:
+        optimizer = self._chosen(group_of(name, self.groups))
+        return optimizer.for_param(name, ndim) if isinstance(optimizer, Muon) else optimizer
+
     def lr(self, step: int, group: Group = _REST) -> float:
-        return (self.optimizer.lr if group.lr is None else group.lr) * self.schedule(step)
+        return (self._chosen(group).lr if group.lr is None else group.lr) * self.schedule(step)
 
     def weight_decay(self, group: Group) -> float:
-        return self.optimizer.weight_decay if group.weight_decay is None else group.weight_decay
+        return self._chosen(group).weight_decay if group.weight_decay is None else group.weight_decay
+
+    def _chosen(self, group: Group) -> Optimizer:
+        return self.optimizer if group.optimizer is None else group.optimizer

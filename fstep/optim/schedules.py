@@ -41,8 +41,13 @@ class _Decay(_Warmup, frozen=True):
     decay_steps: int
     final: float = 0.0
 
+    @property
+    def _start(self) -> int:
+        """The step after which the factor falls."""
+        return self.warmup_steps
+
     def _after_warmup(self, step: int) -> float:
-        progress = min(1.0, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        progress = min(1.0, max(0, step - self._start) / max(1, self.decay_steps - self._start))
         return self.final + (1 - self.final) * self._shape(progress)
 
     def _shape(self, progress: float) -> float:
@@ -78,3 +83,29 @@ class Cosine(_Decay, frozen=True, tag="cosine"):
 
     def _shape(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
+
+
+class WarmupStableDecay(_Decay, frozen=True, kw_only=True, tag="wsd"):
+    """A factor that stays at 1 after the warm-up, and falls in a line over the last steps (Hu et al., 2024).
+
+    Args:
+        decay_steps: The steps, warm-up included, after which the factor is `final`.
+        final: The factor from then on.
+        warmup_steps: The factor rises in a line, to reach 1 on this step.
+        cooldown_steps: How many of the last steps the fall takes. It never begins before the warm-up ends.
+
+    Example:
+        >>> [fstep.optim.WarmupStableDecay(6, warmup_steps=2, cooldown_steps=2)(step) for step in range(7)]
+        [0.5, 1.0, 1.0, 1.0, 1.0, 0.5, 0.0]
+    """
+
+    cooldown_steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cooldown_steps < 1:
+            raise ValueError(f"cooldown_steps must be 1 or more, not {self.cooldown_steps}.")
+
+    @property
+    def _start(self) -> int:
+        return max(self.warmup_steps, self.decay_steps - self.cooldown_steps)

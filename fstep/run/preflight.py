@@ -9,7 +9,7 @@ import attrs
 
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import ending, evaluation, loaded_model, origin, recipe, setup
+from fstep.run import ending, evaluation, loaded_model, optimizers, origin, recipe, setup
 from fstep.run.agreement import agree, check_shared, on_first_rank
 from fstep.run.callbacks import saving
 from fstep.run.config.parsing import to_config
@@ -84,6 +84,7 @@ def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> 
         other = [f"model.name: was {earlier.model.name}, now {config.model.name}"] * bool(origin.branch_point(config))
         recipe.refuse(recipe.differences(earlier, config) + other, folder)
     trackers = on_first_rank(mesh, lambda: tracking.factories(config.log)) or {}
+    optimizers.check(config.optimizer, mesh.device)
     source = unstored.described(config) if unstored else origin.open_model(config)
     inputs = read_inputs(config, source, given)
     config = recipe.with_length(config, inputs.steps, earlier)

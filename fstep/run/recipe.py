@@ -44,7 +44,7 @@ def with_defaults(config: RunConfig) -> RunConfig:
 
 def with_length(config: RunConfig, steps: int, earlier: RunConfig | None) -> RunConfig:
     """The decay keeps the run's first length, so that more steps leave the past rates as they were."""
-    if config.optimizer.schedule == "constant" or config.optimizer.decay_steps:
+    if not config.optimizer.needs_length or config.optimizer.decay_steps:
         return config
     first = earlier and earlier.optimizer.decay_steps
     return replace(config, optimizer=replace(config.optimizer, decay_steps=first or steps))
@@ -53,7 +53,7 @@ def with_length(config: RunConfig, steps: int, earlier: RunConfig | None) -> Run
 def sources(config: RunConfig, given: Mapping[str, Callable[..., Any]]) -> dict[str, str]:
     """A hash of the file behind each of the user's functions, or of the source of one that was `given` itself."""
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
-    named |= config.objective.functions().items()
+    named |= (config.objective.functions() | config.optimizer.functions()).items()
     return {
         name: user_code.code_digest(given[name]) if name in given else user_code.source_digest(name, key)
         for name, key in named.items()

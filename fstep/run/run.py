@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fstep.core.state import Params, TrainState
 from fstep.models.execution import Execution
 from fstep.models.exporting import check
-from fstep.run import ending, layout, setup
+from fstep.run import ending, layout, setup, split_check
 from fstep.run.agreement import on_first_rank
 from fstep.run.callbacks.evaluation import Evaluator
 from fstep.run.callbacks.interface import Callback, Control, StepInfo
@@ -42,11 +42,8 @@ class Run:
         sequences = checking.stored(ready.folder) if past else None
         self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)
         self._start = check.outputs(self.model, params, self._sequences)
-        if ready.latest:  # it was checked in choosing it
-            self.state = checkpoint.load(ready.latest, device=mesh.device, mesh=mesh, like=params, check=False)
-        else:
-            self.state = setup.first_state(self.config, params, mesh)
         self.objective = setup.make_objective(self.config, inputs, self.model, params, mesh)
+        self.state = setup.make_state(self.config, self.model, params, self.objective, mesh, ready.latest)
         self._ready, self._trackers = ready, list[tracking.Tracked]()
         self._patience = ending.Patience(config, ())
         self._retry = Retry(self.model.execution, mesh, may_recompute=config.execution.recompute == "auto")
@@ -59,6 +56,7 @@ class Run:
             ready.record, config=msgspec.to_builtins(config), layout=layout.describe(config.execution, mesh)
         )
         announcement.announce(ready, self.model, self.state, record)
+        split_check.warn(config, self.model, self.objective, self.state, ready.inputs.train)
         with atomic.writing(folder.path, mesh.all_gather_json):
             if mesh.rank == 0:
                 folder.write_record(record)

@@ -2,25 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import attrs
 import msgspec
 import torch
 
 from fstep import optim
+from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
 from fstep.models.config import ModelConfig
 from fstep.models.execution import Execution, find_precision
+from fstep.models.exporting import own_params
 from fstep.models.loading import loader
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.parallel import Mesh
-from fstep.run import layout
+from fstep.run import layout, optimizers
 from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.run.inputs import Inputs
-from fstep.storage import trees
+from fstep.run.reports.notes import note
+from fstep.storage import checkpoint, trees
+from fstep.validation.errors import InputError
 
 
 def make_mesh(config: ExecutionConfig) -> Mesh:
@@ -54,7 +59,9 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
         )
         for label, other in config.objective.models().items()
     }
-    return config.objective.build(Resources(model, start, others, inputs.functions, config.model))
+    # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
+    with seeded(Key(config.seed).fold("objective")) if model.pretrained.conventions > 1 else nullcontext():
+        return config.objective.build(Resources(model, start, others, inputs.functions, config.model))
 
 
 def make_model(
@@ -89,15 +96,39 @@ def make_model(
     return msgspec.structs.replace(config, execution=execution), attrs.evolve(model, execution=how), params
 
 
-def first_state(config: RunConfig, params: Params, mesh: Mesh) -> TrainState:
-    c = config.optimizer
-    assert c.lr is not None
-    optimizer: optim.Optimizer = optim.SGD(c.lr, c.momentum, c.weight_decay)
-    if c.kind == "adamw":
-        optimizer = optim.AdamW(c.lr, c.betas or (0.9, 0.999), c.eps or 1e-8, c.weight_decay, c.moments or "fp32")
-    schedule: optim.Schedule = optim.Constant(warmup_steps=c.warmup_steps)
-    if c.decay_steps:
-        shape = optim.Cosine if c.schedule == "cosine" else optim.Linear
-        schedule = shape(c.decay_steps, c.final_lr_ratio, warmup_steps=c.warmup_steps)
-    groups = [optim.Group(group.pattern, group.lr, group.weight_decay) for group in c.groups]
-    return init(params, optimizer, seed=config.seed, schedule=schedule, groups=groups, clip_norm=c.clip_norm, mesh=mesh)
+def make_state(
+    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None = None
+) -> TrainState:
+    """The first state, or the one in the checkpoint `saved`, whose checksums the caller has verified."""
+    params = _with_own(model, params, objective, fresh=saved is None)
+    rule = optimizers.make_rule(config.optimizer, model, params)
+    if saved is None:
+        optimizer, schedule, groups, clip = rule.optimizer, rule.schedule, rule.groups, rule.clip_norm
+        return init(params, optimizer, seed=config.seed, schedule=schedule, groups=groups, clip_norm=clip, mesh=mesh)
+    return checkpoint.load(
+        saved, optimizer=rule.optimizer, groups=rule.groups, device=mesh.device, mesh=mesh, like=params, check=False
+    )
+
+
+def state_to_evaluate(
+    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None
+) -> TrainState:
+    """Its optimizer is never used, so the config's is not built."""
+    params, idle = _with_own(model, params, objective, fresh=saved is None), optim.SGD(0.0)
+    if saved is None:
+        return init(params, idle, seed=config.seed, mesh=mesh)
+    return checkpoint.load(saved, optimizer=idle, groups=(), device=mesh.device, mesh=mesh, like=params)
+
+
+def _with_own(model: Model, params: Params, objective: Objective, fresh: bool) -> Params:
+    """The model's params and the objective's. A `fresh` start takes those that an earlier run left beside the model."""
+    own = dict(objective.params)
+    if not params and not own:
+        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
+    stored = own_params.read(model.pretrained) if fresh else {}
+    fitting = [name for name in stored if name in own and own[name].shape == stored[name].shape]
+    if fitting:
+        note("params", f"{', '.join(fitting)}: read from the model's {own_params.FILE}")
+    if unused := [name for name in stored if name not in fitting]:
+        note("note", f"the objective has no params that fit {', '.join(unused)} in the model's {own_params.FILE}.")
+    return {**params, **own, **{name: stored[name].to(own[name]) for name in fitting}}

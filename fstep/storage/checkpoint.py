@@ -4,11 +4,11 @@ import errno
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import attrs
 import msgspec
@@ -19,7 +19,8 @@ from torch import Tensor
 from fstep.core.cursor import Cursor
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.state import Buffers, Params, TrainState
-from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Optimizer, Schedule
+from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
+from fstep.optim.optimizers import is_elementwise
 from fstep.optim.rule import Rule
 from fstep.storage import atomic, checksums, owned, shards, trees
 from fstep.validation.errors import InputError, check_format
@@ -44,15 +45,27 @@ class _Custom(_Record, frozen=True, tag_field="kind", tag="custom"):
     name: str
 
 
+_Optimizer = AdamW | SGD | Muon | _Custom
+_Schedule = Constant | Linear | Cosine | WarmupStableDecay | _Custom
+
+
+class _Group(_Record, frozen=True):
+    pattern: str
+    lr: float | None = None
+    weight_decay: float | None = None
+    frozen: bool = False
+    optimizer: _Optimizer | msgspec.UnsetType = msgspec.UNSET
+
+
 class _Manifest(_Record, frozen=True):
     format: Annotated[int, msgspec.Meta(ge=1)]
     seed: int
     step: _Count
     updates: _Count
     cursor: Cursor
-    optimizer: AdamW | SGD | _Custom
-    schedule: Constant | Linear | Cosine | _Custom
-    groups: tuple[Group, ...]
+    optimizer: _Optimizer
+    schedule: _Schedule
+    groups: tuple[_Group, ...]
     clip_norm: float
     metrics: dict[str, float | None]
     params: Any
@@ -109,9 +122,9 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
         state.step,
         state.updates,
         state.cursor,
-        _tagged(rule.optimizer, AdamW, SGD),
-        _tagged(rule.schedule, Constant, Linear, Cosine),
-        rule.groups,
+        _tagged(rule.optimizer, _Optimizer),
+        _tagged(rule.schedule, _Schedule),
+        tuple(map(_stored_group, rule.groups)),
         rule.clip_norm,
         metrics,
         trees.encode(state.params, "params", writer.add),
@@ -144,6 +157,7 @@ def load(
     *,
     optimizer: Optimizer | None = None,
     schedule: Schedule | None = None,
+    groups: Iterable[Group] | None = None,
     device: torch.device | str | None = None,
     mesh: Ranks = ALONE,
     like: Params | None = None,
@@ -156,6 +170,7 @@ def load(
         path: A folder that `fstep.save` or a run wrote.
         optimizer: Your own optimizer is code, so pass it again. Default: the built-in one that was saved.
         schedule: The same for a schedule.
+        groups: The same, if a group has your own optimizer.
         device: Where the params and the optimizer's state go. Default: the kind of device that they were saved from.
         mesh: The ranks that share the state. Every one of them calls `load`.
         like: On a mesh, params that are split as the loaded ones should be. Default: every rank reads them whole.
@@ -172,7 +187,9 @@ def load(
             optimizer = _built_in(manifest.optimizer, path, "optimizer")
         if schedule is None:
             schedule = _built_in(manifest.schedule, path, "schedule")
-        stored = _names(manifest.params)
+        if groups is None:
+            groups = [_loaded_group(group, path) for group in manifest.groups]
+        rule, stored = Rule(optimizer, schedule, tuple(groups), manifest.clip_norm), _names(manifest.params)
         shardings = {name: Sharding(tuple(manifest.tensors[key].shape)) for name, key in stored.items()}
         if like is not None:
             shardings = _fitted(shardings, {name: mesh.split(param)[1] for name, param in like.items()}, path)
@@ -181,10 +198,14 @@ def load(
             follows = tuple(manifest.tensors[key].shape) == shardings[name].shape
             return reader.read(key, mesh.region(shardings[name]) if follows else None, device)
 
-        params = {name: read(name, key) for name, key in stored.items()}
-        slots = {name: trees.decode(tree, partial(read, name)) for name, tree in manifest.opt_state["dict"]}
-        if not all(isinstance(own, dict) for own in slots.values()) or not slots.keys() <= params.keys():
-            raise ValueError("its optimizer's state does not fit its parameters")
+        buffers = Buffers({name: read(name, key) for name, key in stored.items()}, {}, shardings, mesh)
+        for name, tree in manifest.opt_state["dict"]:
+            if name not in stored or not (isinstance(tree, dict) and "dict" in tree):
+                raise ValueError("its optimizer's state does not fit its parameters")
+            if is_elementwise(rule.optimizer_of(name, len(shardings[name].shape))):
+                buffers.slots[name] = trees.decode(tree, partial(read, name))
+            else:
+                buffers.slots[name] = buffers.cut(name, trees.decode(tree, partial(reader.read, device=device)))
         extra = trees.decode(manifest.extra, reader.read)
     if extra_type is not None:
         try:
@@ -193,17 +214,16 @@ def load(
             raise InputError(
                 f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
             ) from None
-    rule = Rule(optimizer, schedule, manifest.groups, manifest.clip_norm)
-    buffers = Buffers(params, slots, shardings, mesh)
     return TrainState(buffers, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
 
 
 def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:
-    """The parameters alone, split as those in `like` are."""
+    """The parameters alone, split as those in `like` are. The others are whole."""
     with _opened(path, mesh) as (manifest, reader):
         params = {}
         for name, key in _names(manifest.params).items():
-            sharding = mesh.split(like[name])[1] if like else Sharding(tuple(manifest.tensors[key].shape))
+            sharding = Sharding(tuple(manifest.tensors[key].shape))
+            sharding = mesh.split(like[name])[1] if like and name in like else sharding
             params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
         return params
 
@@ -287,14 +307,25 @@ def _discard(old: Path, path: Path) -> None:
         warnings.warn(f"The earlier {path} was not as fstep wrote it, and is kept as {kept}.", stacklevel=1)
 
 
-def _tagged(value: object, *built_in: type) -> Any:
+def _tagged(value: object, union: Any) -> Any:
     named = getattr(value, "cls", value)
-    return value if type(value) in built_in else _Custom(getattr(named, "__qualname__", type(named).__qualname__))
+    name = getattr(named, "__qualname__", type(named).__qualname__)
+    return value if type(value) in get_args(union) else _Custom(name)
 
 
-def _built_in(value: Any, path: object, argument: str) -> Any:
+def _stored_group(group: Group) -> _Group:
+    optimizer = msgspec.UNSET if group.optimizer is None else _tagged(group.optimizer, _Optimizer)
+    return _Group(group.pattern, group.lr, group.weight_decay, group.frozen, optimizer)
+
+
+def _loaded_group(group: _Group, path: object) -> Group:
+    optimizer = None if group.optimizer is msgspec.UNSET else _built_in(group.optimizer, path, "optimizer", "groups")
+    return Group(group.pattern, group.lr, group.weight_decay, group.frozen, optimizer)
+
+
+def _built_in(value: Any, path: object, kind: str, argument: str | None = None) -> Any:
     if isinstance(value, _Custom):
         raise InputError(
-            f"{path} was saved with the custom {argument} {value.name}. Pass it: load(path, {argument}=...)."
+            f"{path} was saved with the custom {kind} {value.name}. Pass it: load(path, {argument or kind}=...)."
         )
     return value

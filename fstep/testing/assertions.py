@@ -3,7 +3,8 @@
 import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack
 
 import attrs
@@ -11,11 +12,13 @@ import numpy as np
 import torch
 
 from fstep.core import rng
-from fstep.core.copying import copy_tree
+from fstep.core.copying import copy_tree, tensors_in
+from fstep.core.splits import dependence, named
 from fstep.core.state import Params
-from fstep.data.example import Example
+from fstep.core.untrained import StrayWarning
 from fstep.storage import checkpoint
-from fstep.testing.case import Case, Collate, make_case, named, tensors
+from fstep.testing import counts, differences
+from fstep.testing.case import Case, Collate, make_case, own_params
 
 AnyLossFn = Callable[..., Any]
 _TOLERANCE = 1e-4
@@ -24,6 +27,7 @@ _TOLERANCE = 1e-4
 class CheckKeywords(TypedDict, total=False):
     measure: AnyLossFn | None
     extra: Any
+    detached: Sequence[str]
 
 
 def check(
@@ -33,10 +37,12 @@ def check(
 
     Args:
         loss_fn: The loss function, as for `accumulate`.
-        params: Its params. They are moved a little first, since zero adapters, for one, would hide faults.
+        params: Its params. They are moved a little first, since zero adapters, for one, would hide faults. An
+            objective's own params are added.
         examples: Three or more, of different sizes.
         collate: It makes a microbatch of a list of examples, even an empty one. For a language model: `model.batch`.
-        **options: `measure`, and the state's `extra`, if the function needs them.
+        **options: `measure`, and the state's `extra`, if the function needs them. `detached` names the terms that
+            stop a gradient on purpose.
 
     Example:
         >>> def loss_fn(params, x):
@@ -46,8 +52,10 @@ def check(
     for assertion in (
         assert_pure,
         assert_deterministic,
+        assert_in_params,
         assert_split_invariant,
         assert_counts_match,
+        assert_gradients_match,
         assert_empty_safe,
         assert_resumes,
     ):
@@ -71,10 +79,10 @@ def assert_pure(
     case = make_case(loss_fn, params, examples, collate, **options)
     given, batch = case.state.params, collate(case.window)
     arguments = {f"params[{name!r}]": p for name, p in given.items()} | {"its batch": batch, "extra": case.state.extra}
-    before, generators = {name: copy_tree(list(tensors(tree))) for name, tree in arguments.items()}, _generators()
+    before, generators = {name: copy_tree(_tensors(tree)) for name, tree in arguments.items()}, _generators()
     case.call(given, batch, case.context())
     for name, tree in arguments.items():
-        if not _same(list(tensors(tree)), before[name]):
+        if not _same(_tensors(tree), before[name]):
             raise AssertionError(
                 f"The loss function changed {name}. Look for an in-place operation, such as += or mul_."
             )
@@ -105,6 +113,31 @@ def assert_deterministic(
         )
 
 
+def assert_in_params(
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
+) -> None:
+    """Every tensor that gets a gradient is in params, and each of an objective's own params gets one.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x, scale=torch.ones((), requires_grad=True)):
+        ...     return fstep.Sum((scale * params["w"] * x).sum(), len(x))
+        >>> fstep.testing.assert_in_params(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: A tensor of shape [] gets a gradient but is not in params...
+    """
+    case = make_case(loss_fn, params, examples, collate, **options)
+    try:
+        with warnings.catch_warnings(action="error", category=StrayWarning):
+            grads = case.step.gradient(case.state, case.batches([len(case.window)])).grads
+    except StrayWarning as warning:
+        raise AssertionError(str(warning)) from None
+    for name in own_params(loss_fn):
+        if not grads[name].any():
+            raise AssertionError(f"params[{name!r}] gets no gradient. Read it from prediction.params.")
+
+
 def assert_split_invariant(
     loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
@@ -126,21 +159,8 @@ def assert_split_invariant(
         raise AssertionError(f"The gradient's norm on these examples is {whole.norm}, so they show nothing.")
     for sizes in ([1] * size, [1, size - 1], [size // 2, size - size // 2 - 1, 1]):
         parts = case.step.gradient(case.state, case.batches(sizes))
-        for name, (total, count) in named(parts.sums).items():
-            wanted_total, wanted_count = named(whole.sums)[name]
-            if not _close(count, wanted_count):
-                cause = "Its count is not a sum over examples: is this a mean of means, with a count of 1?"
-            elif not _close(total, wanted_total, floor=0.1 * count):
-                cause = (
-                    "Its total is no sum over examples. Either it is divided already (a mean of means), or it uses a "
-                    "statistic of the microbatch, which belongs in measure, or randomness not keyed by example."
-                )
-            else:
-                continue
-            raise AssertionError(
-                f"The {name} depends on the split: {wanted_total:.6g} / {wanted_count:.6g} whole, "
-                f"{total:.6g} / {count:.6g} as {sizes}. {cause}"
-            )
+        if found := dependence(whole.sums, parts.sums, sizes, _TOLERANCE):
+            raise AssertionError(found)
         if not _agree(parts.grads, whole.grads):
             terms = [term for term in whole.sums.terms if not _split_agrees(case.only(term), sizes)]
             raise AssertionError(
@@ -152,10 +172,10 @@ def assert_split_invariant(
 def assert_counts_match(
     loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """Each term's count comes from the same mask as its total.
+    """Each term's count comes from the same mask and the same weights as its total.
 
     A count that is equal for all examples is taken as one of examples, and passes. For `fstep.data.Example`s, targets
-    are removed to see what follows them.
+    are removed and reweighted to see what follows them.
 
     `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
 
@@ -166,23 +186,26 @@ def assert_counts_match(
         Traceback (most recent call last):
         AssertionError: The term 'loss' takes its count from the wrong mask...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
-    context = case.context()
+    if found := counts.mismatch(make_case(loss_fn, params, examples, collate, **options)):
+        raise AssertionError(found)
 
-    def terms(window: list[Any]) -> dict[str, tuple[float, float]]:
-        return named(attrs.evolve(case.call(case.state.params, collate(window), context), metrics={}))
 
-    alone, whole = [terms([example]) for example in case.window], terms(case.window)
-    thinned = [terms(window) for window in _with_fewer_targets(case.window)]
-    for name, (total, count) in whole.items():
-        if len({sums[name][1] for sums in alone} - {0}) <= 1:
-            continue
-        counts_nothing = any(sums[name][1] and not sums[name][0] for sums in alone) and not thinned
-        if counts_nothing or any(_close(s[name][0], total) != _close(s[name][1], count) for s in thinned):
-            raise AssertionError(
-                f"The {name} takes its count from the wrong mask: the count does not follow what is in the total. "
-                "Count exactly the things that are added up."
-            )
+def assert_gradients_match(
+    loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
+) -> None:
+    """Each term's gradient is that of its value, by finite differences, to about 2%.
+
+    `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
+
+    Example:
+        >>> def faulty(params, x):
+        ...     return fstep.Sum((params["w"] * params["w"].detach() * x).sum(), len(x))
+        >>> fstep.testing.assert_gradients_match(faulty, {"w": torch.ones(())}, [1.0, 2.0, 4.0], torch.tensor)
+        Traceback (most recent call last):
+        AssertionError: The gradient of the term 'loss' is not that of its value...
+    """
+    if found := differences.mismatch(make_case(loss_fn, params, examples, collate, **options)):
+        raise AssertionError(found)
 
 
 def assert_empty_safe(
@@ -250,6 +273,10 @@ def assert_resumes(
         )
 
 
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [tensor for _, tensor in tensors_in(tree)]
+
+
 def _generators() -> dict[str, object]:
     return {
         "torch": [generator.get_state().tolist() for generator in rng.global_generators()],
@@ -266,21 +293,6 @@ def _unsteady(case: Case) -> list[str]:
     return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
 
 
-def _with_fewer_targets(window: list[Any]) -> Iterator[list[Example]]:
-    """For each branch, the window without the second half of that branch's targets."""
-    if not all(isinstance(example, Example) for example in window):
-        return
-    for branch in range(min(len(example.sequences) for example in window)):
-        thinned = []
-        for example in window:
-            sequences = list(example.sequences)
-            targets, weights = sequences[branch].targets, sequences[branch].weights.copy()
-            weights[targets[(len(targets) + 1) // 2 :]] = 0
-            sequences[branch] = attrs.evolve(sequences[branch], weights=weights)
-            thinned.append(attrs.evolve(example, sequences=tuple(sequences)))
-        yield thinned
-
-
 def _split_agrees(case: Case, sizes: list[int]) -> bool:
     return _agree(*(case.step.gradient(case.state, case.batches(s)).grads for s in (sizes, [len(case.window)])))
 
@@ -288,10 +300,6 @@ def _split_agrees(case: Case, sizes: list[int]) -> bool:
 def _agree(found: Params, wanted: Params) -> bool:
     flat, target = (torch.cat([grad.flatten() for grad in grads.values()]) for grads in (found, wanted))
     return bool((flat - target).norm() <= _TOLERANCE * target.norm())
-
-
-def _close(found: float, wanted: float, floor: float = 0.0) -> bool:
-    return abs(found - wanted) <= _TOLERANCE * max(abs(wanted), floor)
 
 
 def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """A loss function under test, with a window to try it on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep import optim
 from fstep.core import loss_call, reducer
+from fstep.core.buffers import Ledger
 from fstep.core.ranks import ALONE
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState, init
@@ -25,6 +26,8 @@ class Case:
     state: TrainState
     window: list[Any]
     collate: Collate
+    detached: tuple[str, ...] = ()
+    """The terms that stop a gradient on purpose."""
 
     @property
     def step(self) -> Step[Any]:
@@ -36,12 +39,14 @@ class Case:
 
     def context(self) -> Context:
         context = Context(self.state.key, extra=self.state.extra)
-        return reducer.Turns([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
+        with Ledger(self.state.extra).opened():
+            return reducer.Turns([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
 
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:
         """The function itself, without the reducer's care for the global generators."""
-        return loss_call.as_loss(loss_call.with_context(self.loss_fn)(dict(params), batch, context))
+        with Ledger(self.state.extra).opened():
+            return loss_call.as_loss(loss_call.with_context(self.loss_fn)(dict(params), batch, context))
 
     def only(self, name: str) -> "Case":
         """This case, with the gradient of one term alone."""
@@ -60,29 +65,28 @@ def make_case(
     *,
     measure: Callable[..., Any] | None = None,
     extra: Any = None,
+    detached: Sequence[str] = (),
 ) -> Case:
     """The params are moved a little: zero adapters, or a policy that equals its reference, would hide faults."""
     if len(examples) < 3:
         raise ValueError("Give at least 3 examples, of different sizes, so that there are uneven splits to try.")
-    noise = {n: torch.randn(p.shape, generator=Key(0).fold(n).generator()).to(p) for n, p in params.items()}
-    state = init({name: p.detach() + 0.02 * noise[name] for name, p in params.items()}, optim.AdamW(1e-3), extra=extra)
+    state = init(noisy({**own_params(loss_fn), **params}, 0.02), optim.AdamW(1e-3), extra=extra)
     prepare = getattr(loss_fn, "prepare", None)
     window = next(iter(prepare(state.params, examples, state.key))) if prepare else examples
-    return Case(loss_fn, measure or getattr(loss_fn, "measure", None), state, list(window), collate)
+    return Case(loss_fn, measure or getattr(loss_fn, "measure", None), state, list(window), collate, tuple(detached))
 
 
-def named(loss: Loss) -> dict[str, tuple[float, float]]:
-    """Each total and count, under the words that a failure uses for it."""
-    groups = (("term", loss.terms), ("metric", loss.metrics))
-    return {f"{role} {n!r}": (float(s.total), float(s.count)) for role, group in groups for n, s in group.items()}
+def noisy(params: Params, scale: float, seed: int = 0, relative: bool = False) -> Params:
+    """With `relative`, `scale` is a share of each tensor's own size."""
+
+    def moved(name: str, param: Tensor) -> Tensor:
+        noise = torch.randn(param.shape, generator=Key(seed).fold(name).generator()).to(param)
+        return param.detach() + scale * noise * (param.square().mean().sqrt() if relative else 1)
+
+    return {name: moved(name, param) for name, param in params.items()}
 
 
-def tensors(tree: Any) -> Iterator[Tensor]:
-    """Every tensor in a batch."""
-    if isinstance(tree, Tensor):
-        yield tree
-    elif attrs.has(type(tree)):
-        yield from tensors(attrs.astuple(tree, recurse=False))
-    elif isinstance(tree, Mapping | list | tuple):
-        for value in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from tensors(value)
+def own_params(loss_fn: object) -> Params:
+    """Those of an `Objective`. It is not imported, since the kit also serves models that need no transformers."""
+    own = getattr(loss_fn, "params", None)
+    return own if isinstance(own, dict) else {}

@@ -17,9 +17,6 @@ class InputError(ValueError):
         api_key=<hidden> was refused. Check it.
     """
 
-    # Where only one rank knows of it, nothing that needs them all can follow, not even a save.
-    only_this_rank = False
-
     def __init__(self, message: str) -> None:
         super().__init__(scrub(message))  # it may quote a config
 

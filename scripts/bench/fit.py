@@ -70,7 +70,7 @@ def trace(config: RunConfig, family: str) -> tuple[Any, int, int]:
         with fake, Trace(mapped.values()) as seen:
             config, model, start = setup.make_model(config, source, mesh, sides * length)
             execution = config.execution
-            state = setup.first_state(config, start, mesh)
+            state = setup.make_state(config, model, start, fstep.objectives.sft(model), mesh)
         loading, objective = seen.peak, fstep.objectives.dpo(model, start) if sides > 1 else fstep.objectives.sft(model)
         # The budget filled by two examples, and then the longest example.
         for count, tokens in ((2, min(length, (execution.microbatch_tokens or 0) // (2 * sides))), (1, length)):

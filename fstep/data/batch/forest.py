@@ -1,5 +1,6 @@
 """Microbatches. Each is a forest of token prefixes: no padding, and a prefix that sequences share appears once."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,6 +86,11 @@ class Forest:
         """What the model that made it runs."""
         return self.trimmed[0] if self.trimmed else self
 
+    @property
+    def fingerprint(self) -> int:
+        """See `fstep.core.same_window`."""
+        return checksum(self.examples)
+
     def to(self, device: torch.device | str) -> "Forest":
         """This forest, which is on the host, with its tensors on `device`."""
         if torch.device(device).type == "cpu":
@@ -116,6 +122,11 @@ class Forest:
         """The weighted sum, for each sequence, of `values`, which has one for each target."""
         parts = (values * self.targets.weight).split([span.targets for span in self.spans])
         return torch.stack([part.sum() for part in parts]) if self.spans else values
+
+
+def checksum(examples: Iterable[Example]) -> int:
+    """Of their tokens, in order."""
+    return zlib.crc32(b"".join(tokens.ids.tobytes() for example in examples for tokens in example.sequences))
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:

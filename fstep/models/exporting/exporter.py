@@ -16,7 +16,7 @@ from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.models import quantized
 from fstep.models.config import Dtype, Rounding
-from fstep.models.exporting import files, tensors
+from fstep.models.exporting import files, own_params, tensors
 from fstep.models.exporting.rounding import rounded
 from fstep.models.loading import weights
 from fstep.models.loading.pretrained import Pretrained
@@ -50,7 +50,7 @@ def export(
 
     Args:
         model: From `fstep.models.load`.
-        params: The trained weights.
+        params: The trained weights. Your own, such as a head's, go to `own_params.safetensors`.
         path: A new or empty folder, or an earlier export. Files that you added to it or changed are kept.
         dtype: "source" is that of the checkpoint that was loaded, and fp32 for an adapter.
         merge: Add an adapter into its base. A 4-bit base is merged as it was trained on: dequantized.
@@ -96,6 +96,7 @@ def export(
         else:
             module = _adapters().merge(module, keep) if model.meta_model.prefix else module
             _write_whole(source, module, _DTYPES.get(dtype), key, shard_size, published, folder)
+        own_params.write(model.own_params(params), folder)
         owned.describe(
             folder, loader=weights.auto_class(source, reward, exported=not adapter_only), own_code=source.trust
         )

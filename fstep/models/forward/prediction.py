@@ -1,23 +1,29 @@
 """A model's output on a microbatch. The head runs on demand, on target positions only, a chunk at a time."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fstep.core.derivatives import leaves_under, recomputed, transformed
+from fstep.core.state import Params
 from fstep.data.batch.forest import Forest
 from fstep.kernels import head
 from fstep.kernels.choice import Op, Shapes, fast
 from fstep.kernels.logprobs import picked
+from fstep.validation.errors import InputError
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 """The most logits in a chunk: 128 MB in fp32 on CPU. Smaller chunks make slower matmuls."""
 
+_NO_HIDDEN = "This model's head cannot be run apart from it, so fstep cannot give its hidden states. Use another model."
+
+T = TypeVar("T")
 HeadFunction = Callable[[dict[str, Tensor], Tensor], Tensor]
 
 
@@ -26,6 +32,7 @@ class Prediction:
     """What `model(params, batch)` returns. Values come in the order of `batch.targets`.
 
     Attributes:
+        params: Those that the model was called with. Take your own head's weights from here, so that they train.
         router_logits: For each layer of a mixture of experts that is being balanced, a row for each node.
 
     Example:
@@ -42,10 +49,32 @@ class Prediction:
     _head: HeadFunction
     _weights: dict[str, Tensor]
     _width: int
+    params: Params = attrs.field(repr=False)
+    _last_features: Callable[[], Tensor] | None
+    """None where the model's head cannot be run apart from it, and the features are its logits."""
+    _first_order_only: Callable[[Iterable[Tensor]], None]
     router_logits: tuple[Tensor, ...] = ()
     _value_head: tuple[Tensor, ...] = ()
     _linear: Callable[[], head.Head] | None = None
     """The head's parts, where a fused kernel can stand for it."""
+
+    def hidden(self) -> Tensor:
+        """The head's input in fp32, [targets, width]: the state that predicts each target.
+
+        A reward model has a row for each sequence instead.
+        """
+        if self._last_features is None:
+            raise InputError(_NO_HIDDEN)
+        return self._features.float()
+
+    def last_hidden(self) -> Tensor:
+        """The head's input in fp32 at the last token of each sequence, [sequences, width].
+
+        It runs the model a second time, unless that was called with `last_hidden=True`.
+        """
+        if self._last_features is None:
+            raise InputError(_NO_HIDDEN)
+        return self._last_features().float()
 
     def logprobs(self) -> Tensor:
         """The log-probability of each target."""
@@ -64,7 +93,7 @@ class Prediction:
             return torch.stack([picked(logits, self._batch.targets.token[at]), entropy], dim=-1)
 
         logprobs, entropy = self._fused(head.POLICY, temperature) or self.map(chunk).unbind(-1)
-        return logprobs, entropy
+        return logprobs, entropy.detach()
 
     def scores(self) -> Tensor:
         """A reward model's score for each sequence."""
@@ -85,51 +114,78 @@ class Prediction:
     def map(self, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """`function(logits, at)` for each chunk `at` of the targets, joined. Backward computes the logits again."""
 
-        def run(features: Tensor, at: slice) -> Tensor:
-            return function(self._head(self._weights, features), at)
-
-        *earlier, last = self._chunks(self._features)
-        again = torch.is_grad_enabled()
-        parts = [checkpoint(run, *chunk, use_reentrant=False) if again else run(*chunk) for chunk in earlier]
-        return torch.cat([*parts, run(*last)])
+        return torch.cat(self._each_chunk(function))
 
     def total(self, function: Callable[[Tensor, slice], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The scalars that `function(logits, at)` returns by name, each added over the chunks of the targets.
 
-        Only "loss" carries a gradient, and only through the logits. It is taken at once, so unlike `map` this never
-        computes the logits twice.
+        All have their gradients. That of "loss" is taken at once, so unlike `map` it does not compute the logits
+        twice. Backward does compute them again for any other that is used as a term, and for all of them if
+        `function` itself reads a tensor that trains.
         """
         inputs = [self._features, *self._weights.values()]
-        wanted = [torch.is_grad_enabled() and x.requires_grad for x in inputs]
-        weights = {
-            n: w.detach().requires_grad_(on) for (n, w), on in zip(self._weights.items(), wanted[1:], strict=True)
-        }
-        totals: dict[str, Tensor] = {}
-        rows = []
-        for features, at in self._chunks(self._features.detach()):
-            rows.append(features.detach().requires_grad_(wanted[0]))
-            found = function(self._head(weights, rows[-1]), at)
-            if any(wanted):
-                found["loss"].backward()
-            totals = {name: totals.get(name, 0) + value.detach() for name, value in found.items()}
-        if any(wanted):
-            through_rows = torch.cat([row.grad for row in rows if row.grad is not None]) if wanted[0] else None
-            grads = [through_rows, *(weight.grad for weight in weights.values())]
-            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
-        return totals
+        if not torch.is_grad_enabled() or transformed() or not (found := self._totals_at_once(function, inputs)):
+            return self._totals(function)
+
+        def again(name: str, features: Tensor, *weights: Tensor) -> Tensor:
+            at_inputs = attrs.evolve(self, features=features, weights=dict(zip(self._weights, weights, strict=True)))
+            return at_inputs._totals(function)[name]  # noqa: SLF001
+
+        totals, trained = found
+        return totals | {name: recomputed(totals[name], functools.partial(again, name), *inputs) for name in trained}
 
     def token_totals(self) -> dict[str, Tensor]:
-        """The weighted totals of "cross_entropy" and "accuracy", and the first again as "loss", with its gradient."""
+        """The weighted totals of "cross_entropy" and "accuracy", and the first again as "loss"."""
         targets = self._batch.targets
         if fused := self._fused(head.CROSS_ENTROPY):
-            loss, accuracy = fused
-            return {"loss": loss, "cross_entropy": loss.detach(), "accuracy": accuracy}
+            return dict(zip(("loss", "cross_entropy", "accuracy"), (fused[0], *fused), strict=True))
 
         def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
             totals = totals_of_logits(logits, targets.token[at], targets.weight[at])
-            return {"loss": totals["cross_entropy"], **totals}
+            return {"loss": totals["cross_entropy"], "accuracy": totals["accuracy"]}
 
-        return self.total(chunk)
+        totals = self.total(chunk)
+        return {"loss": totals["loss"], "cross_entropy": totals["loss"], "accuracy": totals["accuracy"]}
+
+    def _each_chunk(self, function: Callable[[Tensor, slice], T]) -> list[T]:
+        def run(features: Tensor, at: slice) -> T:
+            return function(self._head(self._weights, features), at)
+
+        *earlier, last = self._chunks(self._features)
+        again = torch.is_grad_enabled() and not transformed()
+        parts = [checkpoint(run, *chunk, use_reentrant=False) if again else run(*chunk) for chunk in earlier]
+        return [*parts, run(*last)]
+
+    def _totals(self, function: Callable[[Tensor, slice], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        parts = self._each_chunk(function)
+        return {name: functools.reduce(torch.add, (part[name] for part in parts)) for name in parts[0]}
+
+    def _totals_at_once(
+        self, function: Callable[[Tensor, slice], Mapping[str, Tensor]], inputs: list[Tensor]
+    ) -> tuple[dict[str, Tensor], set[str]] | None:
+        """The totals, of which only "loss" has a graph, and the names of all that should have one.
+
+        It is None if a gradient has anywhere to go but the logits.
+        """
+        weights = {name: w.detach().requires_grad_(w.requires_grad) for name, w in self._weights.items()}
+        totals: dict[str, Tensor] = {}
+        rows, trained = [], set[str]()
+        for features, at in self._chunks(self._features.detach()):
+            rows.append(features.detach().requires_grad_(self._features.requires_grad))
+            found = function(self._head(weights, rows[-1]), at)
+            known = {id(leaf) for leaf in (rows[-1], *weights.values())}
+            if any(id(leaf) not in known for leaf in leaves_under(found.values())):
+                return None
+            trained.update(name for name, value in found.items() if value.requires_grad)
+            if "loss" in found and found["loss"].requires_grad:
+                found["loss"].backward()
+            totals = {name: totals.get(name, 0) + value.detach() for name, value in found.items()}
+            del found  # the other totals' graphs hold this chunk's logits
+        if "loss" in trained:
+            of_rows = [torch.zeros_like(row) if row.grad is None else row.grad for row in rows if row.requires_grad]
+            grads = [torch.cat(of_rows) if of_rows else None, *(weight.grad for weight in weights.values())]
+            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
+        return totals, trained
 
     def _fused(self, op: Op, temperature: float = 1.0) -> Any:
         """The operation's result, or None where it has no kernel."""
@@ -143,7 +199,11 @@ class Prediction:
         kernel = fast(op, Shapes(device, dtype, sizes))
         # The general way holds a chunk several times over in fp32, so a kernel in bf16 can take a larger one.
         most = CHUNK_LOGITS[device.type] * (4 if dtype == torch.bfloat16 else 1)
-        return kernel and kernel(self._features, parts, self._batch.targets, most)
+        if kernel is None:
+            return None
+        outputs = kernel(self._features, parts, self._batch.targets, most)
+        self._first_order_only([outputs] if isinstance(outputs, Tensor) else outputs)
+        return outputs
 
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
         count = max(1, -(-len(features) * self._width // CHUNK_LOGITS[features.device.type]))
@@ -165,9 +225,10 @@ class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, grads: list[Tensor | None], *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
+        ctx.set_materialize_grads(False)
         return value.clone()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors)
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = ctx.saved_tensors  # `recomputed` takes a second derivative another way, and passes no upstream
+        return None, None, *(None if grad is None or upstream is None else grad.mul_(upstream) for grad in grads)

@@ -132,8 +132,6 @@ def build(
         else:
             dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
             (params if trains else frozen)[name] = placement.piece(name, parameter.detach(), device, dtype)
-    if not params:
-        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
 
     placed = meta.placed({**frozen, **params})
     capabilities = probe.find_capabilities(meta_model.inner(module), placed, placement, device, reward, packed)

@@ -65,15 +65,19 @@ class Pretrained:
         return self._repository(self.base)
 
     @property
+    def adapter_files(self) -> Repository | None:
+        return self._repository(self.adapter) if self.adapter else None
+
+    @property
     def tokenizer_files(self) -> Repository:
         """The adapter's, if it has a tokenizer of its own, and else the base's."""
-        own = self._repository(self.adapter) if self.adapter else None
+        own = self.adapter_files
         return own if own and own.find("tokenizer_config.json") else self.files
 
     @property
     def adapter_folder(self) -> Path:
         """Where the adapter's config and weights lie on this machine."""
-        found = self._repository(self.adapter).find(_ADAPTER_WEIGHTS) if self.adapter else None
+        found = self.adapter_files.find(_ADAPTER_WEIGHTS) if self.adapter_files else None
         if found is None:
             raise InputError(f"{self.key}: {self.adapter} no longer has its {_ADAPTER_WEIGHTS}. Put it back.")
         return found.parent

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fstep import __version__
-from fstep.models.exporting import check
+from fstep.models.exporting import check, own_params
 from fstep.run.folder import RunFolder
 from fstep.run.reports import history
 from fstep.run.reports.notes import number
@@ -46,6 +46,8 @@ def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, rema
         f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {__version__}.",
         *remarks,
         "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
+        (path / own_params.FILE).is_file()
+        and f"The objective's own weights, such as a head, are in `{own_params.FILE}`. That call does not load them.",
         figures and "\n".join(["| the run's own figures, before the export | |", "|---|---|", *figures]),
         "## Recipe\n\n`fstep train` takes this config as a JSON file.",
         f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```",

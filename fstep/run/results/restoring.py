@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fstep.core.state import Params
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig
 from fstep.models.execution import Execution
+from fstep.models.exporting import own_params
 from fstep.models.loading import loader
 from fstep.models.loading.pins import UNPINNED, Pins
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
@@ -80,7 +81,8 @@ def restore_with_start(
     if params is None:
         assert mesh is not None
         params = checkpoint.load_params(result.checkpoint, device, mesh, like)
-    if differing := {(n, p.shape) for n, p in params.items()} ^ {(n, p.shape) for n, p in like.items()}:
+    own = model.own_params(params)
+    if differing := {(n, p.shape) for n, p in params.items() if n not in own} ^ {(n, p.shape) for n, p in like.items()}:
         raise InputError(
             f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
             "transformers and peft that wrote it."
@@ -102,6 +104,7 @@ def published(
     settings = ModelConfig(
         name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
     )
-    return loader.build(
+    model, params = loader.build(
         source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
     )
+    return model, {**params, **model.own_params(own_params.read(source))}

@@ -76,6 +76,7 @@ def _new(model: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
         r=rank,
         lora_alpha=lora.alpha or 2 * rank,
         use_dora=bool(lora.dora),
+        use_rslora=bool(lora.rslora),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=tokens.trained_rows(model, source, lora),
         **matched,

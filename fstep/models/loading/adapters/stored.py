@@ -100,7 +100,7 @@ def hollow_adapter(hollow: Any, source: Pretrained, reward: bool) -> Any:
 def check(source: Pretrained, lora: LoraConfig, hollow: Any) -> None:
     """The settings that `lora` gives must be the adapter's own."""
     saved = peft.LoraConfig.from_pretrained(str(source.adapter_folder))
-    theirs = {"rank": saved.r, "alpha": saved.lora_alpha, "dora": saved.use_dora}
+    theirs = {"rank": saved.r, "alpha": saved.lora_alpha, "dora": saved.use_dora, "rslora": saved.use_rslora}
     differing = [name for name, value in theirs.items() if getattr(lora, name) not in (None, value)]
     modules = [saved.target_modules] if isinstance(saved.target_modules, str) else saved.target_modules or ()
     theirs["targets"] = sorted([*modules, *(saved.target_parameters or ())])

@@ -27,7 +27,8 @@ def describe(adapted: Any) -> str:
         elif name not in layers and name.removesuffix(".weight") not in layers and not targets.inside(name, whole):
             left[targets.label(name, stacks) if weight.ndim > 1 else "norms and biases"] += weight.numel()
     live = [name for name in layers if not targets.inside(name, on_towers)]
-    lines = [f"{'DoRA' if config.use_dora else 'LoRA'} of rank {config.r} on {_listed(live, stacks)}"]
+    method = "rank-stabilized " * config.use_rslora + ("DoRA" if config.use_dora else "LoRA")
+    lines = [f"{method} of rank {config.r} on {_listed(live, stacks)}"]
     if whole := [name for name in whole if not targets.inside(name, on_towers)]:
         lines[0] += f"; {_listed(whole, [])} in full"
     largest = [f"{name} {size / total:.0%}" for name, size in left.most_common(4) if size >= 0.005 * total]

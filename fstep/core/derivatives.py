@@ -1,0 +1,56 @@
+"""Derivatives beyond one ordinary backward: second ones, and `torch.func`'s transforms."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is running. Neither can pass a hand-written backward."""
+    return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def recomputed(value: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`value`, which is `function(*inputs)` found in a cheaper way. Backward calls `function` only where it must.
+
+    That is for a second derivative, or for any derivative if `value` has no graph.
+    """
+    joined: Tensor = _Recomputed.apply(value, function, *inputs)  # type: ignore[no-untyped-call]
+    return joined
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        twice, (has_graph, _, *wanted) = torch.is_grad_enabled(), ctx.needs_input_grad
+        if has_graph and not twice:
+            return upstream, None, *[None] * len(wanted)
+        with torch.enable_grad():
+            inputs = [x.view_as(x) for x in ctx.saved_tensors]  # so that the gradient of one does not run into another
+            asked = [x for x, on in zip(inputs, wanted, strict=True) if on]
+            grads = iter(
+                torch.autograd.grad(ctx.function(*inputs), asked, upstream, create_graph=twice, allow_unused=True)
+            )
+        return None, None, *(next(grads) if on else None for on in wanted)
+
+
+def leaves_under(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The tensors whose `grad` a backward from `roots` would fill."""
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
+    seen = {None, *waiting}
+    while waiting:
+        node = waiting.pop()
+        if not (edges := node.next_functions) and hasattr(node, "variable"):
+            yield node.variable
+        for earlier, _ in edges:
+            if earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
