@@ -13,6 +13,7 @@ from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
+from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.models.config import ModelConfig
 from fstep.models.forward.prediction import Prediction
@@ -101,6 +102,7 @@ class Resources:
     """The config's `models()`, loaded."""
     functions: Mapping[str, Callable[..., Any]]
     model_config: ModelConfig
+    data_config: DataConfig
 
     @property
     def reference(self) -> Params:

@@ -61,7 +61,7 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     }
     # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
     with seeded(Key(config.seed).fold("objective")) if model.pretrained.conventions > 1 else nullcontext():
-        return config.objective.build(Resources(model, start, others, inputs.functions, config.model))
+        return config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
 
 
 def make_model(
