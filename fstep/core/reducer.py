@@ -97,7 +97,7 @@ class Turns:
         if measure is None:
             return context
         found = ((loss_call.call(measure, params, batch, context, i), own) for i, batch, own in self.turns())
-        stats = totals.add_named([totals.detached(loss_call.as_stats(result), own) for result, own in found])
+        stats = totals.add_named(totals.detached(loss_call.as_stats(result), own) for result, own in found)
         return attrs.evolve(context, stats=self.across_ranks(Loss(stats)).terms)
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """Adding up sums: over microbatches, over ranks, and onto the host."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,10 @@ def detached(sums: Mapping[str, Sum], own: bool = True) -> dict[str, Sum]:
     return {name: Sum(widen(part.total), widen(part.count)) for name, part in sums.items()}
 
 
-def add_named(parts: Sequence[Mapping[str, Sum]]) -> dict[str, Sum]:
-    total = dict(parts[0]) if parts else {}
-    for part in parts[1:]:
+def add_named(parts: Iterable[Mapping[str, Sum]]) -> dict[str, Sum]:
+    """Each part is added as it comes, since a statistic may be a large tensor."""
+    total = dict(next(parts := iter(parts), {}))
+    for part in parts:
         if part.keys() != total.keys():
             raise ValueError(
                 f"One microbatch returned {sorted(total)} and another {sorted(part)}. Return the same names every "
