@@ -1,13 +1,17 @@
 """The `[data]` section of a config. It imports nothing heavy, so that a mistake in it is reported at once."""
 
+import io
 import os
 import sys
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from fstep.data.read.paths import find_files, hub_name
+from fstep.data.read.paths import find_files, format_of, hub_name
+from fstep.data.read.rows import Reading
 from fstep.data.roles import check_columns
+from fstep.validation.errors import InputError
 from fstep.validation.settings import Name, using_path
 from fstep.validation.user_code import locate
 
@@ -20,6 +24,10 @@ labelled: one sequence, with a bool in `fields["label"]`.
 prompt: one sequence with no targets, ready for generation.
 """
 Truncation = Literal["left", "right", "drop", "split"]
+Separator = Annotated[str, Meta(min_length=1)]
+LineNumber = Annotated[int, Meta(ge=0, le=10**6)]
+SHUFFLE_BUFFER = 10_000
+_OF_TABLES = ("separator", "header_line", "quotes")
 
 
 class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,13 +45,21 @@ class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: Name | None = None
     """What metrics call it. Default: the last part of its path."""
     split: Name | None = None
-    """The split of a hub or saved set. Default: train."""
+    """The split of a hub or saved set (default: train), or the one to pick from a folder's files."""
     subset: Name | None = None
     """The configuration of a hub set."""
     columns: dict[str, str] | None = None
     """Replaces `data.columns` for this corpus."""
     function: Name | None = None
     """Replaces `data.function` for this corpus."""
+    separator: Separator | None = None
+    """Replaces `data.separator` for this corpus."""
+    header_line: LineNumber | None = None
+    """Replaces `data.header_line` for this corpus."""
+    quotes: bool | None = None
+    """Replaces `data.quotes` for this corpus."""
+    encoding: Name | None = None
+    """Replaces `data.encoding` for this corpus."""
 
 
 class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -76,6 +92,22 @@ class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For tools that the chat template does not write: `auto` writes them as text, `template` refuses the row."""
     bad_rows: Literal["error", "drop"] = "error"
     """Whether a row that cannot be read stops the run, or is dropped and counted."""
+    separator: Separator | None = None
+    """The character between the cells of a CSV or TSV file. Default: found among comma, tab, semicolon and bar."""
+    header_line: LineNumber | None = None
+    """The line that holds a CSV or TSV file's header, from 1, or 0 for none. Default: found."""
+    quotes: bool | None = None
+    """Whether quotes enclose the cells of a CSV or TSV file, or are ordinary text. Default: they enclose cells."""
+    encoding: Name | None = None
+    """The encoding of the files, such as cp1252. Default: UTF-8, or UTF-16 where the first bytes show it."""
+    stream: bool = False
+    """Read and tokenize the rows as training goes, in place of storing them first. It needs `train.steps`."""
+    shuffle_buffer: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    """The rows that a stream shuffles at a time. Default: 10,000."""
+
+    def __post_init__(self) -> None:
+        if self.shuffle_buffer and not (self.stream and self.shuffle):
+            raise InputError("data.shuffle_buffer is only for a shuffled stream, with data.stream = true. Remove it.")
 
 
 def is_paths(source: object) -> bool:
@@ -90,12 +122,54 @@ def corpora(config: DataConfig) -> list[Corpus]:
     return [Corpus(path=entry) if isinstance(entry, str) else entry for entry in entries]
 
 
+def stored(config: DataConfig) -> DataConfig:
+    return replace(config, stream=False, shuffle_buffer=None)
+
+
+def reading_of(config: DataConfig, corpus: Corpus) -> Reading:
+    options: dict[str, Any] = {}
+    for name in (*_OF_TABLES, "encoding"):
+        options[name] = getattr(config if getattr(corpus, name) is None else corpus, name)
+    if options["separator"] in ("\\t", "tab"):  # as a shell, or single quotes in TOML, leave it
+        options["separator"] = "\t"
+    return Reading(**options)
+
+
 def check_paths(config: DataConfig, key: str = "data.path") -> None:
-    """Refuse missing local files and unknown columns, without reading any data."""
+    """Refuse missing local files, unknown columns and keys that nothing would use, without reading any data."""
+    formats: set[str | None] = set()
     for corpus in corpora(config):
         with using_path(corpus.path, key):
-            if hub_name(corpus.path) is None:
-                find_files(corpus.path, key)
+            own = {format_of(file) for file, _ in ([] if hub_name(corpus.path) else find_files(corpus.path, key))}
+        formats |= own
+        _check_reading(reading_of(config, corpus))
+        check_used(corpus, own, key)
         check_columns(config.columns if corpus.columns is None else corpus.columns)
         if function := corpus.function or config.function:
             locate(function, "data.function")
+    check_used(config, formats, key)
+
+
+def _check_reading(reading: Reading) -> None:
+    if reading.separator and (len(reading.separator) > 1 or reading.separator in '"\r\n\0'):
+        raise InputError(
+            f'data.separator cannot be {reading.separator!r:.80}. Give one character, such as ";", or tab.'
+        )
+    try:
+        io.TextIOWrapper(io.BytesIO(), reading.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"data.encoding cannot be {reading.encoding!r:.80}. Give Python's name for it, such as cp1252 or shift_jis."
+        ) from None
+
+
+def check_used(settings: DataConfig | Corpus, formats: set[str | None], key: str) -> None:
+    """`formats` are those of the files that the settings are for."""
+    shared = isinstance(settings, DataConfig)
+    if shared and key != "data.path":  # the held-out rows share these keys, and may be of another format
+        return
+    for name in (*_OF_TABLES, "encoding"):
+        wanted = ("csv", "tsv") if name in _OF_TABLES else ("csv", "tsv", "json", "text")
+        if getattr(settings, name) is not None and formats.isdisjoint(wanted):
+            owner = f"data.{name}" if shared else f"{key}: the `{name}` of {settings.path}"
+            raise InputError(f"{owner} is only for local files of the formats {', '.join(wanted)}. Remove it.")

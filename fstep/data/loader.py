@@ -2,27 +2,44 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
+from attrs import evolve
 from msgspec.structs import asdict, replace
 
 from fstep.conventions import CONVENTIONS
-from fstep.data.config import Corpus, DataConfig, Kind, Truncation, check_paths, corpora, is_paths
+from fstep.data.config import (
+    Corpus,
+    DataConfig,
+    Kind,
+    Truncation,
+    check_paths,
+    check_used,
+    corpora,
+    is_paths,
+    reading_of,
+    stored,
+)
 from fstep.data.encode.tokenizer import tokenizer_digest
-from fstep.data.read.columns import KINDS
-from fstep.data.read.sources import Input, from_path, from_rows
-from fstep.data.roles import check_columns
+from fstep.data.read.columns import KINDS, plain
+from fstep.data.read.shards import from_path, from_rows, is_iterable_set
+from fstep.data.read.sources import Input, first_rows, whole
+from fstep.data.roles import COLUMNS, check_columns
 from fstep.data.store.cache import cached
 from fstep.data.store.dataset import Dataset, StoredCorpus
+from fstep.data.store.ledger import NothingLeft
 from fstep.data.store.prepare import prepare
 from fstep.data.store.records import Store
 from fstep.validation.errors import InputError, suggest
 
+FIRST_ROWS = (1_000, 10_000, 100_000)
+"""How many rows of a stream are checked before it trains. They are part of a stored run's fingerprint."""
 _ROWS = "rows"
+_STREAMED = "a stream: these figures are of its first rows, and the rest are read as training goes"
 
 
 class DataKeywords(TypedDict, total=False):
@@ -36,6 +53,10 @@ class DataKeywords(TypedDict, total=False):
     template_options: dict[str, Any]
     tool_format: Literal["auto", "template"]
     bad_rows: Literal["error", "drop"]
+    separator: str | None
+    header_line: int | None
+    quotes: bool | None
+    encoding: str | None
 
 
 def load(
@@ -63,6 +84,8 @@ def load(
         >>> fstep.data.load(rows, tokenizer, max_length=64)
         <Dataset of 10 sequence examples from rows>
     """
+    if dict(options).get("stream", isinstance(source, DataConfig) and source.stream):
+        raise InputError("data.stream is for a run, and `load` stores every row. Leave it out, or use fstep.train.")
     return load_by(CONVENTIONS, source, tokenizer, kinds, context_length, key, options)
 
 
@@ -75,39 +98,60 @@ def load_by(
     key: str,
     options: Mapping[str, Any],
 ) -> Dataset:
-    """`load`, by the rules that a run began with."""
+    """`load`, by the rules that a run began with. Of a stream, it gives the first rows."""
+    return dataset_of(*resolve(source, context_length, key, options, conventions), tokenizer, kinds, key)
+
+
+def dataset_of(config: DataConfig, inputs: Sequence[Input], tokenizer: Any, kinds: Sequence[Kind], key: str) -> Dataset:
     for kind in kinds:
         if kind not in KINDS:
             raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
-    config, inputs = resolve(source, context_length, key, options, conventions)
-    settings = tokenizer_digest(tokenizer), replace(config, path=_ROWS, columns={}, function=None, shuffle=True)
+    settings = tokenizer_digest(tokenizer), replace(stored(config), path=_ROWS, columns={}, function=None, shuffle=True)
     parts: list[StoredCorpus] = []
-    for corpus in inputs:
+
+    def part(corpus: Input) -> StoredCorpus:
         build = partial(prepare, corpus=corpus, source=tokenizer, config=config, kinds=kinds, key=key)
         store = cached((corpus.identity(), settings, sorted(kinds)), build, Store.open)
-        parts.append(StoredCorpus(corpus.name, [source.name for source in corpus.sources], store, sum(map(len, parts))))
-        kinds = (store.manifest.kind,)
-    weighted = any(corpus.weight for corpus in inputs)
-    return Dataset(
-        parts, [corpus.weight or 1.0 for corpus in inputs] if weighted else (), config.max_length, conventions
-    )
+        names = [source.name for source in corpus.sources]
+        return StoredCorpus(corpus.name, names, store, sum(map(len, parts)), notes=corpus.notes)
+
+    for corpus in inputs:
+        parts.append(_first_usable(corpus, part) if config.stream else part(corpus))
+        kinds = (parts[-1].store.manifest.kind,)
+    weights = [corpus.weight or 1.0 for corpus in inputs] if any(corpus.weight for corpus in inputs) else ()
+    return Dataset(parts, weights, config.max_length, inputs[0].conventions)
+
+
+def _first_usable(corpus: Input, part: Callable[[Input], StoredCorpus]) -> StoredCorpus:
+    """A filter may keep none of a stream's first rows, so more are tried before the stream is given up."""
+    counts = iter(FIRST_ROWS[1:])
+    while True:
+        try:
+            return part(evolve(corpus, notes=[*corpus.notes, _STREAMED]))
+        except NothingLeft as error:
+            if (count := next(counts, None)) is None:
+                raise InputError(f"{error}\nOnly these first rows of the stream were read.") from None
+            if (longer := first_rows(corpus.shards, count)) == corpus.sources:
+                raise
+            corpus = evolve(corpus, sources=longer)
 
 
 def resolve(
-    source: Any, context_length: int | None, key: str, options: Mapping[str, Any], conventions: int = CONVENTIONS
+    source: Any,
+    context_length: int | None,
+    key: str,
+    options: Mapping[str, Any],
+    conventions: int = CONVENTIONS,
+    output: Path | None = None,
 ) -> tuple[DataConfig, list[Input]]:
-    """The checked config, with its `max_length` filled in, and the corpora that it names."""
+    """The checked config, with its `max_length` filled in, and the corpora that it names. `output` is never data."""
     rows = None
     if isinstance(source, DataConfig):
         fields = asdict(source)
     elif is_paths(source):
         fields = {"path": source}
-    elif isinstance(source, Dataset):
-        raise InputError(f"{key}: this Dataset is tokenized already. Give the rows or the paths that it was made from.")
-    elif isinstance(source, Iterator) or (hasattr(source, "__len__") and not isinstance(source, Mapping)):
-        fields, rows = {"path": _ROWS}, list(source) if isinstance(source, Iterator) else source
     else:
-        raise InputError(f"{key}: a {type(source).__name__} is not a path or a sequence of rows. Of splits, pick one.")
+        fields, rows = {"path": _ROWS}, _rows(source, key, bool(options.get("stream")))
     config = _checked({**fields, **options})
     if config.max_length and context_length and config.max_length > context_length:
         raise InputError(
@@ -115,20 +159,42 @@ def resolve(
             "Lower it, or remove it to use the whole context."
         )
     config = replace(config, max_length=config.max_length or context_length)
-    if rows is not None:
-        check_columns(config.columns)
-        return config, [
-            Input(_ROWS, [from_rows(rows, "the given", conventions)], config.columns, config.function, conventions)
-        ]
-    check_paths(config, key)
-    inputs = []
-    for corpus, name in zip(corpora(config), _names(corpora(config), key), strict=True):
+
+    def corpus_of(corpus: Corpus, name: str) -> Input:
         columns = config.columns if corpus.columns is None else corpus.columns
+        known = {name for names in COLUMNS.values() for name in names} | set(map(plain, columns.values()))
+        reading = reading_of(config, corpus)._replace(known=known, conventions=conventions)
+        if rows is None:
+            shards, notes = from_path(corpus, reading, key, config.stream, output)
+        else:
+            shards, notes = from_rows(rows, "the given", conventions), []
+        sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(whole, shards))
         function = corpus.function or config.function
-        inputs.append(
-            Input(name, from_path(corpus, columns, key, conventions), columns, function, conventions, corpus.weight)
+        return Input(name, sources, columns, function, conventions, corpus.weight, notes, shards)
+
+    if rows is None:
+        check_paths(config, key)
+    else:
+        check_columns(config.columns)
+        check_used(config, set(), key)
+    return config, list(map(corpus_of, corpora(config), _names(corpora(config), key)))
+
+
+def _rows(source: Any, key: str, streamed: bool) -> Any:
+    if isinstance(source, Dataset):
+        raise InputError(f"{key}: this Dataset is tokenized already. Give the rows or the paths that it was made from.")
+    if is_iterable_set(source) and not streamed:
+        raise InputError(f"{key}: an IterableDataset is only for training with data.stream = true. Or pass list(rows).")
+    if isinstance(source, Iterator) and streamed:
+        raise InputError(
+            f"{key}: a stream is read again at its end and on a resume, and a {type(source).__name__} cannot be. "
+            "Give its function to datasets.IterableDataset.from_generator, and pass that."
         )
-    return config, inputs
+    if isinstance(source, Iterator):
+        return list(source)
+    if not is_iterable_set(source) and (not hasattr(source, "__len__") or isinstance(source, Mapping)):
+        raise InputError(f"{key}: a {type(source).__name__} is not a path or a sequence of rows. Of splits, pick one.")
+    return source
 
 
 def _checked(fields: dict[str, Any]) -> DataConfig:

@@ -13,7 +13,7 @@ from fstep.data.config import DataConfig, Kind, Truncation
 from fstep.data.encode.encoder import Encoder, count_targets
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example, Tokens
-from fstep.data.loader import load, resolve
+from fstep.data.loader import dataset_of, resolve
 from fstep.data.read.columns import KINDS
 from fstep.data.read.rows import printable
 from fstep.data.read.sources import Input
@@ -39,8 +39,8 @@ def preview(
     colour: bool = False,
 ) -> str:
     """It fills the cache too, so the run that follows starts at once."""
-    dataset = load(config, tokenizer, kinds=kinds, context_length=context_length)
     config, corpora = resolve(config, context_length, "data.path", {})
+    dataset = dataset_of(config, corpora, tokenizer, kinds, "data.path")
     stride = -(-len(dataset) // SAMPLE_EXAMPLES)
     survey = _survey(corpora, Tokenizer(tokenizer), config, dataset.kind, stride)
     sample = f", from one row in {stride}" if stride > 1 else ""

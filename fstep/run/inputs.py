@@ -7,15 +7,17 @@ import attrs
 from msgspec.structs import asdict
 
 from fstep import data
-from fstep.data.config import DataConfig, Kind
-from fstep.data.loader import load_by
+from fstep.data.config import DataConfig, Kind, stored
+from fstep.data.loader import dataset_of, resolve
 from fstep.data.store.dataset import Dataset
+from fstep.data.stream.stream import Stream
 from fstep.data.windows.interface import StoredWindows, Windows
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
+from fstep.run.folder import RunFolder
 from fstep.run.given import Given
 from fstep.validation import user_code
 from fstep.validation.errors import InputError
@@ -28,6 +30,7 @@ class Inputs:
     functions: dict[str, Callable[..., Any]]
     """The objective's functions."""
     train: Dataset
+    """Of a stream, only its first rows."""
     held_out: Dataset | None
     windows: Windows
     longest: int
@@ -49,17 +52,26 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     readers = [source, *(others[label] for label, other in needed.items() if other.head == "lm")]
     context = _context(readers, chosen.room, config.data.max_length)
 
-    def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> Dataset:
+    def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> tuple[Dataset, Stream | None]:
+        settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
         rows = given.rows.get(key, settings)
         options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
-        return load_by(source.conventions, rows, source.tokenizer, kinds, context, key, options)
+        settings, corpora = resolve(rows, context, key, options, source.conventions, RunFolder.of(config).path)
+        dataset = dataset_of(settings, corpora, source.tokenizer, kinds, key)
+        if not settings.stream:
+            return dataset, None
+        return dataset, Stream(settings, corpora, dataset, source.tokenizer, config.train.batch_size, config.seed)
 
-    train, held_out = load(config.data, chosen.kinds, key), None
+    (train, stream), held_out = load(config.data, chosen.kinds, key), None
     if settings := eval_data(config):
-        held_out = load(settings, (train.kind,), "eval.path")
+        held_out, _ = load(settings, (train.kind,), "eval.path")
     elif config.eval and config.eval.fraction:
         train, held_out = train.split(config.eval.fraction, config.seed)
     chosen.check(attrs.evolve(preview, examples=train))
+    if stream:
+        assert config.train.steps
+        limit = (config.data.max_length or 0) * (2 if train.kind == "pair" else 1)
+        return Inputs(others, functions, train, held_out, stream, max(train.longest, limit), config.train.steps)
 
     order = data.Order(
         train,

@@ -15,6 +15,7 @@ from fstep.core.state import TrainState
 from fstep.core.step import accumulate
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.data.stream import position
 from fstep.data.windows.interface import Place, Read, Team
 from fstep.data.windows.window import Window
 from fstep.models.batcher import Batcher, Microbatches, Shares
@@ -28,8 +29,6 @@ from fstep.run.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
 
-_POSITION = "stream"
-
 
 class Ready(NamedTuple):
     window: Window
@@ -40,7 +39,7 @@ class Ready(NamedTuple):
 
 def place_of(state: TrainState) -> Place:
     """Where the state's next window lies."""
-    return Place(state.cursor, (state.extra or {}).get(_POSITION))
+    return Place(state.cursor, (state.extra or {}).get(position.KEY))
 
 
 def make_ready(read: Read, place: Place, batcher: Batcher | None, budget: int) -> Ready:
@@ -97,7 +96,7 @@ class Loop(ExitStack):
         )
         state, own, sums = self._step.with_sums(state, prepared, following.cursor, gradient)
         if following.position is not None:
-            state = attrs.evolve(state, extra=(state.extra or {}) | {_POSITION: following.position})
+            state = attrs.evolve(state, extra=(state.extra or {}) | {position.KEY: following.position})
         if self._model.device.type == "cuda":
             torch.cuda.synchronize(self._model.device)
         state, standard = self._meter.read(state, window, prepared.updates, ran, time.perf_counter() - started)

@@ -9,7 +9,7 @@ import attrs
 
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import ending, evaluation, loaded_model, optimizers, origin, recipe, setup
+from fstep.run import ending, evaluation, loaded_model, optimizers, origin, recipe, setup, streaming
 from fstep.run.agreement import agree, check_shared, on_first_rank
 from fstep.run.callbacks import saving
 from fstep.run.config.parsing import to_config
@@ -98,11 +98,12 @@ def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> 
     record = _record(config, inputs, source, given)
     contents = record.fingerprints | record.sources
     agree(mesh, {f"the content of {name}": digest[:12] for name, digest in contents.items()})
-    ready = Preflight(config, folder, mesh, inputs, source, trackers, record, past, done, latest)
     if past:
         _check_resume(config, past, record, folder, done, inputs.steps)
-        if not latest and not ready.finished:
-            recipe.refuse(["its length or export, and it has no checkpoint left to go on from"], folder)
+    record = on_first_rank(mesh, lambda: streaming.checked(inputs.windows, record, past, latest, folder)) or record
+    ready = Preflight(config, folder, mesh, inputs, source, trackers, record, past, done, latest)
+    if past and not latest and not ready.finished:
+        recipe.refuse(["its length or export, and it has no checkpoint left to go on from"], folder)
     return ready
 
 

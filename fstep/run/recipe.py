@@ -18,6 +18,7 @@ from fstep.validation.secrets import HIDDEN, scrub
 _PLACES = ("model.name", "model.revision", "data.path", "eval.path")
 _NOT_RECIPE = (
     *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
+    "data.bad_rows",  # a stream that a bad row has stopped goes on without it. Stored examples have a fingerprint.
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
 )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fstep.core.state import Params, TrainState
 from fstep.models.execution import Execution
 from fstep.models.exporting import check
-from fstep.run import ending, layout, setup, split_check
+from fstep.run import ending, layout, setup, split_check, streaming
 from fstep.run.agreement import on_first_rank
 from fstep.run.callbacks.evaluation import Evaluator
 from fstep.run.callbacks.interface import Callback, Control, StepInfo
@@ -38,7 +38,7 @@ class Run:
         config, inputs, mesh, past = ready.config, ready.inputs, ready.mesh, ready.past
         machine = layout.machine(config.execution, mesh).items()
         earlier = to_config(past.config).execution if past and machine <= past.layout.items() else None
-        self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs.train.longest, earlier)
+        self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs.longest, earlier)
         sequences = checking.stored(ready.folder) if past else None
         self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)
         self._start = check.outputs(self.model, params, self._sequences)
@@ -94,8 +94,9 @@ class Run:
         ):
             evaluator = Evaluator(config, inputs, self.model, self.objective, self._retry)
             self._catch_up(evaluator, logger, saver)
+            follower = streaming.Follower(inputs.windows, self.state, self.model.tokenizer, own_folder)
             # The row precedes the save: a resume drops rows beyond its checkpoint, but cannot add a missing one.
-            ordered: list[Callback] = [UserCallbacks(callbacks, mesh), stopper, is_last, logger, saver]
+            ordered: list[Callback] = [UserCallbacks(callbacks, mesh), stopper, is_last, follower, logger, saver]
             stop = self.ended
             while not stop:
                 with rescue.guarding():

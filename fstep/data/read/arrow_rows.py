@@ -1,24 +1,68 @@
-"""Rows as Python values, from what Arrow holds: Parquet files and `datasets` sets."""
+"""Rows as Python values, from what Arrow holds: Parquet and Arrow files, and `datasets` sets."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from fstep.data.read.arrow_values import restorer
 from fstep.data.read.rows import RowError
 
-_TOOL_FIELDS = {"tools", "functions", "tool_calls", "function_call"}
+BATCH_ROWS = 256
 _UNCONVERTIBLE = (OverflowError, LookupError, ValueError)
 
 
-def batch_rows(batch: Any, conventions: int) -> Iterator[Any]:
-    """Those of a pyarrow record batch or table. One that cannot be read is a RowError."""
-    rows = _converted(batch.to_pylist, lambda index: batch.slice(index, 1).to_pylist()[0], len(batch))
-    return (_unpadded(row, False) for row in rows)
+def parquet_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
+    """The rows but the first `skip`, whose whole row groups are not read. One that cannot be read is a RowError."""
+    from pyarrow import parquet
+
+    file, first = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False), 0
+    while first < file.num_row_groups and skip >= (rows := file.metadata.row_group(first).num_rows):
+        first, skip = first + 1, skip - rows
+    batches = (b for group in range(first, file.num_row_groups) for b in file.iter_batches(BATCH_ROWS, [group]))
+    return _values(batches, conventions, skip)
 
 
-def dataset_rows(rows: Any, conventions: int) -> Iterator[Any]:
-    """Those of a `datasets` set."""
-    return (_unpadded(row, False) for row in _converted(rows.__iter__, rows.__getitem__, len(rows)))
+def arrow_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
+    """The same for Arrow's own two formats: a file, which Feather is too, and a stream, which `datasets` writes."""
+    from pyarrow import ipc
+
+    if not stream.peek(6).startswith(b"ARROW1"):
+        return _values(ipc.open_stream(stream), conventions, skip)
+    file = ipc.open_file(stream)
+    return _values(map(file.get_batch, range(file.num_record_batches)), conventions, skip)
+
+
+def dataset_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
+    """The same for a `datasets` set."""
+    rest = rows.select(range(skip, len(rows))) if skip else rows
+    restore = restorer(rows.features.arrow_schema, conventions, decoded=True)
+    return _restored(_converted(rest.__iter__, rest.__getitem__, len(rest)), restore)
+
+
+def iterable_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
+    """The same for an `IterableDataset`."""
+    restore = restorer(rows.features.arrow_schema if rows.features else None, conventions, decoded=True)
+    return _restored(rows.skip(skip) if skip else rows, restore)
+
+
+def _values(batches: Iterable[Any], conventions: int, skip: int) -> Iterator[Any]:
+    for batch in batches:
+        restore = restorer(batch.schema, conventions, decoded=False)
+        for start in range(skip, len(batch), BATCH_ROWS):
+            yield from _restored(_batch_rows(batch.slice(start, BATCH_ROWS)), restore)
+        skip = max(skip - len(batch), 0)
+
+
+def _restored(rows: Iterable[Any], restore: Callable[[Any], Any]) -> Iterator[Any]:
+    for row in rows:
+        try:
+            yield restore(row)
+        except RowError as error:
+            yield error
+
+
+def _batch_rows(batch: Any) -> Iterator[Any]:
+    return _converted(batch.to_pylist, lambda index: batch.slice(index, 1).to_pylist()[0], len(batch))
 
 
 def _converted(every: Callable[[], Iterable[Any]], one: Callable[[int], Any], count: int) -> Iterator[Any]:
@@ -33,16 +77,3 @@ def _converted(every: Callable[[], Iterable[Any]], one: Callable[[int], Any], co
             yield one(index)
         except _UNCONVERTIBLE as error:
             yield RowError("a field has no value in Python", f"{error!r:.100}; remove or convert its column")
-
-
-def _unpadded(value: Any, in_tool: bool) -> Any:
-    """Arrow gives every tool the keys of all the others, as nulls. They are taken out, or they would be trained."""
-    if isinstance(value, dict):
-        return {
-            key: _unpadded(item, in_tool or key in _TOOL_FIELDS)
-            for key, item in value.items()
-            if item is not None or not in_tool
-        }
-    if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
-        return [_unpadded(item, in_tool) for item in value]
-    return value

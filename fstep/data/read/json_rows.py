@@ -3,10 +3,22 @@
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from fstep.data.read.rows import MAX_CHARACTERS, FileError, Row, RowError, check_text, too_deep, too_large
+from fstep.data.read.rows import (
+    MAX_CHARACTERS,
+    Bookmark,
+    FileError,
+    Remark,
+    Row,
+    RowError,
+    brief,
+    check_text,
+    too_deep,
+    too_large,
+)
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 _BLANK = " \t\n\ufeff"  # joining files leaves byte-order marks between rows
@@ -43,12 +55,36 @@ def _invalid(error: json.JSONDecodeError, what: str) -> RowError:
     return RowError(f"{what} is not valid JSON", f"{error.msg.removesuffix(' at')}, near {near!r}")
 
 
-def read_json(file: TextIO) -> Iterator[Row]:
+class JsonLine(str):
+    """A row that is not parsed yet. Of a stream's ranks, only the one that tokenizes it has to."""
+
+
+def parsed(row: Row) -> Row:
+    if not isinstance(row.value, JsonLine):
+        return row
+    try:
+        return Row(row.place, parse_json(check_text(row.value)))
+    except RowError as error:
+        return Row(row.place, error)
+
+
+def read_json(file: TextIO, bookmark: Bookmark, conventions: int) -> Iterator[Row]:
+    if bookmark.start:
+        return _lines(file, bookmark) if bookmark.start[0] == "lines" else _Scanner(file).rows(bookmark)
+    start = file.tell()
     head = file.read(_CHUNK).lstrip(_BLANK)
-    file.seek(0)
+    file.seek(start)
+    wrapper = _Scanner(file).find_wrapper() if conventions > 1 else None
+    file.seek(start)
     first, _, rest = head.partition("\n")
     indented = first.rstrip().endswith(("{", "[", ",")) and (first.strip() == "{" or not rest.startswith("{"))
-    rows = _Scanner(file).rows() if head.startswith("[") or indented else _lines(file)
+    scanned = wrapper or head.startswith("[") or indented
+    rows = _Scanner(file, wrapper).rows(bookmark) if scanned else _lines(file, bookmark)
+    return rows if conventions > 1 else _unwrapped_whole(map(parsed, rows))
+
+
+def _unwrapped_whole(rows: Iterator[Row]) -> Iterator[Row]:
+    """The first conventions read {"data": [...]} as one row, which the limit or a fault in any part of it drops."""
     start = list(itertools.islice(rows, 2))
     if len(start) == 1 and isinstance(only := start[0].value, dict):
         lists = [only[name] for name in _WRAPPERS if isinstance(only.get(name), list)]
@@ -57,45 +93,130 @@ def read_json(file: TextIO) -> Iterator[Row]:
     return itertools.chain(start, rows)
 
 
-def _lines(file: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+def _lines(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
+    number = 0
+    if bookmark.start:
+        _, offset, number = bookmark.start
+        file.seek(int(offset))
+    bookmark.tell = lambda: ["lines", str(file.tell()), number]  # a text file's offset can take over 64 bits
+    while line := file.readline(MAX_CHARACTERS + 1):
+        number += 1
         if len(line) > MAX_CHARACTERS:
-            yield Row(f":{number}", too_large())
             while line and not line.endswith("\n"):
                 line = file.readline(_CHUNK)
+            yield Row(f":{number}", too_large())
         elif line := line.strip(_BLANK):
-            try:
-                value = parse_json(check_text(line))
-            except RowError as error:
-                value = error
-            yield Row(f":{number}", value)
+            yield Row(f":{number}", JsonLine(line))
 
 
 class _Scanner:
-    """Reads JSON values that span lines, holding little more than one of them at a time."""
+    """Reads JSON values that span lines, holding little more than one of them at a time.
 
-    def __init__(self, file: TextIO) -> None:
+    `wrapper` is the key that holds the rows, where the file is one object around them.
+    """
+
+    def __init__(self, file: TextIO, wrapper: str | None = None) -> None:
         self.file, self.text, self.at, self.line = file, "", 0, 1
+        self.wrapper, self.in_array, self.number = wrapper, False, 0
+        self.passed = 0
+        """The characters before `text`."""
+        self.reads: deque[tuple[int, int]] = deque(maxlen=3)
+        """Where the last reads began: after how many characters, and at what offset of the file."""
 
-    def rows(self) -> Iterator[Row]:
-        numbers = itertools.count(1)
-        while mark := self._peek():
-            if mark != "[":
+    def rows(self, bookmark: Bookmark) -> Iterator[Row]:
+        if bookmark.start:
+            _, offset, characters, self.line, self.number, self.in_array, self.wrapper = bookmark.start
+            self.file.seek(int(offset))
+            self.file.read(characters)
+        bookmark.tell = self._tell
+        if self.wrapper:
+            yield from self._wrapped()
+        while self.in_array or self._peek():
+            if self.in_array or self._peek() == "[":
+                yield from self._items()
+            else:
                 yield Row(f":{self.line}", self._value())
-                continue
-            self.at += 1
-            while self._peek() != "]":
-                yield Row(f":{self.line} (row {next(numbers)})", self._value())
-                if (mark := self._peek()) == ",":
-                    self.at += 1
-                elif mark != "]":
-                    found = repr(mark) if mark else "the end of the file"
-                    raise FileError(self.line, f"the array is not valid JSON: expected ',' or ']', found {found}")
-            self.at += 1
+
+    def find_wrapper(self) -> str | None:
+        """The file's only row is a wrapper if it has one list of objects, under a usual key. So is too long a row."""
+        lists: dict[str, bool] = {}
+        try:
+            listed = self._take("[")
+            for key in self._keys() if self._take("{") else ():
+                if self._peek() != "[":
+                    self._value()
+                    continue
+                objects = None
+                for _, value in self._items():
+                    objects = objects is not False and isinstance(value, dict | RowError)
+                    if objects and key in _WRAPPERS and self.passed > MAX_CHARACTERS:
+                        return key
+                if key in _WRAPPERS:
+                    lists[key] = bool(objects) and key not in lists
+            alone = (not listed or self._take("]")) and not self._peek()
+        except FileError:  # reading it as rows will say what is wrong
+            return None
+        return next(iter(lists)) if alone and list(lists.values()) == [True] else None
+
+    def _wrapped(self) -> Iterator[Row]:
+        if self.in_array:
+            yield from self._items()
+            self._after("}")
+        else:
+            self._take("[")
+            self._take("{")
+        for key in self._keys():
+            if self._peek() != "[":
+                self._value()
+            elif key == self.wrapper:
+                self.number = 0
+                yield from self._items()
+            else:
+                yield Row(f":{self.line}", Remark(f"the list {brief(key)}, beside {self.wrapper!r}, is not read"))
+                deque(self._items(), maxlen=0)
+        self._take("]")
+        self.wrapper = None
+
+    def _items(self) -> Iterator[Row]:
+        """Those of the array that begins here, or the rest of the one that a bookmark lay in."""
+        if self.in_array:
+            self._after("]")
+        else:
+            self.in_array = self._take("[")
+        while not self._take("]"):
+            self.number += 1
+            yield Row(f":{self.line} (row {self.number})", self._value())
+            self._after("]")
+        self.in_array = False
+
+    def _keys(self) -> Iterator[str]:
+        """The rest of an object's. The caller reads each one's value."""
+        while not self._take("}"):
+            if self._peek() != '"' or not isinstance(key := self._value(), str) or not self._take(":"):
+                raise FileError(self.line, "the object is not valid JSON: expected a key and ':'")
+            yield key
+            self._after("}")
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self.at += found
+        return found
+
+    def _after(self, end: str) -> None:
+        if not self._take(",") and (mark := self._peek()) != end:
+            what, found = "array" if end == "]" else "object", repr(mark) if mark else "the end of the file"
+            raise FileError(self.line, f"the {what} is not valid JSON: expected ',' or {end!r}, found {found}")
+
+    def _tell(self) -> list[Any]:
+        here = self.passed + self.at
+        before, offset = max(read for read in self.reads if read[0] <= here)
+        return ["values", str(offset), here - before, self.line, self.number, self.in_array, self.wrapper]
 
     def _more(self) -> bool:
-        self.text, self.at = self.text[self.at :], 0
-        more = self.file.read(max(_CHUNK, min(len(self.text), MAX_CHARACTERS + 1 - len(self.text))))
+        self.text, self.at, self.passed = self.text[self.at :], 0, self.passed + self.at
+        offset = self.file.tell()
+        if more := self.file.read(max(_CHUNK, min(len(self.text), MAX_CHARACTERS + 1 - len(self.text)))):
+            self.reads.append((self.passed + len(self.text), offset))
         self.text += more
         return bool(more)
 
@@ -116,7 +237,10 @@ class _Scanner:
         while True:
             try:
                 value, end = decoder.raw_decode(self.text, self.at)
-                break
+                length = end - self.at
+                # A number may go on in the next read.
+                if not isinstance(value, int | float) or len(self.text) - end > 2 or not self._more():
+                    break
             except RowError as error:  # a repeated key: find the row's end all the same
                 decoder, fault = _LENIENT, error
             except json.JSONDecodeError as error:
@@ -131,8 +255,8 @@ class _Scanner:
             except ValueError as error:
                 raise FileError(self.line, error) from None
         try:
-            check_text(self.text[self.at : end])
+            check_text(self.text[self.at : self.at + length])
         except RowError as error:
             fault = error
-        self._advance(end)
+        self._advance(self.at + length)
         return fault or value

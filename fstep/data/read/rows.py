@@ -1,8 +1,10 @@
 """A row as a reader hands it over, its limits, and the error for one that is broken."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from fstep.conventions import CONVENTIONS
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100
@@ -23,8 +25,8 @@ class RowError(Exception):
 class FileError(Exception):
     """The file is broken so that the next row cannot be found."""
 
-    def __init__(self, line: int, cause: object) -> None:
-        super().__init__(f":{line}: {cause}")
+    def __init__(self, line: int, cause: object, advice: str = "") -> None:
+        super().__init__(f":{line}: {cause}. {advice or 'The rows after it cannot be found until it is mended.'}")
 
 
 class Remark(str):
@@ -38,6 +40,29 @@ class Row(NamedTuple):
     """The row, a RowError or a Remark."""
 
 
+class Reading(NamedTuple):
+    """How to read a corpus's files. What is None is guessed."""
+
+    known: Collection[str] = ()
+    """The column names by which a table's header is found."""
+    separator: str | None = None
+    header_line: int | None = None
+    quotes: bool | None = None
+    encoding: str | None = None
+    conventions: int = CONVENTIONS
+
+
+class Bookmark:
+    """A reader begins at `start`, and sets `tell` to give the mark after its last row that was not a Remark.
+
+    A mark is a list of plain values, which checkpoints store. None is the source's beginning.
+    """
+
+    def __init__(self, start: Any = None) -> None:
+        self.start = start
+        self.tell: Callable[[], Any] = lambda: start
+
+
 OnProgress = Callable[[float], object]
 """Is told now and then what fraction of a source has been read."""
 
@@ -49,8 +74,13 @@ def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnP
         yield row
 
 
-def numbered(values: Iterable[Any], before: int = 0) -> Iterator[Row]:
-    return (Row(f" row {number}", value) for number, value in enumerate(values, before + 1))
+def numbered(values_after: Callable[[int], Iterable[Any]], bookmark: Bookmark) -> Iterator[Row]:
+    """For a source that has no lines. `values_after(n)` gives its rows but the first n."""
+    (number,) = bookmark.start or [0]
+    bookmark.tell = lambda: [number]
+    for value in values_after(number):
+        number += 1
+        yield Row(f" row {number}", value)
 
 
 def too_large() -> RowError:
@@ -83,7 +113,8 @@ def check_text(text: str) -> str:
     if not text.isascii() and (found := _SURROGATE.search(text)):
         code = ord(found[0])
         if 0xDC80 <= code <= 0xDCFF:
-            raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; save the file as UTF-8")
+            advice = 'save the file as UTF-8, or name its encoding, such as data.encoding = "cp1252"'
+            raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; {advice}")
         raise RowError("the text is not Unicode", f"it has half of a surrogate pair, \\u{code:04x}")
     return text
 

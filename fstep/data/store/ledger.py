@@ -10,6 +10,10 @@ from fstep.data.store.report import Change, Report
 from fstep.validation.errors import InputError
 
 
+class NothingLeft(InputError):
+    """No row of a corpus gave an example."""
+
+
 class Ledger:
     def __init__(self, names: Sequence[str], config: DataConfig) -> None:
         """`names` are those of the corpus's sources."""
@@ -61,4 +65,4 @@ class Ledger:
             (self._first_error, f"The first bad row is {self._first_error}"),
         ]
         advice = " ".join(hint for applies, hint in hints if applies)
-        raise InputError(f"{key}: nothing is left to train on.\n{self.report.describe(name, self._names)}\n{advice}")
+        raise NothingLeft(f"{key}: nothing is left to train on.\n{self.report.describe(name, self._names)}\n{advice}")

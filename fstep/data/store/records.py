@@ -17,7 +17,7 @@ from fstep.data.encode.encoder import count_targets
 from fstep.data.encode.tokenizer import Encoded, TargetSpan
 from fstep.data.example import Tokens
 from fstep.data.read.rows import RowError
-from fstep.data.read.sources import as_builtin
+from fstep.data.read.shards import as_builtin
 from fstep.data.store.cache import FORMAT
 from fstep.data.store.report import Change, Report
 

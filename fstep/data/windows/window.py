@@ -1,21 +1,32 @@
 """One step's examples, read when they are asked for. A rank needs the sizes of all, and the tokens of its own."""
 
 from collections.abc import Sequence
-from typing import overload
+from typing import Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fstep.data.example import Example
-from fstep.data.store.dataset import Dataset
+from fstep.data.store.dataset import Sizes
 
 _Ints = NDArray[np.int64]
 
 
-class Window(Sequence[Example]):
-    """The examples at `indices` of a dataset. `sizes` comes from the cache's index."""
+class Packed(Protocol):
+    """Examples whose sizes are known before they are unpacked: a `Dataset`, or those that a stream has drawn."""
 
-    def __init__(self, dataset: Dataset, indices: _Ints) -> None:
+    @property
+    def corpora(self) -> Sequence[str]: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
+
+    def sizes_at(self, indices: _Ints) -> Sizes: ...
+
+
+class Window(Sequence[Example]):
+    """The examples at `indices` of a dataset."""
+
+    def __init__(self, dataset: Packed, indices: _Ints) -> None:
         self._dataset, self._indices = dataset, indices
         self._read: dict[int, Example] = {}
         self.sizes = dataset.sizes_at(indices)

@@ -172,6 +172,16 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
         if self.eval and self.eval.samples and self.objective.head == "reward":
             raise InputError("eval.samples: a reward model writes no text. Leave it out.")
         self.objective.check_batch_size(self.train.batch_size)
+        if self.data.stream:
+            self._check_stream()
+
+    def _check_stream(self) -> None:
+        if not self.train.steps:
+            raise InputError("data.stream needs train.steps, since the length of an epoch is not known. Set it.")
+        if self.train.max_steps_per_epoch:
+            raise InputError("train.max_steps_per_epoch is not for a stream, which leaves no row out. Remove it.")
+        if self.eval and self.eval.fraction:
+            raise InputError("eval.fraction needs every row, and data.stream reads them as it goes. Give eval.path.")
 
 
 RunConfig = Config[ObjectiveConfig]

@@ -1,6 +1,7 @@
 """How a run's rows were put to its model. It is stored, so that using the result needs no data or code."""
 
 import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,14 +37,28 @@ def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
 
 def write(prompting: Prompting, folder: RunFolder) -> None:
     """It follows from the recipe, which only a run with no work in it may change."""
-    content = msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
+    past = folder.past()
+    if past and past.config["data"].get("stream") and (folder.path / _FILE).is_file():
+        return  # it may have been extended
 
     def is_ours(_: bytes) -> bool:
         with suppress(InputError):
-            return not folder.past() or read(folder) == prompting
+            return not past or read(folder) == prompting
         return False
 
-    owned.replace_file(folder.path / _FILE, content, is_ours)
+    owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
+
+
+def extend(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
+    """Add what a stream's later rows have trained."""
+    held = read(folder)
+    stops, template = sorted({*held.stop_tokens, *stop_tokens}), chat_template or held.chat_template
+    if (wanted := msgspec.structs.replace(held, stop_tokens=stops, chat_template=template)) != held:
+        owned.replace_file(folder.path / _FILE, _formatted(wanted), lambda _: True)
+
+
+def _formatted(prompting: Prompting) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
 
 
 def read(folder: RunFolder) -> Prompting:

@@ -11,6 +11,7 @@ import pytest
 from fstep.data import Corpus, DataConfig, load
 from fstep.data.config import check_paths
 from fstep.data.read import files, json_rows, table_rows
+from fstep.data.read.rows import Bookmark, Reading
 from fstep.validation.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, shown, write_jsonl
 
@@ -21,6 +22,10 @@ ROWS = [
 ]
 EXPECTED = [f"{row['prompt']}«{row['completion']}<|im_end|>»" for row in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path):
+    return map(json_rows.parsed, files.read_file(path, Reading(), Bookmark()))
 
 
 def table(separator=",", header=("prompt", "completion"), end=""):
@@ -100,7 +105,7 @@ def test_a_text_file_is_one_document(tmp_path):
 def test_a_very_long_text_file_is_parted_at_line_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "DOCUMENT_CHARACTERS", 10)
     (tmp_path / "a.txt").write_text("one two\nthree four\nfive\n")
-    rows = [(place, row["text"]) for place, row in files.read_file(tmp_path / "a.txt", ())]
+    rows = [(place, row["text"]) for place, row in read(tmp_path / "a.txt")]
     assert rows == [(":1", "one two\nthree four\n"), (":3", "five\n")]
 
 
@@ -109,7 +114,7 @@ def test_an_array_reads_the_same_in_chunks_of_any_size(chunk, tmp_path, monkeypa
     rows = [{"text": "é\\" * n, "more": [True, None, -1.5e-7, {"a": "]"}]} for n in range(20)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    found = list(files.read_file(tmp_path / "a.json", ()))
+    found = list(read(tmp_path / "a.json"))
     assert [row.value for row in found] == rows
     assert [row.place for row in found] == [f":{2 + 11 * n} (row {n + 1})" for n in range(20)]
 
@@ -138,7 +143,7 @@ def test_parquet_is_read_in_small_batches(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", use_dictionary=False)
     before = pa.total_allocated_bytes()
     tracemalloc.start()
-    reader = files.read_file(tmp_path / "a.parquet", ())
+    reader = read(tmp_path / "a.parquet")
     first = next(reader)
     held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before
     tracemalloc.stop()
@@ -248,4 +253,4 @@ def test_missing_paths_are_named_with_the_key_and_the_nearest_file(tmp_path):
     with pytest.raises(InputError, match="holds no data files"):
         check_paths(DataConfig(path=f"{tmp_path}/*.csv"))
     with pytest.raises(InputError, match="Remove `split`"):
-        load(Corpus(path=str(tmp_path), split="test"), TOKENIZER)
+        load(Corpus(path=f"{tmp_path}/train.jsonl", split="test"), TOKENIZER)

@@ -1,0 +1,149 @@
+"""Which of a folder's or a glob's files are the corpus, and what to say of the rest."""
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fstep.data.read.paths import Found, format_of, is_everything
+from fstep.data.read.rows import printable
+from fstep.validation.errors import InputError, suggest
+
+_BESIDE_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_OF_A_PROJECT = re.compile(
+    r"(\w+[-_])?(requirements|constraints)([-_]\w+)?\.txt|(changelog|contributing|notice|copying|citation)\.(md|txt)"
+    r"|(config|state|dataset_dict|package|package-lock)\.json|cache-[0-9a-f]{16}.*\.arrow|node_modules",
+    re.IGNORECASE,
+)
+# A folder that holds all the files of one entry is not data.
+_FOLDERS = {
+    "a run's output": (("run.json", "config.json"), ("run.json", ".lock"), ("start/fstep.json",), ("fstep.json",)),
+    "a model": (("tokenizer_config.json",), ("adapter_config.json",)),
+    "a Python environment": (("pyvenv.cfg",),),
+}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), "test"),
+}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SHOWN = 3
+
+
+class Listing(NamedTuple):
+    files: list[Path]
+    notes: list[str]
+    """For the summary."""
+
+
+def choose(
+    found: list[Found], pattern: str, split: str | None, key: str, conventions: int, output: Path | None
+) -> Listing:
+    """`found` is what `pattern` stands for, and `output` is the folder of the run that reads it."""
+    path = Path(pattern).expanduser()
+    if found == [Found(path, None)]:
+        if split:
+            raise InputError(f"{key}: {pattern} is one file, and has no splits. Remove `split`.")
+        return Listing([path], [])
+    root = (
+        path if path.is_dir() else Path(*itertools.takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts))
+    )
+    kind_of = functools.cache(functools.partial(_kind_of, conventions=conventions, output=output))
+    kept, left = dict[Path, None](), dict[Path, str]()
+    for file, folder in found:
+        swept = root if conventions > 1 and is_everything(pattern) else folder
+        if why := _why_left(file, root, swept, conventions, kind_of):
+            left.setdefault(*why)
+        else:
+            kept[file] = None
+    files = list(kept)
+    if conventions > 1:
+        files = _of_split(files, root, pattern, split, key)
+        left |= dict.fromkeys(sorted(kept.keys() - files), f"not of the split {split}")
+    chosen = set(files)
+    passed = [(file, why) for file, why in left.items() if file not in chosen]
+    notes = [f"left out, as {why}: {names}" for why, names in _grouped(passed, root)]
+    if not files:
+        raise InputError(
+            printable(f"{key}: {pattern} holds no data files. Name one to read it. These are {'; '.join(notes)}.")
+        )
+    by_format = _grouped(((file, str(format_of(file))) for file in files), root)
+    return Listing(files, [f"files read: {'; '.join(names for _, names in by_format)}", *notes])
+
+
+def _why_left(
+    file: Path, root: Path, swept: Path | None, conventions: int, kind_of: Callable[[Path], str | None]
+) -> tuple[Path, str] | None:
+    """The file or a folder above it, and why it is left out. Names are judged only below `swept`."""
+    path, unjudged = root, len((swept or file).parts)
+    for part in file.parts[len(root.parts) :]:
+        path /= part
+        named = _BESIDE_DATA.fullmatch(part) or (conventions > 1 and _OF_A_PROJECT.fullmatch(part))
+        if named and len(path.parts) > unjudged:
+            return path, "not data, by the name"
+        if path != file and (kind := kind_of(path)):
+            return path, kind
+    form = format_of(file)
+    if form is None or (conventions == 1 and (form == "arrow" or file.suffix.lower() in (".zst", ".bz2", ".xz"))):
+        return file, "a link to a folder" if file.is_dir() else "of a format that is not read"
+    return None if file.is_file() else (file, "not a regular file")
+
+
+def _kind_of(folder: Path, conventions: int, output: Path | None) -> str | None:
+    if output and folder.resolve() == output.resolve():
+        return "a run's output"
+    for kind, signs in _FOLDERS.items() if conventions > 1 else ():
+        if any(all((folder / name).is_file() for name in names) for names in signs):
+            return kind
+    return None
+
+
+def _of_split(files: list[Path], root: Path, pattern: str, split: str | None, key: str) -> list[Path]:
+    """Files that are named as different splits are never read together unless `split` says so."""
+    words = {file: [_words(part) for part in file.parts[len(root.parts) :]] for file in files}
+    has_train = any(_SPLITS.get(word) == "train" for parts in words.values() for part in parts for word in part)
+    splits: dict[str, list[Path]] = defaultdict(list)
+    for file, parts in words.items():
+        # A document may be called test_plan.md.
+        titled = format_of(file) == "text" and not has_train
+        named = [_SPLITS[word] for part in parts if not titled or len(part) == 1 for word in part if word in _SPLITS]
+        splits[named[-1] if named else "train"].append(file)
+    if split == "all" or (split is None and len(splits) < 2):
+        return files
+    if split is None:
+        held = " and ".join(f"{name} ({_some(each, root)})" for name, each in splits.items())
+        example = f'{key} = {{ path = "{pattern}", split = "{"train" if key == "data.path" else "test"}" }}'
+        raise InputError(
+            printable(f"{key}: {pattern} holds the splits {held}, and a model must not train on what tests it. ")
+            + f'Name the files, or choose a split: {example}. To read them all, give split = "all".'
+        )
+    if (name := _SPLITS.get(split, split)) not in splits:
+        raise InputError(f"{key}: {pattern} has no file of the split {split}. {suggest(split, [*splits, 'all'])}")
+    exact = [file for file in splits[name] if any(split in part for part in words[file])]
+    return exact if exact and name != "train" else splits[name]
+
+
+def _words(name: str) -> list[str]:
+    """Those of a file's or a folder's name, without its endings."""
+    stem = Path(name)
+    while format_of(stem):
+        stem = Path(stem.stem)
+    return [word.lower() for word in _WORD.findall(re.sub(r"(?i)(held|hold)[-_ ]out", "heldout", stem.name))]
+
+
+def _grouped(labelled: Iterable[tuple[Path, str]], root: Path) -> list[tuple[str, str]]:
+    """Each label, with some paths of each ending, so that the odd one out among thousands is still named."""
+    groups: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for path, label in labelled:
+        groups[label][path.suffix].append(path)
+    return [
+        (label, ", ".join(_some(paths, root) for paths in list(own.values())[:20])) for label, own in groups.items()
+    ]
+
+
+def _some(paths: Sequence[Path], root: Path) -> str:
+    names = ", ".join(f"{Path(*path.parts[len(root.parts) :])}{'/' * path.is_dir()}" for path in paths[:_SHOWN])
+    return names + f" and {len(paths) - _SHOWN:,} more" * (len(paths) > _SHOWN)

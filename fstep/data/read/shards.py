@@ -1,0 +1,171 @@
+"""A corpus in parts that can each be read alone, from a bookmark: files, `datasets` sets and Python sequences."""
+
+import hashlib
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from attrs import frozen
+
+from fstep.data.config import Corpus
+from fstep.data.read.arrow_rows import dataset_values, iterable_values
+from fstep.data.read.files import read_file, require
+from fstep.data.read.folders import choose
+from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
+from fstep.data.read.rows import Bookmark, OnProgress, Reading, Row, numbered, printable, tracked
+from fstep.validation.errors import InputError, suggest
+
+FileDigest = Callable[[Path], str]
+
+
+@frozen
+class Shard:
+    name: str
+    rows: Callable[[Bookmark, OnProgress | None], Iterator[Row]]
+    digest: Callable[[FileDigest], str]
+    """Of its content, given the way to hash a file."""
+    files: tuple[Path, ...] = ()
+    """Those on this machine that hold it."""
+    size: int | None = None
+    """Its bytes, where no such files tell them."""
+
+
+def from_path(
+    corpus: Corpus, reading: Reading, key: str, streamed: bool, output: Path | None
+) -> tuple[list[Shard], list[str]]:
+    """With what the summary should say of them. `output` is the folder of the run that reads them."""
+    conventions, split = reading.conventions, corpus.split or "train"
+    if name := hub_name(corpus.path):
+        with _datasets(corpus, key) as datasets:
+            if streamed:
+                return _from_hub(
+                    datasets.load_dataset_builder(name, corpus.subset), corpus.path, split, conventions
+                ), []
+            return from_rows(
+                datasets.load_dataset(name, corpus.subset, split=split), corpus.path, conventions, split
+            ), []
+    if corpus.subset:
+        raise InputError(f"{key}: {corpus.path} is not on the hub and has no subsets. Remove `subset`.")
+    found = find_files(corpus.path, key)
+    if is_saved_set(found[0].file):
+        return from_rows(_saved(found[0].file, corpus, key), corpus.path, conventions, split), []
+    files, notes = choose(found, corpus.path, corpus.split, key, conventions, output)
+    return [_from_file(file, reading) for file in files], notes
+
+
+def _from_file(file: Path, reading: Reading) -> Shard:
+    options = format_of(file), reading.separator, reading.header_line, reading.quotes, reading.encoding
+    return Shard(str(file), partial(read_file, file, reading), lambda of: f"{options}:{of(file)}", (file,))
+
+
+@contextmanager
+def _datasets(corpus: Corpus, key: str) -> Iterator[Any]:
+    datasets = require("datasets", f"{key}: {corpus.path} is not a data file, and reading it as a set")
+    try:
+        yield datasets
+    except Exception as error:  # it raises many kinds, for the network, names, splits and files
+        raise InputError(
+            printable(f"{key}: {corpus.path} is no local data file, and `datasets` could not load it: {error}")
+        ) from error
+
+
+def _saved(folder: Path, corpus: Corpus, key: str) -> Any:
+    with _datasets(corpus, key) as datasets:
+        rows = datasets.load_from_disk(str(folder))
+    if not isinstance(rows, Mapping):
+        if corpus.split:
+            raise InputError(f"{key}: {corpus.path} was saved without splits. Remove `split`.")
+        return rows
+    if (split := corpus.split or "train") not in rows:
+        raise InputError(f"{key}: {corpus.path} has no split {split}. {suggest(split, map(str, rows))}")
+    return rows[split]
+
+
+def _from_hub(builder: Any, path: str, split: str, conventions: int) -> list[Shard]:
+    """A set's shards are usually its files. They are then named by them, and known by what the hub says of them."""
+    rows, urls = builder.as_streaming_dataset(split), (builder.config.data_files or {}).get(split, ())
+    if len(urls) != rows.num_shards:
+        return _from_iterable(rows, path, conventions)
+
+    def shard(index: int, url: str) -> Shard:
+        name = f"{path} ({url.rpartition('/')[2]})"
+        read = partial(_iterated, rows, index, name, conventions)
+        if Path(url).is_absolute():
+            return Shard(name, read, lambda of: of(Path(url)), (Path(url),))
+        system, place = require("fsspec", path).url_to_fs(url)
+        facts = system.info(place)  # from the listing that found the file
+        return Shard(name, read, lambda _: f"{facts.get('blob_id')}:{facts['size']}", size=facts["size"])
+
+    return list(itertools.starmap(shard, enumerate(urls)))
+
+
+def is_iterable_set(rows: object) -> bool:
+    return "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].IterableDataset)
+
+
+def _from_iterable(rows: Any, name: str, conventions: int) -> list[Shard]:
+    names = [f"{name} (shard {index + 1})" for index in range(rows.num_shards)]
+    return [Shard(own, partial(_iterated, rows, n, own, conventions), lambda _: "") for n, own in enumerate(names)]
+
+
+def _iterated(
+    rows: Any, index: int, name: str, conventions: int, bookmark: Bookmark, progress: OnProgress | None
+) -> Iterator[Row]:
+    try:
+        own = rows.shard(rows.num_shards, index) if rows.num_shards > 1 else rows
+        yield from numbered(partial(iterable_values, own, conventions), bookmark)
+    except Exception as error:  # `datasets` has already retried what can be retried
+        (done,), cause = bookmark.tell() or [0], f"{type(error).__name__}: {error}".removesuffix(".")
+        raise InputError(printable(f"{name} cannot be read after {done:,} rows: {cause}.")) from error
+
+
+def from_rows(rows: Any, name: str, conventions: int, split: str | None = None) -> list[Shard]:
+    """A sequence, or a `datasets` set. Given its `split`, a set is known by that and its Arrow files."""
+    if is_iterable_set(rows):
+        return _from_iterable(rows.with_format(None), name, conventions)
+    files = tuple(Path(file["filename"]) for file in rows.cache_files) if split else ()
+
+    def values(skip: int) -> Iterable[Any]:
+        if "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].Dataset):
+            return dataset_values(rows.with_format(None), conventions, skip)
+        return itertools.islice(rows, skip, None)
+
+    def read(bookmark: Bookmark, progress: OnProgress | None) -> Iterator[Row]:
+        return tracked(numbered(values, bookmark), lambda number: number / len(rows), progress)
+
+    def digest(of: FileDigest) -> str:
+        if files:
+            return f"arrow:{split}:{list(map(of, files))}"
+        content = hashlib.sha256()
+        for value in values(0):
+            content.update(bytes_of(value))
+        return f"rows:{content.hexdigest()}"
+
+    return [Shard(name, read, digest, files)]
+
+
+def bytes_of(value: Any) -> bytes:
+    """What a row is measured and recognised by."""
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    try:
+        return _ENCODER.encode(value)
+    except (TypeError, OverflowError, UnicodeError, RecursionError):  # reported when the row is tokenized
+        return ascii(value).encode()
+
+
+def as_builtin(value: Any) -> Any:
+    """Arrays, tensors and mappings as plain Python values."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be stored")
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)

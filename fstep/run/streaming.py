@@ -1,0 +1,82 @@
+"""What a run does only for a stream: check its files on a resume, and follow what its later rows bring."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from fstep.core.state import TrainState
+from fstep.data.stream.chunks import CHANGED
+from fstep.data.stream.position import KEY, Position, from_stored
+from fstep.data.stream.stream import Stream
+from fstep.data.windows.interface import Windows
+from fstep.run import recipe
+from fstep.run.callbacks.interface import StepInfo
+from fstep.run.folder import Record, RunFolder
+from fstep.run.reports.notes import note
+from fstep.run.results import prompting
+from fstep.storage import trees
+
+_STAMP = "data.path"
+
+
+def checked(windows: Windows, record: Record, past: Record | None, latest: Path | None, folder: RunFolder) -> Record:
+    """The record, with the stamp of a stream's files.
+
+    What the run has read of them may not change. The rest may, so that a file that was cut short can be fetched again.
+    """
+    if not isinstance(windows, Stream):
+        return record
+    stamp = windows.stamp()
+    if past and latest and not (stamp and stamp == past.sources.get(_STAMP)):
+        extra = json.loads((latest / "manifest.json").read_bytes())["extra"]
+        if not windows.is_unchanged(trees.decode(extra, lambda _: torch.empty(0))[KEY]):
+            recipe.refuse([f"data.path: {CHANGED}"], folder)
+        if stamp:
+            note(
+                "warning",
+                "the files of data.path were written, or copied, since the run last ran. What it has read of them "
+                "looks the same, so it goes on, and reads the rest as it is now.",
+            )
+    return replace(record, sources=record.sources | {_STAMP: stamp}) if stamp else record
+
+
+class Follower:
+    """A callback. It tells of each new thing that happens to rows, and keeps the export's template and stop tokens.
+
+    Only the first rank has a `folder`.
+    """
+
+    def __init__(self, windows: Windows, state: TrainState, tokenizer: Any, folder: RunFolder | None) -> None:
+        self._stream = windows if isinstance(windows, Stream) else None
+        self._tokenizer, self._folder = tokenizer, folder
+        self._told: set[tuple[int, str]] = set()
+        self._kept: object = None
+        if self._stream and state.step:
+            position = from_stored(state.extra[KEY])
+            self._told = {(corpus, name) for corpus, report in enumerate(position.reports) for name in report.tallies}
+            self._keep(position)
+
+    def __call__(self, info: StepInfo) -> None:
+        if not (stream := self._stream):
+            return
+        self._keep(position := from_stored(info.state.extra[KEY]))
+        for corpus, report in enumerate(position.reports):
+            if info.stop:
+                note("data", f"so far, {stream.describe(corpus, report)}")
+                continue
+            for name, tally in report.tallies.items():
+                if (corpus, name) not in self._told:
+                    self._told.add((corpus, name))
+                    if tally.first[0].reason not in stream.first.summary():
+                        note("data", stream.describe_change(corpus, tally.first[0]))
+
+    def _keep(self, position: Position) -> None:
+        if self._kept != (found := (position.terminators, position.chat_template)):
+            self._kept = found
+            if position.chat_template:
+                self._tokenizer.chat_template = position.chat_template
+            if self._folder:
+                prompting.extend(self._folder, *found)

@@ -1,0 +1,40 @@
+"""Streams without a model."""
+
+import json
+
+from fstep.data.loader import dataset_of, resolve
+from fstep.data.read.columns import KINDS
+from fstep.data.stream.stream import Stream
+from fstep.data.windows.interface import ALONE, Place
+from tests.data.examples import TOKENIZER
+
+
+def stream_of(source, batch_size=4, seed=0, **options):
+    config, corpora = resolve(source, None, "data.path", {"stream": True, **options})
+    return Stream(
+        config, corpora, dataset_of(config, corpora, TOKENIZER, KINDS, "data.path"), TOKENIZER, batch_size, seed
+    )
+
+
+def plain(example):
+    sequences = [(tokens.ids.tolist(), tokens.weights.tolist()) for tokens in example.sequences]
+    return sequences, example.id, dict(example.fields), example.corpus, example.origin
+
+
+def walk(windows, steps, place=Place(), team=ALONE):  # noqa: B008
+    """Each step's examples and the place after it, which has been through JSON as a checkpoint's has."""
+    found = []
+    with windows.reading(team) as read:
+        for _ in range(steps):
+            window, place = read(place)
+            found.append((list(map(plain, window)), Place(place.cursor, json.loads(json.dumps(place.position)))))
+    return found
+
+
+def one_epoch(windows):
+    found, place = [], Place()
+    with windows.reading() as read:
+        while not place.cursor.epoch:
+            window, place = read(place)
+            found += window
+    return found
