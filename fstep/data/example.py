@@ -7,6 +7,8 @@ import numpy as np
 from attrs import field, frozen
 from numpy.typing import ArrayLike, NDArray
 
+from fstep.data.pictures.picture import Media
+
 
 def _ids(values: ArrayLike) -> NDArray[np.int64]:
     return np.asarray(values, dtype=np.int64)
@@ -23,6 +25,7 @@ class Tokens:
     Args:
         ids: Its tokens.
         weights: `weights[i]` is the loss weight of predicting `ids[i]`; 0 means that it is not a target.
+        media: Its pictures in order, each with the `start` and the `end` of its tokens. `fstep.data.load` makes them.
 
     Example:
         >>> fstep.data.Tokens([5, 6, 7], [0, 0, 1]).targets.tolist()
@@ -31,6 +34,7 @@ class Tokens:
 
     ids: NDArray[np.int64] = field(converter=_ids)
     weights: NDArray[np.float32] = field(converter=_floats)
+    media: tuple[Media, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         if self.ids.ndim != 1 or self.ids.shape != self.weights.shape or not len(self.ids):
@@ -43,6 +47,14 @@ class Tokens:
     def targets(self) -> NDArray[np.intp]:
         """The positions that carry loss. Nothing predicts position 0, so it is never one of them."""
         return np.flatnonzero(self.weights[1:]) + 1
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        """What decides which prefixes are equal: the ids, with a picture's digest in place of each of its tokens."""
+        keys = self.ids.copy() if self.media else self.ids
+        for start, end, picture in self.media:
+            keys[start:end] = -1 - (int.from_bytes(picture.digest[:8]) >> 1)
+        return keys
 
 
 @frozen(eq=False)

@@ -27,7 +27,10 @@ class Trie:
         self._sharing = sharing
         self._sorted: list[tuple[bytes, int]] = []
         self._ids: list[NDArray[np.int64]] = []
+        self._pictures: set[bytes] = set()
         self.nodes = self._longest = 0
+        self.picture_tokens = 0
+        """Those of its distinct pictures."""
 
     @property
     def padded(self) -> int:
@@ -40,15 +43,19 @@ class Trie:
         for branch, sequence in enumerate(example.sequences):
             if self._sharing == "none" or (self._sharing == "example" and branch == 0):
                 self._sorted.clear()
-            entry = sequence.ids.tobytes(), len(self._ids)
+            keys = sequence.keys
+            entry = keys.tobytes(), len(self._ids)
             at = bisect.bisect(self._sorted, entry)
             neighbours = self._sorted[max(0, at - 1) : at + 1]
-            found = (Match(_common(self._ids[number], sequence.ids), number) for _, number in neighbours)
+            found = (Match(_common(self._ids[number], keys), number) for _, number in neighbours)
             matches.append(max(found, default=Match(0, 0)))
             self.nodes += len(sequence) - matches[-1].shared
             self._longest = max(self._longest, len(sequence))
             self._sorted.insert(at, entry)
-            self._ids.append(sequence.ids)
+            self._ids.append(keys)
+            for start, end, picture in sequence.media:
+                self.picture_tokens += 0 if picture.digest in self._pictures else end - start
+                self._pictures.add(picture.digest)
         return matches
 
 
@@ -60,18 +67,19 @@ def _common(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 
 
 def pack(
-    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False
+    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False, tower: float = 0.0
 ) -> list[list[Example]]:
     """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own.
 
-    With `padded`, each sequence counts as much as its group's longest.
+    With `padded`, each sequence counts as much as its group's longest. Each token of a distinct picture counts for
+    `tower` more, which is the tower's work.
     """
     groups: list[list[Example]] = []
     trie = Trie(sharing)
     # Sorted, examples that share a prefix are neighbours.
-    for example in sorted(examples, key=lambda example: example.sequences[0].ids.tobytes()):
+    for example in sorted(examples, key=lambda example: example.sequences[0].keys.tobytes()):
         trie.add(example)
-        if not groups or (trie.padded if padded else trie.nodes) > budget:
+        if not groups or (trie.padded if padded else trie.nodes) + tower * trie.picture_tokens > budget:
             groups.append([])
             trie = Trie(sharing)
             trie.add(example)
