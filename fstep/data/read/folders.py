@@ -65,10 +65,10 @@ def choose(
         left |= dict.fromkeys(sorted(kept.keys() - files), f"not of the split {split}")
     chosen = set(files)
     passed = [(file, why) for file, why in left.items() if file not in chosen]
-    notes = [f"left out, as {why}: {names}" for why, names in _grouped(passed, root)]
+    notes = [f"left out ({why}): {names}" for why, names in _grouped(passed, root)]
     if not files:
         raise InputError(
-            printable(f"{key}: {pattern} holds no data files. Name one to read it. These are {'; '.join(notes)}.")
+            printable(f"{key}: {pattern} holds no data files. To read one of these, name it: {'; '.join(notes)}.")
         )
     by_format = _grouped(((file, str(format_of(file))) for file in files), root)
     return Listing(files, [f"files read: {'; '.join(names for _, names in by_format)}", *notes])
@@ -83,12 +83,12 @@ def _why_left(
         path /= part
         named = _BESIDE_DATA.fullmatch(part) or (conventions > 1 and _OF_A_PROJECT.fullmatch(part))
         if named and len(path.parts) > unjudged:
-            return path, "not data, by the name"
+            return path, "not data, by its name"
         if path != file and (kind := kind_of(path)):
             return path, kind
     form = format_of(file)
     if form is None or (conventions == 1 and (form == "arrow" or file.suffix.lower() in (".zst", ".bz2", ".xz"))):
-        return file, "a link to a folder" if file.is_dir() else "of a format that is not read"
+        return file, "a link to a folder" if file.is_dir() else "a format that is not read"
     return None if file.is_file() else (file, "not a regular file")
 
 
