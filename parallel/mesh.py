@@ -1,4 +1,8 @@
-"""The ranks of a job, as a grid of data-parallel by tensor-parallel."""
+"""The ranks of a job, as a grid with named axes.
+
+Neighbouring ranks form tensor-parallel groups. Those groups are then arranged twice: by the work that they do, as
+data x context, and by the weights that they hold, as replicate x shard.
+"""
 
 import atexit
 import functools
@@ -16,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fstep.core.ranks import Ranks, Region, Sharding, find_device
 from fstep.parallel import collectives
+from fstep.parallel.axes import Axes
 from fstep.validation.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,6 +33,8 @@ class Mesh(Ranks):
     Args:
         shard: Split the weights of a model that is loaded with this mesh among the data-parallel groups.
         tensor_parallel: Neighbouring ranks form groups of this size, which split each block. The groups share a window.
+        shard_group: Split the weights among so many neighbouring groups, and replicate them beyond. It implies `shard`.
+        context_parallel: So many neighbouring groups run the same microbatches, and split their tokens.
         device: "auto" gives each rank its own GPU, if there are any.
 
     Example:
@@ -36,16 +43,20 @@ class Mesh(Ranks):
         (0, 1, [{'seen': 3}])
     """
 
-    def __init__(self, *, shard: bool = False, tensor_parallel: int = 1, device: torch.device | str = "auto") -> None:
+    def __init__(
+        self,
+        *,
+        shard: bool = False,
+        tensor_parallel: int = 1,
+        shard_group: int | None = None,
+        context_parallel: int = 1,
+        device: torch.device | str = "auto",
+    ) -> None:
         self.size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-        if tensor_parallel < 1 or self.size % tensor_parallel:
-            raise InputError(
-                f"execution.tensor_parallel is {tensor_parallel}, but the job has {self.size} process(es). Launch a "
-                f"multiple of it, such as torchrun --nproc-per-node {max(1, tensor_parallel)}, or change it."
-            )
+        self.axes = axes = Axes.of(self.size, shard, tensor_parallel, shard_group, context_parallel)
         self.device = _device(device, self.size)
-        self.tensor_size, self.data_size = tensor_parallel, self.size // tensor_parallel
-        self.shard = shard and self.data_size > 1
+        self.data_size, self.context_size, self.tensor_size = axes.data, axes.context, axes.tensor
+        self.shard = axes.shard > 1
         self._launched = self.size > 1 and not dist.is_initialized()
         if self.size > 1:
             if self._launched:
@@ -53,9 +64,16 @@ class Mesh(Ranks):
                 if self.device.type == "cpu":  # after a failure, NCCL would wait for ranks that never come
                     atexit.register(self.close)
             self.rank = dist.get_rank()
-            shape = self.data_size, self.tensor_size
-            self._grid = _grid(dist.group.WORLD, self.device.type, shape)
-        self.data_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
+            grid = functools.partial(_grid, dist.group.WORLD, self.device.type, self.tensor_size)
+            # Where an axis is trivial, a grid of two serves, since each grid keeps its own connections.
+            self._groups = grid(data=self.size // self.tensor_size)
+            self._work = grid(data=axes.data, context=axes.context) if axes.context > 1 else self._groups
+            self._weights = self._groups
+            if axes.replicate > 1 and self.shard:
+                self._weights = (both := grid(replicate=axes.replicate, data=axes.shard))["data", "tensor"]
+                self._replicate_group = both.get_group("replicate")
+        self._group_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
+        self.data_rank, self.context_rank = divmod(self._group_rank, self.context_size)
 
     def close(self) -> None:
         """End the process group, if this mesh began it."""
@@ -67,11 +85,21 @@ class Mesh(Ranks):
 
     @property
     def data_group(self) -> Any:
-        return self._grid.get_group("data")
+        """The ranks that share a window."""
+        return self._work.get_group("data")
+
+    @property
+    def context_group(self) -> Any:
+        return self._work.get_group("context")
+
+    @property
+    def shard_group(self) -> Any:
+        """The ranks that hold one copy of the weights among them."""
+        return self._weights.get_group("data")
 
     @property
     def tensor_group(self) -> Any:
-        return self._grid.get_group("tensor")
+        return self._groups.get_group("tensor")
 
     def placement(self, model: Any) -> "Placement":
         """How a transformers model's weights lie on these ranks."""
@@ -88,22 +116,26 @@ class Mesh(Ranks):
             torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True) for value in (*sums, *each)
         ]
         flat = torch.cat([value.flatten() for value in values])
-        if self.tensor_rank:  # the first rank of the group has the same sums
+        if self.tensor_rank or self.context_rank:  # the first rank of the group has the same sums
             flat[: sum(value.numel() for value in values[: len(sums)])] = 0
         dist.all_reduce(flat)
         parts = flat.split([value.numel() for value in values])
         return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
     def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
-        """Sharded weights were reduced in backward. Copies within a tensor-parallel group hold the same gradient
-        but for rounding, and are averaged so that they cannot drift."""
+        """Sharded weights were reduced within their shard group in backward. Copies within a tensor-parallel group
+        hold the same gradient but for rounding, and are averaged so that they cannot drift."""
         copies: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for name, grad in grads.items():
             _, data_dim, tensor_dim = shardings[name]
-            copies[data_dim is None and self.data_size > 1, tensor_dim is None and self.tensor_size > 1].append(grad)
-        for (over_data, over_tensor), tensors in copies.items():
-            if over_data or over_tensor:
-                group = None if over_data and over_tensor else self.data_group if over_data else self.tensor_group
+            copies[data_dim is None, tensor_dim is None and self.tensor_size > 1].append(grad)
+        for (whole, over_tensor), tensors in copies.items():
+            groups = [self.tensor_group] if over_tensor else []
+            if whole and self.size > self.tensor_size:
+                groups = [None if over_tensor else self._groups.get_group("data")]
+            elif not whole and self.axes.replicate > 1:
+                groups.append(self._replicate_group)
+            for group in groups:
                 collectives.all_reduce_in_buckets(tensors, group)
             if over_tensor:
                 torch._foreach_div_(tensors, self.tensor_size)
@@ -113,7 +145,7 @@ class Mesh(Ranks):
     ) -> Callable[[], None] | None:
         """Only where backward has no collectives of its own, which ranks could order differently among these."""
         split = any(sharding.is_split for sharding in shardings.values())
-        if self.data_size == 1 or self.shard or self.tensor_size > 1 or split:
+        if self.data_size == 1 or self.data_size < self.size or self.shard or split:
             return None
         return collectives.all_reduce_as_ready(list(leaves.values()), self.data_group)
 
@@ -128,18 +160,19 @@ class Mesh(Ranks):
             return piece
         placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]
         whole = torch.empty(sharding.shape, device="meta")
-        return DTensor.from_local(piece, self._grid, placements, shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(piece, self._weights, placements, shape=whole.shape, stride=whole.stride())
 
     def whole(self, tensor: Tensor) -> Tensor:
         """All of a `tensor` that may be split. Every rank must ask."""
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def region(self, sharding: Sharding) -> Region:
-        return self._region(sharding, self.data_rank, self.tensor_rank)
+        return self._region(sharding, self._group_rank, self.tensor_rank)
 
     def owners(self, sharding: Sharding, turn: int = 0) -> dict[int, Region]:
         row, column = divmod(turn % self.size, self.tensor_size)
-        rows = [row] if sharding.data_dim is None else range(self.data_size)
+        first = row - row % self.axes.shard
+        rows = [row] if sharding.data_dim is None else range(first, first + self.axes.shard)
         columns = [column] if sharding.tensor_dim is None else range(self.tensor_size)
         return {r * self.tensor_size + c: self._region(sharding, r, c) for r in rows for c in columns}
 
@@ -169,7 +202,7 @@ class Mesh(Ranks):
         """As `torch.chunk` cuts, and so DTensor: the last pieces may be short or empty."""
         spans = [slice(0, size) for size in sharding.shape]
         for dim, at, parts in (
-            (sharding.data_dim, row, self.data_size),
+            (sharding.data_dim, row % self.axes.shard, self.axes.shard),
             (sharding.tensor_dim, column, self.tensor_size),
         ):
             if dim is not None:
@@ -180,9 +213,9 @@ class Mesh(Ranks):
 
 
 @functools.cache
-def _grid(world: object, device: str, shape: tuple[int, int]) -> DeviceMesh:
+def _grid(world: object, device: str, tensor: int, **outer: int) -> DeviceMesh:
     """Once for each `world`: a grid's groups keep their connections and threads for good."""
-    return init_device_mesh(device, shape, mesh_dim_names=("data", "tensor"))
+    return init_device_mesh(device, (*outer.values(), tensor), mesh_dim_names=(*outer, "tensor"))
 
 
 def _device(asked: torch.device | str, size: int) -> torch.device:

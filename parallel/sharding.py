@@ -43,7 +43,7 @@ class MeshPlacement(Placement):
         narrow = {id(weights[place]): dtypes[place] for place in dtypes if place not in self._plan.copies}
         wide = {id(weight) for place, weight in weights.items() if place not in dtypes}
         packed = [pieces[key][0].detach().to(None if key in wide else narrow.get(key)) for key in cuts]
-        arrive = gather(Gathering(packed, list(cuts.values()), self._mesh.data_group), sent) if cuts else None
+        arrive = gather(Gathering(packed, list(cuts.values()), self._mesh.shard_group), sent) if cuts else None
 
         def finish() -> dict[str, Tensor]:
             wholes = dict(zip(cuts, arrive(), strict=True)) if arrive else {}

@@ -22,7 +22,7 @@ def shared_probes():
         mesh, how = options.get("mesh"), options.get("execution")
         if source.trust or (how and how.compile):  # the probe's modules would hold their code, or compiled graphs
             return build(source, config, lora, **options)
-        layout = mesh and (mesh.size, mesh.shard, mesh.tensor_size)
+        layout = mesh and mesh.axes
         settings = [options.get(name) for name in ("head", "packed", "device")]
         generation = Path(source.base, "generation_config.json")  # the modules hold it too
         settings += [source.conventions, len(source.tokenizer), generation.is_file() and generation.read_bytes()]

@@ -15,7 +15,8 @@ import msgspec
 import torch
 
 from fstep.core.ranks import find_device
-from fstep.run.config.sections import LogConfig, RunConfig
+from fstep.run import layout
+from fstep.run.config.sections import ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
@@ -77,25 +78,27 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
     """The config's own layout comes first, since the model may fit no other."""
     asked = config.execution
     room = torch.cuda.device_count() if find_device(asked.device).type == "cuda" else 2
-    ranks = ranks or max(min(2, room), asked.tensor_parallel)
-    own = ranks if asked.shard or asked.tensor_parallel > 1 else 1
+    least = asked.tensor_parallel * (asked.shard_group or 1)
+    ranks = ranks or max(min(2, room), least)
+    own = ranks if asked.shard or least > 1 else 1
     yield Trial("as configured", own)
     yield Trial("one example a microbatch", own, {"microbatch_tokens": 1, "recompute": True})
     yield Trial("the plain path" if asked.packed else "the packed path", own, {"packed": not asked.packed})
     if steps > 1:
         yield Trial("stopped and resumed", own, resumed=True)
-    layouts = {"one process": (1, False, 1)}
+    layouts: dict[str, tuple[int, dict[str, Any]]] = {"one process": (1, {})}
     if ranks > 1:
         layouts |= {
-            f"{ranks} ranks, replicated": (ranks, False, 1),
-            f"{ranks} ranks, sharded": (ranks, True, 1),
-            f"{ranks} ranks, tensor parallel": (ranks, False, ranks),
+            f"{ranks} ranks, replicated": (ranks, {}),
+            f"{ranks} ranks, sharded": (ranks, {"shard": True}),
+            f"{ranks} ranks, tensor parallel": (ranks, {"tensor_parallel": ranks}),
         }
     if ranks > 2 and ranks % 2 == 0:
-        layouts[f"{ranks // 2} sharded x 2 tensor parallel"] = (ranks, True, 2)
-    for name, (size, shard, across) in layouts.items():
-        if (size, shard, across) != (own, asked.shard, asked.tensor_parallel):
-            yield Trial(name, size, {"shard": shard, "tensor_parallel": across})
+        layouts[f"{ranks // 2} sharded x 2 tensor parallel"] = ranks, {"shard": True, "tensor_parallel": 2}
+        layouts[f"2 copies, sharded {ranks // 2} ways"] = ranks, {"shard_group": ranks // 2}
+    for name, (size, keys) in layouts.items():
+        if (size, splits := layout.splits(ExecutionConfig(**keys))) != (own, layout.splits(asked)):
+            yield Trial(name, size, splits)
 
 
 def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: str) -> tuple[str, str] | None:

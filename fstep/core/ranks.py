@@ -50,6 +50,9 @@ class Ranks:
     data_rank = 0
     data_size = 1
     """How many parts a window is cut into. The ranks of one tensor-parallel group take the same part."""
+    context_rank = 0
+    context_size = 1
+    """How many ranks split the tokens of one part."""
 
     def turns(self, microbatches: int) -> list[tuple[int, bool]]:
         """The index of each microbatch that this rank runs, and whether it is its own.

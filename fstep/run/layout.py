@@ -12,6 +12,7 @@ from fstep.models.model import Model
 from fstep.models.quantized import stored
 from fstep.parallel import Mesh
 from fstep.run.config.sections import ExecutionConfig, RunConfig
+from fstep.run.folder import Record
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
 BF16_BYTES = {"cpu": 4, "cuda": 2}  # of a saved activation: a CPU's autocast keeps most of them in fp32
@@ -19,8 +20,18 @@ BF16_BYTES = {"cpu": 4, "cuda": 2}  # of a saved activation: a CPU's autocast ke
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     """What decides the memory that a rank has."""
-    split = {"shard": execution.shard, "tensor_parallel": execution.tensor_parallel}
-    return {"device": mesh.device.type, "ranks": mesh.size, **split}
+    return {"device": mesh.device.type, "ranks": mesh.size, **splits(execution)}
+
+
+def of(record: Record) -> dict[str, Any]:
+    """A key that is newer than the record has its default."""
+    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig())
+    return defaults | record.layout
+
+
+def splits(execution: ExecutionConfig) -> dict[str, Any]:
+    """As a `Mesh` takes them."""
+    return {key: getattr(execution, key) for key in ("shard", "shard_group", "tensor_parallel")}
 
 
 def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from fstep.validation.errors import InputError
 
 
 def make_mesh(config: ExecutionConfig) -> Mesh:
-    return Mesh(shard=config.shard, tensor_parallel=config.tensor_parallel, device=config.device)
+    return Mesh(**layout.splits(config), device=config.device)
 
 
 @contextmanager

@@ -5,7 +5,10 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from fstep import InputError
+from fstep.parallel.axes import Axes
 from tests.cases import full
 from tests.families import DROPOUT, assert_same_tensors, plain_model
 from tests.objectives.variants import MAIN, VARIANTS
@@ -18,6 +21,7 @@ LAYOUTS = {
     "2d": (4, ("execution.shard=true", "execution.tensor_parallel=2")),
     "sharded-3": (3, ("execution.shard=true",)),
     "replicated-2d": (4, ("execution.tensor_parallel=2",)),
+    "groups": (4, ("execution.shard_group=2",)),
 }
 ADAPTERS = {"full": (), "lora": ("lora.rank=3", "lora.dropout=0.2")}
 FAMILIES = {"llama": {"attention_bias": True, "mlp_bias": True}, "qwen3": {}, "gemma2": {"attention_dropout": 0.2}}
@@ -86,6 +90,44 @@ def test_unusual_runs_give_the_single_result(family, changes, keys, layouts, gro
     config = make_config(tmp_path, family, rows=make_rows(count=ROWS), **changes)
     for layout in layouts:
         assert_layout_matches(groups, layout, tmp_path, config, *SGD, *keys)
+
+
+def test_shard_groups_give_the_single_result_write_each_slice_once_and_resume_anywhere(groups, tmp_path):
+    rows = [row | {"prompt": row["prompt"] * 6} for row in make_rows("dpo", ROWS)]
+    arguments = make_config(tmp_path, kind="dpo", rows=rows), *SGD, "train.steps=3"
+    assert "sharded in groups of 2" in assert_layout_matches(groups, "groups", tmp_path, *arguments)
+    stored = [load_file(file) for file in (tmp_path / "groups/checkpoints/step-000003").glob("tensors-*")]
+    whole = load_file(tmp_path / "alone/checkpoints/step-000003/tensors-0.safetensors")
+    assert len(stored) == 4
+    assert sum(t.numel() for own in stored for t in own.values()) == sum(t.numel() for t in whole.values())
+    keys = *LAYOUTS["groups"][1], "execution.microbatch_tokens=25"
+    for stop in (1, 2):
+        groups(4).train(*arguments, *keys, "--stop-after", stop)
+    assert history(tmp_path / "run") == history(tmp_path / "groups")[:2]
+    train(*arguments)
+    assert_same_result(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.full
+def test_shard_groups_combine_with_tensor_parallelism(groups, tmp_path):
+    arguments = make_config(tmp_path, "qwen3"), *SGD, *ADAPTERS["lora"], "lora.train=[norm]"
+    train(*arguments, f"output={tmp_path / 'alone'}")
+    groups(8).train(*arguments, "execution.shard_group=2", "execution.tensor_parallel=2")
+    groups(8).close()
+    assert_same_result(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((12, False, 1, 5, 1), "shard_group is 5, but the job has 12 process.*Choose from 1, 2, 3, 4, 6, 12,"),
+        ((8, False, 2, 8, 1), "in 4 tensor-parallel group.*Choose from 1, 2, 4,.*per-node 16"),
+        ((4, True, 1, None, 3), "context_parallel is 3"),
+    ],
+)
+def test_a_size_that_does_not_divide_the_ranks_is_refused_with_those_that_do(sizes, message):
+    with pytest.raises(InputError, match=message):
+        Axes.of(*sizes)
 
 
 def test_a_block_that_does_not_divide_is_replicated_and_says_so(groups, tmp_path):

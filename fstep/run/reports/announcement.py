@@ -6,6 +6,7 @@ from fstep.core.state import Params, TrainState
 from fstep.kernels import choice
 from fstep.models.loading import vocabulary
 from fstep.models.model import Model
+from fstep.run import layout
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
 from fstep.run.preflight import Preflight
@@ -35,15 +36,14 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
     kernels = [f"{name} ({', '.join(ops)})" for name, ops in choice.in_use(model.device, model.execution.dtype).items()]
     note("kernels", "; ".join(kernels) or "torch's own")
     if ready.mesh.size > 1:
-        mesh = ready.mesh
-        groups = f"{mesh.data_size} {'sharded' if mesh.shard else 'data-parallel'} x {mesh.tensor_size} tensor-parallel"
-        note("ranks", "\n".join([f"{mesh.size}: {groups}", *model.placement.notes]))
+        note("ranks", "\n".join([f"{ready.mesh.size}: {ready.mesh.axes.describe()}", *model.placement.notes]))
     resumed = f", resumed from step {state.step}" if past else ""
     note(
         "run",
         f"{config.objective.kind}, {steps:,} step{'s' * (steps > 1)} of {config.train.batch_size} examples{resumed}",
     )
-    if past and (moved := [f"{k} {past.layout.get(k)} -> {v}" for k, v in now.items() if past.layout.get(k) != v]):
+    then = layout.of(past) if past else now
+    if moved := [f"{key} {then.get(key)} -> {value}" for key, value in now.items() if then.get(key) != value]:
         note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
     decay = config.optimizer.schedule != "constant" and config.optimizer.decay_steps
     if decay and steps > decay and not config.optimizer.final_lr_ratio:
