@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from fstep.optim import eight_bit
+
 Slots = dict[str, Any]
 """An optimizer's state for one parameter."""
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NARROW = {"bf16": (torch.bfloat16, torch.bfloat16), "8bit": (torch.int8, torch.uint8)}
 
 
 class Optimizer(Protocol):
@@ -73,7 +76,7 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
         betas: b1 and b2.
         eps: What keeps the denominator above 0.
         weight_decay: The share of each weight that an update removes, times the rate.
-        moments: "bf16" stores m and v in half the memory. The arithmetic stays fp32.
+        moments: "bf16" stores m and v in half the memory, and "8bit" in a quarter. The arithmetic stays fp32.
 
     Example:
         >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.AdamW(lr=0.1))
@@ -85,19 +88,19 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
-    moments: Literal["fp32", "bf16"] = "fp32"
+    moments: Literal["fp32", "bf16", "8bit"] = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"AdamW: betas must be at least 0 and below 1, not {self.betas}.")
-        if self.moments not in ("fp32", "bf16"):
-            raise ValueError(f"AdamW: moments is fp32 or bf16, not {self.moments!r}.")
+        if self.moments not in ("fp32", "bf16", "8bit"):
+            raise ValueError(f"AdamW: moments is fp32, bf16 or 8bit, not {self.moments!r}.")
 
     def init(self, param: Tensor) -> Slots:
         step = torch.zeros((), dtype=torch.float32, device=param.device)
-        dtype = torch.bfloat16 if self.moments == "bf16" else param.dtype
-        return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS}}
+        dtypes = zip(_MOMENTS, _NARROW.get(self.moments, (param.dtype, param.dtype)), strict=True)
+        return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name, dtype in dtypes}}
 
     def update(
         self,
@@ -110,7 +113,8 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
     ) -> None:
         """A `divisor` is applied to `grads`, in place, in the same pass."""
         steps = [slot["step"] for slot in slots]
-        means, squares = ([s[name].to(p.dtype) for s, p in zip(slots, params, strict=True)] for name in _MOMENTS)
+        wide = [self._widened(slot, param.dtype) for slot, param in zip(slots, params, strict=True)]
+        means, squares = [mean for mean, _ in wide], [square for _, square in wide]
         adamw(
             params,
             grads,
@@ -128,10 +132,18 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
             eps=self.eps,
             maximize=False,
         )
-        if self.moments == "bf16":
-            for name, moments in zip(_MOMENTS, (means, squares), strict=True):
-                for slot, moment in zip(slots, moments, strict=True):
+        for slot, (mean, square) in zip(slots, wide, strict=True):
+            if self.moments == "8bit":
+                eight_bit.encode(mean, square, slot["step"], self.betas, (slot["exp_avg"], slot["exp_avg_sq"]))
+            elif self.moments == "bf16":
+                for name, moment in zip(_MOMENTS, (mean, square), strict=True):
                     slot[name].copy_(_dithered(moment.float(), slot["step"]))
+
+    def _widened(self, slot: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        mean, square = (slot[name] for name in _MOMENTS)
+        if self.moments == "8bit":
+            mean, square = eight_bit.decode(mean, square, slot["step"], self.betas)
+        return mean.to(dtype), square.to(dtype)
 
 
 def _dithered(moment: Tensor, step: Tensor) -> Tensor:

@@ -30,8 +30,8 @@ class OptimizerKeys(Section, frozen=True, kw_only=True):
     """For adamw, and for the weights that muon leaves to it. Default: [0.9, 0.999]."""
     eps: Annotated[float, Meta(gt=0, le=1)] | None = None
     """For adamw, and for the weights that muon leaves to it. Default: 1e-8."""
-    moments: Literal["fp32", "bf16"] | None = None
-    """For adamw: how its two moments are stored. bf16 halves their memory. Default: fp32."""
+    moments: Literal["fp32", "bf16", "8bit"] | None = None
+    """For adamw: how its two moments are stored. They take 8 bytes a weight, 4 in bf16 and 2 in 8bit. Default: fp32."""
     momentum: BelowOne = 0.0
     """For sgd and muon. Muon always has momentum, so there 0 stands for 0.95."""
     adjust_lr: Literal["match_rms_adamw", "original"] | None = None
