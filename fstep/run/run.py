@@ -37,7 +37,7 @@ class Run:
         """The starting params outlive this only where the objective keeps them as its reference."""
         config, inputs, mesh, past = ready.config, ready.inputs, ready.mesh, ready.past
         machine = layout.machine(config.execution, mesh).items()
-        earlier = to_config(past.config).execution if past and machine <= past.layout.items() else None
+        earlier = to_config(past.config).execution if past and machine <= layout.of(past).items() else None
         self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs.longest, earlier)
         sequences = checking.stored(ready.folder) if past else None
         self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)

@@ -136,6 +136,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """Use only deterministic kernels. On CUDA, a bit-for-bit resume needs it."""
     shard: bool = False
     """Split weights, gradients and optimizer state among the data-parallel ranks."""
+    shard_group: Count | None = None
+    """Shard among so many neighbouring ranks, such as one host's, and replicate across such groups."""
     tensor_parallel: Count = 1
     """The ranks that split each attention and MLP block."""
     compile: bool = False
