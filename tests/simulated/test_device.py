@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fstep.core import transfers
 from fstep.core.rng import Key
 from fstep.kernels.cuda import dropout
 from fstep.kernels.dropout import Mask
@@ -44,3 +45,13 @@ def test_a_card_without_bf16_gets_fp32(monkeypatch):
     assert find_precision("auto", torch.device("cuda")) == "fp32"
     with pytest.warns(match="has no bf16"):
         assert find_precision("bf16", torch.device("cuda")) == "fp32"
+
+
+def test_a_copy_on_a_side_stream_arrives_only_when_it_is_waited_for():
+    far = torch.empty(3, pin_memory=True)
+    with tracing() as trace:
+        leaving = transfers.to_host(torch.arange(3.0, device="cuda"), far)
+        assert far.isnan().all()
+        back = transfers.to_device(leaving.wait(), torch.device("cuda")).wait()
+    assert (back.tolist(), trace.syncs.total()) == ([0, 1, 2], 0)
+    assert transfers.to_host(back).wait(host=True).is_pinned()

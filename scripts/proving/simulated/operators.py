@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from proving.simulated.trace import Launch, execute, launched, size, synced
+from proving.simulated.trace import NOW, Launch, execute, launched, size, synced
 
 aten = torch.ops.aten
 # Their results, or the shapes of them, are needed on the host.
@@ -108,6 +108,11 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
     if to.is_cuda != source.is_cuda and source.numel() and not non_blocking:
         synced("a copy to the device" if to.is_cuda else "a copy to the host")
+    elif to.is_cuda != source.is_cuda and NOW.stream and not NOW.graph:
+        if source.numel() and not (source if to.is_cuda else to).is_pinned():
+            raise RuntimeError("A copy from memory that is not pinned would not overlap anything.")
+        NOW.stream.waiting.append(work)
+        return to
     return execute(work, [to])
 
 

@@ -1,6 +1,5 @@
 """`torch.cuda` for the simulated device, which says that it is an H100."""
 
-import contextlib
 import importlib.util
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from proving.simulated import streams
 from proving.simulated.operators import bare, on_host
 from proving.simulated.trace import NOW, synced
 
@@ -65,13 +65,14 @@ def install() -> None:
         "get_device_name": NAME,
         "get_device_capability": (9, 0),
         "get_device_properties": card,
-        "stream": contextlib.nullcontext(),
+        "current_stream": streams.MAIN,
     }
     generator, heap = torch.Generator(), torch.ops.simulated
     vars(torch.cuda).update(
         {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
         CUDAGraph=Graph,
-        Stream=type("Stream", (), {"__init__": lambda *_: None}),
+        Stream=streams.Stream,
+        stream=streams.on,
         default_generators=(generator,),
         get_rng_state=lambda *_: generator.get_state(),
         set_rng_state=lambda state, *_: generator.set_state(state),

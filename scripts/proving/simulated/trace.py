@@ -38,6 +38,8 @@ class Settings:
     graph: Any = None
     """The one that is being captured."""
     replaying: bool = False
+    stream: Any = None
+    """The side stream that work goes to."""
     counts_only: bool = False
     """Run one program of each Triton kernel: enough to see what it reads and writes."""
 
