@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fstep.run.config.equivalents import EQUIVALENTS
+from fstep.run.config.other_trainers import TRAINERS
 
 PAGE = Path(__file__).parent.parent / "docs/moving-over.md"
 HEADING = "## Settings\n"
@@ -17,6 +18,9 @@ def page() -> str:
     for topic, rows in EQUIVALENTS.items():
         text += f"\n### {topic}\n\n| torchtune | TRL | fstep |\n|---|---|---|\n"
         text += "".join(f"| {listed(row.torchtune)} | {listed(row.trl)} | {row.advice} |\n" for row in rows)
+    for name, trainer in TRAINERS.items():
+        text += f"\n### {name}\n\nIts other keys are those of TRL above.\n\n| {name} | fstep |\n|---|---|\n"
+        text += "".join(f"| {listed(keys)} | {advice} |\n" for keys, advice in trainer.advice.items())
     return text
 
 

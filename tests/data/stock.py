@@ -11,6 +11,7 @@ from fstep.data.config import DataConfig
 from fstep.data.encode.encoder import Encoder
 from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.tokenizer import Tokenizer
+from fstep.data.store.records import pack, unpack
 from fstep.validation.errors import InputError
 from tests.data.examples import chat
 from tests.tokenizer import small_tokenizer
@@ -55,6 +56,42 @@ ROWS = {
 }
 
 
+def parts(*typed):
+    return [{"type": kind, "text": text} for kind, text in zip(typed[::2], typed[1::2], strict=True)]
+
+
+RESPONSES = [{"name": "MINE7", "response": {"sky": "OTHER2"}}]
+# Rows that no template takes as they are. Each comes with its trained turns, and what each must follow.
+RESPELT = {
+    "reasoning parts": (
+        {
+            "messages": chat(
+                *("user", "OTHER1", "assistant", parts("reasoning", "MINE5", "text", "MINE1")),
+                *("user", "OTHER2", "assistant", parts("reasoning", "MINE6", "text", "MINE2")),
+            )
+        },
+        [("OTHER1", "MINE5 MINE1"), ("OTHER1 MINE1 OTHER2", "MINE6 MINE2")],
+    ),
+    "results in the turn": (
+        {
+            "messages": [
+                *chat("user", "OTHER1"),
+                {"role": "assistant", "tool_calls": [CALL], "tool_responses": RESPONSES, "content": "MINE1"},
+                *chat("user", "OTHER3", "assistant", "MINE2"),
+            ],
+            "tools": TOOLS,
+        },
+        [("OTHER1", "MINE7 MINE8"), ("MINE8 OTHER2", "MINE1"), ("MINE8 OTHER2 MINE1 OTHER3", "MINE2")],
+    ),
+    "a masked part": (
+        {"messages": chat("user", "OTHER1", "assistant", [{"text": "OTHER2", "train": False}, {"text": " MINE1"}])},
+        [("OTHER1", "MINE1")],
+    ),
+}
+FIRST_WORDS = {"prompt": chat("user", "OTHER1", "assistant", "MINE1 is")}
+SHAPES = [*ROWS, *RESPELT, "first words"]
+
+
 @functools.cache
 def tokenizer_for(name):
     """The real tokenizers are not at hand, so a small one is given the template's markers as special tokens."""
@@ -67,10 +104,10 @@ def tokenizer_for(name):
     return tokenizer
 
 
-def encode(tokenizer, row, **options):
+def encode(tokenizer, row, kind="sequence", **options):
     """A row's sequences as (ids, runs of target ids), its notes, and the template that was used."""
-    encoder = Encoder(Tokenizer(tokenizer), DataConfig(path="rows", **options), "sequence")
-    (outcome,) = encoder.encode([Forms(["sequence"], {}, False).parse(row).content])
+    encoder = Encoder(Tokenizer(tokenizer), DataConfig(path="rows", **options), kind)
+    (outcome,) = encoder.encode([Forms([kind], {}, False).parse(row).content])
     if outcome.error:
         raise InputError(str(outcome.error))
     dialect = encoder.template.for_tools if "tools" in row else encoder.template.plain
@@ -90,12 +127,62 @@ def spelt(messages, dialect):
 
 
 def judge(name, shape):
-    """How fstep did: "own", "inference", "as text" or "refused". A wrong result raises AssertionError."""
-    tokenizer, row = tokenizer_for(name), ROWS[shape]
+    """How fstep did: "own", "inference", "as text", "noted" or "refused". A wrong result raises AssertionError."""
     try:
-        sequences, notes, dialect = encode(tokenizer, row)
+        if shape == "first words":
+            return judge_first_words(tokenizer_for(name))
+        if shape in RESPELT:
+            return judge_respelt(tokenizer_for(name), *RESPELT[shape])
+        return judge_as_given(tokenizer_for(name), ROWS[shape])
     except InputError:
         return "refused"
+
+
+def judge_first_words(tokenizer):
+    """The peer is transformers' `continue_final_message`."""
+    (sequence,), _, dialect = encode(tokenizer, FIRST_WORDS, "prompt")
+    text, options = tokenizer.decode(sequence.ids), {"chat_template": dialect.text, "tokenize": False}
+    if text == tokenizer.apply_chat_template(FIRST_WORDS["prompt"], continue_final_message=True, **options):
+        return "own"
+    asked = tokenizer.apply_chat_template(FIRST_WORDS["prompt"][:1], add_generation_prompt=True, **options)
+    assert text == asked + "MINE1 is", text
+    return "inference"
+
+
+def judge_respelt(tokenizer, row, turns):
+    sequences, notes, dialect = encode(tokenizer, row)
+    found = []
+    for sequence in sequences:
+        (tokens,), _ = unpack(pack([sequence], b"").content)
+        ends = {
+            end
+            for _, end, weight in sequence.spans
+            if weight and sequence.ids[end - 1] in tokenizer.added_tokens_decoder
+        }
+        for start, end, _ in (span for span in sequence.spans if span[1] in ends):
+            target = [
+                token
+                for token, weight in zip(sequence.ids[start:end], tokens.weights[start:end], strict=True)
+                if weight
+            ]
+            found.append((tokenizer.decode(sequence.ids[:start]), tokenizer.decode(target)))
+    found.sort(key=lambda turn: len(turn[0]))
+    left_out = any("leaves out a message's reasoning" in note for note in notes)
+    assert len(found) == len(turns), found
+    for (context, target), (before, mine) in zip(found, turns, strict=True):
+        assert set(re.findall(r"MINE\d|OTHER\d", target)) == set(mine.split()[-1:] if left_out else mine.split()), (
+            target
+        )
+        assert re.search(".*".join(before.split()), context, re.DOTALL), context
+        if mine.startswith(("MINE5", "MINE6")) and not left_out:
+            assert re.search(r"MINE[56]\s*[^\sM].*MINE[12]", target, re.DOTALL), f"glued: {target!r}"
+    if left_out:
+        return "noted"
+    return "as text" if dialect.as_text else "inference" if any("as written" in note for note in notes) else "own"
+
+
+def judge_as_given(tokenizer, row):
+    sequences, notes, dialect = encode(tokenizer, row)
     messages = spelt(row["messages"], dialect)
 
     def render(count, prompt=False):
@@ -151,7 +238,7 @@ def twin_disagreement(name, shape):
 
 if __name__ == "__main__":
     print(f"{len(NAMES)} templates")
-    for shape in ROWS:
+    for shape in SHAPES:
         verdicts = {name: judge(name, shape) for name in NAMES}
-        refused = [name for name, verdict in verdicts.items() if verdict == "refused"]
+        refused = [name for name, verdict in verdicts.items() if verdict in ("refused", "noted")]
         print(f"{shape}: {dict(Counter(verdicts.values()))}", *refused)

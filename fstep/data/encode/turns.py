@@ -75,9 +75,9 @@ class Conversation:
 
     def _continued(self, prompt: str, first: Message) -> str:
         """The prompt up to the end of the assistant's first words, which stand where a finished turn has them."""
-        words, shape = first["content"], self.template.shape
+        words = str(first["content"])
         if words.rfind("<think>") > words.rfind("</think>"):  # a template would put a closed block before an open one
-            return (prompt.removesuffix(shape.prefill) if "<think>" in shape.prefill else prompt) + words
+            return re.sub(r"<think>\s*$", "", prompt) + words
         key = "content" if words or REASONING not in first else REASONING_KEYS[0]
         if not first[key]:
             return prompt

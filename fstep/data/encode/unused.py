@@ -4,6 +4,7 @@ import contextlib
 
 from fstep.data.encode.messages import OWN_KEYS, REASONING, REASONING_KEYS, Message
 from fstep.data.encode.notes import Unused
+from fstep.data.encode.template import Template
 from fstep.data.encode.turns import Conversation
 from fstep.data.read.rows import RowError
 
@@ -17,7 +18,7 @@ def note_unused(conversation: Conversation) -> None:
         return
     for completion in chat.completions or [list(filter(None, [chat.first_words]))]:
         messages, text = chat.prompt + completion, None
-        keys = {("a message", key) for message in messages for key in _own_keys(message)}
+        keys = {("a message", key) for message in messages for key in _own_keys(message, template)}
         calls = [call for message in messages for call in message.get("tool_calls", ())]
         keys |= {("a tool call", key) for call in calls for key in call.keys() - {"type", "function"}}
         for holder, key in keys:
@@ -29,9 +30,9 @@ def note_unused(conversation: Conversation) -> None:
                 conversation.notes.add(Unused.of(holder, key))
 
 
-def _own_keys(message: Message) -> set[str]:
-    """Templates drop the reasoning of earlier turns by design, and that of a trained turn has its own note."""
-    return message.keys() - _READ - set(REASONING_KEYS if REASONING in message else ())
+def _own_keys(message: Message, template: Template) -> set[str]:
+    """A template that writes reasoning may drop that of earlier turns by design."""
+    return message.keys() - _READ - set(REASONING_KEYS if REASONING in message and template.reasoning_key else ())
 
 
 def _without(message: Message, holder: str, key: str) -> Message:

@@ -1,8 +1,9 @@
-"""torchtune's and TRL's settings in fstep's terms. Errors and docs/moving-over.md are both made from this table."""
+"""Other trainers' settings in fstep's terms. Errors and docs/moving-over.md are both made from these tables."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fstep.run.config.other_trainers import TRAINERS
 from fstep.validation.errors import InputError
 
 
@@ -37,7 +38,7 @@ _ROWS = {
         ),
         ("", "lora_modules_to_save", "`lora.train`"),
         ("use_dora", "use_dora", "`lora.dora`"),
-        ("", "use_rslora", "multiply `lora.alpha` by the square root of the rank"),
+        ("", "use_rslora", "`lora.rslora`"),
         ("quantize_base", "load_in_4bit bnb_4bit_quant_type", '`model.quantize = "nf4"`'),
     ],
     "Data": [
@@ -58,7 +59,7 @@ _ROWS = {
         (
             "",
             "dataset_num_proc dataloader_num_workers remove_unused_columns",
-            "`data.path` is tokenized once, and cached",
+            "`data.path` is tokenized once, on every core, and cached",
         ),
     ],
     "Updates": [
@@ -162,24 +163,31 @@ _BY_KEY = {key: row for rows in EQUIVALENTS.values() for row in rows for key in 
 def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
     """Name every key of the other tools at once. `known` holds fstep's own keys, dotted."""
     sections = {key.rpartition(".")[0] for key in known}
+    names = {str(name).replace("-", "_") for name in tree}
+    whose = next((name for name, trainer in TRAINERS.items() if names & set(trainer.marks.split())), "")
+    table = {key: row.advice for key, row in _BY_KEY.items()}
+    if whose:
+        table |= {key: advice for keys, advice in TRAINERS[whose].advice.items() for key in keys.split()}
 
-    def foreign(value: Any, path: str) -> Iterator[tuple[str, Equivalent]]:
+    def foreign(value: Any, path: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, list):
             for item in value:
                 yield from foreign(item, path)
         elif isinstance(value, dict) and (path in sections or path not in known):  # else its keys are the user's own
             for name, item in value.items():
                 key = f"{path}.{name}" if path else name
-                if key not in known and (row := _BY_KEY.get(name.replace("-", "_"))):
-                    yield key, row
+                is_ours = key in known and (key not in sections or isinstance(item, dict))
+                if not is_ours and (advice := table.get(name.replace("-", "_"))):
+                    yield key, advice
                 yield from foreign(item, key)
 
     keys: dict[str, list[str]] = {}
-    for key, row in dict(foreign(tree, "")).items():
-        keys.setdefault(row.advice.replace("`", ""), []).append(key)
+    for key, advice in dict(foreign(tree, "")).items():
+        keys.setdefault(advice.replace("`", ""), []).append(key)
     if keys:
+        owner = f"{whose}'s" if whose else "torchtune's or TRL's"
         raise InputError(
-            "these keys are torchtune's or TRL's. In fstep:\n"
+            f"these keys are {owner}. In fstep:\n"
             + "".join(f"  {', '.join(names)} -> {advice}.\n" for advice, names in keys.items())
             + "docs/moving-over.md has the whole table, and says where the numbers will differ."
         )

@@ -5,7 +5,7 @@ import pytest
 from fstep.data import load
 from fstep.validation.errors import InputError
 from tests.data.examples import chat, shown
-from tests.data.stock import CALL, NAMES, ROWS, TOOLS, judge, tokenizer_for, twin_disagreement
+from tests.data.stock import CALL, NAMES, ROWS, SHAPES, TOOLS, judge, tokenizer_for, twin_disagreement
 
 # One of each way to write a turn.
 QUICK = ["cohere2", "deepseekv3", "gemma4", "glm4moe", "gptoss", "idefics3", "llama3_1_v2", "mistral", "phi3", "qwen3"]
@@ -13,11 +13,11 @@ QUICK = ["cohere2", "deepseekv3", "gemma4", "glm4moe", "gptoss", "idefics3", "ll
 
 @pytest.mark.parametrize("name", QUICK)
 def test_stock_templates_train_the_assistants_turns_and_nothing_else(name):
-    assert "refused" not in [judge(name, shape) for shape in ROWS]
+    assert "refused" not in [judge(name, shape) for shape in SHAPES]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shape", ROWS)
+@pytest.mark.parametrize("shape", SHAPES)
 def test_nearly_every_stock_template_works_and_none_is_wrong(shape):
     verdicts = [judge(name, shape) for name in NAMES]
     assert len(verdicts) > 90

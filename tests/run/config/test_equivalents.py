@@ -5,6 +5,7 @@ import runpy
 import pytest
 
 from fstep.run.config.equivalents import EQUIVALENTS
+from fstep.run.config.other_trainers import TRAINERS
 from fstep.run.config.parsing import known_keys, read_config
 from fstep.validation.errors import InputError
 from tests.runs import ROOT, fstep
@@ -29,9 +30,9 @@ def refusal(tmp_path, monkeypatch):
 
 
 def test_every_equivalent_is_a_key_of_fstep():
-    for row in ROWS:
-        named = {text.split()[0].strip("[]") for text in re.findall("`(.*?)`", row.advice)}
-        assert named, row
+    for advice in [row.advice for row in ROWS] + [a for trainer in TRAINERS.values() for a in trainer.advice.values()]:
+        named = {text.split()[0].strip("[]") for text in re.findall("`(.*?)`", advice)}
+        assert named, advice
         assert named <= known_keys()
 
 
@@ -71,6 +72,25 @@ def test_a_whole_foreign_config_gets_all_its_equivalents_at_once(refusal):
     assert "  tokenizer.max_seq_len -> data.max_length." in lines
     assert any(line.startswith("  dataset.packed -> packing is on") for line in lines)
     assert any(line.startswith("  batch_size, gradient_accumulation_steps -> train.batch_size") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "text", "lines"),
+    [
+        (
+            "Axolotl",
+            "base_model: a/b\ndatasets: [{path: a, type: alpaca}]\nsequence_len: 8\noptimizer: adamw_8bit\nlora_r: 8",
+            ["base_model -> model.name", "sequence_len -> data.max_length", "optimizer -> optimizer.kind", "lora.rank"],
+        ),
+        ("LLaMA-Factory", "stage: sft\ncutoff_len: 8\nlora_rank: 8", ["cutoff_len -> data.max_length", "lora.rank"]),
+        ("ms-swift", "model: a/b\ntuner_type: lora\nlora_rank: 8", ["model -> model.name", "lora.rank"]),
+    ],
+)
+def test_another_trainers_config_is_named_as_such_with_our_keys(trainer, text, lines, refusal):
+    message = refusal(text=text)
+    assert f"these keys are {trainer}'s" in message
+    assert "torchtune" not in message
+    assert [line for line in lines if line not in message] == []
 
 
 def test_the_same_names_are_free_where_they_are_fsteps_or_the_users(refusal):

@@ -125,7 +125,7 @@ def _response(response: Any, where: str, notes: set[str]) -> Part:
 def _reasoning(keys: dict[str, Any], where: str, notes: set[str]) -> list[Part]:
     """Servers often give the same text under two keys. Any other value is left for the template."""
     texts = {key: keys[key] for key in REASONING_KEYS if isinstance(keys.get(key), (str, list)) and keys[key]}
-    first = next(iter(texts.values()), [])
+    first: Any = next(iter(texts.values()), [])
     for key, text in texts.items():
         if text != first:
             notes.add(Unused.of("a message", key))
