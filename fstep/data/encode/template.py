@@ -112,9 +112,11 @@ class Template:
         with contextlib.suppress(Exception):
             from transformers.utils.chat_template_utils import _compile_jinja_template
 
-            compiled = _compile_jinja_template(self.plain.text)
+            compiled = _remembering(_compile_jinja_template(self.plain.text).environment).from_string(self.plain.text)
             specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
             fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
+
+            compiled.globals = {}  # they are in `fixed`, and every render would list them again
 
             def direct(messages: list[Message], prompt: bool) -> str:
                 variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
@@ -232,6 +234,20 @@ class Template:
             ):
                 return dialect
         return Dialect(with_preamble(text, definitions=True, calls=True, parts=self._parts), as_text=True)
+
+
+def _remembering(sandbox: Any) -> Any:
+    """The same sandbox, which judges an attribute of a type once and not at every use."""
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (case := (type(owner), name)) not in verdicts:
+            verdicts[case] = sandbox.is_safe_attribute(owner, name, value)
+        return verdicts[case]
+
+    copy = sandbox.overlay()
+    copy.is_safe_attribute = is_safe_attribute
+    return copy
 
 
 def _with_responses(messages: list[Message]) -> list[Message]:

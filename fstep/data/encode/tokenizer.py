@@ -18,6 +18,7 @@ TargetSpan = tuple[int, int, float]
 
 _BLOCK = 2**16
 _BLOCKS_AT_ONCE = 8
+_MANY_TEXTS = 16
 _SEAM = re.compile(r"(?<=\w) (?=\w)")
 
 
@@ -136,15 +137,43 @@ class Tokenizer:
             return []
         if self._opening is None:
             return [self._marked_by_prefix(text) for text in texts]
-        encodings = self._opening.encode_batch([text.text for text in texts], add_special_tokens=False)
+        skipped, head, marker = self._shared_opening(texts)
+        sequences = self._marked_from(skipped, head, texts)
+        if head:  # a text that goes on so that the marker is not read as one is tokenized whole
+            for index, sequence in enumerate(sequences):
+                if sequence.ids[len(head)] != marker:
+                    (sequences[index],) = self._marked_from(0, [], [texts[index]])
+        return sequences
+
+    def _marked_from(self, skipped: int, head: list[int], texts: Sequence[Text]) -> list[Encoded]:
+        """`head` holds the tokens of the first `skipped` characters of each."""
+        encodings = self._opening.encode_batch([text.text[skipped:] for text in texts], add_special_tokens=False)
         return [
             Encoded(
-                encoding.ids,
-                [_token_span(encoding, *span) for span in text.spans],
-                [_token_span(encoding, *span) for span in text.pieces],
+                head + encoding.ids,
+                _token_spans(encoding, text.spans, skipped, len(head)),
+                _token_spans(encoding, text.pieces, skipped, len(head)),
             )
             for text, encoding in zip(texts, encodings, strict=True)
         ]
+
+    def _shared_opening(self, texts: Sequence[Text]) -> tuple[int, list[int], int]:
+        """The characters and tokens before a marker that all the texts begin with, and that marker.
+
+        A system prompt and tools are often most of a row. No token spans a marker, so they are tokenized once.
+        """
+        if len(texts) < _MANY_TEXTS:
+            return 0, [], 0
+        whole = [text.text for text in texts]
+        starts = [start for text in texts for start, _, _ in text.spans]
+        shared = min([shared_length(min(whole), max(whole)), *starts])
+        first = self._opening.encode(whole[0], add_special_tokens=False)
+        ids = first.ids
+        cuts = [(i, start) for i, (start, end) in enumerate(first.offsets) if end <= shared and ids[i] in self.markers]
+        count, skipped = cuts[-1] if cuts else (0, 0)
+        if count and self._opening.encode(whole[0][skipped:], add_special_tokens=False).ids == ids[count:]:
+            return skipped, ids[:count], ids[count]
+        return 0, [], 0
 
     def _marked_by_prefix(self, text: Text) -> Encoded:
         ids = self.ids([text.text])[0]
@@ -159,15 +188,24 @@ def _steps(backend: Any) -> tuple[Any, Any]:
     return backend.normalizer, backend.pre_tokenizer
 
 
-def _token_span(encoding: Any, start: int, end: int, weight: float) -> TargetSpan:
+def _token_spans(encoding: Any, spans: list[TargetSpan], skipped: int, head: int) -> list[TargetSpan]:
+    """The encoding lacks the text's first `skipped` characters, which make `head` tokens."""
+    found = []
+    for start, end, weight in spans:
+        first, last = _token_span(encoding, start - skipped, end - skipped)
+        found.append((head + first, head + last, weight))
+    return found
+
+
+def _token_span(encoding: Any, start: int, end: int) -> tuple[int, int]:
     first, last = encoding.char_to_token(start), encoding.char_to_token(end - 1)
     if first is not None and last is not None:
         after = encoding.token_to_chars(last + 1) if last + 1 < len(encoding) else None
         if after is None or after[0] >= end:
-            return first, last + 1, weight
+            return first, last + 1
     # The edge is a space that no token covers, or a character that takes several tokens.
     starts, ends = zip(*encoding.offsets, strict=True) if len(encoding) else ((), ())
-    return bisect.bisect_right(ends, start), bisect.bisect_left(starts, end), weight
+    return bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
 
 
 def _blocks(text: str) -> list[str]:

@@ -32,7 +32,8 @@ _AXOLOTL = {
     "excess_length_strategy": "`data.truncation`",
     "shuffle_merged_datasets": "`data.shuffle`",
     "dataset_prepared_path dataset_processes": "`data.path` is tokenized once, on every core, and cached",
-    "sample_packing eval_sample_packing pad_to_sequence_len group_by_length": "packing is on (`execution.packed`), and changes no result",
+    "sample_packing eval_sample_packing": "packing is on (`execution.packed`), and changes no result",
+    "pad_to_sequence_len group_by_length": "nothing is padded under `execution.packed`",
     "micro_batch_size": "`train.batch_size`, which is the examples in one update, over all ranks",
     "num_epochs": "`train.epochs`",
     "optimizer": "`optimizer.kind`; `optimizer.moments` saves memory",
@@ -50,9 +51,8 @@ _AXOLOTL = {
         "`log.trackers` and `log.project`"
     ),
     "tf32": "`execution.precision`",
-    "flash_attention sdp_attention flex_attention plugins lora_mlp_kernel lora_qkv_kernel lora_o_kernel": (
-        "`execution.packed` has its own attention and chunked head"
-    ),
+    "flash_attention sdp_attention flex_attention": "`execution.packed` has its own attention",
+    "plugins lora_mlp_kernel lora_qkv_kernel lora_o_kernel": "`execution.packed` has its own kernels",
     "fsdp_version dp_shard_size": "`execution.shard`",
     "tensor_parallel_size": "`execution.tensor_parallel`",
 }
