@@ -7,7 +7,6 @@ Adam bounds. Both are corrected for their bias first, so that their range does n
 
 import math
 
-import torch
 from torch import Tensor
 
 _LOWEST, _PER_OCTAVE = -32, 6.25
