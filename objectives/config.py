@@ -1,14 +1,15 @@
 """The `[objective]` section, one Struct a kind. Nothing heavy is imported, so mistakes are reported at once."""
 
 import importlib
+import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 
 from fstep.data.config import Kind
 from fstep.models.config import HeadKind
 from fstep.objectives.rl.checks import CHECKS
-from fstep.validation.errors import InputError
+from fstep.validation.errors import InputError, suggest
 from fstep.validation.settings import Count, Name, Section
 from fstep.validation.user_code import IN_PYTHON
 
@@ -36,6 +37,7 @@ DpoLoss = Literal[
     "simpo",
     "orpo",
 ]
+POLICY_LOSSES = ("clipped", "gspo", "cispo")
 _LOW_RATES = (1e-6, 1e-5)
 
 
@@ -58,7 +60,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
     dropout: ClassVar[bool] = True
     head: ClassVar[HeadKind] = "lm"
     default_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # for all weights, and for an adapter
-    movable: ClassVar[tuple[str, ...]] = ()  # keys whose model a resume knows by its content alone
+    movable: ClassVar[tuple[str, ...]] = ()  # keys that a resume may change, such as where a model lies
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -198,6 +200,10 @@ class DistillConfig(DistillOptions, frozen=True, kw_only=True):
         return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
 
 
+def _names_function(source: str) -> bool:
+    return ".py:" in source or source.endswith(".py") or source.startswith(IN_PYTHON)
+
+
 class RewardEntry(Section, frozen=True, kw_only=True):
     source: Name
     """A "file.py:function"; exact_match, final_number, regex or length; or a reward model's hub name, folder or run."""
@@ -214,7 +220,7 @@ class RewardEntry(Section, frozen=True, kw_only=True):
 
     @property
     def is_function(self) -> bool:
-        return ".py:" in self.source or self.source.endswith(".py") or self.source.startswith(IN_PYTHON)
+        return _names_function(self.source)
 
     @property
     def is_model(self) -> bool:
@@ -228,7 +234,7 @@ class RewardEntry(Section, frozen=True, kw_only=True):
 
 class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     max_new_tokens: Count = 256
-    """The most tokens in a completion. Prompts are cut to leave this room."""
+    """The most tokens in a completion, tool results included. Prompts are cut to leave this room."""
     temperature: Positive = 1.0
     """For sampling, and for the log-probabilities of the update."""
     top_k: Annotated[int, Meta(ge=0)] = 0
@@ -237,6 +243,8 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     """Sample among the fewest tokens that hold this probability."""
     stop: tuple[Name, ...] = ()
     """Tokens that end a completion, beside the model's own."""
+    loss: Name = "clipped"
+    """The policy loss: clipped, gspo, cispo, or your own "file.py:function"."""
     clip_low: Annotated[float, Meta(gt=0, le=1)] = 0.2
     """The ratio is held above 1 - clip_low."""
     clip_high: Positive | None = None
@@ -245,10 +253,54 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     """The passes over each rollout."""
     minibatches: Count = 1
     """The updates in each pass."""
+    reward_timeout: Positive = 1200.0
+    """The seconds that a reward function may take for a rollout. Then the run saves and stops."""
+    tools: tuple[Name, ...] = ()
+    """Functions that the model may call, each a "file.py:function"."""
+    environment: Name | None = None
+    """A "file.py:Class", made once for each episode. Its public methods are tools."""
+    max_turns: Count | None = None
+    """The most turns of the model in an episode. Default: as many as fit in max_new_tokens."""
+    max_result_tokens: Count | None = None
+    """A tool's result is cut after this many tokens. Default: half of max_new_tokens."""
+    tool_timeout: Positive = 60.0
+    """The seconds that a call may take. Then the model is told that it failed."""
+    tool_concurrency: Count = 64
+    """The most episodes whose tools run at the same time."""
+    engine: Name | None = None
+    """The URL of a vLLM server that does the sampling. Default: fstep samples."""
+    engine_folder: Name | None = None
+    """Where the weights are written for the server, which must see the same path. Default: the temporary folder."""
+    engine_timeout: Positive = 600.0
+    """The seconds that a request may take, and for which a failed one is tried again."""
+    engine_ratio_cap: Annotated[float, Meta(ge=1, le=1e6)] = 2.0
+    """A token's loss is weighted by our probability over the server's, up to this."""
 
     data_kinds = ("prompt",)
     dropout = False
     default_rates = _LOW_RATES
+    movable = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
+
+    def __post_init__(self) -> None:
+        if self.loss not in POLICY_LOSSES and not _names_function(self.loss):
+            raise InputError(f"objective.loss cannot be {self.loss!r}. {suggest(self.loss, POLICY_LOSSES)}")
+        if self.engine and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", self.engine):
+            raise InputError(f"objective.engine: {self.engine!r} is not a server's URL, such as http://localhost:8000.")
+        if not (getattr(self, "rewards", True) or self.environment):
+            raise InputError("objective.rewards is required. Add it.")
+        if not (self.tools or self.environment):
+            self._unused(("max_turns", "max_result_tokens", "tool_timeout", "tool_concurrency"), "without tools")
+        if not self.engine:
+            self._unused(("engine_folder", "engine_timeout", "engine_ratio_cap"), "without objective.engine")
+        if self.loss not in POLICY_LOSSES:
+            self._unused(("clip_low", "clip_high"), "by your own loss")
+        if self.loss == "cispo":
+            self._unused(("clip_low",), "by cispo, which has only clip_high")
+
+    def _unused(self, keys: tuple[str, ...], why: str) -> None:
+        for key in structs.fields(self):
+            if key.name in keys and getattr(self, key.name) != key.default:
+                raise InputError(f"objective.{key.name} is not used {why}. Leave it out.")
 
     @property
     def entries(self) -> list[RewardEntry]:
@@ -260,7 +312,10 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         return {e.label: OtherModel(e.source, "objective.rewards", "reward") for e in self.entries if e.is_model}
 
     def functions(self) -> dict[str, str]:
-        return {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
+        named = {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
+        named |= dict.fromkeys(self.tools, "objective.tools")
+        named |= {self.environment: "objective.environment"} if self.environment else {}
+        return named | ({} if self.loss in POLICY_LOSSES else {self.loss: "objective.loss"})
 
     def check_batch_size(self, size: int) -> None:
         if self.minibatches > size:
@@ -277,14 +332,22 @@ class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
     """The completions of each prompt."""
     beta: Weight = 0.0
     """The weight of the KL to the starting policy."""
-    normalization: Literal["token", "sequence", "constant"] = "token"
-    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO)."""
+    normalization: Literal["token", "sequence", "constant"] | None = None
+    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO).
+    Default: sequence for gspo, else token."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What a reward is compared with, in its group."""
     scale_rewards: bool = True
     """Divide the advantages by their group's standard deviation."""
     mask_cut_off: bool = False
-    """Do not train on completions that reached max_new_tokens without stopping."""
+    """Do not train on completions that reached max_new_tokens or max_turns without stopping."""
+    drop_equal_groups: bool = False
+    """Leave out the groups whose rewards are all equal, from the update and from its count."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.normalization is None:
+            structs.force_setattr(self, "normalization", "sequence" if self.loss == "gspo" else "token")
 
 
 class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
@@ -303,17 +366,14 @@ class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
     head = "value"
 
 
-RewardEntries = Annotated[tuple[Name | RewardEntry, ...], Meta(min_length=1)]
-
-
 class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
-    rewards: RewardEntries
-    """Each is a source, or a table."""
+    rewards: tuple[Name | RewardEntry, ...] = ()
+    """Each is a source, or a table. One is required, unless the environment has `get_reward`."""
 
 
 class PpoConfig(PpoOptions, frozen=True, kw_only=True):
-    rewards: RewardEntries
-    """Each is a source, or a table."""
+    rewards: tuple[Name | RewardEntry, ...] = ()
+    """Each is a source, or a table. One is required, unless the environment has `get_reward`."""
 
 
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):

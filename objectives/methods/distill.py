@@ -1,6 +1,7 @@
 """Distillation (Hinton et al., 2015; Agarwal et al., 2024): a divergence from a teacher at each target position."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -13,10 +14,11 @@ from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
+from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.models.forward.prediction import Prediction, totals_of_logits
 from fstep.models.model import Model
-from fstep.models.sampling.sampler import Sampler, sample
+from fstep.models.sampling.sampler import Sampler, engine_of, sample
 from fstep.objectives.config import DistillConfig, DistillOptions
 from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective, one_update
 from fstep.objectives.rl import rollout
@@ -66,6 +68,7 @@ def distill(
     teacher_params: Params,
     *,
     sampler: Sampler = sample,
+    data: DataConfig | None = None,
     **options: Unpack[DistillKeywords],
 ) -> Objective:
     """Distillation: a divergence from a teacher's distribution, at each target.
@@ -75,6 +78,7 @@ def distill(
         teacher: Another such model, with the same token map.
         teacher_params: Its params.
         sampler: What draws the student's completions, if `max_new_tokens` is given.
+        data: The settings that the prompts were loaded with, if they have `template_options`.
         **options: The other keys of `[objective]` for distill.
 
     Example:
@@ -88,6 +92,8 @@ def distill(
     check_token_maps(model.tokenizer, teacher.tokenizer)
     # Heads are padded to different sizes, and the padding is no token.
     real = min(model.info.vocab_size, teacher.info.vocab_size)
+    sampling = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
+    prompter = rollout.Prompter(model, data or rollout.NO_DATA, **sampling) if config.max_new_tokens else None
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         tokens, weights = batch.targets.token, batch.targets.weight
@@ -106,15 +112,16 @@ def distill(
         return Loss({"distill": sums.pop("loss")}, sums)
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        assert config.max_new_tokens is not None
-        how = rollout.decoding(model, config.max_new_tokens, temperature=config.temperature)
-        played = rollout.roll_out(model, params, window, 1, how, key, sampler)
-        return Updates([played.examples], played.metrics)
+        assert prompter is not None
+        started, generate = time.perf_counter(), engine_of(model, sampler)(params, prompter.decoding(window), False)
+        episodes = prompter.episodes(generate, window, 1, rollout.sampling_key(key))
+        examples = [episode.example(number) for number, episode in enumerate(episodes)]
+        return Updates([examples], rollout.measured(episodes, time.perf_counter() - started))
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return {"distill": batch.targets.weight.sum()}
 
-    return objective(model, loss, measure=measure, prepare=prepare if config.max_new_tokens else one_update)
+    return objective(model, loss, measure=measure, prepare=prepare if prompter else one_update)
 
 
 def check(config: DistillConfig, preview: Preview) -> None:
@@ -123,4 +130,4 @@ def check(config: DistillConfig, preview: Preview) -> None:
 
 def build(config: DistillConfig, resources: Resources) -> Objective:
     options = {key: value for key, value in asdict(config).items() if key != "teacher"}
-    return distill(resources.model, *resources.others["teacher"], **options)
+    return distill(resources.model, *resources.others["teacher"], data=resources.data_config, **options)

@@ -9,22 +9,21 @@ from typing import Any, Literal, Unpack
 
 import attrs
 import torch
-from msgspec.structs import asdict
 
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
+from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import Sampler, sample
 from fstep.objectives.config import GrpoConfig, GrpoOptions
 from fstep.objectives.interface import Objective, Resources, Updates, objective
-from fstep.objectives.rl import rollout
-from fstep.objectives.rl.rewards import Reward, Scores, as_rewards, check_rewards, configured, score
-from fstep.validation import settings
+from fstep.objectives.rl import policy, rollout
+from fstep.objectives.rl.rewards import Reward, Scores
 from fstep.validation.errors import InputError
 
 
@@ -39,13 +38,14 @@ def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
     return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
 
 
-class GrpoKeywords(rollout.PolicyKeywords, total=False):
+class GrpoKeywords(policy.PolicyKeywords, total=False):
     group_size: int
     beta: float
     normalization: Literal["token", "sequence", "constant"]
     baseline: Literal["mean", "leave_one_out"]
     scale_rewards: bool
     mask_cut_off: bool
+    drop_equal_groups: bool
 
 
 def grpo(
@@ -54,6 +54,7 @@ def grpo(
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
+    data: DataConfig | None = None,
     **options: Unpack[GrpoKeywords],
 ) -> Objective:
     """GRPO. The objective's `prepare` samples and scores a window of prompts.
@@ -63,7 +64,8 @@ def grpo(
         rewards: Functions with TRL's signature, or `Reward`s.
         reference: The starting policy's params; it is needed exactly where `beta` is above 0.
         sampler: What draws the completions.
-        **options: The other keys of `[objective]` for grpo.
+        data: The settings that the prompts were loaded with, if they have `template_options`.
+        **options: The other keys of `[objective]` for grpo. `tools`, `environment` and `loss` also take the objects.
 
     Example:
         >>> def length(completions):
@@ -76,37 +78,36 @@ def grpo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, scorers = settings.convert(options, GrpoOptions, "objective."), as_rewards(rewards)
+    config, functions = policy.configure(options, GrpoOptions)
     if bool(config.beta) != (reference is not None):
         raise InputError("grpo takes a reference exactly where beta is above 0.")
-    how, size = rollout.decoding(model, **config.sampling), config.group_size
+    actor, size = policy.Policy(model, config, functions, rewards, sampler, data), config.group_size
 
     def logprobs(params: Params, batch: Forest) -> torch.Tensor:
         with torch.no_grad():
             return model(params, batch).with_entropy(config.temperature)[0]
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        played = rollout.roll_out(model, params, window, size if key else 1, how, key, sampler)
-        scores = score(scorers, model, played)
+        played = actor.roll_out(params, window, size if key else 1, key)
         if key is None:
-            return rollout.reported(model, played, scores, [])
-        gains = [
-            a
-            for at in range(0, len(played.examples), size)
-            for a in advantages(scores["reward"][at : at + size], config)
-        ]
-        examples = []
-        for example, gain, finished in zip(played.examples, gains, played.finished, strict=True):
-            (tokens,) = example.sequences
-            tokens = attrs.evolve(tokens, weights=tokens.weights * (finished or not config.mask_cut_off))
-            examples.append(attrs.evolve(example, sequences=(tokens,), fields={"advantage": gain}))
-        if config.epochs * config.minibatches > 1:  # with one update, the policy is still the one that sampled
-            old = rollout.for_each_sequence(model, examples, lambda b: rollout.by_sequence(b, logprobs(params, b)))
+            return actor.report(played)
+        examples, every = [], played.examples()
+        for start in range(0, len(every), size):
+            group = slice(start, start + size)
+            gains = advantages(played.scores["reward"][group], config)
+            if any(gains) or not config.drop_equal_groups:
+                for example, gain, episode in zip(every[group], gains, played.episodes[group], strict=True):
+                    example = example if episode.finished or not config.mask_cut_off else _masked(example)
+                    examples.append(attrs.evolve(example, fields={**example.fields, "advantage": gain}))
+        if config.drop_equal_groups:
+            played.metrics["dropped_groups"] = 1 - len(examples) / len(every)
+        if examples and config.epochs * config.minibatches > 1:  # with one update, the policy is the one that sampled
+            old = rollout.for_each_example(model, examples, lambda b: rollout.by_example(b, logprobs(params, b)))
             examples = [attrs.evolve(e, fields={**e.fields, "old": o}) for e, o in zip(examples, old, strict=True)]
-        return rollout.reported(model, played, scores, rollout.updates(examples, config, key, size))
+        return actor.updates(played, examples, key, size)
 
     def count(batch: Forest) -> int:
-        each = {"sequence": 1, "constant": config.max_new_tokens}.get(config.normalization)
+        each = {"sequence": 1, "constant": config.max_new_tokens}.get(str(config.normalization))
         return each * len(batch.examples) if each else len(batch.targets)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
@@ -115,23 +116,28 @@ def grpo(
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         new, entropy = prediction.with_entropy(config.temperature)
         scored = all("old" in example.fields for example in batch.examples)
-        ratio = torch.exp(new - (rollout.per_target(batch, "old") if scored else new.detach()))
-        losses, held = rollout.clipped(ratio, rollout.per_target(batch, "advantage"), config)
-        metrics = {"entropy": Sum(entropy.sum(), len(new)), "clip_fraction": held}
+        old = rollout.per_target(batch, "old") if scored else new.detach()
+        ratio = torch.exp(new - old)
+        losses, metrics = actor.losses(batch, new, old, ratio, entropy)
         if reference is not None:
             log_q = logprobs(reference, batch) - new
             kl = ratio * (log_q.expm1() - log_q)
             losses, metrics["kl"] = losses + config.beta * kl, Sum(kl.sum(), len(new))
         if config.normalization == "sequence":
-            losses = losses / batch.per_sequence(torch.ones_like(new))[batch.targets.sequence]
+            losses = losses / rollout.spread(batch, rollout.target_counts(batch))
         return Loss({"policy": Sum(losses.sum(), count(batch))}, metrics)
 
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-check = check_rewards
+def _masked(example: Example) -> Example:
+    sequences = tuple(attrs.evolve(tokens, weights=0 * tokens.weights) for tokens in example.sequences)
+    return attrs.evolve(example, sequences=sequences, fields={"sampled": []})
+
+
+check = policy.check
 
 
 def build(config: GrpoConfig, resources: Resources) -> Objective:
-    options = {key: value for key, value in asdict(config).items() if key != "rewards"}
-    return grpo(resources.model, configured(config, resources), resources.reference if config.beta else None, **options)
+    reference = resources.reference if config.beta else None
+    return grpo(resources.model, reference=reference, **policy.keywords(config, resources))

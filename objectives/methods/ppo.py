@@ -12,7 +12,6 @@ from typing import Any, Unpack
 import attrs
 import numpy as np
 import torch
-from msgspec.structs import asdict
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -21,15 +20,15 @@ from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
+from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import Sampler, sample
 from fstep.objectives.config import PpoConfig, PpoOptions
 from fstep.objectives.interface import Objective, Resources, Updates, objective
-from fstep.objectives.rl import rollout
-from fstep.objectives.rl.rewards import Reward, as_rewards, check_rewards, configured, score
-from fstep.validation import settings
+from fstep.objectives.rl import policy, rollout
+from fstep.objectives.rl.rewards import Reward
 from fstep.validation.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -43,7 +42,7 @@ def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     return found
 
 
-class PpoKeywords(rollout.PolicyKeywords, total=False):
+class PpoKeywords(policy.PolicyKeywords, total=False):
     beta: float
     gamma: float
     gae_lambda: float
@@ -57,6 +56,7 @@ def ppo(
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
+    data: DataConfig | None = None,
     **options: Unpack[PpoKeywords],
 ) -> Objective:
     """PPO. The objective's `prepare` samples and scores a window of prompts.
@@ -66,7 +66,8 @@ def ppo(
         rewards: Functions with TRL's signature, or `Reward`s.
         reference: The starting policy's params; it is needed exactly where `beta` is above 0.
         sampler: What draws the completions.
-        **options: The other keys of `[objective]` for ppo.
+        data: The settings that the prompts were loaded with, if they have `template_options`.
+        **options: The other keys of `[objective]` for ppo. `tools`, `environment` and `loss` also take the objects.
 
     Example:
         >>> def length(completions):
@@ -79,26 +80,32 @@ def ppo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, scorers = settings.convert(options, PpoOptions, "objective."), as_rewards(rewards)
+    config, functions = policy.configure(options, PpoOptions)
     if bool(config.beta) != (reference is not None):
         raise InputError("ppo takes a reference exactly where beta is above 0.")
-    how = rollout.decoding(model, **config.sampling)
+    actor = policy.Policy(model, config, functions, rewards, sampler, data)
 
     def seen(params: Params, batch: Forest) -> Sequence[Tensor]:
-        """For each sequence, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
+        """For each episode, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
         prediction = model(params, batch)
         old = prediction.with_entropy(config.temperature)[0]
         anchor = old if reference is None else model(reference, batch).with_entropy(config.temperature)[0]
-        return rollout.by_sequence(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
+        return rollout.by_example(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        played = rollout.roll_out(model, params, window, 1, how, key, sampler)
-        scores = score(scorers, model, played)
-        if key is None:
-            return rollout.reported(model, played, scores, [])
-        traces = [np.array(t).T for t in rollout.for_each_sequence(model, played.examples, lambda b: seen(params, b))]
+        played = actor.roll_out(params, window, 1, key)
+        # An episode whose prompt fills the context has no token to carry its reward.
+        scored = [
+            pair
+            for pair in zip(played.examples(), played.scores["reward"], strict=True)
+            if len(pair[0].sequences[0].targets)
+        ]
+        if key is None or not scored:
+            return actor.report(played)
+        examples = [example for example, _ in scored]
+        traces = [np.array(t).T for t in rollout.for_each_example(model, examples, lambda b: seen(params, b))]
         gains = []
-        for (_, values, log_ratios), reward in zip(traces, scores["reward"], strict=True):
+        for (_, values, log_ratios), (_, reward) in zip(traces, scored, strict=True):
             per_token = -config.beta * log_ratios
             per_token[-1] += reward or 0.0
             gains.append(gae(per_token, values, config.gamma, config.gae_lambda))
@@ -106,36 +113,41 @@ def ppo(
         centre, spread = every.mean(), np.sqrt(every.var() + 1e-8)
         examples = [
             attrs.evolve(
-                e, fields={"old": old, "value": value, "return": gain + value, "advantage": (gain - centre) / spread}
+                e,
+                fields={
+                    **e.fields,
+                    "old": old,
+                    "value": value,
+                    "return": gain + value,
+                    "advantage": (gain - centre) / spread,
+                },
             )
-            for e, (old, value, _), gain in zip(played.examples, traces, gains, strict=True)
+            for e, (old, value, _), gain in zip(examples, traces, gains, strict=True)
         ]
         if reference is not None:
             played.metrics["kl"] = float(np.concatenate([log_ratios for *_, log_ratios in traces]).mean())
-        return rollout.reported(model, played, scores, rollout.updates(examples, config, key))
+        return actor.updates(played, examples, key)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return dict.fromkeys(("policy", "value"), len(batch.targets))
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         (new, entropy), values = prediction.with_entropy(config.temperature), prediction.values()
-        old, before, returns, advantage = (
-            rollout.per_target(batch, f) for f in ("old", "value", "return", "advantage")
-        )
-        losses, held = rollout.clipped(torch.exp(new - old), advantage, config)
+        old, before, returns = (rollout.per_target(batch, field) for field in ("old", "value", "return"))
+        losses, metrics = actor.losses(batch, new, old, torch.exp(new - old), entropy)
         near = before + (values - before).clamp(-config.value_clip, config.value_clip)
         errors = torch.maximum((values - returns).square(), (near - returns).square()) / 2
         return Loss(
             {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))},
-            {"entropy": Sum(entropy.sum(), len(new)), "clip_fraction": held},
+            metrics,
         )
 
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-check = check_rewards
+check = policy.check
 
 
 def build(config: PpoConfig, resources: Resources) -> Objective:
-    options = {key: value for key, value in asdict(config).items() if key != "rewards"}
-    return ppo(resources.model, configured(config, resources), resources.reference if config.beta else None, **options)
+    reference = resources.reference if config.beta else None
+    return ppo(resources.model, reference=reference, **policy.keywords(config, resources))

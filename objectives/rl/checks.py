@@ -5,16 +5,14 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d[\d,]*(?:\.\d+)?|\.\d+)")
+from fstep.objectives.rl.numbers import last_number
 
 
 def _text(completion: Any) -> str:
-    return str(completion if isinstance(completion, str) else completion[-1]["content"])
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+    """Of an episode, the assistant's last message: a tool's result is no answer."""
+    if isinstance(completion, str):
+        return completion
+    return next((str(m["content"]) for m in reversed(completion) if m.get("role") != "tool"), "")
 
 
 def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:
@@ -25,8 +23,12 @@ def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]
 
 def final_number(completions: list[Any], answer: list[Any]) -> list[float | None]:
     """1 where the completion's last number is the last number in the row's `answer`."""
-    pairs = zip(completions, (_last_number(str(wanted)) for wanted in answer), strict=True)
-    return [None if wanted is None else float(_last_number(_text(found)) == wanted) for found, wanted in pairs]
+    return _same(last_number, completions, answer)
+
+
+def _same(read: Callable[[str], object], completions: list[Any], answer: list[Any]) -> list[float | None]:
+    pairs = zip(completions, (read(str(wanted)) for wanted in answer), strict=True)
+    return [None if wanted is None else float(read(_text(found)) == wanted) for found, wanted in pairs]
 
 
 def regex(completions: list[Any], pattern: str) -> list[float]:
@@ -39,4 +41,14 @@ def length(completion_ids: list[list[int]], target: int) -> list[float]:
     return [1 - abs(len(ids) - target) / target for ids in completion_ids]
 
 
+def _final_digits(completions: list[Any], answer: list[Any]) -> list[float | None]:
+    def read(text: str) -> Decimal | None:
+        numbers = re.findall(r"(?<![\w.])-?(?:\d[\d,]*(?:\.\d+)?|\.\d+)", text)
+        return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+    return _same(read, completions, answer)
+
+
 CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length)}
+FIRST_CHECKS = CHECKS | {"final_number": _final_digits}
+"""Those of a run of conventions 1."""

@@ -1,26 +1,37 @@
-"""Scoring a rollout, with functions of TRL's signature and with reward models."""
+"""Scoring a rollout, with functions of TRL's signature, with reward models and by the environment."""
 
-import asyncio
+import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from fstep.core.state import Params
+from fstep.data.encode.contents import Chat
+from fstep.data.encode.template import Template
+from fstep.data.encode.tokenizer import Tokenizer
+from fstep.data.encode.turns import Conversation
 from fstep.data.example import Example, Tokens
+from fstep.data.read.rows import RowError
 from fstep.models.model import Model
+from fstep.models.sampling.engine import from_first_rank
 from fstep.objectives.config import PolicyOptions, RewardEntry
-from fstep.objectives.interface import Preview, Resources
-from fstep.objectives.rl.checks import CHECKS
-from fstep.objectives.rl.rollout import Rollout, for_each_sequence
+from fstep.objectives.interface import Resources
+from fstep.objectives.rl.arguments import accepted
+from fstep.objectives.rl.checks import CHECKS, FIRST_CHECKS
+from fstep.objectives.rl.episodes import Episode
+from fstep.objectives.rl.rollout import for_each_example
+from fstep.objectives.rl.tools import Workspace
+from fstep.validation import waiting
 from fstep.validation.errors import InputError
 
 Scores = list[float | None]
 _GIVEN = ("prompts", "completions", "completion_ids")
+_LARGEST = 1e30  # with its weight, it still fits fp32
 
 
 @attrs.frozen(eq=False)
@@ -53,146 +64,180 @@ class Reward:
 
 def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     """The rewards that a config names."""
+    functions = {**resources.functions, **(CHECKS if resources.model.pretrained.conventions > 1 else FIRST_CHECKS)}
     return [
         Reward(resources.others[entry.label], entry.weight, entry.name or Path(entry.source).name)
         if entry.is_model
-        else _function_reward(entry, resources.functions)
+        else _function_reward(entry, functions)
         for entry in config.entries
     ]
 
 
-def check_rewards(config: PolicyOptions, preview: Preview) -> None:
-    columns = {name for example in preview.examples[:1000] for name in example.fields} - {"prompt"}
-    for entry in config.entries if preview.examples else ():
+def check_columns(config: PolicyOptions, functions: Mapping[str, Callable[..., Any]], columns: set[str]) -> None:
+    """Refuse a function that needs what neither the rows nor its options give."""
+    given = dict.fromkeys((*_GIVEN, *columns, *["environments"] * bool(config.environment)))
+    for entry in config.entries:
         if not entry.is_model:
-            _check_columns(_function_reward(entry, preview.functions), columns)
+            function = CHECKS.get(entry.source) or functions[entry.source]
+            try:
+                inspect.signature(function).bind(**accepted(function, given) | entry.options)
+            except TypeError as error:
+                raise InputError(
+                    f"objective.rewards: {_label(entry)} cannot be called ({error}). It is given prompts, "
+                    f"completions, its options and the rows' fields: {', '.join(sorted(columns))}."
+                ) from None
+
+
+def _label(entry: RewardEntry) -> str:
+    return entry.name or entry.source.rpartition(":")[2]
 
 
 def _function_reward(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Reward:
-    source = CHECKS.get(entry.source) or functions[entry.source]
-    return Reward(source, entry.weight, entry.name or entry.source.rpartition(":")[2], entry.options)
+    return Reward(functions[entry.source], entry.weight, _label(entry), entry.options)
 
 
-def as_rewards(given: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
-    rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in given]
-    labels = [reward.label for reward in rewards]
-    if not labels or len(set(labels)) < len(labels):
-        raise InputError(f"objective.rewards needs one or more rewards, each with its own name, not {labels}.")
-    return rewards
+class Scorer:
+    """One rank calls a function on the whole rollout, so that one which compares completions does not see the layout.
 
+    `environment` is the name of the environment's own reward, if it has one.
+    """
 
-def _check_columns(reward: Reward, columns: Iterable[str]) -> None:
-    """Refuse a function that needs what neither the rows nor its options give."""
-    if isinstance(reward.source, tuple):
-        return
-    arguments = _accepted(reward.source, dict.fromkeys((*_GIVEN, *columns))) | dict(reward.options)
-    try:
-        inspect.signature(reward.source).bind(**arguments)
-    except TypeError as error:
-        raise InputError(
-            f"objective.rewards: {reward.label} cannot be called ({error}). It is given prompts, completions, its "
-            f"options and the rows' fields: {', '.join(sorted(columns))}."
-        ) from None
+    def __init__(
+        self, model: Model, given: Iterable[Reward | Callable[..., Any]], environment: str | None, seconds: float
+    ) -> None:
+        self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in given]
+        self._ranks, self._environment, self._seconds = model.ranks, environment, seconds
+        self._judges = {r.label: _Judge(*r.source) for r in self._rewards if isinstance(r.source, tuple)}
+        self.labels = [*(reward.label for reward in self._rewards), *filter(None, [environment])]
+        if not self.labels or len(set(self.labels)) < len(self.labels):
+            raise InputError(
+                f"objective.rewards needs one or more rewards, each with its own name, not {self.labels}. An "
+                "environment's get_reward counts as one."
+            )
 
+    def __call__(self, episodes: Sequence[Episode], workspace: Workspace | None) -> dict[str, Scores]:
+        """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
+        rows = [episode.row for episode in episodes]
+        names = dict.fromkeys(name for row in rows for name in row.fields if name != "prompt")
+        columns: dict[str, list[Any]] = {name: [row.fields.get(name) for row in rows] for name in names}
+        columns |= {
+            "prompts": [episode.prompt for episode in episodes],
+            "completions": [episode.completion for episode in episodes],
+            "completion_ids": [episode.sampled for episode in episodes],
+        }
+        if workspace and workspace.environments:
+            columns["environments"] = workspace.environments
+        parts = [
+            self._judges[reward.label](episodes)
+            if isinstance(reward.source, tuple)
+            else from_first_rank(self._ranks, functools.partial(self._from_function, reward, columns, rows))
+            for reward in self._rewards
+        ]
+        weights = [reward.weight for reward in self._rewards]
+        if workspace and (label := self._environment):
+            parts.append(from_first_rank(self._ranks, lambda: _checked(label, workspace.rewards(), rows)))
+            weights.append(1.0)
+        weighted = [
+            [w * v for w, v in zip(weights, row, strict=True) if v is not None] for row in zip(*parts, strict=True)
+        ]
+        named = {f"reward/{label}": part for label, part in zip(self.labels, parts, strict=True)}
+        return {"reward": [sum(row) if row else None for row in weighted], **named}
 
-def score(rewards: Sequence[Reward], model: Model, rollout: Rollout) -> dict[str, Scores]:
-    """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
-    examples, ranks = rollout.examples, model.ranks
-    ids = [rollout.completion(index) for index in range(len(examples))]
-    texts = model.tokenizer.batch_decode(ids, skip_special_tokens=True)
-    prompts = [example.fields.get("prompt") for example in examples]
-    chats = zip(prompts, texts, strict=True)
-    columns: dict[str, list[Any]] = {
-        name: [e.fields.get(name) for e in examples] for e in examples for name in e.fields if name != "prompt"
-    }
-    columns |= {
-        "prompts": prompts,
-        "completions": [[{"role": "assistant", "content": t}] if isinstance(p, list) else t for p, t in chats],
-        "completion_ids": ids,
-    }
-    parts: dict[str, Scores] = {}
-    for reward in rewards:
-        if isinstance(reward.source, tuple):
-            parts[f"reward/{reward.label}"] = _from_model(*reward.source, prompts, columns["completions"])
-            continue
-        # One rank sees the whole rollout, so that a function which compares completions does not see the layout.
+    def _from_function(self, reward: Reward, columns: dict[str, list[Any]], rows: list[Example]) -> Scores:
+        function = reward.source
+        assert not isinstance(function, tuple)
+
+        def call(part: slice) -> Any:
+            arguments = accepted(function, {name: values[part] for name, values in columns.items()})
+            return waiting.call(lambda: function(**arguments | dict(reward.options)), self._seconds)
+
+        def first_to_fail() -> Example | None:
+            for at, row in enumerate(rows):
+                try:
+                    call(slice(at, at + 1))
+                except waiting.StoppedError:
+                    break
+                except (Exception, SystemExit):
+                    return row
+            return None
+
         try:
-            found: Scores | str = _from_function(reward, columns, examples) if ranks.rank == 0 else []
-        except InputError as error:
-            found = str(error)
-        if isinstance(found := ranks.all_gather_json(found)[0], str):
-            raise InputError(found)
-        parts[f"reward/{reward.label}"] = found
-    weighted = [
-        [r.weight * v for r, v in zip(rewards, row, strict=True) if v is not None]
-        for row in zip(*parts.values(), strict=True)
-    ]
-    return {"reward": [sum(row) if row else None for row in weighted], **parts}
+            result = call(slice(None))
+        except waiting.StoppedError:
+            raise
+        except waiting.OverdueError as error:
+            raise _fault(reward.label, f"{error} (objective.reward_timeout)", None, rows) from None
+        except (Exception, SystemExit) as error:
+            raise _fault(reward.label, f"raised {error!r}", first_to_fail(), rows) from error
+        return _checked(reward.label, result, rows)
 
 
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+def _fault(label: str, what: str, row: Example | None, rows: Sequence[Example]) -> InputError:
+    origin = row.origin if row else f"the window that begins with {rows[0].origin}"
+    return InputError(f"The reward {label} {what}, on {origin}. Mend it, and run the same command to go on.")
 
 
-def _awaited(coroutine: Any) -> Any:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(coroutine)
-    with ThreadPoolExecutor(1) as thread:  # this thread's own loop is busy with us, as in a notebook
-        return thread.submit(asyncio.run, coroutine).result()
+def _checked(label: str, result: Any, rows: Sequence[Example]) -> Scores:
+    if (
+        isinstance(result, Mapping | Set | str | bytes)
+        or not hasattr(result, "__len__")
+        or getattr(result, "ndim", 1) == 0
+    ):
+        raise _fault(label, f"returned a {type(result).__name__}, not a list of {len(rows)} numbers", None, rows)
+    if len(result) != len(rows):
+        raise _fault(label, f"returned {len(result)} values for {len(rows)} completions", None, rows)
+    scores: Scores = []
+    for value, row in zip(result, rows, strict=True):
+        number = math.nan
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            number = float(value) if hasattr(value, "__float__") else number
+        if value is not None and not abs(number) <= _LARGEST:
+            wanted = f"which is beyond {_LARGEST:g}" if math.isfinite(number) else "not a finite number or None"
+            raise _fault(label, f"returned {value!r:.80}, {wanted}", row, rows)
+        scores.append(None if value is None else number)
+    return scores
 
 
-def _from_function(reward: Reward, columns: dict[str, list[Any]], examples: list[Example]) -> Scores:
-    function = reward.source
-    assert not isinstance(function, tuple)
+@attrs.frozen(eq=False, slots=False)
+class _Judge:
+    """A reward model. It reads an episode encoded as its training pairs were, and of a long one the end."""
 
-    def call(rows: slice) -> Any:
-        arguments = _accepted(function, {name: values[rows] for name, values in columns.items()})
-        result = function(**arguments | dict(reward.options))
-        return _awaited(result) if inspect.iscoroutine(result) else result
+    model: Model
+    params: Params
 
-    def fault(what: str, row: int | None) -> InputError:
-        origins = examples[row].origin if row is not None else f"the window that begins with {examples[0].origin}"
-        return InputError(
-            f"The reward {reward.label} {what}, on {origins}. Mend it, and run the same command to go on."
-        )
+    def __call__(self, episodes: Sequence[Episode]) -> Scores:
+        examples: list[Example] = []
+        for episode in episodes:
+            ids = self._encoded(episode)
+            ids = ids[-(self.model.info.context_length or len(ids)) :]
+            examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
+        return for_each_example(self.model, examples, lambda batch: self.model(self.params, batch).scores().unbind())
 
-    def fails(row: int) -> bool:
-        try:
-            call(slice(row, row + 1))
-        except Exception:
-            return True
-        return False
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.model.tokenizer)
 
-    try:
-        result = call(slice(None))
-    except Exception as error:
-        raise fault(f"raised {error!r}", next(filter(fails, range(len(examples))), None)) from error
-    if not hasattr(result, "__len__") or len(result) != len(examples):
-        returned = f"{len(result)} values" if hasattr(result, "__len__") else repr(result)
-        raise fault(f"returned {returned} for {len(examples)} completions", None)
-    for row, value in enumerate(result):
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
-            raise fault(f"returned {value!r}, not a finite number or None", row)
-    return [None if value is None else float(value) for value in result]
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self._tokenizer, {})
 
-
-def _from_model(model: Model, params: Params, prompts: list[Any], completions: list[Any]) -> Scores:
-    """Encoded as its training pairs were. What exceeds its context keeps its end."""
-    tokenizer = model.tokenizer
-    examples: list[Example] = []
-    for prompt, completion in zip(prompts, completions, strict=True):
-        if isinstance(prompt, list):
-            ids = tokenizer.apply_chat_template(prompt + completion, return_dict=False)
-        else:
-            ids = [
+    def _encoded(self, episode: Episode) -> list[int]:
+        tokenizer, prompt, completion = self.model.tokenizer, episode.prompt, episode.completion
+        if not isinstance(prompt, list):
+            continuing = self.model.pretrained.conventions > 1  # the completion then has its own first space
+            return [
                 *tokenizer.encode(prompt),
-                *tokenizer.encode(completion, add_special_tokens=False),
+                *self._tokenizer.ids([completion], continuing)[0],
                 tokenizer.eos_token_id,
             ]
-        ids = ids[-(model.info.context_length or len(ids)) :]
-        examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
-    return for_each_sequence(model, examples, lambda batch: model(params, batch).scores().unbind())
+        messages = prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + completion
+        if not any("tool_calls" in message for message in completion):
+            return list(tokenizer.apply_chat_template(messages, return_dict=False))
+        try:
+            return self._tokenizer.ids(
+                [Conversation(self._template, Chat(messages, ()), True, set()).render(messages)]
+            )[0]
+        except RowError as error:
+            raise InputError(
+                f"{self.model.info.name} cannot score the episode of {episode.row.origin}: {error}."
+            ) from None

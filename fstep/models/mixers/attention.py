@@ -45,6 +45,8 @@ def attention(
     query, key, value = (rearrange(x, "1 head node width -> node head width") for x in (query, key, value))
     if current.cache and current.cache.decoding:
         return current.cache.attend(kernel, query, key, value)[None], None
+    if current.cache and current.cache.resuming:
+        return current.cache.resume(kernel, query, key, value)[None], None
     if current.cache:
         current.cache.prefill(key, value)
     assert current.forest is not None

@@ -37,6 +37,10 @@ def by_weight(
         window = torch.cat([call.cache.read(), x[:, None]], dim=1)
         call.cache.write(window[:, 1:])
         output = (window[:, ::dilation] * taps).sum(1)
+    elif call.cache and call.cache.resuming:
+        rows = [torch.cat(parts) for parts in call.cache.resumed(x)]
+        call.cache.write(torch.stack([row[len(row) - reach :] for row in rows]))
+        output = torch.cat([(row.unfold(0, reach + 1, 1)[..., ::dilation] * weight).sum(-1) for row in rows])
     else:
         ancestors = call.planned(convolution.ancestors, reach)
         if call.cache:

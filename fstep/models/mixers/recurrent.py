@@ -71,6 +71,11 @@ def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequ
             assert state is not None
             call.cache.write(state)
             return output.transpose(0, 1)
+        if call.cache and call.cache.resuming:
+            parts = call.cache.resumed(*inputs, *gates)
+            outputs, ends = zip(*(recurrence([x[None] for x in xs], s[None], True) for s, *xs in parts), strict=True)
+            call.cache.write(torch.cat(ends))
+            return torch.cat(outputs, 1)
         output, states = segments.scan(call.planned(segments.plan), recurrence, inputs, gates, bool(call.cache))
     if call.cache:
         call.cache.write(torch.stack(states))

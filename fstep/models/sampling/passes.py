@@ -1,6 +1,6 @@
 """The forward passes that sampling makes, in each of its ways: with fstep's cache, with the model's own, or without."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -15,7 +15,7 @@ from fstep.data.example import Example, Tokens
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.own_cache import OwnCache
 from fstep.models.forward.runner import Runner
-from fstep.models.mixers.cache import Cache
+from fstep.models.mixers.cache import Cache, Earlier
 from fstep.models.model import Model
 from fstep.models.sampling.replay import Replayed
 
@@ -27,10 +27,11 @@ class Way(NamedTuple):
     """The next logits of the running slots, from all slots' tokens as last read, and the running ones' newest."""
     stride: int = 1
     """The tokens that may be drawn before they are read."""
+    cache: Cache | None = None
 
 
 class Passes:
-    """Those of one call of `sample`. Ranks that gather their weights for each pass make it together."""
+    """Those of one turn of sampling. Ranks that gather their weights for each pass make it together."""
 
     def __init__(self, model: Model, params: Params) -> None:
         self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
@@ -44,16 +45,22 @@ class Passes:
         if self._head.keys() <= {"weight", "bias"}:
             self._head = {place: weights.matrix(weight).narrow for place, weight in self._head.items()}
 
-    def cached(self, prompts: list[Tokens], samples: int, steps: int) -> Way:
+    def cached(self, prompts: list[Tokens], samples: int, steps: int, earlier: Sequence[Earlier]) -> Way:
+        """`earlier` is empty, or has the start of each prompt in an earlier turn's cache."""
         device, runner, placement = self._model.device, self._can.packed, self._call.weights.placement
-        batch, static = forest([Example((prompt,)) for prompt in prompts]).to(device), device.type == "cuda"
-        cache = Cache(batch, samples, steps, self._call.weights.dtype, static)
+        batch, static = _unseen(prompts, earlier).to(device), device.type == "cuda"
+        cache = Cache(batch, samples, steps, self._call.weights.dtype, static, earlier)
+        # On a GPU a sample runs on past its limit, and so perhaps past the model's last position.
+        context = self._model.info.context_length
+        last = context - 1 if context and max(map(len, prompts)) + steps > context else None
         call, rows = attrs.evolve(self._call, cache=cache), 0
         replays = static and not (placement.sharded or self._model.placement.splits_blocks)
         assert runner is not None
 
         def decode(newest: Tensor) -> Tensor:
-            nodes = attrs.evolve(batch, tokens=newest, depth=cache.advance())
+            nodes = attrs.evolve(
+                batch, tokens=newest, depth=cache.advance().clamp(max=last) if last else cache.advance()
+            )
             return self._logits(self._run(runner, call, newest, nodes))
 
         step: Callable[[Tensor], Tensor] = decode
@@ -68,7 +75,7 @@ class Passes:
                 rows, step = len(running), Replayed(decode) if replays else decode
             return step(newest)
 
-        return Way(advance, _STRIDE if static else 1)
+        return Way(advance, _STRIDE if static else 1, cache)
 
     def own_cache(self, prompt: Tokens, samples: int) -> Way:
         device, cache = self._model.device, OwnCache(self._can.plain, self._call, self._can.to_head)
@@ -107,6 +114,16 @@ class Passes:
 
     def _logits(self, features: Tensor) -> Tensor:
         return self._can.logits(self._call.weights.dtype, self._head, features)[:, : self._real]  # a head may be padded
+
+
+def _unseen(prompts: list[Tokens], earlier: Sequence[Earlier]) -> Forest:
+    """The tokens that no cache holds, at their positions in the prompts."""
+    if not earlier:
+        return forest([Example((prompt,)) for prompt in prompts])
+    rests = [Tokens(p.ids[e.length :], p.weights[e.length :]) for p, e in zip(prompts, earlier, strict=True)]
+    batch = forest([Example((rest,)) for rest in rests], sharing="none")
+    starts = torch.tensor([e.length for e in earlier]).repeat_interleave(torch.tensor([len(rest) for rest in rests]))
+    return attrs.evolve(batch, depth=batch.depth + starts)
 
 
 def _fit_whole(model: Model, params: Params) -> bool:

@@ -4,15 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+import attrs
 import torch
 from torch import Tensor
 
 from fstep.core import rng
+from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.data.batch.forest import to_device
+from fstep.data.encode.tokenizer import shared_length
 from fstep.data.example import Tokens
+from fstep.models.mixers.cache import Earlier
 from fstep.models.model import Model
 from fstep.models.sampling.decoding import Decoding, draw
+from fstep.models.sampling.engine import Engine, Generate, Reply, Request, grouped
 from fstep.models.sampling.passes import Passes, Way
 from fstep.validation.errors import InputError
 
@@ -46,7 +51,6 @@ class Sampler(Protocol):
         """`model`, `params`, `prompts`, `samples`, `decoding` and `key` are as for `sample`."""
 
 
-@torch.no_grad()
 def sample(
     model: Model, params: Params, prompts: Sequence[Sequence[int]], samples: int, decoding: Decoding, key: rng.Key
 ) -> Completions:
@@ -60,7 +64,7 @@ def sample(
         params: Its weights.
         prompts: Lists of token ids.
         samples: The completions of each prompt.
-        decoding: The length, the temperature and the stop tokens.
+        decoding: The length, the temperature and the stop tokens. It stops at no others, not even at EOS.
         key: Each draw is keyed by it, the prompt's index, the sample and the position, so batching changes no token.
 
     Example:
@@ -69,42 +73,128 @@ def sample(
         >>> [len(tokens) for tokens in group]
         [3, 3]
     """
-    longest, context = max(map(len, prompts), default=0), model.info.context_length or math.inf
-    if longest + decoding.max_new_tokens > context:
-        raise InputError(
-            f"A prompt of {longest} tokens and {decoding.max_new_tokens} more exceed the context of {context}."
-        )
-    ranks, can, run = model.ranks, model.capabilities, Passes(model, params)
-    own: dict[int, list[list[int]]] = {}
-    share = range(ranks.data_rank, len(prompts), ranks.data_size)
-    packed = bool(can.packed) and not can.pads
-    held = samples * (decoding.max_new_tokens + _STATE_TOKENS * can.recurrent)
-    for indices in _batches(share, prompts, held, model.execution.microbatch_tokens if packed else 0):
-        batch = [Tokens(prompts[index], [0] * len(prompts[index])) for index in indices]
-        if max(map(len, batch)) + decoding.max_new_tokens > can.max_packed_length or not (packed or can.own_cache):
-            way = run.uncached(batch, samples)
-        else:
-            way = run.cached(batch, samples, decoding.max_new_tokens) if packed else run.own_cache(batch[0], samples)
-        slots = rng.combine(torch.tensor(indices)[:, None], torch.arange(samples)).flatten()
-        tokens = _decode(way, to_device(slots, model.device), decoding, key)
-        own |= {index: tokens[n * samples : (n + 1) * samples] for n, index in enumerate(indices)}
-    run.until_all_finish()
-    found = {index: group for part in ranks.all_gather_json(list(own.items())) for index, group in part}
-    return [found[index] for index in range(len(prompts))]
+    requests = [
+        Request(index, n, ids, decoding.max_new_tokens) for index, ids in enumerate(prompts) for n in range(samples)
+    ]
+    replies = iter(Session(model, params, decoding, remember=False)(requests, key))
+    return [[next(replies).ids for _ in range(samples)] for _ in prompts]
 
 
-def _decode(way: Way, slots: Tensor, decoding: Decoding, key: rng.Key) -> list[list[int]]:
+def engine_of(model: Model, sampler: Sampler) -> Engine:
+    """A user's sampler is asked afresh for each turn. fstep's own keeps its cache."""
+
+    def start(params: Params, decoding: Decoding, turns: bool) -> Generate:
+        def generate(requests: Sequence[Request], key: rng.Key) -> list[Reply]:
+            groups, how = grouped(requests), attrs.evolve(decoding, max_new_tokens=max(r.limit for r in requests))
+            found = sampler(model, params, [group[0].ids for group in groups], len(groups[0]), how, key)
+            pairs = zip((ids for group in found for ids in group), requests, strict=True)
+            return [_reply(list(ids[: request.limit] if turns else ids), decoding) for ids, request in pairs]
+
+        return Session(model, params, decoding, remember=turns) if sampler is sample else generate
+
+    return start
+
+
+class Session:
+    """The turns of one rollout. An episode stays on the rank of its prompt, which holds its cache."""
+
+    def __init__(self, model: Model, params: Params, decoding: Decoding, remember: bool) -> None:
+        self._model, self._params, self._decoding, self._remember = model, params, decoding, remember
+        self._kept: dict[tuple[int, int], tuple[Earlier, list[int]]] = {}
+        """Where each episode's cache lies, and the tokens that are in it."""
+
+    @torch.no_grad()
+    def __call__(self, requests: Sequence[Request], key: rng.Key) -> list[Reply]:
+        model, ranks, context = self._model, self._model.ranks, self._model.info.context_length or math.inf
+        if over := next((r for r in requests if len(r.ids) + r.limit > context), None):
+            raise InputError(
+                f"A prompt of {len(over.ids)} tokens and {over.limit} more exceed the context of {context}."
+            )
+        own = [request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]
+        earlier = {request[:2]: found for request in own if (found := self._earlier(request))}
+        self._kept, run, drawn = {}, Passes(model, self._params), []
+        room = device_memory(model.device) / 8 if self._remember else 0  # beyond it, a context is computed again
+        fresh = grouped([request for request in own if request[:2] not in earlier])
+        resumed = [[request] for request in own if request[:2] in earlier]
+        for batch in (*self._batches(fresh, earlier), *self._batches(resumed, earlier)):
+            members = [request for group in batch for request in group]
+            way = self._way(run, batch, [earlier.pop(r[:2]) for r in members if r[:2] in earlier])
+            slots = to_device(rng.combine(*torch.tensor([request[:2] for request in members]).T), model.device)
+            tokens = _decode(way, slots, [request.limit for request in members], self._decoding, key)
+            drawn += [(request.prompt, request.sample, ids) for request, ids in zip(members, tokens, strict=True)]
+            if way.cache and room > 0 and (room := room - way.cache.bytes) > 0:
+                for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
+                    self._kept[request[:2]] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
+        run.until_all_finish()
+        found_ids = {(prompt, n): ids for part in ranks.all_gather_json(drawn) for prompt, n, ids in part}
+        return [_reply(found_ids[request[:2]], self._decoding) for request in requests]
+
+    def _earlier(self, request: Request) -> Earlier | None:
+        """The part of its context that is cached. A recurrent state is known only where the last context ended."""
+        if (
+            request[:2] not in self._kept
+            or len(request.ids) + request.limit > self._model.capabilities.max_packed_length
+        ):
+            return None
+        earlier, ids = self._kept[request[:2]]
+        shared = shared_length(ids, list(request.ids[:-1]))
+        if earlier.cache.recurrent:
+            return earlier if shared >= earlier.length else None
+        return earlier._replace(length=shared) if shared else None
+
+    def _way(self, run: Passes, batch: list[list[Request]], earlier: list[Earlier]) -> Way:
+        can, firsts, samples = self._model.capabilities, [group[0] for group in batch], len(batch[0])
+        prompts = [Tokens(request.ids, [0] * len(request.ids)) for request in firsts]
+        if max(len(r.ids) + r.limit for r in firsts) > can.max_packed_length or not (self._packed or can.own_cache):
+            return run.uncached(prompts, samples)
+        if self._packed:
+            return run.cached(prompts, samples, max(request.limit for request in firsts), earlier)
+        return run.own_cache(prompts[0], samples)
+
+    @property
+    def _packed(self) -> bool:
+        return bool(self._model.capabilities.packed) and not self._model.capabilities.pads
+
+    def _batches(
+        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier]
+    ) -> Iterator[list[list[Request]]]:
+        """Whole groups, whose prefill is within the budget. A cached token counts for an eighth of a trained one."""
+        budget = self._model.execution.microbatch_tokens if self._packed else 0
+        state = _STATE_TOKENS * self._model.capabilities.recurrent
+        batch: list[list[Request]] = []
+        most = 0.0
+        for group in groups:
+            known = earlier[group[0][:2]].length if group[0][:2] in earlier else 0
+            cost = max(len(group[0].ids) - known, (known + len(group) * (group[0].limit + state)) / 8)
+            if batch and max(most, cost) * (len(batch) + 1) > budget:
+                yield batch
+                batch, most = [], 0.0
+            batch.append(group)
+            most = max(most, cost)
+        if batch:
+            yield batch
+
+
+def _reply(ids: list[int], decoding: Decoding) -> Reply:
+    return Reply(ids, bool(decoding.stop.intersection(ids[-1:])))
+
+
+def _decode(way: Way, slots: Tensor, limits: list[int], decoding: Decoding, key: rng.Key) -> list[list[int]]:
     """A sample that has ended may run on for a while. What it draws then is thrown away, and changes no other's."""
-    tokens: list[list[int]] = [[] for _ in range(len(slots))]
-    running, newest = list(range(len(slots))), None
-    for start in range(0, decoding.max_new_tokens, way.stride):
+    tokens: list[list[int]] = [[] for _ in limits]
+    running, newest, steps = list(range(len(slots))), None, max(limits)
+
+    def ended(slot: int) -> bool:
+        return len(tokens[slot]) == limits[slot] or bool(decoding.stop.intersection(tokens[slot][-1:]))
+
+    for start in range(0, steps, way.stride):
         drawn = []
-        for position in range(start, min(start + way.stride, decoding.max_new_tokens)):
+        for position in range(start, min(start + way.stride, steps)):
             drawn.append(newest := draw(way.advance(running, tokens, newest), decoding, key.fold(position), slots))
         for slot, row in zip(running, torch.stack(drawn, 1).tolist(), strict=True):
             for token in row:
-                tokens[slot] += [] if decoding.stop.intersection(tokens[slot][-1:]) else [token]
-        live = [row for row, slot in enumerate(running) if tokens[slot][-1] not in decoding.stop]
+                tokens[slot] += [] if ended(slot) else [token]
+        live = [row for row, slot in enumerate(running) if not ended(slot)]
         if not live:
             break
         # New shapes cost a GPU a new graph, so there the batch shrinks only by half or more.
@@ -112,16 +202,3 @@ def _decode(way: Way, slots: Tensor, decoding: Decoding, key: rng.Key) -> list[l
             rows = to_device(torch.tensor(live), slots.device)
             running, slots, newest = [running[row] for row in live], slots[rows], drawn[-1][rows]
     return tokens
-
-
-def _batches(indices: Sequence[int], prompts: Sequence[Sequence[int]], held: int, budget: int) -> Iterator[list[int]]:
-    """Whole groups, with prompts within the budget. A group caches `held` tokens, far smaller than trained ones."""
-    batch: list[int] = []
-    for index in indices:
-        prefill = max(len(prompts[i]) for i in (*batch, index)) * (len(batch) + 1)
-        if batch and max(prefill, (len(batch) + 1) * held / 8) > budget:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch

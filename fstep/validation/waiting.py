@@ -1,0 +1,196 @@
+"""Waiting for a user's code, which may never return. A time limit ends the wait, and so does a signal to stop."""
+
+import asyncio
+import collections
+import contextlib
+import inspect
+import math
+import queue
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
+
+from fstep.validation.errors import InputError
+
+GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+_stop_asked: list[float] = []
+
+
+class OverdueError(Exception):
+    """The code ran past its time limit. A TimeoutError would be the code's own."""
+
+
+class StoppedError(InputError):
+    """A signal asked the run to stop, and the step under way was given up."""
+
+
+class _Interrupt(BaseException):
+    """It passes through the user's `except Exception`."""
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[Callable[[], None]]:
+    """It gives what a signal handler calls. From then to the end of the block, no wait outlasts the grace."""
+    try:
+        yield lambda: _stop_asked.append(time.monotonic())
+    finally:
+        _stop_asked.clear()
+
+
+def _why_give_up(started: float, seconds: float) -> Exception | None:
+    now = time.monotonic()
+    if any(now > max(asked, started) + GRACE_SECONDS for asked in _stop_asked):
+        return StoppedError("A signal came while a reward, a tool or the engine was not answering.")
+    return OverdueError(f"did not return within {seconds:g} seconds") if now > started + seconds else None
+
+
+def result(future: "Future[Any]", seconds: float) -> Any:
+    started = time.monotonic()
+    while not futures.wait([future], min(_POLL_SECONDS, seconds)).done:
+        if error := _why_give_up(started, seconds):
+            raise error
+    return future.result()
+
+
+def each(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
+    """Their results in order, or the first one's error. Unlike a pool's, these threads never hold up an exit."""
+    results = [Future[Any]() for _ in jobs]
+    waiting = collections.deque(zip(jobs, results, strict=True))
+
+    def serve() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _settle(*waiting.popleft())
+
+    try:
+        for _ in range(min(at_once, len(jobs))):
+            threading.Thread(target=serve, name="fstep-each", daemon=True).start()
+        return [result(future, math.inf) for future in results]
+    finally:
+        waiting.clear()
+
+
+def _settle(function: Callable[[], Any], future: "Future[Any]") -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def call(function: Callable[[], Any], seconds: float) -> Any:
+    """Called from the main thread, `function` runs there too: libraries that set alarms work nowhere else."""
+    if threading.current_thread() is not threading.main_thread():
+        with contextlib.closing(Worker()) as worker:
+            return worker.call(function, seconds)
+    started, over, reasons = time.monotonic(), threading.Event(), list[Exception]()
+
+    def interrupt(*_: object) -> None:
+        if reasons and running:
+            raise _Interrupt
+
+    def watch() -> None:
+        while not over.wait(1 if reasons else _POLL_SECONDS):  # again and again, against a bare `except`
+            if error := _why_give_up(started, seconds):
+                reasons.append(error)
+                signal.pthread_kill(main, signal.SIGURG)
+
+    # SIGURG is ignored by default, so one that comes late does no harm.
+    running, main, before = True, threading.get_ident(), signal.signal(signal.SIGURG, interrupt)
+    try:
+        try:
+            threading.Thread(target=watch, name="fstep-time-limit", daemon=True).start()
+            found = function()
+            if not inspect.iscoroutine(found):
+                return found
+            return _EVENTS.wait(found, seconds) if _in_event_loop() else asyncio.run(found)
+        finally:
+            running = False
+    except _Interrupt:
+        raise reasons[0] from None
+    finally:
+        over.set()
+        signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+
+
+def _in_event_loop() -> bool:
+    """As in a notebook, whose own loop is busy with us."""
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
+class Worker:
+    """One thread for a series of calls, since some objects, such as SQLite's, serve only the thread that made them.
+
+    Python cannot end a thread. One whose call is overdue is left to itself, and a new one takes the next call.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+
+    def call(self, function: Callable[[], Any], seconds: float) -> Any:
+        """What `function` returns, awaited if it is a coroutine."""
+        if self._calls is None:
+            self._calls = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(self._calls,), name="fstep-worker", daemon=True).start()
+        self._calls.put((function, future := Future[Any]()))
+        try:
+            found = result(future, seconds)
+        finally:
+            if not future.done():
+                self.close()
+        return _EVENTS.wait(found, seconds) if inspect.isawaitable(found) else found
+
+    def close(self) -> None:
+        if self._calls is not None:
+            self._calls.put(None)
+            self._calls = None
+
+    @staticmethod
+    def _serve(calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
+        for function, future in iter(calls.get, None):
+            _settle(function, future)
+
+
+class _Events:
+    """One event loop for all coroutines, since a client that they share is bound to the loop that first used it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: threading.Thread | None = None
+
+    def wait(self, awaitable: Awaitable[Any], seconds: float) -> Any:
+        future = Future[Any]()
+
+        async def settle() -> None:
+            try:
+                future.set_result(await awaitable)
+            except BaseException as error:  # SystemExit would end the loop
+                future.set_exception(error)
+
+        task = asyncio.run_coroutine_threadsafe(settle(), loop := self._running())
+        try:
+            return result(future, seconds)
+        finally:
+            if not future.done():
+                task.cancel()
+                loop.call_soon_threadsafe((answered := threading.Event()).set)
+                if not answered.wait(1) and self._loop is loop:  # a coroutine is blocking it
+                    self._loop = None
+
+    def _running(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None or not (self._thread and self._thread.is_alive()):  # a fork has no threads
+                self._loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, name="fstep-events", daemon=True)
+                self._thread.start()
+            return self._loop
+
+
+_EVENTS = _Events()

@@ -1,0 +1,193 @@
+"""The ways in which models write a tool call. The text is only ever parsed: nothing in it is executed."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+Definitions = list[dict[str, Any]]
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    problem: str | None = None
+    """Why it could not be read. `arguments` then holds its text."""
+
+
+Parse = Callable[[str, Definitions], tuple[str, list[Call]]]
+"""From a turn's text, with its stop token, to what stands before the calls and the calls."""
+
+# The parsers of JSON and Python fail in all these ways.
+_UNREADABLE = ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, OverflowError
+
+
+def malformed(text: str, error: BaseException) -> Call:
+    return Call("invalid_call", {"text": text}, error.msg if isinstance(error, SyntaxError) else str(error))
+
+
+def checked(name: object, arguments: object) -> Call:
+    """Its arguments are an object that JSON can hold."""
+    arguments = msgspec.json.decode(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments))
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("it needs a name, and an object of arguments")
+    return Call(name, arguments)
+
+
+class Format(NamedTuple):
+    opening: str
+    """A pattern for what begins a call. Wherever it is found, the model has tried to make one."""
+    rest: str
+    """A pattern for what follows, with the group `body` and perhaps `name`."""
+    read: Callable[[Mapping[str, str], Definitions], list[Call]]
+
+    def __call__(self, text: str, tools: Definitions) -> tuple[str, list[Call]]:
+        calls, end, rest = list[Call](), 0, re.compile(self.rest, re.DOTALL)
+        openings = list(re.finditer(self.opening, text))
+        for opening in openings:
+            if opening.start() < end:  # it is quoted in the call before
+                continue
+            try:
+                if not (found := rest.match(text, opening.end())):
+                    raise ValueError("it is not complete")
+                calls += self.read(found.groupdict(), tools)
+                end = found.end()
+            except _UNREADABLE as error:
+                calls.append(malformed(found["body"] if found else text[opening.end() :], error))
+        return text[: openings[0].start()] if openings else text, calls
+
+
+def _objects(parts: Mapping[str, str], _: Definitions) -> list[Call]:
+    """JSON that holds the name too, of one call or of a list of them."""
+    found = msgspec.json.decode(parts["body"])
+    calls = []
+    for call in found if isinstance(found, list) and found else [found]:
+        call = call if isinstance(call, dict) else {}
+        arguments = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+        calls.append(checked(call.get("name"), arguments))
+    return calls
+
+
+def _arguments(parts: Mapping[str, str], _: Definitions) -> list[Call]:
+    return [checked(parts["name"], parts["body"])]
+
+
+def _gemma(parts: Mapping[str, str], _: Definitions) -> list[Call]:
+    """JSON with bare keys, and with strings between two special tokens."""
+    pieces = parts["body"].split('<|"|>')
+    pieces[1::2] = (msgspec.json.encode(text).decode() for text in pieces[1::2])
+    pieces[::2] = (
+        re.sub(r"([{,])\s*([\w.-]+)\s*:", r'\1"\2":', text).replace(":None", ":null") for text in pieces[::2]
+    )
+    return [checked(parts["name"], "".join(pieces))]
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        constants = {"true": True, "false": False, "null": None}
+        return ast.Constant(constants[node.id]) if node.id in constants else node
+
+
+def _literal(node: ast.AST) -> Any:
+    try:
+        return ast.literal_eval(_JsonConstants().visit(node))
+    except ValueError:  # its own message has the node's address, which would differ from run to run
+        raise ValueError("an argument is not a literal value") from None
+
+
+def _python(parts: Mapping[str, str], _: Definitions) -> list[Call]:
+    """Calls with keywords, in a list or on a line each."""
+    calls = []
+    for line in ast.parse(parts["body"].strip()).body:
+        value = line.value if isinstance(line, ast.Expr) else None
+        for call in value.elts if isinstance(value, ast.List) else [value]:
+            if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
+                raise ValueError("it is not a call with keyword arguments")
+            calls.append(checked(ast.unparse(call.func), {k.arg: _literal(k.value) for k in call.keywords}))
+    return calls or [checked(None, {})]
+
+
+def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Call]]:
+    """Each argument between tags. Only the tool's definition tells the number 3 from the string."""
+
+    def read(parts: Mapping[str, str], tools: Definitions) -> list[Call]:
+        own = next((tool["function"] for tool in tools if tool["function"]["name"] == parts["name"]), {})
+        known, arguments = own.get("parameters", {}).get("properties", {}), {}
+        if re.sub(pattern, "", parts["body"], flags=re.DOTALL).strip():
+            raise ValueError("it has text outside its arguments' tags")
+        for key, text in re.findall(pattern, parts["body"], re.DOTALL):
+            arguments[key] = text if known.get(key, {}).get("type") == "string" else _typed(text)
+        return [checked(parts["name"], arguments)]
+
+    return read
+
+
+def _typed(text: str) -> Any:
+    for read in msgspec.json.decode, lambda text: _literal(ast.parse(text.strip(), mode="eval")):
+        try:
+            return read(text)
+        except _UNREADABLE:
+            continue
+    return text
+
+
+_BAR = "\uff5c"
+_HARMONY = r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to="
+FORMATS: dict[str, Parse] = {
+    "Hermes, Qwen and fstep's text": Format("<tool_call>", r"(?P<body>.*?)</tool_call>", _objects),
+    "Qwen3-Coder": Format(
+        "<tool_call>",
+        r"\s*<function=(?P<name>[^>\n]+)>(?P<body>.*?)</function>\s*</tool_call>",
+        _tagged(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"),
+    ),
+    "GLM": Format(
+        "<tool_call>",
+        r"\s*(?P<name>[^<\s]+)(?P<body>.*?)</tool_call>",
+        _tagged(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
+    ),
+    "invoke tags": Format(
+        rf"(?:{_HARMONY}[\w.-]+<\|message\|>)?(?:<[^<>/]*(?:calls|tool_call)>\s*)?<[^<>/]*invoke ",
+        r'name="(?P<name>[^"]+)">(?P<body>.*?)</[^<>]*invoke>',
+        _tagged(r'<[^<>/]*parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>'),
+    ),
+    "DeepSeek": Format(
+        f"(?:<{_BAR}tool▁calls▁begin{_BAR}>)?<{_BAR}tool▁call▁begin{_BAR}>(?:function<{_BAR}tool▁sep{_BAR}>(?!\\{{))?",
+        f"(?P<name>[^<\\s]+)(?:<{_BAR}tool▁sep{_BAR}>|\n```json\n)(?P<body>.*?)(?:\n```)?<{_BAR}tool▁call▁end{_BAR}>",
+        _arguments,
+    ),
+    "Gemma": Format(r"<\|tool_call>", r"call:(?P<name>[^{\s]+)(?P<body>.*?)<tool_call\|>", _gemma),
+    "Harmony": Format(
+        _HARMONY + r"functions\.", r"(?P<name>[\w.-]+).*?<\|message\|>(?P<body>.*)<\|call\|>", _arguments
+    ),
+    "Mistral": Format(
+        r"\[TOOL_CALLS\]",
+        r"(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w+)?\[ARGS\](?P<body>.*?)(?=\[TOOL_CALLS\]|</s>)",
+        _arguments,
+    ),
+    "Mistral's list": Format(r"\[TOOL_CALLS\]", r"(?P<body>.*)</s>", _objects),
+    "Python": Format(
+        r"<\|tool_call_start\|>|<function_calls>", r"(?P<body>.*?)(?:<\|tool_call_end\|>|</function_calls>)", _python
+    ),
+    "Inkling": Format(
+        r"(?:(?:^|<\|message_model\|>)[\w.-]+)?<\|content_invoke_tool_json\|>",
+        r"(?P<body>.*?)<\|end_message\|>",
+        _objects,
+    ),
+    "Llama 3": Format(r'^\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))', r"(?P<body>.*)<\|eo[mt]_id\|>", _objects),
+}
+
+
+def of_tokenizer(tokenizer: Any) -> Parse:
+    """transformers' own parsing, by the tokenizer's `response_template`."""
+
+    def parse(text: str, tools: Definitions) -> tuple[str, list[Call]]:
+        try:
+            message = tokenizer.parse_response(text, prefix="", tools=tools)
+            functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+            return message.get("content") or "", [checked(f["name"], f.get("arguments", {})) for f in functions]
+        except (*_UNREADABLE, AttributeError) as error:
+            return "", [malformed(text, ValueError(str(error).partition("\n")[0]))]
+
+    return parse
