@@ -72,6 +72,10 @@ def configure(
             else named(entry)
             for entry in rewards
         ]
+    if isinstance(section, dict):
+        section |= {key: named(section[key]) for key in ("environment", "loss") if key in section}
+        if isinstance(tools := section.get("tools"), list):
+            section["tools"] = [named(tool) for tool in tools]
     at_hand = [*rows, *functions, *["model.name"] * (model is not None)]
     return parsing.checked(tree, origin, at_hand), Given(rows, model, tokenizer, functions)
 

@@ -61,6 +61,9 @@ class Run:
             if mesh.rank == 0:
                 folder.write_record(record)
                 prompts = prompting.of(ready.inputs.train, self.model.tokenizer, config.data.template_options)
+                if record.conventions > 1 and (stop := getattr(config.objective, "stop", ())):
+                    ids = self.model.tokenizer.convert_tokens_to_ids(list(stop))
+                    prompts = replace(prompts, stop_tokens=sorted({*prompts.stop_tokens, *ids}))
                 prompting.write(prompts, folder)
                 checking.store(self._sequences, folder)
                 folder.rewind(self.state.step or -1)
@@ -91,6 +94,7 @@ class Run:
             Saver(config.checkpoint, folder, mesh) as saver,
             self.loop() as loop,
             Rescue(mesh, lambda: self.state, salvage) as rescue,
+            stopper.giving_up(),
         ):
             evaluator = Evaluator(config, inputs, self.model, self.objective, self._retry)
             self._catch_up(evaluator, logger, saver)
@@ -126,7 +130,7 @@ class Run:
     def finish(self, stopper: Stopper) -> bool:
         """Export if the run has reached its end, or else say why it has not."""
         folder, mesh, steps = self._ready.folder, self._ready.mesh, self._ready.inputs.steps
-        if not self.ended or stopper.reason == DIVERGED:
+        if not self.ended or stopper.gave_up or stopper.reason == DIVERGED:
             note("stopped", stopper.explain(self.state.step, steps))
             return False
         step, params = self._to_export()

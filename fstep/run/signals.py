@@ -8,6 +8,7 @@ from typing import Any
 
 from fstep.run.callbacks.stopping import Stopper
 from fstep.run.reports.console import say
+from fstep.validation import waiting
 
 
 @contextmanager
@@ -19,12 +20,14 @@ def listening(stopper: Stopper, second_interrupt: Any) -> Iterator[list[int]]:
         """Schedulers and launchers repeat their signals, so only a second Ctrl-C cuts the save short."""
         heard.append(number)
         stopper.hear(signal.Signals(number).name)
+        hurry()
         if number == signal.SIGINT:
             signal.signal(number, second_interrupt)
         with suppress(RuntimeError, OSError):  # the signal may have come in the middle of a print
             say("\nStopping after this step." + " Press Ctrl-C again to leave now." * (number == signal.SIGINT))
 
     with ExitStack() as stack:
+        hurry = stack.enter_context(waiting.stoppable())
         if threading.current_thread() is threading.main_thread():
             # Under nohup, a hang-up is ignored and the run goes on.
             hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)

@@ -4,7 +4,8 @@ import itertools
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fstep.core.ranks import Ranks
 from fstep.data.example import Example
@@ -12,6 +13,7 @@ from fstep.run.attribution import Update
 from fstep.run.callbacks.interface import Control, StepInfo
 from fstep.run.config.sections import TrainConfig
 from fstep.run.reports.notes import note
+from fstep.validation.waiting import StoppedError
 
 # Where ranks have different reasons, the later one counts.
 _OUTSIDE = (None, "train.max_minutes", "SIGHUP", "SIGUSR1", "SIGTERM", "SIGINT")
@@ -30,10 +32,19 @@ class Stopper:
         self._faulty: list[Example] = []
         self.reason: str | None = None
         """Why it would stop after the latest step."""
+        self.gave_up = False
 
     def hear(self, signal: str) -> None:
         """Stop after the step under way. It may be called on one rank alone."""
         self._heard = max(self._heard, _OUTSIDE.index(signal))
+
+    @contextmanager
+    def giving_up(self) -> Iterator[None]:
+        """A signal does not wait for a step in which the user's code hangs. Every rank then leaves the block."""
+        try:
+            yield
+        except StoppedError:
+            self.gave_up, self.reason = True, _OUTSIDE[self._ranks.all_reduce_max(self._heard, everyone=True)]
 
     def look_for_faults(self, update: Update) -> None:
         """It costs nothing unless the update is not finite."""
@@ -59,6 +70,7 @@ class Stopper:
     def explain(self, step: int, steps: int) -> str:
         """Why the run stopped, and how it goes on."""
         place = f"at step {step} of {steps}"
+        place += ", without waiting for a reward, a tool or the engine" * self.gave_up
         if self.reason == DIVERGED:
             advice = (
                 "These steps changed no weight. Look at their rows, or branch from an earlier checkpoint with a lower "
