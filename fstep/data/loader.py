@@ -25,6 +25,7 @@ from fstep.data.config import (
     stored,
 )
 from fstep.data.encode.tokenizer import tokenizer_digest
+from fstep.data.pictures.processor import Processor
 from fstep.data.read.columns import KINDS, plain
 from fstep.data.read.shards import from_path, from_rows, is_iterable_set
 from fstep.data.read.sources import Input, first_rows, whole
@@ -72,7 +73,7 @@ def load(
 
     Args:
         source: A `DataConfig`, a path, a list of paths and `Corpus` tables, a sequence of rows, or a `datasets` set.
-        tokenizer: A transformers tokenizer.
+        tokenizer: A transformers tokenizer. For rows with pictures, `model.tokenizer`, which knows the processor.
         kinds: The kinds of example that the objective takes: "sequence", "pair", "labelled" or "prompt".
         context_length: The model's, which is the default of `max_length`.
         key: What messages call the source.
@@ -107,12 +108,13 @@ def dataset_of(config: DataConfig, inputs: Sequence[Input], tokenizer: Any, kind
         if kind not in KINDS:
             raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
     settings = tokenizer_digest(tokenizer), replace(stored(config), path=_ROWS, columns={}, function=None, shuffle=True)
+    seeing = processor.identity if (processor := Processor.of(tokenizer)) else None
     parts: list[StoredCorpus] = []
 
     def part(corpus: Input) -> StoredCorpus:
         build = partial(prepare, corpus=corpus, source=tokenizer, config=config, kinds=kinds, key=key)
-        store = cached((corpus.identity(), settings, sorted(kinds)), build, Store.open)
         names = [source.name for source in corpus.sources]
+        store = cached((corpus.identity(), settings, seeing, sorted(kinds)), build, partial(Store.open, sources=names))
         return StoredCorpus(corpus.name, names, store, sum(map(len, parts)), notes=corpus.notes)
 
     for corpus in inputs:

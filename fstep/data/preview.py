@@ -86,9 +86,13 @@ def _marked(tokens: Tokens, tokenizer: Any, colour: bool) -> str:
     def decode(start: int, end: int) -> str:
         return str(tokenizer.decode(tokens.ids[start:end].tolist(), clean_up_tokenization_spaces=False))
 
-    edges = [0, *(np.flatnonzero(np.diff(tokens.weights)) + 1).tolist(), len(tokens)]
+    pictures = {start: picture for start, _, picture in tokens.media}
+    edges = {0, *(np.flatnonzero(np.diff(tokens.weights)) + 1).tolist(), len(tokens)}
     runs = []
-    for start, end in itertools.pairwise(edges):
+    for start, end in itertools.pairwise(sorted(edges.union(*(media[:2] for media in tokens.media)))):
+        if picture := pictures.get(start):
+            runs.append(f"[{picture.name}: {picture.width} x {picture.height}, {counted(end - start, 'token')}]")
+            continue
         # Decoded after the token before it, since some decoders strip the space that a text begins with.
         before, text = decode(max(start - 1, 0), start), decode(max(start - 1, 0), end)
         text = text[len(before) :] if text.startswith(before) else decode(start, end)

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from fstep.data.encode.messages import Message
+from fstep.data.pictures.picture import Picture
 
 
 class Strings(Struct):
@@ -21,6 +22,8 @@ class Chat(Struct):
     options: dict[str, Any] = {}
     first_words: Message | None = None
     """The start of the answer to a prompt, which the model is to continue."""
+    pictures: list[Picture] = []
+    """By the numbers that mark them in the messages."""
 
 
 class Segments(Struct):

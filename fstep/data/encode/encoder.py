@@ -1,6 +1,8 @@
 """The one encoder: parsed rows to token sequences with targets, within the length limit, for every objective."""
 
 import bisect
+import contextlib
+import copy
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +10,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
-from fstep.data.encode import truncation
+from fstep.data.encode import picture_turns, truncation
 from fstep.data.encode.contents import Chat, Content, Ids, Segments, Strings
 from fstep.data.encode.messages import Message
 from fstep.data.encode.notes import Caution
@@ -17,6 +19,7 @@ from fstep.data.encode.tokenizer import Encoded, TargetSpan, Text, Tokenizer
 from fstep.data.encode.truncation import Sequences, longest
 from fstep.data.encode.turns import EMPTY_ANSWER, Conversation
 from fstep.data.encode.unused import note_unused
+from fstep.data.pictures.processor import Processor
 from fstep.data.read.rows import RowError
 from fstep.validation.errors import InputError
 
@@ -51,10 +54,23 @@ class Encoder:
         self.tokenizer, self.config, self.kind = tokenizer, config, kind
         self.limit = config.max_length or sys.maxsize
         self.terminators: set[int] = set()
+        self._processor = Processor.of(tokenizer.source)
 
     @cached_property
     def template(self) -> Template:
+        if self._processor and not self.tokenizer.has_template:  # some models keep it with their processor alone
+            with contextlib.suppress(InputError):
+                return self._picture_template
         return Template(self.tokenizer, self.config.template_options)
+
+    @cached_property
+    def _picture_template(self) -> Template:
+        assert self._processor
+        self._processor.sample  # noqa: B018 - it refuses a processor that cannot be followed
+        source = copy.copy(self.tokenizer.source)
+        source.chat_template = self._processor.source.chat_template
+        same = source.chat_template == self.tokenizer.source.chat_template
+        return Template(self.tokenizer if same else Tokenizer(source), self.config.template_options)
 
     def encode(self, contents: Sequence[Content]) -> list[Outcome]:
         """One outcome a row. All of the batch's text is tokenized together."""
@@ -83,7 +99,7 @@ class Encoder:
                 elif isinstance(content, Ids):
                     sequences = self._ids(content)
                 else:
-                    sequences = self._closed([next(marked) for _ in drafts.get(index, ())], outcome.notes)
+                    sequences = self._closed(content, [next(marked) for _ in drafts.get(index, ())], outcome.notes)
                 self._fit(content, sequences, outcome)
             except RowError as error:
                 outcome.error = error
@@ -142,7 +158,10 @@ class Encoder:
         return [Encoded(row.ids, spans)]
 
     def _conversation(self, chat: Chat, notes: set[str]) -> Conversation:
-        return Conversation(self.template, chat, self.config.tool_format == "auto", notes)
+        as_text = self.config.tool_format == "auto"
+        if chat.pictures and self._processor:
+            return picture_turns.PictureConversation(self._picture_template, chat, as_text, notes, self._processor)
+        return Conversation(self.template, chat, as_text, notes)
 
     def _draft(self, conversation: Conversation) -> list[Text]:
         chat = conversation.chat
@@ -205,7 +224,7 @@ class Encoder:
             sequences.append(Encoded(head.ids[: self.limit] + ids[self.limit :], head.spans, head.pieces))
         return sequences
 
-    def _closed(self, sequences: Sequences, notes: set[str]) -> Sequences:
+    def _closed(self, chat: Chat, sequences: Sequences, notes: set[str]) -> Sequences:
         """Record the tokens that end the turns, and then let the turns' pieces override them."""
         for sequence in sequences:
             for _, end, weight in sequence.spans:
@@ -218,13 +237,19 @@ class Encoder:
                         "a turn does not end in a special token, so generation may not stop; see model.add_tokens"
                     )
             sequence.spans += sequence.pieces
+        if chat.pictures and self._processor:
+            picture_turns.place(chat, sequences, self._processor)
         return sequences
 
     def _fit(self, content: Content, sequences: Sequences, outcome: Outcome) -> None:
         outcome.length = longest(sequences)
         if outcome.length <= self.limit:
             if self._keep([sequences], outcome):
-                if self.kind == "pair" and sequences[0].ids == sequences[1].ids:
+                if (
+                    self.kind == "pair"
+                    and sequences[0].ids == sequences[1].ids
+                    and sequences[0].media == sequences[1].media
+                ):
                     outcome.notes.add("chosen and rejected are the same")
             else:
                 outcome.change = "skipped", "empty" if self.kind == "prompt" else "no token is a target"
@@ -248,7 +273,7 @@ class Encoder:
         if isinstance(content, Chat):
 
             def encode(chat: Chat) -> Sequences:
-                return self._closed(self._tokenize(self._draft(self._conversation(chat, notes))), notes)
+                return self._closed(chat, self._tokenize(self._draft(self._conversation(chat, notes))), notes)
 
             split = method == "split" and not content.prompt
             how = "it is split between exchanges, less any that is too long alone" if split else "old exchanges are cut"

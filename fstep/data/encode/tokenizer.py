@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from fstep.data.pictures.picture import Media
 from fstep.validation.errors import InputError
 
 TargetSpan = tuple[int, int, float]
@@ -40,6 +41,7 @@ class Encoded(Struct):
     """As in `Text`, until the encoder has found the turns' ends and adds them to `spans`."""
     kept: tuple[int, int, int] | None = None
     """After a cut: how many of the first tokens it has, and the start and the end of the others."""
+    media: tuple[Media, ...] = ()
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

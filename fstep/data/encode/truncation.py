@@ -27,7 +27,12 @@ def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
 
 
 def keep_start(sequences: Sequences, limit: int) -> list[Sequences]:
-    return [[_part(sequence, 0, 0, limit) for sequence in sequences]]
+    """A picture stays whole or goes."""
+    kept = []
+    for sequence in sequences:
+        end = next((min(start, limit) for start, end, _ in sequence.media if end > limit), limit)
+        kept.append(replace(_part(sequence, 0, 0, end), media=tuple(m for m in sequence.media if m.end <= end)))
+    return [kept] if all(sequence.ids for sequence in kept) else []
 
 
 def keep_end(sequences: Sequences, limit: int, bos: int, prompt: int | None) -> list[Sequences]:
@@ -68,6 +73,11 @@ def _between(chat: Chat, system: int, start: int, end: int | None) -> Chat:
     return replace(chat, completions=(chat.completions[0][:system] + chat.completions[0][start:end],))
 
 
+def _lost_pictures(chat: Chat, sequences: Sequences) -> bool:
+    """Questions about a picture must not train without it."""
+    return bool(chat.pictures) and not any(sequence.media for sequence in sequences)
+
+
 def keep_exchanges(chat: Chat, limit: int, encode: Callable[[Chat], Sequences], split: bool) -> list[Sequences]:
     """The most recent exchanges that fit beside the system turn. To split, do the same with the ones left over."""
     system, starts = _exchanges(chat)
@@ -85,7 +95,7 @@ def keep_exchanges(chat: Chat, limit: int, encode: Callable[[Chat], Sequences], 
         while reach < len(starts) and fits(starts[-reach]):
             reach *= 2
         first = bisect.bisect_left(starts, True, max(len(starts) - reach, 0), len(starts) - reach // 2, key=fits)
-        if first < len(starts):
+        if first < len(starts) and not _lost_pictures(chat, tried[starts[first]]):
             examples.append(tried[starts[first]])
         if not split or chat.prompt:
             break

@@ -34,8 +34,8 @@ class Picture(msgspec.Struct, frozen=True, array_like=True):
     """Of the file's bytes."""
     width: int
     height: int
-    source: str | bytes
-    """A file's path, or the file itself where it lay inside the row."""
+    source: Any
+    """A file's path as a str, or its bytes where it lay inside the row."""
 
     @property
     def name(self) -> str:

@@ -34,7 +34,7 @@ def arrow_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
 
 def dataset_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
     """The same for a `datasets` set."""
-    rest = rows.select(range(skip, len(rows))) if skip else rows
+    rest = _with_picture_files(rows.select(range(skip, len(rows))) if skip else rows)
     restore = restorer(rows.features.arrow_schema, conventions, decoded=True)
     return _restored(_converted(rest.__iter__, rest.__getitem__, len(rest)), restore)
 
@@ -43,6 +43,22 @@ def iterable_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
     """The same for an `IterableDataset`."""
     restore = restorer(rows.features.arrow_schema if rows.features else None, conventions, decoded=True)
     return _restored(rows.skip(skip) if skip else rows, restore)
+
+
+def _with_picture_files(rows: Any) -> Any:
+    """A set whose image columns give each file as it is stored. Decoding would raise for a damaged one."""
+
+    def undecoded(feature: Any) -> Any:
+        if not isinstance(feature, dict):
+            return list(map(undecoded, feature)) if isinstance(feature, list) else feature
+        if feature.get("_type") == "Image":
+            return feature | {"decode": False}
+        return {name: undecoded(inner) for name, inner in feature.items()}
+
+    if (features := undecoded(rows.features.to_dict())) != rows.features.to_dict():
+        rows = rows.with_format(None)  # a copy
+        rows.info.features = rows.features.from_dict(features)
+    return rows
 
 
 def _values(batches: Iterable[Any], conventions: int, skip: int) -> Iterator[Any]:

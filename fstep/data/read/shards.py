@@ -13,6 +13,7 @@ import msgspec
 from attrs import frozen
 
 from fstep.data.config import Corpus
+from fstep.data.pictures.picture import is_image
 from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
 from fstep.data.read.folders import choose
@@ -168,4 +169,14 @@ def as_builtin(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
+def _as_known(value: Any) -> Any:
+    """A PIL image's `repr` holds its address, and nothing of its pixels."""
+    if not is_image(value):
+        return str(value) if isinstance(value, Path) else as_builtin(value)
+    try:
+        return value.mode, value.size, value.getpalette(), value.getexif().tobytes(), value.tobytes()
+    except Exception:  # reported when the row is tokenized
+        return None
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_as_known)

@@ -37,7 +37,7 @@ class StoredCorpus:
 
     def example(self, index: int) -> Example:
         index = index if self.kept is None else int(self.kept[index])
-        sequences, fields, source, place = self.store.read(index)
+        sequences, fields, source, place = self.store.read(index, self.sources)
         return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
 
     def own(self, column: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -97,6 +97,8 @@ def prepare(folder: Path, corpus: Input, source: Any, config: DataConfig, kinds:
             for row in results:
                 ledger.add(row)
                 writer.add(row.records, row.source, row.place)
+                for stamp in row.stamps:
+                    writer.stamp(stamp)
                 for action, reason in row.changes:
                     if action != "warning":
                         writer.log(Change(action, reason, row.source, row.place))

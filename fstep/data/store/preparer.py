@@ -1,19 +1,23 @@
 """Raw rows to records, and an account of each row. Stored and streamed data both come through here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
+from fstep.data.encode import picture_rows
 from fstep.data.encode.encoder import Encoder, Outcome
 from fstep.data.encode.notes import Caution, Unused
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.spellings.weights import looks_like_weight
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import TOOLS_AS_TEXT
+from fstep.data.pictures.processor import Processor
 from fstep.data.read.rows import Remark, Row, RowError, printable
 from fstep.data.read.sources import Input
+from fstep.data.store.picture_files import PictureReader, Stamp
 from fstep.data.store.records import Record, pack, pack_fields
 
 
@@ -48,6 +52,8 @@ class Prepared(Struct):
     """Those that the preparer has met so far."""
     chat_template: str | None = None
     """The template, where it had to be extended to write the row's tools."""
+    stamps: list[Stamp] = []
+    """Those of the picture files that it names."""
 
     def reject(self, error: RowError) -> None:
         self.error = self.error or error
@@ -57,11 +63,16 @@ class Prepared(Struct):
 class Preparer:
     """Prepares one corpus's rows. The first row that fits settles their kind; a result depends on no other row."""
 
-    def __init__(self, corpus: Input, tokenizer: Any, config: DataConfig, kinds: Sequence[Kind]) -> None:
+    def __init__(
+        self, corpus: Input, tokenizer: Any, config: DataConfig, kinds: Sequence[Kind], names: Sequence[str] = ()
+    ) -> None:
+        """`names` are those of the sources that rows will come from, if not the corpus's own."""
         self._function = corpus.row_function()
         self._forms = Forms(kinds, corpus.columns, config.chat, corpus.conventions)
         self._tokenizer, self._config = tokenizer, config
         self._encoder: Encoder | None = None
+        names = names or [source.name for source in corpus.sources]
+        self._pictures = PictureReader(names) if Processor.of(tokenizer) else None
 
     @property
     def kind(self) -> Kind | None:
@@ -108,6 +119,9 @@ class Preparer:
             result.changes.append(("dropped", "data.function left it out"))
         else:
             try:
+                if self._pictures:
+                    read = partial(self._pictures, entry.source, result.stamps)
+                    return [picture_rows.parse(self._forms, row, read) for row in entry.value]
                 return [self._forms.parse(row) for row in entry.value]
             except RowError as error:
                 result.reject(error)

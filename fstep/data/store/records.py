@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -16,15 +16,29 @@ from fstep.data.config import Kind
 from fstep.data.encode.encoder import count_targets
 from fstep.data.encode.tokenizer import Encoded, TargetSpan
 from fstep.data.example import Tokens
+from fstep.data.pictures.picture import Media, Picture, folder_of
 from fstep.data.read.rows import RowError
 from fstep.data.read.shards import as_builtin
+from fstep.data.store import picture_files
 from fstep.data.store.cache import FORMAT
 from fstep.data.store.report import Change, Report
 
 _FILES = ("records.bin", "index.bin", "changes.jsonl", "lengths.bin")
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
-_CONTENT = msgspec.msgpack.Decoder(tuple[list[tuple[list[int], list[TargetSpan]]], Any])
 _RECORD = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
+
+
+class _Content(msgspec.Struct, array_like=True):
+    """A record of text ends after its fields."""
+
+    sequences: list[tuple[list[int], list[TargetSpan]]]
+    fields: Any
+    pictures: list[Picture] = []
+    places: list[list[tuple[int, int, int]]] = []
+    """For each sequence, the start, the end and the number of each of its pictures."""
+
+
+_CONTENT = msgspec.msgpack.Decoder(_Content)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,6 +49,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None
     report: Report
     sizes: list[int]
+    stamps: int = 0
+    """The bytes of its list of picture files."""
 
 
 class Record(msgspec.Struct, gc=False):
@@ -45,31 +61,35 @@ class Record(msgspec.Struct, gc=False):
     """Those of its sequences."""
     targets: int
     digest: int
-    """A hash of its ids alone."""
+    """A hash of its ids and pictures alone."""
 
 
 def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
     """`fields` are from `pack_fields`."""
     ids = [_ENCODER.encode(sequence.ids) for sequence in sequences]
     content = [(msgspec.Raw(own), sequence.spans) for own, sequence in zip(ids, sequences, strict=True)]
+    pictures = list(dict.fromkeys(media.picture for sequence in sequences for media in sequence.media))
+    places = [[(start, end, pictures.index(p)) for start, end, p in s.media] for s in sequences] if pictures else []
+    ids += [picture.digest for picture in pictures]
     return Record(
-        _ENCODER.encode((content, fields)),
+        _ENCODER.encode((content, fields, pictures, places) if pictures else (content, fields)),
         [len(sequence.ids) for sequence in sequences],
         sum(map(count_targets, sequences)),
         int.from_bytes(hashlib.blake2b(b"".join(ids), digest_size=8).digest(), signed=True),
     )
 
 
-def unpack(content: bytes | msgspec.Raw) -> tuple[tuple[Tokens, ...], dict[str, Any]]:
-    """A record's sequences and fields."""
-    packed, fields = _CONTENT.decode(content)
-    sequences = []
-    for ids, spans in packed:
+def unpack(content: bytes | msgspec.Raw, source: str = "") -> tuple[tuple[Tokens, ...], dict[str, Any]]:
+    """A record's sequences and fields. `source` names the file that its row was in."""
+    found, sequences = _CONTENT.decode(content), list[Tokens]()
+    fields, pictures = found.fields, [picture.under(folder_of(source)) for picture in found.pictures]
+    for ids, spans in found.sequences:
         weights = np.zeros(len(ids), np.float32)
         for start, end, weight in spans:
             weights[start:end] = weight
         weights[0] = 0
-        sequences.append(Tokens(ids, weights))
+        media = tuple(Media(a, b, pictures[n]) for a, b, n in found.places[len(sequences)]) if pictures else ()
+        sequences.append(Tokens(ids, weights, media))
     decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
     return tuple(sequences), decode(fields) if fields else {}
 
@@ -90,6 +110,7 @@ class RecordWriter(ExitStack):
         self.folder = folder
         self._files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
         self._records, self._index, self._changes, self._lengths = self._files
+        self._stamps = self.enter_context((folder / picture_files.FILE).open("wb"))
         self._digest = hashlib.sha256()
         self._end = self._examples = self._sequences = 0
 
@@ -109,6 +130,9 @@ class RecordWriter(ExitStack):
     def log(self, change: Change) -> None:
         self._changes.write(msgspec.json.encode(change) + b"\n")
 
+    def stamp(self, stamp: picture_files.Stamp) -> None:
+        self._stamps.write(msgspec.json.encode(stamp) + b"\n")
+
     def finish(self, kind: Kind, terminators: set[int], chat_template: str | None, report: Report) -> None:
         manifest = Manifest(
             kind=kind,
@@ -117,6 +141,7 @@ class RecordWriter(ExitStack):
             chat_template=chat_template,
             report=report,
             sizes=[file.tell() for file in self._files],
+            stamps=self._stamps.tell(),
         )
         (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
 
@@ -139,11 +164,13 @@ class Store:
         self._lengths = np.memmap(folder / _FILES[3], dtype=np.int64, mode="r")
 
     @classmethod
-    def open(cls, folder: Path) -> Self | None:
-        """None where the folder is missing, of another format, or not whole."""
+    def open(cls, folder: Path, sources: Sequence[str] = ()) -> Self | None:
+        """None where the folder is missing, of another format or not whole, or a picture of `sources` has changed."""
         try:
             manifest = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=Manifest)
             whole = manifest.format == FORMAT and manifest.sizes == [(folder / n).stat().st_size for n in _FILES]
+            if whole and manifest.stamps:
+                whole = picture_files.are_unchanged(folder, manifest.stamps, sources)
             return cls(folder, manifest) if whole else None
         except (OSError, msgspec.DecodeError):
             return None
@@ -154,12 +181,12 @@ class Store:
     def __len__(self) -> int:
         return len(self._ends)
 
-    def read(self, index: int) -> tuple[tuple[Tokens, ...], dict[str, Any], int, str]:
+    def read(self, index: int, sources: Sequence[str]) -> tuple[tuple[Tokens, ...], dict[str, Any], int, str]:
         """An example's sequences and fields, the number of its source, and its place there."""
         content, source, place = _RECORD.decode(
             self._records[self._ends[index - 1] if index else 0 : self._ends[index]]
         )
-        return *unpack(content), source, place
+        return *unpack(content, sources[source]), source, place
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """Those of these examples' sequences, example after example."""

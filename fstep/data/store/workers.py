@@ -79,6 +79,8 @@ def _begin(function: Callable[[Any], Any]) -> None:
     _function = function
     gc.freeze()  # the parent's garbage may hold memory on a GPU, which a child must not free
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # a processor may use it, and the parent's threads are not here
+        torch.set_num_threads(1)
     # Ctrl-C and a scheduler signal the whole group, and the parent decides what follows.
     for number in signal.SIGINT, signal.SIGHUP, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)

@@ -54,7 +54,7 @@ class Tokenizing:
 
     def __init__(self, corpora: Sequence[Input], tokenizer: Any, config: DataConfig, kind: Kind) -> None:
         self._config, self._names = config, [[shard.name for shard in corpus.shards] for corpus in corpora]
-        self._preparers = [Preparer(corpus, tokenizer, config, [kind]) for corpus in corpora]
+        self._preparers = [Preparer(c, tokenizer, config, [kind], n) for c, n in zip(corpora, self._names, strict=True)]
 
     def slice(self, spot: Spot, rows: Sequence[Raw], homes: Sequence[tuple[int, int]]) -> Chunk:
         """`homes` has each shard's corpus, and its number there."""

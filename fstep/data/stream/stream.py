@@ -152,9 +152,9 @@ class _Drawn:
 
     def __getitem__(self, index: int) -> Example:
         item = self._items[index]
-        (sequences, fields), corpus = unpack(item.content), self._stream.corpora[item.corpus]
-        origin = corpus.shards[item.source].name + item.place
-        return Example(sequences, self._first_id + index, fields, corpus.name, origin)
+        corpus = self._stream.corpora[item.corpus]
+        sequences, fields = unpack(item.content, source := corpus.shards[item.source].name)
+        return Example(sequences, self._first_id + index, fields, corpus.name, source + item.place)
 
     def sizes_at(self, indices: NDArray[np.int64]) -> Sizes:
         items = [self._items[index] for index in indices.tolist()]

@@ -18,7 +18,10 @@ TYPES: dict[PartKind, tuple[str, ...]] = {
 }
 TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary")
 RESULT_KEYS = ("content", "response", "output", "result", "value", "text")
-NO_MEDIA = "fstep trains on text alone; leave such rows out, or remove the media with data.function"
+NO_MEDIA = (
+    "fstep takes no videos or sounds, and pictures only for a vision-language model, in an images field or in content "
+    "parts; leave such rows out, or change them with data.function"
+)
 
 _KINDS = {name: kind for kind, names in TYPES.items() for name in names}
 _MEDIA = ("image", "video", "audio")

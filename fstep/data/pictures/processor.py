@@ -1,0 +1,219 @@
+"""A model's own processor, which makes a picture's tokens and pixels. It is opened at the first picture."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from fstep.data.example import Tokens
+from fstep.data.pictures.picture import INSTALL, Media, Picture, drawn, pillow
+from fstep.data.read.rows import RowError
+from fstep.validation.errors import InputError, suggest
+
+_ATTRIBUTE = "fstep_processor"
+_SIZES = 4096
+_NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "image_processor_type"}
+
+
+class Expansion(NamedTuple):
+    """What the processor writes in place of one picture."""
+
+    text: str
+    ids: list[int]
+    """From its first special token to its last. White space around them may merge with the row's own."""
+
+
+@attrs.frozen(eq=False)
+class Processed:
+    """What the model takes for some pictures, beside the tokens."""
+
+    ids: list[int]
+    by_token: dict[str, Any]
+    """Tensors with an entry for each of `ids`, such as the tokens' types."""
+    pixels: dict[str, Any]
+    """The rest: pixel values, grids and masks."""
+
+
+@attrs.define(eq=False, slots=False)
+class Processor:
+    name: str
+    loading: Mapping[str, Any]
+    """The arguments of `from_pretrained`."""
+    digests: Callable[[], list[str]]
+    """Those of its files."""
+    options: Mapping[str, Any] = attrs.field(factory=dict)
+    template: Any = None
+    """A chat template in place of its own."""
+    _expansions: dict[tuple[int, int], Expansion] = attrs.field(factory=dict, init=False)
+    _held: weakref.WeakValueDictionary[bytes, Processed] = attrs.field(factory=weakref.WeakValueDictionary, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Processor, (self.name, self.loading, self.digests, self.options, self.template)
+
+    def give_to(self, tokenizer: Any) -> None:
+        """A tokenizer takes its model's processor wherever it goes, so whatever reads rows can read pictures."""
+        setattr(tokenizer, _ATTRIBUTE, self)
+
+    @staticmethod
+    def of(tokenizer: Any) -> "Processor | None":
+        found: Processor | None = vars(tokenizer).get(_ATTRIBUTE)
+        return found
+
+    @property
+    def identity(self) -> object:
+        return self.digests(), self.options
+
+    @functools.cached_property
+    def source(self) -> Any:
+        """The transformers processor, with the options."""
+        processor = open_processor(self.name, **self.loading)
+        if self.options:
+            processor.image_processor = _with_options(processor, self.options)
+        processor.chat_template = self.template or processor.chat_template or processor.tokenizer.chat_template
+        return processor
+
+    @property
+    def token(self) -> str:
+        """What the chat template writes for a picture."""
+        return str(self.source.image_token)
+
+    def expansion(self, picture: Picture) -> Expansion:
+        """A picture's tokens follow from its size. `process` would notice if they did not."""
+        if (size := (picture.width, picture.height)) not in self._expansions:
+            if len(self._expansions) > _SIZES:
+                self._expansions.clear()
+            try:
+                found = self._call([picture], self.token, offsets=True)
+            except (ValueError, RuntimeError, ArithmeticError) as error:
+                detail = f"{picture.name} is {picture.width} x {picture.height}: {error}"
+                raise RowError("the model's processor refuses a picture", detail) from None
+            tokenizer, offsets = self.source.tokenizer, found.get("text_replacement_offsets")
+            text = offsets[0][0]["replacement"] if offsets else tokenizer.decode(found["input_ids"][0])
+            ids, special = tokenizer.encode(text, add_special_tokens=False), tokenizer.added_tokens_decoder
+            marks = [at for at, token in enumerate(ids) if token in special and special[token].content.strip()]
+            self._expansions[size] = Expansion(text, ids[marks[0] : marks[-1] + 1])
+        return self._expansions[size]
+
+    def process(self, picture: Picture) -> Processed:
+        """Whoever holds the result spares the others the work."""
+        if (found := self._held.get(picture.digest)) is None:
+            found = self._held[picture.digest] = self._processed([picture])
+        return found
+
+    def inputs(self, tokens: Tokens) -> dict[str, Any]:
+        """All that the model's own forward takes for one sequence, beside its ids."""
+        pictures = [media.picture for media in tokens.media]
+        whole = self.process(pictures[0]) if len(pictures) == 1 else self._processed(pictures)
+        places = [at for start, end, _ in tokens.media for at in range(start, end)]
+        self.check(whole, tokens.ids[places].tolist())
+        by_token = {name: values.new_zeros(1, len(tokens)) for name, values in whole.by_token.items()}
+        for name, values in by_token.items():
+            values[0, places] = whole.by_token[name]
+        return by_token | whole.pixels
+
+    def check(self, processed: Processed, ids: list[int]) -> None:
+        if processed.ids != ids:
+            raise InputError(
+                f"The processor of {self.name} gives a picture other tokens than its example has. Make the examples "
+                "with this model's tokenizer. Models that share examples, as a teacher does, need equal processors."
+            )
+
+    def locate(self, ids: list[int], pictures: Sequence[Picture]) -> tuple[Media, ...]:
+        """Where the first of `pictures` lie in `ids`, as many as do."""
+        found, end = [], 0
+        for picture in pictures:
+            own = self.expansion(picture).ids
+            starts = (at for at in range(end, len(ids)) if ids[at] == own[0] and ids[at : at + len(own)] == own)
+            if (start := next(starts, None)) is None:
+                break
+            found.append(Media(start, end := start + len(own), picture))
+        return tuple(found)
+
+    def expanded(self, text: str, pictures: Sequence[Picture]) -> str:
+        """`text` has `token` once for each picture."""
+        first, *rest = text.split(self.token)
+        return first + "".join(self.expansion(p).text + after for p, after in zip(pictures, rest, strict=True))
+
+    @functools.cached_property
+    def sample(self) -> Tokens:
+        """A conversation about a drawn picture, which it shows twice, on which a model is probed and an export checked.
+
+        Pictures are processed one by one here, so it is first seen that the processor makes the same of them together.
+        """
+        import torch
+
+        picture = drawn()
+        try:
+            text = sample_text(self.source)
+            ids = self.source.tokenizer.encode(self.expanded(text, [picture] * 2), add_special_tokens=False)
+            tokens = Tokens(ids, [1] * len(ids), self.locate(ids, [picture] * 2))
+            ours, theirs = self.inputs(tokens), self._call([picture] * 2, text)
+            same = theirs.pop("input_ids")[0].tolist() == ids and ours.keys() == theirs.keys()
+            if not (same and all(torch.equal(x, ours[n]) for n, x in theirs.items() if isinstance(x, torch.Tensor))):
+                raise ValueError("what it makes of a picture depends on the rest of the conversation")
+        except InputError:
+            raise
+        except Exception as error:  # a processor is a program, and can fail in any way
+            raise InputError(f"fstep cannot give pictures to {self.name}, for its processor: {error!r:.200}") from error
+        return tokens
+
+    def _processed(self, pictures: Sequence[Picture]) -> Processed:
+        found = self._call(pictures, " ".join([self.token] * len(pictures)))
+        ids = found.pop("input_ids")
+        places = [at for start, end, _ in self.locate(ids[0].tolist(), pictures) for at in range(start, end)]
+        by_token = {name: found.pop(name)[0, places] for name in list(found) if "token_type" in name}
+        return Processed(ids[0, places].tolist(), by_token, found)
+
+    def _call(self, pictures: Sequence[Picture], text: str, offsets: bool = False) -> dict[str, Any]:
+        asked = {"return_text_replacement_offsets": True} if offsets else {"return_tensors": "pt"}
+        images = [[picture.open() for picture in pictures]]
+        found = dict(self.source(text=[text], images=images, add_special_tokens=False, **asked))
+        found.pop("attention_mask", None)
+        return found
+
+
+def sample_text(processor: Any) -> str:
+    """The conversation of `Processor.sample`, as a transformers processor writes it."""
+    asked = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "What is there?"}]
+    answer = [{"type": "text", "text": "A red disc."}]
+    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+    if not processor.chat_template:
+        raise ValueError("it has no chat template; give one with model.chat_template")
+    return str(processor.apply_chat_template(messages, tokenize=False))
+
+
+def open_processor(name: str, **loading: Any) -> Any:
+    """`AutoProcessor`, even where its part for videos cannot load, as it cannot without torchvision."""
+    import transformers
+
+    pillow()
+    unused = {"video_processor": object.__new__(transformers.BaseVideoProcessor)}
+    try:
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(name, **loading)
+        except (ImportError, OSError, ValueError):
+            processor = transformers.AutoProcessor.from_pretrained(name, **loading, **unused)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        advice = f"{INSTALL}, and any package that this names" if isinstance(error, ImportError) else "Check its files"
+        raise InputError(f"The processor of {name}, which pictures need, does not open. {advice}. ({cause})") from error
+    if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
+        raise InputError(
+            f"{name} has no processor that puts a token in a picture's place, so it takes no pictures here."
+        )
+    return processor
+
+
+def _with_options(processor: Any, options: Mapping[str, Any]) -> Any:
+    own = processor.image_processor
+    # The processor passes some options with each call, so the image processor's would change nothing, here or later.
+    fixed = getattr(processor, "images_kwargs", None) or {}
+    known = {*own.valid_kwargs.__annotations__, *own.to_dict()} - _NOT_OPTIONS - fixed.keys() - {"image_seq_length"}
+    for key in options.keys() - known:
+        raise InputError(f"model.processor.{key} is not an option of this model's processor. {suggest(key, known)}")
+    try:
+        return type(own).from_dict(own.to_dict() | dict(options))
+    except Exception as error:
+        raise InputError(f"model.processor: {type(own).__name__} refuses these options. ({error})") from error
