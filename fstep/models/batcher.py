@@ -4,7 +4,7 @@ import functools
 import itertools
 import zlib
 from collections import UserList
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import numpy as np
@@ -29,12 +29,16 @@ class Batcher:
     """The model's hidden size, which sets what attention costs beside the matmuls."""
     ranks: Ranks
     device: torch.device
+    check: Callable[[Example], None]
+    """Refuses an example that the model cannot read."""
 
     def __call__(self, examples: Iterable[Example], budget: int) -> "Shares":
         return Shares(self, examples if isinstance(examples, Window) else list(examples), budget)
 
     def forest(self, examples: Sequence[Example], filler: bool = False) -> Forest:
         """One microbatch, on the host."""
+        for example in examples:
+            self.check(example)
         sharing = self._sharing if self.capabilities.packs(examples) else "none"
         return forest(examples, sharing=sharing, trim=self.trims(examples), filler=filler)
 

@@ -1,6 +1,7 @@
 """A causal language model, or a reward model, as a pure function of (params, microbatch, key)."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +27,7 @@ from fstep.models.loading.pretrained import Pretrained
 from fstep.models.meta_model import MetaModel
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
+from fstep.models.token_range import check_ids
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
 _ONE_TOKEN = Example((Tokens([0], [0]),))
@@ -87,7 +89,9 @@ class Model:
     def batcher(self) -> Batcher:
         needs_tails = self.info.head == "reward" or bool(self.info.router_balance)
         width = getattr(self.config, "hidden_size", None) or 4096
-        return Batcher(self.capabilities, needs_tails, width, self.ranks, self.device)
+        rows = max(getattr(self.config, "vocab_size", None) or sys.maxsize, self.capabilities.width)
+        check = functools.partial(check_ids, rows=rows, tokenizer=self.tokenizer)
+        return Batcher(self.capabilities, needs_tails, width, self.ranks, self.device, check)
 
     def batch(self, examples: Iterable[Example]) -> Forest:
         """One microbatch of all these `examples`."""

@@ -9,10 +9,11 @@ from msgspec.structs import asdict
 from fstep import data
 from fstep.data.config import DataConfig, Kind, stored
 from fstep.data.loader import dataset_of, resolve
-from fstep.data.store.dataset import Dataset
+from fstep.data.store.dataset import Dataset, first_beyond
 from fstep.data.stream.stream import Stream
 from fstep.data.windows.interface import StoredWindows, Windows
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
+from fstep.models.token_range import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
 from fstep.run.config.parsing import eval_data
@@ -67,6 +68,8 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         held_out, _ = load(settings, (train.kind,), "eval.path")
     elif config.eval and config.eval.fraction:
         train, held_out = train.split(config.eval.fraction, config.seed)
+    for dataset in filter(None, (train, held_out)):
+        _check_vocabulary(dataset, source)
     chosen.check(attrs.evolve(preview, examples=train))
     if stream:
         assert config.train.steps
@@ -82,6 +85,13 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
     return Inputs(others, functions, train, held_out, StoredWindows(train, order), train.longest, steps)
+
+
+def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:
+    """A model grows to its tokenizer's size only for new tokens."""
+    rows = getattr(source.config.get_text_config(), "vocab_size", None)
+    if rows and max(source.new_tokens, default=0) < rows and (example := first_beyond(dataset, rows)):
+        check_ids(example, rows, source.tokenizer)
 
 
 def _context(models: Iterable[Pretrained], room: int, max_length: int | None) -> int | None:

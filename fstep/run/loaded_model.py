@@ -6,17 +6,14 @@ from if they hold that very model, and else a copy in `start/`.
 
 import copy
 import glob
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
-import numpy as np
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from fstep.core.rng import Key, seeded
-from fstep.data.example import Example
 from fstep.models.loading import modules, weights
 from fstep.models.loading.hub import Repository
 from fstep.models.loading.pretrained import Pretrained, customize, described
@@ -43,18 +40,6 @@ class Unstored:
         settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
         source = described(Repository("the loaded model", "model"), settings, self.tokenizer, trust)
         return customize(source, config.model)
-
-    def check_tokens(self, source: Pretrained, examples: Iterable[Example]) -> None:
-        """Only the tokens in use count: some published tokenizers have more than their model has rows for."""
-        rows = len(self.model.get_input_embeddings().weight)
-        if max(source.tokenizer.get_vocab().values()) < rows or max(source.new_tokens, default=0) >= rows:
-            return
-        for example in examples:
-            if (token := max(int(np.max(sequence.ids)) for sequence in example.sequences)) >= rows:
-                raise InputError(
-                    f"{example.origin} has the token {source.tokenizer.decode([token])!r}, id {token}, and the model "
-                    f"has rows for {rows:,}. Call resize_token_embeddings, or add new tokens with model.add_tokens."
-                )
 
     def store(self, config: RunConfig, mesh: Mesh) -> Pretrained:
         """The first rank's is written."""

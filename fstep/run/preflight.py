@@ -1,6 +1,5 @@
 """Before the weights load: take the run's folder, read the inputs, and decide whether the run may go on."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -90,8 +89,6 @@ def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> 
     config = recipe.with_length(config, inputs.steps, earlier)
     if config.eval:
         evaluation.new_tokens(config.eval, source.context_length)
-    if unstored:
-        unstored.check_tokens(source, itertools.chain(inputs.train, inputs.held_out or ()))
     source = unstored.store(config, mesh) if unstored else origin.materialize(config, source, mesh)
     if inputs.train.chat_template:
         source.tokenizer.chat_template = inputs.train.chat_template  # the export must render as training did

@@ -1,9 +1,10 @@
 """Time the preparation of data against `datasets.map`, and a start from the cache.
 
-    python scripts/bench/data.py [--rows 100000 1000000] [--chat-rows 100000] [--model NAME]
+    python scripts/bench/data.py [--rows 100000 1000000] [--chat-rows 100000] [--tools fstep] [--model NAME]
 
 Each measurement runs in a process of its own, with an empty cache. The clock starts, and the memory's baseline is
 taken, once the imports are done and the tokenizer is loaded. Memory is the peak resident size; it needs Linux.
+It is that of the reading process, without fstep's workers. To time another commit, put its folder on PYTHONPATH.
 """
 
 import argparse
@@ -20,6 +21,8 @@ from pathlib import Path
 from typing import Any
 
 WORDS = "the a of to and in river stone quick garden window seven paper number light carry under yellow market".split()  # noqa: SIM905
+
+TOOLS = ("fstep", "fstep, cached", "datasets.map", "datasets.map, ids only")
 
 Work = Callable[[], int]
 """Does what is timed, and returns the number of examples."""
@@ -97,6 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="*", default=[100_000, 1_000_000], help="prompt/completion rows")
     parser.add_argument("--chat-rows", type=int, nargs="*", help="messages rows (default: the first of --rows)")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
     arguments = parser.parse_args()
     chat_rows = arguments.rows[:1] if arguments.chat_rows is None else arguments.chat_rows
@@ -105,7 +109,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
             write_rows(path, form, count)
-            for tool in ("fstep", "fstep, cached", "datasets.map", "datasets.map, ids only"):
+            for tool in arguments.tools:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     examples, seconds, memory = process.submit(measure, tool, path, arguments.model).result()
                 assert examples == count, f"{tool} made {examples} examples of {count} rows"

@@ -182,12 +182,23 @@ class Dataset(Sequence[Example]):
         return trained, Dataset(held_out, (), *settings, [*self._splits, ("held out", sizes, seed)], trained)
 
 
+def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:
+    return dataset._parts  # noqa: SLF001 - as methods, the two functions below would be public
+
+
+def first_beyond(dataset: Dataset, size: int) -> Example | None:
+    """The first example with an id of `size` or more."""
+    for part in _parts_of(dataset):
+        if len(found := np.flatnonzero(part.own(part.store.highest) >= size)):
+            return part.example(int(found[0]))
+    return None
+
+
 def overlap(held_out: Dataset, train: Dataset) -> str:
     """How many of the evaluation's rows give the very tokens of a training row, as a line of the summary."""
-    ours, theirs = held_out._parts, train._parts  # noqa: SLF001 - a method would be part of the public class
-    known = np.concatenate([part.own(part.store.digests) for part in theirs])
+    known = np.concatenate([part.own(part.store.digests) for part in _parts_of(train)])
     total = repeated = 0
-    for part in ours:
+    for part in _parts_of(held_out):
         rows, is_new = part.own(part.store.rows), ~np.isin(part.own(part.store.digests), known)
         total += (count := len(np.unique(rows)))
         repeated += count - len(np.unique(rows[is_new]))

@@ -62,6 +62,8 @@ class Record(msgspec.Struct, gc=False):
     targets: int
     digest: int
     """A hash of its ids and pictures alone."""
+    highest: int
+    """Its highest id."""
 
 
 def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
@@ -76,6 +78,7 @@ def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
         [len(sequence.ids) for sequence in sequences],
         sum(map(count_targets, sequences)),
         int.from_bytes(hashlib.blake2b(b"".join(ids), digest_size=8).digest(), signed=True),
+        max([max(sequence.ids) for sequence in sequences]),
     )
 
 
@@ -122,8 +125,8 @@ class RecordWriter(ExitStack):
             self._end += self._records.write(_ENCODER.encode((msgspec.Raw(record.content), source, place)))
             lengths = record.lengths
             self._lengths.write(array("q", lengths))
-            entry = self._end, sum(lengths), record.targets, self._sequences, len(lengths), first, record.digest
-            self._index.write(array("q", entry))
+            entry = self._end, sum(lengths), record.targets, self._sequences, len(lengths)
+            self._index.write(array("q", (*entry, first, record.digest, record.highest)))
             self._examples += 1
             self._sequences += len(lengths)
 
@@ -151,7 +154,7 @@ class Store:
         self.folder, self.manifest = folder, manifest
         with (folder / _FILES[0]).open("rb") as file:
             self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 7)
+        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 8)
         self._ends = index[:, 0]
         self.tokens: NDArray[np.int64] = index[:, 1]
         """The tokens in each example, over all its sequences."""
@@ -161,6 +164,7 @@ class Store:
         self.rows: NDArray[np.int64] = index[:, 5]
         """For each example, the first example of its row."""
         self.digests: NDArray[np.int64] = index[:, 6]
+        self.highest: NDArray[np.int64] = index[:, 7]
         self._lengths = np.memmap(folder / _FILES[3], dtype=np.int64, mode="r")
 
     @classmethod

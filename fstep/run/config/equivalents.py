@@ -73,7 +73,7 @@ _ROWS = {
         ("", "max_steps", "`train.steps`"),
         ("max_steps_per_epoch", "", "`train.max_steps_per_epoch`"),
         ("", "data_seed", "`seed`"),
-        ("fused optimizer_in_bwd", "optim", "`optimizer.kind`, which is fused. `optimizer.moments` saves memory"),
+        ("fused optimizer_in_bwd", "optim", "`optimizer.kind`, built in or your own. `optimizer.moments` saves memory"),
         ("", "learning_rate", "`optimizer.lr`"),
         ("", "weight_decay", "`optimizer.weight_decay`"),
         ("", "adam_beta1 adam_beta2 adam_epsilon", "`optimizer.betas` and `optimizer.eps`"),
@@ -81,9 +81,10 @@ _ROWS = {
         (
             "lr_scheduler",
             "lr_scheduler_type lr_scheduler_kwargs",
-            "`optimizer.schedule` and `optimizer.final_lr_ratio`",
+            "`optimizer.schedule`, `optimizer.final_lr_ratio` and `optimizer.cooldown_ratio`",
         ),
-        ("num_warmup_steps", "warmup_steps warmup_ratio", "`optimizer.warmup_steps`, a whole number"),
+        ("num_warmup_steps", "warmup_steps", "`optimizer.warmup_steps`, a whole number"),
+        ("", "warmup_ratio", "`optimizer.warmup_ratio`"),
     ],
     "Objectives": [
         (

@@ -3,6 +3,7 @@
 import shlex
 
 from fstep.core.state import Params, TrainState
+from fstep.data.store.dataset import overlap
 from fstep.kernels import choice
 from fstep.models.loading import vocabulary
 from fstep.models.model import Model
@@ -18,7 +19,9 @@ def describe_data(ready: Preflight) -> None:
     config, held_out = ready.config, ready.inputs.held_out
     note("data", ready.inputs.train.summary())
     if config.eval and held_out:
-        note("eval", held_out.summary() if config.eval.path else f"{len(held_out):,} examples held out")
+        account = held_out.summary() if config.eval.path else f"{len(held_out):,} examples held out"
+        checked = " (only the stream's first rows were compared)" * config.data.stream
+        note("eval", f"{account}\n{overlap(held_out, ready.inputs.train)}{checked}")
 
 
 def announce(ready: Preflight, model: Model, state: TrainState, record: Record) -> None:
