@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.core.copying import copy_tree
 from fstep.core.cursor import Cursor
+from fstep.core.offload import Offload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.rng import Key, seeded
 from fstep.optim.optimizers import Optimizer, Slots, is_elementwise
@@ -29,6 +30,7 @@ class Buffers:
     ranks: Ranks
     # The fused kernels do not bump a tensor's version, so autograd would never notice.
     donated: bool = False
+    offload: Offload | None = None
 
     def joined(self, pieces: Params) -> dict[str, Tensor]:
         """Pieces of the params' shapes, as users see them: DTensors where they are split."""
@@ -37,6 +39,10 @@ class Buffers:
     def whole(self, name: str, piece: Tensor) -> Tensor:
         """All of a tensor that is split as this parameter is. Every rank must ask."""
         return self.ranks.whole(self.ranks.join(piece, self.shardings[name]))
+
+    def keep(self, name: str, slots: Slots) -> None:
+        """Take a parameter's first slots."""
+        self.slots[name] = self.offload.parked(slots, self.params[name]) if self.offload else slots
 
     def cut(self, name: str, slots: Slots) -> Slots:
         """Slots that were made for a whole parameter. Those of its shape are split as it is."""
@@ -84,14 +90,22 @@ class TrainState:
     @property
     def opt_state(self) -> Mapping[str, Slots]:
         """The optimizer's state for each parameter that is not frozen."""
+        own, pieces = self.local(), self.slot_shardings()
+        return {
+            name: {key: own.ranks.join(x, pieces[id(x)]) if id(x) in pieces else x for key, x in slots.items()}
+            for name, slots in own.slots.items()
+        }
+
+    def slot_shardings(self) -> dict[int, Sharding]:
+        """By identity, where this rank's slots belong, of those that are pieces as their parameter is."""
         own = self.local()
-
-        def join(name: str, slot: Any) -> Any:
-            follows = isinstance(slot, Tensor) and slot.shape == own.params[name].shape
-            pieces = follows and is_elementwise(self.rule.optimizer_of(name, slot.ndim))
-            return own.ranks.join(slot, own.shardings[name]) if pieces else slot
-
-        return {name: {key: join(name, slot) for key, slot in slots.items()} for name, slots in own.slots.items()}
+        return {
+            id(slot): own.shardings[name]
+            for name, slots in own.slots.items()
+            for slot in slots.values()
+            if isinstance(slot, Tensor) and slot.shape == own.params[name].shape
+            if is_elementwise(self.rule.optimizer_of(name, slot.ndim))
+        }
 
     @property
     def key(self) -> Key:
@@ -132,6 +146,7 @@ def init(
     clip_norm: float = 0.0,
     extra: Any = None,
     mesh: Ranks = ALONE,
+    offload: bool = False,
 ) -> TrainState:
     """The state at step 0.
 
@@ -144,6 +159,7 @@ def init(
         clip_norm: The limit on the gradient's global norm. 0 turns clipping off.
         extra: Your own tree of tensors and plain values, which is saved with the state.
         mesh: The ranks that share each step. All start from the first rank's params.
+        offload: Keep the optimizer's state in host memory between updates, if the params are on a GPU.
 
     Example:
         >>> state = fstep.init({"w": torch.zeros(2)}, fstep.optim.AdamW(lr=1e-3), clip_norm=1.0)
@@ -165,12 +181,12 @@ def init(
         if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
             raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
         own[name], shardings[name] = mesh.split(param.detach())
-    buffers = Buffers(copy_tree(own), {}, shardings, mesh)
+    buffers = Buffers(copy_tree(own), {}, shardings, mesh, offload=Offload() if offload else None)
     mesh.broadcast(piece for name, piece in buffers.params.items() if not shardings[name].is_split)
     with seeded(Key(seed).fold("optimizer")):
         for name, piece in buffers.params.items():
             if not group_of(name, rule.groups).frozen:
-                buffers.slots[name] = _first_slots(rule.optimizer_of(name, piece.ndim), buffers, name)
+                buffers.keep(name, _first_slots(rule.optimizer_of(name, piece.ndim), buffers, name))
     return TrainState(buffers, rule, seed, extra=copy_tree(extra))
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import attrs
@@ -59,7 +59,7 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
     scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
     clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
     with seeded(state.key.fold("optimizer", state.updates)):  # for one that rounds or projects at random
-        for optimizer, parts in _calls(state):
+        for optimizer, parts in _staged(state.local(), _calls(state)):
             step: Callable[..., None] = optimizer.update
             grads = {name: own.ranks.split(gradient.grads[name])[0] for _, names in parts for name in names}
             if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:  # a CPU has them in cache
@@ -106,9 +106,15 @@ def _operands(
 
 
 _BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
+_Call = tuple[Optimizer, list[tuple[Group, list[str]]]]
 
 
-def _calls(state: TrainState) -> list[tuple[Optimizer, list[tuple[Group, list[str]]]]]:
+def _staged(own: Buffers, calls: list[_Call]) -> Iterable[_Call]:
+    named = [(call, [name for _, names in call[1] for name in names]) for call in calls]
+    return own.offload.staged(own.slots, own.params, named) if own.offload else calls
+
+
+def _calls(state: TrainState) -> list[_Call]:
     """Each call of an optimizer, with the names that it updates by group. Calls that gather are alike on all ranks.
 
     A call takes so few that a clipped gradient costs little memory, and stays in cache, unless it needs them all.

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fstep.core.cursor import Cursor
+from fstep.core.offload import Offload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.state import Buffers, Params, TrainState
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
@@ -115,7 +116,7 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
     """With `copy` it shares no memory with `state`, which may then be donated."""
     ranks = state.local().ranks
     writer = shards.ShardWriter(ranks, copy)
-    rule = state.rule
+    rule, pieces = state.rule, state.slot_shardings()
     manifest = _Manifest(
         FORMAT,
         state.seed,
@@ -128,7 +129,8 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
         rule.clip_norm,
         metrics,
         trees.encode(state.params, "params", writer.add),
-        trees.encode(state.opt_state, "opt_state", writer.add),
+        # As they lie: joining the pieces would bring offloaded ones to the device.
+        trees.encode(state.local().slots, "opt_state", lambda name, slot: writer.add(name, slot, pieces.get(id(slot)))),
         trees.encode(state.extra, "extra", writer.add_first),
         writer.stored,
     )
@@ -163,6 +165,7 @@ def load(
     like: Params | None = None,
     check: bool = True,
     extra_type: Any = None,
+    offload: bool = False,
 ) -> TrainState:
     """Read a state back, whatever layout wrote it.
 
@@ -176,6 +179,7 @@ def load(
         like: On a mesh, params that are split as the loaded ones should be. Default: every rank reads them whole.
         check: Whether to verify the checksums, which takes one more pass over the files.
         extra_type: The type of an `extra` that holds attrs classes. Without it they come back as dicts.
+        offload: As for `fstep.init`.
 
     Example:
         >>> fstep.save(fstep.init({"w": torch.ones(2)}, fstep.optim.SGD(lr=0.1)), "checkpoint")
@@ -194,18 +198,23 @@ def load(
         if like is not None:
             shardings = _fitted(shardings, {name: mesh.split(param)[1] for name, param in like.items()}, path)
 
+        # An offloaded slot was saved from the host, and belongs with its parameter.
+        on_gpu = (name for name, key in stored.items() if manifest.tensors[key].device == "cuda")
+        homes = dict.fromkeys(on_gpu if torch.cuda.is_available() else (), "cuda")
+
         def read(name: str, key: str) -> Tensor:
             follows = tuple(manifest.tensors[key].shape) == shardings[name].shape
-            return reader.read(key, mesh.region(shardings[name]) if follows else None, device)
+            return reader.read(key, mesh.region(shardings[name]) if follows else None, device or homes.get(name))
 
-        buffers = Buffers({name: read(name, key) for name, key in stored.items()}, {}, shardings, mesh)
+        params = {name: read(name, key) for name, key in stored.items()}
+        buffers = Buffers(params, {}, shardings, mesh, offload=Offload() if offload else None)
         for name, tree in manifest.opt_state["dict"]:
             if name not in stored or not (isinstance(tree, dict) and "dict" in tree):
                 raise ValueError("its optimizer's state does not fit its parameters")
             if is_elementwise(rule.optimizer_of(name, len(shardings[name].shape))):
-                buffers.slots[name] = trees.decode(tree, partial(read, name))
+                buffers.keep(name, trees.decode(tree, partial(read, name)))
             else:
-                buffers.slots[name] = buffers.cut(name, trees.decode(tree, partial(reader.read, device=device)))
+                buffers.keep(name, buffers.cut(name, trees.decode(tree, partial(reader.read, device=device))))
         extra = trees.decode(manifest.extra, reader.read)
     if extra_type is not None:
         try:

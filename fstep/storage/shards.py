@@ -46,8 +46,9 @@ class ShardWriter:
         self._ranks, self._copy = ranks, copy
         self._own: dict[str, Tensor] = {}
 
-    def add(self, name: str, tensor: Tensor) -> str:
-        piece, sharding = self._ranks.split(tensor.detach())
+    def add(self, name: str, tensor: Tensor, sharding: Sharding | None = None) -> str:
+        """With a `sharding`, `tensor` is this rank's piece."""
+        piece, sharding = (tensor.detach(), sharding) if sharding else self._ranks.split(tensor.detach())
         return self._add(name, piece, sharding, self._ranks.owners(sharding, turn=len(self.stored)))
 
     def add_first(self, name: str, tensor: Tensor) -> str:

@@ -7,19 +7,23 @@
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace {
 
 const c10::Device kDevice(c10::kCUDA, 0), kHost(c10::kCPU);
+constexpr size_t kMapped = 1 << 16;
 
 struct Heap {
   std::mutex mutex;
   std::unordered_map<const void*, int64_t> blocks;
+  std::unordered_set<const void*> mapped;
   int64_t used = 0, peak = 0, limit = INT64_MAX;
   int fill = 0xFF;  // NaN in every float type, so that a read of fresh memory shows
 };
@@ -37,7 +41,14 @@ struct HeapAllocator final : c10::Allocator {
     auto& own = heap<OnDevice>();
     std::lock_guard lock(own.mutex);
     TORCH_CHECK_WITH(OutOfMemoryError, own.used + int64_t(bytes) <= own.limit, "The simulated device is out of memory.");
-    void* block = std::memset(std::aligned_alloc(64, bytes / 64 * 64 + 64), own.fill, bytes);
+    void* block;
+    if (own.fill == 0 && bytes >= kMapped) {  // pages that are never touched take no memory
+      block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      TORCH_CHECK(block != MAP_FAILED, "The simulated device could not map ", bytes, " bytes.");
+      own.mapped.insert(block);
+    } else {
+      block = std::memset(std::aligned_alloc(64, bytes / 64 * 64 + 64), own.fill, bytes);
+    }
     own.peak = std::max(own.peak, own.used += own.blocks[block] = bytes);
     return {block, block, &release, OnDevice ? kDevice : kHost};
   }
@@ -45,8 +56,9 @@ struct HeapAllocator final : c10::Allocator {
   static void release(void* block) {
     auto& own = heap<OnDevice>();
     std::lock_guard lock(own.mutex);
-    own.used -= own.blocks.extract(block).mapped();
-    std::free(block);
+    const int64_t bytes = own.blocks.extract(block).mapped();
+    own.used -= bytes;
+    own.mapped.erase(block) ? void(munmap(block, bytes)) : std::free(block);
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }

@@ -82,7 +82,8 @@ def _launch(run: Any, kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None
             used[kind, id(owner)] = owner
         launched(Launch(kernel.__name__, size(used.values())))
 
-    execute(work, tensors)
+    if not NOW.dry:
+        execute(work, tensors)
 
 
 def _extent(x: Tensor) -> int:

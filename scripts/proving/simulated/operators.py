@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from proving.simulated import dry
 from proving.simulated.trace import NOW, Launch, execute, launched, size, synced
 
 aten = torch.ops.aten
@@ -78,8 +79,17 @@ def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwarg
     given = dict(zip(names, args, strict=False)) | kwargs
     written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
 
+    aliased = written and schema.returns and schema.returns[0].alias_info
+
+    def results(fresh: Any) -> Any:
+        if not aliased:
+            return fresh
+        return written[-1] if len(schema.returns) == 1 else tuple(written[-len(schema.returns) :])
+
     def work() -> Any:
         with bare():
+            if name not in _WAITING and dry.skips(given):
+                return results(dry.outputs(compute or op, args, kwargs, fresh=bool(schema.returns and not aliased)))
             own = tree_map(on_host, given)
             for a in schema.arguments:  # torch hands Python a wrapped number as a bare one
                 if str(a.type) == "Tensor" and isinstance(number := own.get(a.name), int | float):
@@ -91,9 +101,7 @@ def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwarg
             for n in unsized:
                 on_host(kwargs[n].resize_(own[n].shape)).copy_(own[n])
             launched(_cost(name, args, kwargs, tree_leaves(written or result)))
-            if written and schema.returns and schema.returns[0].alias_info:
-                return written[-1] if len(schema.returns) == 1 else tuple(written[-len(schema.returns) :])
-            return tree_map(_on_device, result)
+            return results(None if aliased else tree_map(_on_device, result))
 
     _check(name, args, kwargs)
     return execute(work, tree_leaves(written))
@@ -102,7 +110,8 @@ def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwarg
 def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     def work() -> Tensor:
         with bare():
-            on_host(to).copy_(on_host(source))
+            if not dry.skips([to, source]):
+                on_host(to).copy_(on_host(source))
             launched(Launch("copy" if to.dtype == source.dtype else "cast", size([to, source])))
         return to
 

@@ -40,6 +40,8 @@ class Settings:
     replaying: bool = False
     stream: Any = None
     """The side stream that work goes to."""
+    dry: bool = False
+    """Skip the work on large tensors: see dry.py."""
     counts_only: bool = False
     """Run one program of each Triton kernel: enough to see what it reads and writes."""
 
