@@ -1,6 +1,7 @@
 """All that a run can read and check before any weights load."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -20,6 +21,7 @@ from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.given import Given
+from fstep.run.reports.notes import note
 from fstep.validation import user_code
 from fstep.validation.errors import InputError
 
@@ -53,12 +55,15 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     readers = [source, *(others[label] for label, other in needed.items() if other.head == "lm")]
     context = _context(readers, chosen.room, config.data.max_length)
 
+    files: dict[str, set[Path]] = {}
+
     def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> tuple[Dataset, Stream | None]:
         settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
         rows = given.rows.get(key, settings)
         options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
         settings, corpora = resolve(rows, context, key, options, source.conventions, RunFolder.of(config).path)
         dataset = dataset_of(settings, corpora, source.tokenizer, kinds, key)
+        files[key] = {file.resolve() for corpus in corpora for shard in corpus.shards for file in shard.files}
         if not settings.stream:
             return dataset, None
         return dataset, Stream(settings, corpora, dataset, source.tokenizer, config.train.batch_size, config.seed)
@@ -73,6 +78,8 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     chosen.check(attrs.evolve(preview, examples=train))
     if stream:
         assert config.train.steps
+        if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
+            note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
         limit = (config.data.max_length or 0) * (2 if train.kind == "pair" else 1)
         return Inputs(others, functions, train, held_out, stream, max(train.longest, limit), config.train.steps)
 

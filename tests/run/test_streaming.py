@@ -82,7 +82,7 @@ FULL = pytest.mark.full
 @pytest.mark.parametrize(
     "kind", ["sft", "dpo", "grpo", *(pytest.param(kind, marks=FULL) for kind in ("kto", "reward", "distill", "ppo"))]
 )
-def test_without_shuffling_an_objective_trains_as_on_stored_data(kind, tmp_path):
+def test_without_shuffling_an_objective_trains_as_on_stored_data(kind, tmp_path, capsys):
     if kind in ("grpo", "ppo"):
         arguments = [key for key in on_policy(tmp_path, kind) if not key.startswith("eval.")]
     else:
@@ -94,6 +94,7 @@ def test_without_shuffling_an_objective_trains_as_on_stored_data(kind, tmp_path)
     assert history(tmp_path / "streamed", (*TIMINGS, "epoch")) == history(tmp_path / "run", (*TIMINGS, "epoch"))
     found, expected = exported(tmp_path / "streamed"), exported(tmp_path / "run")
     assert all(found[name].equal(expected[name]) for name in expected)
+    assert "rows.jsonl is in data.path too" in capsys.readouterr().err
 
 
 def test_train_takes_an_iterable_dataset(unbroken, tmp_path):

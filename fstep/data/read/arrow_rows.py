@@ -39,10 +39,10 @@ def dataset_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
     return _restored(_converted(rest.__iter__, rest.__getitem__, len(rest)), restore)
 
 
-def iterable_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
-    """The same for an `IterableDataset`."""
+def iterable_values(rows: Any, conventions: int) -> Iterator[Any]:
+    """All those of an `IterableDataset`."""
     restore = restorer(rows.features.arrow_schema if rows.features else None, conventions, decoded=True)
-    return _restored(rows.skip(skip) if skip else rows, restore)
+    return _restored(rows, restore)
 
 
 def _with_picture_files(rows: Any) -> Any:

@@ -95,7 +95,7 @@ def _from_hub(builder: Any, path: str, split: str, conventions: int) -> list[Sha
 
     def shard(index: int, url: str) -> Shard:
         name = f"{path} ({url.rpartition('/')[2]})"
-        read = partial(_iterated, rows, index, name, conventions)
+        read = partial(_iterated, rows, index, name, conventions, cut=True)
         if Path(url).is_absolute():
             return Shard(name, read, lambda of: of(Path(url)), (Path(url),))
         system, place = require("fsspec", path).url_to_fs(url)
@@ -111,18 +111,37 @@ def is_iterable_set(rows: object) -> bool:
 
 def _from_iterable(rows: Any, name: str, conventions: int) -> list[Shard]:
     names = [f"{name} (shard {index + 1})" for index in range(rows.num_shards)]
-    return [Shard(own, partial(_iterated, rows, n, own, conventions), lambda _: "") for n, own in enumerate(names)]
+    return [
+        Shard(own, partial(_iterated, rows, n, own, conventions, cut=False), lambda _: "")
+        for n, own in enumerate(names)
+    ]
 
 
 def _iterated(
-    rows: Any, index: int, name: str, conventions: int, bookmark: Bookmark, progress: OnProgress | None
+    rows: Any, index: int, name: str, conventions: int, bookmark: Bookmark, progress: OnProgress | None, *, cut: bool
 ) -> Iterator[Row]:
+    """`datasets` can only skip rows by reading them. So a file is `cut` where it can be: Parquet, into row groups."""
+    number, cut_into, part, before = bookmark.start or (0, 0, 0, 0)
     try:
-        own = rows.shard(rows.num_shards, index) if rows.num_shards > 1 else rows
-        yield from numbered(partial(iterable_values, own, conventions), bookmark)
+        parts = _shard(rows, index)
+        parts = parts.reshard() if cut and hasattr(parts, "reshard") else parts
+        if parts.num_shards != cut_into:  # another version of the library cuts elsewhere
+            part = before = 0
+        bookmark.tell = lambda: [number, parts.num_shards, part, before]
+        while part < parts.num_shards:
+            reached = before
+            for reached, value in enumerate(iterable_values(_shard(parts, part), conventions), before + 1):
+                if reached > number:
+                    number = reached
+                    yield Row(f" row {number}", value)
+            part, before = part + 1, reached
     except Exception as error:  # `datasets` has already retried what can be retried
-        (done,), cause = bookmark.tell() or [0], f"{type(error).__name__}: {error}".removesuffix(".")
-        raise InputError(printable(f"{name} cannot be read after {done:,} rows: {cause}.")) from error
+        cause = f"{type(error).__name__}: {error}".removesuffix(".")
+        raise InputError(printable(f"{name} cannot be read after {number:,} rows: {cause}.")) from error
+
+
+def _shard(rows: Any, index: int) -> Any:
+    return rows.shard(rows.num_shards, index) if rows.num_shards > 1 else rows
 
 
 def from_rows(rows: Any, name: str, conventions: int, split: str | None = None) -> list[Shard]:

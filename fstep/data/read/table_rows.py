@@ -6,7 +6,7 @@ import io
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 from fstep.data.read.columns import plain
 from fstep.data.read.rows import (
@@ -65,7 +65,7 @@ class _Records:
         self.file, self.separator, self.line = file, separator, line
         self.began, self.lines = line, list[str]()
         """Of the last record: the line that it starts on, and its text."""
-        quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
         lines = iter(self._read_line, "")
         self._reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
 

@@ -9,6 +9,7 @@ import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasets.packaged_modules.parquet.parquet import Parquet
 
 from fstep.data import loader
 from fstep.validation.errors import InputError
@@ -62,7 +63,7 @@ def push(hub, folder, card="A set.", word="one"):
     (folder / "README.md").write_text(card)
     for part in range(2):
         rows = [{"text": f"{word if part and not n else 'one'} {n}", "n": 10 * part + n} for n in range(10)]
-        pq.write_table(pa.Table.from_pylist(rows), folder / f"train-{part}.parquet")
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"train-{part}.parquet", row_group_size=3)
     hub.push("owner/set", folder)
     huggingface_hub.HfFileSystem.clear_instance_cache()  # as a new process would begin
 
@@ -78,6 +79,24 @@ def test_a_hub_set_resumes_after_a_new_card_but_not_after_new_rows(hub, tmp_path
     push(hub, tmp_path / "set", word="two")
     changed = stream_of("owner/set", shuffle_buffer=8)
     assert changed.stamp() != again.stamp() and not changed.is_unchanged(steps[-1][1].position)
+
+
+def test_a_resume_reads_no_row_group_before_its_buffer(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("fstep.data.stream.stream.SHUFFLE_BUFFER", 4)
+    push(hub, tmp_path / "set")
+    stream = stream_of("owner/set", shuffle=False)
+    steps, groups, generate = walk(stream, 4), [], Parquet._generate_tables
+
+    def watched(self, files, row_groups_list):
+        groups.extend(row_groups_list)
+        return generate(self, files, row_groups_list)
+
+    monkeypatch.setattr(Parquet, "_generate_tables", watched)
+    stream, place = stream_of("owner/set", shuffle=False), steps[2][1]
+    groups.clear()
+    assert walk(stream, 1, place) == steps[3:] and groups[0] == (2,)  # the buffer begins at the ninth row
+    place.position["spots"][0]["start"]["lanes"][0]["mark"][1:] = 1, 0, 0  # as a library that cuts no file left it
+    assert walk(stream, 1, place)[0][0] == steps[3][0]
 
 
 def test_the_library_retries_a_read_and_a_long_outage_is_named(hub, tmp_path):

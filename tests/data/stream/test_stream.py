@@ -18,6 +18,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+from fstep.cursor import Cursor
 from fstep.data import Corpus, DataConfig, Order, load, loader
 from fstep.data.preview import preview
 from fstep.data.read import files, json_rows
@@ -394,3 +395,16 @@ def test_a_preview_reads_only_the_first_rows_and_load_refuses_a_stream(tmp_path)
         stream_of(iter(rows(3)))
     with pytest.raises(InputError, match=r"only for training with data\.stream = true"):
         load(datasets.IterableDataset.from_generator(flaky), TOKENIZER)
+
+
+def test_a_position_of_format_1_gives_the_rows_that_it_always_did(tmp_path):
+    """The order is part of the format: a stopped run would otherwise lose some rows and repeat others."""
+    for shard in range(6):
+        write_jsonl(tmp_path / f"{shard}.jsonl", [{"text": "one two", "n": 10 * shard + n} for n in range(2 + shard)])
+    marks = [(5, 203, "116", 4), (2, 116, "87", 3), (3, 145, "87", 3), (0, 56, "56", 2)]
+    lanes = [{"shard": shard, "size": size, "mark": ["lines", *mark]} for shard, size, *mark in marks]
+    start = {"epoch": 0, "number": 1, "opened": 4, "lanes": lanes, "finished": 0}
+    spot = {"start": start, "digest": "f373a293b1c195a378b2b0723198b68c", "chunk": 0, "taken": 4}
+    position = {"format": 1, "spots": [spot], "drawn": [16], "reports": [{"rows": 20}]}
+    found = numbers(walk(stream_of(tmp_path, shuffle_buffer=12), 5, Place(Cursor(0, 4), position)))
+    assert found == [33, 40, 54, 11, 55, 56, 42, 12, 45, 44, 43, 41, 20, 52, 11, 42, 21, 43, 10]
