@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fstep.core.ranks import Sharding
+from fstep.data.batch.split import Group
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.placement import Placement
 from fstep.parallel.collectives import Gathering, enter, gather, leave
+from fstep.parallel.context_parallel import all_gather_rows
 from fstep.parallel.mesh import Mesh
 from fstep.parallel.tensor_parallel import Plan, make_plan
 
@@ -21,6 +23,9 @@ class MeshPlacement(Placement):
         self._mesh = self.ranks = mesh
         self._plan = make_plan(model, mesh.tensor_size) if mesh.tensor_size > 1 else Plan()
         self.sharded, self.splits_blocks, self.notes = mesh.shard, bool(self._plan.blocks), tuple(self._plan.notes)
+        if mesh.context_size > 1:
+            all_gather = functools.partial(all_gather_rows, mesh.context_group)
+            self.context = Group(mesh.context_rank, mesh.context_size, all_gather)
 
     def piece(self, name: str, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         tensor_dim = self._plan.dims.get(name)

@@ -160,7 +160,8 @@ def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
     keys = {"output": str(run), "model.trust_remote_code": False} | (
         {} if found.branched else {"model.name": found.base}
     )
-    alone = [] if "RANK" in os.environ else ["execution.tensor_parallel=1", "execution.shard_group=null"]
+    splits = "tensor_parallel=1", "context_parallel=1", "shard_group=null"
+    alone = [] if "RANK" in os.environ else [f"execution.{key}" for key in splits]
     own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     return read_config(str(run / "config.json"), [*own, *alone, *overrides])
 

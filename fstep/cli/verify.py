@@ -48,6 +48,7 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
         record = baseline.record()
         assert record is not None
         (tolerance, drift), failed, refused = TOLERANCES[record.layout["precision"]], 0, 0
+        others.insert(1, _in_chunks(first, baseline))
         unmoved = RunFolder(Path(scratch, "unmoved"))
         _run(first, recipe, unmoved, 1, "optimizer.lr=0", "optimizer.groups=[]")
         movement = _distance(unmoved, baseline)
@@ -78,11 +79,11 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
     """The config's own layout comes first, since the model may fit no other."""
     asked = config.execution
     room = torch.cuda.device_count() if find_device(asked.device).type == "cuda" else 2
-    least = asked.tensor_parallel * (asked.shard_group or 1)
+    least = asked.tensor_parallel * math.lcm(asked.shard_group or 1, asked.context_parallel)
     ranks = ranks or max(min(2, room), least)
     own = ranks if asked.shard or least > 1 else 1
     yield Trial("as configured", own)
-    yield Trial("one example a microbatch", own, {"microbatch_tokens": 1, "recompute": True})
+    yield Trial("one example a microbatch", own, {"microbatch_tokens": 1, "recompute": True, "chunked": False})
     yield Trial("the plain path" if asked.packed else "the packed path", own, {"packed": not asked.packed})
     if steps > 1:
         yield Trial("stopped and resumed", own, resumed=True)
@@ -92,13 +93,26 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
             f"{ranks} ranks, replicated": (ranks, {}),
             f"{ranks} ranks, sharded": (ranks, {"shard": True}),
             f"{ranks} ranks, tensor parallel": (ranks, {"tensor_parallel": ranks}),
+            f"{ranks} ranks, context parallel": (ranks, {"context_parallel": ranks}),
         }
     if ranks > 2 and ranks % 2 == 0:
         layouts[f"{ranks // 2} sharded x 2 tensor parallel"] = ranks, {"shard": True, "tensor_parallel": 2}
+        layouts[f"{ranks // 2} sharded x 2 context parallel"] = ranks, {"shard": True, "context_parallel": 2}
         layouts[f"2 copies, sharded {ranks // 2} ways"] = ranks, {"shard_group": ranks // 2}
     for name, (size, keys) in layouts.items():
         if (size, splits := layout.splits(ExecutionConfig(**keys))) != (own, layout.splits(asked)):
             yield Trial(name, size, splits)
+
+
+def _in_chunks(first: Trial, baseline: RunFolder) -> Trial:
+    """With a budget that cuts a typical example in three, and with offload."""
+    record, row = baseline.record(), json.loads((baseline.path / "metrics.jsonl").read_text().splitlines()[0])
+    assert record is not None
+    third = row["computed_tokens"] // (3 * record.config["train"]["batch_size"] * record.layout["context_parallel"])
+    budget = max(1, min(third, record.layout["microbatch_tokens"] // 2))
+    return Trial(
+        "in chunks, with offload", first.ranks, {"microbatch_tokens": budget, "chunked": True, "offload": True}
+    )
 
 
 def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: str) -> tuple[str, str] | None:
@@ -127,7 +141,8 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: st
         if done.returncode:
             lines = done.stderr.splitlines() or [f"status {done.returncode}"]
             if refusal := next((line for line in lines if line.startswith("error: ")), None):
-                return "refused" if not folder.record() else "FAILED", refusal.removeprefix("error: ")
+                unable = not folder.record() or "out of memory" in refusal.lower()
+                return "refused" if unable else "FAILED", refusal.removeprefix("error: ")
             return "FAILED", next((line for line in lines if "Error: " in line), lines[-1])
     return None
 

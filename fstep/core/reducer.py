@@ -138,7 +138,7 @@ def gradient(
                 finish = held.ranks.reduce_as_ready(leaves, held.shardings)
             strays.look(loss, batch)
             trained.update(name for name, term in loss.terms.items() if untrained.has_gradient(term.total))
-            _backward(loss, counts, own)
+            _backward(loss, counts, own / held.ranks.context_size)  # each rank of a context group has the whole loss
             _separate(leaves.values())
             del result, loss
     strays.warn()
@@ -202,9 +202,9 @@ def evaluate(
     return totals.unflatten(sums, host)
 
 
-def _backward(loss: Loss, counts: Mapping[str, Tensor | float], own: bool) -> None:
+def _backward(loss: Loss, counts: Mapping[str, Tensor | float], share: float) -> None:
     roots = [
-        Sum(term.total * own, counts.get(name, 1)).mean
+        Sum(term.total * share, counts.get(name, 1)).mean
         for name, term in loss.terms.items()
         if untrained.has_gradient(term.total)
     ]

@@ -35,16 +35,18 @@ class Batcher:
     def __call__(self, examples: Iterable[Example], budget: int) -> "Shares":
         return Shares(self, examples if isinstance(examples, Window) else list(examples), budget)
 
-    def forest(self, examples: Sequence[Example], filler: bool = False) -> Forest:
+    def forest(self, examples: Sequence[Example], filler: bool = False, budget: int | None = None) -> Forest:
         """One microbatch, on the host."""
         for example in examples:
             self.check(example)
         sharing = self._sharing if self.capabilities.packs(examples) else "none"
-        return forest(examples, sharing=sharing, trim=self.trims(examples), filler=filler)
+        return forest(examples, sharing=sharing, trim=self.trims(examples), filler=filler, budget=budget)
 
     def groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         packed, plain = ([e for e in examples if self.capabilities.packs([e]) == packs] for packs in (True, False))
-        return pack(packed, budget, self._sharing, self.capabilities.pads) + pack(plain, budget, "none")
+        return pack(packed, budget * self.ranks.context_size, self._sharing, self.capabilities.pads) + pack(
+            plain, budget, "none"
+        )
 
     def trims(self, examples: Iterable[Example]) -> bool:
         """On the plain path the length itself may count."""
@@ -69,7 +71,7 @@ class Shares:
         if rank not in self._built:
             indices = self._balanced[rank] if self.ranks.data_size > 1 else range(len(self._examples))
             groups = self._batcher.groups([self._examples[index] for index in indices], self.budget)
-            self._built[rank] = [self._batcher.forest(group) for group in groups]
+            self._built[rank] = [self._batcher.forest(group, budget=self.budget) for group in groups]
         return self._built[rank]
 
     def turns(self) -> int:
@@ -108,7 +110,7 @@ class Shares:
         """The cheapest example with a target, so that a loss function does with it all that it does on other ranks."""
         order = np.argsort(self._costs, kind="stable").tolist()
         trained = (i for i in order if any(len(tokens.targets) for tokens in self._examples[i].sequences))
-        return self._batcher.forest([self._examples[next(trained, order[0])]], filler=True)
+        return self._batcher.forest([self._examples[next(trained, order[0])]], filler=True, budget=self.budget)
 
 
 class Microbatches(UserList[Forest]):

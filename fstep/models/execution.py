@@ -21,6 +21,8 @@ class Execution:
     recompute: bool = False
     microbatch_tokens: int = 2048
     compile: bool = False
+    chunked: bool = True
+    offload: bool = False
 
     @property
     def dtype(self) -> torch.dtype:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -17,12 +17,14 @@ from fstep.data.batch.forest import Forest
 from fstep.data.example import Example, Tokens
 from fstep.models.batcher import Batcher, Microbatches
 from fstep.models.execution import Execution
-from fstep.models.forward import higher_order
+from fstep.models.forward import higher_order, split_prediction
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.features import node_features, scored_nodes
 from fstep.models.forward.forward_pass import ForwardPass
+from fstep.models.forward.offload import Offload
 from fstep.models.forward.prediction import Prediction
 from fstep.models.info import ModelInfo
+from fstep.models.loading import splitting
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.meta_model import MetaModel
 from fstep.models.placement import Placement
@@ -98,10 +100,11 @@ class Model:
         return self.batcher.forest(list(examples)).to(self.device)
 
     def microbatches(self, examples: Iterable[Example], tokens: int | None = None) -> list[Forest] | Microbatches:
-        """A window of `examples`, cut so that the model runs at most `tokens` positions at once, or else one example.
+        """A window of `examples`, cut so that the model runs at most `tokens` positions at once.
 
-        The default is the model's `microbatch_tokens`. On a mesh the window is first balanced over the ranks, and the
-        list holds their microbatches in turn. Given that list as it is, a step builds only this rank's.
+        The default is the model's `microbatch_tokens`. A longer example is a microbatch of its own, which the model
+        runs in chunks. On a mesh the window is first balanced over the ranks, and the list holds their microbatches in
+        turn. Given that list as it is, a step builds only this rank's.
         """
         shares = self.batcher(examples, tokens or self.execution.microbatch_tokens)
         return shares.all() if self.ranks.data_size == 1 else Microbatches(shares)
@@ -129,32 +132,47 @@ class Model:
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
         body = batch if batch.spans else self.batch([_ONE_TOKEN])  # an empty microbatch must still reach every weight
         body = body.computed if self.batcher.trims(body.examples) and not last_hidden else body
+        split = splitting.of(self, params, body)
+        offload = Offload() if call.execution.offload and tracking and self.device.type != "cpu" else None
+        call = attrs.evolve(call, split=split, offload=offload)
         with higher_order.attention(differentiable=not first_order):
             features, *routers = node_features(can, call, body)
         if first_order:
             higher_order.first_order_only(self, [features, *routers])
-        lasts = features.index_select(0, batch.lasts()) if last_hidden else None
+        shared = split if split and split.dealt.group.size > 1 else None  # this rank then has only its own nodes' rows
+        routers = [shared.dealt.gather(logits) for logits in routers] if shared else routers
+
+        def rows(nodes: Callable[[Forest], Tensor]) -> Tensor:
+            return shared.rows_of(features, nodes(batch.on_host)) if shared else features.index_select(0, nodes(batch))
+
+        lasts = rows(Forest.lasts) if last_hidden else None
 
         @functools.cache
         def last_features() -> Tensor:
             with torch.set_grad_enabled(tracking):
                 return self(params, batch, key, last_hidden=True).last_hidden() if lasts is None else lasts
 
-        rows = scored_nodes(batch, self.config.pad_token_id) if self.info.head == "reward" else body.targets.node
-        features, head, dtype = features.index_select(0, rows), can.head_weights(call), call.execution.dtype
-        return Prediction(
-            batch,
-            features,
-            functools.partial(can.logits, dtype),
-            head,
-            can.width,
-            params,
-            last_features if can.to_head else None,
-            functools.partial(higher_order.first_order_only, self),
-            router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
-            value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
-            linear=can.linear_head(call, features),
-        )
+        def predict(batch: Forest, features: Tensor) -> Prediction:
+            return Prediction(
+                batch,
+                features,
+                functools.partial(can.logits, call.execution.dtype),
+                can.head_weights(call),
+                can.width,
+                params,
+                last_features if can.to_head else None,
+                functools.partial(higher_order.first_order_only, self),
+                router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
+                value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
+                linear=can.linear_head(call, features),
+                budget=split and split.budget,
+            )
+
+        if self.info.head == "reward":
+            return predict(batch, rows(functools.partial(scored_nodes, pad_token=self.config.pad_token_id)))
+        if shared:
+            return split_prediction.of(predict, batch, *shared.pick(features, body.on_host.targets.node))
+        return predict(batch, features.index_select(0, body.targets.node))
 
     def weights(self, params: Params) -> Weights:
         """All those of the transformers model."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fstep.core.ranks import ALONE, Ranks
+from fstep.data.batch.split import Group
 
 
 def spill(tensor: Tensor, folder: Path | None) -> Tensor:
@@ -23,6 +24,8 @@ def spill(tensor: Tensor, folder: Path | None) -> Tensor:
 
 class Placement:
     ranks: Ranks = ALONE
+    context = Group()
+    """The ranks that split a microbatch's tokens."""
     sharded = False
     splits_blocks = False
     notes: tuple[str, ...] = ()

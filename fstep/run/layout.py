@@ -24,14 +24,14 @@ def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
 
 
 def of(record: Record) -> dict[str, Any]:
-    """A key that is newer than the record has its default."""
-    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig())
+    """A key that is newer than the record has its default. The release had no chunks."""
+    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False))
     return defaults | record.layout
 
 
 def splits(execution: ExecutionConfig) -> dict[str, Any]:
     """As a `Mesh` takes them."""
-    return {key: getattr(execution, key) for key in ("shard", "shard_group", "tensor_parallel")}
+    return {key: getattr(execution, key) for key in ("shard", "shard_group", "tensor_parallel", "context_parallel")}
 
 
 def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
@@ -56,8 +56,10 @@ def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -
     inner = getattr(model.config, "intermediate_size", None)
     size = BF16_BYTES[model.device.type] if model.execution.precision == "bf16" else 4
     layer = size * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))  # bytes saved for one token
+    longest, offloads = -(-longest // ranks.context_size), config.execution.offload and model.device.type != "cpu"
     if recompute == "auto":
-        recompute = max(longest, 256) * layers * layer > room
+        recompute = offloads or max(longest, 256) * layers * layer > room
     tokens = room / (2 * layer + 4 * width * layers if recompute else layers * layer)
-    most = MOST_TOKENS[model.device.type]
-    return ExecutionConfig(microbatch_tokens=min(most, max(256, int(tokens) // 256 * 256)), recompute=bool(recompute))
+    budget = min(MOST_TOKENS[model.device.type], max(256, int(tokens) // 256 * 256))
+    chunked = longest > tokens or config.execution.microbatch_tokens is not None
+    return ExecutionConfig(microbatch_tokens=budget, recompute=bool(recompute), chunked=chunked)

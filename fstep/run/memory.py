@@ -1,19 +1,25 @@
 """Running out of memory. Work that only reads the state is cut finer and tried again, so no step is lost."""
 
 import gc
+import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import torch
 
 from fstep.core.ranks import Ranks
+from fstep.data.batch.split import SMALLEST
 from fstep.data.example import Example
 from fstep.models.execution import Execution
 from fstep.run.reports.notes import note
 from fstep.validation.errors import InputError
 
 T = TypeVar("T")
+LONGER = (
+    "Try execution.offload = true or execution.context_parallel. Else start a run with a lower data.max_length, or "
+    "smaller weights."
+)
 SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
 
 
@@ -29,6 +35,7 @@ class Retry:
     """The settings that the run's models were loaded with."""
     ranks: Ranks
     may_recompute: bool
+    may_chunk: bool = False
 
     def __call__(
         self, work: Callable[[], T], execution: Execution, window: Iterable[Example], room: int = 0
@@ -49,19 +56,28 @@ class Retry:
             execution = self._smaller(execution, list(window), room)
 
     def _smaller(self, how: Execution, window: Sequence[Example], room: int) -> Execution:
-        sizes = [sum(map(len, example.sequences)) + room for example in window]
-        # No microbatch is smaller than the longest example, so a budget below that would only cost speed.
-        longest, used = max(sizes), how.microbatch_tokens if room else min(how.microbatch_tokens, sum(sizes))
-        smaller = max(longest, used // 2) if used > longest else None
-        change = f"execution.microbatch_tokens={smaller}" if smaller else "execution.recompute=true"
-        advice = f"Run again with {change}."
-        if not smaller:
-            origin = window[sizes.index(longest)].origin
-            last = f"Start a run with a lower data.max_length, or smaller weights. {SMALLER}"
-            advice = f"{origin} does not fit alone, with its {longest:,} tokens. {last if how.recompute else advice}"
+        """Fewer examples at once, then recomputation, and then ever smaller chunks of one example."""
+        sizes, parts = [sum(map(len, example.sequences)) + room for example in window], self.ranks.context_size
+        longest, budget = -(-max(sizes) // parts), how.microbatch_tokens
+        used = budget if room else min(budget, -(-sum(sizes) // parts))
+        in_chunks = how.chunked and self.may_chunk and used < longest
+        change: dict[str, Any] = {}
+        if used > longest:
+            change = {"microbatch_tokens": max(longest, used // 2)}
+        elif not (how.recompute or in_chunks):
+            change = {"recompute": True}
+        elif self.may_chunk and (at_once := used if in_chunks else longest) > SMALLEST:
+            change = {"microbatch_tokens": max(SMALLEST, min(used, at_once // 2))} | (
+                {} if how.chunked else {"chunked": True}
+            )
+        keys = " ".join(f"execution.{key}={json.dumps(value)}" for key, value in change.items())
+        advice = f"Run again with {keys}." if change else f"{LONGER} {SMALLER}"
+        if "microbatch_tokens" not in change:
+            origin = window[sizes.index(max(sizes))].origin
+            advice = f"{origin} does not fit alone, with its {max(sizes):,} tokens. {advice}"
         if self.ranks.size > 1:
             raise InputError(f"Rank {self.ranks.rank} ran out of memory. {advice}")
-        if not smaller and (how.recompute or not self.may_recompute):
+        if not change or ("recompute" in change and not self.may_recompute):
             raise InputError(f"Out of memory: {advice}")
-        note("memory", f"ran out, so the work is done again with {change}. The result is the same, to rounding.")
-        return attrs.evolve(how, microbatch_tokens=smaller) if smaller else attrs.evolve(how, recompute=True)
+        note("memory", f"ran out, so the work is done again with {keys}. The result is the same, to rounding.")
+        return attrs.evolve(how, **change)

@@ -46,7 +46,9 @@ class Run:
         self.state = setup.make_state(self.config, self.model, params, self.objective, mesh, ready.latest)
         self._ready, self._trackers = ready, list[tracking.Tracked]()
         self._patience = ending.Patience(config, ())
-        self._retry = Retry(self.model.execution, mesh, may_recompute=config.execution.recompute == "auto")
+        asked, can = config.execution, self.model.capabilities
+        may_chunk = asked.chunked is not False and can.packed is not None and not can.pads
+        self._retry = Retry(self.model.execution, mesh, asked.recompute == "auto", may_chunk)
 
     def begin(self) -> None:
         """Record the recipe, drop the metrics that are beyond the checkpoint, and start the trackers."""

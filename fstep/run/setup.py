@@ -20,7 +20,7 @@ from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.parallel import Mesh
-from fstep.run import layout, optimizers
+from fstep.run import layout, long_examples, optimizers
 from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.run.inputs import Inputs
 from fstep.run.reports.notes import note
@@ -71,9 +71,10 @@ def make_model(
 
     `longest` is the most tokens in a row. `earlier` is this run's last layout, if it was on such a machine.
     """
-    asked = config.execution
+    asked, longest = config.execution, longest + config.objective.room
+    long_examples.check_host_memory(asked, source, mesh, longest)
     precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
-    how = Execution(find_precision(precision, mesh.device), compile=asked.compile)
+    how = Execution(find_precision(precision, mesh.device), compile=asked.compile, offload=asked.offload)
     model, params = loader.build(
         source,
         config.model,
@@ -85,12 +86,13 @@ def make_model(
         packed=asked.packed,
         mesh=mesh,
     )
-    fallback = earlier or layout.from_memory(config, model, params, longest + config.objective.room)
+    fallback = earlier or layout.from_memory(config, model, params, longest)
     assert fallback.microbatch_tokens is not None
     how = attrs.evolve(
         how,
         microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
         recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
+        chunked=long_examples.chunked(asked, fallback, model, params, longest),
     )
     execution = msgspec.structs.replace(asked, **trees.unstructure(how))
     return msgspec.structs.replace(config, execution=execution), attrs.evolve(model, execution=how), params

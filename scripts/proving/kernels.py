@@ -7,7 +7,18 @@ from typing import Any
 
 import torch
 
-from fstep.kernels import attention, choice, decoding, delta_rule, dropout, elementwise, grouped, head, linear
+from fstep.kernels import (
+    attention,
+    choice,
+    chunk_attention,
+    decoding,
+    delta_rule,
+    dropout,
+    elementwise,
+    grouped,
+    head,
+    linear,
+)
 from proving.jobs import Result, verdict
 
 _HEADS = {
@@ -24,7 +35,9 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
     if part in _HEADS:
         sizes = _HEADS[part]
         sizes = sizes._replace(heads=min(2, sizes.heads // sizes.key_heads), key_heads=1) if simulated else sizes
-        yield from ((part, op, sizes) for op in (attention.ATTENTION, decoding.DECODING))
+        yield from (
+            (part, op, sizes) for op in (attention.ATTENTION, chunk_attention.CHUNK_ATTENTION, decoding.DECODING)
+        )
     elif part == "head":
         for name, op in (("SFT", head.CROSS_ENTROPY), ("DPO", head.LOGPROBS), ("GRPO", head.POLICY)):
             yield name, op, head.Sizes(False, False, False)

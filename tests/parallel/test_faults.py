@@ -166,7 +166,11 @@ def test_verify_fails_on_a_planted_fault_and_leaves_the_runs_folder_alone(tmp_pa
     (tmp_path / "faulty.py").write_text(FAULTY)
     objective = f"objective.kind={tmp_path}/faulty.py:mean_of_means"
     assert run_command("verify", make_config(tmp_path), objective, "--ranks", 1, "--steps", 1) == 1
-    assert verdicts(capsys.readouterr().out) == {"one example a microbatch": "DIFFERENT", "the plain path": "same"}
+    assert verdicts(capsys.readouterr().out) == {
+        "one example a microbatch": "DIFFERENT",
+        "in chunks, with offload": "DIFFERENT",
+        "the plain path": "same",
+    }
     assert not (tmp_path / "run").exists()
 
 
@@ -175,7 +179,7 @@ def test_verify_passes_a_sound_recipe_and_reports_a_refused_layout(tmp_path, cap
     assert run_command("verify", make_config(tmp_path), "lora.dora=true", "train.epochs=2") == 0
     found = verdicts(capsys.readouterr().out)
     assert found.pop("2 ranks, tensor parallel").startswith("refused: execution.tensor_parallel: DoRA")
-    assert list(found.values()) == ["same"] * 5
+    assert list(found.values()) == ["same"] * 7
 
 
 @pytest.mark.full

@@ -71,6 +71,8 @@ class Forest:
     spans: tuple[Span, ...]
     filler: bool = False
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
+    budget: int | None = None
+    """What it was cut to. If it has more nodes than that, the model runs it in chunks."""
     trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
     """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
     original: list["Forest"] = field(factory=list, init=False, repr=False)
@@ -136,7 +138,12 @@ def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def forest(
-    examples: Iterable[Example], *, sharing: Sharing = "all", trim: bool = False, filler: bool = False
+    examples: Iterable[Example],
+    *,
+    sharing: Sharing = "all",
+    trim: bool = False,
+    filler: bool = False,
+    budget: int | None = None,
 ) -> Forest:
     """One microbatch of all these examples, on the host. With `trim` it also has a form without the tails.
 
@@ -171,7 +178,7 @@ def forest(
         tokens, depths, multiplicity, ids, all_paths = map(torch.from_numpy, columns)
         spans = tuple(map(Span, length.tolist(), (length - own).tolist(), trained.tolist()))
         found = Targets(*map(torch.from_numpy, records))
-        return Forest(examples, found, tokens, depths, multiplicity, ids, all_paths, spans, filler)
+        return Forest(examples, found, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget)
 
     whole = of(np.arange(len(token)))
     if trim:  # a sequence ends just before its last target, and one without targets keeps a token

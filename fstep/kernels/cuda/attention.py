@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.data.batch.forest import Forest
+from fstep.data.batch.split import Chunk
 from fstep.kernels.attention import Planned
+from fstep.kernels.chunk_attention import Past, by
 from fstep.kernels.cuda import visits
 from fstep.kernels.cuda.launching import launch, padded
 from fstep.kernels.cuda.softmax import LOG2E, absorb, begin, read, scored, write
@@ -52,45 +54,71 @@ def attend(
 ) -> Tensor:
     q, k, v = (x.bfloat16().contiguous() for x in (q, k, v))
     sinks = None if sinks is None else sinks.float()
-    output: Tensor = _Attention.apply(q, k, v, sinks, functools.partial(_run, kernel, planned))  # type: ignore[no-untyped-call]
+    output: Tensor = _Attention.apply(q, k, v, sinks, _Passes(kernel, planned))  # type: ignore[no-untyped-call]
     return output
 
 
-def _run(kernel: Kernel, planned: Planned, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
-    (nodes, heads, width), (_, key_heads, value_width), by_key = q.shape, v.shape, which == 2
-    tile = _tiles(q.device)[max(64, padded(max(width, value_width)))][which]
-    plan = planned(visits.plan, kernel.window, tile.queries, tile.keys, by_key)
-    grid = (len(plan.bounds) // 2 * (key_heads if by_key else heads),)
-    settings = nodes, plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
-    sizes = heads, key_heads, width, padded(width), value_width, padded(value_width), tile.queries, tile.keys
-    function = (_output, _by_queries, _by_keys)[which]
-    launch(function, grid, q, k, v, *others, *plan, *settings, *sizes, num_warps=tile.warps, num_stages=tile.stages)
+def attend_chunk(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, chunk: Chunk, planned: Planned
+) -> Tensor:
+    return by(_Passes(kernel, planned, chunk), q, k, v, sinks, past, chunk)
+
+
+class _Passes(NamedTuple):
+    """With a `chunk`, the queries are this rank's nodes of it, and backward adds to the keys' and values' gradients."""
+
+    kernel: Kernel
+    planned: Planned
+    chunk: Chunk | None = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        output = q.new_empty(*q.shape[:2], v.shape[2])
+        lse = q.new_empty(q.shape[1], len(q) + -len(q) % visits.ROUND, dtype=torch.float32)
+        self._run(0, q, k, v, sinks, output, lse)
+        return output, lse
+
+    def backward(self, saved: Any, grad: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, Tensor | None]:
+        q, k, v, sinks, output, lse = saved
+        by_q, delta = torch.empty_like(q), torch.empty_like(lse)
+        self._run(1, q, k, v, output, grad, lse, delta, by_q)
+        self._run(2, q, k, v, grad, lse, delta, by_k, by_v)
+        return by_q, None if sinks is None else -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1)
+
+    def _run(self, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
+        (kernel, planned, chunk), by_key = self, which == 2
+        (rows, heads, width), (nodes, key_heads, value_width) = q.shape, v.shape
+        tile = _tiles(q.device)[max(64, padded(max(width, value_width)))][which]
+        plan = planned(visits.plan, kernel.window, tile.queries, tile.keys, by_key, chunk)
+        grid = (len(plan.bounds) // 2 * (key_heads if by_key else heads),)
+        counts = chunk and planned(visits.query_nodes, chunk), rows, rows + -rows % visits.ROUND, nodes
+        settings = plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
+        sizes = heads, key_heads, width, padded(width), value_width, padded(value_width), tile.queries, tile.keys
+        arguments = q, k, v, *others, *plan, *counts, *settings, *sizes
+        launch((_output, _by_queries, _by_keys)[which], grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, run: Any) -> Tensor:
-        output = q.new_empty(*q.shape[:2], v.shape[2])
-        lse = q.new_empty(q.shape[1], len(q) + -len(q) % visits.ROUND, dtype=torch.float32)
-        run(0, q, k, v, sinks, output, lse)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, passes: _Passes) -> Tensor:
+        output, lse = passes.forward(q, k, v, sinks)
         ctx.save_for_backward(q, k, v, sinks, output, lse)
-        ctx.run = run
+        ctx.passes = passes
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, sinks, output, lse), grad = ctx.saved_tensors, grad.contiguous()
-        by_q, by_k, by_v, delta = map(torch.empty_like, (q, k, v, lse))
-        ctx.run(1, q, k, v, output, grad, lse, delta, by_q)
-        ctx.run(2, q, k, v, grad, lse, delta, by_k, by_v)
-        by_sinks = -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1) if ctx.needs_input_grad[3] else None
+        saved = ctx.saved_tensors
+        by_k, by_v = map(torch.empty_like, saved[1:3])
+        by_q, by_sinks = ctx.passes.backward(saved, grad.contiguous(), by_k, by_v)
         return by_q, by_k, by_v, by_sinks, None
 
 
 @triton.jit
-def _masked(scores, tree, length, i, j, window):
-    """`i` and `j` are the queries' and the keys' nodes, along different axes."""
+def _masked(scores, tree, length, asking, i, j, window):
+    """`i` are the queries' rows and `j` the keys' nodes, along different axes. `asking` may hold each row's node."""
+    if asking is not None:
+        i = tl.load(asking + i)
     first = tl.load(tree + i)
     seen = (j <= i) & (tl.load(tree + j) <= first) & (first <= tl.load(tree + length + j))
     if window is not None:
@@ -99,9 +127,10 @@ def _masked(scores, tree, length, i, j, window):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["nodes"])
+@triton.jit(do_not_specialize=["rows", "nodes"])
 def _output(
-    q, k, v, sinks, output, lse, tree, bounds, blocks, nodes, length, scale, cap, window,
+    q, k, v, sinks, output, lse, tree, bounds, blocks,
+    asking, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -109,7 +138,7 @@ def _output(
     block, head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
     k, v = k + head // (HEADS // KEY_HEADS) * D, v + head // (HEADS // KEY_HEADS) * E
     i = block * QUERIES + tl.arange(0, QUERIES)
-    queries = read(q + head * D, block * QUERIES, nodes, HEADS * D, QUERIES, D, PAD_D)
+    queries = read(q + head * D, block * QUERIES, rows, HEADS * D, QUERIES, D, PAD_D)
     top, total, mixed = begin(sinks, head, QUERIES, PAD_E)
     for masked in tl.static_range(2):
         for visit in range(tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)):
@@ -117,15 +146,16 @@ def _output(
             keys = read(k, start, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
             scores, _ = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+                scores = _masked(scores, tree, length, asking, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
             top, total, mixed = absorb(top, total, mixed, scores, read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E))
-    write(output + head * E, mixed / total[:, None], block * QUERIES, nodes, HEADS * E, E)
-    tl.store(lse + head * length + i, top + tl.log2(total))
+    write(output + head * E, mixed / total[:, None], block * QUERIES, rows, HEADS * E, E)
+    tl.store(lse + head * stride + i, top + tl.log2(total))
 
 
-@triton.jit(do_not_specialize=["nodes"])
+@triton.jit(do_not_specialize=["rows", "nodes"])
 def _by_queries(
-    q, k, v, output, grad, lse, delta, by_q, tree, bounds, blocks, nodes, length, scale, cap, window,
+    q, k, v, output, grad, lse, delta, by_q, tree, bounds, blocks,
+    asking, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -133,11 +163,11 @@ def _by_queries(
     block, head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
     k, v = k + head // (HEADS // KEY_HEADS) * D, v + head // (HEADS // KEY_HEADS) * E
     i = block * QUERIES + tl.arange(0, QUERIES)
-    queries = read(q + head * D, block * QUERIES, nodes, HEADS * D, QUERIES, D, PAD_D)
-    upstream = read(grad + head * E, block * QUERIES, nodes, HEADS * E, QUERIES, E, PAD_E)
-    outputs = read(output + head * E, block * QUERIES, nodes, HEADS * E, QUERIES, E, PAD_E)
-    dots, logs = tl.sum(outputs.to(tl.float32) * upstream.to(tl.float32), 1), tl.load(lse + head * length + i)
-    tl.store(delta + head * length + i, dots)
+    queries = read(q + head * D, block * QUERIES, rows, HEADS * D, QUERIES, D, PAD_D)
+    upstream = read(grad + head * E, block * QUERIES, rows, HEADS * E, QUERIES, E, PAD_E)
+    outputs = read(output + head * E, block * QUERIES, rows, HEADS * E, QUERIES, E, PAD_E)
+    dots, logs = tl.sum(outputs.to(tl.float32) * upstream.to(tl.float32), 1), tl.load(lse + head * stride + i)
+    tl.store(delta + head * stride + i, dots)
     found = tl.zeros([QUERIES, PAD_D], tl.float32)
     for masked in tl.static_range(2):
         for visit in range(tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)):
@@ -146,15 +176,16 @@ def _by_queries(
             values = read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
             scores, slope = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+                scores = _masked(scores, tree, length, asking, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
             by_scores = tl.exp2(scores - logs[:, None]) * (tl.dot(upstream, tl.trans(values)) - dots[:, None]) * slope
             found = tl.dot(by_scores.to(keys.dtype), keys, found)
-    write(by_q + head * D, found * scale, block * QUERIES, nodes, HEADS * D, D)
+    write(by_q + head * D, found * scale, block * QUERIES, rows, HEADS * D, D)
 
 
-@triton.jit(do_not_specialize=["nodes"])
+@triton.jit(do_not_specialize=["rows", "nodes"])
 def _by_keys(
-    q, k, v, grad, lse, delta, by_k, by_v, tree, bounds, blocks, nodes, length, scale, cap, window,
+    q, k, v, grad, lse, delta, by_k, by_v, tree, bounds, blocks,
+    asking, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -170,15 +201,19 @@ def _by_keys(
         for turn in range(first * GROUP, last * GROUP):
             start, head = tl.load(blocks + turn // GROUP) * QUERIES, key_head * GROUP + turn % GROUP
             i = start + tl.arange(0, QUERIES)
-            queries = read(q + head * D, start, nodes, HEADS * D, QUERIES, D, PAD_D)
-            upstream = read(grad + head * E, start, nodes, HEADS * E, QUERIES, E, PAD_E)
+            queries = read(q + head * D, start, rows, HEADS * D, QUERIES, D, PAD_D)
+            upstream = read(grad + head * E, start, rows, HEADS * E, QUERIES, E, PAD_E)
             scores, slope = scored(tl.dot(keys, tl.trans(queries)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, i[None, :], j[:, None], window)
-            weights = tl.exp2(scores - tl.load(lse + head * length + i)[None, :])
+                scores = _masked(scores, tree, length, asking, i[None, :], j[:, None], window)
+            weights = tl.exp2(scores - tl.load(lse + head * stride + i)[None, :])
             of_values = tl.dot(weights.to(upstream.dtype), upstream, of_values)
-            by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * length + i)[None, :]
+            by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * stride + i)[None, :]
             of_keys = tl.dot((weights * by_weights * slope).to(queries.dtype), queries, of_keys)
-    write(by_k + key_head * D, of_keys * scale, block * KEYS, nodes, KEY_HEADS * D, D)
+    of_keys *= scale
+    if asking is not None:
+        of_keys += read(by_k + key_head * D, block * KEYS, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
+        of_values += read(by_v + key_head * E, block * KEYS, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
+    write(by_k + key_head * D, of_keys, block * KEYS, nodes, KEY_HEADS * D, D)
     write(by_v + key_head * E, of_values, block * KEYS, nodes, KEY_HEADS * E, E)
 # fmt: on

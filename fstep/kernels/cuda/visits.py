@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fstep.data.batch.forest import Forest, to_device
+from fstep.data.batch.split import Chunk
 
 ROUND = 128
 """The nodes are padded to a multiple of this, which every tile's sides divide."""
@@ -25,11 +26,17 @@ class Visits(NamedTuple):
     blocks: Tensor
 
 
-def plan(forest: Forest, window: int | None, queries: int, keys: int, by_key: bool) -> Visits:
-    """For tiles of `queries` x `keys` nodes. A program has a block of queries, or with `by_key` a block of keys."""
-    tree = _tree(forest.on_host)
+def plan(
+    forest: Forest, window: int | None, queries: int, keys: int, by_key: bool, chunk: Chunk | None = None
+) -> Visits:
+    """For tiles of `queries` x `keys` nodes. A program has a block of queries, or with `by_key` a block of keys.
+
+    With a `chunk`, the queries are this rank's nodes of it, and the keys and the tree end with it.
+    """
+    tree = _tree(forest.on_host, chunk.stop if chunk else len(forest.tokens))
     table = np.concatenate([tree, np.arange(tree.shape[1])[None]])
-    by_query, of_keys = table.reshape(4, -1, 1, queries), table.reshape(4, 1, -1, keys)
+    asking = table[:, _padded(chunk.nodes)] if chunk else table
+    by_query, of_keys = asking.reshape(4, -1, 1, queries), table.reshape(4, 1, -1, keys)
     q_low, q_high, k_low, k_high = by_query.min(-1), by_query.max(-1), of_keys.min(-1), of_keys.max(-1)
     first, last, depth, node = range(4)
     reach = window or tree.shape[1] + 1
@@ -43,10 +50,18 @@ def plan(forest: Forest, window: int | None, queries: int, keys: int, by_key: bo
     return Visits(*(to_device(torch.from_numpy(x.astype(np.int32)), forest.tokens.device) for x in arrays))
 
 
-def _tree(forest: Forest) -> NDArray[np.int64]:
+def query_nodes(forest: Forest, chunk: Chunk) -> Tensor:
+    return to_device(torch.from_numpy(_padded(chunk.nodes).astype(np.int32)), forest.tokens.device)
+
+
+def _padded(nodes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.pad(nodes, [(0, 0)] * (nodes.ndim - 1) + [(0, -nodes.shape[-1] % ROUND)], "edge")
+
+
+def _tree(forest: Forest, nodes: int) -> NDArray[np.int64]:
     paths = np.split(forest.paths.numpy(), np.cumsum([span.length for span in forest.spans])[:-1])
     tree = np.stack([forest.depth.numpy()] * 3)
     ordered = list(enumerate(sorted(paths, key=lambda path: path.astype(">u4").tobytes())))
     for (rank, path), (earlier, other) in zip(ordered, reversed(ordered), strict=True):
         tree[1, path], tree[0, other] = rank, earlier
-    return np.pad(tree, ((0, 0), (0, -tree.shape[1] % ROUND)), "edge")
+    return _padded(tree[:, :nodes])

@@ -47,6 +47,8 @@ class Capabilities:
     """Whether the packed path keeps a state for each sequence that it samples."""
     own_cache: bool = False
     """Off the packed path, whether the model's own cache was seen to be right."""
+    splitting: list[str] = attrs.field(factory=list, init=False)
+    """What is wrong with running it in chunks, once `fstep.models.loading.splitting` has looked."""
 
     @property
     def pads(self) -> bool:

@@ -9,7 +9,7 @@ from fstep.models.forward.forward_pass import ForwardPass
 
 
 def node_features(can: Capabilities, call: ForwardPass, batch: Forest) -> list[Tensor]:
-    """`Runner.run`'s outputs, with a row for each node."""
+    """`Runner.run`'s outputs, with a row for each node that this rank runs."""
     packed = can.packed if can.packs(batch.examples) else None
     paths = () if packed else batch.paths.split([span.length for span in batch.spans])
     own = len(paths) or 1
@@ -22,6 +22,8 @@ def node_features(can: Capabilities, call: ForwardPass, batch: Forest) -> list[T
             runs = [can.plain.run(call, batch.tokens[path], batch.ids[path], None, can.to_head) for path in paths]
         for _ in range(needed - own):  # their empty outputs keep them in the graph, so backward gathers too
             runs.append([x[:0] for x in can.plain.run(call, batch.tokens[:1], batch.ids[:1], None, can.to_head)])
+    if call.offload:
+        call.offload.finish()
     return runs[0] if len(runs) == 1 else [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
 
 

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from fstep.core.rng import Key
 from fstep.data.batch.forest import Forest
+from fstep.data.batch.split import Split
 from fstep.models.execution import Execution
 from fstep.models.forward.layer_weights import LayerWeights
+from fstep.models.forward.offload import Offload
 from fstep.models.mixers.cache import Cache
+from fstep.models.mixers.carry import Carry
 
 T = TypeVar("T")
 _CURRENT: ContextVar["ForwardPass"] = ContextVar("forward_pass")
@@ -32,6 +35,9 @@ class ForwardPass:
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
     cache: Cache | None = None
+    split: Split | None = None
+    """Which of the forest's nodes this rank runs, and in which chunks. None if it runs them all at once."""
+    offload: Offload | None = None
 
     # The runner sets these, as it enters the model and then each layer.
     forest: Forest | None = None
@@ -39,6 +45,8 @@ class ForwardPass:
     ids: Tensor | None = None
     """Each token's identity for dropout. On the padded path they are [sequences, longest]."""
     site: str = ""
+    carry: Carry | None = None
+    """The running chunk, where there are several."""
     draws: Iterator[int] = attrs.field(factory=itertools.count)
     # Tensor parallelism sets these: which of several equal parts the running code holds, so that dropout draws the
     # masks of the whole.
@@ -78,6 +86,13 @@ class ForwardPass:
             self.plans[key] = plan(self.forest, *settings)
         found: T = self.plans[key]
         return found
+
+    def chunk(self) -> Carry:
+        """Where a mixer runs, if the forest is split."""
+        assert self.split is not None
+        if self.carry is None and len(self.split.chunks) > 1:
+            raise ValueError("it mixes tokens outside its layers")
+        return self.carry or Carry(self.split.chunks[0], self.split.chunks[0].stop, self.planned)
 
     def next_key(self) -> Key | None:
         self.dropped.add(self.site)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fstep.core.constancy import Copies
 from fstep.core.derivatives import transformed
 from fstep.kernels.linear import Matrix
+from fstep.models.forward.offload import Offload
 from fstep.models.placement import Placement
 from fstep.models.quantized import Quantized, Weights
 
@@ -68,9 +69,12 @@ class LayerWeights:
         return finish()
 
     @contextmanager
-    def lend(self, prefix: str) -> Iterator[dict[str, Tensor]]:
+    def lend(self, prefix: str, offload: Offload | None = None) -> Iterator[dict[str, Tensor]]:
         """A layer's weights, for a pass whose graph is kept. Backward fetches again those that were made for it."""
         tensors = self.fetch(prefix, forward=True)
+        keep, restore = (offload.pack, offload.unpack) if offload else (Tensor.detach, lambda tensor: tensor)
+        if offload:
+            offload.leave_out(tensors.values())
         made = [place for place in tensors if self.placement.sharded or isinstance(self.weights[place], Quantized)]
         if not made or not torch.is_grad_enabled():
             yield tensors
@@ -81,12 +85,12 @@ class LayerWeights:
 
         def pack(tensor: Tensor) -> Any:
             place = homes.get(_storage(tensor))
-            return (place, tensor.shape, tensor.stride(), tensor.storage_offset()) if place else tensor.detach()
+            return (place, tensor.shape, tensor.stride(), tensor.storage_offset()) if place else keep(tensor)
 
         def unpack(saved: Any) -> Any:
             # Any saved tensor starts the fetch, so that all ranks make it whichever weights their tokens used.
             fetched = again()
-            return saved if isinstance(saved, Tensor) else fetched[saved[0]].as_strided(*saved[1:])
+            return fetched[saved[0]].as_strided(*saved[1:]) if isinstance(saved, tuple) else restore(saved)
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield tensors

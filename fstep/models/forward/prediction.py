@@ -57,6 +57,8 @@ class Prediction:
     _value_head: tuple[Tensor, ...] = ()
     _linear: Callable[[], head.Head] | None = None
     """The head's parts, where a fused kernel can stand for it."""
+    _budget: int | None = None
+    """The most targets that the head may take at once."""
 
     def hidden(self) -> Tensor:
         """The head's input in fp32, [targets, width]: the state that predicts each target.
@@ -201,12 +203,15 @@ class Prediction:
         most = CHUNK_LOGITS[device.type] * (4 if dtype == torch.bfloat16 else 1)
         if kernel is None:
             return None
-        outputs = kernel(self._features, parts, self._batch.targets, most)
+        outputs = kernel(self._features, parts, self._batch.targets, self._within_budget(most))
         self._first_order_only([outputs] if isinstance(outputs, Tensor) else outputs)
         return outputs
 
+    def _within_budget(self, logits: int) -> int:
+        return min(logits, self._budget * self._width) if self._budget else logits
+
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
-        count = max(1, -(-len(features) * self._width // CHUNK_LOGITS[features.device.type]))
+        count = max(1, -(-len(features) * self._width // self._within_budget(CHUNK_LOGITS[features.device.type])))
         size = max(1, -(-len(features) // count))
         return [(rows, slice(i * size, i * size + len(rows))) for i, rows in enumerate(features.split(size))]
 

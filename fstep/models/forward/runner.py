@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -18,7 +18,7 @@ from fstep.core import constancy
 from fstep.core.functional import KeyedDropout
 from fstep.data.batch.forest import Forest
 from fstep.models import meta_model
-from fstep.models.forward import dropout, gates, linear, norms
+from fstep.models.forward import chunked, dropout, gates, linear, norms
 from fstep.models.forward.compiling import compiled
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
@@ -37,7 +37,7 @@ class _Modules(NamedTuple):
     model: Any
     head: nn.Module
     layers: dict[str, nn.Module]
-    """By prefix, without their wrapper."""
+    """By prefix, without their wrapper. On the packed path, the norms outside the layers are here too."""
     rotaries: list[nn.Module]
 
 
@@ -104,12 +104,13 @@ class Runner:
             found.append(inputs[0])
             raise _AtHead
 
-        call = attrs.evolve(call, forest=forest, ids=ids)
+        keep = call.split.dealt.keep if call.split else lambda rows: rows
+        tokens, call = keep(tokens), attrs.evolve(call, forest=forest, ids=keep(ids))
         inputs = {"input_ids": tokens[None], "use_cache": False}
         if grid := call.planned(general.grid) if self.shared else None:
             inputs["input_ids"], call = tokens[grid.nodes], attrs.evolve(call, ids=ids[grid.nodes])
         elif forest:
-            inputs["position_ids"] = forest.depth[None]
+            inputs["position_ids"] = keep(forest.depth)[None]
         with ExitStack() as stack, suppress(_AtHead):
             if to_head:
                 stack.enter_context(head.register_forward_pre_hook(stop))
@@ -151,6 +152,9 @@ class Runner:
         for prefix in self.layer_places:
             layer = model.get_submodule(prefix[:-1])
             layers[prefix], layer.forward = copy.copy(layer), functools.partial(self._layer, prefix)
+        for name, norm in model.named_modules() if self._packed else ():
+            if chunked.is_norm(norm) and not f"{name}.".startswith(tuple(layers)):
+                layers[f"{name}."], norm.forward = copy.copy(norm), functools.partial(self._norm, f"{name}.")
         rotaries = [module for module in model.modules() if hasattr(module, "rope_type") and [*module.buffers()]]
         return _Modules(model, meta_model.head_of(model), layers, rotaries)
 
@@ -158,20 +162,35 @@ class Runner:
         """Gather, dequantize, call and recompute. Stock checkpointing would recompute with the weights unbound."""
         call, attempts = ForwardPass.current(), itertools.count()
 
-        def run(tensors: dict[str, Tensor], *args: Any) -> Any:
-            own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
-            unwrapped = self.modules.layers[prefix]  # backward may be on another thread than forward was
-            with _entered(call, prefix), compiled(unwrapped, call.execution.compile) as layer:
-                return functional_call(layer, own, args, kwargs, tie_weights=False)
-
         def recomputable(*args: Any) -> Any:
-            return run(call.weights.fetch(prefix, forward=next(attempts) == 0), *args)
+            return self._unwrapped(prefix, call, call.weights.fetch(prefix, forward=next(attempts) == 0), args, kwargs)
 
-        if call.execution.recompute and torch.is_grad_enabled():
-            # No result depends on the global generator, and another thread may be using it.
-            return checkpoint(recomputable, *args, use_reentrant=False, preserve_rng_state=False)
-        with call.weights.lend(prefix) as tensors:
-            return run(tensors, *args)
+        with call.offload.layer() if call.offload else nullcontext():
+            if chunked.applies(call):
+                fetch = functools.partial(call.weights.fetch, prefix)
+                return chunked.run(call, functools.partial(self._unwrapped, prefix), fetch, args, kwargs)
+            if call.execution.recompute and torch.is_grad_enabled():
+                # No result depends on the global generator, and another thread may be using it.
+                return checkpoint(recomputable, *args, use_reentrant=False, preserve_rng_state=False)
+            with call.weights.lend(prefix, call.offload) as tensors:
+                return self._unwrapped(prefix, call, tensors, args, kwargs)
+
+    def _norm(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
+        """One that lies outside the layers. Whole, it would save several tensors as large as a layer's input."""
+        call, norm = ForwardPass.current(), self.modules.layers[prefix]
+        if not (chunked.applies(call) and chunked.has_tokens(call, args)):
+            return norm.forward(*args, **kwargs)
+        tensors: dict[str, Tensor] = dict(norm.named_parameters())
+        with call.offload.layer() if call.offload else nullcontext():
+            return chunked.run(call, functools.partial(self._unwrapped, prefix), lambda _: tensors, args, kwargs)
+
+    def _unwrapped(self, prefix: str, call: ForwardPass, tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
+        own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
+        modules = self.modules  # backward may be on another thread than forward was
+        if call.routers and call.carry and prefix in self.layer_places:
+            chunked.watch_routers(modules.model, prefix)
+        with _entered(call, prefix), compiled(modules.layers[prefix], call.execution.compile) as layer:
+            return functional_call(layer, own, args, kwargs, tie_weights=False)
 
 
 def _places(module: nn.Module) -> list[str]:

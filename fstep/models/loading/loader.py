@@ -20,7 +20,7 @@ from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling
 from fstep.models.info import ModelInfo
-from fstep.models.loading import probe, supported, towers, vocabulary, weights
+from fstep.models.loading import probe, splitting, supported, towers, vocabulary, weights
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.placement import Placement, spill
@@ -54,6 +54,7 @@ def load(
     recompute: bool = False,
     microbatch_tokens: int = 2048,
     compile: bool = False,
+    offload: bool = False,
     packed: bool = True,
     mesh: "Mesh | None" = None,
     **options: Unpack[ModelKeywords],
@@ -68,8 +69,9 @@ def load(
         device: "auto" is a GPU if there is one.
         precision: The dtype of matmuls. "auto" is bf16 on a GPU that has it, else fp32.
         recompute: Whether backward computes each layer again, to save memory.
-        microbatch_tokens: The most positions that the model runs at once.
+        microbatch_tokens: The most positions that the model runs at once. A longer example runs in chunks.
         compile: Compile each layer with `torch.compile`.
+        offload: On a GPU, keep what backward needs in host memory.
         packed: False runs the model's own forward, a sequence at a time.
         mesh: The model goes on this mesh's device, and the weights that the mesh splits are DTensors.
         **options: The other keys of a config's `[model]` section.
@@ -86,7 +88,7 @@ def load(
         raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision), config)
-    how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile)
+    how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile, offload=offload)
     return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
 
 
@@ -145,6 +147,7 @@ def build(
     if head == "value":
         params |= _value_head(model, key.fold("value"))
     info = attrs.evolve(info, router_balance=_router_balance(model, params, config.router_balance))
+    splitting.check(model, params)
     _choose_kernels(model, params)
     return attrs.evolve(model, info=info), params
 

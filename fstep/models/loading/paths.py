@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fstep.core.rng import Key, seeded
 from fstep.data.batch.forest import Forest
+from fstep.data.batch.split import Split
 from fstep.models import meta_model
 from fstep.models.execution import Execution
 from fstep.models.forward.capabilities import Capabilities
@@ -32,14 +33,16 @@ class _Outcome(NamedTuple):
     """Whether a token reached a sequence that it is not part of."""
 
 
-class _Trials:
+class Trials:
     """Runs of the probe's batch, with the gradients of the embeddings and of every weight that is no matrix.
 
     Those are the weights that the mixers use themselves. The matrices' gradients would take the model's memory again.
     """
 
-    def __init__(self, can: Capabilities, weights: Weights, placement: Placement, batch: Forest) -> None:
-        self._can, self._weights, self._placement, self._batch = can, weights, placement, batch
+    def __init__(
+        self, can: Capabilities, weights: Weights, placement: Placement, batch: Forest, split: Split | None = None
+    ) -> None:
+        self._can, self._weights, self._placement, self._batch, self._split = can, weights, placement, batch, split
 
     def call(self, weights: Weights | None = None, key: Key | None = None) -> ForwardPass:
         supply = self._can.plain.supply(weights or self._weights, whole=self._placement.splits_blocks)
@@ -91,6 +94,7 @@ class _Trials:
             if runner is self._can.plain:
                 output = each(runner, call, batch, to_head)
             else:
+                call = attrs.evolve(call, split=self._split)
                 output = runner.run(call, batch.tokens, batch.ids, batch, to_head)[0][batch.paths]
             if not output.requires_grad:  # in inference mode
                 return _Outcome(output, [], call)
@@ -105,7 +109,7 @@ class _Trials:
 
 def find_path(can: Capabilities, model: Any, weights: Weights, placement: Placement, batch: Forest) -> Capabilities:
     """`can`, which holds only the plain path, with the best path that `model`, a meta model, is seen to have."""
-    config, trials = model.config.get_text_config(), _Trials(can, weights, placement, batch)
+    config, trials = model.config.get_text_config(), Trials(can, weights, placement, batch)
     # These follow the index in the pack, and only beyond the probe's length.
     indexed = [name for name in ("attention_chunk_size", "attn_temperature_tuning") if getattr(config, name, None)]
     runner = Runner(model, attention.IMPLEMENTATION, placement)

@@ -33,7 +33,9 @@ def by_weight(
     call.mixers.add("convolution")
     x, taps = hidden_states.squeeze(0).T, weight.T.contiguous()
     reach = (len(taps) - 1) * dilation
-    if call.cache and call.cache.decoding:
+    if call.split:
+        output = call.chunk().convolve(x, taps, dilation)
+    elif call.cache and call.cache.decoding:
         window = torch.cat([call.cache.read(), x[:, None]], dim=1)
         call.cache.write(window[:, 1:])
         output = (window[:, ::dilation] * taps).sum(1)

@@ -66,6 +66,8 @@ def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequ
     call.mixers.add("recurrence")
     inputs, gates = ([x.squeeze(0) for x in group] for group in (inputs, gates))
     with torch.autocast(inputs[0].device.type, enabled=False):  # in bf16 the state's error would grow with the length
+        if call.split:
+            return call.chunk().scan(recurrence, inputs, gates)[None]
         if call.cache and call.cache.decoding:
             output, state = recurrence([x[:, None] for x in (*inputs, *gates)], call.cache.read(), True)
             assert state is not None

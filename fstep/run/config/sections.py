@@ -128,6 +128,10 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """The dtype of matmuls. auto is bf16 on a GPU that has it, else fp32."""
     recompute: bool | Literal["auto"] = "auto"
     """Whether backward computes each layer again, to save memory. auto: if the longest example needs it."""
+    chunked: bool | Literal["auto"] = "auto"
+    """Whether an example over the budget runs in chunks. auto: if you set the budget, or the longest does not fit."""
+    offload: bool = False
+    """On a GPU, keep what is not in use in host memory. With it, recompute's auto is true."""
     packed: bool = True
     """False runs the model's own forward, a sequence at a time."""
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
@@ -140,6 +144,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """Shard among so many neighbouring ranks, such as one host's, and replicate across such groups."""
     tensor_parallel: Count = 1
     """The ranks that split each attention and MLP block."""
+    context_parallel: Count = 1
+    """The ranks that split one microbatch's tokens. Each runs up to `microbatch_tokens` of them at once."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
 
