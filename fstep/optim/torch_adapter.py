@@ -1,6 +1,7 @@
 """Any `torch.optim.Optimizer` as a pure one. It is built anew for each update, and all its state lives in the slots."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from fstep.validation.errors import InputError
 
 # State that belongs to no one parameter is kept in the first parameter's slots, under these keys.
 _GROUP, _OBJECT, _SHARED = "fstep.group", "fstep.object", "fstep.shared"
+_PERMUTED = "fstep.permuted"
 _TRIAL_STEPS = 6
 
 
@@ -52,6 +54,12 @@ class Torch:
         closure = inspect.signature(kind.step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise InputError(f"{self._name} evaluates the loss itself, so it cannot take a reduced gradient.")
+        if hasattr(self._blank, "eval"):
+            warnings.warn(
+                f"fstep never calls {self._name}.eval(), so the weights that are evaluated and exported are those "
+                "of its training mode, not its average.",
+                stacklevel=2,
+            )
         self.weight_decay: float = self._blank.defaults.get("weight_decay", 0.0)
         self.joint = not kind.__module__.startswith("torch.")
         """Whether it must see all its params at once, as one that takes a norm over them does."""
@@ -74,6 +82,9 @@ class Torch:
         if "weight_decay" not in self._blank.defaults and any(group.weight_decay for group in groups):
             raise InputError(f"{self._name} has no weight decay, so a group cannot set one.")
         views = [[nn.Parameter(param) for param in group.params] for group in groups]
+        every = [slot for group in groups for slot in group.slots]
+        for slot in every:
+            slot.update(pytree.tree_map(_unpacked, slot, is_leaf=_is_packed))
         optimizer, first = self._build(views), groups[0].slots[0]
         _restore(vars(optimizer), first.pop(_OBJECT, {}))
         _restore(optimizer.state, first.pop(_SHARED, {}))
@@ -103,6 +114,8 @@ class Torch:
             _keep(group.slots[0], _GROUP, settings, self._blank.param_groups[0], params)
         _keep(first, _OBJECT, _without(vars(optimizer), "state", "param_groups"), vars(self._blank), params)
         _keep(first, _SHARED, optimizer.state, {}, params)
+        for slot in every:
+            slot.update(pytree.tree_map_only(Tensor, _packed, slot))
 
     def _build(self, groups: list[list[Any]]) -> Any:
         params = groups[0] if len(groups) == 1 else [{"params": list(group)} for group in groups]
@@ -150,6 +163,22 @@ class Torch:
             f"fstep cannot keep all the state of {self._name}: {reason}. Use another optimizer, or write this one as "
             "an fstep.optim.Optimizer."
         )
+
+
+def _packed(tensor: Tensor) -> Any:
+    """Copies and checkpoints are contiguous, but a matmul rounds by its inputs' layout, so that is state too."""
+    if tensor.is_contiguous():
+        return tensor
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return {_PERMUTED: (tensor.permute(order).contiguous(), [order.index(dim) for dim in range(tensor.ndim)])}
+
+
+def _is_packed(value: object) -> bool:
+    return isinstance(value, dict) and _PERMUTED in value
+
+
+def _unpacked(value: Any) -> Any:
+    return torch.permute(*value[_PERMUTED]) if _is_packed(value) else value
 
 
 def _without(table: Mapping[Any, Any], *keys: str) -> dict[Any, Any]:

@@ -81,23 +81,17 @@ def _odd_steps(
     for name in names:
         moves = [_moves(b[name], a[name]) for a, b in itertools.pairwise(sums) if name in a and name in b]
         odd = [at for at, (total, count) in enumerate(moves) if total != count]
-        if odd and all(map(any, zip(*moves, strict=True))) | _stays_whole(sums, name):
+        if odd and all(map(any, zip(*moves, strict=True))):
             found[name] = odd
     return found
 
 
-def _stays_whole(sums: list[Terms], name: str) -> bool:
-    """Whether a total that is not 0 stays as it is while its count falls."""
-    seen = [found[name] for found in sums if name in found]
-    return bool(seen[0][0]) and _moves(seen[-1], seen[0]) == (False, True)
-
-
 def _chains(window: list[Example]) -> Iterator[list[Example]]:
-    """The longest sequences, losing one target after another: from the end, and from the start."""
+    """The longest sequences, losing their targets one after another: from the end, and from the start."""
     places = [(example, branch) for example in window for branch in range(len(example.sequences))]
     for example, branch in sorted(places, key=lambda p: -len(p[0].sequences[p[1]].targets))[:_SEQUENCES]:
         order = np.arange(count := len(example.sequences[branch].targets))
-        lost = range(min(count, _TARGETS))
+        lost = range(max(0, count - _TARGETS), count + 1)
         yield [_keeping(example, branch, order < count - n) for n in lost]
         yield [_keeping(example, branch, order >= n) for n in lost]
 

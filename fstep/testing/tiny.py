@@ -5,6 +5,7 @@ import tempfile
 from typing import TYPE_CHECKING, Unpack
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -73,5 +74,9 @@ def _saved(seed: int) -> tempfile.TemporaryDirectory[str]:
         pad_token_id=0,
     )
     with seeded(Key(seed)):
-        LlamaForCausalLM(config).save_pretrained(folder.name)
+        weights = LlamaForCausalLM(config).state_dict()
+    # The model's own save_pretrained would write nothing on any rank but the first.
+    config.architectures = [LlamaForCausalLM.__name__]
+    config.save_pretrained(folder.name)
+    save_file(weights, f"{folder.name}/model.safetensors", metadata={"format": "pt"})
     return folder

@@ -1,9 +1,12 @@
+import functools
 import itertools
 import random
 
+import attrs
 import pytest
 import torch
 
+import fstep
 from fstep import Loss, Sum, testing
 
 
@@ -88,3 +91,73 @@ def test_the_kit_serves_plain_tensors():
     testing.check(lambda p, x: Sum((p["w"] * x[x > 0]).square().sum(), (x > 0).sum()), *arguments)
     with pytest.raises(AssertionError, match="wrong mask"):
         testing.check(lambda p, x: Sum((p["w"] * x[x > 0]).square().sum(), len(x)), *arguments)
+
+
+def first_of_each(batch):
+    return batch.targets.sequence.diff(prepend=torch.tensor([-1])) > 0
+
+
+OUTSIDE = torch.ones((), requires_grad=True)
+SUBTLE = {
+    "some tokens": (lambda nll, p, b: Sum(nll[b.targets.token % 3 > 0].sum(), len(nll)), "wrong mask"),
+    "all but the first": (lambda nll, p, b: Sum(nll[~first_of_each(b)].sum(), len(nll)), "wrong mask"),
+    "only the first": (lambda nll, p, b: Sum(nll[first_of_each(b)].sum(), len(nll)), "wrong mask"),
+    "count of some": (lambda nll, p, b: Sum(nll.sum(), (b.targets.token % 3 > 0).sum()), "wrong mask"),
+    "weighted total": (lambda nll, p, b: Sum((nll * b.targets.weight).sum(), len(nll)), "weights in only one"),
+    "weighted count": (lambda nll, p, b: Sum(nll.sum(), b.targets.weight.sum()), "weights in only one"),
+    "detached factor": (lambda nll, p, b: Sum((nll * nll.detach()).sum(), len(nll)), "finite differences"),
+    "detached part": (lambda nll, p, b: Sum((nll + 0.02 * nll.detach() ** 2).sum(), len(nll)), "finite differences"),
+    "detached weight": (
+        lambda nll, p, b: Sum(nll.sum() + len(nll) * p["model.norm.weight"].detach().square().sum(), len(nll)),
+        "finite differences",
+    ),
+    "outside params": (lambda nll, p, b: Sum(OUTSIDE * nll.sum(), len(nll)), "not in params"),
+}
+
+
+@pytest.mark.parametrize("fault", SUBTLE)
+def test_a_fault_that_every_split_shares_is_caught(fault, tiny):
+    (model, params), (term, message) = tiny, SUBTLE[fault]
+    with pytest.raises(AssertionError, match=message):
+        testing.check(with_term(model, term), params, testing.ragged_examples(count=4), model.batch)
+
+
+def test_a_hinge_passes_and_so_does_a_declared_stop_of_the_gradient(tiny):
+    model, params = tiny
+    hinge = with_term(model, lambda nll, p, b: Sum(((nll - 6).relu() * b.targets.weight).sum(), b.targets.weight.sum()))
+    testing.check(hinge, params, testing.ragged_examples(), model.batch)
+    stopped = with_term(model, SUBTLE["detached factor"][0])
+    testing.assert_gradients_match(stopped, params, testing.ragged_examples(), model.batch, detached=["planted"])
+
+
+def test_an_own_param_that_is_read_from_elsewhere_is_caught(tiny):
+    (model, params), probe = tiny, torch.ones(32)
+    objective = fstep.objectives.objective(
+        model, lambda p, b, c: Sum((p.hidden() @ probe).sum(), len(b.targets)), params={"probe": probe}
+    )
+    with pytest.raises(AssertionError, match=r"params\['probe'\] gets no gradient"):
+        testing.check(objective, params, testing.ragged_examples(), model.batch)
+
+
+@pytest.mark.parametrize("where", ["fields", "closure"])
+def test_an_objective_that_stores_a_value_for_each_target_passes(where, tiny):
+    (model, params), table = tiny, {}
+
+    def prepare(params, window, key):
+        table.update({e.id: model(params, model.batch([e])).logprobs().detach() - 0.1 for e in window})
+        return [[attrs.evolve(e, fields={"old": table[e.id].tolist()}) for e in window]]
+
+    def loss(prediction, batch, context, counted=len):
+        parts = [torch.tensor(e.fields["old"]) if where == "fields" else table[e.id] for e in batch.examples]
+        ratio = (prediction.logprobs() - torch.cat([torch.zeros(0), *parts])).exp()
+        return Sum(ratio.sum(), counted(batch.targets))
+
+    testing.check(
+        fstep.objectives.objective(model, loss, prepare=prepare), params, testing.ragged_examples(count=4), model.batch
+    )
+    if where == "fields":  # they are cut with the targets, so the kit still sees a wrong count
+        faulty = fstep.objectives.objective(
+            model, functools.partial(loss, counted=lambda t: (t.token % 2).sum()), prepare=prepare
+        )
+        with pytest.raises(AssertionError, match="wrong mask"):
+            testing.assert_counts_match(faulty, params, testing.ragged_examples(count=4), model.batch)
