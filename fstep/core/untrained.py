@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fstep.core.copying import tensors_in
 from fstep.core.derivatives import leaves_under
@@ -24,6 +24,7 @@ class Strays:
 
     def __init__(self, params: Iterable[Tensor], step: int) -> None:
         self._params, self._found = {id(param) for param in params}, list[weakref.ref[Tensor]]()
+        self._parameters: list[Tensor] = []  # these are meant to train, wherever they were made
         self._looking = step < 8 or not step % 32  # walking a large graph takes milliseconds
 
     def look(self, loss: Loss, batch: object) -> None:
@@ -32,6 +33,7 @@ class Strays:
             if strays := [leaf for leaf in leaves if id(leaf) not in self._params]:
                 inputs = {id(tensor) for _, tensor in tensors_in(batch)}
                 self._found += [weakref.ref(leaf) for leaf in strays if id(leaf) not in inputs]
+                self._parameters += [leaf for leaf in strays if isinstance(leaf, nn.Parameter)]
 
     def warn(self) -> None:
         alive = {id(leaf): list(leaf.shape) for found in self._found if (leaf := found()) is not None}

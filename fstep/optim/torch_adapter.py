@@ -1,6 +1,7 @@
 """Any `torch.optim.Optimizer` as a pure one. It is built anew for each update, and all its state lives in the slots."""
 
 import inspect
+import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -97,7 +98,7 @@ class Torch:
 
         params = {id(view) for own in views for view in own}
         before = self._unstorable(optimizer, params)
-        optimizer.step()
+        _step(optimizer)
         for name, contents in self._unstorable(optimizer, params).items():
             if contents != before.get(name):
                 raise self._refusal(f"its {name!r} changes, and is not made of tensors and plain values")
@@ -143,7 +144,7 @@ class Torch:
                 for grads in gradients:
                     for param, grad in zip(plain, grads, strict=True):
                         param.grad = grad.clone()
-                    optimizer.step()
+                    _step(optimizer)
         except Exception as error:
             raise InputError(f"{self._name} fails in a plain loop on two small matrices: {error}") from error
         try:
@@ -163,6 +164,18 @@ class Torch:
             f"fstep cannot keep all the state of {self._name}: {reason}. Use another optimizer, or write this one as "
             "an fstep.optim.Optimizer."
         )
+
+
+def _step(optimizer: Any) -> None:
+    """The caller has seeded torch's generator. Python's and numpy's follow it, so that a resume draws the same."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(torch.initial_seed())
+    np.random.seed(torch.initial_seed() % 2**32)
+    try:
+        optimizer.step()
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _packed(tensor: Tensor) -> Any:

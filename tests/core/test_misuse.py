@@ -28,6 +28,11 @@ def test_a_tensor_outside_params_that_gets_a_gradient_is_named(make):
         step(start(), X.split(4))
 
 
+def test_so_is_a_head_that_the_loss_function_makes_anew_each_time():
+    with pytest.warns(UserWarning, match="not in params"):
+        accumulate(lambda params, x: plain(params, x) * torch.nn.Parameter(torch.ones(())))(start(), [X])
+
+
 @pytest.mark.parametrize("copied", [True, False])
 def test_the_input_of_a_gradient_penalty_gets_no_warning(copied):
     def loss_fn(params, x):

@@ -154,6 +154,13 @@ def test_params_that_lack_the_objectives_or_misname_the_models_are_refused():
         model({**params, "model.layers.9.weight": torch.zeros(2)}, batch)
 
 
+def test_a_run_warns_once_of_a_head_that_the_factory_left_out_of_params(arguments, tmp_path, capsys):
+    code = HEADED.replace("prediction.params", "own").replace(", params=own", "")
+    (tmp_path / "headed.py").write_text(code.replace("width)}", "width, requires_grad=True)}"))
+    train(*arguments)
+    assert capsys.readouterr().err.count("shape [3] gets a gradient but is not in params") == 1
+
+
 def test_a_built_in_method_refuses_a_model_that_is_all_frozen(tmp_path, capsys):
     assert command("train", make_config(tmp_path), 'model.freeze=["*"]') == 2
     assert "leaves no weight to train" in capsys.readouterr().err

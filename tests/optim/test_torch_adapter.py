@@ -2,7 +2,9 @@
 
 import collections
 import inspect
+import random
 
+import numpy as np
 import pytest
 import torch
 from prodigyopt import Prodigy
@@ -129,6 +131,18 @@ def test_an_optimizer_whose_state_cannot_be_kept_is_refused(make, message):
         state = fstep.init(weights(), optim.Torch(make, 0.01))
         for _ in range(10):
             state, _ = accumulate(loss_fn)(state, [X])
+
+
+class Shaky(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data += torch.rand(()) + random.random() + np.random.random()
+
+
+def test_an_optimizer_that_draws_at_random_gives_each_step_its_own_draws_every_time():
+    first, step = fstep.init({"w": torch.zeros(())}, optim.Torch(Shaky, 0.1)), accumulate(lambda p, _: Sum(p["w"], 1))
+    second = step(first, [0])[0]
+    assert step(first, [0])[0].params["w"] == second.params["w"] != step(second, [0])[0].params["w"] / 2
 
 
 def test_an_optimizer_with_an_eval_mode_gets_a_warning():
