@@ -72,6 +72,11 @@ class Encoder:
         same = source.chat_template == self.tokenizer.source.chat_template
         return Template(self.tokenizer if same else Tokenizer(source), self.config.template_options)
 
+    def forget(self) -> None:
+        """Let nothing that earlier rows showed about the template bear on the next."""
+        if "template" in vars(self):
+            self.template.written.clear()
+
     def encode(self, contents: Sequence[Content]) -> list[Outcome]:
         """One outcome a row. All of the batch's text is tokenized together."""
         outcomes = [Outcome() for _ in contents]

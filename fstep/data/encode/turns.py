@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from fstep.data.encode.contents import Chat
 from fstep.data.encode.messages import PIECES, REASONING, REASONING_KEYS, Message, is_trained
+from fstep.data.encode.notes import Caution
 from fstep.data.encode.pieces import piece_spans
 from fstep.data.encode.template import GIVE_ONE, STAND_IN, THINK_BLOCKS, Template
 from fstep.data.encode.tokenizer import TargetSpan, Text
@@ -20,6 +21,7 @@ from fstep.data.read.rows import RowError, brief, check_text
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
 EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
+_RESULT_IN_TEXT = Caution('an assistant message has <tool_response> in its text, which trains; give it the role "tool"')
 _THINK = re.compile("</?think>")
 
 
@@ -113,6 +115,8 @@ class Conversation:
                 texts.append(home := Text(check_text(text), [span]))
             if PIECES in messages[index]:
                 home.pieces += _pieces(messages[index], Turn(text, start, end))
+            elif "<tool_response>" in messages[index]["content"]:
+                self.notes.add(_RESULT_IN_TEXT)
         if len(texts) > 1:
             self.notes.add("the chat template rewrites earlier turns, so the conversation is several sequences")
         return texts[::-1]

@@ -23,7 +23,7 @@ def note_unused(conversation: Conversation) -> None:
         keys |= {("a tool call", key) for call in calls for key in call.keys() - {"type", "function"}}
         for holder, key in keys:
             with contextlib.suppress(RowError):  # the template cannot do without it
-                if template.mentions(key):
+                if template.mentions(key) or key in REASONING_KEYS:  # transformers may rename the latter
                     text = text or conversation.render(messages)
                     if conversation.render([_without(message, holder, key) for message in messages]) != text:
                         continue

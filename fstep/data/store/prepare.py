@@ -77,7 +77,7 @@ def _finished(preparer: Preparer, work: Iterator[list[Entry]]) -> Generator[list
 
     for count, batch in enumerate(work, 1):
         yield finish(batch)
-        if count >= SERIAL_BATCHES and preparer.kind:
+        if count >= SERIAL_BATCHES and preparer.is_divisible:
             break
     yield from map_on_cores(finish, work)
 

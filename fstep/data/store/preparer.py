@@ -61,7 +61,7 @@ class Prepared(Struct):
 
 
 class Preparer:
-    """Prepares one corpus's rows. The first row that fits settles their kind; a result depends on no other row."""
+    """Prepares one corpus's rows. The first row that fits settles their kind."""
 
     def __init__(
         self, corpus: Input, tokenizer: Any, config: DataConfig, kinds: Sequence[Kind], names: Sequence[str] = ()
@@ -77,6 +77,11 @@ class Preparer:
     @property
     def kind(self) -> Kind | None:
         return self._encoder.kind if self._encoder else None
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether `finish` may now take batches in any order. Under conventions 1, a row can depend on earlier ones."""
+        return self.kind is not None and self._forms.respells
 
     def prepare(self, rows: Iterable[tuple[int, Row]]) -> list[Prepared]:
         """One result for each row, which comes with the number of its source. A bad row raises nothing."""
@@ -98,6 +103,8 @@ class Preparer:
         if not rows:
             return results
         encoder = self._encoder = self._encoder or Encoder(Tokenizer(self._tokenizer), self._config, *self._forms.kinds)
+        if self.is_divisible:
+            encoder.forget()
         outcomes = encoder.encode([row.content for _, row in rows])
         terminators = frozenset(encoder.terminators)
         for (result, row), outcome in zip(rows, outcomes, strict=True):

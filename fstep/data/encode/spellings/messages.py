@@ -161,10 +161,6 @@ def _message(said: _Said, parts: list[Part], notes: set[str]) -> Message:
         return message | ({"weight": 0} if any(part.weight == 0 for part in parts) else {})
     if thought := "".join(part.value for part in reasoning):
         message |= {REASONING_KEYS[0]: thought, REASONING: said.inline_reasoning}
-    if "<tool_response>" in message["content"]:
-        notes.add(
-            Caution('an assistant message has <tool_response> in its text, which trains; give it the role "tool"')
-        )
     if len({_weight(call) for call in calls}) > 1:
         raise RowError("the tool calls of one turn have different weights", f"{said.where}; give them one")
     # The turn's own weight is that of all that is not a piece of text: its calls, its markers and its terminator.
