@@ -157,7 +157,7 @@ def test_params_that_lack_the_objectives_or_misname_the_models_are_refused():
 def test_a_run_warns_once_of_a_head_that_the_factory_left_out_of_params(arguments, tmp_path, capsys):
     code = HEADED.replace("prediction.params", "own").replace(", params=own", "")
     (tmp_path / "headed.py").write_text(code.replace("width)}", "width, requires_grad=True)}"))
-    train(*arguments)
+    train(*arguments, "optimizer.groups=[]")
     assert capsys.readouterr().err.count("shape [3] gets a gradient but is not in params") == 1
 
 

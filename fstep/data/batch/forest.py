@@ -161,8 +161,9 @@ def forest(
     # For dropout, a common prefix is its first branch's, even where it is repeated.
     prefix, new = _prefixes(examples, "example" if sharing == "none" else sharing, lengths, sequence, depth)
     owners = [(example.id, branch) for example in examples for branch in range(len(example.sequences))]
-    owner, branch = torch.from_numpy(np.array(owners, np.int64).reshape(-1, 2)[sequence[new]]).T
-    identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
+    with torch._C._DisableFuncTorch():  # inside a transform, the tensors would have no memory for numpy to read
+        owner, branch = torch.from_numpy(np.array(owners, np.int64).reshape(-1, 2)[sequence[new]]).T
+        identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
     label = np.arange(len(token)) if sharing == "none" else prefix
 
     def of(kept: _Ints) -> Forest:

@@ -1,5 +1,6 @@
 """Second derivatives and `torch.func` transforms through a model. The plain path has them, and any other refuses."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ def obstacles(model: "Model") -> list[str]:
         "packed=False": model.capabilities.packed,
         "recompute=False": execution.recompute,
         "compile=False": execution.compile,
+        'precision="fp32"': execution.precision != "fp32" and transformed(),  # autocast misses forward-mode tangents
         "shard=False": placement.sharded,
         "tensor_parallel=1": placement.splits_blocks,
         "weights that are not quantized": any(isinstance(weight, Quantized) for weight in model.frozen.values()),
@@ -54,13 +56,15 @@ def first_order_only(model: "Model", outputs: Iterable[Tensor]) -> None:
 
 
 def attention(differentiable: bool) -> AbstractContextManager[Any]:
-    """torch's fused attention has only one backward. Within this, its formula stands in wherever more is asked."""
-    return _Attention() if differentiable and (torch.is_grad_enabled() or transformed()) else nullcontext()
+    """Within this, a formula stands in for torch's fused attention or grouped matmul, where that has no derivative."""
+    return _Formulas() if differentiable and (torch.is_grad_enabled() or transformed()) else nullcontext()
 
 
-class _Attention(TorchFunctionMode):
+class _Formulas(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch._grouped_mm and transformed():  # noqa: SLF001
+            return _in_turn(*args, **kwargs)
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs)
         given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
@@ -76,3 +80,9 @@ class _Attention(TorchFunctionMode):
         if transformed():
             return formula(*tensors.values())
         return recomputed(func(*args, **kwargs), formula, *tensors.values())
+
+
+def _in_turn(rows: Tensor, matrices: Tensor, offs: Tensor, bias: None = None, out_dtype: None = None) -> Tensor:
+    """`grouped_mm`, as the experts of a mixture call it."""
+    spans = itertools.pairwise([0, *map(int, offs)])
+    return torch.cat([rows[start:end] @ matrix for (start, end), matrix in zip(spans, matrices, strict=True)])

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fstep.core.constancy import Copies
-from fstep.core.derivatives import transformed
 from fstep.kernels.linear import Matrix
 from fstep.models.forward.offload import Offload
 from fstep.models.placement import Placement
@@ -95,9 +94,6 @@ class LayerWeights:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield tensors
 
-    def _narrowed(self, weight: Tensor) -> Tensor:
-        return weight.to(self.dtype) if transformed() else _Narrowed.apply(*self.matrix(weight))  # type: ignore[no-untyped-call]
-
     def _start(self, places: Sequence[str]) -> Callable[[], dict[str, Tensor]]:
         parts: dict[str, Tensor] = {}
         for place in places:
@@ -115,7 +111,7 @@ class LayerWeights:
                     gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
                     found[place] = gathered.restore(self.dtype)
                 elif place in self.experts and self.dtype == torch.bfloat16 != found[place].dtype:
-                    found[place] = self._narrowed(found[place])
+                    found[place] = _Narrowed.apply(*self.matrix(found[place]))  # type: ignore[no-untyped-call]
                 elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
                     # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)

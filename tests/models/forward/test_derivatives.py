@@ -95,6 +95,20 @@ def test_without_packing_second_derivatives_and_transforms_are_right(way, folder
     assert_same_tensors({name: first[name] + 2 * product[name] for name in params}, expected)
 
 
+def test_a_mixture_of_experts_has_forward_mode_derivatives_and_bf16_refuses_them(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path, "qwen3_moe"), packed=False)
+
+    def loss(params):
+        return model(params, model.batch(EXAMPLES)).logprobs().sum()
+
+    first = torch.autograd.grad(loss(own := leaves(params)), [*own.values()])
+    slope = jvp(loss, (params,), (dict(zip(params, first, strict=True)),))[1]
+    torch.testing.assert_close(slope, sum(g.square().sum() for g in first), rtol=1e-4, atol=0)
+    model, params = fstep.models.load(tmp_path, packed=False, precision="bf16")
+    with pytest.raises(fstep.InputError, match='needs precision="fp32"'):
+        grad(loss)(params)
+
+
 def test_vmap_runs_an_objective_over_several_sets_of_weights(folder):
     model, params = fstep.models.load(folder, packed=False)
     objective, batch = fstep.objectives.sft(model), model.batch(EXAMPLES)
