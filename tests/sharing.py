@@ -26,7 +26,7 @@ def shared_probes():
         settings = [options.get(name) for name in ("head", "packed", "device")]
         generation = Path(source.base, "generation_config.json")  # the modules hold it too
         settings += [source.conventions, len(source.tokenizer), generation.is_file() and generation.read_bytes()]
-        key = source.fingerprint(), replace(config, name="-"), lora, layout, how and how.precision, *settings
+        key = source.fingerprint(), repr(replace(config, name="-")), lora, layout, how and how.precision, *settings
 
         def once(*arguments):
             if key not in _FOUND:

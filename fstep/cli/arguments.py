@@ -69,6 +69,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     step(sub)
     base(sub)
     add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
+    add("--image", action="append", default=[], metavar="FILE", help="a picture for each prompt; it may be repeated")
     add("--system", metavar="TEXT", help="a system turn before each prompt")
     add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
     add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, which is greedy")

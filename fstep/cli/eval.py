@@ -42,7 +42,7 @@ def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
     judged = f"{result.folder.path} at step {result.step}" if result else f"{config.model.name}, as it is"
     note("model", judged)
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
-    config, model, params = setup.make_model(config, source, mesh, inputs.longest)
+    config, model, params = setup.make_model(config, source, mesh, inputs)
     objective = setup.make_objective(config, inputs, model, params, mesh)
     state = setup.state_to_evaluate(config, model, params, objective, mesh, result.checkpoint if result else None)
     del params  # unless the objective keeps them as its reference

@@ -9,8 +9,11 @@ from fstep.core.ranks import find_device
 from fstep.core.rng import Key
 from fstep.data.config import DataConfig
 from fstep.data.encode.encoder import Encoder
-from fstep.data.encode.row_forms import Forms
+from fstep.data.encode.picture_rows import MARKER
+from fstep.data.encode.single import encode_row
 from fstep.data.encode.tokenizer import Tokenizer
+from fstep.data.example import Tokens
+from fstep.data.pictures.processor import Processor
 from fstep.data.read.rows import RowError, printable
 from fstep.models.execution import Execution, find_precision
 from fstep.models.loading.pins import UNPINNED
@@ -32,6 +35,7 @@ def generate(
     *,
     chat: bool | None,
     system: str | None,
+    image: list[str],
     device: str,
     seed: int,
     trust: bool,
@@ -50,25 +54,35 @@ def generate(
         source = open_pretrained(name, "the model", trust=trust, pins=pins)
     if config.objective.head == "reward" if config else source.scores:
         raise InputError(f"{name} is a reward model, which scores text and writes none.")
+    if image and (chat is False or not Processor.of(source.tokenizer)):
+        why = (
+            "needs the chat template. Leave out --no-chat"
+            if chat is False
+            else f"is of no use to {name}, which takes no pictures"
+        )
+        raise InputError(f"--image {why}.")
+    chat = True if image else chat
     if chat is None:
         chat = bool(source.tokenizer.chat_template) if trained.chat is None else trained.chat
-    if chat and not source.tokenizer.chat_template:
+    if chat and not (image or source.tokenizer.chat_template):
         raise InputError(f"{name} has no chat template. Leave out --chat.")
     if system is not None and not chat:
         raise InputError("--system is a turn of a conversation, and these prompts are plain text. Add --chat.")
     settings = DataConfig(path="-", template_options=config.data.template_options if config and chat else {})
     encoder = Encoder(Tokenizer(source.tokenizer), settings, "prompt")
-    given = [_encoded(encoder, prompt, chat, system) for prompt in prompts]
+    given = [_encoded(encoder, prompt, chat, system, image) for prompt in prompts]
 
     place = find_device(device)
     execution = Execution(find_precision("auto", place))
     if result:
-        model, params = restoring.restore(result, place, how=execution)
+        model, params = restoring.restore(result, place, how=execution, pictures=bool(image))
     else:
-        model, params = restoring.published(name, place, trust=trust, how=execution, pins=source.pins)
+        model, params = restoring.published(
+            name, place, trust=trust, how=execution, pins=source.pins, pictures=bool(image)
+        )
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {result.step}' if result else ''}; prompts {manner}")
-    for index, ids in enumerate(given or (_encoded(encoder, prompt, chat, system) for prompt in _typed())):
+    for index, ids in enumerate(given or (_encoded(encoder, prompt, chat, system, image) for prompt in _typed())):
         room = min(max_new_tokens, (source.context_length or sys.maxsize) - len(ids))
         if room < 1:
             raise InputError(f"A prompt of {len(ids):,} tokens fills the model's context. Shorten it.")
@@ -83,18 +97,16 @@ def generate(
             note("note", f"cut off after {room} tokens" + "; --max-new-tokens allows more" * (room == max_new_tokens))
 
 
-def _encoded(encoder: Encoder, prompt: str, chat: bool, system: str | None) -> list[int]:
-    """By the encoder that training uses, so that the tokens are the same."""
+def _encoded(encoder: Encoder, prompt: str, chat: bool, system: str | None, images: list[str]) -> Tokens:
+    """Pictures open the prompt, unless it has markers for them."""
+    asked = prompt if MARKER in prompt else MARKER * len(images) + prompt
     turns = [
-        {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
+        {"role": role, "content": text} for role, text in (("system", system), ("user", asked)) if text is not None
     ]
     try:
-        (outcome,) = encoder.encode([Forms(["prompt"], {}, False).parse({"prompt": turns if chat else prompt}).content])
-        if outcome.error or not outcome.examples:
-            raise outcome.error or RowError("it is empty")
+        return encode_row(encoder, {"prompt": turns if chat else prompt, "images": images})
     except RowError as error:
         raise InputError(f"The prompt {prompt!r:.60} cannot be used: {error}.") from None
-    return list(outcome.examples[0][0].ids)
 
 
 def _typed() -> Iterator[str]:

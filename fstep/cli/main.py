@@ -185,7 +185,9 @@ def _generate(arguments: Namespace) -> None:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
     trust = arguments.trust_remote_code
     found = saved_run.rebased(saved_run.find(arguments.model, arguments.step, trust), arguments.base)
-    options = {key: getattr(arguments, key) for key in ("chat", "system", "device", "max_new_tokens", "temperature")}
+    options = {
+        key: getattr(arguments, key) for key in ("chat", "system", "image", "device", "max_new_tokens", "temperature")
+    }
     with _computing():
         from fstep.cli.generate import generate
 

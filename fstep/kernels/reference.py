@@ -71,6 +71,13 @@ class Kernel:
         ]
         return torch.cat(outputs)
 
+    def reaching(self, q: Tensor, k: Tensor, v: Tensor, reach: Tensor, ids: Tensor) -> Tensor:
+        """Attention of one sequence's last positions, `q`, each of which sees as far as its position in `reach`."""
+        depth = torch.arange(len(k), device=q.device)
+        mask = (depth <= reach[:, None]) & (depth[-len(q) :, None] - depth < (self.window or len(k)))
+        parts = _heads_first(q), _heads_first(k), _heads_first(v), mask
+        return _nodes_first(self._fused(*parts) if self.fusable else self._spelled_out(*parts, ids, depth))
+
     def _sequence(self, q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
         """Causal attention of the last positions of one sequence, `q`, to all of it."""
         length, shared = k.shape[2], k.shape[2] - q.shape[2]

@@ -44,9 +44,9 @@ class Batcher:
 
     def groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         packed, plain = ([e for e in examples if self.capabilities.packs([e]) == packs] for packs in (True, False))
-        return pack(packed, budget * self.ranks.context_size, self._sharing, self.capabilities.pads) + pack(
-            plain, budget, "none"
-        )
+        pads, tower = self.capabilities.pads, self.capabilities.vision.cost if self.capabilities.vision else 0.0
+        shared = pack(packed, budget * self.ranks.context_size, self._sharing, pads, tower)
+        return shared + pack(plain, budget, "none", tower=tower)
 
     def trims(self, examples: Iterable[Example]) -> bool:
         """On the plain path the length itself may count."""

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from fstep.validation.errors import InputError
 from fstep.validation.settings import Name, Section, using_path
@@ -34,6 +34,12 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     """Whether the dropout in the model's own config is on. Default: on for sft, distill and your own, else off."""
     router_balance: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     """The weight of a mixture of experts' balancing term. Default: the model's `router_aux_loss_coef`."""
+    pictures: bool | None = None
+    """Whether to load the towers, which pictures need. Default: if the rows have any."""
+    processor: dict[str, Any] = field(default_factory=dict)
+    """Options of the model's image processor, such as `{ size = { longest_edge = 512 } }`. The export keeps them."""
+    train_vision: Literal["projector", "all"] | None = None
+    """Also train the projector, or all that pictures pass through. Default: those are frozen."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model, its teacher and its reward models. Read that code first."""
 

@@ -175,8 +175,13 @@ class Model:
         return predict(batch, features.index_select(0, body.targets.node))
 
     def weights(self, params: Params) -> Weights:
-        """All those of the transformers model."""
-        return {**self.frozen, **{name: param for name, param in params.items() if self.meta_model.covers(name)}}
+        """All those of the transformers model, but for its towers'."""
+        towers = self.tower_params(params)
+        return {**self.frozen, **{n: p for n, p in params.items() if self.meta_model.covers(n) and n not in towers}}
+
+    def tower_params(self, params: Params) -> dict[str, Tensor]:
+        """Those of `params` that lie in a tower, which `weights` leaves out."""
+        return {name: params[name] for name in (self.capabilities.vision.trained if self.capabilities.vision else ())}
 
     def own_params(self, params: Params) -> dict[str, Tensor]:
         """Those of `params` that are not the model's, such as an objective's own head."""
@@ -192,4 +197,5 @@ class Model:
         # Recomputation is for when memory is short, and the bf16 copies would take half as much again as the weights.
         placed, keep = self.meta_model.placed(self.weights(params)), not execution.recompute
         weights = can.plain.supply(placed, execution.dtype, keep=keep)
-        return ForwardPass(weights, key, execution, can.dropout, routers=bool(self.info.router_balance))
+        call = ForwardPass(weights, key, execution, can.dropout, routers=bool(self.info.router_balance))
+        return can.vision.given(call, params) if can.vision else call

@@ -1,6 +1,6 @@
 """Evaluation, in a run and in `fstep eval`. It only reads the state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,22 +58,39 @@ def answers(
     how = rollout.decoding(
         model, new_tokens(config, context), model.tokenizer.convert_ids_to_tokens(list(terminators)), temperature=0
     )
-    parts = [_parted(example.sequences[0]) for example in examples[: config.samples]]
-    prompts = [prompt[how.max_new_tokens - context :] if context else prompt for prompt, _ in parts]
+    parted = (_parted(e.sequences[0], context and context - how.max_new_tokens) for e in examples[: config.samples])
+    parts = [part for part in parted if part]
+    prompts = [prompt for prompt, _ in parts]
     decode = model.tokenizer.decode
     return [
-        {"held_out": True, "prompt": decode(prompt), "completion": decode(tokens), "reference": decode(reference)}
+        {
+            "held_out": True,
+            "prompt": _shown(prompt, decode),
+            "completion": decode(tokens),
+            "reference": decode(reference),
+        }
         for prompt, (tokens,), (_, reference) in zip(
             prompts, sample(model, params, prompts, 1, how, Key(0)), parts, strict=True
         )
     ]
 
 
-def _parted(tokens: Tokens) -> tuple[list[int], list[int]]:
-    """What comes before the last answer, and that answer. Text that is all targets is parted in the middle."""
+def _parted(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
+    """The last `room` tokens before the last answer, and that answer. Text that is all targets is parted in the middle.
+
+    A prompt with pictures is not cut, so there may be none.
+    """
     targets, ids = tokens.targets, tokens.ids.tolist()
-    if not len(targets):
-        return ids, []
-    start = int(targets[np.flatnonzero(np.diff(targets, prepend=-1) > 1)[-1]])
-    start = len(ids) // 2 if start == 1 and len(targets) == len(ids) - 1 else start
-    return ids[:start], ids[start : targets[-1] + 1]
+    start = end = len(ids)
+    if len(targets):
+        start, end = int(targets[np.flatnonzero(np.diff(targets, prepend=-1) > 1)[-1]]), targets[-1] + 1
+        start = len(ids) // 2 if start == 1 and len(targets) == len(ids) - 1 else start
+    prompt, media = ids[:start][-(room or start) :], tuple(m for m in tokens.media if m.end <= start)
+    return None if media and len(prompt) < start else (Tokens(prompt, [0] * len(prompt), media), ids[start:end])
+
+
+def _shown(prompt: Tokens, decode: Callable[[list[int]], str]) -> str:
+    """With each picture's name in place of its tokens."""
+    ids, ends = prompt.ids.tolist(), [0, *(media.end for media in prompt.media)]
+    before = (f"{decode(ids[end : m.start])}[{m.picture.name}]" for end, m in zip(ends, prompt.media, strict=False))
+    return "".join(before) + decode(ids[ends[-1] :])

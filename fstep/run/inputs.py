@@ -17,6 +17,7 @@ from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.models.token_range import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
+from fstep.run import pictures
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
@@ -39,6 +40,8 @@ class Inputs:
     longest: int
     """The most tokens to expect in an example."""
     steps: int
+    pictures: bool = False
+    """Whether its models need their towers."""
 
 
 def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = "data.path") -> Inputs:
@@ -76,12 +79,14 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     for dataset in filter(None, (train, held_out)):
         _check_vocabulary(dataset, source)
     chosen.check(attrs.evolve(preview, examples=train))
+    if seeing := pictures.wanted(config, filter(None, (train, held_out))):
+        others = pictures.for_pictures(config, others)
     if stream:
         assert config.train.steps
         if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
             note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
         limit = (config.data.max_length or 0) * (2 if train.kind == "pair" else 1)
-        return Inputs(others, functions, train, held_out, stream, max(train.longest, limit), config.train.steps)
+        return Inputs(others, functions, train, held_out, stream, max(train.longest, limit), config.train.steps, seeing)
 
     order = data.Order(
         train,
@@ -91,7 +96,7 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(others, functions, train, held_out, StoredWindows(train, order), train.longest, steps)
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), train.longest, steps, seeing)
 
 
 def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:

@@ -15,6 +15,7 @@ from fstep.core.state import TrainState
 from fstep.core.step import accumulate
 from fstep.data.batch.forest import Forest
 from fstep.data.example import Example
+from fstep.data.pictures.processor import Processed
 from fstep.data.stream import position
 from fstep.data.windows.interface import Place, Read, Team
 from fstep.data.windows.window import Window
@@ -35,6 +36,8 @@ class Ready(NamedTuple):
     following: Place
     shares: Shares | None
     """Its forests, where they do not depend on the weights."""
+    pixels: Sequence[Processed] = ()
+    """Those of its pictures. While they are held, the model need not decode them."""
 
 
 def place_of(state: TrainState) -> Place:
@@ -76,7 +79,7 @@ class Loop(ExitStack):
     def step(self, state: TrainState, watch: Callable[[Update], None] | None = None) -> StepInfo:
         """It takes over `state`'s tensors. `watch` sees each update before it is applied."""
         started, key, ran = time.perf_counter(), state.key.fold("prepare"), list[Forest]()
-        window, following, ready = self._next_window(state)
+        window, following, ready, _pixels = self._next_window(state)
 
         def gradient(state: TrainState, update: Iterable[Example], index: int) -> Gradient:
             def attempt() -> tuple[Gradient, Shares]:
@@ -113,4 +116,11 @@ class Loop(ExitStack):
 
     def _read(self, place: Place, budget: int) -> Ready:
         batcher = self._model.batcher if self._objective.prepare is one_update else None
-        return make_ready(self._windows, place, batcher, budget)
+        ready, ranks = make_ready(self._windows, place, batcher, budget), self._model.ranks
+        if (vision := self._model.capabilities.vision) is None:
+            return ready
+        if ready.shares:
+            own = [example for batch in ready.shares.build(ranks.data_rank) for example in batch.examples]
+        else:  # the prompts that this rank will sample from
+            own = list(ready.window)[ranks.data_rank :: ranks.data_size]
+        return ready._replace(pixels=vision.processor.ahead(own))

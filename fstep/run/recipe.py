@@ -17,7 +17,7 @@ from fstep.validation.secrets import HIDDEN, scrub
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "model.revision", "data.path", "eval.path")
 _NOT_RECIPE = (
-    *("output", "model.trust_remote_code", "execution", "checkpoint", "export", "log"),
+    *("output", "model.trust_remote_code", "model.pictures", "execution", "checkpoint", "export", "log"),
     "data.bad_rows",  # a stream that a bad row has stopped goes on without it. Stored examples have a fingerprint.
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
@@ -25,7 +25,7 @@ _NOT_RECIPE = (
 _NAMED = {
     "model": "model.name: the model's weights or config are not those that the run started from (on the hub, "
     "model.revision chooses an earlier commit)",
-    "data": "data.path: the examples have changed (the rows, their order, the tokenizer or the template)",
+    "data": "data.path: the examples have changed (the rows, their pictures or order, the tokenizer or the template)",
     "eval": "eval.path: the held-out examples, which choose the best checkpoint, have changed",
 }
 

@@ -38,7 +38,7 @@ class Run:
         config, inputs, mesh, past = ready.config, ready.inputs, ready.mesh, ready.past
         machine = layout.machine(config.execution, mesh).items()
         earlier = to_config(past.config).execution if past and machine <= layout.of(past).items() else None
-        self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs.longest, earlier)
+        self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs, earlier)
         sequences = checking.stored(ready.folder) if past else None
         self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)
         self._start = check.outputs(self.model, params, self._sequences)

@@ -50,7 +50,7 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     others = {
         label: loader.build(
             inputs.others[label],
-            ModelConfig(name=other.name, dropout=False, router_balance=0.0),
+            ModelConfig(name=other.name, dropout=False, router_balance=0.0, pictures=inputs.pictures),
             head=other.head,
             device=mesh.device,
             execution=model.execution,
@@ -65,13 +65,15 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
 
 
 def make_model(
-    config: RunConfig, source: Pretrained, mesh: Mesh, longest: int, earlier: ExecutionConfig | None = None
+    config: RunConfig, source: Pretrained, mesh: Mesh, inputs: Inputs, earlier: ExecutionConfig | None = None
 ) -> tuple[RunConfig, Model, Params]:
     """The config with the automatic values of `[execution]` filled in, the model that runs so, and its params.
 
-    `longest` is the most tokens in a row. `earlier` is this run's last layout, if it was on such a machine.
+    `earlier` is this run's last layout, if it was on such a machine.
     """
-    asked, longest = config.execution, longest + config.objective.room
+    if inputs.pictures:
+        config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, pictures=True))
+    asked, longest = config.execution, inputs.longest + config.objective.room
     long_examples.check_host_memory(asked, source, mesh, longest)
     precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
     how = Execution(find_precision(precision, mesh.device), compile=asked.compile, offload=asked.offload)

@@ -35,7 +35,15 @@ def mismatch(prompt_of: Tokens, completion_of: Tokens, limit: int | None) -> Tok
     """One sequence's prompt and another's completion, cut to the model's context."""
     end, start = (int(tokens.targets.min(initial=len(tokens))) for tokens in (prompt_of, completion_of))
     ids = np.concatenate([prompt_of.ids[:end], completion_of.ids[start:]])
-    return Tokens(ids[:limit], np.concatenate([np.zeros(end), completion_of.weights[start:]])[:limit])
+    later = (
+        m._replace(start=m.start + end - start, end=m.end + end - start)
+        for m in completion_of.media
+        if m.start >= start
+    )
+    media = (*(m for m in prompt_of.media if m.end <= end), *later)
+    limit = next((min(m.start, limit) for m in media if limit and m.end > limit), limit)  # never inside a picture
+    weights = np.concatenate([np.zeros(end), completion_of.weights[start:]])
+    return Tokens(ids[:limit], weights[:limit], tuple(m for m in media if m.end <= (limit or len(ids))))
 
 
 class KtoKeywords(TypedDict, total=False):

@@ -14,6 +14,7 @@ from fstep.models.sampling.engine import Generate, Reply, Request, from_first_ra
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate
 from fstep.objectives.rl.tools import Workspace
+from fstep.validation.errors import InputError
 
 
 class Turn(NamedTuple):
@@ -48,7 +49,8 @@ class Episode:
                 sequences.append((ids := [], weights := []))
             weights += [0] * (len(context) - len(ids)) + [1] * len(reply.ids)
             ids[:] = context + reply.ids
-        tokens = tuple(Tokens(*sequence) for sequence in sequences) or (Tokens(self.row.sequences[0].ids[:1], [0]),)
+        (prompt, *_) = self.row.sequences
+        tokens = tuple(Tokens(*sequence, prompt.media) for sequence in sequences) or (Tokens(prompt.ids[:1], [0]),)
         return attrs.evolve(self.row, sequences=tokens, id=number)
 
 
@@ -66,6 +68,8 @@ class Player:
         self, generate: Generate, workspace: Workspace, rows: Sequence[Example], samples: int, key: Key
     ) -> list[Episode]:
         """`rows` has each prompt `samples` times."""
+        if shown := next((row for row in rows if row.sequences[0].media), None):
+            raise InputError(f"{shown.origin} has a picture, and tools and environments do not work with pictures.")
         config, places = self.config, [divmod(episode, samples) for episode in range(len(rows))]
         seeds = [(_seed(key, prompt, sample), _seed(key, prompt)) for prompt, sample in places]
         observations = from_first_rank(self.ranks, lambda: workspace.reset(seeds))

@@ -11,7 +11,10 @@ from typing import Any
 import attrs
 
 from fstep.core.state import Params
+from fstep.data.config import DataConfig
 from fstep.data.encode.contents import Chat
+from fstep.data.encode.encoder import Encoder
+from fstep.data.encode.single import encode_row
 from fstep.data.encode.template import Template
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import Conversation
@@ -208,6 +211,9 @@ class _Judge:
     def __call__(self, episodes: Sequence[Episode]) -> Scores:
         examples: list[Example] = []
         for episode in episodes:
+            if episode.row.sequences[0].media:
+                examples.append(Example((self._with_pictures(episode),), id=len(examples)))
+                continue
             ids = self._encoded(episode)
             ids = ids[-(self.model.info.context_length or len(ids)) :]
             examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
@@ -220,6 +226,24 @@ class _Judge:
     @functools.cached_property
     def _template(self) -> Template:
         return Template(self._tokenizer, {})
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._tokenizer, DataConfig(path="-", max_length=self.model.info.context_length), "sequence")
+
+    def _with_pictures(self, episode: Episode) -> Tokens:
+        """By its own processor. A placeholder that was sampled stands for no picture."""
+        token, prompt = self.model.capabilities.seeing().processor.token, episode.prompt
+        answer = [message | {"content": message["content"].replace(token, "")} for message in episode.completion]
+        messages = prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + answer
+        images = [media.picture.file for media in episode.row.sequences[0].media]
+        try:
+            return encode_row(self._encoder, {"messages": messages, "images": images})
+        except RowError as error:
+            raise self._cannot_score(episode, error) from None
+
+    def _cannot_score(self, episode: Episode, error: RowError) -> InputError:
+        return InputError(f"{self.model.info.name} cannot score the episode of {episode.row.origin}: {error}.")
 
     def _encoded(self, episode: Episode) -> list[int]:
         tokenizer, prompt, completion = self.model.tokenizer, episode.prompt, episode.completion
@@ -238,6 +262,4 @@ class _Judge:
                 [Conversation(self._template, Chat(messages, ()), True, set()).render(messages)]
             )[0]
         except RowError as error:
-            raise InputError(
-                f"{self.model.info.name} cannot score the episode of {episode.row.origin}: {error}."
-            ) from None
+            raise self._cannot_score(episode, error) from None

@@ -58,7 +58,8 @@ class Prompter:
     def episodes(self, generate: Generate, rows: Sequence[Example], samples: int, key: Key) -> list[Episode]:
         """Of one turn each. `rows` has each prompt `samples` times."""
         contexts, limit = [row.sequences[0].ids.tolist() for row in rows], self._plain.max_new_tokens
-        replies = generate([Request(*divmod(n, samples), ids, limit) for n, ids in enumerate(contexts)], key)
+        media = [row.sequences[0].media for row in rows]
+        replies = generate([Request(*divmod(n, samples), ids, limit, media[n]) for n, ids in enumerate(contexts)], key)
         found = []
         for row, context, reply in zip(rows, contexts, replies, strict=True):
             completion = self.answers.completion(prompt := row.fields.get("prompt"), context, reply)

@@ -38,7 +38,7 @@ def _part(family: str, **changes: Any) -> dict[str, Any]:
     return dict(tiny_config(family, **changes).to_dict())
 
 
-def _changes(family: str) -> dict[str, Any]:
+def changes(family: str) -> dict[str, Any]:
     """What `tiny_config` cannot know, and the towers that a default config leaves out."""
     match family:
         case "qwen2_vl" | "qwen2_5_vl" | "qwen2_5_omni_thinker" | "paddleocr_vl":
@@ -95,7 +95,7 @@ def tokenizer() -> Any:
 def save(family: str, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> None:
     """With the whole class, under the names of its first release, and with the tensors that it keeps in fp32."""
     torch.manual_seed(0)
-    config = tiny_config(family, **_changes(family))
+    config = tiny_config(family, **changes(family))
     if family in WRAPPERS:
         model = getattr(transformers, _CLASSES[family])(config)
     else:

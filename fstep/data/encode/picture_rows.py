@@ -42,6 +42,7 @@ def parse(forms: Forms, row: Any, read: Callable[[Source], Picture]) -> Parsed:
     if isinstance(content, Strings) and content.prompt is not None and listed:
         replies = tuple([{"role": "assistant", "content": text}] for text in content.completions)
         content = Chat([{"role": "user", "content": content.prompt}], replies)
+        parsed.fields |= {"prompt": content.prompt} if forms.kinds == ["prompt"] else {}
         parsed.notes.add("strings beside a picture are taken for a user's turn and its answer")
     if not isinstance(content, Chat):
         if listed:

@@ -35,27 +35,32 @@ class Picture(msgspec.Struct, frozen=True, array_like=True):
     width: int
     height: int
     source: Any
-    """A file's path as a str, or its bytes where it lay inside the row."""
+    """A file's path as the row has it, or the file's bytes where it lay inside the row."""
+    folder: str = ""
+    """Where that path starts. It is not stored, so a data set may move."""
+
+    @property
+    def file(self) -> Path | bytes:
+        return self.source if isinstance(self.source, bytes) else path_of(self.source, Path(self.folder))
 
     @property
     def name(self) -> str:
         return printable(self.source) if isinstance(self.source, str) else "a picture inside the row"
 
     def under(self, folder: Path) -> "Picture":
-        """With its path taken from `folder`."""
-        if isinstance(self.source, bytes):
-            return self
-        return msgspec.structs.replace(self, source=str(path_of(self.source, folder)))
+        return msgspec.structs.replace(self, folder=str(folder))
 
     def open(self) -> Any:
         """As a PIL image, upright and in RGB."""
         try:
-            content = self.source if isinstance(self.source, bytes) else _read(Path(self.source))
+            content = file if isinstance(file := self.file, bytes) else _read(file)
             if _digest(content) != self.digest:
-                raise RowError("it has changed since the rows were read")
+                raise RowError("the picture has changed since the rows were read")
             return _decoded(content, self.name)
         except RowError as error:
-            raise InputError(f"The picture {self.name} cannot be used: {error.reason}. Put it back.") from None
+            raise InputError(
+                f"{path_of(self.name, Path(self.folder))} cannot be used: {error.reason}. Put it back."
+            ) from None
 
 
 class Media(NamedTuple):
@@ -114,7 +119,7 @@ def read_picture(source: str | bytes, folder: Path) -> Picture:
     """It is decoded once here, so that a damaged one is found before training."""
     name = str(path_of(source, folder)) if isinstance(source, str) else "the one inside the row"
     content = _read(Path(name)) if isinstance(source, str) else source
-    return Picture(_digest(content), *_decoded(content, name).size, source)
+    return Picture(_digest(content), *_decoded(content, name).size, source, str(folder))
 
 
 def drawn() -> Picture:

@@ -2,18 +2,19 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
-from fstep.data.example import Tokens
+from fstep.data.example import Example, Tokens
 from fstep.data.pictures.picture import INSTALL, Media, Picture, drawn, pillow
 from fstep.data.read.rows import RowError
 from fstep.validation.errors import InputError, suggest
 
 _ATTRIBUTE = "fstep_processor"
 _SIZES = 4096
+_BYTES_AHEAD = 2**30
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "image_processor_type"}
 
 
@@ -86,6 +87,8 @@ class Processor:
                 self._expansions.clear()
             try:
                 found = self._call([picture], self.token, offsets=True)
+            except InputError:
+                raise
             except (ValueError, RuntimeError, ArithmeticError) as error:
                 detail = f"{picture.name} is {picture.width} x {picture.height}: {error}"
                 raise RowError("the model's processor refuses a picture", detail) from None
@@ -102,19 +105,29 @@ class Processor:
             found = self._held[picture.digest] = self._processed([picture])
         return found
 
+    def ahead(self, examples: Iterable[Example]) -> list[Processed]:
+        """Process their pictures before they are needed, as many as fit in a gigabyte."""
+        found, size = dict[bytes, Processed](), 0
+        for _, _, picture in (media for example in examples for tokens in example.sequences for media in tokens.media):
+            if size < _BYTES_AHEAD and picture.digest not in found:
+                found[picture.digest] = self.process(picture)
+                size += sum(getattr(values, "nbytes", 0) for values in found[picture.digest].pixels.values())
+        return list(found.values())
+
     def inputs(self, tokens: Tokens) -> dict[str, Any]:
         """All that the model's own forward takes for one sequence, beside its ids."""
         pictures = [media.picture for media in tokens.media]
         whole = self.process(pictures[0]) if len(pictures) == 1 else self._processed(pictures)
         places = [at for start, end, _ in tokens.media for at in range(start, end)]
-        self.check(whole, tokens.ids[places].tolist())
+        self.check(whole.ids, tokens.ids[places].tolist())
         by_token = {name: values.new_zeros(1, len(tokens)) for name, values in whole.by_token.items()}
         for name, values in by_token.items():
             values[0, places] = whole.by_token[name]
         return by_token | whole.pixels
 
-    def check(self, processed: Processed, ids: list[int]) -> None:
-        if processed.ids != ids:
+    def check(self, own: list[int], ids: list[int]) -> None:
+        """`own` are the tokens that it made for some pictures, and `ids` those that a sequence has for them."""
+        if own != ids:
             raise InputError(
                 f"The processor of {self.name} gives a picture other tokens than its example has. Make the examples "
                 "with this model's tokenizer. Models that share examples, as a teacher does, need equal processors."
@@ -189,12 +202,13 @@ def open_processor(name: str, **loading: Any) -> Any:
     import transformers
 
     pillow()
-    unused = {"video_processor": object.__new__(transformers.BaseVideoProcessor)}
     try:
         try:
             processor = transformers.AutoProcessor.from_pretrained(name, **loading)
         except (ImportError, OSError, ValueError):
-            processor = transformers.AutoProcessor.from_pretrained(name, **loading, **unused)
+            if "video_processor" not in (kind := _class_of(name, loading)).get_attributes():
+                raise
+            processor = without_videos(kind).from_pretrained(name, **loading, video_processor={})
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         advice = f"{INSTALL}, and any package that this names" if isinstance(error, ImportError) else "Check its files"
@@ -204,6 +218,27 @@ def open_processor(name: str, **loading: Any) -> Any:
             f"{name} has no processor that puts a token in a picture's place, so it takes no pictures here."
         )
     return processor
+
+
+def _class_of(name: str, loading: Mapping[str, Any]) -> Any:
+    import transformers
+
+    for read in (
+        transformers.ProcessorMixin.get_processor_dict,
+        transformers.ImageProcessingMixin.get_image_processor_dict,
+    ):
+        if named := read(name, **loading)[0].get("processor_class"):
+            return getattr(transformers, named)
+    return transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(name, **loading))]
+
+
+def without_videos(kind: Any) -> Any:
+    """A class of processor that takes anything for its video processor."""
+
+    def check(self: Any, name: str, part: Any) -> Any:
+        return None if name == "video_processor" else kind.check_argument_for_proper_class(self, name, part)
+
+    return type(kind.__name__, (kind,), {"check_argument_for_proper_class": check})
 
 
 def _with_options(processor: Any, options: Mapping[str, Any]) -> Any:

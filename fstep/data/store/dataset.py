@@ -194,6 +194,11 @@ def first_beyond(dataset: Dataset, size: int) -> Example | None:
     return None
 
 
+def has_pictures(dataset: Dataset) -> bool:
+    """Whether any row of its corpora has one."""
+    return any(part.store.manifest.pictures for part in dataset._parts)  # noqa: SLF001
+
+
 def overlap(held_out: Dataset, train: Dataset) -> str:
     """How many of the evaluation's rows give the very tokens of a training row, as a line of the summary."""
     known = np.concatenate([part.own(part.store.digests) for part in _parts_of(train)])

@@ -49,6 +49,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None
     report: Report
     sizes: list[int]
+    pictures: bool = False
+    """Whether any example has one."""
     stamps: int = 0
     """The bytes of its list of picture files."""
 
@@ -64,6 +66,7 @@ class Record(msgspec.Struct, gc=False):
     """A hash of its ids and pictures alone."""
     highest: int
     """Its highest id."""
+    pictures: bool
 
 
 def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
@@ -72,13 +75,14 @@ def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
     content = [(msgspec.Raw(own), sequence.spans) for own, sequence in zip(ids, sequences, strict=True)]
     pictures = list(dict.fromkeys(media.picture for sequence in sequences for media in sequence.media))
     places = [[(start, end, pictures.index(p)) for start, end, p in s.media] for s in sequences] if pictures else []
-    ids += [picture.digest for picture in pictures]
+    ids, pictures = ids + [picture.digest for picture in pictures], [picture.under(Path()) for picture in pictures]
     return Record(
         _ENCODER.encode((content, fields, pictures, places) if pictures else (content, fields)),
         [len(sequence.ids) for sequence in sequences],
         sum(map(count_targets, sequences)),
         int.from_bytes(hashlib.blake2b(b"".join(ids), digest_size=8).digest(), signed=True),
         max([max(sequence.ids) for sequence in sequences]),
+        bool(pictures),
     )
 
 
@@ -114,6 +118,7 @@ class RecordWriter(ExitStack):
         self._files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
         self._records, self._index, self._changes, self._lengths = self._files
         self._stamps = self.enter_context((folder / picture_files.FILE).open("wb"))
+        self._pictures = False
         self._digest = hashlib.sha256()
         self._end = self._examples = self._sequences = 0
 
@@ -128,6 +133,7 @@ class RecordWriter(ExitStack):
             entry = self._end, sum(lengths), record.targets, self._sequences, len(lengths)
             self._index.write(array("q", (*entry, first, record.digest, record.highest)))
             self._examples += 1
+            self._pictures |= record.pictures
             self._sequences += len(lengths)
 
     def log(self, change: Change) -> None:
@@ -144,6 +150,7 @@ class RecordWriter(ExitStack):
             chat_template=chat_template,
             report=report,
             sizes=[file.tell() for file in self._files],
+            pictures=self._pictures,
             stamps=self._stamps.tell(),
         )
         (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))

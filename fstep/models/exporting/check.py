@@ -15,6 +15,8 @@ from torch import Tensor
 
 from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
+from fstep.data.pictures.picture import drawn
+from fstep.data.pictures.processor import open_processor, sample_text
 from fstep.models.model import Model
 from fstep.storage import owned
 
@@ -46,22 +48,41 @@ class Comparison:
 
 @torch.no_grad()
 def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
-    """Each token's log-probability, or each sequence's score. On a mesh, every rank calls it."""
+    """Each token's log-probability, or each sequence's score. On a mesh, every rank calls it.
+
+    A model that was loaded for pictures also reads a conversation about one.
+    """
     exact = attrs.evolve(model.execution, precision="fp32", compile=False)
     with model.execution.replaced_by(exact):
         found = [model(params, model.batch([Example((Tokens(ids, [1] * len(ids)),))])) for ids in sequences]
+        if vision := model.capabilities.vision:
+            sample, count = vision.processor.sample, answer(model)
+            shown = attrs.evolve(sample, weights=[0] * (len(sample) - count) + [1] * count)
+            found.append(model(params, model.batch([Example((shown,))])))
         rows = [each.logits().flatten() if model.info.head == "reward" else each.logprobs() for each in found]
     return torch.cat(rows).double().cpu()
 
 
+def answer(model: Model) -> int:
+    """How many tokens follow the picture in that conversation, or 0 without one."""
+    vision = model.capabilities.vision
+    return len(vision.processor.sample) - vision.processor.sample.media[-1].end if vision else 0
+
+
 @torch.no_grad()
-def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool) -> Tensor:
+def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, after_picture: int = 0) -> Tensor:
+    """`after_picture` is `answer(model)`. The export's own processor makes that conversation's tokens and pixels."""
     library, name, options = loader(path, reward)
     kind = getattr(importlib.import_module(library), name)
     module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval(), []
-    for ids in map(torch.tensor, sequences):
-        logits = module(input_ids=ids[None], use_cache=False).logits[0].float()
-        rows.append(logits if reward else logits[:-1].log_softmax(-1).gather(1, ids[1:, None]).flatten())
+    given = [({"input_ids": torch.tensor([ids])}, len(ids) - 1) for ids in sequences]
+    if after_picture:
+        processor, images = open_processor(str(path), trust_remote_code=trust), [[drawn().open()] * 2]
+        shown = processor(text=[sample_text(processor)], images=images, add_special_tokens=False, return_tensors="pt")
+        given.append((shown, after_picture))
+    for inputs, count in given:
+        logits, targets = module(**inputs, use_cache=False).logits[0].float(), inputs["input_ids"][0, -count:, None]
+        rows.append(logits if reward else logits[-count - 1 : -1].log_softmax(-1).gather(1, targets).flatten())
     return torch.cat(rows).double()
 
 

@@ -141,7 +141,8 @@ def _filled(model: Model, params: Params, keep: Keep, adapter_only: bool) -> Any
                 refused = error
     if refused:
         raise refused
-    return meta.filled(found).eval() if ranks.rank == 0 else None
+    towers = {**meta.towers, **{name: param.detach().cpu() for name, param in model.tower_params(params).items()}}
+    return attrs.evolve(meta, towers=towers).filled(found).eval() if ranks.rank == 0 else None
 
 
 def _adapters() -> Any:

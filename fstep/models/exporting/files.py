@@ -15,8 +15,9 @@ import torch
 from transformers import AutoTokenizer
 
 from fstep.data.encode.tokenizer import tokenizer_digest
+from fstep.data.pictures.processor import Processor
 from fstep.models.loading.hub import Repository
-from fstep.models.loading.pretrained import Pretrained
+from fstep.models.loading.pretrained import PROCESSOR_FILES, Pretrained
 
 Table = dict[str, Any]
 _TOKENIZER = re.compile(
@@ -33,6 +34,7 @@ def write_tokenizer(source: Pretrained, folder: Path) -> Any:
     files, own_code = source.tokenizer_files, hasattr(source.config, "auto_map")
     _copy(source.files, folder, _OTHERS.fullmatch, lambda name: own_code and re.fullmatch(r"\w+\.py", name))
     _copy(files, folder, _TOKENIZER.fullmatch)
+    _write_processor(source, folder)
     published, wanted = _open(folder, source), tokenizer_digest(source.tokenizer)
     if published is None or tokenizer_digest(published) != wanted:
         if published is not None:
@@ -40,6 +42,19 @@ def write_tokenizer(source: Pretrained, folder: Path) -> Any:
         if (edited := _open(folder, source)) is None or tokenizer_digest(edited) != wanted:
             source.tokenizer.save_pretrained(folder)
     return published
+
+
+def _write_processor(source: Pretrained, folder: Path) -> None:
+    """The export must cut and scale pictures as the run did."""
+    if (processor := Processor.of(source.tokenizer)) is None:
+        return
+    _copy(source.processor_files, folder, PROCESSOR_FILES.__contains__)
+    if processor.options:
+        own, (whole, alone) = json.loads(processor.source.image_processor.to_json_string()), PROCESSOR_FILES
+        if "image_processor" in (settings := _read(folder / whole)):
+            _write(folder / whole, settings | {"image_processor": own})
+        if (folder / alone).is_file():
+            _write(folder / alone, own | {"processor_class": type(processor.source).__name__})
 
 
 def write_generation(source: Pretrained, generation: Any, stops: Iterable[int | None], folder: Path) -> None:

@@ -12,6 +12,8 @@ from fstep.kernels.head import Head
 from fstep.models import meta_model
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
+from fstep.models.vision.vision import Vision
+from fstep.validation.errors import InputError
 
 
 @attrs.frozen
@@ -47,6 +49,8 @@ class Capabilities:
     """Whether the packed path keeps a state for each sequence that it samples."""
     own_cache: bool = False
     """Off the packed path, whether the model's own cache was seen to be right."""
+    vision: Vision | None = None
+    """None unless it was loaded for pictures."""
     splitting: list[str] = attrs.field(factory=list, init=False)
     """What is wrong with running it in chunks, once `fstep.models.loading.splitting` has looked."""
 
@@ -61,7 +65,11 @@ class Capabilities:
 
     @property
     def always_packs(self) -> bool:
-        return bool(self.packed) and self.max_packed_length == math.inf
+        return bool(self.packed) and self.max_packed_length == math.inf and not self._plain_pictures
+
+    @property
+    def _plain_pictures(self) -> str:
+        return self.vision.why_plain if self.vision else ""
 
     def linear_head(self, call: ForwardPass, features: Tensor) -> Callable[[], Head] | None:
         """What gives the head's parts, if a fused kernel could stand for the model's own on these features."""
@@ -74,8 +82,17 @@ class Capabilities:
         return lambda: Head(call.weights.matrix(weights["weight"]), weights.get("bias"), transform.scale, transform.cap)
 
     def packs(self, examples: Iterable[Example]) -> bool:
-        lengths = (len(sequence) for example in examples for sequence in example.sequences)
-        return self.always_packs or (bool(self.packed) and max(lengths, default=0) <= self.max_packed_length)
+        sequences = (sequence for example in examples for sequence in example.sequences)
+        fits = (len(s) <= self.max_packed_length and not (s.media and self._plain_pictures) for s in sequences)
+        return self.always_packs or (bool(self.packed) and all(fits))
+
+    def seeing(self) -> Vision:
+        if self.vision is None:
+            raise InputError(
+                "An example has a picture, and this model was loaded for text alone. If it is a vision-language model, "
+                "set model.pictures = true, or pass pictures=True to fstep.models.load."
+            )
+        return self.vision
 
     def logits(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         """In fp32, from what a run gave. `weights` are `head_weights`'."""
@@ -90,5 +107,6 @@ class Capabilities:
         if not self.packed:
             return f"plain ({self.why_plain})"
         name = "padded" if self.pads else "packed"
-        name = name if self.always_packs else f"{name} up to {self.max_packed_length} tokens"
-        return f"{name} ({self.why_plain})" if self.why_plain else name
+        name = name if self.max_packed_length == math.inf else f"{name} up to {self.max_packed_length} tokens"
+        name = f"{name} ({self.why_plain})" if self.why_plain else name
+        return f"{name}; plain with pictures ({self._plain_pictures})" if self._plain_pictures else name

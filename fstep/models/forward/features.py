@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fstep.data.batch.forest import Forest, to_device
+from fstep.data.example import Tokens
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
 
@@ -17,14 +18,29 @@ def node_features(can: Capabilities, call: ForwardPass, batch: Forest) -> list[T
     # LayerDrop's draws decide nothing, and would set off a SplitWarning.
     with torch.random.fork_rng(devices=[], enabled=can.layerdrop):
         if packed:
+            call = with_pictures(can, call, batch)
             runs = [packed.run(call, batch.tokens, batch.ids, batch, can.to_head)]
         else:
-            runs = [can.plain.run(call, batch.tokens[path], batch.ids[path], None, can.to_head) for path in paths]
+            sequences = (tokens for example in batch.examples for tokens in example.sequences)
+            runs = [alone(can, call, t, batch.tokens[p], batch.ids[p]) for t, p in zip(sequences, paths, strict=True)]
         for _ in range(needed - own):  # their empty outputs keep them in the graph, so backward gathers too
             runs.append([x[:0] for x in can.plain.run(call, batch.tokens[:1], batch.ids[:1], None, can.to_head)])
     if call.offload:
         call.offload.finish()
     return runs[0] if len(runs) == 1 else [torch.cat(outputs) for outputs in zip(*runs, strict=True)]
+
+
+def with_pictures(can: Capabilities, call: ForwardPass, batch: Forest) -> ForwardPass:
+    """The call for the packed path."""
+    shown = any(tokens.media for example in batch.examples for tokens in example.sequences)
+    return can.seeing().in_forest(call, batch) if shown else call
+
+
+def alone(can: Capabilities, call: ForwardPass, sequence: Tokens, tokens: Tensor, ids: Tensor) -> list[Tensor]:
+    """The plain path's outputs for `tokens`, which are those of `sequence` on the device."""
+    if sequence.media:
+        call, tokens = can.seeing().alone(call, sequence, tokens)
+    return can.plain.run(call, tokens, ids, None, can.to_head)
 
 
 def scored_nodes(batch: Forest, pad_token: int | None) -> Tensor:

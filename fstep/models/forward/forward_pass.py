@@ -1,7 +1,7 @@
 """All that one call of a model depends on, beside its tokens. It reaches the layers in one context variable."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from fstep.models.forward.layer_weights import LayerWeights
 from fstep.models.forward.offload import Offload
 from fstep.models.mixers.cache import Cache
 from fstep.models.mixers.carry import Carry
+from fstep.models.vision.shown import Shown
 
 T = TypeVar("T")
 _CURRENT: ContextVar["ForwardPass"] = ContextVar("forward_pass")
@@ -35,6 +36,10 @@ class ForwardPass:
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
     cache: Cache | None = None
+    towers: Mapping[str, Tensor] = attrs.field(factory=dict)
+    """Those of their weights that train."""
+    media: Shown | None = None
+    """Its pictures."""
     split: Split | None = None
     """Which of the forest's nodes this rank runs, and in which chunks. None if it runs them all at once."""
     offload: Offload | None = None

@@ -25,6 +25,7 @@ from fstep.models.forward.layer_weights import LayerWeights
 from fstep.models.mixers import attention, binding, general
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
+from fstep.models.vision.shown import Shown
 
 
 class _AtHead(Exception):  # a signal, not an error
@@ -127,7 +128,11 @@ class Runner:
         """What the transformers model returns for these keyword arguments."""
         model, _, _, rotaries = self.modules
         with _restoring(rotaries), _entered(call, ""), _autocast(inputs["input_ids"], call.weights.dtype):
-            return functional_call(model, dict(call.weights.root), (), inputs, tie_weights=False)
+            weights, media = dict(call.weights.root), call.media or Shown()
+            with media.entered(model):
+                return functional_call(
+                    model, {**weights, **media.towers}, (), {**inputs, **media.inputs}, tie_weights=False
+                )
 
     def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
         return {place: call.weights.root[self.head_prefix + place] for place in self._head_places}

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
@@ -14,16 +14,21 @@ from torch import Tensor
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.data.example import Example, Tokens
+from fstep.data.pictures.processor import Processor
 from fstep.kernels import choice
 from fstep.models import meta_model, quantized
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling
+from fstep.models.forward.capabilities import Capabilities
+from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.info import ModelInfo
-from fstep.models.loading import probe, splitting, supported, towers, vocabulary, weights
+from fstep.models.loading import probe, splitting, supported, towers, vision, vocabulary, weights
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.placement import Placement, spill
+from fstep.models.vision.probe import probed
+from fstep.models.vision.vision import Vision
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -41,6 +46,9 @@ class ModelKeywords(TypedDict, total=False):
     dropout: bool | None
     router_balance: float | None
     trust_remote_code: bool
+    pictures: bool | None
+    processor: Mapping[str, Any]
+    train_vision: Literal["projector", "all"] | None
 
 
 def load(
@@ -106,7 +114,7 @@ def build(
 ) -> tuple[Model, dict[str, Tensor]]:
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
-        module, on_towers = _assemble(source, config, lora, reward, key, mesh)
+        module, on_towers, for_pictures = _assemble(source, config, lora, reward, key, mesh)
     if source.conventions == 1:
         meta_model.keep_experts_wide(module)
     placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
@@ -116,8 +124,11 @@ def build(
     module.to(torch.float32)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         meta_model.assign(module, name, buffer.to(device))
-    held = _held(config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad])
+    held = _held(
+        config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad], for_pictures
+    )
 
+    for_pictures = vision.placed(for_pictures, config.freeze, device, execution.dtype)
     lossless = frozenset(name for name, parameter in parameters.items() if id(parameter) in narrow and not lora)
     params: dict[str, Tensor] = {}
     frozen: dict[str, Tensor | quantized.Quantized] = {}
@@ -137,6 +148,9 @@ def build(
 
     placed = meta.placed({**frozen, **params})
     capabilities = probe.find_capabilities(meta_model.inner(module), placed, placement, device, reward, packed)
+    if for_pictures:
+        params |= {place: weight.detach() for place, weight in for_pictures.items() if weight.requires_grad}
+        capabilities = attrs.evolve(capabilities, vision=_vision(source, capabilities, for_pictures, placed, placement))
     if execution.compile:
         compiling.check(capabilities.dropout, device)
     if placement.splits_blocks:
@@ -154,10 +168,10 @@ def build(
 
 def _assemble(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
-) -> tuple[Any, dict[str, Tensor]]:
+) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
     """An ordinary module with its new tokens and its adapter, in the mode that it will train in.
 
-    Its towers are empty. What an adapter had put on them comes second.
+    Its towers are empty. What an adapter had put on them comes second, and third are those that pictures need.
     """
     if config.quantize:
         if lora is None:
@@ -166,6 +180,10 @@ def _assemble(
     if lora and (config.quantize or supported.quantization(source.config)) and mesh and mesh.tensor_size > 1:
         raise InputError("execution.tensor_parallel cannot split 4-bit weights, or FP8. Use shard = true in its place.")
     hollow = weights.hollow_model(source, reward)
+    if seeing := config.pictures or config.train_vision:
+        if mesh and mesh.context_size > 1:
+            raise InputError("execution.context_parallel does not work with pictures. Use shard = true in its place.")
+        vision.check(source, hollow)
     adapted = lora is not None or source.adapter is not None
     if adapted:
         from fstep.models.loading import adapters  # peft takes seconds to import
@@ -187,7 +205,23 @@ def _assemble(
     for name, part in module.named_modules():
         if name.endswith("lora_dropout"):
             part.train()
-    return module, towers.remove(meta_model.inner(module), stored) if source.conventions > 1 else {}
+    inner = meta_model.inner(module)
+    for_pictures = vision.take_weights(inner, vision.trained_parts(hollow, source.train_vision)) if seeing else {}
+    return module, towers.remove(inner, stored) if source.conventions > 1 else {}, for_pictures
+
+
+def _vision(
+    source: Pretrained, can: Capabilities, held: dict[str, Tensor], placed: quantized.Weights, placement: Placement
+) -> Vision:
+    processor, trained = Processor.of(source.tokenizer), {p: w for p, w in held.items() if w.requires_grad}
+    assert processor is not None
+    frozen, text = (
+        {p: w for p, w in held.items() if p not in trained},
+        source.tokenizer.encode("a", add_special_tokens=False)[-1],
+    )
+    seeing = Vision(processor, can.plain, frozen, tuple(trained), source.config.image_token_id, text)
+    call = ForwardPass(can.plain.supply(placed, whole=placement.splits_blocks), dropout=can.dropout, towers=trained)
+    return probed(seeing, can, call, next(iter(held.values())).device)
 
 
 def _without_towers(hollow: Any, source: Pretrained) -> Any:
@@ -241,11 +275,13 @@ def _narrowed(model: Any) -> set[int]:
     return linear[True] - linear[False] | {id(stack) for stack in stacks if stack.dtype == torch.bfloat16}
 
 
-def _held(patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str]) -> set[str]:
+def _held(
+    patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str], on_towers: Iterable[str]
+) -> set[str]:
     held: set[str] = set()
     for pattern in patterns:
         matched = {name for place, name in meta.names.items() if fnmatchcase(place, pattern) and name in trainable}
-        if not matched:
+        if not matched and not any(fnmatchcase(place, pattern) for place in on_towers):
             raise InputError(
                 f"model.freeze: {pattern!r} matches no weight that would train. Patterns match whole names, such as "
                 f"{', '.join(trainable[:2])}; use * for the parts that vary."

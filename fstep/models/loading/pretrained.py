@@ -16,15 +16,17 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
 from fstep.conventions import CONVENTIONS
+from fstep.data.pictures.processor import Processor
 from fstep.data.store.cache import file_digest
 from fstep.models.config import ModelConfig, check_name, check_revision
 from fstep.models.loading.hub import Repository, open_repository
 from fstep.models.loading.pins import UNPINNED, Pins, label
-from fstep.models.loading.supported import INDEX, SINGLE, check_config
+from fstep.models.loading.supported import INDEX, SINGLE, check_config, is_multimodal
 from fstep.validation.errors import InputError
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 @attrs.frozen(eq=False)
@@ -53,6 +55,8 @@ class Pretrained:
     """As in `Pins`: those that it was opened with, and its own."""
     repositories: Mapping[str, Repository] = attrs.field(factory=dict)
     """By name, the base's and the adapter's."""
+    train_vision: str | None = None
+    """As in the config."""
 
     @property
     def pins(self) -> Pins:
@@ -73,6 +77,12 @@ class Pretrained:
         """The adapter's, if it has a tokenizer of its own, and else the base's."""
         own = self.adapter_files
         return own if own and own.find("tokenizer_config.json") else self.files
+
+    @property
+    def processor_files(self) -> Repository:
+        """Likewise."""
+        own = self._repository(self.adapter) if self.adapter else None
+        return own if own and any(map(own.find, PROCESSOR_FILES)) else self.files
 
     @property
     def adapter_folder(self) -> Path:
@@ -158,8 +168,25 @@ def open_pretrained(
     files, pins = _pinned(_resolved(name, key), key, revision, pins)
     with files.reading():
         if adapter := files.find(_ADAPTER_CONFIG):
-            return _open_adapter(files, json.loads(adapter.read_bytes()), trust, pins)
-        return _open_model(files, trust, pins)
+            return _with_processor(_open_adapter(files, json.loads(adapter.read_bytes()), trust, pins))
+        return _with_processor(_open_model(files, trust, pins))
+
+
+def _with_processor(source: Pretrained, options: Mapping[str, Any] = {}, template: Any = None) -> Pretrained:
+    """If the model takes pictures, its tokenizer is given its processor."""
+    if is_multimodal(source.config) and getattr(source.config, "image_token_id", None) is not None:
+        if source.conventions > 1:
+            files = source.processor_files
+            loading = {**files.options, "trust_remote_code": source.trust}
+            digests = functools.partial(_processor_digests, files)
+            Processor(files.name, loading, digests, options, template).give_to(source.tokenizer)
+    elif options:
+        raise InputError(f"model.processor is for pictures, and {source.base} takes none. Remove it.")
+    return source
+
+
+def _processor_digests(files: Repository) -> list[str]:
+    return [file_digest(file) if file else "" for file in map(files.find, (*PROCESSOR_FILES, "chat_template.json"))]
 
 
 def _pinned(name: str, key: str, revision: str | None, pins: Pins) -> tuple[Repository, Pins]:
@@ -231,8 +258,9 @@ def _open_adapter(files: Repository, settings: dict[str, Any], trust: bool, pins
 
 
 def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
-    """The source with the config's tokens and chat template."""
-    if not (config.add_tokens or config.eos_token or config.chat_template):
+    """The source with the config's tokens, chat template and options for pictures."""
+    source = attrs.evolve(source, train_vision=config.train_vision) if config.train_vision else source
+    if not (config.add_tokens or config.eos_token or config.chat_template or config.processor):
         return source
     tokenizer = copy.deepcopy(source.tokenizer)
     tokenizer.add_tokens(list(config.add_tokens))
@@ -243,9 +271,10 @@ def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
         source = attrs.evolve(source, commits=pins.commits)
     added = range(len(source.tokenizer), len(tokenizer))
     trained = sorted({*added, *tokenizer.convert_tokens_to_ids(list(config.add_tokens))})
-    return attrs.evolve(
+    source = attrs.evolve(
         source, tokenizer=tokenizer, new_tokens=(*source.new_tokens, *added), trained_tokens=tuple(trained)
     )
+    return _with_processor(source, config.processor, config.chat_template and tokenizer.chat_template)
 
 
 def _chat_template(given: str, pins: Pins) -> tuple[Any, Pins]:

@@ -36,6 +36,8 @@ def obstacle(model: "Model", params: Params, longest: int = 0) -> str:
     can = model.capabilities
     if not can.packed or can.pads or longest > can.max_packed_length:
         return f"this {model.config.model_type} model's path is {can.describe()}"
+    if can.vision and can.vision.looks_ahead:
+        return f"this {model.config.model_type} model attends both ways within a picture"
     if not can.splitting:
         batch = probe_batch(can.packed.template.get_input_embeddings().weight.shape[0], model.device)
         weights = model.meta_model.placed(model.weights(params))

@@ -1,5 +1,6 @@
 """The parts of a multimodal model that text does not reach. They stay in the base's files, and out of the model."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -53,7 +54,8 @@ def weights(model: Any) -> dict[str, Tensor]:
     return {place: tensor.detach() for place, tensor in held if f"{place}.".startswith(names)}
 
 
-def _placeholder(recurse: bool = True) -> Iterator[Tensor]:
+def _placeholder(tower: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+    yield from nn.Module.parameters(tower, recurse)  # it has some while a picture goes through it
     yield torch.empty(0)
 
 
@@ -64,7 +66,7 @@ def remove(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """
     found, names = weights(model), towers(model)
     for tower in (part for name, part in model.named_modules() if name in names and hasattr(part, "config")):
-        tower.parameters = _placeholder  # some wrappers ask a tower for its device, even for text
+        tower.parameters = functools.partial(_placeholder, tower)  # some wrappers ask for its device, even for text
     for place in found:
         meta_model.assign(model, place, None)
     return {p: tensor for p, tensor in found.items() if p not in stored or tensor.data_ptr() != stored[p].data_ptr()}

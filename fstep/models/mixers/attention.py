@@ -52,7 +52,10 @@ def attention(
     if current.cache:
         current.cache.prefill(key, value)
     assert current.forest is not None
-    return attend(current.forest, kernel, query, key, value, current.planned)[None], None
+    output = attend(current.forest, kernel, query, key, value, current.planned)
+    if current.media and current.media.blocks:
+        output = current.media.both_ways(module, kernel, query, key, value, current.forest.ids, output)
+    return output[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)

@@ -51,7 +51,7 @@ class Cache:
         self._earlier, self._whole = earlier, [span.length for span in prompts.spans]
         if earlier:
             self._whole = [e.length + new for e, new in zip(earlier, self._whole, strict=True)]
-        self._lengths = to_device(torch.tensor(self._whole), prompts.tokens.device)
+        self._lengths = self._positions = to_device(torch.tensor(self._whole), prompts.tokens.device)
         self._live, self._step = self._lengths[:0], self._lengths.new_full((), -1)
 
     @property
@@ -83,10 +83,14 @@ class Cache:
         self._states = {turn: state.index_select(0, rows) for turn, state in self._states.items()}
         self._live, self._earlier = live, ()
 
+    def shift(self, shifts: Tensor) -> None:
+        """Move the positions that follow each prompt. A picture may take fewer positions than it has tokens."""
+        self._positions = self._lengths + shifts
+
     def advance(self) -> Tensor:
         """Begin a pass with one more token for each live slot. It gives their positions."""
         self._turn, self._passes = 0, self._passes + 1
-        return self._lengths[self._live // self._samples] + self._step.add_(1)
+        return self._positions[self._live // self._samples] + self._step.add_(1)
 
     def read(self) -> Tensor:
         """The running mixer's state, a row for each live slot."""

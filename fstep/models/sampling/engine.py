@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
 from fstep.core.state import Params
+from fstep.data.pictures.picture import Media
 from fstep.models.sampling.decoding import Decoding
 from fstep.validation.errors import InputError
 from fstep.validation.waiting import StoppedError
@@ -22,6 +23,8 @@ class Request(NamedTuple):
     ids: Sequence[int]
     limit: int
     """The most tokens to draw."""
+    media: tuple[Media, ...] = ()
+    """The pictures among `ids`."""
 
 
 class Reply(NamedTuple):
@@ -37,6 +40,12 @@ Generate = Callable[[Sequence[Request], Key], list[Reply]]
 
 Engine = Callable[[Params, Decoding, bool], Generate]
 """It takes a rollout's weights, and whether its episodes may have more than one turn."""
+
+
+def refuse_pictures(requests: Sequence[Request]) -> None:
+    """For an engine that is given ids alone."""
+    if any(request.media for request in requests):
+        raise InputError("A prompt has a picture, which only fstep's own sampler is given. Use that one.")
 
 
 def grouped(requests: Sequence[Request]) -> list[list[Request]]:

@@ -12,6 +12,7 @@ from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest, to_device
 from fstep.data.example import Example, Tokens
+from fstep.models.forward.features import alone, with_pictures
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.own_cache import OwnCache
 from fstep.models.forward.runner import Runner
@@ -68,7 +69,11 @@ class Passes:
         def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
             nonlocal rows, step
             if newest is None:
-                features = self._run(runner, call, batch.tokens, batch)[batch.lasts()]
+                placement.runs(1)
+                shown = with_pictures(self._can, call, batch)
+                if shown.media and shown.media.shifts is not None:
+                    cache.shift(shown.media.shifts)
+                features = runner.run(shown, batch.tokens, batch.tokens, batch, self._can.to_head)[0][batch.lasts()]
                 return self._logits(features).repeat_interleave(samples, 0)
             if len(running) != rows:
                 cache.keep(to_device(torch.tensor(running), device))
@@ -98,8 +103,12 @@ class Passes:
 
     def uncached(self, prompts: list[Tokens], samples: int) -> Way:
         def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
-            rows = (torch.tensor([*prompts[s // samples].ids, *tokens[s]], device=self._model.device) for s in running)
-            return self._logits(torch.stack([self._run(self._can.plain, self._call, row, None)[-1] for row in rows]))
+            return self._logits(torch.stack([last(prompts[slot // samples], tokens[slot]) for slot in running]))
+
+        def last(prompt: Tokens, drawn: list[int]) -> Tensor:
+            self._call.weights.placement.runs(1)
+            row = torch.tensor(ids := [*prompt.ids, *drawn], device=self._model.device)
+            return alone(self._can, self._call, Tokens(ids, [0] * len(ids), prompt.media), row, row)[0][-1]
 
         return Way(advance)
 

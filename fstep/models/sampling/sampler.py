@@ -17,7 +17,7 @@ from fstep.data.example import Tokens
 from fstep.models.mixers.cache import Earlier
 from fstep.models.model import Model
 from fstep.models.sampling.decoding import Decoding, draw
-from fstep.models.sampling.engine import Engine, Generate, Reply, Request, grouped
+from fstep.models.sampling.engine import Engine, Generate, Reply, Request, grouped, refuse_pictures
 from fstep.models.sampling.passes import Passes, Way
 from fstep.validation.errors import InputError
 
@@ -52,7 +52,12 @@ class Sampler(Protocol):
 
 
 def sample(
-    model: Model, params: Params, prompts: Sequence[Sequence[int]], samples: int, decoding: Decoding, key: rng.Key
+    model: Model,
+    params: Params,
+    prompts: Sequence[Sequence[int] | Tokens],
+    samples: int,
+    decoding: Decoding,
+    key: rng.Key,
 ) -> Completions:
     """For each prompt, the tokens of each of its completions, with the stop token if it reached one.
 
@@ -62,7 +67,7 @@ def sample(
     Args:
         model: From `fstep.models.load`.
         params: Its weights.
-        prompts: Lists of token ids.
+        prompts: Lists of token ids, or examples' `Tokens`, which may have pictures.
         samples: The completions of each prompt.
         decoding: The length, the temperature and the stop tokens. It stops at no others, not even at EOS.
         key: Each draw is keyed by it, the prompt's index, the sample and the position, so batching changes no token.
@@ -73,8 +78,10 @@ def sample(
         >>> [len(tokens) for tokens in group]
         [3, 3]
     """
+    given = [(p.ids.tolist(), p.media) if isinstance(p, Tokens) else (p, ()) for p in prompts]
+    limit = decoding.max_new_tokens
     requests = [
-        Request(index, n, ids, decoding.max_new_tokens) for index, ids in enumerate(prompts) for n in range(samples)
+        Request(index, n, ids, limit, media) for index, (ids, media) in enumerate(given) for n in range(samples)
     ]
     replies = iter(Session(model, params, decoding, remember=False)(requests, key))
     return [[next(replies).ids for _ in range(samples)] for _ in prompts]
@@ -85,6 +92,7 @@ def engine_of(model: Model, sampler: Sampler) -> Engine:
 
     def start(params: Params, decoding: Decoding, turns: bool) -> Generate:
         def generate(requests: Sequence[Request], key: rng.Key) -> list[Reply]:
+            refuse_pictures(requests)
             groups, how = grouped(requests), attrs.evolve(decoding, max_new_tokens=max(r.limit for r in requests))
             found = sampler(model, params, [group[0].ids for group in groups], len(groups[0]), how, key)
             pairs = zip((ids for group in found for ids in group), requests, strict=True)
@@ -144,7 +152,9 @@ class Session:
 
     def _way(self, run: Passes, batch: list[list[Request]], earlier: list[Earlier]) -> Way:
         can, firsts, samples = self._model.capabilities, [group[0] for group in batch], len(batch[0])
-        prompts = [Tokens(request.ids, [0] * len(request.ids)) for request in firsts]
+        prompts = [Tokens(request.ids, [0] * len(request.ids), request.media) for request in firsts]
+        if any(prompt.media for prompt in prompts) and (can.seeing().why_plain or not self._packed):
+            return run.uncached(prompts, samples)
         if max(len(r.ids) + r.limit for r in firsts) > can.max_packed_length or not (self._packed or can.own_cache):
             return run.uncached(prompts, samples)
         if self._packed:

@@ -23,7 +23,7 @@ from fstep.data.example import Example, Tokens
 from fstep.models.exporting.exporter import export
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.sampling.decoding import Decoding
-from fstep.models.sampling.engine import Generate, Reply, Request, from_first_rank
+from fstep.models.sampling.engine import Generate, Reply, Request, from_first_rank, refuse_pictures
 from fstep.models.sampling.vllm_server import PROBE, Server, UnavailableError
 from fstep.validation import settings, waiting
 from fstep.validation.errors import InputError
@@ -67,6 +67,8 @@ class Vllm:
         self._on_server(send)
 
         def generate(requests: Sequence[Request], key: Key) -> list[Reply]:
+            refuse_pictures(requests)
+
             def complete(request: Request) -> Reply:
                 how, seed = attrs.evolve(decoding, max_new_tokens=request.limit), key.fold(*request[:2]).seed
                 return server.complete(name or server.base.id, request.ids, how, seed)

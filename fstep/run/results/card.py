@@ -28,10 +28,11 @@ def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, rema
     record, adapter = folder.record(), (path / "adapter_config.json").is_file()
     assert record is not None
     kind, on_hub = record.config["objective"]["kind"], not Path(base).is_absolute()
+    task = "image-text-to-text" if record.config["model"].get("pictures") else "text-generation"
     header = {
         **({"base_model": base} if on_hub else {}),
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if reward else "text-generation",
+        "pipeline_tag": "text-classification" if reward else task,
         "tags": ["fstep", *([] if ":" in kind else [kind])],
     }
     row = {}

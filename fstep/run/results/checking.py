@@ -49,12 +49,12 @@ class Verdict(NamedTuple):
 
 
 def sequences_of(examples: Iterable[Example]) -> Ids:
-    """Of each, the tokens that lead up to its last target."""
+    """Of each, the tokens that lead up to its last target, after its pictures."""
     found = []
     for tokens in (tokens for example in examples for tokens in example.sequences if len(tokens) > 1):
         end = int(tokens.targets[-1]) + 1 if len(tokens.targets) else len(tokens)
-        found.append(tokens.ids[max(0, end - TOKENS) : end].tolist())
-    return found[:SEQUENCES]
+        found.append(tokens.ids[max(0, end - TOKENS, *(m.end for m in tokens.media if m.end < end)) : end].tolist())
+    return [ids for ids in found if len(ids) > 1][:SEQUENCES]
 
 
 def store(sequences: Ids, folder: RunFolder) -> None:
@@ -91,7 +91,9 @@ def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig,
         sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
         return Verdict(f"The export's check was skipped: it needs {sizes}.")
     try:
-        exported = check.outputs_of_export(path, reward, evidence.sequences, model.pretrained.trust)
+        exported = check.outputs_of_export(
+            path, reward, evidence.sequences, model.pretrained.trust, check.answer(model)
+        )
     except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
         failure = f"Plain {library} could not run the export here: {error!r:.200}"
         return Verdict("The export could not be checked.", f"{failure}. Load it yourself before you remove the run.")
@@ -99,6 +101,7 @@ def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig,
     what = (
         f"the scores of {found.outputs} sequence(s)" if reward else f"the log-probabilities of {found.outputs} tokens"
     )
+    what += " (a picture's among them)" * bool(model.capabilities.vision)
     if found.kept is None:
         unchanged = "" if found.change is None else " Training has not changed them."
         return Verdict(f"In plain {library}, {what} lie {found.distance:.2g} from the trained ones (RMS).{unchanged}")

@@ -32,7 +32,8 @@ def base_of(result: SavedRun) -> Pretrained:
         )
     revision = settings.revision if result.base == settings.name else None
     base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.pins)
-    source = customize(base, replace(settings, chat_template=None) if template else settings)
+    own = template if settings.chat_template and isinstance(template, str) else None  # the processor gets it too
+    source = customize(base, replace(settings, chat_template=own) if template else settings)
     if template:
         source.tokenizer.chat_template = template
     return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
@@ -52,9 +53,10 @@ def restore(
     *,
     quantized: bool = True,
     how: Execution | None = None,
+    pictures: bool | None = None,
 ) -> tuple[Model, Params]:
     """Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights."""
-    return restore_with_start(result, device, mesh, quantized=quantized, how=how)[:2]
+    return restore_with_start(result, device, mesh, quantized=quantized, how=how, pictures=pictures)[:2]
 
 
 def restore_with_start(
@@ -64,13 +66,17 @@ def restore_with_start(
     *,
     quantized: bool = True,
     how: Execution | None = None,
+    pictures: bool | None = None,
 ) -> tuple[Model, Params, Params | None]:
     """With the params that the run began with, unless it has only its export left."""
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
+    settings = settings if pictures is None else replace(settings, pictures=pictures)
     if result.checkpoint is None:
         export = str(result.folder.export)
-        return *published(export, device, settings.quantize, result.trust, how, result.record.pins), None
+        return *published(
+            export, device, settings.quantize, result.trust, how, result.record.pins, settings.pictures
+        ), None
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
     params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
     check_base(result, base := base_of(result))
@@ -97,12 +103,17 @@ def published(
     trust: bool = False,
     how: Execution | None = None,
     pins: Pins = UNPINNED,
+    pictures: bool | None = None,
 ) -> tuple[Model, Params]:
     """A model or an adapter as transformers or peft has it."""
     source = open_pretrained(name, "the model", trust=trust, pins=pins)
     head: HeadKind = "reward" if source.scores else "lm"
     settings = ModelConfig(
-        name=name, quantize="nf4" if quantize and source.adapter else None, router_balance=0.0, dropout=False
+        name=name,
+        quantize="nf4" if quantize and source.adapter else None,
+        router_balance=0.0,
+        dropout=False,
+        pictures=pictures,
     )
     model, params = loader.build(
         source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how

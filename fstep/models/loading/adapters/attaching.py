@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from fstep.core.rng import Key, seeded
 from fstep.models.config import LoraConfig
 from fstep.models.forward import expert_lora
+from fstep.models.loading import vision
 from fstep.models.loading.adapters import saving, stored, targets, tokens
 from fstep.models.loading.adapters.merging import Keep, merge
 from fstep.models.loading.adapters.summary import describe
@@ -27,6 +28,7 @@ def attach(model: Any, source: Pretrained, lora: LoraConfig | None, key: Key, re
         if not source.adapter:
             return model
         return merge(stored.load(model, source, *stored.read(model, source, reward)), keep).requires_grad_()
+    seeing = vision.trained_parts(model, source.train_vision)
     on_towers, new_rows = towers(model), tokens.new_rows(model, source).items()
     rewritten = {weight: rows for name, rows in new_rows for weight in model.get_submodule(name).parameters()}
     if source.adapter:
@@ -38,11 +40,12 @@ def attach(model: Any, source: Pretrained, lora: LoraConfig | None, key: Key, re
         _widen_magnitudes(adapted)
     saving.note_changes(adapted, rewritten, weights)
     _add_dropout(adapted, lora.dropout)
-    adapted.summary = describe(adapted)  # while the towers still have their weights
+    adapted.summary = describe(adapted, seeing)  # while the towers still have their weights
     if source.conventions > 1:
         expert_lora.install(adapted)
         for name, parameter in model.named_parameters():
-            if targets.inside(name, on_towers):  # a stored adapter may lie there, and weight decay would wear it down
+            # A stored adapter may lie there, and weight decay would wear it down.
+            if targets.inside(name, on_towers) and not seeing.hold(name):
                 parameter.requires_grad = False
     return adapted
 
@@ -62,15 +65,16 @@ def preview(source: Pretrained, lora: LoraConfig, reward: bool) -> str:
     """The summary of the adapter that a run would have. None of the base's weights is read."""
     hollow = hollow_model(source, reward)
     check(source, lora, hollow)
+    seeing = vision.trained_parts(hollow, source.train_vision)
     if source.adapter:
-        return describe(stored.hollow_adapter(hollow, source, reward))
+        return describe(stored.hollow_adapter(hollow, source, reward), seeing)
     if source.new_tokens and len(source.tokenizer) > len(hollow.get_input_embeddings().weight):
         hollow.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
-    return describe(_new(hollow, source, lora, reward))
+    return describe(_new(hollow, source, lora, reward), seeing)
 
 
 def _new(model: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
-    rank, matched = lora.rank or 8, targets.for_peft(model, lora, source.conventions)
+    rank, matched = lora.rank or 8, targets.for_peft(model, lora, source.conventions, source.train_vision)
     config = peft.LoraConfig(
         task_type="SEQ_CLS" if reward else "CAUSAL_LM",
         r=rank,

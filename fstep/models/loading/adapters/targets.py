@@ -10,6 +10,7 @@ from torch import nn
 
 from fstep.models import meta_model
 from fstep.models.config import LoraConfig
+from fstep.models.loading import vision
 from fstep.models.loading.adapters.reach import reached
 from fstep.models.loading.adapters.saving import PREFIX
 from fstep.models.loading.towers import towers
@@ -31,7 +32,7 @@ def choose(model: Any, lora: LoraConfig) -> set[str]:
 
     def obstacle(name: str) -> str:
         if inside(name, on_towers):
-            return "lies on a tower, which text does not reach"
+            return "lies on a tower, which text does not reach and only model.train_vision trains"
         if inside(name, whole):
             return "is in lora.train, and trains whole"
         if name not in live:
@@ -79,15 +80,16 @@ def trained_whole(model: Any, lora: LoraConfig) -> list[str]:
     return [name for name in names if any(ends_with(name, end) for end in lora.train or ())]
 
 
-def for_peft(model: Any, lora: LoraConfig, conventions: int) -> dict[str, Any]:
+def for_peft(model: Any, lora: LoraConfig, conventions: int, train_vision: str | None = None) -> dict[str, Any]:
     """The fields of a peft config that match what `lora` chooses in `model`, and nothing else."""
     if conventions == 1:
         return {"target_modules": _first_convention(model, lora), "modules_to_save": list(lora.train or ()) or None}
-    chosen, stacks = choose(model, lora), expert_stacks(model)
+    adapted, whole = vision.for_adapter(model, vision.trained_parts(model, train_vision))
+    chosen, stacks = choose(model, lora).union(adapted), expert_stacks(model)
     return {
         "target_modules": module_ends(model, chosen.difference(stacks)),
         "target_parameters": shortest_ends(chosen.intersection(stacks), dict(model.named_parameters()), 2) or None,
-        "modules_to_save": shortest_ends(trained_whole(model, lora), dict(model.named_modules())) or None,
+        "modules_to_save": shortest_ends(trained_whole(model, lora) + whole, dict(model.named_modules())) or None,
     }
 
 
