@@ -1,6 +1,5 @@
 """Runs with pictures: resuming, every objective, the export and the commands."""
 
-
 import peft
 import pytest
 import torch
