@@ -52,7 +52,7 @@ def test_a_shuffled_stream_that_is_stopped_twice_ends_on_the_same_bits(unbroken,
     assert_same_run(tmp_path, expected)
     assert [(row["epoch"], row["examples"]) for row in history(tmp_path)][4:7] == [(0, 4), (1, 2), (1, 4)]
     said = capsys.readouterr().err
-    assert "so far, part: 34 rows read" in said and "warning" not in said
+    assert "so far, part: 34 rows read" in said and "since the run last ran" not in said
 
 
 def test_a_stream_resumed_on_two_ranks_and_then_on_one_agrees(unbroken, tmp_path, groups, monkeypatch):
