@@ -149,7 +149,10 @@ def start(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def step(arguments: argparse.Namespace, folder: Path) -> None:
-    """Unshuffled, so both take the same windows. The first step, which waits for a buffer, is left out."""
+    """Unshuffled, so both take the same windows. The first step, which waits for a buffer, is left out.
+
+    A chunk lasts about 300 of these steps, so it takes as many for the tokenizing ahead to count in full.
+    """
     write_corpus(folder / "corpus.jsonl", 5)
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for number in range(arguments.rounds):
