@@ -182,7 +182,7 @@ def _packed(tensor: Tensor) -> Any:
     """Copies and checkpoints are contiguous, but a matmul rounds by its inputs' layout, so that is state too."""
     if tensor.is_contiguous():
         return tensor
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     return {_PERMUTED: (tensor.permute(order).contiguous(), [order.index(dim) for dim in range(tensor.ndim)])}
 
 
