@@ -1,8 +1,9 @@
 """A term's gradient against finite differences of its value."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -26,22 +27,35 @@ def mismatch(case: Case) -> str | None:
         moved = {**params, **{key: params[key] + step * direction[key] for key in direction}}
         return float(case.call(moved, batch, context).terms[name].total)
 
-    for name, term in case.call(params, batch, context).terms.items():
-        if name in case.detached:
-            continue
+    for name in [name for name in case.call(params, batch, context).terms if name not in case.detached]:
         grads = zeros | {key: grad for key, grad in _gradient(case, name).items() if key in zeros}
-        norm = _dot(grads, grads) ** 0.5
-        # Along the gradient a wrong size shows. A random direction shows a part that is missing altogether.
-        directions = [{key: grad / norm for key, grad in grads.items()}] if norm else []
-        for direction in (*directions, noisy(zeros, 1.0, seed=1), noisy(zeros, 1.0, seed=2)):
-            slope, rounding = _dot(grads, direction), 2e-6 * max(abs(float(term.total)), 0.1 * float(term.count))
-            slopes = ((h, (value(name, direction, h) - value(name, direction, -h)) / (2 * h)) for h in _STEPS)
-            if (found := _contradiction(slopes, slope, norm, rounding)) is not None:
-                return (
-                    f"The gradient of the term {name!r} is not that of its value: along one direction it is "
-                    f"{slope:.4g}, and finite differences give {found:.4g}. Look for .detach(), .item(), no_grad or "
-                    f"an entropy from with_entropy. If you stop a gradient on purpose, pass detached=[{name!r}]."
-                )
+        if found := _disagreement(functools.partial(value, name), grads):
+            return (
+                f"The gradient of the term {name!r} is not that of its value: along one direction it is "
+                f"{found[0]:.4g}, and finite differences give {found[1]:.4g}. Look for .detach(), .item(), no_grad or "
+                f"an entropy from with_entropy. If you stop a gradient on purpose, pass detached=[{name!r}]."
+            )
+    return None
+
+
+def _disagreement(value: Callable[[Params, float], float], grads: Params) -> tuple[float, float] | None:
+    """A slope by the gradient and by finite differences, where they differ.
+
+    Along the gradient a wrong size shows. A random direction shows a part that is missing altogether.
+    """
+    norm, zeros = _dot(grads, grads) ** 0.5, {key: torch.zeros_like(grad) for key, grad in grads.items()}
+    drawn = [noisy(zeros, 1.0, seed) for seed in (1, 2)]
+    centre = value(zeros, 0)
+    # Over so short a step the value is a line, but for its rounding.
+    rounding = 2e-6 * abs(centre) + 2 * max(abs(value(d, 2e-5) + value(d, -2e-5) - 2 * centre) for d in drawn)
+    along = [{key: grad / norm for key, grad in grads.items()}] if norm else []
+    for direction in (*along, *drawn):
+        slope = _dot(grads, direction)
+        slopes = ((h, (value(direction, h) - value(direction, -h)) / (2 * h)) for h in _STEPS)
+        if (found := _contradiction(slopes, slope, norm, rounding)) is not None:
+            # A policy's ratio to itself, exp(logprobs - logprobs.detach()), is a gradient with a constant value.
+            is_surrogate = bool(along) and direction is along[0] and abs(found) < 0.1 * slope
+            return None if is_surrogate else (slope, found)
     return None
 
 

@@ -130,6 +130,13 @@ def test_a_hinge_passes_and_so_does_a_declared_stop_of_the_gradient(tiny):
     testing.assert_gradients_match(stopped, params, testing.ragged_examples(), model.batch, detached=["planted"])
 
 
+def test_a_ratio_to_the_detached_policy_and_bf16s_rounding_are_no_faults(tiny):
+    (model, params), narrow = tiny, testing.tiny_model(precision="bf16")[0]
+    ratio = with_term(model, lambda nll, p, b: Sum((nll.detach() - nll).exp().sum(), len(nll)))
+    for loss_fn in (ratio, fstep.objectives.sft(narrow)):
+        testing.assert_gradients_match(loss_fn, params, testing.ragged_examples(), model.batch)
+
+
 def test_an_own_param_that_is_read_from_elsewhere_is_caught(tiny):
     (model, params), probe = tiny, torch.ones(32)
     objective = fstep.objectives.objective(
