@@ -71,6 +71,11 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
         """The tokens to leave free after a prompt."""
         return getattr(self, "max_new_tokens", None) or 0
 
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether the run holds the starting policy beside the one that trains."""
+        return bool(getattr(self, "beta", 0)) and not getattr(self, "reference_free", False)
+
     def models(self) -> dict[str, OtherModel]:
         """By the label under which run.json holds each one's fingerprint."""
         return {}

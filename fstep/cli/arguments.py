@@ -36,9 +36,15 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("file", nargs="?", type=Path, metavar="FILE", help="default: KIND.toml")
 
     add = command(
-        "preview", "Show exactly what would be trained, without loading weights.", ("CONFIG", _CONFIG)
+        "preview",
+        "Show exactly what would be trained and the memory that it needs, without loading weights.",
+        ("CONFIG", _CONFIG),
     ).add_argument
     add("--examples", type=_count, default=3, metavar="N", help="how many to show (default: 3)")
+    add("--card", type=_gigabytes, metavar="GB", help="plan for a GPU with so much memory (default: this machine)")
+    add(
+        "--ranks", type=_count, metavar="N", help="plan for so many processes (default: the fewest that the layout has)"
+    )
 
     add = command(
         "train", "Train, or go on with the run in the config's output folder.", ("CONFIG", _CONFIG)
@@ -118,6 +124,12 @@ def _temperature(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+
+
+def _gigabytes(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", size := text.upper().removesuffix("GB")) or not float(size):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes, such as 24")
+    return float(size)
 
 
 def _device(text: str) -> str:

@@ -77,30 +77,10 @@ def _init(arguments: Namespace) -> None:
 
 def _preview(arguments: Namespace) -> None:
     config = read_config(arguments.config, arguments.overrides)
-    from fstep.data.preview import preview
-    from fstep.run import origin
+    from fstep.cli.preview import show
 
     process.quieten_libraries()
-    source = origin.open_model(config)
-    adapter = None
-    if config.lora:
-        from fstep.models.loading import adapters  # peft takes seconds to import
-
-        adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
-    print(
-        preview(
-            config.data,
-            source.tokenizer,
-            kinds=kinds,
-            context_length=context,
-            examples=arguments.examples,
-            colour=colour,
-        )
-    )
-    if adapter:
-        print(f"\n{adapter}")
+    show(config, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
 
 
 def _train(arguments: Namespace) -> int:

@@ -7,15 +7,16 @@ import msgspec
 import torch
 
 from fstep.core.ranks import device_memory
-from fstep.core.state import Params
+from fstep.models.config import Precision
+from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
-from fstep.models.quantized import stored
 from fstep.parallel import Mesh
 from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.run.folder import Record
-
-MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
-BF16_BYTES = {"cpu": 4, "cuda": 2}  # of a saved activation: a CPU's autocast keeps most of them in fp32
+from fstep.run.inputs import Inputs
+from fstep.run.plan import automatic, sizes
+from fstep.run.plan.estimate import Job, Microbatch
+from fstep.validation.errors import InputError
 
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
@@ -44,22 +45,27 @@ def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     }
 
 
-def from_memory(config: RunConfig, model: Model, params: Params, longest: int) -> ExecutionConfig:
-    """Give activations half of what the weights, gradients, moments and a reference copy leave."""
-    ranks, recompute = model.ranks, config.execution.recompute
-    frozen = [part for weight in model.frozen.values() for part in stored(weight)]
-    copies = 4 if config.optimizer.moments == "bf16" else 5
-    held = sum(ranks.split(tensor)[0].nbytes for tensor in [*params.values()] * copies + frozen)
-    room = max(0, min(ranks.all_gather_json(device_memory(model.device) - held))) / 2
-    width = getattr(model.config, "hidden_size", None) or 4096
-    layers = getattr(model.config, "num_hidden_layers", None) or 32
-    inner = getattr(model.config, "intermediate_size", None)
-    size = BF16_BYTES[model.device.type] if model.execution.precision == "bf16" else 4
-    layer = size * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))  # bytes saved for one token
-    longest, offloads = -(-longest // ranks.context_size), config.execution.offload and model.device.type != "cpu"
-    if recompute == "auto":
-        recompute = offloads or max(longest, 256) * layers * layer > room
-    tokens = room / (2 * layer + 4 * width * layers if recompute else layers * layer)
-    budget = min(MOST_TOKENS[model.device.type], max(256, int(tokens) // 256 * 256))
-    chunked = longest > tokens or config.execution.microbatch_tokens is not None
-    return ExecutionConfig(microbatch_tokens=budget, recompute=bool(recompute), chunked=chunked)
+def from_memory(config: RunConfig, model: Model, inputs: Inputs, mesh: Mesh) -> ExecutionConfig:
+    """The automatic values, for the rank that has least memory."""
+    own = sizes.of(model.meta_model.module, model.pretrained, config.model)
+    job = Job(config, own, sizes.of_others(config.objective, inputs.others), mesh.axes, mesh.device.type)
+    memory, longest = min(mesh.all_gather_json(device_memory(mesh.device))), inputs.longest + config.objective.room
+    how = automatic.settings(job, model.execution.precision, memory, longest)
+    return ExecutionConfig(microbatch_tokens=how.microbatch_tokens, recompute=how.recompute, chunked=how.chunked)
+
+
+def check_host_memory(config: RunConfig, source: Pretrained, inputs: Inputs, mesh: Mesh, precision: Precision) -> None:
+    """Refuse an offload that the host cannot hold, before the weights load. On a CPU nothing moves."""
+    if not config.execution.offload or mesh.device.type == "cpu":
+        return
+    own = sizes.without_loading(source, config.model, config.lora, config.objective.head)
+    job, longest = Job(config, own, (), mesh.axes, mesh.device.type), inputs.longest + config.objective.room
+    how = automatic.settings(job, precision, device_memory(mesh.device), longest)
+    needed, room = job.estimate(how, Microbatch(longest, longest)).host, device_memory(torch.device("cpu"))
+    if needed > room:
+        first = "Lower data.max_length" if how.recompute else "Set execution.recompute = true"
+        raise InputError(
+            f"execution.offload needs about {needed / 1e9:,.1f} GB of host memory on each rank, for the optimizer's "
+            f"state and an example of {longest:,} tokens, and a rank has {room / 1e9:,.1f} GB. {first}, use "
+            'optimizer.moments = "8bit", or spread the run over more hosts with execution.shard or context_parallel.'
+        )

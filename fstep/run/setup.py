@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import attrs
 import msgspec
@@ -74,9 +75,9 @@ def make_model(
     if inputs.pictures:
         config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, pictures=True))
     asked, longest = config.execution, inputs.longest + config.objective.room
-    long_examples.check_host_memory(asked, source, mesh, longest)
     precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
     how = Execution(find_precision(precision, mesh.device), compile=asked.compile, offload=asked.offload)
+    layout.check_host_memory(config, source, inputs, mesh, how.precision)
     model, params = loader.build(
         source,
         config.model,
@@ -88,7 +89,7 @@ def make_model(
         packed=asked.packed,
         mesh=mesh,
     )
-    fallback = earlier or layout.from_memory(config, model, params, longest)
+    fallback = earlier or layout.from_memory(config, model, inputs, mesh)
     assert fallback.microbatch_tokens is not None
     how = attrs.evolve(
         how,
@@ -106,12 +107,10 @@ def make_state(
     """The first state, or the one in the checkpoint `saved`, whose checksums the caller has verified."""
     params = _with_own(model, params, objective, fresh=saved is None)
     rule = optimizers.make_rule(config.optimizer, model, params)
+    both: dict[str, Any] = {"groups": rule.groups, "mesh": mesh, "offload": config.execution.offload}
     if saved is None:
-        optimizer, schedule, groups, clip = rule.optimizer, rule.schedule, rule.groups, rule.clip_norm
-        return init(params, optimizer, seed=config.seed, schedule=schedule, groups=groups, clip_norm=clip, mesh=mesh)
-    return checkpoint.load(
-        saved, optimizer=rule.optimizer, groups=rule.groups, device=mesh.device, mesh=mesh, like=params, check=False
-    )
+        return init(params, rule.optimizer, seed=config.seed, schedule=rule.schedule, clip_norm=rule.clip_norm, **both)
+    return checkpoint.load(saved, optimizer=rule.optimizer, device=mesh.device, like=params, check=False, **both)
 
 
 def state_to_evaluate(

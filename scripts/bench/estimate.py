@@ -1,11 +1,15 @@
-"""Estimate a rank's memory and collectives for 8B and 70B Llama shapes, without the hardware.
+"""Estimate a rank's memory, collectives and speed for 8B and 70B Llama shapes, without the hardware.
 
 It runs fstep's own forward and backward, in bf16 with recomputation, on tensors that have a shape and no data, in a
-fake process group. Each data-parallel group takes one sequence, and every token is a target.
+fake process group. Each data-parallel group takes one sequence, and every token is a target. Two and three layers are
+traced, and the difference stands for each of the others. docs/parallel.md gives the model of time.
 """
 
 import argparse
+import gc
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,9 +40,22 @@ LAYOUTS = ((8, 1), (64, 1), (64, 8))
 LENGTHS = (4096, 32768)
 SCALARS = 6  # a step's all-reduces of its turns, counts, sums and computed tokens, whether to stop and whether to save
 
+GROUPS = {"8B": ((8, 8), (64, 64), (64, 8), (512, 512), (512, 8)), "70B": ((8, 8), (64, 64), (512, 512), (512, 64))}
+BATCH, MICROBATCH, HOST, CARD = 2**22, 8192, 8, 80
+RATE = 0.75 * 750e12  # an H100's matmuls, and their share of a step: see docs/gpu.md
+NVLINK, NETWORKS = 0.8 * 450e9, (0.8 * 400e9, 0.8 * 50e9)  # bytes a second: 80% of what the links are rated at
+HOP_SECONDS = 5e-6
 
-def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tuple[int, int, Counter[str]]:
-    """A rank's bytes of weights, gradients and moments; its peak beyond those; and a step's collectives."""
+
+def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+    """One microbatch and the update's all-reduce, for all the layers."""
+    two, three = (_trace(shape | {"num_hidden_layers": layers}, mesh, length) for layers in (2, 3))
+    gc.freeze()  # collecting an earlier trace's fake tensors corrupts the heap
+    return Counter({key: two[key] + (shape["num_hidden_layers"] - 2) * (three[key] - two[key]) for key in three})
+
+
+def _trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+    """`state` is a rank's bytes of weights, gradients and moments, and `peak` what it holds beyond those."""
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
     source = Pretrained("", None, config, None, "")
     module = weights.hollow_model(source, reward=False)
@@ -48,7 +65,8 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
         runner, runner, logit_transform=LogitTransform(), width=config.vocab_size, dropout=False
     )
     info = ModelInfo("", "lm", length, 0.0, config.vocab_size, None, None)
-    model = Model(info, mesh.device, source, meta, {}, capabilities, placement, Execution("bf16", recompute=True))
+    how = Execution("bf16", recompute=True, chunked=False)
+    model = Model(info, mesh.device, source, meta, {}, capabilities, placement, how)
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {
@@ -61,7 +79,48 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> tupl
             loss: Any = fstep.objectives.sft(model)({name: mesh.join(*piece) for name, piece in pieces.items()}, batch)
             loss.terms["loss"].total.backward()
             mesh.all_reduce_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
-    return 4 * sum(grad.nbytes for grad in grads.values()), seen.peak, seen.collectives + Counter(allreduce=SCALARS)
+    found = Counter(state=4 * sum(grad.nbytes for grad in grads.values()), peak=seen.peak, flops=seen.flops)
+    found.update(seen.collectives + Counter(allreduce=SCALARS))
+    return found + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
+
+
+def seconds(cost: Counter[str], ranks: int, group: int, network: float, microbatches: float) -> float:
+    """Of a step. Gathers and scatters hide behind the compute, and the all-reduce between shard groups does not."""
+
+    def ring(size: float, calls: int, members: int, rate: float) -> float:
+        return (members - 1) * (size / members / rate + calls * HOP_SECONDS)
+
+    within = NVLINK if group <= HOST else min(NVLINK, network)
+    sharding = sum(ring(cost[f"{kind} bytes"], cost[kind], group, within) for kind in KINDS[:2])
+    # Each of a host's ranks has its own ring between the groups, and so its share of the network.
+    between = 2 * ring(cost["allreduce bytes"], cost["allreduce"] - SCALARS, ranks // group, network / HOST)
+    return microbatches * max(cost["flops"] / RATE, sharding) + between
+
+
+@contextmanager
+def job(ranks: int, **layout: Any) -> Iterator[fstep.parallel.Mesh]:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    yield fstep.parallel.Mesh(device="cpu", **layout)
+    dist.destroy_process_group()
+
+
+def memory_rows(name: str) -> Iterator[list[object]]:
+    for ranks, across in LAYOUTS:
+        with job(ranks, shard=True, tensor_parallel=across) as mesh:
+            short, long = (trace(SHAPES[name], mesh, length) for length in LENGTHS)
+        layout = "sharded" if across == 1 else f"{ranks // across} sharded x {across} tensor parallel"
+        sizes = [f"{(short['state'] + peak) / 1e9:.1f}" for peak in (0, short["peak"], long["peak"])]
+        yield [name, ranks, layout, *sizes, *(short[kind] for kind in KINDS)]
+
+
+def speed_rows(name: str) -> Iterator[list[object]]:
+    for ranks, group in GROUPS[name]:
+        with job(ranks, shard_group=group) as mesh:
+            cost = trace(SHAPES[name], mesh, MICROBATCH)
+        microbatches, gigabytes = BATCH / MICROBATCH / ranks, (cost["state"] + cost["peak"]) / 1e9
+        steps = [seconds(cost, ranks, group, network, microbatches) for network in NETWORKS]
+        cells = [f"{step:.1f} s, {microbatches * cost['flops'] / RATE / step:.0%}" for step in steps]
+        yield [name, ranks, group, f"{gigabytes:.0f}", *(cells if gigabytes < CARD else ["does not fit"] * len(cells))]
 
 
 def main() -> None:
@@ -69,20 +128,12 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     prediction.CHUNK_LOGITS["cpu"] = prediction.CHUNK_LOGITS["cuda"]
     shapes = parser.parse_args().shapes
-    print(
-        "| shape | ranks | layout | state, GB | at 4k, GB | at 32k, GB | all-gathers | reduce-scatters | all-reduces |"
-    )
-    print("|---" * 9 + "|")
-    for name in shapes:
-        for ranks, across in LAYOUTS:
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-            mesh = fstep.parallel.Mesh(shard=True, tensor_parallel=across, device="cpu")
-            (state, short, collectives), (_, long, _) = (trace(SHAPES[name], mesh, length) for length in LENGTHS)
-            layout = "sharded" if across == 1 else f"{ranks // across} sharded x {across} tensor parallel"
-            sizes = [f"{size / 1e9:.1f}" for size in (state, state + short, state + long)]
-            cells = [name, ranks, layout, *sizes, *(collectives[kind] for kind in KINDS)]
+    memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
+    speed = "`shard_group`", "GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
+    for columns, rows in ((memory, memory_rows), (speed, speed_rows)):
+        print("\n| " + " | ".join(["shape", "ranks", *columns]) + " |\n" + "|---" * (len(columns) + 2) + "|")
+        for cells in (cells for name in shapes for cells in rows(name)):
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-            dist.destroy_process_group()
 
 
 if __name__ == "__main__":

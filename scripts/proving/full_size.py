@@ -1,7 +1,7 @@
 """A whole run at its model's real size on the simulated device, for the memory that it takes. It downloads nothing.
 
-The model has a published shape, weights that are all zero, and a tokenizer of bytes. Import this after
-`simulated.install()`.
+The model has a published shape, weights that are all zero, and a tokenizer of bytes. `traced` needs
+`simulated.install()` first.
 """
 
 import json
@@ -21,7 +21,7 @@ from fstep.kernels import choice
 from fstep.models import quantized
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.runner import Runner
-from fstep.models.loading import probe
+from fstep.models.loading import probe, splitting
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
 from fstep.run import setup
@@ -114,6 +114,7 @@ def _dry() -> Iterator[None]:
             (NOW, "dry", True),
             (choice, "difference", lambda *_: 0.0),
             (probe, "find_capabilities", capabilities),
+            (splitting, "obstacle", lambda *_: ""),
             (Pretrained, "fingerprint", lambda _: "zeros"),
             (quantized, "quantize", quantize),
             (quantized.FourBit, "decode", lambda _, codes, __, shape, dtype: codes.new_empty(shape, dtype=dtype)),

@@ -63,14 +63,19 @@ def check(source: Pretrained, lora: LoraConfig | None, hollow: Any) -> None:
 
 def preview(source: Pretrained, lora: LoraConfig, reward: bool) -> str:
     """The summary of the adapter that a run would have. None of the base's weights is read."""
-    hollow = hollow_model(source, reward)
+    base = hollow_model(source, reward)
+    seeing = vision.trained_parts(base, source.train_vision)
+    return describe(on_hollow(base, source, lora, reward), seeing)
+
+
+def on_hollow(hollow: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
+    """The adapter that a run would have, on a model without weights."""
     check(source, lora, hollow)
-    seeing = vision.trained_parts(hollow, source.train_vision)
     if source.adapter:
-        return describe(stored.hollow_adapter(hollow, source, reward), seeing)
+        return stored.hollow_adapter(hollow, source, reward)
     if source.new_tokens and len(source.tokenizer) > len(hollow.get_input_embeddings().weight):
         hollow.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
-    return describe(_new(hollow, source, lora, reward), seeing)
+    return _new(hollow, source, lora, reward)
 
 
 def _new(model: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:

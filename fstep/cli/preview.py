@@ -1,0 +1,56 @@
+"""`fstep preview`: what would be trained, and the memory that it would take. No weights are read."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+
+from fstep.data.preview import preview
+from fstep.parallel.axes import Axes
+from fstep.run import origin
+from fstep.run.config.sections import RunConfig
+from fstep.run.plan.automatic import USABLE
+from fstep.run.plan.planning import Planner
+from fstep.validation.errors import InputError
+
+
+def show(config: RunConfig, examples: int, card: float | None, ranks: int | None) -> None:
+    """Without `ranks`, the plan is for the fewest that the layout can have."""
+    asked, source, adapter = config.execution, origin.open_model(config), None
+    ranks = ranks or asked.tensor_parallel * math.lcm(asked.shard_group or 1, asked.context_parallel)
+    Axes.of(ranks, asked.shard, asked.tensor_parallel, asked.shard_group, asked.context_parallel)
+    if config.lora:
+        from fstep.models.loading import adapters  # peft takes seconds to import
+
+        adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
+    print(preview(config.data, source.tokenizer, kinds=kinds, context_length=context, examples=examples, colour=colour))
+    if adapter:
+        print(f"\n{adapter}")
+    try:
+        print("\n" + "\n".join(_plan(Planner(config, source, card, ranks))))
+    except InputError as error:  # a teacher or a GPU may be out of reach where the rows are looked at
+        print(f"\nThere is no estimate of memory: {error}")
+
+
+def _plan(planner: Planner) -> Iterator[str]:
+    how, estimate, fits = planner.plan()
+    where = f"{'a card' if planner.card else f'this {planner.device.type}'} of {planner.memory / 1e9:.0f} GB"
+    yield f"Estimated peak memory{f' of each of {planner.ranks} ranks' * (planner.ranks > 1)}, on {where}:"
+    for name, size in {**estimate.parts, "in all": estimate.peak}.items():
+        if size:
+            yield f"  {name:<18}{size / 1e9:>8.1f} GB"
+    extras = ", recomputing layers" * how.recompute + f", and {estimate.host / 1e9:.1f} GB on the host" * bool(
+        estimate.host
+    )
+    yield f"That is in {how.precision}, at up to {how.microbatch_tokens:,} tokens a microbatch{extras}."
+    if fits:
+        return
+    yield f"It does not fit, since tensors can fill about {USABLE:.0%} of a device."
+    remedies = list(planner.remedies())
+    for keys, plan in remedies:
+        host = f", and {plan.estimate.host / 1e9:.1f} GB on the host" * bool(plan.estimate.host)
+        yield f"  It takes {plan.estimate.peak / 1e9:.1f} GB{host}, with {keys}"
+    if not remedies:
+        yield "  Lower data.max_length, split each example with execution.context_parallel, or use a smaller model."

@@ -1,0 +1,66 @@
+"""Compare the plan of `fstep preview` with the peak of a whole run on the simulated device, for the shipped configs.
+
+Each run loads its model at its real size and takes two steps, for a card of 24 GB. A config with a `data.max_length`
+also runs on rows of that length, which share nothing and are all targets. It fails if a plan is over 15% off.
+"""
+
+import argparse
+import gc
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from proving import simulated
+
+simulated.install()
+
+from msgspec.structs import replace
+
+from fstep.cli import process
+from fstep.run import origin, recipe
+from fstep.run.config.parsing import read_config
+from fstep.run.config.sections import RunConfig
+from fstep.run.plan.planning import Planner
+from proving import full_size
+
+CARD, TOLERANCE = 24e9, 0.15
+
+
+def cases(path: Path, overrides: list[str], folder: Path) -> Iterator[tuple[str, RunConfig]]:
+    config = recipe.with_defaults(full_size.stood_in(read_config(str(path), overrides), folder))
+    yield "its own", config
+    if length := config.data.max_length:
+        fields = ("chosen", "rejected") if config.objective.kind == "dpo" else ("completion",)
+        count = max(1, min(config.train.batch_size, 2**15 // length))
+        rows = ({"prompt": f"{n}:", **{key: key[0] * (length - 8) for key in fields}} for n in range(count))
+        (rows_path := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        yield f"{length:,} tokens", replace(config, data=replace(config.data, path=str(rows_path)), eval=None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--configs", type=Path, nargs="+", default=sorted(Path("scripts/configs").glob("*.toml")))
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value")
+    arguments, worst = parser.parse_args(), 0.0
+    process.quieten_libraries()
+    print("| config | rows | `microbatch_tokens` | plan, GB | traced, GB | error |\n" + "|---" * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        for path in arguments.configs:
+            for rows, config in cases(path, arguments.overrides, Path(folder)):
+                plan = Planner(config, origin.open_model(config), CARD, 1).plan()
+                ran, peak = full_size.traced(config, CARD, arguments.steps)
+                gc.collect()
+                budget = f"{ran.execution.microbatch_tokens:,}" + ", recomputing" * bool(ran.execution.recompute)
+                error, sizes = plan.estimate.peak / peak - 1, f"{plan.estimate.peak / 1e9:.2f} | {peak / 1e9:.2f}"
+                print(f"| {path.stem} | {rows} | {budget} | {sizes} | {error:+.0%} |", flush=True)
+                worst = max(worst, abs(error))
+    return int(worst > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
