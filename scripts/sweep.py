@@ -2,6 +2,7 @@
 
 adapters: default LoRA gives every factor a gradient, and plain peft gives the same loss and gradients.
 wrappers: a multimodal checkpoint trains on text without its towers, and shares adapters with peft both ways.
+pictures: with pictures, SFT gives the loss and gradients of a plain loop with the processor, and sampling its tokens.
 exports: full, adapter and merged exports load on the class that the base names, and give the trained model's loss.
 """
 
@@ -9,11 +10,12 @@ import argparse
 import os
 import sys
 
-from sweeps import adapters, exports, forking, wrappers
+from sweeps import adapters, exports, forking, pictures, wrappers
 
 SWEEPS = {
     "adapters": (adapters.check, adapters.FAMILIES),
     "wrappers": (wrappers.check, wrappers.FAMILIES),
+    "pictures": (pictures.check, pictures.FAMILIES),
     "exports": (exports.check, exports.FAMILIES),
 }
 

@@ -16,11 +16,13 @@ import fstep
 from fstep.objectives import config as objective_config
 from fstep.objectives import methods
 from fstep.run.config.parsing import known_keys
+from tests import pictures
 from tests.families import save_model
 from tests.runs import ROOT, assert_same_run, history, make_config, train
 from tests.runs import fstep as command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PICTURES = ROOT / "scripts/configs/pictures.toml"
 
 
 def blocks(page, language):
@@ -150,13 +152,28 @@ def test_the_documented_rewards_are_logged_by_name(tmp_path, monkeypatch):
     assert row["reward"] == pytest.approx(row["reward/polite"] + 0.1 * row["completion_length"] / 20)
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("scripts/configs/*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "config", sorted({*ROOT.glob("scripts/configs/*.toml")} - {PICTURES}), ids=lambda path: path.stem
+)
 def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
     model = save_model(tmp_path / "model", max_position_embeddings=4096)
     train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher)
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
+
+
+def test_the_guide_to_pictures_runs_at_tiny_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_script(monkeypatch, "scripts/draw_shapes.py")
+    (shown,) = blocks("docs/pictures.md", "toml")
+    assert tomllib.loads(shown)["model"] == tomllib.loads(PICTURES.read_text())["model"]
+    small = ["model.processor.max_image_size.longest_edge=32", f"model.name={pictures.saved('idefics3')}"]
+    train(PICTURES, *small, "train.steps=1", "eval.at_start=false", "eval.samples=1", "export.dtype=fp32")
+    assert "keeps 100%" in capsys.readouterr().err
+    exec("".join(blocks("docs/pictures.md", "python")), names := {})
+    assert names["processor"].image_seq_len == 16
+    assert names["logprobs"].isfinite().all()
 
 
 def test_the_demo_prints_answers_before_and_after(tmp_path, forks):

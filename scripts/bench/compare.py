@@ -36,9 +36,10 @@ class Trial:
         if name in random_models.SHAPES:
             base = random_models.save(name, tokenizer, folder / "model")
         steps = arguments.steps + 2  # one to warm up, and one that is never finished
-        task = works.Task(arguments.sft, arguments.pairs, tokenizer, arguments.batch, steps, folder)
+        task = works.Task(arguments.sft, arguments.pairs, tokenizer, arguments.batch, steps, folder, arguments.seeing)
         self.work, self._folder, self._count = works.WORKS[name](task), folder, 0
         own = self.work.config
+        base = own.get("model", {}).get("name", base)
         lora = fstep.models.LoraConfig(**own["lora"]) if "lora" in own else None
         model, params = fstep.models.load(base, lora=lora, device="cpu", precision="fp32")
         if lora:  # TRL starts from the same random adapter
@@ -204,6 +205,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hybrid and mixture take only its tokenizer"
     )
+    parser.add_argument("--seeing", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="for the works with pictures")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--batch", type=int, default=8, help="examples a step: a multiple of 8")

@@ -10,8 +10,14 @@ from typing import Any
 import peft
 import torch
 import trl
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image, List
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from works import odd_tokens
 
 
@@ -84,13 +90,19 @@ def train(job: dict[str, Any]) -> None:
     )
     # As in fstep, weights that train are held in fp32, and the others in the dtype of the matmuls.
     name, frozen = config["model"]["name"], torch.bfloat16 if arguments.bf16 else torch.float32
-    if kind == "dpo" and not settings.get("precompute_ref_log_probs"):
+    rows, auto, reader = Dataset.from_list(job["rows"]), AutoModelForCausalLM, AutoTokenizer.from_pretrained(name)
+    if "images" in rows.column_names:
+        rows, auto = rows.cast_column("images", List(Image())), AutoModelForImageTextToText
+        reader = AutoProcessor.from_pretrained(name, **config["model"]["processor"])
+        # The line break after the last turn is no target for fstep.
+        reader.chat_template = "{% filter trim %}" + reader.chat_template + "{% endfilter %}"
+    if kind == "dpo" and "lora" not in config and not settings.get("precompute_ref_log_probs"):
         extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=frozen)
     trainer = trainer_class(
-        model=AutoModelForCausalLM.from_pretrained(name, dtype=frozen if "lora" in config else torch.float32),
+        model=auto.from_pretrained(name, dtype=frozen if "lora" in config else torch.float32),
         args=arguments,
-        train_dataset=Dataset.from_list(job["rows"]),
-        processing_class=AutoTokenizer.from_pretrained(name),
+        train_dataset=rows,
+        processing_class=reader,
         callbacks=[Log(Path(config["output"], "metrics.jsonl"), ahead)],
         **extra,
     )

@@ -1,6 +1,7 @@
 """The works that compare.py times: for each, fstep's config, the same rows for TRL, and TRL's settings to try."""
 
 import json
+import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class Task(NamedTuple):
     batch: int
     steps: int
     folder: Path
+    seeing: str = ""
+    """The vision-language model."""
 
 
 def odd_tokens(completion_ids: list[list[int]], record: str | None = None, **_: Any) -> list[float]:
@@ -116,6 +119,45 @@ def mixture(task: Task) -> Work:
     return lora(task)._replace(title="LoRA, mixture", settings=_batches(2, 8) | _batches(8, padding_free=True))
 
 
+def _pictured(task: Task, title: str, kind: str, questions: int) -> Work:
+    """Rank 8 on the language model, and frozen towers. No picture comes twice, but for `questions` rows in a row."""
+    draw = runpy.run_path(str(Path(__file__).parents[1] / "draw_shapes.py"))["write"]
+    rows = []
+    for shape in draw(task.folder, "drawn", task.batch * task.steps // questions):
+        (asked, answer), image = shape["messages"], str(task.folder / shape["images"][0])
+        for number in range(questions):
+            text = f"{asked['content'].removeprefix('<image>')} This is parcel {number + 1}."
+            prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
+            good, bad = (
+                [{"role": "assistant", "content": [{"type": "text", "text": t}]}]
+                for t in (answer["content"], "I cannot tell which bin.")
+            )
+            rows.append(
+                {"prompt": prompt, "images": [image]}
+                | ({"completion": good} if kind == "sft" else {"chosen": good, "rejected": bad})
+            )
+    (path := task.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "model": {"name": task.seeing, "processor": {"do_image_splitting": False}},
+        "data": {"path": str(path)},
+        "objective": {"kind": kind},
+        "lora": {"rank": 8},
+    }
+    return Work(title, config, rows, _batches(1, 2, 8))
+
+
+def picture(task: Task) -> Work:
+    return _pictured(task, "SFT, a picture a row", "sft", 1)
+
+
+def questions(task: Task) -> Work:
+    return _pictured(task, "SFT, 4 rows a picture", "sft", 4)
+
+
+def picture_pairs(task: Task) -> Work:
+    return _pictured(task, "DPO, pictures", "dpo", 1)
+
+
 WORKS: dict[str, Callable[[Task], Work]] = {
-    work.__name__: work for work in (sft, lora, dpo, shared, grpo, hybrid, mixture)
+    work.__name__: work for work in (sft, lora, dpo, shared, grpo, hybrid, mixture, picture, questions, picture_pairs)
 }

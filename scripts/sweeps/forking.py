@@ -19,11 +19,11 @@ import transformers
 
 import fstep
 
-VERDICTS = ("right", "refused", "not built", "wrong", "crashed")
+VERDICTS = ("right", "right, plain", "refused", "not built", "wrong", "crashed")
 CPU_SECONDS = 200
 BYTES = 4 * 2**30
-Check = Callable[[str, str], None]
-"""Given a family and an empty folder, it raises WrongError if something is."""
+Check = Callable[[str, str], str | None]
+"""Given a family and an empty folder, it raises WrongError if something is. It may say why its path was the plain one."""
 Result = tuple[str, str]
 
 
@@ -43,13 +43,13 @@ def expect(condition: object, fault: str) -> None:
 def judge(check: Check, family: str, verbose: bool = False) -> Result:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         try:
-            check(family, folder)
+            plain = check(family, folder)
         except Exception as error:
             kinds = {fstep.InputError: "refused", NotBuiltError: "not built", WrongError: "wrong"}
             verdict = next((name for kind, name in kinds.items() if isinstance(error, kind)), "crashed")
             reason = " ".join((repr(error) if verdict == "crashed" else str(error)).replace(folder, "").split())
             return verdict, traceback.format_exc(-6) if verbose else reason[:240]
-    return "right", ""
+    return ("right, plain", plain) if plain else ("right", "")
 
 
 def _child(judged: Callable[[str], Result], family: str, parent: Connection) -> None:
@@ -95,6 +95,6 @@ def main(parser: argparse.ArgumentParser, check: Check, every: Sequence[str], ar
         print(f"{family:26} {verdict:10} {reason}", file=sys.stderr, flush=True)
         found[verdict].append(family)
     print(f"transformers {transformers.__version__}\n\n| result | count | families |\n|---|---|---|")
-    for verdict, names in found.items():
+    for verdict, names in ((v, names) for v, names in found.items() if names or v != "right, plain"):
         print(f"| {verdict} | {len(names)} | {'all others' if verdict == 'right' else ', '.join(sorted(names))} |")
     return int(bool(found["wrong"] or found["crashed"]))

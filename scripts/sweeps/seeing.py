@@ -55,8 +55,10 @@ def _sizes(family: str) -> tuple[Table, Table, Table]:
     return {}, {}, {}
 
 
-def save(family: str, folder: str | Path, dtype: torch.dtype = torch.float32, reward: bool = False) -> None:
-    changes, for_images, for_processor = _sizes(family)
+def save(
+    family: str, folder: str | Path, reward: bool = False, sizes: tuple[Table, Table, Table] | None = None
+) -> None:
+    changes, for_images, for_processor = sizes or _sizes(family)
     known = published.changes(family)
     changes = known | {k: known.get(k, {}) | v if isinstance(v, dict) else v for k, v in changes.items()}
     config = tiny_config(family, **changes)
@@ -77,7 +79,7 @@ def save(family: str, folder: str | Path, dtype: torch.dtype = torch.float32, re
     for parameter in model.parameters():
         if parameter.is_floating_point():  # gates that start at zero would hide what they gate
             parameter.data += 0.1 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder)
+    model.save_pretrained(folder)
     marker = processor.image_token
     tokenizer.chat_template = _TEMPLATE.replace("PICTURE", f"<vision_start>{marker}<vision_end>")
     tokenizer.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """A model's own processor, which makes a picture's tokens and pixels. It is opened at the first picture."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -70,8 +71,10 @@ class Processor:
     def source(self) -> Any:
         """The transformers processor, with the options."""
         processor = open_processor(self.name, **self.loading)
-        if self.options:
-            processor.image_processor = _with_options(processor, self.options)
+        if own := own_options(processor, self.options):
+            processor = open_processor(self.name, **self.loading, **own)
+        if rest := {key: value for key, value in self.options.items() if key not in own}:
+            processor.image_processor = _with_options(processor, rest)
         processor.chat_template = self.template or processor.chat_template or processor.tokenizer.chat_template
         return processor
 
@@ -239,6 +242,17 @@ def without_videos(kind: Any) -> Any:
         return None if name == "video_processor" else kind.check_argument_for_proper_class(self, name, part)
 
     return type(kind.__name__, (kind,), {"check_argument_for_proper_class": check})
+
+
+def own_options(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are the processor's own, such as the tokens of a tile. The rest are its image processor's."""
+    own = inspect.signature(type(processor)).parameters.keys() - {
+        *processor.get_attributes(),
+        "chat_template",
+        "kwargs",
+    }
+    shared = processor.image_processor.valid_kwargs.__annotations__.keys() - {"image_seq_length"}
+    return {key: value for key, value in options.items() if key in own - shared}
 
 
 def _with_options(processor: Any, options: Mapping[str, Any]) -> Any:

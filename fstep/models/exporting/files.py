@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 
 from fstep.data.encode.tokenizer import tokenizer_digest
-from fstep.data.pictures.processor import Processor
+from fstep.data.pictures.processor import Processor, own_options
 from fstep.models.loading.hub import Repository
 from fstep.models.loading.pretrained import PROCESSOR_FILES, Pretrained
 
@@ -51,8 +51,8 @@ def _write_processor(source: Pretrained, folder: Path) -> None:
     _copy(source.processor_files, folder, PROCESSOR_FILES.__contains__)
     if processor.options:
         own, (whole, alone) = json.loads(processor.source.image_processor.to_json_string()), PROCESSOR_FILES
-        if "image_processor" in (settings := _read(folder / whole)):
-            _write(folder / whole, settings | {"image_processor": own})
+        if settings := _read(folder / whole) | own_options(processor.source, processor.options):
+            _write(folder / whole, settings | ({"image_processor": own} if "image_processor" in settings else {}))
         if (folder / alone).is_file():
             _write(folder / alone, own | {"processor_class": type(processor.source).__name__})
 

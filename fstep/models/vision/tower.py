@@ -60,7 +60,8 @@ def see(
         found.update(kwargs)
         raise _AtDecoder
 
-    call = attrs.evolve(call, key=None, dropout=False, media=Shown(towers=towers, inputs=on_device(inputs, device)))
+    media = Shown(towers=towers, inputs=on_device(inputs, device))
+    call = attrs.evolve(call, key=None, dropout=False, split=None, offload=None, media=media)
     with runner.modules.model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True), suppress(_AtDecoder):
         runner.forward(call, {"input_ids": to_device(ids[None], device), "use_cache": False})
     rows, index = to_device((ids == placeholder).nonzero()[:, 0], device), torch.arange(count + 1, device=device)

@@ -1,0 +1,54 @@
+"""Train every image-text-to-text family of transformers on pictures, at tiny size, and compare with a plain loop.
+
+    python scripts/sweep.py pictures [FAMILY ...] [--jobs N] [--verbose]
+
+The rows have the same words with different pictures, one picture with different words, two pictures, and none. The
+towers train too. Greedy sampling must draw the tokens that the training pass prefers.
+"""
+
+import torch
+
+import fstep
+from sweeps import published, seeing
+from sweeps.forking import NotBuiltError, expect
+
+FAMILIES = seeing.FAMILIES
+
+
+def check(family: str, folder: str) -> str | None:
+    try:
+        seeing.save(family, folder)
+    except Exception as error:
+        raise NotBuiltError(repr(error)) from error
+    try:
+        peer = seeing.Peer(folder)
+        if not (loss := peer.sft()).isfinite():
+            raise ValueError("its loss is not finite")
+    except fstep.InputError:
+        raise
+    except Exception as error:
+        raise NotBuiltError(repr(error)) from error
+    model, params = fstep.models.load(folder, train_vision="all", **published.OPTIONS)
+    microbatches = model.microbatches(fstep.data.load(seeing.chats(), model.tokenizer), 100_000)
+    found = fstep.accumulate(fstep.objectives.sft(model)).gradient(
+        fstep.init(params, fstep.optim.SGD(0.1)), microbatches
+    )
+    ours = float(found.metrics["loss"])
+    expect(abs(ours - loss.item()) <= 1e-5 * loss.item(), f"the loss is {ours:.6f} here, and {loss.item():.6f} there")
+    name, worst = max(peer.errors(loss, found.grads), key=lambda pair: pair[1])
+    expect(worst <= 1e-3, f"the gradient of {name} is off by {worst:.1e}")
+
+    row = seeing.pairs()[3]
+    (example,) = fstep.data.load(
+        [{"prompt": row["prompt"], "images": row["images"]}], model.tokenizer, kinds=["prompt"]
+    )
+    greedy = fstep.models.Decoding(3, temperature=0)
+    ((drawn,),) = fstep.models.sample(model, params, example.sequences, 1, greedy, fstep.Key(0))
+    (prompt,) = example.sequences
+    whole = fstep.data.Tokens([*prompt.ids, *drawn], [0] * len(prompt) + [1] * len(drawn), prompt.media)
+    with torch.no_grad():
+        best = (
+            model(params, model.batch([fstep.data.Example((whole,))])).logits()[:, : model.info.vocab_size].argmax(-1)
+        )
+    expect(best.tolist() == drawn, "sampling and training give different tokens")
+    return None if model.capabilities.packs([example]) else model.path
