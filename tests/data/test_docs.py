@@ -6,8 +6,10 @@ from pathlib import Path
 import msgspec
 
 from fstep.data import Corpus, DataConfig, load
+from fstep.data.encode.messages import REASONING_KEYS
+from fstep.data.encode.spellings import messages, parts, rows, weights
 from fstep.data.roles import COLUMNS
-from tests.data.examples import TOKENIZER, chat, write_jsonl
+from tests.data.examples import TOKENIZER, chat, shown, write_jsonl
 
 PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
 
@@ -41,3 +43,16 @@ def test_the_page_lists_every_key_and_column():
         assert f"`{key}`" in PAGE.partition("A table takes")[2].partition("\n\n")[0]
     for column, names in COLUMNS.items():
         assert f"| `{column}` | {', '.join(f'`{name}`' for name in names)} |" in PAGE
+
+
+def test_the_page_on_other_tools_lists_every_spelling_and_its_rows_train_what_it_says():
+    page = (Path(__file__).parents[2] / "docs/rows.md").read_text(encoding="utf-8")
+    groups = [messages.ROLES, parts.TEXT_KEYS, parts.RESULT_KEYS, *parts.TYPES.values(), *rows.PAIRS, REASONING_KEYS]
+    groups += [weights.WEIGHTS, weights.DETAILS, [weights.MASKED]]
+    assert [name for names in groups for name in names if f"`{name}`" not in page] == []
+    first, *others = (json.loads(line) for line in page.splitlines() if line.startswith('{"'))
+    assert re.search(r"(?s)```text\n(.*?)\n```", page)[1] in load([first], TOKENIZER).summary()
+    texts = [shown([row])[0] for row in others]
+    targets = ["|".join(re.findall("«(.*?)<.im_end", text)) for text in texts]
+    assert targets == [" 4.", " 4", '<tool_call>{"name": "sky", "arguments": {}}</tool_call>|No.', ""]
+    assert texts[-1].endswith("assistant\nThe sum is")
