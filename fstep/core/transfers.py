@@ -52,4 +52,4 @@ def to_device(tensor: Tensor, device: torch.device, out: Tensor | None = None) -
 
 @functools.cache
 def _stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)

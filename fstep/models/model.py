@@ -165,7 +165,7 @@ class Model:
                 router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
                 value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
                 linear=can.linear_head(call, features),
-                budget=split and split.budget,
+                budget=split.budget if split else None,
             )
 
         if self.info.head == "reward":

@@ -11,13 +11,14 @@ SECTIONS = ("kernels", "twins", "runs", "speed", "peers")
 WORKS = ("sft", "lora", "dpo", "grpo", "even")
 KERNELS = ("Qwen3", "gpt-oss", "Gemma 2", "latent heads", "Phi-3", "head", "layer")
 _OBJECTIVES = [["sft", "dpo", "kto", "sampling"], ["reward", "distill", "grpo", "ppo"]]
+_CHUNKS = ["in chunks", "LoRA, in chunks and offloaded"]
 TWINS = {
-    "dense": _OBJECTIVES,
-    "hybrid": _OBJECTIVES,
-    "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA"]],
+    "dense": [*_OBJECTIVES, ["offloaded", "QLoRA, recomputed and offloaded", *_CHUNKS]],
+    "hybrid": [*_OBJECTIVES, ["offloaded", *_CHUNKS]],
+    "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA"], _CHUNKS],
     "biases": [["sft", "LoRA with dropout", "LoRA, recomputed", "QLoRA", "recomputed"]],
-    "soft caps": [["sft", "grpo", "sampling"]],
-    "sinks": [["sft", "sampling"]],
+    "soft caps": [["sft", "grpo", "sampling", "in chunks"]],
+    "sinks": [["sft", "sampling", "in chunks"]],
 }
 _RESUMES = (("dense", "grpo"), ("hybrid", "sft"), ("mixture", "dpo"))
 

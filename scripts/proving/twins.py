@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -44,6 +45,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "LoRA, recomputed": {"lora": LoraConfig(dropout=0.1), "recompute": True},
     "QLoRA": {"lora": LoraConfig(), "quantize": "nf4"},
     "recomputed": {"recompute": True},
+    "offloaded": {"offload": True},
+    "QLoRA, recomputed and offloaded": {"lora": LoraConfig(), "quantize": "nf4", "recompute": True, "offload": True},
+    "in chunks": {},
+    "LoRA, in chunks and offloaded": {"lora": LoraConfig(dropout=0.1), "offload": True},
 }
 
 
@@ -109,8 +114,12 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
 
     wanted = gradient(load(precision="fp32", packed=False)[0])
     found = {"autocast_error": gradient(load(packed=False)[0]), "error": gradient(model)}
+    if "chunks" in case:  # the first use proves the chunks and their kernel, which reads the device
+        gradient(model, budget := 4 * unit)
+    else:
+        budget, model = 12 * unit, attrs.evolve(model, execution=attrs.evolve(model.execution, chunked=False))
     with counting_syncs() as syncs:
-        found["error_in_small_microbatches"] = gradient(model, 12 * unit)
+        found["error_in_small_microbatches"] = gradient(model, budget)
     errors = {name: float((grads - wanted).norm() / wanted.norm()) for name, grads in found.items()}
     good = all(error <= 2 * errors["autocast_error"] + 0.01 for error in errors.values())
     result = {"status": verdict(good and len(syncs) == 1 and model.path == "packed"), "path": model.path, **errors}

@@ -96,7 +96,7 @@ class Split:
     @property
     def rows(self) -> int:
         """How many nodes this rank runs."""
-        return self.chunks[-1].rows.stop
+        return len(self.dealt.own)
 
     def pick(self, rows: Tensor, nodes: Tensor) -> tuple[Tensor, Dealt]:
         """Of this rank's `rows`, those for its own among `nodes`, which are on the host, and how those are dealt."""

@@ -103,7 +103,8 @@ def _inputs(
             (own,) = ((row >= start) & (row < start + size)).nonzero(as_tuple=True)
             yield _Chunk(slice(start, start + size), own, (row[own] - start, targets.token[own]))
 
-    return features.index_select(0, first), weight, head.bias, list(chunks())
+    in_order = first.equal(torch.arange(len(row)))  # as in one long sequence, where a copy would set the peak
+    return features if in_order else features.index_select(0, first), weight, head.bias, list(chunks())
 
 
 def _work(features: Tensor, weight: Tensor, bias: Tensor | None, chunks: list[_Chunk]) -> _Work:

@@ -148,11 +148,11 @@ class _Work:
 @contextmanager
 def _collecting(on: bool) -> Iterator[list[Tensor]]:
     routers: list[Tensor] = []
-    token = _COLLECTOR.set({_ROUTERS: routers} if on else None)  # type: ignore[no-untyped-call]
+    token = _COLLECTOR.set({_ROUTERS: routers} if on else None)
     try:
         yield routers
     finally:
-        _COLLECTOR.reset(token)  # type: ignore[no-untyped-call]
+        _COLLECTOR.reset(token)
 
 
 def _whole(part: Tensor, dim: int | None, rows: int) -> Tensor:
@@ -199,7 +199,7 @@ class _Chunked(torch.autograd.Function):
             pairs = zip(found, upstream, work.result_dims, strict=True)
             roots = [(x, _part(grad, dim, chunk)) for x, grad, dim in pairs if grad is not None] + carry.owed
             if roots := [(x, grad) for x, grad in roots if x.requires_grad]:
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([x for x, _ in roots], [grad for _, grad in roots])
             for at, part in enumerate(parts):
                 if part.grad is not None:
                     if at not in grads:

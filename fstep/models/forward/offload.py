@@ -110,4 +110,4 @@ def _alive(layers: Iterable[list[ReferenceType[Saved]]]) -> list[Saved]:
 
 
 def _pieces(dense: Tensor) -> tuple[Tensor, ...]:
-    return dense.as_strided((dense.numel(),), (1,)).split(_PIECE // dense.itemsize)
+    return torch.split(dense.as_strided((dense.numel(),), (1,)), _PIECE // dense.itemsize)
