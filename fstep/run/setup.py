@@ -51,7 +51,8 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     others = {
         label: loader.build(
             inputs.others[label],
-            ModelConfig(name=other.name, dropout=False, router_balance=0.0, pictures=inputs.pictures),
+            # Frozen weights that were published in bf16 stay in it, where the matmuls are.
+            ModelConfig(name=other.name, freeze=("*",), dropout=False, router_balance=0.0, pictures=inputs.pictures),
             head=other.head,
             device=mesh.device,
             execution=model.execution,

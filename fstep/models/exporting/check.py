@@ -52,15 +52,18 @@ def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
 
     A model that was loaded for pictures also reads a conversation about one.
     """
-    exact = attrs.evolve(model.execution, precision="fp32", compile=False)
-    with model.execution.replaced_by(exact):
-        found = [model(params, model.batch([Example((Tokens(ids, [1] * len(ids)),))])) for ids in sequences]
-        if vision := model.capabilities.vision:
-            sample, count = vision.processor.sample, answer(model)
-            shown = attrs.evolve(sample, weights=[0] * (len(sample) - count) + [1] * count)
-            found.append(model(params, model.batch([Example((shown,))])))
-        rows = [each.logits().flatten() if model.info.head == "reward" else each.logprobs() for each in found]
-    return torch.cat(rows).double().cpu()
+    read = [Tokens(ids, [1] * len(ids)) for ids in sequences]
+    if vision := model.capabilities.vision:
+        sample, count = vision.processor.sample, answer(model)
+        read.append(attrs.evolve(sample, weights=[0] * (len(sample) - count) + [1] * count))
+
+    def of(tokens: Tokens) -> Tensor:
+        """A prediction holds the head in fp32, so only one lives at a time."""
+        prediction = model(params, model.batch([Example((tokens,))]))
+        return prediction.logits().flatten() if model.info.head == "reward" else prediction.logprobs()
+
+    with model.execution.replaced_by(attrs.evolve(model.execution, precision="fp32", compile=False)):
+        return torch.cat([of(tokens) for tokens in read]).double().cpu()
 
 
 def answer(model: Model) -> int:

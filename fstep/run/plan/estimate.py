@@ -18,7 +18,7 @@ from fstep.run.plan.sizes import Sizes, Weights
 _MOMENTS = {None: 8, "fp32": 8, "bf16": 4, "8bit": 2}
 _STAGED = 3 * 2**26  # the elements whose offloaded state is on the device at once
 _FUSED_HEADS = ("sft", "dpo", "kto", "grpo", "ppo")
-_CHUNK_COPIES = 6  # of a chunk of logits in fp32, in a loss that is written in plain torch
+_CHUNK_COPIES = 4  # of a chunk of logits in fp32, in a loss that is written in plain torch
 
 
 class Microbatch(NamedTuple):
@@ -64,6 +64,9 @@ class Job:
             "activations": saved if batch.several else max(0, saved - 4 * trained),
             "working memory": max(working, self._head(how, batch, keeps_copies)),
         }
+        # The export's check widens the head, at a time when there are no activations.
+        checking = 4 * sizes.vocabulary * sizes.width * (size == 2 and not sizes.head_trains)
+        parts["working memory"] = max(parts["working memory"], checking - parts["activations"])
         return Estimate(parts, host)
 
     def _share(self, in_layers: float, outside: float) -> float:

@@ -97,6 +97,11 @@ def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig,
     except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
         failure = f"Plain {library} could not run the export here: {error!r:.200}"
         return Verdict("The export could not be checked.", f"{failure}. Load it yourself before you remove the run.")
+    if not exported.isfinite().all():
+        cause = "Export with a wider dtype" if evidence.trained.isfinite().all() else "Export an earlier checkpoint"
+        return Verdict(
+            f"In plain {library}, the export's outputs are not finite.", f"The export is of no use. {cause}."
+        )
     found = check.compare(evidence.start, evidence.trained, exported)
     what = (
         f"the scores of {found.outputs} sequence(s)" if reward else f"the log-probabilities of {found.outputs} tokens"

@@ -89,6 +89,18 @@ def test_a_reward_model_is_checked_by_its_scores(keys, tmp_path, capsys):
     assert (reported(printed), "the scores of 4" in printed) == (1, True)
 
 
+def test_an_export_whose_outputs_are_not_finite_gets_a_warning(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "import torch\n"
+        "class Ruin(torch.optim.SGD):\n"
+        "    def step(self):\n"
+        "        for param in self.param_groups[0]['params']:\n"
+        "            param.data.fill_(torch.nan)\n"
+    )
+    train(make_config(tmp_path), f"optimizer.kind={tmp_path}/own.py:Ruin", "train.steps=1")
+    assert "no use. Export an earlier checkpoint" in capsys.readouterr().err
+
+
 def test_a_failed_export_leaves_the_earlier_one_and_says_how_to_try_again(tmp_path, capsys):
     arguments = make_config(tmp_path), "optimizer.lr=1e5", "train.steps=1"
     train(*arguments)
