@@ -24,7 +24,7 @@ from fstep.models.forward.runner import Runner
 from fstep.models.loading import probe, splitting
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
-from fstep.run import setup
+from fstep.run import layout, setup
 from fstep.run.config.sections import RunConfig
 from fstep.run.given import Given
 from fstep.run.preflight import preflight
@@ -115,6 +115,7 @@ def _dry() -> Iterator[None]:
             (choice, "difference", lambda *_: 0.0),
             (probe, "find_capabilities", capabilities),
             (splitting, "obstacle", lambda *_: ""),
+            (layout, "check_host_memory", lambda *_: None),  # its pinned memory is never touched
             (Pretrained, "fingerprint", lambda _: "zeros"),
             (quantized, "quantize", quantize),
             (quantized.FourBit, "decode", lambda _, codes, __, shape, dtype: codes.new_empty(shape, dtype=dtype)),

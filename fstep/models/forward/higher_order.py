@@ -28,6 +28,7 @@ def obstacles(model: "Model") -> list[str]:
         "recompute=False": execution.recompute,
         "compile=False": execution.compile,
         'precision="fp32"': execution.precision != "fp32" and transformed(),  # autocast misses forward-mode tangents
+        "offload=False": execution.offload,
         "shard=False": placement.sharded,
         "tensor_parallel=1": placement.splits_blocks,
         "weights that are not quantized": any(isinstance(weight, Quantized) for weight in model.frozen.values()),
