@@ -37,7 +37,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     pictures: bool | None = None
     """Whether to load the towers, which pictures need. Default: if the rows have any."""
     processor: dict[str, Any] = field(default_factory=dict)
-    """Options of the model's processor for pictures, such as `{ size = { longest_edge = 512 } }`. The export keeps them."""
+    """Options of the model's processor, such as `{ size = { longest_edge = 512 } }`. The export keeps them."""
     train_vision: Literal["projector", "all"] | None = None
     """Also train the projector, or all that pictures pass through. Default: those are frozen."""
     trust_remote_code: bool = False

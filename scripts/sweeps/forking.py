@@ -23,7 +23,7 @@ VERDICTS = ("right", "right, plain", "refused", "not built", "wrong", "crashed")
 CPU_SECONDS = 200
 BYTES = 4 * 2**30
 Check = Callable[[str, str], str | None]
-"""Given a family and an empty folder, it raises WrongError if something is. It may say why its path was the plain one."""
+"""Given a family and an empty folder, it raises WrongError if something is. It may say why it ran plain."""
 Result = tuple[str, str]
 
 

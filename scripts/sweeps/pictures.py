@@ -7,8 +7,10 @@ towers train too. Greedy sampling must draw the tokens that the training pass pr
 """
 
 import torch
+from transformers import CONFIG_MAPPING
 
 import fstep
+from fstep.models.loading.supported import check_config
 from sweeps import published, seeing
 from sweeps.forking import NotBuiltError, expect
 
@@ -16,6 +18,8 @@ FAMILIES = seeing.FAMILIES
 
 
 def check(family: str, folder: str) -> str | None:
+    if family in CONFIG_MAPPING and not CONFIG_MAPPING[family].has_no_defaults_at_init:
+        check_config(CONFIG_MAPPING[family](), family, "model.name", trust=False)
     try:
         seeing.save(family, folder)
     except Exception as error:

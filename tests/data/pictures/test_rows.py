@@ -109,10 +109,7 @@ def test_the_tokens_are_the_processors(family):
     peer = seeing.Peer(saved(family))
     for row, example in zip(seeing.pairs(), fstep.data.load(seeing.pairs(), tokenizer(family)), strict=True):
         for side, tokens in zip(("chosen", "rejected"), example.sequences, strict=True):
-            assert (
-                tokens.ids[: tokens.targets[-1] + 1].tolist()
-                == peer.inputs(row["prompt"] + row[side], row["images"])["input_ids"][0].tolist()
-            )
+            assert tokens.ids.tolist() == peer.inputs(row["prompt"] + row[side], row["images"])["input_ids"][0].tolist()
             assert [media.picture.open().tobytes() for media in tokens.media] == [i.tobytes() for i in row["images"]]
 
 
