@@ -1,8 +1,8 @@
 """Estimate a rank's memory, collectives and speed for 8B and 70B Llama shapes, without the hardware.
 
 It runs fstep's own forward and backward, in bf16 with recomputation, on tensors that have a shape and no data, in a
-fake process group. Each data-parallel group takes one sequence, and every token is a target. Two and three layers are
-traced, and the difference stands for each of the others. docs/parallel.md gives the model of time.
+fake process group. Each data-parallel group takes one sequence, and every token is a target. For speed, two and three
+layers are traced, and the difference stands for each of the others. docs/parallel.md gives the model of time.
 """
 
 import argparse
@@ -47,14 +47,13 @@ NVLINK, NETWORKS = 0.8 * 450e9, (0.8 * 400e9, 0.8 * 50e9)  # bytes a second: 80%
 HOP_SECONDS = 5e-6
 
 
-def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
-    """One microbatch and the update's all-reduce, for all the layers."""
-    two, three = (_trace(shape | {"num_hidden_layers": layers}, mesh, length) for layers in (2, 3))
-    gc.freeze()  # collecting an earlier trace's fake tensors corrupts the heap
+def extrapolated(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+    """One microbatch and the update's all-reduce, for all the layers. Its `peak` is of no use."""
+    two, three = (trace(shape | {"num_hidden_layers": layers}, mesh, length) for layers in (2, 3))
     return Counter({key: two[key] + (shape["num_hidden_layers"] - 2) * (three[key] - two[key]) for key in three})
 
 
-def _trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
     """`state` is a rank's bytes of weights, gradients and moments, and `peak` what it holds beyond those."""
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
     source = Pretrained("", None, config, None, "")
@@ -79,6 +78,7 @@ def _trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Cou
             loss: Any = fstep.objectives.sft(model)({name: mesh.join(*piece) for name, piece in pieces.items()}, batch)
             loss.terms["loss"].total.backward()
             mesh.all_reduce_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
+    gc.freeze()  # collecting an earlier trace's fake tensors corrupts the heap
     found = Counter(state=4 * sum(grad.nbytes for grad in grads.values()), peak=seen.peak, flops=seen.flops)
     found.update(seen.collectives + Counter(allreduce=SCALARS))
     return found + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
@@ -116,11 +116,11 @@ def memory_rows(name: str) -> Iterator[list[object]]:
 def speed_rows(name: str) -> Iterator[list[object]]:
     for ranks, group in GROUPS[name]:
         with job(ranks, shard_group=group) as mesh:
-            cost = trace(SHAPES[name], mesh, MICROBATCH)
-        microbatches, gigabytes = BATCH / MICROBATCH / ranks, (cost["state"] + cost["peak"]) / 1e9
+            cost = extrapolated(SHAPES[name], mesh, MICROBATCH)
+        microbatches, state = BATCH / MICROBATCH / ranks, cost["state"] / 1e9
         steps = [seconds(cost, ranks, group, network, microbatches) for network in NETWORKS]
         cells = [f"{step:.1f} s, {microbatches * cost['flops'] / RATE / step:.0%}" for step in steps]
-        yield [name, ranks, group, f"{gigabytes:.0f}", *(cells if gigabytes < CARD else ["does not fit"] * len(cells))]
+        yield [name, ranks, group, f"{state:.1f}", *(cells if state < CARD else ["does not fit"] * len(cells))]
 
 
 def main() -> None:
@@ -129,7 +129,7 @@ def main() -> None:
     prediction.CHUNK_LOGITS["cpu"] = prediction.CHUNK_LOGITS["cuda"]
     shapes = parser.parse_args().shapes
     memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
-    speed = "`shard_group`", "GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
+    speed = "`shard_group`", "state, GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
     for columns, rows in ((memory, memory_rows), (speed, speed_rows)):
         print("\n| " + " | ".join(["shape", "ranks", *columns]) + " |\n" + "|---" * (len(columns) + 2) + "|")
         for cells in (cells for name in shapes for cells in rows(name)):

@@ -161,7 +161,8 @@ class Dataset(Sequence[Example]):
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """The examples to train on, and those of about `fraction` of each corpus's rows, held out by `seed`.
 
-        All the examples of one row lie on one side. Both sides keep their order.
+        All the examples of one row lie on one side. Where each corpus is a single document, its end is held out. Both
+        sides keep their order.
         """
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
@@ -169,16 +170,20 @@ class Dataset(Sequence[Example]):
         # Conventions 1 drew examples. A row is known by its first example, so most corpora are split as they were.
         homes = indices if self._conventions == 1 else [part.own(part.store.rows) for part in self._parts]
         rows = [np.unique(home) for home in homes]
-        counts = _held_out_counts(fraction, [len(own) for own in rows], len(self))
+        if by_end := max(map(len, rows)) < 2 and len(self) > len(rows):
+            homes = rows = indices
+        counts = _held_out_counts(fraction, [len(own) for own in rows])
         train, held_out = [], []
         for number, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
             draws = mix(rows[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
-            ranked = rows[number][np.argsort(draws)]  # the draws are distinct, so any sort gives the same order
+            # The draws are distinct, so any sort gives the same order.
+            ranked = rows[number][::-1] if by_end else rows[number][np.argsort(draws)]
             held = np.isin(homes[number], ranked[:count])
             train.append(evolve(part, kept=indices[number][~held]))
             held_out.append(evolve(part, kept=indices[number][held]))
         sizes, settings = list(map(len, held_out)), (self.max_length, self._conventions)
-        trained = Dataset(train, self.weights, *settings, [*self._splits, ("to train on", sizes, seed)])
+        side = "to train on" + ". There is only one document, so its end is held out" * by_end
+        trained = Dataset(train, self.weights, *settings, [*self._splits, (side, sizes, seed)])
         return trained, Dataset(held_out, (), *settings, [*self._splits, ("held out", sizes, seed)], trained)
 
 
@@ -210,15 +215,10 @@ def overlap(held_out: Dataset, train: Dataset) -> str:
     return f"also in the training data: {repeated:,} of {counted(total, 'evaluation row')}"
 
 
-def _held_out_counts(fraction: float, sizes: list[int], examples: int) -> list[int]:
+def _held_out_counts(fraction: float, sizes: list[int]) -> list[int]:
     """How many of each corpus's rows."""
     counts = [min(round(fraction * size), max(size - 1, 0)) for size in sizes]
     if not any(counts):
-        if max(sizes) < 2 and examples > len(sizes):
-            raise InputError(
-                "One document is too few to hold any out, since all its pieces stay on one side. Cut it into several "
-                "files or rows, or give eval.path."
-            )
         if max(sizes) < 2:
             raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
         counts[sizes.index(max(sizes))] = 1

@@ -32,6 +32,9 @@ def test_held_out_rows_that_repeat_a_trained_one_are_counted():
     assert f"also in the training data: {repeats} of 12 evaluation rows" in sides[1].summary()
 
 
-def test_one_document_cannot_be_split():
-    with pytest.raises(InputError, match=r"One document is too few.*eval\.path"):
-        load(DOCUMENTS[:1], TOKENIZER, max_length=8).split(0.2)
+def test_of_a_single_document_the_end_is_held_out():
+    dataset = load(DOCUMENTS[:1], TOKENIZER, max_length=5)
+    train, held_out = dataset.split(0.2)
+    assert [example.id for example in (*train, *held_out)] == list(range(len(dataset)))
+    assert len(held_out) == round(0.2 * len(dataset)) > 1
+    assert "its end is held out" in train.summary()
