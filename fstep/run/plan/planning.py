@@ -144,7 +144,7 @@ class Planner:
         objective, budget = self.config.objective, how.microbatch_tokens * axes.context
         sampled = objective.room * getattr(objective, "group_size", 1)
         if self.config.data.stream:  # only its first rows are known
-            yield Microbatch(*[max(budget, self._longest + sampled)] * 2)
+            yield Microbatch(most := max(budget, self._longest + sampled), most)
         groups = pack(self._largest_window[:: axes.data], budget)
         for group in groups:
             trie = Trie("all")
