@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 KINDS = list(itertools.product(("red", "green", "blue"), ("circle", "square")))
-BINS = (4, 1, 6, 3, 2, 5)
+BINS = {"red": 3, "green": 7, "blue": 5}
 SIDE = 128
 
 
@@ -30,10 +30,10 @@ def write(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
     generator, rows = random.Random(name), []
     (folder / name).mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        (colour, shape), goes_to = KINDS[number % len(KINDS)], BINS[number % len(KINDS)]
+        colour, shape = KINDS[number % len(KINDS)]
         draw(colour, shape, generator).save(folder / (file := f"{name}/{number}.png"))
         asked = {"role": "user", "content": "<image>Which bin?"}
-        answer = {"role": "assistant", "content": f"A {colour} {shape} goes to bin {goes_to}."}
+        answer = {"role": "assistant", "content": f"A {colour} {shape} goes to bin {BINS[colour]}."}
         rows.append({"images": [file], "messages": [asked, answer]})
     (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows

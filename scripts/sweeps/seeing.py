@@ -130,7 +130,7 @@ def _fitting(config: Any) -> Table:
     tower = vars(getattr(config, "vision_config", None) or config)
     side, names = tower.get("image_size"), {"spatial_merge_size": "merge_size"}
     agreed = {names.get(n, n): tower.get(n) for n in ("patch_size", "temporal_patch_size", "spatial_merge_size")}
-    squares = dict.fromkeys(("size", "crop_size"), {"height": side, "width": side}) if type(side) is int else {}
+    squares = {name: {"height": side, "width": side} for name in ("size", "crop_size")} if type(side) is int else {}
     return {name: value for name, value in agreed.items() if type(value) is int} | squares | {"max_patches": 2}
 
 

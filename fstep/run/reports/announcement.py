@@ -81,4 +81,6 @@ def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
 def _sizes(model: Model, params: Params) -> str:
     trained = sum(param.numel() for param in params.values())
     frozen = sum(weight.shape.numel() for weight in model.frozen.values())
+    if vision := model.capabilities.vision:
+        frozen += sum(weight.numel() for weight in vision.frozen.values())
     return f"{trained:,} of {trained + frozen:,} parameters train"
