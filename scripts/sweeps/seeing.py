@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,8 @@ def _sizes(family: str) -> Sizes:
     """What the config, the image processor and the processor need, to fit each other and to stay small."""
     square, edges = {"height": 16, "width": 16}, {"size": {"shortest_edge": 16**2, "longest_edge": 40**2}}
     vision: Table = {"image_size": 16, "patch_size": 4}
+    own: Table
+    tower: Table
     match family:
         case "idefics3" | "smolvlm" | "granite_docling":
             tiles = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
@@ -242,7 +244,7 @@ class Peer:
     def margins(self) -> torch.Tensor:
         return torch.stack([self.logprobs(r, "chosen").sum() - self.logprobs(r, "rejected").sum() for r in pairs()])
 
-    def errors(self, loss: torch.Tensor, grads: Table) -> Iterator[tuple[str, float]]:
+    def errors(self, loss: torch.Tensor, grads: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         """How far each of `grads` is from that of `loss`, relative to its norm."""
         weights = [self.model.get_parameter(name) for name in grads]
         expected = torch.autograd.grad(loss, weights, materialize_grads=True)

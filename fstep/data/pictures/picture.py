@@ -119,7 +119,8 @@ def read_picture(source: str | bytes, folder: Path) -> Picture:
     """It is decoded once here, so that a damaged one is found before training."""
     name = str(path_of(source, folder)) if isinstance(source, str) else "the one inside the row"
     content = _read(Path(name)) if isinstance(source, str) else source
-    return Picture(_digest(content), *_decoded(content, name).size, source, str(folder))
+    width, height = _decoded(content, name).size
+    return Picture(_digest(content), width, height, source, str(folder))
 
 
 def drawn() -> Picture:

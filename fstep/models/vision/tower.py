@@ -67,7 +67,7 @@ def see(
     rows, index = to_device((ids == placeholder).nonzero()[:, 0], device), torch.arange(count + 1, device=device)
     positions, masks = found.get("position_ids"), found.get("attention_mask")
     offsets = positions[:, 0] - index if positions is not None and positions.ndim == 3 else None
-    reach = {}
+    reach: dict[str | None, Tensor] = {}
     for kind, mask in (masks if isinstance(masks, dict) else {None: masks}).items():
         if mask is not None and mask.ndim == 4:
             last = (index * (mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0)).amax(1)
