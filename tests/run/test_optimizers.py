@@ -131,6 +131,7 @@ def test_groups_with_their_own_optimizers_resume_exactly_and_evaluate(mine, tmp_
     ]
     keys = [make_config(tmp_path), f"optimizer.kind={mine}:Prodigy", "optimizer.lr=1", "lora.rslora=true"]
     keys += [f"optimizer.groups={json.dumps(tables)}", "optimizer.schedule=wsd", "optimizer.warmup_ratio=0.5"]
+    keys += ["checkpoint.every=1"]  # a save in the background first measures the state, which is not only tensors
     train(*keys, f"output={tmp_path / 'unbroken'}")
     train(*keys, "--stop-after", 2)
     train(*keys)

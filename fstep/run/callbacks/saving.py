@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 
+from fstep.core.copying import tensors_in
 from fstep.core.state import TrainState
 from fstep.parallel import Mesh
 from fstep.parallel.side_channel import side_exchange
@@ -121,8 +122,7 @@ class Saver(ExitStack):
     def _room_for_copy(self, state: TrainState) -> bool:
         """Decided once, since the allocator keeps the first copy's memory for the next."""
         if self._room is None:
-            slots = [slot for own in state.opt_state.values() for slot in own.values()]
-            size = sum(tensor.numel() * tensor.element_size() for tensor in (*state.params.values(), *slots))
+            size = sum(t.numel() * t.element_size() for _, t in tensors_in((state.params, state.opt_state)))
             share = size * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / self._mesh.size
             self._room = share < 0.8 * hardware.free_host_memory()
             if not self._room:
