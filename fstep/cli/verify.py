@@ -18,6 +18,7 @@ from fstep.core.ranks import find_device
 from fstep.run import layout
 from fstep.run.config.sections import ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
+from fstep.run.reports import history
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
 
@@ -47,10 +48,11 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
             raise InputError(f"The recipe does not run as it is: {problem[1]}")
         record = baseline.record()
         assert record is not None
-        (tolerance, drift), failed, refused = TOLERANCES[record.layout["precision"]], 0, 0
+        muon = any(table.kind == "muon" for table in (config.optimizer, *config.optimizer.groups))  # it works in bf16
+        (tolerance, drift), failed, refused = TOLERANCES["bf16" if muon else record.layout["precision"]], 0, 0
         others.insert(1, _in_chunks(first, baseline))
         unmoved = RunFolder(Path(scratch, "unmoved"))
-        _run(first, recipe, unmoved, 1, "optimizer.lr=0", "optimizer.groups=[]")
+        _run(first, recipe, unmoved, 1, 'optimizer={"kind": "sgd", "lr": 0}')  # the user's own may refuse that rate
         movement = _distance(unmoved, baseline)
         shutil.rmtree(unmoved.path)
         print(f"The largest relative difference over {max(baseline.checkpoints())} steps, from the run {first.name}:")
@@ -106,7 +108,7 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
 
 def _in_chunks(first: Trial, baseline: RunFolder) -> Trial:
     """With a budget that cuts a typical example in three, and with offload."""
-    record, row = baseline.record(), json.loads((baseline.path / "metrics.jsonl").read_text().splitlines()[0])
+    record, row = baseline.record(), next(row for row in history.read(baseline) if row["step"])
     assert record is not None
     third = row["computed_tokens"] // (3 * record.config["train"]["batch_size"] * record.layout["context_parallel"])
     budget = max(1, min(third, record.layout["microbatch_tokens"] // 2))
@@ -149,9 +151,8 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: st
 
 def _differences(found: RunFolder, wanted: RunFolder) -> list[float]:
     """In the loss, the gradient's norm, and the other metrics."""
-    rows = [map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()) for run in (found, wanted)]
     gaps = dict.fromkeys(("loss", "grad_norm", "metrics"), 0.0)
-    for ours, theirs in zip(*rows, strict=True):
+    for ours, theirs in zip(history.read(found), history.read(wanted), strict=True):
         for key in (key for key in ours | theirs if not key.endswith(_LAYOUT_METRICS + _DERIVED + _DISCRETE)):
             column = key if key in gaps else "metrics"
             # A metric such as a margin may be near 0 by cancellation, so below 1 its difference is absolute.

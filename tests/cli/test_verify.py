@@ -1,0 +1,17 @@
+"""`fstep verify` on one rank. tests/parallel/test_faults.py has it launch its processes."""
+
+import subprocess
+
+from fstep.cli import verify
+from tests.runs import fstep, make_config
+
+
+def test_a_baseline_muon_and_an_optimizer_that_refuses_a_rate_of_zero_pass(tmp_path, monkeypatch, capsys):
+    def in_process(command, **_):
+        return subprocess.CompletedProcess(command, fstep(*command[command.index("train") :]), "", "")
+
+    monkeypatch.setattr(verify.subprocess, "run", in_process)
+    (tmp_path / "mine.py").write_text("from prodigyopt import Prodigy\n")
+    keys = f"optimizer.kind={tmp_path}/mine.py:Prodigy", 'optimizer.groups=[{pattern = "*mlp*", kind = "muon"}]'
+    assert fstep("verify", make_config(tmp_path), *keys, "eval.fraction=0.2", "eval.at_start=true", "--ranks=1") == 0
+    assert "PASSED: 4 trials" in capsys.readouterr().out
