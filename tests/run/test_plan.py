@@ -42,6 +42,7 @@ def planned(capsys, *arguments):
     [
         ((), {"weights": 4, "gradients": 4, "optimizer": 8}),
         (("optimizer.moments=8bit", "objective.kind=distill"), {"optimizer": 2}),
+        (("data.stream=true", "train.steps=9"), {"weights": 4}),
         (("--ranks=16", "execution.shard_group=8"), {"weights": 4 / 8, "optimizer": 1}),
     ],
 )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fstep.core.ranks import device_memory, find_device
 from fstep.data.batch.trie import Trie, pack
 from fstep.data.example import Example
-from fstep.data.loader import load
+from fstep.data.loader import dataset_of, resolve
 from fstep.data.store.dataset import Dataset
 from fstep.models.config import LoraConfig, Precision
 from fstep.models.execution import Execution, find_precision
@@ -115,14 +115,10 @@ class Planner:
 
     @functools.cached_property
     def examples(self) -> Dataset:
-        """From the cache that the preview has filled."""
+        """From the cache that the preview has filled. Of a stream, its first rows."""
         objective, limit = self.config.objective, self.source.context_length
-        return load(
-            self.config.data,
-            self.source.tokenizer,
-            kinds=objective.kinds,
-            context_length=limit and limit - objective.room,
-        )
+        found = resolve(self.config.data, limit and limit - objective.room, "data.path", {})
+        return dataset_of(*found, self.source.tokenizer, objective.kinds, "data.path")
 
     @functools.cached_property
     def _has_pictures(self) -> bool:
