@@ -58,11 +58,25 @@ class _EveryDropout(KeyedDropout):
         return scale * (torch.where(factors > 0, x, _SELU_FLOOR) - p * _SELU_FLOOR)
 
 
+class _NoDropout(_EveryDropout):
+    """Also turns off that of fused attention, which cannot be keyed."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: None, lambda x, p, key: x)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not nn.functional.scaled_dot_product_attention:
+            return super().__torch_function__(func, types, args, kwargs)
+        if len(args) > 4:
+            return func(*args[:4], 0.0, *args[5:], **kwargs or {})
+        return func(*args, **{**(kwargs or {}), "dropout_p": 0.0})
+
+
 def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]]:
     """Split a module into its trainable parameters and `call(params, *args, key=None, ids=None, buffers=None, **kw)`.
 
     Given `ids`, one integer for each row of the batch, the module's dropout is keyed as in `fstep.dropout`, and off
-    when `key` is None. In `Step.evaluate` the module is in eval mode.
+    when `key` is None. In `Step.evaluate` its dropout is off, and its layers are in eval mode.
 
     A call never changes the module's own buffers. To keep running statistics, store buffers in the state's `extra`
     and pass them as `buffers=`. A step then returns a state with their new values. Outside a step, the buffers that
@@ -112,15 +126,21 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
 
 @contextmanager
 def _evaluating(module: nn.Module, buffers: Collection[str]) -> Iterator[None]:
-    """A norm whose running statistics are not among the `buffers` has none worth using, and keeps its mode."""
+    """Puts the layers in eval mode: torch's own modules, and the inner ones that hold no other.
+
+    The rest keep their mode, since a network may return something else in eval mode, as a detector gives boxes in place
+    of its losses. So does a norm whose running statistics are not among the `buffers`, since it has none worth using.
+    """
     modes = {part: part.training for part in module.modules()}
     for name, part in module.named_modules():
         untracked = (
             getattr(part, "running_mean", None) is not None and f"{name}.running_mean".lstrip(".") not in buffers
         )
-        part.training = part.training and untracked
+        is_layer = type(part).__module__.startswith("torch.") or (bool(name) and not any(True for _ in part.children()))
+        part.training = part.training and (untracked or not is_layer)
     try:
-        yield
+        with _NoDropout():
+            yield
     finally:
         for part, training in modes.items():
             part.training = training

@@ -70,6 +70,28 @@ def test_evaluation_is_the_modules_eval_mode_and_changes_nothing():
     assert all(part.training for part in module.modules())
 
 
+class Detector(nn.Module):
+    """As torchvision's do, it returns its losses only in training mode."""
+
+    def __init__(self, p):
+        super().__init__()
+        self.p, self.attention = p, nn.MultiheadAttention(5, 1, dropout=p, batch_first=True)
+
+    def forward(self, x):
+        x = nn.functional.dropout(self.attention(x, x, x)[0], self.p, self.training)
+        x = nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=self.p * self.training)
+        x = nn.functional.scaled_dot_product_attention(x, x, x, None, self.p * self.training)
+        return {"loss": x.square().sum()} if self.training else x
+
+
+def test_in_evaluation_a_network_returns_what_it_does_in_training_but_with_no_dropout():
+    (params, call), peer = fstep.functional(module := Detector(0.5)), Detector(0.0)
+    peer.load_state_dict(module.state_dict())
+    step = accumulate(lambda params, x: Sum(call(params, x)["loss"], 1))
+    found = step.evaluate(fstep.init(params, optim.SGD(0.1)), [X[:, 0]])["loss"]
+    assert found == pytest.approx(peer(X[:, 0])["loss"].item(), rel=1e-5)
+
+
 def test_a_skipped_step_keeps_the_buffers():
     step, state = prepared(network())
     state = fstep.init({n: p * torch.nan for n, p in state.params.items()}, optim.SGD(0.1), extra=state.extra)
