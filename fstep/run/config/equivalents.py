@@ -50,6 +50,7 @@ _ROWS = {
         ("truncation_type", "truncation_mode", '`data.truncation`, where "right" keeps the start'),
         ("train_on_input masking_strategy", "completion_only_loss assistant_only_loss", "`data.targets`"),
         ("", "chat_template_kwargs", "`data.template_options`"),
+        ("", "dataset_streaming streaming", "`data.stream = true`, which needs `train.steps`"),
         ("shuffle", "shuffle_dataset train_sampling_strategy", "`data.shuffle`"),
         (
             "packed",
@@ -73,7 +74,11 @@ _ROWS = {
         ("", "max_steps", "`train.steps`"),
         ("max_steps_per_epoch", "", "`train.max_steps_per_epoch`"),
         ("", "data_seed", "`seed`"),
-        ("fused optimizer_in_bwd", "optim", "`optimizer.kind`, built in or your own. `optimizer.moments` saves memory"),
+        (
+            "fused optimizer_in_bwd",
+            "optim optim_args",
+            '`optimizer.kind`: adamw, sgd, muon or your own. For 8-bit Adam, `optimizer.moments = "8bit"`',
+        ),
         ("", "learning_rate", "`optimizer.lr`"),
         ("", "weight_decay", "`optimizer.weight_decay`"),
         ("", "adam_beta1 adam_beta2 adam_epsilon", "`optimizer.betas` and `optimizer.eps`"),
@@ -81,9 +86,14 @@ _ROWS = {
         (
             "lr_scheduler",
             "lr_scheduler_type lr_scheduler_kwargs",
-            "`optimizer.schedule`, `optimizer.final_lr_ratio` and `optimizer.cooldown_ratio`",
+            "`optimizer.schedule`: cosine, linear, constant or wsd; then `optimizer.final_lr_ratio` and "
+            "`optimizer.cooldown_ratio`",
         ),
-        ("num_warmup_steps", "warmup_steps", "`optimizer.warmup_steps`, a whole number"),
+        (
+            "num_warmup_steps",
+            "warmup_steps",
+            "`optimizer.warmup_steps`; for a share of the run, `optimizer.warmup_ratio`",
+        ),
         ("", "warmup_ratio", "`optimizer.warmup_ratio`"),
     ],
     "Objectives": [
@@ -106,12 +116,14 @@ _ROWS = {
         ("", "num_iterations", "`objective.epochs`"),
         ("", "steps_per_generation generation_batch_size", "a step is one rollout, cut into `objective.minibatches`"),
         ("", "mask_truncated_completions", "`objective.mask_cut_off`"),
-        ("", "use_vllm", "the model in training does its own sampling, within `execution.microbatch_tokens`"),
+        ("", "use_vllm vllm_server_base_url", "`objective.engine`; without it, the model in training samples"),
     ],
     "Evaluating, saving and logging": [
         ("output_dir", "output_dir run_name", "`output`"),
         ("dataset_val", "dataset_test_split test_split_size do_eval", "`eval.path` or `eval.fraction`"),
         ("run_val_every_n_steps", "eval_steps eval_strategy", "`eval.every`, in steps"),
+        ("", "eval_on_start", "`eval.at_start`"),
+        ("", "early_stopping_patience early_stopping_threshold", "`eval.patience` and `eval.min_delta`"),
         ("batch_size_val", "per_device_eval_batch_size", "evaluation is cut by `execution.microbatch_tokens`"),
         ("save_every_n_steps", "save_steps save_strategy", "`checkpoint.every`, in steps, or `checkpoint.minutes`"),
         ("keep_last_n_checkpoints", "save_total_limit", "`checkpoint.keep`"),
@@ -119,7 +131,7 @@ _ROWS = {
         (
             "",
             "load_best_model_at_end metric_for_best_model greater_is_better",
-            "`checkpoint.lowest` or `checkpoint.highest`",
+            "`checkpoint.lowest` or `checkpoint.highest` keeps it, and with `eval.patience` it is exported",
         ),
         (
             "resume_from_checkpoint recipe_checkpoint",
@@ -145,15 +157,16 @@ _ROWS = {
             "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
             "`execution.recompute`",
         ),
-        (
-            "enable_activation_offloading fsdp_cpu_offload",
-            "activation_offloading",
-            "nothing is offloaded: use `execution.recompute` and `execution.shard`",
-        ),
+        ("enable_activation_offloading fsdp_cpu_offload", "activation_offloading", "`execution.offload`"),
         ("compile", "torch_compile", "`execution.compile`"),
         ("", "attn_implementation use_liger_kernel", "`execution.packed` has its own attention and chunked head"),
         ("data_parallel_shard_dim custom_sharded_layers", "fsdp fsdp_config deepspeed", "`execution.shard`"),
-        ("tensor_parallel_dim tensor_parallel_plan", "parallelism_config", "`execution.tensor_parallel`"),
+        ("data_parallel_replicate_dim", "", "`execution.shard_group`, which is the ranks that share one copy"),
+        (
+            "tensor_parallel_dim tensor_parallel_plan context_parallel_dim",
+            "parallelism_config",
+            "`execution.tensor_parallel` and `execution.context_parallel`",
+        ),
         ("cudnn_deterministic_mode", "full_determinism", "`execution.deterministic`"),
     ],
 }

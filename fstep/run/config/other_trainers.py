@@ -22,6 +22,7 @@ _AXOLOTL = {
     "lora_model_dir": "give the adapter's folder as `model.name`",
     "lora_target_linear lora_target_parameters": "`lora.targets`, whose default is the linear layers and the experts",
     "peft_use_dora": "`lora.dora`",
+    "peft_use_rslora": "`lora.rslora`",
     "datasets": "`data.path`, a list of files and hub sets",
     "pretraining_dataset streaming": "`data.path`, with `data.stream = true`",
     "type ds_type message_property_mappings": "the form of the rows in `data.path` is recognised",
@@ -36,7 +37,7 @@ _AXOLOTL = {
     "pad_to_sequence_len group_by_length": "nothing is padded under `execution.packed`",
     "micro_batch_size": "`train.batch_size`, which is the examples in one update, over all ranks",
     "num_epochs": "`train.epochs`",
-    "optimizer": "`optimizer.kind`; `optimizer.moments` saves memory",
+    "optimizer": '`optimizer.kind`: adamw, sgd, muon or your own. For 8-bit Adam, `optimizer.moments = "8bit"`',
     "cosine_min_lr_ratio": "`optimizer.final_lr_ratio`",
     "rl reward_model": "`objective.kind`",
     "rl_beta": "`objective.beta`",
@@ -44,7 +45,6 @@ _AXOLOTL = {
     "test_datasets": "`eval.path`",
     "evals_per_epoch": "`eval.every`, in steps",
     "eval_batch_size": "evaluation is cut by `execution.microbatch_tokens`",
-    "early_stopping_patience": "`eval.patience`",
     "saves_per_epoch": "`checkpoint.every`, in steps, or `checkpoint.minutes`",
     "auto_resume_from_checkpoints": "run the same command again, with the same `output`",
     "wandb_project wandb_entity wandb_name wandb_watch wandb_log_model use_tensorboard use_mlflow": (
@@ -55,6 +55,7 @@ _AXOLOTL = {
     "plugins lora_mlp_kernel lora_qkv_kernel lora_o_kernel": "`execution.packed` has its own kernels",
     "fsdp_version dp_shard_size": "`execution.shard`",
     "tensor_parallel_size": "`execution.tensor_parallel`",
+    "context_parallel_size sequence_parallel_degree": "`execution.context_parallel`",
 }
 _LLAMA_FACTORY = {
     "stage pref_loss": "`objective.kind`, then for dpo `objective.loss`",
@@ -68,7 +69,9 @@ _LLAMA_FACTORY = {
     "dataset_dir": "`data.path` names the files themselves, and no dataset_info.json is needed",
     "cutoff_len": "`data.max_length`",
     "train_on_prompt mask_history": "`data.targets`",
-    "streaming": "`data.stream = true`",
+    "buffer_size": "`data.shuffle_buffer`",
+    "use_muon": '`optimizer.kind = "muon"`',
+    "early_stopping_steps": "`eval.patience`",
     "preprocessing_num_workers overwrite_cache": "`data.path` is tokenized once, on every core, and cached",
     "val_size eval_dataset": "`eval.fraction` or `eval.path`",
 }
@@ -80,7 +83,9 @@ _SWIFT = {
     "template": "the model's own is used, or `model.chat_template`",
     "loss_scale": "`data.targets`, and a weight on a message",
     "truncation_strategy": "`data.truncation`",
-    "streaming": "`data.stream = true`",
+    "shuffle_buffer_size": "`data.shuffle_buffer`",
+    "early_stop_interval": "`eval.patience`",
+    "sequence_parallel_size": "`execution.context_parallel`",
     "split_dataset_ratio val_dataset": "`eval.fraction` or `eval.path`",
 }
 

@@ -52,9 +52,8 @@ def test_trls_keys_are_those_of_the_installed_trl():
     configs += [trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig]
     theirs = {field.name for config in configs for field in dataclasses.fields(config)}
     earlier = {"max_seq_length", "max_prompt_length", "warmup_ratio", "torch_dtype"}
-    assert {key for row in ROWS for key in row.trl.split()} - earlier - theirs == {
-        "reward_funcs"
-    }  # a trainer's argument
+    arguments = {"reward_funcs", "early_stopping_patience", "early_stopping_threshold"}  # of a trainer and a callback
+    assert {key for row in ROWS for key in row.trl.split()} - earlier - theirs == arguments
 
 
 @pytest.mark.parametrize("form", ["{}=1", "train.{}=1", "optimizer.groups=[{{{}=1}}]", "--{}=1", "--{}"])
