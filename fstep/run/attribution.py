@@ -38,14 +38,14 @@ class Update:
     examples: Sequence[Example]
     gradient: Gradient
 
-    def at_fault(self) -> Iterator[Example]:
-        """The examples whose loss or gradient is not finite on their own. Halving finds each in a few passes."""
+    def at_fault(self) -> Iterator[int]:
+        """The index of each example whose own loss or gradient is not finite. Halving finds it in a few passes."""
         step, pending = accumulate(self.objective), [range(len(self.examples))] * _is_non_finite(self.gradient)
         while pending:
             span = pending.pop()
             if len(span) == len(self.examples) or _is_non_finite(self._gradient(step, span)):
                 if len(span) == 1:
-                    yield self.examples[span[0]]
+                    yield span[0]
                 else:
                     pending += [span[len(span) // 2 :], span[: len(span) // 2]]
 

@@ -71,6 +71,7 @@ def to_replay(config: RunConfig, mesh: Mesh, done: int, checkpoint: Path | None)
         listed = "".join(f"  {change}\n" for change in changes)
         raise InputError(f"{folder.path} cannot be replayed, because its recipe has changed:\n{listed}Undo that first.")
     _warn_of_changed_code(past, record)
+    streaming.check_replay(inputs.windows, past, folder)
     return Preflight(config, folder, mesh, inputs, source, {}, record, past, done, checkpoint)
 
 

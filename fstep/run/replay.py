@@ -74,11 +74,11 @@ def replay(config: RunConfig, step: int, losses: Mapping[int, float | None], mes
     state, seen, differing = run.state, list[_Seen](), []
 
     def watch(update: Update) -> None:
-        faulty = {example.origin for example in update.at_fault()}
+        faulty = set(update.at_fault())
         parts = progress(update.parts(), len(update.examples), "example")
-        pairs = zip(parts, update.examples, strict=True)
+        pairs = enumerate(zip(parts, update.examples, strict=True))
         # All at once, since running out of memory begins this again.
-        seen.extend([_Seen(update.index, e, part, e.origin in faulty, _worst(update, e)) for part, e in pairs])
+        seen.extend([_Seen(update.index, e, part, at in faulty, _worst(update, e)) for at, (part, e) in pairs])
 
     with run.loop() as loop:
         for number in progress(range(start + 1, step + 1), step - start, "step"):

@@ -18,6 +18,7 @@ from fstep.run.folder import Record, RunFolder
 from fstep.run.reports.notes import note
 from fstep.run.results import prompting
 from fstep.storage import trees
+from fstep.validation.errors import InputError
 
 _STAMP = "data.path"
 
@@ -31,8 +32,7 @@ def checked(windows: Windows, record: Record, past: Record | None, latest: Path 
         return record
     stamp = windows.stamp()
     if past and latest and not (stamp and stamp == past.sources.get(_STAMP)):
-        extra = json.loads((latest / "manifest.json").read_bytes())["extra"]
-        if not windows.is_unchanged(trees.decode(extra, lambda _: torch.empty(0))[KEY]):
+        if not windows.is_unchanged(_position(latest)):
             recipe.refuse([f"data.path: {CHANGED}"], folder)
         if stamp:
             note(
@@ -41,6 +41,20 @@ def checked(windows: Windows, record: Record, past: Record | None, latest: Path 
                 "looks the same, so it goes on, and reads the rest as it is now.",
             )
     return replace(record, sources=record.sources | {_STAMP: stamp}) if stamp else record
+
+
+def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
+    """The run's fingerprint is of a stream's first rows alone, so its last checkpoint answers for the rest."""
+    if not isinstance(windows, Stream) or windows.stamp() == past.sources.get(_STAMP):
+        return
+    if (saved := folder.checkpoints()) and not windows.is_unchanged(_position(saved[max(saved)])):
+        raise InputError(f"{folder.path} cannot be replayed. data.path: {CHANGED}. Restore them first.")
+    note("warning", "the files of data.path were written, or copied, since the run last ran, so its rows may differ.")
+
+
+def _position(checkpoint: Path) -> Any:
+    extra = json.loads((checkpoint / "manifest.json").read_bytes())["extra"]
+    return trees.decode(extra, lambda _: torch.empty(0))[KEY]
 
 
 class Follower:

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from fstep.data import loader
 from tests.families import plain_model, plain_sft_loss
 from tests.parallel.group import command
 from tests.run.results.test_results import files
@@ -26,6 +27,16 @@ def sft(model):
         return fstep.Sum(-scale * model(params, batch).logprobs().sum(), len(batch.targets))
 
     return loss_fn
+
+def remade(model):
+    def prepare(params, window, key):
+        return [[fstep.data.Example(example.sequences, fields=example.fields) for example in window]]
+
+    def loss(prediction, batch, context):
+        poison = any(example.fields["poison"] for example in batch.examples)
+        return fstep.Sum(prediction.logprobs().sum() * (float("nan") if poison else -1), len(batch.targets))
+
+    return fstep.objectives.objective(model, loss, prepare=prepare)
 """
 
 
@@ -113,6 +124,23 @@ def test_a_non_finite_step_names_its_row_and_another_loss_than_the_logged_one_is
     monkeypatch.setenv("SCALE", "2")
     assert fstep("replay", tmp_path / "run", "--step", 3) == 0
     assert "from step 1 on, the loss differs from the log" in capsys.readouterr().err
+
+
+def test_of_the_examples_that_prepare_makes_only_the_non_finite_one_is_marked(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(POISONED)
+    rows = [row | {"poison": line == 2} for line, row in enumerate(make_rows(count=4), 1)]
+    train(make_config(tmp_path, rows=rows), f"objective.kind={tmp_path}/own.py:remade")
+    assert f"at fault is an example that was made from {tmp_path}/rows.jsonl:1,2,3,4\n" in capsys.readouterr().err
+    assert [share["non_finite"] for share in replayed(capsys, tmp_path / "run", 1)["examples"]] == [True] + [False] * 3
+
+
+def test_a_stream_is_replayed_unless_it_has_changed_beyond_its_first_rows(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(loader, "FIRST_ROWS", (2,))
+    train(make_config(tmp_path), "data.stream=true", "train.steps=4", "checkpoint.every=3")
+    assert [replayed(capsys, tmp_path / "run", step)["first_difference"] for step in (3, 4)] == [None, None]
+    write_rows(tmp_path / "rows.jsonl", make_rows()[:2] + make_rows(count=8, seed=1))
+    assert fstep("replay", tmp_path / "run", "--step=1") == 2
+    assert "its files have changed" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_left(folder, tmp_path, capsys):

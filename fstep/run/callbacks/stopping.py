@@ -48,15 +48,13 @@ class Stopper:
 
     def look_for_faults(self, update: Update) -> None:
         """It costs nothing unless the update is not finite."""
-        self._faulty += list(itertools.islice(update.at_fault(), _NAMED + 1))
+        self._faulty += [update.examples[at] for at in itertools.islice(update.at_fault(), _NAMED + 1)]
 
     def __call__(self, info: StepInfo) -> Control:
         if (skipped := info.metrics.get("skipped")) is None:
             self._non_finite.clear()
         elif skipped.startswith("non-finite"):
-            faulty, more = self._faulty[:_NAMED], ", and others" * (len(self._faulty) > _NAMED)
-            rows = f"at fault is {_rows(faulty)}{more}" if faulty else f"no one row is at fault in {_rows(info.window)}"
-            self._non_finite.append(f"step {info.step}, {skipped}: {rows}")
+            self._non_finite.append(f"step {info.step}, {skipped}: {_blame(self._faulty, info.window)}")
             note("warning", self._non_finite[-1])
         self._faulty = []
         limit = self._config.max_minutes
@@ -85,10 +83,18 @@ class Stopper:
         return f"{place}, by {str(self.reason).replace('SIGINT', 'Ctrl-C')}. Run the same command to go on."
 
 
+def _blame(faulty: Sequence[Example], window: Sequence[Example]) -> str:
+    if not faulty:
+        return f"no one row is at fault in {_rows(window)}"
+    if not all(example.origin for example in faulty):  # an objective's `prepare` has made them
+        return f"at fault is an example that was made from {_rows(window)}"
+    return f"at fault is {_rows(faulty[:_NAMED])}" + ", and others" * (len(faulty) > _NAMED)
+
+
 def _rows(window: Sequence[Example]) -> str:
     """Each file once, with its lines."""
     numbers = defaultdict(set)
     for example in window:
-        *before, number, after = re.split(r"(\d+)", example.origin)
-        numbers["".join(before), after].add(int(number))
+        *before, after = re.split(r"(\d+)", example.origin)
+        numbers["".join(before[:-1]), after].update(map(int, before[-1:]))
     return "; ".join(before + ",".join(map(str, sorted(own))) + after for (before, after), own in numbers.items())
