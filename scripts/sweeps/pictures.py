@@ -18,13 +18,9 @@ FAMILIES = seeing.FAMILIES
 
 
 def check(family: str, folder: str) -> str | None:
-    if family in CONFIG_MAPPING and not CONFIG_MAPPING[family].has_no_defaults_at_init:
+    try:
         check_config(CONFIG_MAPPING[family](), family, "model.name", trust=False)
-    try:
         seeing.save(family, folder)
-    except Exception as error:
-        raise NotBuiltError(repr(error)) from error
-    try:
         peer = seeing.Peer(folder)
         if not (loss := peer.sft()).isfinite():
             raise ValueError("its loss is not finite")
