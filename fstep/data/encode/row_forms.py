@@ -146,7 +146,7 @@ def _add_others(
 ) -> None:
     """Read what the fields beside the form's own have to say, and take those that are used out of `others`."""
     content = parsed.content
-    refuse_media(others, "it", row)
+    refuse_media(others, "it", row, document=isinstance(content, Strings) and content.prompt is None)
     for name in spelling.read_others(content, others, parsed.notes):
         del others[name]
     if kind != "prompt":

@@ -332,6 +332,7 @@ def test_strings_get_no_warning_where_they_are_right():
         (said("a") | {"images": ["a.png"]}, "pictures"),
         ({"question": "a", "answer": "b", "image": "a.JPG"}, "pictures"),
         ({"text": "a", "image": {"bytes": b"a"}}, "pictures"),
+        ({"text": "<image> a", "images": ["a.png"]}, "pictures"),
         (said("a", images=["abc"]), "pictures"),
         ({"messages": [*TOOL_TURNS[:2], blocks("tool", {"type": "image", "source": {}}), *YES]}, "more than text"),
     ],
@@ -339,6 +340,12 @@ def test_strings_get_no_warning_where_they_are_right():
 def test_a_row_that_cannot_train_as_it_says_is_refused(row, message):
     with pytest.raises(InputError, match="row 1: .*" + re.escape(message)):
         load([row], TOKENIZER)
+
+
+def test_plain_text_trains_without_the_links_beside_it_which_the_summary_names():
+    row = {"text": "one two", "image_url": "https://example.org/a.jpg", "videos": ["a.mp4"]}
+    assert shown([row]) == shown([{"text": "one two"}])
+    assert "carried along, not trained: image_url (1 row), videos (1 row)" in summary(row)
 
 
 @pytest.mark.parametrize("truncation", ["left", "right", "split"])

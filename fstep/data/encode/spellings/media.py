@@ -23,12 +23,17 @@ def _is_media_name(name: object) -> bool:
     return bool(_NAME.fullmatch(plain(name)))
 
 
-def refuse_media(keys: Mapping[str, Any], where: str, whole: Mapping[str, Any]) -> None:
-    """`keys` are some of `whole`, a row or a message. An `image` may be a mere name, such as a container's."""
+def refuse_media(keys: Mapping[str, Any], where: str, whole: Mapping[str, Any], document: bool = False) -> None:
+    """`keys` are some of `whole`, a row or a message. An `image` may be a mere name, such as a container's.
+
+    A `document` is plain text. It asks nothing about a link beside it, such as that of an article's photo.
+    """
     for name in filter(_is_media_name, keys):
         value = decoded_if_possible(keys[name])
-        if isinstance(value, str):
-            texts = (item if isinstance(item, str) else repr(item) for item in whole.values())
+        texts = (item if isinstance(item, str) else repr(item) for item in whole.values())
+        if document and all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
+            found = bool(value) and any(map(_PLACEHOLDER.search, texts))
+        elif isinstance(value, str):
             found = bool(value) and bool(_FILE.search(value) or any(map(_PLACEHOLDER.search, texts)))
         elif isinstance(value, (list, tuple, dict)):
             found = any(item is not None for item in (value.values() if isinstance(value, dict) else value))
