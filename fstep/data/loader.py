@@ -87,20 +87,7 @@ def load(
     """
     if dict(options).get("stream", isinstance(source, DataConfig) and source.stream):
         raise InputError("data.stream is for a run, and `load` stores every row. Leave it out, or use fstep.train.")
-    return load_by(CONVENTIONS, source, tokenizer, kinds, context_length, key, options)
-
-
-def load_by(
-    conventions: int,
-    source: Any,
-    tokenizer: Any,
-    kinds: Sequence[Kind],
-    context_length: int | None,
-    key: str,
-    options: Mapping[str, Any],
-) -> Dataset:
-    """`load`, by the rules that a run began with. Of a stream, it gives the first rows."""
-    return dataset_of(*resolve(source, context_length, key, options, conventions), tokenizer, kinds, key)
+    return dataset_of(*resolve(source, context_length, key, options), tokenizer, kinds, key)
 
 
 def dataset_of(config: DataConfig, inputs: Sequence[Input], tokenizer: Any, kinds: Sequence[Kind], key: str) -> Dataset:

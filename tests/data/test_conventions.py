@@ -93,7 +93,8 @@ def fingerprint(name, folder, conventions):
     if conventions is None:
         dataset = loader.load(rows, tokenizer, **options)
     else:
-        dataset = loader.load_by(conventions, rows, tokenizer, loader.KINDS, None, "data.path", options)
+        found = loader.resolve(rows, None, "data.path", options, conventions)
+        dataset = loader.dataset_of(*found, tokenizer, loader.KINDS, "data.path")
     if name == "split":
         held_out = dataset.split(0.2, seed=3)[1]
         return f"{held_out.fingerprint[:12]} {[example.id for example in held_out]}"
