@@ -14,6 +14,7 @@ from fstep.data.stream.stream import Stream
 from fstep.data.windows.interface import Windows
 from fstep.run import recipe
 from fstep.run.callbacks.interface import StepInfo
+from fstep.run.config.sections import IN_MEMORY
 from fstep.run.folder import Record, RunFolder
 from fstep.run.reports.notes import note
 from fstep.run.results import prompting
@@ -47,6 +48,8 @@ def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
     """The run's fingerprint is of a stream's first rows alone, so its last checkpoint answers for the rest."""
     if not isinstance(windows, Stream) or windows.stamp() == past.sources.get(_STAMP):
         return
+    if past.config["data"]["path"] == IN_MEMORY:
+        raise InputError(f"{folder.path} cannot be replayed, because it streamed rows from Python and not from a file.")
     if (saved := folder.checkpoints()) and not windows.is_unchanged(_position(saved[max(saved)])):
         raise InputError(f"{folder.path} cannot be replayed. data.path: {CHANGED}. Restore them first.")
     note("warning", "the files of data.path were written, or copied, since the run last ran, so its rows may differ.")

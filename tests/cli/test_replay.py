@@ -13,7 +13,7 @@ from tests.families import plain_model, plain_sft_loss
 from tests.parallel.group import command
 from tests.run.results.test_results import files
 from tests.run.test_train import encode
-from tests.runs import fstep, history, make_config, make_rows, on_policy, train, write_rows
+from tests.runs import call, fstep, history, make_config, make_rows, on_policy, settings, train, write_rows
 from tests.tokenizer import small_tokenizer
 
 CORRUPT = " \x1b[2Jq#\x07~Z"
@@ -141,6 +141,17 @@ def test_a_stream_is_replayed_unless_it_has_changed_beyond_its_first_rows(tmp_pa
     write_rows(tmp_path / "rows.jsonl", make_rows()[:2] + make_rows(count=8, seed=1))
     assert fstep("replay", tmp_path / "run", "--step=1") == 2
     assert "its files have changed" in capsys.readouterr().err
+
+
+def test_rows_from_python_are_replayed_from_a_file_unless_they_were_streamed(tmp_path, capsys):
+    config, file = make_config(tmp_path), f"data.path={tmp_path}/rows.jsonl"
+    for name in ("stored", "streamed"):
+        call(
+            settings(config, tmp_path / name, data={"stream": name == "streamed"}, train={"steps": 1}), data=make_rows()
+        )
+    assert replayed(capsys, tmp_path / "stored", 1, file)["first_difference"] is None
+    assert fstep("replay", tmp_path / "streamed", "--step=1", file) == 2
+    assert "it streamed rows from Python" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_left(folder, tmp_path, capsys):
