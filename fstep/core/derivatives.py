@@ -31,14 +31,15 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         twice, (has_graph, _, *wanted) = torch.is_grad_enabled(), ctx.needs_input_grad
+        function = ctx.function
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.function  # as with saved tensors: it may hold a whole head, gathered
         if has_graph and not twice:
             return upstream, None, *[None] * len(wanted)
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in ctx.saved_tensors]  # so that the gradient of one does not run into another
             asked = [x for x, on in zip(inputs, wanted, strict=True) if on]
-            grads = iter(
-                torch.autograd.grad(ctx.function(*inputs), asked, upstream, create_graph=twice, allow_unused=True)
-            )
+            grads = iter(torch.autograd.grad(function(*inputs), asked, upstream, create_graph=twice, allow_unused=True))
         return None, None, *(next(grads) if on else None for on in wanted)
 
 

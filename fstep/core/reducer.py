@@ -138,6 +138,7 @@ def gradient(
                 finish = held.ranks.reduce_as_ready(leaves, held.shardings)
             strays.look(loss, batch)
             trained.update(name for name, term in loss.terms.items() if untrained.has_gradient(term.total))
+            result = loss = Loss(loss.terms)  # a metric's graph may hold much that backward would otherwise free
             _backward(loss, counts, own / held.ranks.context_size)  # each rank of a context group has the whole loss
             _separate(leaves.values())
             del result, loss

@@ -1,7 +1,4 @@
-import pytest
-
 from fstep.data import load
-from fstep.validation.errors import InputError
 from tests.data.examples import TOKENIZER
 
 DOCUMENTS = [{"text": " ".join(f"{n}-{word}" for word in range(10 + n))} for n in range(20)]

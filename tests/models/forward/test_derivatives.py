@@ -1,5 +1,8 @@
 """The gradients of `prediction.total`, second derivatives and torch.func, against transformers' own model."""
 
+import functools
+import weakref
+
 import pytest
 import torch
 from torch.func import functional_call, grad, jvp, vmap
@@ -7,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 import fstep
 from fstep import Loss, Sum
+from fstep.core.derivatives import recomputed
 from fstep.models.forward import prediction as predictions
 from tests.families import VOCABULARY, assert_same_tensors, plain_model, ragged, save_model
 from tests.sharing import shared_probes
@@ -150,3 +154,13 @@ def test_sums_are_pytrees():
     assert pytree.tree_leaves(Loss({"a": Sum(1.0, 2)}, {"b": Sum(3.0, 4)})) == [1.0, 2, 3.0, 4]
     found = vmap(lambda x: Sum(x.sum(), len(x)))(torch.ones(2, 3))
     assert (found.total.tolist(), found.count.tolist()) == ([3, 3], [3, 3])
+
+
+def test_a_backward_frees_what_a_recomputation_would_have_needed():
+    x, held = torch.ones((), requires_grad=True), torch.ones(())
+    total, watched = recomputed(2 * x, functools.partial(torch.mul, held), x), weakref.ref(held)
+    del held
+    total.backward(retain_graph=True)
+    assert watched() is not None
+    total.backward()
+    assert (watched(), x.grad) == (None, 4)
