@@ -68,8 +68,10 @@ class _NoDropout(_EveryDropout):
         if func is not nn.functional.scaled_dot_product_attention:
             return super().__torch_function__(func, types, args, kwargs)
         if len(args) > 4:
-            return func(*args[:4], 0.0, *args[5:], **kwargs or {})
-        return func(*args, **{**(kwargs or {}), "dropout_p": 0.0})
+            args = (*args[:4], 0.0, *args[5:])
+        else:
+            kwargs = {**(kwargs or {}), "dropout_p": 0.0}
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]]:

@@ -93,7 +93,7 @@ def _blame(faulty: Sequence[Example], window: Sequence[Example]) -> str:
 
 def _rows(window: Sequence[Example]) -> str:
     """Each file once, with its lines."""
-    numbers = defaultdict(set)
+    numbers = defaultdict[tuple[str, str], set[int]](set)
     for example in window:
         *before, after = re.split(r"(\d+)", example.origin)
         numbers["".join(before[:-1]), after].update(map(int, before[-1:]))
