@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import Example, Tokens
+from fstep.data.batch import split
 from fstep.data.batch.forest import forest
-from fstep.kernels.cpu import tiles
+from fstep.kernels import chunk_attention
+from fstep.kernels.cpu import flash, tiles
 from fstep.kernels.cuda import visits
 from fstep.kernels.reference import Kernel
 
@@ -49,6 +51,31 @@ def test_tiles_attend_to_exactly_the_ancestors(sequences, window, queries, keys,
 @given(SEQUENCES, WINDOWS)
 def test_the_plain_kernel_attends_to_exactly_the_ancestors(sequences, window):
     assert_attends(Kernel(0.3, window), sequences, window)
+
+
+@given(SEQUENCES, WINDOWS, st.integers(1, 3), st.sampled_from([(2, 3), (5, 99)]), st.booleans())
+def test_chunks_among_ranks_attend_to_exactly_the_ancestors(sequences, window, ranks, tile, fused):
+    way = flash.attend if fused else chunk_attention.CHUNK_ATTENTION.reference
+
+    def in_chunks(batch, q, k, v):
+        """Each rank in turn. A chunk's queries depend on the last one's output, which orders backward."""
+        output, planned = torch.zeros_like(q), lambda plan: plan(batch)
+        for rank in range(ranks):
+            if not (found := split.split(batch, 1, split.Group(rank, ranks))):
+                return by_node(batch, q, k, v, window)
+            past = chunk_attention.Past(len(q))
+            for chunk in found.chunks:
+                own, at = torch.from_numpy(chunk.nodes), slice(chunk.start, chunk.stop)
+                part = way(Kernel(0.3, window), (q + 0 * output)[own], k[at], v[at], None, past, chunk, planned)
+                output = output.index_copy(0, own, part)
+        return output
+
+    # A later chunk writes to the buffer that an earlier one has saved, beyond the part that it saved.
+    with pytest.MonkeyPatch.context() as patch, torch.autograd.graph.saved_tensors_hooks(*[torch.detach] * 2):
+        patch.setattr(split, "SMALLEST", 3)
+        for passes in (chunk_attention.Blockwise, flash._Flash):
+            patch.setattr(passes, "tile", tile)
+        assert_attends(in_chunks, sequences, window)
 
 
 def test_the_pairs_that_tiles_compute_grow_with_the_pack_not_with_its_square():

@@ -4,7 +4,16 @@ import itertools
 import random
 
 _SHARD, _TENSOR = "execution.shard=true", "execution.tensor_parallel=2"
-RANKS = {"one process": 1, "replicated": 2, "sharded": 2, "tensor parallel": 2, "sharded x tensor parallel": 4}
+_LAYOUTS = {
+    "one process": (1, ()),
+    "replicated": (2, ()),
+    "sharded": (2, (_SHARD,)),
+    "tensor parallel": (2, (_TENSOR,)),
+    "sharded x tensor parallel": (4, (_SHARD, _TENSOR)),
+    "context parallel": (2, ("execution.context_parallel=2",)),
+    "shard groups": (4, ("execution.shard_group=2",)),
+}
+RANKS = {name: ranks for name, (ranks, _) in _LAYOUTS.items()}
 FEATURES = {
     "objective": dict.fromkeys(("sft", "dpo", "kto", "reward", "distill", "grpo", "ppo"), ()),
     "weights": {
@@ -13,9 +22,13 @@ FEATURES = {
         "DoRA": ("lora.rank=4", "lora.dora=true"),
         "QLoRA": ("lora.rank=4", "model.quantize=nf4"),
     },
-    "layout": dict(zip(RANKS, ((), (), (_SHARD,), (_TENSOR,), (_SHARD, _TENSOR)), strict=True)),
+    "layout": {name: keys for name, (_, keys) in _LAYOUTS.items()},
     "path": {"packed": (), "plain": ("execution.packed=false",)},
-    "recompute": {"kept": ("execution.recompute=false",), "recomputed": ("execution.recompute=true",)},
+    "activations": {
+        "kept": ("execution.recompute=false",),
+        "recomputed": ("execution.recompute=true",),
+        "in chunks": ("execution.chunked=true", "execution.microbatch_tokens=8", "execution.offload=true"),
+    },
     "compile": {"eager": (), "compiled": ("execution.compile=true",)},
     "precision": {"fp32": ("execution.precision=fp32",), "bf16": ("execution.precision=bf16",)},
     "resume": {"unbroken": (), "resumed": ()},
@@ -25,7 +38,7 @@ REFUSED = {
     (weights, layout): reason
     for weights, reason in (("DoRA", "DoRA needs the norm of whole rows"), ("QLoRA", "cannot split 4-bit weights"))
     for layout in ("tensor parallel", "sharded x tensor parallel")
-}
+} | dict.fromkeys([("context parallel", "plain"), ("plain", "in chunks")], "cannot split an example")
 ALLOWED = [c for c in itertools.product(*FEATURES.values()) if not REFUSED.keys() & set(itertools.combinations(c, 2))]
 
 

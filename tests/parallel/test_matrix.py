@@ -59,7 +59,7 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
         groups(size).call(use_backend, backend) if size > 1 else use_backend(backend)
     launch = groups(size).train if size > 1 else train
     for stop in (1, 2) if resume == "resumed" else (2,):
-        launch(*arguments, *keys(*case), "execution.microbatch_tokens=25", "--stop-after", stop)
+        launch(*arguments, "execution.microbatch_tokens=25", *keys(*case), "--stop-after", stop)
 
     runs, bound = (tmp_path / "run", tmp_path / "twin"), BOUNDS[precision]
     for found, wanted in zip(*map(history, runs), strict=True):
@@ -73,11 +73,11 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     "pair",
-    [pytest.param(pair, marks=[] if RANKS[pair[1]] == 2 else pytest.mark.full) for pair in REFUSED],
+    [pytest.param(pair, marks=[] if RANKS.get(pair[1], 2) == 2 else pytest.mark.full) for pair in REFUSED],
     ids="-".join,
 )
 def test_a_refused_combination_says_why_before_it_trains(pair, groups, tmp_path):
-    (status, printed), *_ = groups(RANKS[pair[1]]).call(command, "train", make_config(tmp_path), *keys(*pair))
+    (status, printed), *_ = groups(RANKS.get(pair[1], 2)).call(command, "train", make_config(tmp_path), *keys(*pair))
     assert (status, REFUSED[pair] in printed) == (2, True)
     assert not (tmp_path / "run/metrics.jsonl").exists()
 

@@ -9,6 +9,7 @@ import torch
 
 from fstep.core import reducer
 from tests.parallel.test_layouts import SGD, assert_same_result
+from tests.parallel.test_long_examples import long_rows
 from tests.runs import fstep, history, make_config, on_policy, train
 
 GREEDY = """
@@ -46,6 +47,31 @@ def test_the_window_is_cut_finer_and_no_step_changes(options, kept, tmp_path, ca
     train(config, *keys)
     assert "ran out" not in (printed := capsys.readouterr().err)
     assert "layout has changed" not in printed
+    assert_same_result(tmp_path / "run", tmp_path / "roomy")
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_example_that_does_not_fit_whole_goes_on_in_chunks(released, tmp_path, capsys, monkeypatch):
+    """The release recorded no `chunked`. Its runs take a long example whole, as they did, until memory runs out."""
+    config, gate = make_config(tmp_path, rows=long_rows("sft")), torch.nn.functional.silu
+    keys = *SGD, "train.steps=3", *["execution.microbatch_tokens=20"] * released
+    train(config, *keys, "execution.chunked=false", f"output={tmp_path / 'roomy'}")
+    train(config, *keys, *["execution.chunked=false"] * released, "--stop-after", 1)
+    if released:
+        record = json.loads((file := tmp_path / "run/run.json").read_text())
+        del record["layout"]["chunked"], record["config"]["execution"]["chunked"]
+        file.write_text(json.dumps(record))
+        train(config, *keys, "--stop-after", 2)
+        assert history(tmp_path / "run") == history(tmp_path / "roomy")[:2]
+        assert "layout has changed" not in capsys.readouterr().err
+
+    def narrow(x):
+        torch.empty(2**55 * (x.shape[-2] > 30 and torch.is_grad_enabled()))
+        return gate(x)
+
+    monkeypatch.setattr(torch.nn.functional, "silu", narrow)
+    train(config, *keys)
+    assert "execution.chunked=true" in capsys.readouterr().err
     assert_same_result(tmp_path / "run", tmp_path / "roomy")
 
 
