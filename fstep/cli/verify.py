@@ -48,8 +48,7 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
             raise InputError(f"The recipe does not run as it is: {problem[1]}")
         record = baseline.record()
         assert record is not None
-        muon = any(table.kind == "muon" for table in (config.optimizer, *config.optimizer.groups))  # it works in bf16
-        (tolerance, drift), failed, refused = TOLERANCES["bf16" if muon else record.layout["precision"]], 0, 0
+        (tolerance, drift), failed, refused = TOLERANCES[record.layout["precision"]], 0, 0
         others.insert(1, _in_chunks(first, baseline))
         unmoved = RunFolder(Path(scratch, "unmoved"))
         _run(first, recipe, unmoved, 1, 'optimizer={"kind": "sgd", "lr": 0}')  # the user's own may refuse that rate
