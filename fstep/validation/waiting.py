@@ -87,34 +87,50 @@ def call(function: Callable[[], Any], seconds: float) -> Any:
     if threading.current_thread() is not threading.main_thread():
         with contextlib.closing(Worker()) as worker:
             return worker.call(function, seconds)
-    started, over, reasons = time.monotonic(), threading.Event(), list[Exception]()
+    started, running = time.monotonic(), True
 
     def interrupt(*_: object) -> None:
-        if reasons and running:
-            raise _Interrupt
+        if running and (error := _why_give_up(started, seconds)):
+            raise _Interrupt(error)
+
+    try:
+        with _ticking(interrupt, lambda: bool(_why_give_up(started, seconds))):
+            try:
+                found = function()
+                if not inspect.iscoroutine(found):
+                    return found
+                return _EVENTS.wait(found, seconds) if _in_event_loop() else asyncio.run(found)
+            finally:
+                running = False
+    except _Interrupt as interruption:
+        raise interruption.args[0] from None
+
+
+@contextlib.contextmanager
+def _ticking(handler: Callable[..., None], is_due: Callable[[], bool]) -> Iterator[None]:
+    """Run `handler` on this thread each second, by a signal that leaves SIGALRM to the user's code.
+
+    A thread sends it where that code is asleep. The kernel sends it where the code holds the GIL, as a regex does.
+    """
+    over, main = threading.Event(), threading.get_ident()
 
     def watch() -> None:
-        while not over.wait(1 if reasons else _POLL_SECONDS):  # again and again, against a bare `except`
-            if error := _why_give_up(started, seconds):
-                reasons.append(error)
-                signal.pthread_kill(main, signal.SIGURG)
+        while not over.wait(_POLL_SECONDS):
+            if is_due():
+                signal.pthread_kill(main, signal.SIGVTALRM)
+                over.wait(1)
 
-    # SIGURG is ignored by default, so one that comes late does no harm.
-    running, main, before = True, threading.get_ident(), signal.signal(signal.SIGURG, interrupt)
+    before, watcher = signal.signal(signal.SIGVTALRM, handler), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
     try:
-        try:
-            threading.Thread(target=watch, name="fstep-time-limit", daemon=True).start()
-            found = function()
-            if not inspect.iscoroutine(found):
-                return found
-            return _EVENTS.wait(found, seconds) if _in_event_loop() else asyncio.run(found)
-        finally:
-            running = False
-    except _Interrupt:
-        raise reasons[0] from None
+        yield
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
         over.set()
-        signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+        watcher.join()
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # it discards one that is still on its way
+        signal.signal(signal.SIGVTALRM, before or signal.SIG_DFL)
 
 
 def _in_event_loop() -> bool:

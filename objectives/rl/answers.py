@@ -17,7 +17,8 @@ _REASONING = (
     ("to=self<|message|>", "<|eom|>"),
     ("<|content_thinking|>", "<|end_message|>"),
 )
-_HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>")  # as in "<|channel|>final<|message|>"
+# Where a turn has several parts, such as "<|channel|>final<|message|>", the model writes their headers too.
+_HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>|<\|turn>model\n")
 _TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
 
 
@@ -28,7 +29,6 @@ class Answers:
         self._tokenizer, template = tokenizer, str(tokenizer.chat_template)
         added = tokenizer.get_added_vocab()
         self._marks = next((pair for pair in _REASONING if all(m in template or m in added for m in pair)), None)
-        self._headers = "<|message|>" in template
         specials = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
         specials |= set(tokenizer.all_special_tokens)
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
@@ -49,14 +49,21 @@ class Answers:
         if not self._marks:
             return "", text
         opening, closing = self._marks
-        if not begun and self.decode(context[-_TAIL:]).rstrip().endswith(opening):
+        # The template may have opened the block. A model that ends its turn without closing it has answered at once.
+        opened = not begun and self.decode(context[-_TAIL:]).rstrip().endswith(opening)
+        if opened and (closing in text or not reply.finished):
             text = opening + text
         before, found, after = text.partition(opening)
         reasoning, _, rest = after.partition(closing)
         return (reasoning.strip(), (before + rest).strip()) if found else ("", text)
 
+    def keeps_reasoning(self, written: str, message: Message, reply: Reply) -> bool:
+        """Whether a template's text for a turn still has its block of reasoning, even an empty one."""
+        closed = self._marks and self._marks[1] in self.decode(reply.ids) and self._marks[1]
+        return all(part in written for part in (message.get("reasoning_content", ""), closed or ""))
+
     def message(self, reasoning: str, text: str) -> Message:
-        content = self._special.sub("", _HEADER.sub("", text) if self._headers else text)
+        content = self._special.sub("", _HEADER.sub("", text))
         return {"role": "assistant", "content": content, **({"reasoning_content": reasoning} if reasoning else {})}
 
     def _continuation(self, context: Sequence[int], reply: Reply) -> str:

@@ -158,11 +158,8 @@ class Dialogue:
             except RowError:
                 continue
             end = marked.rfind(template.closing, len(self._text), marked.find(_RESULT, len(self._text)))
-            if (
-                end >= 0
-                and text.startswith(self._text)
-                and turn.get("reasoning_content", "") in text[len(self._text) :]
-            ):
+            kept = template.answers.keeps_reasoning(text[len(self._text) : end], turn, reply)
+            if end >= 0 and text.startswith(self._text) and kept:
                 added = template.encode(text[end + len(template.closing) :], continuing=True)
                 self.context = [*self.context, *reply.ids, *added]
             else:

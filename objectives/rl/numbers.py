@@ -20,7 +20,7 @@ _NUMBER = re.compile(
         | (?:(?P<mixed>\d+)[ ](?=\d/\d))? (?P<value>{_DIGITS}) (?:
             [ ]?/[ ]? (?P<under>{_DIGITS})
             | (?:[eE]|\s*(?:\\times|\\cdot|[x*\u00d7])\s*10\^\{{?) (?P<tens>(?:{_MINUS}|\+)?\d{{1,3}})(?!\d)
-            | \^\{{? (?P<power>{_MINUS}?\d{{1,3}})(?!\d)
+            | (?<!\d{{20}}) \^\{{? (?P<power>{_MINUS}?\d{{1,3}})(?!\d)
         )?
       )
     """,

@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import Example, Tokens
+from fstep.data.batch import trie
 from fstep.data.batch.forest import forest
 from fstep.data.batch.trie import pack
 
@@ -63,3 +64,10 @@ def test_neither_a_first_token_nor_the_next_documents_start_is_a_target():
     assert (
         len(forest([Example((Tokens([1, 2, 3], [1, 1, 1]),)), Example((Tokens([4, 5, 6], [1, 1, 1]),))]).targets) == 4
     )
+
+
+def test_the_sequences_of_one_example_are_each_compared_with_at_most_two_others(monkeypatch):
+    compared, common = [], trie._common
+    monkeypatch.setattr(trie, "_common", lambda *pair: compared.append(1) or common(*pair))
+    batch = forest([Example(tuple(Tokens([*range(n), 999], [0] * n + [1]) for n in range(1, 101)))], trim=True)
+    assert (len(batch.tokens), len(compared) <= 200) == (200, True)
