@@ -11,6 +11,8 @@ import torch
 
 import fstep
 
+WAYS = {"adapter": (fstep.models.LoraConfig(), 2e-4), "weights": (None, 1e-5)}
+
 
 def odd_tokens(completion_ids: list[list[int]]) -> list[float]:
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
@@ -40,7 +42,8 @@ if __name__ == "__main__":
     parser.add_argument("url")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tolerance", type=float, default=1e-3, help="for a server in fp32")
+    parser.add_argument("--send", nargs="+", choices=WAYS, default=list(WAYS))
     given = parser.parse_args()
     print("| sent | updates | from our weights | from the starting weights |\n|---|---|---|---|")
-    worst = max(largest_gap(given, fstep.models.LoraConfig(), 2e-4), largest_gap(given, None, 1e-5))
+    worst = max(largest_gap(given, *WAYS[way]) for way in given.send)
     sys.exit(f"FAILED: the log-probabilities differ by {worst:.1e}." if worst > given.tolerance else 0)

@@ -66,7 +66,7 @@ class Trial:
     def fstep(self, *keys: str) -> Contender:
         output, path = self._job(lambda config: config)
         name = ", ".join(["fstep", *(key.removeprefix("execution.") for key in keys)])
-        return Contender(name, ["-m", "fstep", "train", path, *keys], output)
+        return Contender(name, [*self.work.command, "train", path, *keys], output)
 
     def trl(self, name: str) -> Contender:
         files = {"adapter": f"{self._folder}/adapter", "samples": f"{self._folder}/samples.jsonl"}

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import episodes
 import peft
 import torch
 import trl
@@ -57,11 +58,24 @@ def train(job: dict[str, Any]) -> None:
             _, *rest = super()._generate_single_turn(*args, **kwargs)
             return json.loads(Path(job["samples"]).read_text().splitlines()[self.state.global_step]), *rest
 
+    class Agent(trl.GRPOTrainer):  # type: ignore[misc]
+        turn = 0
+
+        def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+            """It samples as many tokens as the script has, for the time, and then takes the script's."""
+            scripts = [episodes.script(reader, n, self.turn % episodes.TURNS) for n in range(len(prompt_ids))]
+            self.turn, length = self.turn + 1, max(map(len, scripts))
+            self.generation_config.update(min_new_tokens=length, max_new_tokens=length)
+            _, *rest = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            return scripts, *rest
+
     examples, extra = config["train"]["batch_size"], dict[str, Any]()
     if kind == "grpo":
         group, extra = config["objective"]["group_size"], {"reward_funcs": odd_tokens}
         settings |= {"num_generations": group, "max_completion_length": config["objective"]["max_new_tokens"]}
         settings, examples = settings | {"shuffle_dataset": False}, examples * group
+        if "tools" in config["objective"]:
+            extra = {"reward_funcs": episodes.last_number, "tools": [episodes.tables_free]}
     else:
         settings |= {"max_length": None, "train_sampling_strategy": "sequential"}
         settings |= {"completion_only_loss": True} if kind == "sft" else {}
@@ -73,7 +87,7 @@ def train(job: dict[str, Any]) -> None:
     trainer_class, config_class = {
         "sft": (trl.SFTTrainer, trl.SFTConfig),
         "dpo": (Dpo, trl.DPOConfig),
-        "grpo": (Grpo, trl.GRPOConfig),
+        "grpo": (Agent if "tools" in extra else Grpo, trl.GRPOConfig),
     }[kind]
     arguments = config_class(
         config["output"],
@@ -91,6 +105,8 @@ def train(job: dict[str, Any]) -> None:
     # As in fstep, weights that train are held in fp32, and the others in the dtype of the matmuls.
     name, frozen = config["model"]["name"], torch.bfloat16 if arguments.bf16 else torch.float32
     rows, auto, reader = Dataset.from_list(job["rows"]), AutoModelForCausalLM, AutoTokenizer.from_pretrained(name)
+    if template := config["model"].get("chat_template"):
+        reader.chat_template = Path(template).read_text()
     if "images" in rows.column_names:
         rows, auto = rows.cast_column("images", List(Image())), AutoModelForImageTextToText
         reader = AutoProcessor.from_pretrained(name, **config["model"]["processor"])

@@ -1,11 +1,13 @@
 """The works that compare.py times: for each, fstep's config, the same rows for TRL, and TRL's settings to try."""
 
+import importlib.resources
 import json
 import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import episodes
 import numpy as np
 
 import fstep
@@ -22,6 +24,7 @@ class Work(NamedTuple):
     """TRL's, by name."""
     variants: tuple[str, ...] = ()
     """Overrides under which fstep also runs: to hold less memory, or to share no prefix."""
+    command: tuple[str, ...] = ("-m", "fstep")
 
 
 class Task(NamedTuple):
@@ -110,6 +113,22 @@ def grpo(task: Task) -> Work:
     return Work("GRPO", config, [{"prompt": example.fields["prompt"]} for example in examples], _batches(2, 8))
 
 
+def agent(task: Task) -> Work:
+    """TRL needs a template with tools of its own, so both take Qwen2.5's."""
+    work, functions = grpo(task), {"tools": "tables_free", "rewards": "last_number"}
+    objective = {key: [f"{episodes.__file__}:{name}"] for key, name in functions.items()}
+    config = work.config | {
+        "model": {"chat_template": str(importlib.resources.files("trl") / "chat_templates/qwen2_5.jinja")},
+        "data": {"path": task.sft, "chat": True},
+        "objective": {"kind": "grpo", "group_size": episodes.GROUP, "max_new_tokens": 256, **objective},
+    }
+    rows = [
+        row if isinstance(row["prompt"], list) else {"prompt": [{"role": "user", "content": row["prompt"]}]}
+        for row in work.rows
+    ]
+    return Work("GRPO, three turns", config, rows, _batches(2, 8), command=(episodes.__file__,))
+
+
 def hybrid(task: Task) -> Work:
     work = dpo(task)
     return work._replace(title="DPO, hybrid", settings=_batches(2) | work.settings)
@@ -159,5 +178,6 @@ def picture_pairs(task: Task) -> Work:
 
 
 WORKS: dict[str, Callable[[Task], Work]] = {
-    work.__name__: work for work in (sft, lora, dpo, shared, grpo, hybrid, mixture, picture, questions, picture_pairs)
+    work.__name__: work
+    for work in (sft, lora, dpo, shared, grpo, agent, hybrid, mixture, picture, questions, picture_pairs)
 }

@@ -38,7 +38,7 @@ class Vllm:
     """Every rank writes the weights together, and the first alone talks to the server."""
 
     def __init__(self, model: Model, server: Server, folder: str | None) -> None:
-        self._model, self._server, self._sent = model, server, 0
+        self._model, self._server, self._sent, self._allowed = model, server, 0, _SAME_WEIGHTS
         self._probe = model.tokenizer.encode(PROBE)[: (model.info.context_length or 1000) - 1]
         self._root = Path(from_first_rank(model.ranks, lambda: _scratch(folder)))
         self._name = f"fstep-{uuid.uuid4().hex[:8]}"
@@ -132,9 +132,11 @@ class Vllm:
         for older in set(self._root.iterdir()) - {folder}:
             shutil.rmtree(older, ignore_errors=True)
         theirs = np.array(server.score(name or server.base.id, self._probe))
-        advice = "It must serve the model that trains, support all that is adapted, and have no other client."
-        if not (gap := np.abs(theirs - ours).mean()) <= _SAME_WEIGHTS:
+        advice = "It must serve the model that trains, reload every weight that trains, and have no other client."
+        if not (gap := np.abs(theirs - ours).mean()) <= self._allowed:
             raise server.error(f"was sent our weights, but its log-probabilities differ from ours by {gap:.2g}", advice)
+        if self._last is None:  # this is its rounding, so a far larger gap means that it took only some of the weights
+            self._allowed = min(_SAME_WEIGHTS, 10 * gap + 1e-3)
         # An update can be smaller than the server's rounding, so ours must first have moved well beyond that.
         if self._last is None or np.abs(theirs - self._last[0]).max() > 1e-5:
             self._last = theirs, ours

@@ -79,6 +79,16 @@ def test_the_loss_is_weighted_by_the_truncated_ratio_of_our_probability_to_the_s
         )
 
 
+def test_a_server_that_ignores_even_a_small_update_is_refused(loaded):
+    model, params = loaded
+    with StandIn(model.info.name, before=lambda path, _: path == "/collective_rpc" and 200) as server:
+        objective = objectives.grpo(model, [varied], engine=server.url, **OPTIONS)
+        for _ in range(2):
+            objective.prepare(params, PROMPTS, Key(0))
+        with pytest.raises(InputError, match="did not take the new weights"):
+            objective.prepare(params | {"lm_head.weight": 1.0005 * params["lm_head.weight"]}, PROMPTS, Key(0))
+
+
 def test_a_server_that_restarts_in_a_rollout_is_sent_the_weights_again(loaded):
     def crash_once(path, body):
         if body.get("max_tokens") == 3 and server.paths.count("/collective_rpc") == 1:
@@ -96,7 +106,7 @@ def test_a_server_that_restarts_in_a_rollout_is_sent_the_weights_again(loaded):
 
 
 @pytest.mark.parametrize(
-    ("status", "message"), [(503, "It was tried again for"), (200, "did not take the new weights")]
+    ("status", "message"), [(503, "It was tried again for"), (200, "was sent our weights, but")]
 )
 def test_a_server_that_fails_or_ignores_new_weights_in_mid_run_stops_it_saved(status, message, tmp_path, capsys):
     given = *arguments(tmp_path), "optimizer.lr=1e-3", "objective.engine_timeout=2"
@@ -107,6 +117,18 @@ def test_a_server_that_fails_or_ignores_new_weights_in_mid_run_stops_it_saved(st
     with StandIn(tmp_path / "model") as moved:
         train(*given, f"objective.engine={moved.url}")
     assert "resumed from step 1" in capsys.readouterr().err
+
+
+def test_a_server_that_takes_only_some_of_the_weights_is_refused(loaded):
+    def keep_head(path, body):
+        server.models["served"].lm_head.weight.data = params["lm_head.weight"]
+
+    model, params = loaded
+    with StandIn(model.info.name, before=keep_head) as server:
+        objective = objectives.grpo(model, [varied], engine=server.url, **OPTIONS)
+        objective.prepare(params, PROMPTS, Key(0))
+        with pytest.raises(InputError, match="was sent our weights, but its log-probabilities differ"):
+            objective.prepare({name: 1.02 * param for name, param in params.items()}, PROMPTS, Key(0))
 
 
 def test_a_server_that_is_down_or_too_short_is_refused_before_the_weights_load(tmp_path, capsys):

@@ -44,7 +44,7 @@ ARGUMENTS = {"words": "MINE1, né: {a}", "code": "007", "most": 3, "sites": ["x"
 
 
 def episode(tokenizer, reasoning=None):
-    """A model that writes two calls and an answer as its template does. Each context is checked against the template."""
+    """A model writes two calls and an answer as its template does. Each context must be the template's."""
     template, row = ToolTemplate(tokenizer, TOOLS, NO_DATA), Example((Tokens([0], [0]),), fields=ask("OTHER0"))
     dialogue, messages, turns = Dialogue(template, row, None, 10**6), ask("OTHER0")["prompt"], []
     thought = {"reasoning_content": reasoning, REASONING: False} if reasoning else {}
