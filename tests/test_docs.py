@@ -159,7 +159,9 @@ def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
     model = save_model(tmp_path / "model", max_position_embeddings=4096)
-    train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher)
+    # A random model's rewards are all equal.
+    whole = ["objective.drop_equal_groups=false", "eval=null"] * (config.stem == "calculator")
+    train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher, *whole)
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
 
 

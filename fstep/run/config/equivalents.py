@@ -100,7 +100,7 @@ _ROWS = {
         (
             "loss",
             "loss_type",
-            "`objective.kind`, then for dpo `objective.loss`, and for grpo `objective.normalization`",
+            "`objective.kind`, then `objective.loss`, and for grpo `objective.normalization`",
         ),
         ("", "beta", "`objective.beta`; for distill, `objective.divergence` and `objective.jsd_weight`"),
         ("", "loss_weights cpo_alpha", "`objective.sft_weight` adds an SFT term to dpo"),
@@ -116,6 +116,8 @@ _ROWS = {
         ("", "num_iterations", "`objective.epochs`"),
         ("", "steps_per_generation generation_batch_size", "a step is one rollout, cut into `objective.minibatches`"),
         ("", "mask_truncated_completions", "`objective.mask_cut_off`"),
+        ("", "importance_sampling_level", '`objective.loss` = "gspo"'),
+        ("", "max_tool_calling_iterations", "`objective.max_turns`, which is one more"),
         ("", "use_vllm vllm_server_base_url", "`objective.engine`; without it, the model in training samples"),
     ],
     "Evaluating, saving and logging": [

@@ -105,9 +105,7 @@ def test_a_server_that_restarts_in_a_rollout_is_sent_the_weights_again(loaded):
     assert objective(params, model.batch(examples)).metrics["engine_gap"].mean < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("status", "message"), [(503, "It was tried again for"), (200, "was sent our weights, but")]
-)
+@pytest.mark.parametrize(("status", "message"), [(503, "It was tried again for"), (200, "was sent our weights, but")])
 def test_a_server_that_fails_or_ignores_new_weights_in_mid_run_stops_it_saved(status, message, tmp_path, capsys):
     given = *arguments(tmp_path), "optimizer.lr=1e-3", "objective.engine_timeout=2"
     with StandIn(tmp_path / "model") as server:

@@ -12,6 +12,7 @@ from fstep.data import Example, Tokens
 from fstep.data.encode.contents import Chat
 from fstep.data.encode.messages import REASONING
 from fstep.data.encode.turns import Conversation
+from fstep.data.read.rows import RowError
 from fstep.models.sampling.engine import Reply
 from fstep.objectives.rl import call_formats
 from fstep.objectives.rl.call_formats import FORMATS, Call
@@ -54,7 +55,10 @@ def episode(tokenizer, reasoning=None):
         messages.append(message | ({"tool_calls": [tool_call(calls[0], number)]} if calls else {}))
         conversation = Conversation(template.template, Chat(messages, (), TOOLS), True, set())
         assert tokenizer.decode(dialogue.context) == conversation.render(conversation.chat.prompt[:-1], prompt=True)
-        text, start, end = conversation.turn(conversation.chat.prompt, len(messages) - 1)
+        try:
+            text, start, end = conversation.turn(conversation.chat.prompt, len(messages) - 1)
+        except RowError:  # DeepSeek's has no header for a turn that follows a result
+            text, start, end = conversation.turn([messages[0], conversation.chat.prompt[-1]], 1)
         turns.append(Turn(dialogue.context, reply := Reply(tokenizer.encode(text[start:end]), True)))
         assert dialogue.hear(reply) == calls
         assert dialogue.messages[-1]["content"].strip() == message["content"]
