@@ -74,7 +74,7 @@ def out_of_memory(simulated: bool) -> Iterator[Result]:
 
 
 def nccl(simulated: bool) -> Iterator[Result]:
-    """`fstep verify` compares two ranks, replicated, sharded and tensor parallel, with one process."""
+    """`fstep verify` compares two ranks, replicated, sharded, tensor parallel and context parallel, with one."""
     if torch.cuda.device_count() < 2:
         yield {"status": "skipped", "why": "it needs two devices"}
         return

@@ -31,6 +31,10 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
         note("adapter", model.meta_model.module.summary)
     note("path", model.path)
     extras = ", recomputing layers" if now["recompute"] else ""
+    longest = ready.inputs.longest + config.objective.room
+    over = now["chunked"] and longest > now["microbatch_tokens"] * now["context_parallel"]
+    extras += ", longer examples in chunks" if over else ""
+    extras += ", offloading to the host" if now["offload"] and now["device"] != "cpu" else ""
     extras += ", compiled, so a resume is equal to rounding" if now["compile"] else ""
     note(
         "layout",
