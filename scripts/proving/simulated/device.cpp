@@ -144,7 +144,7 @@ TORCH_LIBRARY(simulated, m) {
   m.def("peak() -> int", [] { return heap<true>().peak; });
   m.def("reset_peak() -> ()", [] { heap<true>().peak = heap<true>().used; });
   m.def("set_limit(int bytes) -> ()", [](int64_t bytes) { heap<true>().limit = bytes; });
-  m.def("set_fill(int byte) -> ()", [](int64_t byte) { heap<true>().fill = byte; });
+  m.def("set_fill(int byte) -> ()", [](int64_t byte) { heap<true>().fill = heap<false>().fill = byte; });
 }
 TORCH_LIBRARY_IMPL(simulated, CUDA, m) { m.impl("on_host", on_host); }
 TORCH_LIBRARY_IMPL(simulated, Autograd, m) { m.impl("on_host", torch::CppFunction::makeFallthrough()); }
