@@ -35,7 +35,11 @@ def run_script(monkeypatch, name, *arguments):
         return runpy.run_path(str(ROOT / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/core.md", "python"), ids=len)
+@pytest.mark.parametrize(
+    "code",
+    [code for page in ("README.md", "docs/core.md", "docs/long-examples.md") for code in blocks(page, "python")],
+    ids=len,
+)
 def test_python_blocks_run_and_their_assertions_hold(code, tmp_path, monkeypatch):
     assert "\nassert " in code
     monkeypatch.chdir(tmp_path)

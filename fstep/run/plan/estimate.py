@@ -52,7 +52,7 @@ class Job:
         trained = self._share(sizes.in_layers.trained, sizes.outside.trained)
         state, offloads = _slot_bytes(self.config.optimizer), how.offload and self.device != "cpu"
         saved, working, keeps_copies = self._activations(how, batch)
-        host = saved + state * trained if offloads else 0.0
+        host = saved * (1 + 1 / sizes.layers) + state * trained if offloads else 0.0  # with the last norm's input
         saved = 0 if offloads else saved
         parts = {
             "weights": self._held(sizes, size),
