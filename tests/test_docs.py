@@ -162,7 +162,7 @@ def test_the_documented_rewards_are_logged_by_name(tmp_path, monkeypatch):
 def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     teacher = [f"objective.teacher={save_model(tmp_path / 'teacher', seed=1)}"] if config.stem == "distill" else []
-    model = save_model(tmp_path / "model", max_position_embeddings=4096)
+    model = save_model(tmp_path / "model", max_position_embeddings=2**17)
     # A random model's rewards are all equal.
     whole = ["objective.drop_equal_groups=false", "eval=null"] * (config.stem == "calculator")
     train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher, *whole)
