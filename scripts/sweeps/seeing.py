@@ -57,7 +57,7 @@ def _sizes(family: str) -> Sizes:
     own: Table
     tower: Table
     match family:
-        case "idefics3" | "smolvlm" | "granite_docling":
+        case "idefics3" | "smolvlm":
             tiles = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
             return {"vision_config": vision}, tiles, {"image_seq_len": 4}
         case "llava_next" | "llava_next_video" | "llava_onevision":
@@ -75,7 +75,14 @@ def _sizes(family: str) -> Sizes:
         case "deepseek_vl":
             return {"vision_config": vision}, {"size": square}, {"num_image_tokens": 16}
         case "mistral3" | "mistral_large4" | "lighton_ocr":
-            return {}, {"size": {"longest_edge": 56}}, {"patch_size": 14, "spatial_merge_size": 2}
+            return (
+                {"vision_config": {"patch_size": 14}},
+                {"size": {"longest_edge": 56}},
+                {"patch_size": 14, "spatial_merge_size": 2},
+            )
+        case "llama4":
+            tower = {"image_size": 16, "patch_size": 4, "vision_output_dim": 32, "intermediate_size": 128}
+            return {"vision_config": tower}, {"size": square}, {"patch_size": 4}
         case "idefics2":
             return {"vision_config": vision}, {"size": {"longest_edge": 16, "shortest_edge": 8}}, {}
         case "llava" | "vipllava" | "video_llava":
@@ -88,6 +95,7 @@ def _sizes(family: str) -> Sizes:
         case "gemma4":
             text = {"use_bidirectional_attention": "vision"}
             tower = published.changes(family)["vision_config"] | {"position_embedding_size": 128, "patch_size": 4}
+            tower["num_hidden_layers"] = 1  # its attention is unscaled, and random layers magnify rounding
             return {"text_config": text, "vision_config": tower}, {"patch_size": 4, "max_soft_tokens": 70}, {}
         case "qwen2_5_vl" | "exaone4_5" | "hyperclovax_vision_v2":
             tower = {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
@@ -238,8 +246,9 @@ class Peer:
         found: torch.Tensor = logits.log_softmax(-1).gather(1, ids[start:-1, None])[:, 0]
         return found
 
-    def sft(self) -> torch.Tensor:
-        return -torch.cat([self.logprobs(row, "chosen") for row in pairs()]).mean()
+    def sft(self, most: int = 2) -> torch.Tensor:
+        """Of the rows with at most so many pictures."""
+        return -torch.cat([self.logprobs(row, "chosen") for row in pairs() if len(row["images"]) <= most]).mean()
 
     def margins(self) -> torch.Tensor:
         return torch.stack([self.logprobs(r, "chosen").sum() - self.logprobs(r, "rejected").sum() for r in pairs()])

@@ -38,7 +38,10 @@ def parse(forms: Forms, row: Any, read: Callable[[Source], Picture]) -> Parsed:
         raise RowError("the row has pictures in two fields", f"{names[0]} and {names[1]}; keep one with data.function")
     listed = [source_of(value) for name in names for value in _listed(row[name])]
     parsed = forms.parse({name: value for name, value in lifted.items() if name not in names})
-    content = parsed.content
+    content, parsed.carried = (
+        parsed.content,
+        tuple(n for n in parsed.carried if not _is_field(n) or _listed(row.get(n))),
+    )
     if isinstance(content, Strings) and content.prompt is not None and listed:
         replies = tuple([{"role": "assistant", "content": text}] for text in content.completions)
         content = Chat([{"role": "user", "content": content.prompt}], replies)

@@ -32,6 +32,9 @@ class PictureConversation(Conversation):
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         text = super().render([message | {"content": _parts(message["content"])} for message in messages], prompt)
         token, shown = self._processor.token, _shown(messages, self.chat.pictures)
+        if len(shown) > 1 and len(self._processor.sample.media) == 1:
+            why = "its processor treats several in another way than one, and fstep cannot follow it"
+            raise RowError("this model takes one picture a row here", why)
         if (count := text.count(token)) != len(shown):
             advice = "take that token out of the row's text" if count > len(shown) else "put them in a user's turn"
             detail = f"the chat template writes {token} {count} time(s) for {len(shown)} picture(s); {advice}"

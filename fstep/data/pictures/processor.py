@@ -154,26 +154,30 @@ class Processor:
 
     @functools.cached_property
     def sample(self) -> Tokens:
-        """A conversation about a drawn picture, which it shows twice, on which a model is probed and an export checked.
+        """A conversation about a drawn picture, on which a model is probed and an export checked.
 
         Pictures are processed one by one here, so it is first seen that the processor makes the same of them together.
+        If it does, the conversation shows the picture twice. Otherwise it has one, and no row may have more.
         """
+        cause: Exception | None = None
+        self.source  # noqa: B018 - its own errors are clear
+        for count in (2, 1):
+            try:
+                return self._followed(count)
+            except Exception as error:  # a processor is a program, and can fail in any way
+                cause = error
+        raise InputError(f"fstep cannot give pictures to {self.name}, for its processor: {cause!r:.200}") from cause
+
+    def _followed(self, count: int) -> Tokens:
         import torch
 
-        picture = drawn()
-        try:
-            text = sample_text(self.source)
-            ids = self.source.tokenizer.encode(self.expanded(text, [picture] * 2), add_special_tokens=False)
-            tokens = Tokens(ids, [1] * len(ids), self.locate(ids, [picture] * 2))
-            ours, theirs = self.inputs(tokens), self._call([picture] * 2, text)
-            same = theirs.pop("input_ids")[0].tolist() == ids and ours.keys() == theirs.keys()
-            if not (same and all(torch.equal(x, ours[n]) for n, x in theirs.items() if isinstance(x, torch.Tensor))):
-                raise ValueError("what it makes of a picture depends on the rest of the conversation")
-        except InputError:
-            raise
-        except Exception as error:  # a processor is a program, and can fail in any way
-            raise InputError(f"fstep cannot give pictures to {self.name}, for its processor: {error!r:.200}") from error
-        return tokens
+        pictures, text = [drawn()] * count, sample_text(self.source, count)
+        ids = self.source.tokenizer.encode(self.expanded(text, pictures), add_special_tokens=False)
+        tokens, theirs = Tokens(ids, [1] * len(ids), self.locate(ids, pictures)), self._call(pictures, text)
+        same = theirs.pop("input_ids")[0].tolist() == ids and (ours := self.inputs(tokens)).keys() == theirs.keys()
+        if same and all(torch.equal(x, ours[name]) for name, x in theirs.items() if isinstance(x, torch.Tensor)):
+            return tokens
+        raise ValueError("what it makes of a picture depends on the rest of the conversation")
 
     def _processed(self, pictures: Sequence[Picture]) -> Processed:
         found = self._call(pictures, " ".join([self.token] * len(pictures)))
@@ -190,9 +194,9 @@ class Processor:
         return found
 
 
-def sample_text(processor: Any) -> str:
+def sample_text(processor: Any, count: int) -> str:
     """The conversation of `Processor.sample`, as a transformers processor writes it."""
-    asked = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "What is there?"}]
+    asked = [*[{"type": "image"}] * count, {"type": "text", "text": "What is there?"}]
     answer = [{"type": "text", "text": "A red disc."}]
     messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
     if not processor.chat_template:

@@ -54,7 +54,7 @@ def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
     """
     read = [Tokens(ids, [1] * len(ids)) for ids in sequences]
     if vision := model.capabilities.vision:
-        sample, count = vision.processor.sample, answer(model)
+        count = _after_pictures(sample := vision.processor.sample)
         read.append(attrs.evolve(sample, weights=[0] * (len(sample) - count) + [1] * count))
 
     def of(tokens: Tokens) -> Tensor:
@@ -66,23 +66,22 @@ def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
         return torch.cat([of(tokens) for tokens in read]).double().cpu()
 
 
-def answer(model: Model) -> int:
-    """How many tokens follow the picture in that conversation, or 0 without one."""
-    vision = model.capabilities.vision
-    return len(vision.processor.sample) - vision.processor.sample.media[-1].end if vision else 0
+def _after_pictures(sample: Tokens) -> int:
+    return len(sample) - sample.media[-1].end
 
 
 @torch.no_grad()
-def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, after_picture: int = 0) -> Tensor:
-    """`after_picture` is `answer(model)`. The export's own processor makes that conversation's tokens and pixels."""
+def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, sample: Tokens | None = None) -> Tensor:
+    """`sample` is that conversation. The export's own processor makes its tokens and pixels again."""
     library, name, options = loader(path, reward)
     kind = getattr(importlib.import_module(library), name)
     module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval(), []
     given = [({"input_ids": torch.tensor([ids])}, len(ids) - 1) for ids in sequences]
-    if after_picture:
-        processor, images = open_processor(str(path), trust_remote_code=trust), [[drawn().open()] * 2]
-        shown = processor(text=[sample_text(processor)], images=images, add_special_tokens=False, return_tensors="pt")
-        given.append((shown, after_picture))
+    if sample:
+        processor, images = open_processor(str(path), trust_remote_code=trust), [[drawn().open()] * len(sample.media)]
+        text = sample_text(processor, len(sample.media))
+        shown = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
+        given.append((shown, _after_pictures(sample)))
     for inputs, count in given:
         logits, targets = module(**inputs, use_cache=False).logits[0].float(), inputs["input_ids"][0, -count:, None]
         rows.append(logits if reward else logits[-count - 1 : -1].log_softmax(-1).gather(1, targets).flatten())

@@ -129,5 +129,12 @@ def _inner(config: Any, width: int) -> int:
 
 
 def _first(config: Any, names: Iterable[str], default: int) -> int:
-    values = (getattr(config, name, None) for name in names)
+    """Of a size that differs among the layers, as Gemma 4's heads do, the largest."""
+    varying = getattr(config, "per_layer_attributes", None) or ()
+    values = (
+        max(getattr(layer, name) or 0 for layer in config.per_layer_config)
+        if name in varying
+        else getattr(config, name, None)
+        for name in names
+    )
     return next((value for value in values if isinstance(value, int) and value), default)

@@ -86,13 +86,14 @@ def quantized_by_us(model: Model) -> bool:
 def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig, four_bit: bool) -> Verdict:
     """`four_bit` says that the export's base is not the 4-bit one that trained."""
     reward, library = model.info.head == "reward", check.loader(path, False).library
+    vision = model.capabilities.vision
     needed = 1.25 * 4 * sum(p.numel() for p in model.meta_model.module.parameters())
     if needed > (free := hardware.free_host_memory()):
         sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
         return Verdict(f"The export's check was skipped: it needs {sizes}.")
     try:
         exported = check.outputs_of_export(
-            path, reward, evidence.sequences, model.pretrained.trust, check.answer(model)
+            path, reward, evidence.sequences, model.pretrained.trust, vision.processor.sample if vision else None
         )
     except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
         failure = f"Plain {library} could not run the export here: {error!r:.200}"
@@ -106,7 +107,7 @@ def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig,
     what = (
         f"the scores of {found.outputs} sequence(s)" if reward else f"the log-probabilities of {found.outputs} tokens"
     )
-    what += " (a picture's among them)" * bool(model.capabilities.vision)
+    what += " (a picture's among them)" * bool(vision)
     if found.kept is None:
         unchanged = "" if found.change is None else " Training has not changed them."
         return Verdict(f"In plain {library}, {what} lie {found.distance:.2g} from the trained ones (RMS).{unchanged}")

@@ -215,6 +215,12 @@ def test_a_web_address_is_not_fetched():
             server.accept()
 
 
+def test_several_pictures_are_refused_where_the_processor_treats_them_otherwise():
+    assert len(fstep.data.load(seeing.chats(), tokenizer("llava_onevision"), bad_rows="drop")) == 4
+    with pytest.raises(InputError, match="row 4: this model takes one picture a row"):
+        fstep.data.load(seeing.chats(), tokenizer("llava_onevision"))
+
+
 def test_a_dropped_row_comes_back_with_its_picture(tmp_path):
     path = write_pictured(tmp_path, seeing.chats())
     (tmp_path / "pictures/1.png").rename(tmp_path / "away.png")
