@@ -47,10 +47,8 @@ class Inputs:
 def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = "data.path") -> Inputs:
     """`source` is the model that trains, and `key` is what messages call `config.data.path`."""
     chosen, needed = config.objective, config.objective.models()
-    functions = {
-        name: given.functions.get(name) or user_code.load_function(name, its_key)
-        for name, its_key in chosen.functions().items()
-    }
+    in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in given.functions}
+    functions = {**given.functions, **user_code.load_functions(in_files)}
     others = {label: _open(other, source) for label, other in needed.items()}
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
     chosen.check(preview)

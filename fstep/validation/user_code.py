@@ -4,8 +4,9 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fstep.validation.errors import InputError, suggest
@@ -50,7 +51,25 @@ def code_digest(function: Callable[..., Any]) -> str:
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
     """Run the file and return the function."""
-    file, name = locate(reference, key)
+    return load_functions({reference: key})[reference]
+
+
+def load_functions(keys: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
+    """Each file is run once, so that its functions, such as a tool and a reward, share its globals."""
+    modules, functions = dict[Path, ModuleType](), {}
+    for reference, key in keys.items():
+        file, name = locate(reference, key)
+        module = modules[file.resolve()] = modules.get(file.resolve()) or _run(reference, key)
+        if not callable(function := getattr(module, name, None)):
+            defined = [n for n, value in vars(module).items() if inspect.isfunction(value)]
+            hint = suggest(name, defined) if defined else "It defines none."
+            raise InputError(f"{key}: {file} has no function {name}. {hint}")
+        functions[reference] = function
+    return functions
+
+
+def _run(reference: str, key: str) -> ModuleType:
+    file = locate(reference, key)[0]
     spec = importlib.util.spec_from_file_location(f"fstep_user_{source_digest(reference, key)[:16]}", file)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
@@ -62,9 +81,4 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
         exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
     except Exception as error:
         raise InputError(f"{key}: {file} failed to load: {type(error).__name__}: {error}") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        defined = [n for n, value in vars(module).items() if inspect.isfunction(value)]
-        hint = suggest(name, defined) if defined else "It defines none."
-        raise InputError(f"{key}: {file} has no function {name}. {hint}")
-    return function
+    return module

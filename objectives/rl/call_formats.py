@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import attrs
 import msgspec
 
 Definitions = list[dict[str, Any]]
@@ -36,7 +37,8 @@ def checked(name: object, arguments: object) -> Call:
     return Call(name, arguments)
 
 
-class Format(NamedTuple):
+@attrs.frozen
+class Format:
     opening: str
     """A pattern for what begins a call. Wherever it is found, the model has tried to make one."""
     rest: str
@@ -65,7 +67,7 @@ def _objects(parts: Mapping[str, str], _: Definitions) -> list[Call]:
     calls = []
     for call in found if isinstance(found, list) and found else [found]:
         call = call if isinstance(call, dict) else {}
-        arguments = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+        arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
         calls.append(checked(call.get("name"), arguments))
     return calls
 
@@ -113,7 +115,9 @@ def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Cal
     """Each argument between tags. Only the tool's definition tells the number 3 from the string."""
 
     def read(parts: Mapping[str, str], tools: Definitions) -> list[Call]:
-        own = next((tool["function"] for tool in tools if tool["function"]["name"] == parts["name"]), {})
+        own: dict[str, Any] = next(
+            (tool["function"] for tool in tools if tool["function"]["name"] == parts["name"]), {}
+        )
         known, arguments = own.get("parameters", {}).get("properties", {}), {}
         if re.sub(pattern, "", parts["body"], flags=re.DOTALL).strip():
             raise ValueError("it has text outside its arguments' tags")

@@ -130,8 +130,9 @@ class Dialogue:
         template, answers = self._template, self._template.answers
         reasoning, text = answers.parts(self._history, self.context, reply)
         before, calls = template.parse(text + template.closing, template.tools) if reply.finished else (text, [])
-        message = answers.message(reasoning, before.rstrip() if calls else text)
+        message = answers.message(reasoning, before if calls else text)
         if calls:
+            message["content"] = message["content"].rstrip()
             made = sum(len(earlier.get("tool_calls", ())) for earlier in self.messages)
             message["tool_calls"] = [tool_call(call, made + n) for n, call in enumerate(calls)]
         if self._history[-1]["role"] == "assistant":  # the words that it was given are now part of its message

@@ -92,7 +92,7 @@ def configure(options: Mapping[str, Any], kind: type[Options]) -> tuple[Options,
 
     config = settings.convert({key: named(value) for key, value in options.items()}, kind, "objective.")
     files = {name: key for name, key in config.functions().items() if name not in functions}
-    return config, functions | {name: user_code.load_function(name, key) for name, key in files.items()}
+    return config, functions | user_code.load_functions(files)
 
 
 def keywords(config: PolicyOptions, resources: Resources) -> dict[str, Any]:

@@ -30,8 +30,8 @@ class Toolbox:
     """What every episode is offered."""
 
     def __init__(self, functions: Sequence[Callable[..., Any]], environment: Callable[..., Any] | None) -> None:
-        self.environment, self.kind = environment, getattr(environment, "func", environment)  # it may be a partial
-        members = []
+        self.environment, members = environment, list[Callable[..., Any]]()
+        self.kind: Any = getattr(environment, "func", environment)  # it may be a partial
         if environment is not None:
             if not inspect.isclass(self.kind) or not callable(getattr(self.kind, "reset", None)):
                 raise InputError(f"objective.environment: {_name(self.kind)} must be a class with a reset method.")

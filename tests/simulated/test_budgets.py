@@ -7,7 +7,9 @@ import fstep
 from fstep import testing
 from fstep.data import Example, Tokens
 from fstep.models import Decoding, LoraConfig
+from fstep.models.sampling.engine import Request
 from fstep.models.sampling.replay import Replayed
+from fstep.models.sampling.sampler import Session
 from fstep.objectives.interface import updates_of
 from proving import twins
 from proving.simulated.trace import tracing
@@ -96,6 +98,23 @@ def test_sampling_replays_a_graph_casts_no_weight_and_reads_once_in_16_tokens(fa
     assert {launch.bytes for launch in later if "cast" in launch.name}.isdisjoint(
         6 * weight.numel() for name, weight in params.items() if "proj" in name and weight.numel() > 256
     )
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_later_turn_starts_from_the_cache_and_reads_the_device_no_more_often(family, load, counting):
+    model, params = load(family)
+    session, requests = Session(model, params, Decoding(4), True), [Request(0, n, [3, 4], 4) for n in range(2)]
+
+    def turn(number):
+        pairs = zip(requests, session(requests, fstep.Key(number)), strict=True)
+        return [Request(0, r.sample, [*r.ids, *reply.ids, 5], 3 + r.sample) for r, reply in pairs]
+
+    for number in range(2):
+        requests = turn(number)
+    counting()
+    with tracing() as trace:
+        turn(2)
+    assert trace.syncs.total() == 1, trace.syncs
 
 
 def test_a_step_that_waits_for_the_device_is_run_and_not_captured():

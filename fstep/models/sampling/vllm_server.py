@@ -70,7 +70,8 @@ class Server:
 
     @functools.cached_property
     def base(self) -> Served:
-        served = next((each for each in self._ask("/v1/models", None, _Models).data if not each.parent), None)
+        models: _Models = self._ask("/v1/models", None, _Models)
+        served = next((each for each in models.data if not each.parent), None)
         if served is None:
             raise self.error("serves no model", "Start vLLM with the model that trains.")
         return served

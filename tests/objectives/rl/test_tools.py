@@ -9,6 +9,7 @@ import pytest
 
 import fstep
 from fstep import InputError, Key
+from fstep.validation import user_code
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, call, double, play
 from tests.runs import fstep as command
@@ -228,6 +229,12 @@ def test_a_fault_of_the_environment_itself_is_an_error_with_its_row(method, prob
     )
     with pytest.raises(InputError, match=f"Broken.* {problem}.*, on the given"):
         play(*roomy, Script("no"), [ask("go", start=1)], environment=broken)
+
+
+def test_the_functions_of_one_file_share_its_globals(tmp_path):
+    (file := tmp_path / "both.py").write_text("def tool(): ...\ndef reward(): ...\n")
+    tool, reward = user_code.load_functions({f"{file}:tool": "a", f"{file}:reward": "b"}).values()
+    assert tool.__globals__ is reward.__globals__
 
 
 MINE = '''
