@@ -21,6 +21,8 @@ from transformers import (
 )
 from works import odd_tokens
 
+_TRIMMED = "{{ all if add_generation_prompt else all.rstrip() }}"
+
 
 class Log(TrainerCallback):  # type: ignore[misc]
     def __init__(self, path: Path, ahead: list[float]) -> None:
@@ -111,7 +113,7 @@ def train(job: dict[str, Any]) -> None:
         rows, auto = rows.cast_column("images", List(Image())), AutoModelForImageTextToText
         reader = AutoProcessor.from_pretrained(name, **config["model"]["processor"])
         # The line break after the last turn is no target for fstep.
-        reader.chat_template = "{% filter trim %}" + reader.chat_template + "{% endfilter %}"
+        reader.chat_template = "{% set all %}" + reader.chat_template + "{% endset %}" + _TRIMMED
     if kind == "dpo" and "lora" not in config and not settings.get("precompute_ref_log_probs"):
         extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=frozen)
     trainer = trainer_class(

@@ -95,7 +95,6 @@ def _sizes(family: str) -> Sizes:
         case "gemma4":
             text = {"use_bidirectional_attention": "vision"}
             tower = published.changes(family)["vision_config"] | {"position_embedding_size": 128, "patch_size": 4}
-            tower["num_hidden_layers"] = 1  # its attention is unscaled, and random layers magnify rounding
             return {"text_config": text, "vision_config": tower}, {"patch_size": 4, "max_soft_tokens": 70}, {}
         case "qwen2_5_vl" | "exaone4_5" | "hyperclovax_vision_v2":
             tower = {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
@@ -123,9 +122,11 @@ def save(family: str, folder: str | Path, reward: bool = False, sizes: Sizes | N
     config.num_labels = 1 if reward else config.num_labels
     kind = transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForImageTextToText
     model = kind.from_config(config, dtype=torch.float32)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.is_floating_point():  # gates that start at zero would hide what they gate
             parameter.data += 0.1 * torch.randn_like(parameter)
+        if family == "gemma4" and name.endswith("q_norm.weight"):  # its scores are unscaled, and would magnify rounding
+            parameter.data *= 8**-0.5
     model.save_pretrained(folder)
     marker = getattr(processor, "image_token", "<image>")
     tokenizer.chat_template = _TEMPLATE.replace("PICTURE", f"<vision_start>{marker}<vision_end>")
