@@ -50,7 +50,7 @@ class Vllm:
             weakref.finalize(self, _clean_up, Server(server.url, 5), self._adapters, self._root)
 
     def __call__(self, params: Params, decoding: Decoding, turns: bool) -> Generate:
-        model, server, first = self._model, self._server, self._last is None
+        model, server, first = self._model, self._server, not self._sent
         with torch.no_grad():
             batch = model.batch([Example((Tokens(self._probe, [1] * len(self._probe)),))])
             ours = model(params, batch).logprobs().double().cpu().numpy()

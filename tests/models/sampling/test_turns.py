@@ -23,7 +23,7 @@ def turns(model, params, remember):
         found.append((requests, replies := session(requests, Key(turn))))
         requests = [
             Request(p, s, [*(ids[:-1] if (p, s) == (1, 1) else ids), *reply.ids, *range(50, 53 + p + 2 * s)], 3 + s)
-            for (p, s, ids, _), reply in zip(requests, replies, strict=True)
+            for (p, s, ids, *_), reply in zip(requests, replies, strict=True)
             if (p, s, turn) != (0, 0, 1)
         ]
     return found
