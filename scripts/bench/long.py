@@ -19,12 +19,12 @@ import fstep
 from fstep.cli import process
 from fstep.data import Example, Tokens
 
-WIDTH, HEADS, KEY_HEADS, VOCABULARY = 128, 4, 1, 1024  # the proportions of Llama 3's attention
+WIDTH, KEYS, VOCABULARY = 128, 32, 1024  # keys are a quarter of the width, as in Llama 3, but one head saves time
 
 
 def save(folder: str, layers: int, tokens: int) -> None:
     sizes = {"hidden_size": WIDTH, "intermediate_size": 7 * WIDTH // 2, "vocab_size": VOCABULARY}
-    attention = {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS, "max_position_embeddings": tokens}
+    attention = {"num_attention_heads": 1, "head_dim": KEYS, "max_position_embeddings": tokens}
     torch.manual_seed(0)
     LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **attention)).save_pretrained(folder)
     fstep.testing.tiny_model()[0].tokenizer.save_pretrained(folder)
@@ -76,7 +76,7 @@ def main() -> int:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         command = [sys.executable, *launcher, *sys.argv, "--rank-of", folder]
         split = int(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
-    kept = 4 * asked.tokens * (asked.layers * WIDTH + 4 * KEY_HEADS * WIDTH // HEADS)
+    kept = 4 * asked.tokens * (asked.layers * WIDTH + 4 * KEYS)
     print("| | peak, MB | of what must be kept | seconds |\n" + "|---" * 4 + "|")
     for name, held, took in (
         ("whole, with recomputation", whole_peak, f"{whole_seconds:.0f}"),
