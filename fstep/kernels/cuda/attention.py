@@ -81,7 +81,12 @@ class _Passes(NamedTuple):
         q, k, v, sinks, output, lse = saved
         by_q, delta = torch.empty_like(q), torch.empty_like(lse)
         self._run(1, q, k, v, output, grad, lse, delta, by_q)
-        self._run(2, q, k, v, grad, lse, delta, by_k, by_v)
+        # Adding to the sums inside the kernel would spill its registers.
+        parts = [torch.empty_like(x) for x in (k, v)] if self.chunk else [by_k, by_v]
+        self._run(2, q, k, v, grad, lse, delta, *parts)
+        if self.chunk:
+            by_k.add_(parts[0])
+            by_v.add_(parts[1])
         return by_q, None if sinks is None else -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1)
 
     def _run(self, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
@@ -210,10 +215,6 @@ def _by_keys(
             of_values = tl.dot(weights.to(upstream.dtype), upstream, of_values)
             by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * stride + i)[None, :]
             of_keys = tl.dot((weights * by_weights * slope).to(queries.dtype), queries, of_keys)
-    of_keys *= scale
-    if asking is not None:
-        of_keys += read(by_k + key_head * D, block * KEYS, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
-        of_values += read(by_v + key_head * E, block * KEYS, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
-    write(by_k + key_head * D, of_keys, block * KEYS, nodes, KEY_HEADS * D, D)
+    write(by_k + key_head * D, of_keys * scale, block * KEYS, nodes, KEY_HEADS * D, D)
     write(by_v + key_head * E, of_values, block * KEYS, nodes, KEY_HEADS * E, E)
 # fmt: on
