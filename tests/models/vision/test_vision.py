@@ -141,3 +141,14 @@ def test_a_text_model_refuses_the_keys_for_pictures():
     for options in {"pictures": True}, {"train_vision": "all"}, {"processor": {"size": 4}}:
         with pytest.raises(InputError, match=r"takes no pictures|takes none"):
             fstep.testing.tiny_model(**options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"quantize": "nf4", "train_vision": "projector"}])
+def test_adapters_train_in_bf16_and_on_four_bits(family, options):
+    model, params = fstep.models.load(saved(family), **OPTIONS, **options, lora=fstep.models.LoraConfig(rank=2))
+    found = gradient(fstep.objectives.sft(model), model, params, seeing.chats())
+    assert model.path == "packed"
+    assert float(found.metrics["loss"]) == pytest.approx(peer_of(family).sft().item(), rel=0.03)
+    assert all(grad.any() for name, grad in found.grads.items() if "lora_A" not in name)
