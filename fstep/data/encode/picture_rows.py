@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fstep.data.encode.contents import Chat, Strings
 from fstep.data.encode.messages import Message
+from fstep.data.encode.notes import Caution
 from fstep.data.encode.picture_turns import MARK, MISCOUNTED, mark
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.spellings.cells import decoded_if_possible, is_blank, text_or_messages
@@ -34,14 +35,18 @@ def parse(forms: Forms, row: Any, read: Callable[[Source], Picture]) -> Parsed:
     sources: list[Source] = []
     lifted = {name: value if _is_field(name) else _lifted(value, sources) for name, value in row.items()}
     names = [name for name in filter(_is_field, row) if _holds_pictures(row[name], lifted)]
-    if len(names) > 1:
-        raise RowError("the row has pictures in two fields", f"{names[0]} and {names[1]}; keep one with data.function")
-    listed = [source_of(value) for name in names for value in _listed(row[name])]
     parsed = forms.parse({name: value for name, value in lifted.items() if name not in names})
     content, parsed.carried = (
         parsed.content,
         tuple(n for n in parsed.carried if not _is_field(n) or _listed(row.get(n))),
     )
+    if isinstance(content, Strings) and content.prompt is None and MARKER not in content.completions[0]:
+        parsed.notes.update(Caution(f"the row is plain text, so it trains without its {name}") for name in names)
+        parsed.fields |= {name: row[name] for name in names if isinstance(row[name], str)}
+        return parsed
+    if len(names) > 1:
+        raise RowError("the row has pictures in two fields", f"{names[0]} and {names[1]}; keep one with data.function")
+    listed = [source_of(value) for name in names for value in _listed(row[name])]
     if isinstance(content, Strings) and content.prompt is not None and listed:
         replies = tuple([{"role": "assistant", "content": text}] for text in content.completions)
         content = Chat([{"role": "user", "content": content.prompt}], replies)

@@ -243,6 +243,14 @@ def test_a_text_model_refuses_pictures_and_a_mere_name_is_no_picture():
     assert example.fields == {"image": "python:3.11"}
 
 
+def test_plain_text_trains_without_its_picture_field_unless_it_has_a_marker():
+    examples = fstep.data.load([{"text": "An article.", "image_url": "gone.jpg"}], tokenizer())
+    assert not examples[0].sequences[0].media
+    assert "trains without its image_url" in examples.summary()
+    with pytest.raises(InputError, match="pictures and no prompt"):
+        fstep.data.load([{"text": "<image>A cat.", "image": CAT}], tokenizer())
+
+
 def test_the_extra_is_named_without_pillow(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(InputError, match=r"fstep\[pictures\]"):
