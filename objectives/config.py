@@ -337,9 +337,8 @@ class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
     """The completions of each prompt."""
     beta: Weight = 0.0
     """The weight of the KL to the starting policy."""
-    normalization: Literal["token", "sequence", "constant"] | None = None
-    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO).
-    Default: sequence for gspo, else token."""
+    normalization: Literal["token", "sequence", "constant"] = "token"
+    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO)."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What a reward is compared with, in its group."""
     scale_rewards: bool = True
@@ -348,11 +347,6 @@ class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
     """Do not train on completions that reached max_new_tokens or max_turns without stopping."""
     drop_equal_groups: bool = False
     """Leave out the groups whose rewards are all equal, from the update and from its count."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.normalization is None:
-            structs.force_setattr(self, "normalization", "sequence" if self.loss == "gspo" else "token")
 
 
 class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
@@ -372,13 +366,13 @@ class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
 
 
 class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
-    rewards: tuple[Name | RewardEntry, ...] = ()
-    """Each is a source, or a table. One is required, unless the environment has `get_reward`."""
+    rewards: tuple[Name | RewardEntry, ...]
+    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
 
 
 class PpoConfig(PpoOptions, frozen=True, kw_only=True):
-    rewards: tuple[Name | RewardEntry, ...] = ()
-    """Each is a source, or a table. One is required, unless the environment has `get_reward`."""
+    rewards: tuple[Name | RewardEntry, ...]
+    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
 
 
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):

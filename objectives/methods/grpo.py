@@ -107,7 +107,7 @@ def grpo(
         return actor.updates(played, examples, key, size)
 
     def count(batch: Forest) -> int:
-        each = {"sequence": 1, "constant": config.max_new_tokens}.get(str(config.normalization))
+        each = {"sequence": 1, "constant": config.max_new_tokens}.get(config.normalization)
         return each * len(batch.examples) if each else len(batch.targets)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:

@@ -121,6 +121,7 @@ def test_each_loss_follows_its_formula_over_episodes_with_branches_in_any_split(
         return [[[10 + n] * n + ids for n, ids in enumerate(group)] for group in groups]
 
     bounds = {} if callable(loss) else {"clip_high": 0.01} if loss == "cispo" else {"clip_low": 0.01}
+    bounds |= {"normalization": "sequence"} if loss == "gspo" else {}
     objective = objectives.grpo(
         model, [varied], sampler=ragged, tools=[double], loss=loss, group_size=3, epochs=2, **bounds
     )

@@ -13,7 +13,7 @@ from fstep.validation import user_code
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, call, double, play
 from tests.runs import fstep as command
-from tests.runs import make_config
+from tests.runs import history, make_config
 
 NEVER = threading.Event()
 
@@ -229,6 +229,13 @@ def test_a_fault_of_the_environment_itself_is_an_error_with_its_row(method, prob
     )
     with pytest.raises(InputError, match=f"Broken.* {problem}.*, on the given"):
         play(*roomy, Script("no"), [ask("go", start=1)], environment=broken)
+
+
+def test_an_environments_reward_is_enough(tmp_path):
+    config = make_config(tmp_path, kind="grpo", rows=[ask("go", start=3)] * 2)
+    keys = f"objective.environment={__file__}:Tally", "objective.max_new_tokens=2"
+    assert command("train", config, *keys) == 0
+    assert history(tmp_path / "run")[0]["reward"] == 3
 
 
 def test_the_functions_of_one_file_share_its_globals(tmp_path):
