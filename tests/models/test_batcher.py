@@ -11,7 +11,7 @@ import pytest
 import fstep
 from fstep.data.store.dataset import StoredCorpus
 from fstep.models import batcher
-from tests.families import ragged
+from tests.families import ragged, save_model
 from tests.parallel.group import command
 from tests.runs import make_config, make_rows, train
 
@@ -73,8 +73,8 @@ def test_a_rank_reads_only_its_own_rows(groups, tmp_path):
 
 
 @pytest.mark.parametrize("use", [list, copy.copy, lambda found: found[:], lambda found: found + []])  # noqa: RUF005
-def test_on_a_mesh_the_microbatches_are_still_a_list_of_every_ranks(use):
-    model, _ = fstep.testing.tiny_model()
+def test_on_a_mesh_the_microbatches_are_still_a_list_of_every_ranks(use, tmp_path):
+    model, _ = fstep.models.load(save_model(tmp_path))
     ranks = SimpleNamespace(context_size=1, data_size=3, data_rank=1)
     found = use(batcher.Microbatches(attrs.evolve(model.batcher, ranks=ranks)(ragged(), 20)))
     assert len(found) % 3 == 0
