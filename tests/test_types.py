@@ -49,7 +49,7 @@ def test_a_type_checker_finds_the_wrong_lines_and_no_others(tmp_path):
     ("function", "section", "elsewhere"),
     [
         *((f"objectives.{kind}", each, {"kind"}) for kind, each in config.BUILT_IN.items()),
-        ("data.load", DataConfig, {"path"}),
+        ("data.load", DataConfig, {"path", "stream", "shuffle_buffer"}),
         ("models.load", ModelConfig, set()),
     ],
 )

@@ -69,7 +69,7 @@ class Shares:
     def build(self, rank: int) -> list[Forest]:
         """One data-parallel rank's forests, on the host. No other rank and no device is needed, so any thread may."""
         if rank not in self._built:
-            indices = self._balanced[rank] if self.ranks.data_size > 1 else range(len(self._examples))
+            indices = self._balanced[rank].tolist() if self.ranks.data_size > 1 else range(len(self._examples))
             groups = self._batcher.groups([self._examples[index] for index in indices], self.budget)
             self._built[rank] = [self._batcher.forest(group, budget=self.budget) for group in groups]
         return self._built[rank]
@@ -102,7 +102,7 @@ class Shares:
         return costs(self._examples, self._batcher.width)
 
     @functools.cached_property
-    def _balanced(self) -> list[list[int]]:
+    def _balanced(self) -> list[NDArray[np.intp]]:
         return balance(self._costs, self.ranks.data_size)
 
     @functools.cached_property

@@ -67,7 +67,7 @@ class Reward:
 
 def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     """The rewards that a config names."""
-    functions = {**resources.functions, **(CHECKS if resources.model.pretrained.conventions > 1 else FIRST_CHECKS)}
+    functions = {**resources.functions, **(CHECKS if resources.model.info.conventions > 1 else FIRST_CHECKS)}
     return [
         Reward(resources.others[entry.label], entry.weight, entry.name or Path(entry.source).name)
         if entry.is_model
@@ -248,7 +248,7 @@ class _Judge:
     def _encoded(self, episode: Episode) -> list[int]:
         tokenizer, prompt, completion = self.model.tokenizer, episode.prompt, episode.completion
         if not isinstance(prompt, list):
-            continuing = self.model.pretrained.conventions > 1  # the completion then has its own first space
+            continuing = self.model.info.conventions > 1  # the completion then has its own first space
             return [
                 *tokenizer.encode(prompt),
                 *self._tokenizer.ids([completion], continuing)[0],

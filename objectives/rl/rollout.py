@@ -41,12 +41,12 @@ class Prompter:
 
     def __init__(self, model: Model, data: DataConfig, **sampling: Any) -> None:
         self._model, self._data, self._plain = model, data, decoding(model, **sampling)
-        self.answers = (Answers if model.pretrained.conventions > 1 else FirstAnswers)(model.tokenizer)
+        self.answers = (Answers if model.info.conventions > 1 else FirstAnswers)(model.tokenizer)
 
     def decoding(self, window: Sequence[Example]) -> Decoding:
         """A conversation also stops where its template ends a turn, as it does in `fstep generate`."""
         chats = any(isinstance(example.fields.get("prompt"), list) for example in window)
-        return self._chat if chats and self._model.pretrained.conventions > 1 else self._plain
+        return self._chat if chats and self._model.info.conventions > 1 else self._plain
 
     @functools.cached_property
     def _chat(self) -> Decoding:

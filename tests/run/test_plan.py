@@ -10,6 +10,7 @@ import pytest
 from fstep.run import layout
 from fstep.run.plan import planning
 from proving import full_size
+from tests.cases import full
 from tests.runs import ROOT, fstep, make_config, train, write_rows
 
 WEIGHTS = 8_190_735_360  # of Qwen3-8B
@@ -63,8 +64,8 @@ def test_the_state_takes_its_bytes_for_each_weight(keys, bytes_each, large, caps
         (("--card=80", "--ranks=8"), "execution.shard=true"),
         (("--card=100",), "execution.offload=true"),
         (("--card=40",), "lora={}"),
-        (("--card=16",), "lora={} model.quantize=nf4"),
-        (
+        full(("--card=16",), "lora={} model.quantize=nf4"),
+        full(
             (
                 "--card=40",
                 "lora={}",

@@ -72,7 +72,8 @@ class Order:
             # Each corpus takes evenly spaced places from those that the ones before it left. Its draw number n has
             # the place ((n + 1) free - 1) // quota, so the draws in this window are consecutive.
             before, end = start * quota // free, (start + len(unfilled)) * quota // free
-            taken = [((draw + 1) * free - 1) // quota - start for draw in range(before, end)]
+            places = (((draw + 1) * free - 1) // quota - start for draw in range(before, end))
+            taken = np.arange(end - before) if quota == free else np.fromiter(places, np.int64)
             found[unfilled[taken]] = first + self._draws(corpus, size, epoch * quota + before, end - before)
             unfilled, start, free = np.delete(unfilled, taken), start - before, free - quota
         return found, Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)

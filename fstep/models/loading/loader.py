@@ -157,6 +157,7 @@ def build(
         probe.check_split_blocks(capabilities, placed, device)
     generation = getattr(capabilities.plain.template, "generation_config", None)
     info = ModelInfo(source.base, head, source.context_length, 0.0, capabilities.width, source.tokenizer, generation)
+    info = attrs.evolve(info, conventions=source.conventions)
     model = Model(info, device, source, meta, frozen, capabilities, placement, execution, lossless)
     if head == "value":
         params |= _value_head(model, key.fold("value"))

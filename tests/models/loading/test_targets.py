@@ -93,7 +93,7 @@ def test_preview_and_the_run_say_what_is_adapted_and_the_share_that_is_not(tmp_p
         return 1 - sum(size for name, size in sizes.items() if any(map(name.count, parts))) / sum(sizes.values())
 
     assert runs.fstep("preview", config, "lora.targets=[q_proj]") == 0
-    adapted, left = capsys.readouterr().out.splitlines()[-2:]
+    adapted, left = capsys.readouterr().out.partition("\n\nEstimated")[0].splitlines()[-2:]
     assert adapted == "LoRA of rank 8 on q_proj"
     assert left.startswith(f"{share('q_proj'):.1%} of the weights are not adapted")
     assert f"experts.gate_up_proj {1 - share('gate_up_proj'):.0%}" in left
