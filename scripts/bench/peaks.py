@@ -7,6 +7,7 @@ also runs on rows of that length, which share nothing and are all targets. It fa
 import argparse
 import gc
 import json
+import runpy
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -31,6 +32,9 @@ CARD, TOLERANCE = 24e9, 0.15
 
 
 def cases(path: Path, overrides: list[str], folder: Path) -> Iterator[tuple[str, RunConfig]]:
+    if path.stem == "pictures":
+        runpy.run_path("scripts/draw_shapes.py")["write"](folder, "shapes", 12)
+        overrides = [*overrides, f"data.path={folder}/shapes.jsonl", "eval=null"]
     config = recipe.with_defaults(full_size.stood_in(read_config(str(path), overrides), folder))
     yield "its own", config
     if length := config.data.max_length:

@@ -1,7 +1,7 @@
-"""A whole run at its model's real size on the simulated device, for the memory that it takes. It downloads nothing.
+"""A whole run at its model's real size on the simulated device, for the memory that it takes.
 
-The model has a published shape, weights that are all zero, and a tokenizer of bytes. `traced` needs
-`simulated.install()` first.
+A model of one of the `SHAPES` has weights that are all zero and a tokenizer of bytes, and any other is downloaded.
+`traced` needs `simulated.install()` first.
 """
 
 import json
@@ -24,6 +24,7 @@ from fstep.models.forward.runner import Runner
 from fstep.models.loading import probe, splitting
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.mixers import attention
+from fstep.models.sampling import sampler
 from fstep.run import layout, setup
 from fstep.run.config.sections import RunConfig
 from fstep.run.given import Given
@@ -45,10 +46,14 @@ SHAPES = {
     "Qwen/Qwen3-8B": models.SHAPES["qwen3-8b"],
     "meta-llama/Llama-3.1-8B": _llama(32, 4096, 14336, 32, 8, 128256, False),
 }
+_TRAINED_FROM = {"runs/calculator-sft": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 def zeros(name: str, folder: Path) -> str:
-    """A model in bf16 whose weights are a hole in their file, so they take no disk."""
+    """A model in bf16 whose weights are a hole in their file, so they take no disk. One of another shape is itself."""
+    name = _TRAINED_FROM.get(name, name)
+    if name not in SHAPES:
+        return name
     if (folder := folder / name.replace("/", "--")).exists():
         return str(folder)
     tokenizer = fstep.testing.tiny_model()[0].tokenizer
@@ -71,6 +76,8 @@ def zeros(name: str, folder: Path) -> str:
 def stood_in(config: RunConfig, folder: Path) -> RunConfig:
     """`config`, with `zeros` for its models, on the simulated device."""
     objective = config.objective
+    if getattr(objective, "drop_equal_groups", False):  # every reward is equal here
+        objective = replace(objective, drop_equal_groups=False)
     if teacher := getattr(objective, "teacher", None):
         objective = replace(objective, teacher=zeros(teacher, folder))
     model, execution = (
@@ -105,7 +112,7 @@ def _dry() -> Iterator[None]:
 
     def capabilities(model: Any, _: Any, placement: Any, __: Any, reward: bool, ___: bool) -> Capabilities:
         plain, packed = (Runner(model, kind, placement) for kind in (None, attention.IMPLEMENTATION))
-        width = 1 if reward else model.config.vocab_size
+        width = 1 if reward else model.config.get_text_config().vocab_size
         return Capabilities(plain, packed, logit_transform=LogitTransform(), width=width, dropout=False)
 
     torch.ops.simulated.set_fill(0)
@@ -116,6 +123,7 @@ def _dry() -> Iterator[None]:
             (probe, "find_capabilities", capabilities),
             (splitting, "obstacle", lambda *_: ""),
             (layout, "check_host_memory", lambda *_: None),  # its pinned memory is never touched
+            (sampler, "draw", lambda _, __, ___, slots: 3 + slots % 200),  # or all samples would share their tokens
             (Pretrained, "fingerprint", lambda _: "zeros"),
             (quantized, "quantize", quantize),
             (quantized.FourBit, "decode", lambda _, codes, __, shape, dtype: codes.new_empty(shape, dtype=dtype)),

@@ -34,6 +34,7 @@ def probed(vision: Vision, can: Capabilities, call: ForwardPass, device: torch.d
                     stack.enter_context(module.register_forward_hook(count))
             own, ids = vision.alone(call, tokens, batch.tokens[path])
             expected = can.plain.run(own, ids, batch.ids[path], None, can.to_head)[0]
+            del own  # it holds the towers in fp32
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:

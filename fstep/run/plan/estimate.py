@@ -64,8 +64,8 @@ class Job:
             "activations": saved if batch.several else max(0, saved - 4 * trained),
             "working memory": max(working, self._head(how, batch, keeps_copies)),
         }
-        # The export's check widens the head, at a time when there are no activations.
-        checking = 4 * sizes.vocabulary * sizes.width * (size == 2 and not sizes.head_trains)
+        # The export's check widens the head and the towers, at a time when there are no activations.
+        checking = 4 * sizes.outside.narrow * (size == 2)
         parts["working memory"] = max(parts["working memory"], checking - parts["activations"])
         return Estimate(parts, host)
 

@@ -59,15 +59,16 @@ class Sizes:
 def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> Sizes:
     """`module` has its adapter, if there is one. With `frozen`, none of it trains."""
     model, published = meta_model.inner(module), supported.quantization(source.config)
-    text, layers, head = model.config.get_text_config(), meta_model.layers(model), meta_model.head_of(model)
+    text, head = model.config.get_text_config(), meta_model.head_of(model)
     adapted, is_narrow = model is not module, bool(published) or source.config.dtype == torch.bfloat16
     counts: list[dict[str, int]] = [dict.fromkeys(attrs.fields_dict(Weights), 0) for _ in range(2)]
-    prefixes, on_towers = tuple(f"{name}." for name in layers), tuple(f"{name}." for name in towers.towers(model))
+    on_towers = tuple(f"{name}." for name in towers.towers(model))
+    layers = tuple(f"{name}." for name in meta_model.layers(model) if not f"{name}.".startswith(on_towers))
     embedding, head_trains = model.get_input_embeddings().weight, False
     for place, weight in model.named_parameters():
         if place.startswith(on_towers) and not config.pictures:
             continue
-        inside, matrix = place.startswith(prefixes), weight.ndim > 1
+        inside, matrix = place.startswith(layers), weight.ndim > 1
         still = frozen or (place.startswith(on_towers) and not source.train_vision)
         trains = weight.requires_grad and not still and not any(fnmatchcase(place, each) for each in config.freeze)
         head_trains |= trains and any(weight is own for own in head.parameters() if own.numel() >= head.weight.numel())

@@ -154,6 +154,7 @@ _OWN: dict[Any, Callable[..., Any] | None] = {
     aten._fused_rms_norm_backward.default: _norm_backward,
     aten.histc.default: lambda x, *args: torch.histc(x.float(), *args).to(x.dtype),
     aten._grouped_mm.default: None,
+    aten.native_layer_norm.default: None,
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
 }
