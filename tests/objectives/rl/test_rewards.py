@@ -81,7 +81,7 @@ def test_a_conversation_stops_at_its_templates_end_of_turn_unless_the_run_began_
     said = [{"role": "assistant", "content": "yes"}]
     assert stops(model, [ask("go")]) == ({0, 2}, 0, said)
     assert stops(model, [{"prompt": "go"}]) == ({0}, 1, "yes")
-    assert stops(attrs.evolve(model, pretrained=attrs.evolve(model.pretrained, conventions=1)), [ask("go")]) == (
+    assert stops(attrs.evolve(model, info=attrs.evolve(model.info, conventions=1)), [ask("go")]) == (
         {0},
         1,
         said,
