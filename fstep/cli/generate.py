@@ -75,7 +75,7 @@ def generate(
     place = find_device(device)
     execution = Execution(find_precision("auto", place))
     if result:
-        model, params = restoring.restore(result, place, how=execution, pictures=bool(image))
+        model, params = restoring.restore(result, place, how=execution, pictures=bool(image))[:2]
     else:
         model, params = restoring.published(
             name, place, trust=trust, how=execution, pins=source.pins, pictures=bool(image)

@@ -39,7 +39,7 @@ def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained
     """`source`, with weights that can be read."""
     if (parent := _parent(config)) is None:
         return source
-    model, params = restoring.restore(parent, mesh.device, mesh)
+    model, params = restoring.restore(parent, mesh.device, mesh)[:2]
     stops = prompting.read(parent.folder).stop_tokens
     exporter.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
     return open_start(config, parent.record)

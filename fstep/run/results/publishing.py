@@ -55,14 +55,14 @@ def publish(
 def export(result: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
     """On the CPU, so that a run which is going on keeps its device."""
     device, stored = torch.device("cpu"), checking.stored(result.folder)
-    model, params, start = restoring.restore_with_start(result, device)
+    model, params, start = restoring.restore(result, device)
     sequences = checking.or_paragraph(stored, model)
     before = check.outputs(model, start, sequences) if start else None
     del start
     evidence = checking.Evidence(sequences, before, check.outputs(model, params, sequences))
     if original_base:
         del model, params
-        model, params = restoring.restore(result, device, quantized=False)
+        model, params = restoring.restore(result, device, quantized=False)[:2]
     publish(model, params, result.folder, result.step, path, options, evidence, original_base)
     note("exported", f"step {result.step} of {result.folder.path} to {path}")
     say_how_to_load(path, model.info.head == "reward", path)

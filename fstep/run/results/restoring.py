@@ -54,21 +54,11 @@ def restore(
     quantized: bool = True,
     how: Execution | None = None,
     pictures: bool | None = None,
-) -> tuple[Model, Params]:
-    """Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights."""
-    return restore_with_start(result, device, mesh, quantized=quantized, how=how, pictures=pictures)[:2]
-
-
-def restore_with_start(
-    result: SavedRun,
-    device: torch.device,
-    mesh: Mesh | None = None,
-    *,
-    quantized: bool = True,
-    how: Execution | None = None,
-    pictures: bool | None = None,
 ) -> tuple[Model, Params, Params | None]:
-    """With the params that the run began with, unless it has only its export left."""
+    """The model, its params, and those that the run began with, unless it has only its export left.
+
+    Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights.
+    """
     config = result.config
     settings = config.model if quantized else replace(config.model, quantize=None)
     settings = settings if pictures is None else replace(settings, pictures=pictures)
