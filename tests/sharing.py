@@ -9,7 +9,8 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from fstep.models.loading import loader, probe
+from fstep.models.loading import loader
+from fstep.models.loading.probing import probe
 
 _FOUND = {}
 

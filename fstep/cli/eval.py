@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import evaluation, origin, recipe, setup
+from fstep.run import evaluation, recipe, setup
 from fstep.run.config.sections import CheckpointConfig, RunConfig
-from fstep.run.given import Given
-from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.preflight import origin
+from fstep.run.preflight.given import Given
+from fstep.run.preflight.inputs import Inputs, read_inputs
 from fstep.run.reports.notes import note, show_answers
 from fstep.run.results import restoring
 from fstep.run.results.saved_run import SavedRun

@@ -229,7 +229,7 @@ def _computing() -> Iterator[None]:
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         process.keep_freed_memory()
         process.quieten_libraries()
-        from fstep.run import memory
+        from fstep.run.recovery import memory
 
         try:
             yield

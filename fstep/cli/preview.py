@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from fstep.data.preview import preview
 from fstep.parallel.axes import Axes
-from fstep.run import origin
 from fstep.run.config.sections import RunConfig
 from fstep.run.plan.automatic import USABLE
 from fstep.run.plan.planning import Planner
+from fstep.run.preflight import origin
 from fstep.validation.errors import InputError
 
 

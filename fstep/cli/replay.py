@@ -12,7 +12,7 @@ from tqdm import tqdm
 from fstep.data.read.rows import printable
 from fstep.run import setup
 from fstep.run.config.sections import RunConfig
-from fstep.run.replay import Replay, Share, replay
+from fstep.run.diagnosis.replay import Replay, Share, replay
 from fstep.run.reports.notes import note, number
 
 

@@ -3,11 +3,12 @@
 import os
 import signal
 
-from fstep.run import setup, signals
+from fstep.run import setup
 from fstep.run.callbacks.stopping import DIVERGED, STOP_AFTER, Stopper
 from fstep.run.config.sections import RunConfig
-from fstep.run.given import Given
-from fstep.run.preflight import Preflight, preflight
+from fstep.run.preflight.given import Given
+from fstep.run.preflight.preflight import Preflight, preflight
+from fstep.run.recovery import signals
 from fstep.run.reports import announcement
 from fstep.run.reports.console import ProgressBar
 from fstep.run.reports.notes import note

@@ -15,9 +15,9 @@ import msgspec
 import torch
 
 from fstep.core.ranks import find_device
-from fstep.run import layout
 from fstep.run.config.sections import ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
+from fstep.run.plan import layout
 from fstep.run.reports import history
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError

@@ -8,8 +8,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import loss_call, same_window, totals, untrained
+from fstep.core import loss_call, totals
 from fstep.core.buffers import Ledger
+from fstep.core.checks import same_window, untrained
 from fstep.core.constancy import params_held_constant
 from fstep.core.copying import Place
 from fstep.core.ranks import ALONE, Ranks

@@ -128,7 +128,7 @@ class Microbatches(UserList[Forest]):
 
     @property
     def fingerprint(self) -> int:
-        """See `fstep.core.same_window`."""
+        """See `fstep.core.checks.same_window`."""
         return self._shares.fingerprint() if self._shares else checksum(e for batch in self for e in batch.examples)
 
     def __copy__(self) -> "Microbatches":

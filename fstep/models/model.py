@@ -24,8 +24,8 @@ from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.offload import Offload
 from fstep.models.forward.prediction import Prediction
 from fstep.models.info import ModelInfo
-from fstep.models.loading import splitting
 from fstep.models.loading.pretrained import Pretrained
+from fstep.models.loading.probing import splitting
 from fstep.models.meta_model import MetaModel
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights

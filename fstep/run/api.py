@@ -11,11 +11,13 @@ import attrs
 
 from fstep.core.state import TrainState
 from fstep.models.model import Model
-from fstep.run import given, setup, signals
+from fstep.run import setup
 from fstep.run.callbacks import user
 from fstep.run.callbacks.interface import Callback
 from fstep.run.callbacks.stopping import DIVERGED, Stopper
-from fstep.run.preflight import Preflight, preflight
+from fstep.run.preflight import given
+from fstep.run.preflight.preflight import Preflight, preflight
+from fstep.run.recovery import signals
 from fstep.run.reports import announcement, console, history, tracking
 from fstep.run.run import Run
 from fstep.validation.errors import InputError

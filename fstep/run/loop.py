@@ -23,10 +23,10 @@ from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, one_update, updates_of
 from fstep.parallel.side_channel import side_gather
-from fstep.run.attribution import Update
 from fstep.run.callbacks.interface import StepInfo
-from fstep.run.inputs import Inputs
-from fstep.run.memory import Retry
+from fstep.run.diagnosis.attribution import Update
+from fstep.run.preflight.inputs import Inputs
+from fstep.run.recovery.memory import Retry
 from fstep.run.reports import metrics
 from fstep.run.reports.meter import Meter
 

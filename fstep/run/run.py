@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fstep.core.state import Params, TrainState
 from fstep.models.execution import Execution
 from fstep.models.exporting import check
-from fstep.run import ending, layout, setup, split_check, streaming
+from fstep.run import ending, setup, streaming
 from fstep.run.agreement import on_first_rank
 from fstep.run.callbacks.evaluation import Evaluator
 from fstep.run.callbacks.interface import Callback, Control, StepInfo
@@ -17,14 +17,16 @@ from fstep.run.callbacks.saving import Saver
 from fstep.run.callbacks.stopping import DIVERGED, Stopper
 from fstep.run.callbacks.user import UserCallbacks
 from fstep.run.config.parsing import to_config
+from fstep.run.diagnosis import split_check
 from fstep.run.loop import Loop
-from fstep.run.memory import Retry
-from fstep.run.preflight import Preflight
+from fstep.run.plan import layout
+from fstep.run.preflight.preflight import Preflight
+from fstep.run.recovery.memory import Retry
+from fstep.run.recovery.rescue import Rescue
 from fstep.run.reports import announcement, history, tracking
 from fstep.run.reports.console import ProgressBar
 from fstep.run.reports.meter import Meter
 from fstep.run.reports.notes import note
-from fstep.run.rescue import Rescue
 from fstep.run.results import checking, prompting, publishing
 from fstep.storage import atomic, checkpoint, trees
 from fstep.validation.errors import InputError

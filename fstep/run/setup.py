@@ -21,9 +21,10 @@ from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.parallel import Mesh
-from fstep.run import layout, long_examples, optimizers
+from fstep.run import optimizers
 from fstep.run.config.sections import ExecutionConfig, RunConfig
-from fstep.run.inputs import Inputs
+from fstep.run.plan import layout, long_examples
+from fstep.run.preflight.inputs import Inputs
 from fstep.run.reports.notes import note
 from fstep.storage import checkpoint, trees
 from fstep.validation.errors import InputError

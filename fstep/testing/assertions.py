@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from fstep.core import rng
+from fstep.core.checks.splits import dependence, named
+from fstep.core.checks.untrained import StrayWarning
 from fstep.core.copying import copy_tree, tensors_in
-from fstep.core.splits import dependence, named
 from fstep.core.state import Params
-from fstep.core.untrained import StrayWarning
 from fstep.storage import checkpoint
 from fstep.testing import counts, differences
 from fstep.testing.case import Case, Collate, make_case, own_params

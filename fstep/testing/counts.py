@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fstep.core.splits import named
+from fstep.core.checks.splits import named
 from fstep.core.state import Params
 from fstep.data.example import Example
 from fstep.testing.case import Case, noisy

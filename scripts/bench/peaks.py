@@ -22,10 +22,11 @@ simulated.install()
 from msgspec.structs import replace
 
 from fstep.cli import process
-from fstep.run import origin, recipe
+from fstep.run import recipe
 from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
 from fstep.run.plan.planning import Planner
+from fstep.run.preflight import origin
 from proving import full_size
 
 CARD, TOLERANCE = 24e9, 0.15

@@ -21,14 +21,15 @@ from fstep.kernels import choice
 from fstep.models import quantized
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.runner import Runner
-from fstep.models.loading import probe, splitting
 from fstep.models.loading.pretrained import Pretrained
+from fstep.models.loading.probing import probe, splitting
 from fstep.models.mixers import attention
 from fstep.models.sampling import sampler
-from fstep.run import layout, setup
+from fstep.run import setup
 from fstep.run.config.sections import RunConfig
-from fstep.run.given import Given
-from fstep.run.preflight import preflight
+from fstep.run.plan import layout
+from fstep.run.preflight.given import Given
+from fstep.run.preflight.preflight import preflight
 from fstep.run.run import Run
 from proving import models
 from proving.simulated.trace import NOW

@@ -12,9 +12,10 @@ import works
 from transformers import AutoTokenizer
 
 from fstep.kernels import choice
-from fstep.run import given, setup
+from fstep.run import setup
 from fstep.run.callbacks.stopping import Stopper
-from fstep.run.preflight import preflight
+from fstep.run.preflight import given
+from fstep.run.preflight.preflight import preflight
 from fstep.run.run import Run
 from proving import models
 from proving.jobs import Result

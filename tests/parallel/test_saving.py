@@ -13,10 +13,10 @@ import torch.distributed as dist
 import fstep
 from fstep.models.exporting import exporter
 from fstep.parallel import Mesh
-from fstep.run import signals
 from fstep.run.callbacks import saving, stopping
 from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
+from fstep.run.recovery import signals
 from fstep.storage import checksums, shards
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command

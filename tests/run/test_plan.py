@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from fstep.run import layout
-from fstep.run.plan import planning
+from fstep.run.plan import layout, planning
 from proving import full_size
 from tests.cases import full
 from tests.runs import ROOT, fstep, make_config, train, write_rows

@@ -90,7 +90,7 @@ class Forest:
 
     @property
     def fingerprint(self) -> int:
-        """See `fstep.core.same_window`."""
+        """See `fstep.core.checks.same_window`."""
         return checksum(self.examples)
 
     def to(self, device: torch.device | str) -> "Forest":

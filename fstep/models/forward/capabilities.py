@@ -52,7 +52,7 @@ class Capabilities:
     vision: Vision | None = None
     """None unless it was loaded for pictures."""
     splitting: list[str] = attrs.field(factory=list, init=False)
-    """What is wrong with running it in chunks, once `fstep.models.loading.splitting` has looked."""
+    """What is wrong with running it in chunks, once `fstep.models.loading.probing.splitting` has looked."""
 
     @property
     def pads(self) -> bool:

@@ -23,8 +23,9 @@ from fstep.models.forward import compiling
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.info import ModelInfo
-from fstep.models.loading import probe, splitting, supported, towers, vision, vocabulary, weights
+from fstep.models.loading import supported, towers, vision, vocabulary, weights
 from fstep.models.loading.pretrained import Pretrained, customize, open_pretrained
+from fstep.models.loading.probing import probe, splitting
 from fstep.models.model import VALUE_HEAD, Model
 from fstep.models.placement import Placement, spill
 from fstep.models.vision.probe import probed

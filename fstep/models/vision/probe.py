@@ -11,7 +11,7 @@ from fstep.data.batch.forest import forest
 from fstep.data.example import Example, Tokens
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
-from fstep.models.loading.probe_batch import close
+from fstep.models.loading.probing.probe_batch import close
 from fstep.models.vision.vision import Vision
 from fstep.validation.errors import InputError
 

@@ -9,8 +9,8 @@ from fstep.objectives.interface import Objective
 from fstep.run import evaluation
 from fstep.run.callbacks.interface import Findings, StepInfo
 from fstep.run.config.sections import RunConfig
-from fstep.run.inputs import Inputs
-from fstep.run.memory import Retry
+from fstep.run.preflight.inputs import Inputs
+from fstep.run.recovery.memory import Retry
 
 
 @attrs.frozen(eq=False)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from fstep.core.ranks import Ranks
 from fstep.data.example import Example
-from fstep.run.attribution import Update
 from fstep.run.callbacks.interface import Control, StepInfo
 from fstep.run.config.sections import TrainConfig
+from fstep.run.diagnosis.attribution import Update
 from fstep.run.reports.notes import note
 from fstep.validation.waiting import StoppedError
 

@@ -19,10 +19,10 @@ from fstep.models.config import LoraConfig, Precision
 from fstep.models.execution import Execution, find_precision
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.parallel.axes import Axes
-from fstep.run import pictures
 from fstep.run.config.sections import RunConfig
 from fstep.run.plan import automatic, sizes
 from fstep.run.plan.estimate import Estimate, Job, Microbatch
+from fstep.run.preflight import pictures
 from fstep.validation.errors import InputError
 
 _MOST_RANKS = 1024

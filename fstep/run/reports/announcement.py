@@ -7,10 +7,10 @@ from fstep.data.store.dataset import overlap
 from fstep.kernels import choice
 from fstep.models.loading import vocabulary
 from fstep.models.model import Model
-from fstep.run import layout
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.run.preflight import Preflight
+from fstep.run.plan import layout
+from fstep.run.preflight.preflight import Preflight
 from fstep.run.reports.notes import note
 from fstep.run.results.publishing import say_how_to_load
 

@@ -11,7 +11,7 @@ from fstep.data.windows.window import Window, sequence_lengths, total_targets
 from fstep.models.forward.flops import flops
 from fstep.models.model import Model
 from fstep.run.config.sections import RunConfig
-from fstep.run.inputs import Inputs
+from fstep.run.preflight.inputs import Inputs
 from fstep.run.reports import hardware
 from fstep.run.reports.metrics import Standard
 

@@ -10,7 +10,7 @@ import fstep
 from fstep.core.rng import Key
 from fstep.data import Example, Tokens
 from fstep.models import LoraConfig
-from fstep.models.loading import splitting
+from fstep.models.loading.probing import splitting
 from fstep.models.mixers.carry import Carry
 from tests.families import DROPOUT, FAMILIES, HYBRIDS, MIXTURES, assert_same_tensors, save_family, save_model
 from tests.models.mixers.preferences import assert_same_step, fstep_step, pairs, plain_step

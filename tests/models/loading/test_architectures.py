@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import fstep
-from fstep.models.loading import paths
+from fstep.models.loading.probing import paths
 from tests.families import save_model
 from tests.runs import ROOT
 

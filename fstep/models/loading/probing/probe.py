@@ -15,8 +15,8 @@ from fstep.models import meta_model
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
-from fstep.models.loading.paths import find_path
-from fstep.models.loading.probe_batch import alone, close, each, probe_batch
+from fstep.models.loading.probing.paths import find_path
+from fstep.models.loading.probing.probe_batch import alone, close, each, probe_batch
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights
 from fstep.validation.errors import InputError

@@ -13,9 +13,9 @@ from fstep.models.model import Model
 from fstep.parallel import Mesh
 from fstep.run.config.sections import ExecutionConfig, RunConfig
 from fstep.run.folder import Record
-from fstep.run.inputs import Inputs
 from fstep.run.plan import automatic, sizes
 from fstep.run.plan.estimate import Job, Microbatch
+from fstep.run.preflight.inputs import Inputs
 from fstep.validation.errors import InputError
 
 

@@ -17,7 +17,7 @@ from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.own_cache import OwnCache
 from fstep.models.forward.runner import Runner
-from fstep.models.loading.probe_batch import alone, close, each
+from fstep.models.loading.probing.probe_batch import alone, close, each
 from fstep.models.mixers import attention, general
 from fstep.models.placement import Placement
 from fstep.models.quantized import Weights

@@ -1,7 +1,7 @@
 """Whether a run's long examples go in chunks."""
 
 from fstep.core.state import Params
-from fstep.models.loading import splitting
+from fstep.models.loading.probing import splitting
 from fstep.models.model import Model
 from fstep.run.config.sections import ExecutionConfig
 from fstep.run.reports.notes import note

@@ -18,11 +18,12 @@ from fstep.models.loading import modules, weights
 from fstep.models.loading.hub import Repository
 from fstep.models.loading.pretrained import Pretrained, customize, described
 from fstep.parallel import Mesh
-from fstep.run import origin, recipe
+from fstep.run import recipe
 from fstep.run.agreement import on_first_rank
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.given import Given
+from fstep.run.preflight import origin
+from fstep.run.preflight.given import Given
 from fstep.run.reports.notes import note
 from fstep.storage import owned
 from fstep.validation.errors import InputError

@@ -8,14 +8,15 @@ import attrs
 
 from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import ending, evaluation, loaded_model, optimizers, origin, recipe, setup, streaming
+from fstep.run import ending, evaluation, optimizers, recipe, setup, streaming
 from fstep.run.agreement import agree, check_shared, on_first_rank
 from fstep.run.callbacks import saving
 from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import Record, RunFolder
-from fstep.run.given import Given
-from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.preflight import loaded_model, origin
+from fstep.run.preflight.given import Given
+from fstep.run.preflight.inputs import Inputs, read_inputs
 from fstep.run.reports import tracking
 from fstep.run.reports.notes import note
 from fstep.validation.errors import InputError

@@ -8,8 +8,8 @@ import torch
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest
 from fstep.data.batch.split import SMALLEST, Group, Split, split
-from fstep.models.loading.paths import Trials
-from fstep.models.loading.probe_batch import probe_batch
+from fstep.models.loading.probing.paths import Trials
+from fstep.models.loading.probing.probe_batch import probe_batch
 from fstep.validation.errors import InputError
 
 if TYPE_CHECKING:

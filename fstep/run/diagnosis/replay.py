@@ -11,10 +11,10 @@ import torch
 
 from fstep.data.example import Example
 from fstep.parallel import Mesh
-from fstep.run import preflight
-from fstep.run.attribution import Part, Update
 from fstep.run.config.sections import RunConfig
+from fstep.run.diagnosis.attribution import Part, Update
 from fstep.run.folder import RunFolder
+from fstep.run.preflight import preflight
 from fstep.run.reports.notes import note
 from fstep.run.run import Run
 from fstep.storage import checkpoint

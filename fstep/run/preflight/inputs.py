@@ -17,11 +17,11 @@ from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.models.token_range import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
-from fstep.run import pictures
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.given import Given
+from fstep.run.preflight import pictures
+from fstep.run.preflight.given import Given
 from fstep.run.reports.notes import note
 from fstep.validation import user_code
 from fstep.validation.errors import InputError

@@ -8,10 +8,10 @@ import attrs
 import torch
 
 from fstep.core import totals
+from fstep.core.checks.splits import dependence
 from fstep.core.ranks import ALONE
 from fstep.core.reducer import Turns
 from fstep.core.rng import Key
-from fstep.core.splits import dependence
 from fstep.core.state import Params, TrainState
 from fstep.core.sums import Context, Loss
 from fstep.data.example import Example
