@@ -1,5 +1,6 @@
 """The optimizer protocol, AdamW and SGD on torch's fused kernels, and Muon."""
 
+import math
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -14,6 +15,7 @@ from fstep.optim import eight_bit
 Slots = dict[str, Any]
 """An optimizer's state for one parameter."""
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NARROW = {"bf16": (torch.bfloat16, torch.bfloat16), "8bit": (torch.int8, torch.uint8)}
 
 
@@ -195,10 +197,10 @@ class SGD(_Tagged, frozen=True, tag="sgd"):
 
 
 class Muon(_Tagged, frozen=True, tag="muon"):
-    """torch's Muon (Jordan et al., 2024) for matrices, and AdamW for all else, both at one rate and one decay.
+    """Muon (Jordan et al., 2024) for matrices, and AdamW for all else, both at one rate and one decay.
 
     m = momentum m + (1 - momentum) g;  p = p - lr (scale u + weight_decay p),
-    where u is (1 - momentum) g + momentum m, made nearly orthogonal by five Newton-Schulz steps in bf16.
+    where u is (1 - momentum) g + momentum m, made nearly orthogonal by five Newton-Schulz steps.
 
     Args:
         lr: The peak rate.
@@ -209,6 +211,8 @@ class Muon(_Tagged, frozen=True, tag="muon"):
         adamw: Shell patterns for the names of matrices that take AdamW, such as embeddings and the head.
         betas: AdamW's.
         eps: AdamW's.
+        precision: That of the Newton-Schulz steps, which magnify rounding several hundred times. "bf16" is faster on a
+            GPU, and gives the bits of `torch.optim.Muon`.
 
     Example:
         >>> params = {"embedding": torch.ones(9, 4), "weight": torch.ones(4, 4), "bias": torch.ones(4)}
@@ -224,6 +228,7 @@ class Muon(_Tagged, frozen=True, tag="muon"):
     adamw: tuple[str, ...] = ()
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    precision: Literal["fp32", "bf16"] = "fp32"
 
     elementwise: ClassVar[bool] = False
 
@@ -231,6 +236,8 @@ class Muon(_Tagged, frozen=True, tag="muon"):
         super().__post_init__()
         if self.adjust_lr not in ("match_rms_adamw", "original"):
             raise ValueError(f"Muon: adjust_lr is match_rms_adamw or original, not {self.adjust_lr!r}.")
+        if self.precision not in ("fp32", "bf16"):
+            raise ValueError(f"Muon: precision is fp32 or bf16, not {self.precision!r}.")
         if isinstance(self.adamw, str):
             raise ValueError(f"Muon: adamw is a tuple of patterns. Write ({self.adamw!r},).")
         self.for_param("", 0)  # AdamW checks its own settings
@@ -246,11 +253,27 @@ class Muon(_Tagged, frozen=True, tag="muon"):
     def update(
         self, params: list[Tensor], grads: list[Tensor], slots: list[Slots], lr: float, weight_decay: float
     ) -> None:
-        views = [param.detach() for param in params]
-        optimizer = torch.optim.Muon(views, lr, weight_decay, self.momentum, adjust_lr_fn=self.adjust_lr)
-        for view, grad, slot in zip(views, grads, slots, strict=True):
-            view.grad, optimizer.state[view] = grad, slot
-        optimizer.step()
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        for param, grad, slot in zip(params, grads, slots, strict=True):
+            average = slot["momentum_buffer"].lerp_(grad, 1 - self.momentum)
+            direction = _orthogonalized(grad.lerp(average, self.momentum).to(dtype))
+            param.mul_(1 - lr * weight_decay).add_(direction, alpha=-lr * self._scale(*param.shape))
+
+    def _scale(self, rows: int, columns: int) -> float:
+        if self.adjust_lr == "original":
+            return math.sqrt(max(1, rows / columns))
+        return 0.2 * math.sqrt(max(rows, columns))
+
+
+def _orthogonalized(x: Tensor) -> Tensor:
+    """Each step takes a singular value s to a s + b s^3 + c s^5. torch's own function computes only in bf16."""
+    if x.shape[0] > x.shape[1]:  # the Gram matrix is then the smaller one
+        return _orthogonalized(x.T).T
+    x, (a, b, c) = x / x.norm().clamp(min=1e-7), _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

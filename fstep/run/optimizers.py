@@ -21,31 +21,33 @@ _PROTOCOL = ("lr", "weight_decay", "init", "update")
 
 
 def make_rule(config: OptimizerConfig, model: Model, params: Params) -> Rule:
-    optimizer, groups = _optimizers(config, _left_to_adamw(model, params))
+    muon = {"adamw": _left_to_adamw(model, params), "precision": model.execution.precision}
+    optimizer, groups = _optimizers(config, muon)
     return Rule(optimizer, _schedule(config), groups, config.clip_norm)
 
 
 def check(config: OptimizerConfig, device: torch.device) -> None:
     """Refuse a user's optimizer that cannot work, before the weights load."""
-    optimizer, groups = _optimizers(config, ())
+    optimizer, groups = _optimizers(config, {})
     for made in (optimizer, *(group.optimizer for group in groups)):
         if isinstance(made, optim.Torch):
             made.init(torch.zeros(1, device=device))
 
 
-def _optimizers(config: OptimizerConfig, adamw: tuple[str, ...]) -> tuple[optim.Optimizer, tuple[optim.Group, ...]]:
+def _optimizers(config: OptimizerConfig, muon: dict[str, Any]) -> tuple[optim.Optimizer, tuple[optim.Group, ...]]:
+    """`muon` has those of Muon's arguments that depend on the model."""
     assert config.lr is not None
     groups = []
     for group in config.groups:
         lr = config.lr if group.lr is None else group.lr
         decay = config.weight_decay if group.weight_decay is None else group.weight_decay
-        own = _optimizer(group.kind, group, lr, decay, adamw, "optimizer.groups") if group.kind else None
+        own = _optimizer(group.kind, group, lr, decay, muon, "optimizer.groups") if group.kind else None
         groups.append(optim.Group(group.pattern, group.lr, group.weight_decay, optimizer=own))
-    return _optimizer(config.kind, config, config.lr, config.weight_decay, adamw, "optimizer"), tuple(groups)
+    return _optimizer(config.kind, config, config.lr, config.weight_decay, muon, "optimizer"), tuple(groups)
 
 
 def _optimizer(
-    kind: str, keys: OptimizerKeys, lr: float, decay: float, adamw: tuple[str, ...], table: str
+    kind: str, keys: OptimizerKeys, lr: float, decay: float, muon: dict[str, Any], table: str
 ) -> optim.Optimizer:
     betas, eps = keys.betas or (0.9, 0.999), keys.eps or 1e-8
     if kind == "adamw":
@@ -53,7 +55,8 @@ def _optimizer(
     if kind == "sgd":
         return optim.SGD(lr, keys.momentum, decay)
     if kind == "muon":
-        return optim.Muon(lr, keys.momentum or 0.95, decay, keys.adjust_lr or "match_rms_adamw", adamw, betas, eps)
+        scale = keys.adjust_lr or "match_rms_adamw"
+        return optim.Muon(lr, keys.momentum or 0.95, decay, scale, betas=betas, eps=eps, **muon)
     function = user_code.load_function(kind, f"{table}.kind")
     try:
         made = _call(function, lr, decay, keys.options)

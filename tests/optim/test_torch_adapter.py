@@ -66,8 +66,8 @@ def test_a_published_optimizer_matches_its_plain_loop(cls, lr, options, tmp_path
 
 
 @pytest.mark.parametrize("adjust", ["match_rms_adamw", "original"])
-def test_muon_matches_torchs(adjust, tmp_path):
-    ours = optim.Muon(0.02, 0.9, 0.1, adjust)
+def test_muon_in_bf16_has_the_bits_of_torchs(adjust, tmp_path):
+    ours = optim.Muon(0.02, 0.9, 0.1, adjust, precision="bf16")
     assert_matches(ours, lambda groups: torch.optim.Muon(groups, 0.02, 0.1, 0.9, adjust_lr_fn=adjust), 100, tmp_path)
 
 

@@ -15,9 +15,6 @@ from tests.families import assert_same_tensors, plain_model, plain_sft_loss, rag
 from tests.runs import assert_same_run, exported, history, make_config, make_rows, train
 from tests.runs import fstep as command
 
-# These rows have few distinct tokens, so their gradients have a low rank, and Muon magnifies its bf16 rounding in the
-# other directions. Another optimizer or scale would be off by more than 1.
-BF16 = 0.15
 MINE = """
 import torch, fstep
 from torch.optim import LBFGS, Adafactor, SparseAdam
@@ -52,6 +49,15 @@ def mine(tmp_path):
     return f"{tmp_path}/mine.py"
 
 
+def muon_by_its_singular_values(param, average, lr, decay):
+    average.lerp_(param.grad, 0.05)
+    left, values, right = torch.linalg.svd(param.grad.lerp(average, 0.95).double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    param.data -= lr * (0.2 * max(param.shape) ** 0.5 * (left * values) @ right + decay * param.data)
+
+
 def test_muon_takes_the_layers_matrices_and_adamw_the_rest_as_in_a_plain_loop(tmp_path):
     config = make_config(tmp_path, tie_word_embeddings=False)
     keys = "optimizer.schedule=constant", "optimizer.clip_norm=0", "optimizer.weight_decay=0.1", "train.batch_size=10"
@@ -59,18 +65,23 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest_as_in_a_plain_loop(tm
     module, start = plain_model(tmp_path / "model"), plain_model(tmp_path / "model").state_dict()
     examples = list(fstep.data.load(make_rows(), fstep.models.load(tmp_path / "model")[0].tokenizer))
     inner, rest = ([p for n, p in module.named_parameters() if ("proj" in n) == wanted] for wanted in (True, False))
-    plain = [
-        torch.optim.Muon(inner, 0.01, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, 0.01, weight_decay=0.1),
-    ]
+    adamw, averages = torch.optim.AdamW(rest, 0.01, weight_decay=0.1), [torch.zeros_like(p) for p in inner]
     for row in history(tmp_path / "run"):
         module.zero_grad()
         (loss := plain_sft_loss(module, examples)).backward()
-        assert row["loss"] == pytest.approx(loss.item(), rel=1e-3)
-        for optimizer in plain:
-            optimizer.step()
+        assert row["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        adamw.step()
+        for param, average in zip(inner, averages, strict=True):
+            muon_by_its_singular_values(param, average, 0.01, 0.1)
     moved = ({n: w[n] - start[n] for n in start} for w in (exported(tmp_path / "run"), module.state_dict()))
-    assert_same_tensors(*moved, tolerance=BF16)
+    assert_same_tensors(*moved, tolerance=1e-3)
+
+
+def test_muon_follows_the_runs_precision_even_when_a_resume_changes_it(tmp_path):
+    config = make_config(tmp_path)
+    for step, precision in enumerate(("bf16", "fp32"), 1):
+        train(config, "optimizer.kind=muon", f"execution.precision={precision}", "--stop-after", step)
+        assert fstep.load(tmp_path / f"run/checkpoints/step-{step:06}").rule.optimizer.precision == precision
 
 
 def muon_on_given_gradients(folder, layout):
@@ -100,9 +111,9 @@ def test_on_the_same_gradients_split_muon_has_the_bits_of_one_process_and_splits
 @pytest.mark.parametrize(
     ("kind", "layout", "tolerance"),
     [
-        full("muon", "execution.shard=true", BF16),
+        full("muon", "execution.shard=true", 1e-3),
         (":Normalized", "execution.shard=true", 1e-3),
-        full("muon", "execution.tensor_parallel=2", BF16),
+        full("muon", "execution.tensor_parallel=2", 1e-3),
         full(":Normalized", "execution.tensor_parallel=2", 1e-3),
         full(":Adafactor", "execution.shard=true", 1e-2),
         full(":Prodigy", "execution.shard=true", 0.05),
