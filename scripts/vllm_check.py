@@ -1,7 +1,7 @@
 """Five steps of GRPO against a running vLLM server, with an adapter and then with full weights.
 
 It prints the largest difference between the server's log-probability of a sampled token and ours, for the weights at
-the start and after each update, and fails above --tolerance. docs/engines.md says how to start the server.
+the start and after each update, and fails above --tolerance. docs/rl.md says how to start the server.
 """
 
 import argparse

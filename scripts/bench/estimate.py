@@ -2,7 +2,7 @@
 
 It runs fstep's own forward and backward, in bf16 with recomputation, on tensors that have a shape and no data, in a
 fake process group. Each data-parallel group takes one sequence, and every token is a target. For speed, two and three
-layers are traced, and the difference stands for each of the others. docs/parallel.md gives the model of time.
+layers are traced, and the difference stands for each of the others. docs/performance.md has the model of time.
 """
 
 import argparse
@@ -42,7 +42,7 @@ SCALARS = 6  # a step's all-reduces of its turns, counts, sums and computed toke
 
 GROUPS = {"8B": ((8, 8), (64, 64), (64, 8), (512, 512), (512, 8)), "70B": ((8, 8), (64, 64), (512, 512), (512, 64))}
 BATCH, MICROBATCH, HOST, CARD = 2**22, 8192, 8, 80
-RATE = 0.75 * 750e12  # an H100's matmuls, and their share of a step: see docs/gpu.md
+RATE = 0.75 * 750e12  # an H100's matmuls, and their share of a step: see docs/performance.md
 NVLINK, NETWORKS = 0.8 * 450e9, (0.8 * 400e9, 0.8 * 50e9)  # bytes a second: 80% of what the links are rated at
 HOP_SECONDS = 5e-6
 

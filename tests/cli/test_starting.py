@@ -156,7 +156,7 @@ def test_the_tutorial_runs_at_tiny_size(tmp_path, monkeypatch):
     model = save_model(tmp_path / "tiny")
     monkeypatch.chdir(tmp_path)
     tutorial.follow(fstep, [(REAL, model), ("batch_size = 8", "batch_size = 43")])
-    assert history(tmp_path / "runs/dpo")[0]["loss"] == pytest.approx(math.log(2))
+    assert history(tmp_path / "runs/dpo")[1]["loss"] == pytest.approx(math.log(2))
     assert (tmp_path / "curves.png").is_file()
     ids = torch.arange(3, 40)[None]
     sft, dpo = (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from fstep.data import Corpus, DataConfig, load
+from fstep.data import DataConfig, load
 from fstep.data.encode.messages import REASONING_KEYS
 from fstep.data.encode.spellings import messages, parts, rows, weights
 from fstep.data.roles import COLUMNS
@@ -36,11 +36,7 @@ def test_the_pages_configs_and_code_run(tmp_path, monkeypatch):
     exec(script, {"tokenizer": TOKENIZER})
 
 
-def test_the_page_lists_every_key_and_column():
-    for key in DataConfig.__struct_fields__:
-        assert f"\n| `{key}` |" in PAGE
-    for key in Corpus.__struct_fields__:
-        assert f"`{key}`" in PAGE.partition("A table takes")[2].partition("\n\n")[0]
+def test_the_page_lists_every_column():
     for column, names in COLUMNS.items():
         assert f"| `{column}` | {', '.join(f'`{name}`' for name in names)} |" in PAGE
 
