@@ -15,7 +15,10 @@ class Axes(NamedTuple):
     tensor: int
 
     @classmethod
-    def of(cls, ranks: int, shard: bool, tensor: int, shard_group: int | None, context: int) -> "Axes":
+    def of(
+        cls, ranks: int, shard: bool, tensor_parallel: int, shard_group: int | None, context_parallel: int
+    ) -> "Axes":
+        tensor, context = tensor_parallel, context_parallel
         groups = _divide(ranks, tensor, "tensor_parallel", ranks)
         shard_group = (groups if shard else 1) if shard_group is None else shard_group
         data = _divide(groups, context, "context_parallel", ranks)

@@ -87,7 +87,7 @@ def generate(
         if room < 1:
             raise InputError(f"A prompt of {len(ids):,} tokens fills the model's context. Shorten it.")
         stops = model.tokenizer.convert_ids_to_tokens([*trained.stop_tokens, *encoder.terminators])
-        stops += getattr(config.objective, "stop", ()) if config else ()
+        stops += config.objective.stop_tokens if config else ()
         how = rollout.decoding(model, room, stops, **decoding)
         ((tokens,),) = sample(model, params, [ids], 1, how, Key(seed).fold(index))
         finished = tokens[-1] in how.stop

@@ -1,6 +1,5 @@
 """`fstep preview`: what would be trained, and the memory that it would take. No weights are read."""
 
-import math
 import os
 import sys
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ from fstep.validation.errors import InputError
 def show(config: RunConfig, examples: int, card: float | None, ranks: int | None) -> None:
     """Without `ranks`, the plan is for the fewest that the layout can have."""
     asked, source, adapter = config.execution, origin.open_model(config), None
-    ranks = ranks or asked.tensor_parallel * math.lcm(asked.shard_group or 1, asked.context_parallel)
-    Axes.of(ranks, asked.shard, asked.tensor_parallel, asked.shard_group, asked.context_parallel)
+    ranks = ranks or asked.fewest_ranks
+    Axes.of(ranks, **asked.splits)  # it refuses a layout that these ranks cannot have
     if config.lora:
         from fstep.models.loading import adapters  # peft takes seconds to import
 

@@ -17,7 +17,6 @@ import torch
 from fstep.core.ranks import find_device
 from fstep.run.config.sections import ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.plan import layout
 from fstep.run.reports import history
 from fstep.storage import checkpoint
 from fstep.validation.errors import InputError
@@ -80,9 +79,8 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
     """The config's own layout comes first, since the model may fit no other."""
     asked = config.execution
     room = torch.cuda.device_count() if find_device(asked.device).type == "cuda" else 2
-    least = asked.tensor_parallel * math.lcm(asked.shard_group or 1, asked.context_parallel)
-    ranks = ranks or max(min(2, room), least)
-    own = ranks if asked.shard or least > 1 else 1
+    ranks = ranks or max(min(2, room), asked.fewest_ranks)
+    own = ranks if asked.shard or asked.fewest_ranks > 1 else 1
     yield Trial("as configured", own)
     yield Trial("one example a microbatch", own, {"microbatch_tokens": 1, "recompute": True, "chunked": False})
     yield Trial("the plain path" if asked.packed else "the packed path", own, {"packed": not asked.packed})
@@ -101,7 +99,7 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
         layouts[f"{ranks // 2} sharded x 2 context parallel"] = ranks, {"shard": True, "context_parallel": 2}
         layouts[f"2 copies, sharded {ranks // 2} ways"] = ranks, {"shard_group": ranks // 2}
     for name, (size, keys) in layouts.items():
-        if (size, splits := layout.splits(ExecutionConfig(**keys))) != (own, layout.splits(asked)):
+        if (size, splits := ExecutionConfig(**keys).splits) != (own, asked.splits):
             yield Trial(name, size, splits)
 
 

@@ -14,8 +14,8 @@ class Patience:
     """It counts from the logged rows, which are never behind a checkpoint, so a resume goes on counting."""
 
     def __init__(self, config: RunConfig, rows: Iterable[Mapping[str, Any]]) -> None:
-        self.metric = config.checkpoint.lowest or config.checkpoint.highest or ""
-        self._sign, self._config = -1 if config.checkpoint.highest else 1, config.eval
+        self.metric = config.checkpoint.metric or ""
+        self._sign, self._config = config.checkpoint.sign, config.eval
         self._best, self.waited = math.inf, 0
         for row in rows:
             self.see(row)

@@ -65,7 +65,7 @@ class Run:
             if mesh.rank == 0:
                 folder.write_record(record)
                 prompts = prompting.of(ready.inputs.train, self.model.tokenizer, config.data.template_options)
-                if record.conventions > 1 and (stop := getattr(config.objective, "stop", ())):
+                if record.conventions > 1 and (stop := config.objective.stop_tokens):
                     ids = self.model.tokenizer.convert_tokens_to_ids(list(stop))
                     prompts = replace(prompts, stop_tokens=sorted({*prompts.stop_tokens, *ids}))
                 prompting.write(prompts, folder)

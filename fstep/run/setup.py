@@ -31,7 +31,7 @@ from fstep.validation.errors import InputError
 
 
 def make_mesh(config: ExecutionConfig) -> Mesh:
-    return Mesh(**layout.splits(config), device=config.device)
+    return Mesh(**config.splits, device=config.device)
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class Saver(ExitStack):
     def __init__(self, config: CheckpointConfig, folder: RunFolder, mesh: Mesh) -> None:
         super().__init__()
         self._config, self._folder, self._mesh = config, folder, mesh
-        self._metric, self._sign = config.lowest or config.highest, -1 if config.highest else 1
+        self._metric, self._sign = config.metric, config.sign
         self._write: Future[None] | None = None
         self._evaluated: dict[str, float | None] = {}
         self._evaluated_step = self._best_step = self._saved_step = -1

@@ -1,6 +1,7 @@
 """A run's config. Nothing heavy is imported, so mistakes are reported at once."""
 
-from typing import Annotated, Generic, Literal, TypeVar
+import math
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta, field
 
@@ -109,6 +110,16 @@ class CheckpointConfig(Section, frozen=True, kw_only=True):
         if self.lowest and self.highest:
             raise InputError("checkpoint.lowest and checkpoint.highest both choose the best checkpoint. Keep one.")
 
+    @property
+    def metric(self) -> str | None:
+        """The one that chooses the best checkpoint."""
+        return self.lowest or self.highest
+
+    @property
+    def sign(self) -> int:
+        """The metric times this should fall."""
+        return -1 if self.highest else 1
+
 
 class ExportConfig(Section, frozen=True, kw_only=True):
     dtype: Dtype = "source"
@@ -149,6 +160,15 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     compile: bool = False
     """Compile each layer with `torch.compile`."""
 
+    @property
+    def splits(self) -> dict[str, Any]:
+        """As a `Mesh` takes them."""
+        return {key: getattr(self, key) for key in ("shard", "shard_group", "tensor_parallel", "context_parallel")}
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.tensor_parallel * math.lcm(self.shard_group or 1, self.context_parallel)
+
 
 class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
     output: Name
@@ -173,7 +193,7 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
         if self.lora and not self.export.merge and self.export.shard_size != ExportConfig().shard_size:
             raise InputError("export.shard_size is for a whole model. Set export.merge = true, or leave it out.")
-        if (best := self.checkpoint.lowest or self.checkpoint.highest) and not (self.eval and best.startswith("eval/")):
+        if (best := self.checkpoint.metric) and not (self.eval and best.startswith("eval/")):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.eval and self.eval.patience and not best:
             raise InputError('eval.patience needs a metric to watch. Set checkpoint.lowest = "eval/loss", or highest.')

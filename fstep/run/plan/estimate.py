@@ -17,7 +17,6 @@ from fstep.run.plan.sizes import Sizes, Weights
 
 _MOMENTS = {None: 8, "fp32": 8, "bf16": 4, "8bit": 2}
 _STAGED = 3 * 2**26  # the elements whose offloaded state is on the device at once
-_FUSED_HEADS = ("sft", "dpo", "kto", "grpo", "ppo")
 _CHUNK_COPIES = 4  # of a chunk of logits in fp32, in a loss that is written in plain torch
 
 
@@ -116,18 +115,18 @@ class Job:
 
     def _head(self, how: Execution, batch: Microbatch, keeps_copies: bool) -> float:
         """A chunk of logits, and the head's own gradient on its way to the sum."""
-        sizes, size, kind = self.sizes, how.dtype.itemsize, self.config.objective.kind
+        sizes, size, reads = self.sizes, how.dtype.itemsize, self.config.objective.reads
         logits, most = batch.targets // self.axes.context * sizes.vocabulary, CHUNK_LOGITS[self.device]
         if how.chunked:
             logits = min(logits, how.microbatch_tokens * sizes.vocabulary)
-        fused = kind in _FUSED_HEADS
+        fused = reads != "logits"
         chunk = size * min(logits, most * (4 if size == 2 else 1)) if fused else 4 * _CHUNK_COPIES * min(logits, most)
         elements = sizes.vocabulary * sizes.width
         gradient = 4 * elements * sizes.head_trains
         cast = 2 * elements * (size == 2 and sizes.head_trains and not keeps_copies)
         features = 12 * sizes.width * batch.tokens // self.axes.context
-        # SFT takes the gradient in forward and scales it in backward, by when the chunk has gone.
-        return features + (max(chunk + cast, gradient) if kind == "sft" else chunk + cast) + gradient
+        # The fused cross-entropy takes the gradient in forward and scales it in backward, by when the chunk has gone.
+        return features + (max(chunk + cast, gradient) if reads == "cross_entropy" else chunk + cast) + gradient
 
 
 def _slot_bytes(config: OptimizerConfig) -> int:

@@ -21,18 +21,13 @@ from fstep.validation.errors import InputError
 
 def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     """What decides the memory that a rank has."""
-    return {"device": mesh.device.type, "ranks": mesh.size, **splits(execution)}
+    return {"device": mesh.device.type, "ranks": mesh.size, **execution.splits}
 
 
 def of(record: Record) -> dict[str, Any]:
     """A key that is newer than the record has its default. The release had no chunks."""
     defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False))
     return defaults | record.layout
-
-
-def splits(execution: ExecutionConfig) -> dict[str, Any]:
-    """As a `Mesh` takes them."""
-    return {key: getattr(execution, key) for key in ("shard", "shard_group", "tensor_parallel", "context_parallel")}
 
 
 def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:

@@ -76,9 +76,7 @@ class Planner:
 
     def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> Plan:
         config, asked = config or self.config, (config or self.config).execution
-        axes = Axes.of(
-            ranks or self.ranks, asked.shard, asked.tensor_parallel, asked.shard_group, asked.context_parallel
-        )
+        axes = Axes.of(ranks or self.ranks, **asked.splits)
         if self._has_pictures:
             config = replace(config, model=replace(config.model, pictures=True))
         if (key := repr((config.lora, config.model))) not in self._sizes:
@@ -138,7 +136,7 @@ class Planner:
     def _microbatches(self, how: Execution, axes: Axes) -> Iterator[Microbatch]:
         """Those of a window of the longest examples, with what the objective may sample."""
         objective, budget = self.config.objective, how.microbatch_tokens * axes.context
-        sampled = objective.room * getattr(objective, "group_size", 1)
+        sampled = objective.room * objective.samples
         if self.config.data.stream:  # only its first rows are known
             yield Microbatch(most := max(budget, self._longest + sampled), most)
         groups = pack(self._largest_window[:: axes.data], budget)

@@ -20,9 +20,7 @@ def wanted(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
         return False
     if config.model.train_vision and not (found or config.data.stream):
         raise InputError("model.train_vision needs pictures to train on, and the rows have none. Remove it.")
-    for key in ("tools", "environment", "engine"):
-        if getattr(config.objective, key, None):
-            raise InputError(f"objective.{key} does not work with pictures. Leave out one or the other.")
+    config.objective.check_pictures()
     return True
 
 

@@ -126,7 +126,7 @@ def _record(config: RunConfig, inputs: Inputs, source: Pretrained, given: Given)
 def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
     shortened = [f"the run's length: it has taken {done} steps, and would now end at {steps}"] if steps < done else []
     # The held-out rows may change, unless their scores choose the best checkpoint.
-    ranked = (config.checkpoint.lowest or config.checkpoint.highest) and "eval" in past.fingerprints
+    ranked = config.checkpoint.metric and "eval" in past.fingerprints
     bound = {name: digest for name, digest in record.fingerprints.items() if name != "eval" or ranked}
     recipe.refuse(recipe.changed_inputs(config, past.fingerprints, bound) or shortened, folder)
     _warn_of_changed_code(past, record)

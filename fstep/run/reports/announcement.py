@@ -75,7 +75,7 @@ def already_finished(ready: Preflight) -> None:
 def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
     note("finished", f"{when}. The result is in {folder.export}")
     if best := folder.best():
-        metric, run = config.checkpoint.lowest or config.checkpoint.highest, shlex.quote(str(folder.path))
+        metric, run = config.checkpoint.metric, shlex.quote(str(folder.path))
         how = f"For those weights: fstep export {run} FOLDER --step best"
         exported = config.eval and config.eval.patience
         note("best", f"{best.name}, by {metric}. {'The export holds those weights.' if exported else how}")

@@ -1,208 +1,17 @@
-"""The `[objective]` section, one Struct a kind. Nothing heavy is imported, so mistakes are reported at once."""
+"""The keys of grpo and ppo."""
 
-import importlib
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field, structs
 
-from fstep.data.config import Kind
-from fstep.models.config import HeadKind
+from fstep.objectives.config.base import LOW_RATES, ObjectiveConfig, OtherModel, Positive, Share, Weight
 from fstep.objectives.rl.checks import CHECKS
 from fstep.validation.errors import InputError, suggest
 from fstep.validation.settings import Count, Name, Section
 from fstep.validation.user_code import IN_PYTHON
 
-if TYPE_CHECKING:
-    from fstep.objectives.interface import Objective, Preview, Resources
-
-Positive = Annotated[float, Meta(gt=0, le=1e6)]
-Weight = Annotated[float, Meta(ge=0, le=1e6)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-
-
-DpoLoss = Literal[
-    "sigmoid",
-    "hinge",
-    "ipo",
-    "robust",
-    "sigmoid_norm",
-    "exo_pair",
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "apo_zero",
-    "apo_down",
-    "discopop",
-    "simpo",
-    "orpo",
-]
 POLICY_LOSSES = ("clipped", "gspo", "cispo")
-_LOW_RATES = (1e-6, 1e-5)
-
-
-class OtherModel(NamedTuple):
-    """A frozen model that an objective needs."""
-
-    name: str
-    key: str
-    """The config key that names it."""
-    head: HeadKind
-
-
-class ObjectiveConfig(Section, frozen=True, kw_only=True):
-    """A method's keys, and what it needs of a run. The run knows a method only through this class."""
-
-    kind: str
-    """sft, dpo, kto, reward, distill, grpo, ppo, or your own "file.py:function"."""
-
-    data_kinds: ClassVar[tuple[Kind, ...]] = ("sequence",)
-    dropout: ClassVar[bool] = True
-    head: ClassVar[HeadKind] = "lm"
-    default_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # for all weights, and for an adapter
-    movable: ClassVar[tuple[str, ...]] = ()  # keys that a resume may change, such as where a model lies
-
-    @property
-    def kinds(self) -> tuple[Kind, ...]:
-        return self.data_kinds
-
-    @property
-    def room(self) -> int:
-        """The tokens to leave free after a prompt."""
-        return getattr(self, "max_new_tokens", None) or 0
-
-    @property
-    def keeps_reference(self) -> bool:
-        """Whether the run holds the starting policy beside the one that trains."""
-        return bool(getattr(self, "beta", 0)) and not getattr(self, "reference_free", False)
-
-    def models(self) -> dict[str, OtherModel]:
-        """By the label under which run.json holds each one's fingerprint."""
-        return {}
-
-    def functions(self) -> dict[str, str]:
-        """The user's functions, each with the key that names it."""
-        return {}
-
-    def check_batch_size(self, size: int) -> None:
-        """Refuse a `train.batch_size` that the method cannot use."""
-
-    def check(self, preview: "Preview") -> None:
-        """Refuse what the method's own `check` can find before any weights load."""
-        if check := getattr(self._method(), "check", None):
-            check(self, preview)
-
-    def build(self, resources: "Resources") -> "Objective":
-        built: Objective = self._method().build(self, resources)
-        return built
-
-    def _method(self) -> Any:
-        """Its file, which imports torch."""
-        return importlib.import_module(f"fstep.objectives.methods.{self.kind if self.kind in BUILT_IN else 'custom'}")
-
-    def _only_for(self, choice: str, users: dict[str, tuple[str, ...]]) -> None:
-        """Refuse a key that the chosen variant would ignore."""
-        chosen = getattr(self, choice)
-        for key, variants in users.items():
-            if getattr(self, key) and chosen not in variants:
-                raise InputError(
-                    f"objective.{key} is not used by {choice} = {chosen!r}. It is for {', '.join(variants)}."
-                )
-
-
-class SftConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "sft"
-
-
-class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "dpo"
-    loss: DpoLoss = "sigmoid"
-    """The variant."""
-    beta: Positive = 0.1
-    """The scale of the rewards; for orpo, the weight of the odds-ratio term."""
-    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
-    """The share of labels taken to be flipped. For sigmoid, robust and simpo; exo_pair needs it above 0."""
-    sft_weight: Weight | None = None
-    """The weight of cross-entropy on the chosen side, counted in tokens. Default: 1 for orpo, else 0."""
-    gamma: Weight | None = None
-    """simpo's target margin. Default: 0.5."""
-    tau: Positive | None = None
-    """discopop's temperature. Default: 0.05."""
-
-    data_kinds = ("pair",)
-    dropout = False
-    default_rates = _LOW_RATES
-
-    def __post_init__(self) -> None:
-        smoothed = ("sigmoid", "robust", "exo_pair", "simpo")
-        self._only_for("loss", {"label_smoothing": smoothed, "gamma": ("simpo",), "tau": ("discopop",)})
-        if self.loss == "exo_pair" and not self.label_smoothing:
-            raise InputError("objective.label_smoothing must be above 0 for exo_pair. Its authors use 0.001.")
-
-    @property
-    def reference_free(self) -> bool:
-        return self.loss in ("simpo", "orpo")
-
-
-class KtoConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "kto"
-    beta: Positive = 0.1
-    """The scale of the rewards."""
-    desirable_weight: Weight = 1.0
-    """The weight of examples labelled true."""
-    undesirable_weight: Weight = 1.0
-    """The weight of examples labelled false."""
-
-    data_kinds = ("labelled",)
-    dropout = False
-    default_rates = _LOW_RATES
-
-    def check_batch_size(self, size: int) -> None:
-        if size == 1:
-            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
-
-
-class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "reward"
-    center_weight: Weight = 0.0
-    """The weight of (chosen + rejected)^2, which keeps the scores near 0."""
-
-    data_kinds = ("pair",)
-    dropout = False
-    head = "reward"
-
-
-class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "distill"
-    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
-    """forward_kl is the expectation, under the teacher, of log(teacher / student)."""
-    jsd_weight: Annotated[float, Meta(gt=0, lt=1)] | None = None
-    """The teacher's share of the mixture in jsd. Default: 0.5."""
-    temperature: Positive = 1.0
-    """Both models' logits are divided by it."""
-    sft_weight: Weight = 0.0
-    """The weight of cross-entropy on the targets, added to the divergence."""
-    max_new_tokens: Count | None = None
-    """Given, it is on-policy: the rows are prompts, and the student samples this much at `temperature`."""
-
-    @property
-    def kinds(self) -> tuple[Kind, ...]:
-        return ("prompt",) if self.max_new_tokens else ("sequence",)
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens and self.sft_weight:
-            raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
-        self._only_for("divergence", {"jsd_weight": ("jsd",)})
-
-
-class DistillConfig(DistillOptions, frozen=True, kw_only=True):
-    teacher: Annotated[str, Meta(min_length=1)]
-    """A model with the student's token map: a hub name, a folder, or a finished run."""
-
-    movable = ("teacher",)
-
-    def models(self) -> dict[str, OtherModel]:
-        return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
 
 
 def _names_function(source: str) -> bool:
@@ -283,7 +92,8 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("prompt",)
     dropout = False
-    default_rates = _LOW_RATES
+    default_rates = LOW_RATES
+    reads = "logprobs"
     movable = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
 
     def __post_init__(self) -> None:
@@ -326,6 +136,15 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         if self.minibatches > size:
             raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
 
+    def check_pictures(self) -> None:
+        for key in ("tools", "environment", "engine"):
+            if getattr(self, key):
+                raise InputError(f"objective.{key} does not work with pictures. Leave out one or the other.")
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        return self.stop
+
     @property
     def sampling(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "stop")}
@@ -348,6 +167,14 @@ class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
     drop_equal_groups: bool = False
     """Leave out the groups whose rewards are all equal, from the update and from its count."""
 
+    @property
+    def keeps_reference(self) -> bool:
+        return bool(self.beta)
+
+    @property
+    def samples(self) -> int:
+        return self.group_size
+
 
 class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
     kind: str = "ppo"
@@ -364,6 +191,10 @@ class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
 
     head = "value"
 
+    @property
+    def keeps_reference(self) -> bool:
+        return bool(self.beta)
+
 
 class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
     rewards: tuple[Name | RewardEntry, ...]
@@ -373,29 +204,3 @@ class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
 class PpoConfig(PpoOptions, frozen=True, kw_only=True):
     rewards: tuple[Name | RewardEntry, ...]
     """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
-
-
-class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    data: Kind | None = None
-    """The kind of example that your objective takes. Default: whatever the rows are."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """Keyword arguments for your function."""
-
-    @property
-    def kinds(self) -> tuple[Kind, ...]:
-        return (self.data,) if self.data else ("sequence", "pair", "labelled", "prompt")
-
-    def functions(self) -> dict[str, str]:
-        return {self.kind: "objective.kind"}
-
-
-BUILT_IN: dict[str, type[ObjectiveConfig]] = {
-    "sft": SftConfig,
-    "dpo": DpoConfig,
-    "kto": KtoConfig,
-    "reward": RewardConfig,
-    "distill": DistillConfig,
-    "grpo": GrpoConfig,
-    "ppo": PpoConfig,
-}
-"""Each method's code is in methods/KIND.py, which has `build(config, resources)` and may have `check`."""
