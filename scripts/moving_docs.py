@@ -19,7 +19,8 @@ def page() -> str:
         text += f"\n### {topic}\n\n| torchtune | TRL | fstep |\n|---|---|---|\n"
         text += "".join(f"| {listed(row.torchtune)} | {listed(row.trl)} | {row.advice} |\n" for row in rows)
     for name, trainer in TRAINERS.items():
-        text += f"\n### {name}\n\nIts other keys are those of TRL above.\n\n| {name} | fstep |\n|---|---|\n"
+        text += f"\n### {name}\n\nThe keys that it shares with TRL or torchtune are above.\n"
+        text += f"\n| {name} | fstep |\n|---|---|\n"
         text += "".join(f"| {listed(keys)} | {advice} |\n" for keys, advice in trainer.advice.items())
     return text
 

@@ -221,3 +221,27 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page_once():
+    listed = re.findall(r"\]\((docs/[^)]*)\)", (ROOT / "README.md").read_text().partition("## The manual")[2])
+    assert sorted(ROOT / name for name in listed) == PAGES[1:]
+
+
+def test_the_keys_and_files_that_the_pages_name_exist():
+    text, keys = "".join(page.read_text() for page in PAGES), known_keys()
+    sections = "|".join(key for key in keys if "." not in key)
+    attributes = {"model.info", "model.microbatches", "model.local_microbatches", "model.ranks", "model.tokenizer"}
+    attributes |= {"objective.prepare"}
+    files = {"train.jsonl"}
+    assert set(re.findall(rf"`((?:{sections})\.\w+)", text)) - keys - attributes - files == set()
+    paths = re.findall(r"[` ]((?:fstep|objectives|scripts|tests)/[\w/.]*\w)", text)
+    assert {path for path in paths if not (ROOT / path).exists()} <= {"objectives/methods/focal.py"}
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [
+        path for folder in ("fstep", "objectives", "parallel", "scripts") for path in ROOT.glob(f"{folder}/**/*.py")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert {ROOT / name for name in named} <= set(PAGES)

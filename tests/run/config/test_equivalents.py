@@ -1,8 +1,10 @@
 import dataclasses
+import inspect
 import re
 import runpy
 
 import pytest
+import transformers
 
 from fstep.run.config.equivalents import EQUIVALENTS
 from fstep.run.config.other_trainers import TRAINERS
@@ -49,11 +51,12 @@ def test_trls_keys_are_those_of_the_installed_trl():
     from trl.experimental.cpo import CPOConfig
 
     configs = [trl.SFTConfig, trl.DPOConfig, trl.RewardConfig, trl.GRPOConfig, trl.DistillationConfig, CPOConfig]
-    configs += [trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig]
+    configs += [trl.KTOConfig, trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig]
     theirs = {field.name for config in configs for field in dataclasses.fields(config)}
     earlier = {"max_seq_length", "max_prompt_length", "warmup_ratio", "torch_dtype"}
-    arguments = {"reward_funcs", "early_stopping_patience", "early_stopping_threshold"}  # of a trainer and a callback
-    assert {key for row in ROWS for key in row.trl.split()} - earlier - theirs == arguments
+    owners = trl.GRPOTrainer, transformers.EarlyStoppingCallback
+    theirs |= {name for owner in owners for name in inspect.signature(owner).parameters}
+    assert {key for row in ROWS for key in row.trl.split()} - earlier - theirs == set()
 
 
 @pytest.mark.parametrize("form", ["{}=1", "train.{}=1", "optimizer.groups=[{{{}=1}}]", "--{}=1", "--{}"])
@@ -82,6 +85,8 @@ def test_a_whole_foreign_config_gets_all_its_equivalents_at_once(refusal):
             ["base_model -> model.name", "sequence_len -> data.max_length", "optimizer -> optimizer.kind", "lora.rank"],
         ),
         ("LLaMA-Factory", "stage: sft\ncutoff_len: 8\nlora_rank: 8", ["cutoff_len -> data.max_length", "lora.rank"]),
+        ("LLaMA-Factory", "lora_target: all\nimage_max_pixels: 9", ["image_max_pixels -> model.processor"]),
+        ("Axolotl", "base_model: a/b\ntrl: {use_vllm: true}", ["trl.use_vllm -> objective.engine"]),
         ("ms-swift", "model: a/b\ntuner_type: lora\nlora_rank: 8", ["model -> model.name", "lora.rank"]),
     ],
 )
