@@ -15,6 +15,7 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch.forest import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
+from fstep.data.windows.window import Annotate, Window
 from fstep.models.config import ModelConfig
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
@@ -51,6 +52,16 @@ class Updates:
 
 def one_update(params: Params, window: Sequence[Example], key: Key | None) -> Iterable[Sequence[Example]]:
     return [window]
+
+
+@attrs.frozen
+class Annotating:
+    """A `prepare` that makes one update, by adding fields to each example. A rank then reads only what it needs."""
+
+    annotate: Annotate
+
+    def __call__(self, params: Params, window: Sequence[Example], key: Key | None) -> Iterator[Sequence[Example]]:
+        yield [self.annotate(window, place) for place in range(len(window))]
 
 
 @attrs.frozen
@@ -110,10 +121,17 @@ class Resources:
         return self.model.frozen_copy(self.start)
 
 
+def sole_update(objective: Objective, window: Sequence[Example]) -> Sequence[Example] | None:
+    """The window's one update, still unread, where that is known without the weights."""
+    if isinstance(objective.prepare, Annotating) and isinstance(window, Window):
+        return window.annotated(objective.prepare.annotate)
+    return window if objective.prepare is one_update else None
+
+
 def updates_of(objective: Objective, params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-    """`objective.prepare`'s result. Where there is nothing to prepare, the window stays unread."""
-    if objective.prepare is one_update:
-        return Updates([window])
+    """`objective.prepare`'s result. Where it can, the window stays unread."""
+    if (update := sole_update(objective, window)) is not None:
+        return Updates([update])
     prepared = objective.prepare(params, list(window), key)
     found = prepared if isinstance(prepared, Updates) else Updates(list(prepared))
     return attrs.evolve(found, updates=[list(update) for update in found])

@@ -13,7 +13,7 @@ from fstep.data.store.dataset import Dataset
 from fstep.data.windows.window import Window
 from fstep.models.model import Model
 from fstep.models.sampling.sampler import sample
-from fstep.objectives.interface import Objective, one_update, updates_of
+from fstep.objectives.interface import Objective, updates_of
 from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
 from fstep.run.reports.metrics import MetricsRow, with_perplexity
@@ -37,7 +37,7 @@ def evaluate(model: Model, objective: Objective, state: TrainState, examples: Da
 def _of_window(model: Model, objective: Objective, state: TrainState, window: Window) -> MetricsRow:
     """An objective that prepares no update from it has no loss."""
     prepared = updates_of(objective, state.params, window, None)
-    rows = window if objective.prepare is one_update else [example for update in prepared for example in update]
+    rows = prepared.updates[0] if len(prepared.updates) == 1 else [example for update in prepared for example in update]
     means = with_perplexity(accumulate(objective).evaluate(state, model.microbatches(rows))) if rows else {}
     return {**means, **prepared.metrics}
 

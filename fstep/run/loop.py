@@ -21,7 +21,7 @@ from fstep.data.windows.interface import Place, Read, Team
 from fstep.data.windows.window import Window
 from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
-from fstep.objectives.interface import Objective, one_update, updates_of
+from fstep.objectives.interface import Objective, sole_update, updates_of
 from fstep.parallel.side_channel import side_gather
 from fstep.run.callbacks.interface import StepInfo
 from fstep.run.diagnosis.attribution import Update
@@ -45,13 +45,13 @@ def place_of(state: TrainState) -> Place:
     return Place(state.cursor, (state.extra or {}).get(position.KEY))
 
 
-def make_ready(read: Read, place: Place, batcher: Batcher | None, budget: int) -> Ready:
-    """It needs no device. There is no `batcher` where the objective prepares the window."""
+def make_ready(read: Read, place: Place, batcher: Batcher, budget: int, objective: Objective | None = None) -> Ready:
+    """It needs no device."""
     window, following = read(place)
-    if batcher is None:
+    if (update := sole_update(objective, window) if objective else window) is None:
         list(window)  # `prepare` will read all of it
         return Ready(window, following, None)
-    shares = batcher(window, budget)
+    shares = batcher(update, budget)
     shares.build(shares.ranks.data_rank)
     return Ready(window, following, shares)
 
@@ -115,8 +115,7 @@ class Loop(ExitStack):
         return ready
 
     def _read(self, place: Place, budget: int) -> Ready:
-        batcher = self._model.batcher if self._objective.prepare is one_update else None
-        ready, ranks = make_ready(self._windows, place, batcher, budget), self._model.ranks
+        ready, ranks = make_ready(self._windows, place, self._model.batcher, budget, self._objective), self._model.ranks
         if (vision := self._model.capabilities.vision) is None:
             return ready
         if ready.shares:

@@ -6,7 +6,7 @@ The baseline estimates KL(policy || reference): the mean log-ratio of mismatched
 It is taken over the whole step and carries no gradient.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 import attrs
@@ -15,7 +15,6 @@ import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
-from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
@@ -24,7 +23,7 @@ from fstep.data.example import Example, Tokens
 from fstep.models.forward.prediction import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import KtoConfig
-from fstep.objectives.interface import Objective, Resources, objective
+from fstep.objectives.interface import Annotating, Objective, Resources, objective
 from fstep.validation import settings
 from fstep.validation.errors import InputError
 
@@ -69,13 +68,13 @@ def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Obje
     """
     config = settings.convert(options, KtoConfig, "objective.")
 
-    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Iterator[list[Example]]:
+    def with_mismatch(window: Sequence[Example], place: int) -> Example:
         """Each example borrows the completion of the one before it."""
-        if any(len(example.sequences) != 1 or "label" not in example.fields for example in window):
+        example, before = window[place], window[place - 1]
+        if any(len(each.sequences) != 1 or "label" not in each.fields for each in (example, before)):
             raise InputError('KTO takes examples of one sequence, with a bool in fields["label"].')
-        limit = model.info.context_length
-        wrong = [mismatch(window[i].sequences[0], window[i - 1].sequences[0], limit) for i in range(len(window))]
-        yield [attrs.evolve(e, fields={**e.fields, _MISMATCHED: w}) for e, w in zip(window, wrong, strict=True)]
+        wrong = mismatch(example.sequences[0], before.sequences[0], model.info.context_length)
+        return attrs.evolve(example, fields={**example.fields, _MISMATCHED: wrong})
 
     def log_ratios(prediction: Prediction, batch: Forest) -> Tensor:
         with torch.no_grad():
@@ -106,7 +105,7 @@ def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Obje
         }
         return Loss({"kto": Sum(losses.sum(), len(losses))}, metrics)
 
-    return objective(model, loss, measure=measure, prepare=prepare)
+    return objective(model, loss, measure=measure, prepare=Annotating(with_mismatch))
 
 
 def build(config: KtoConfig, resources: Resources) -> Objective:

@@ -1,7 +1,13 @@
 import ast
 import re
 
-from tests.runs import ROOT
+import numpy as np
+
+import fstep
+from fstep.data.store.dataset import Dataset
+from fstep.data.windows.window import Window
+from fstep.objectives.interface import updates_of
+from tests.runs import ROOT, make_rows
 from tests.surface import PINNED
 
 CLASSES = {"model": "Model", "model.info": "ModelInfo", "prediction": "Prediction"}
@@ -15,3 +21,18 @@ def test_the_built_in_methods_use_only_what_is_public_of_a_model_and_its_predict
     used = {f"{CLASSES[name]}.{attribute}" for name, attribute in read if name in CLASSES}
     assert len(used) > 10
     assert used <= public
+
+
+def test_kto_reads_only_the_examples_that_are_asked_for_and_the_one_before_each(monkeypatch):
+    model, params = fstep.testing.tiny_model()
+    dataset, kto = fstep.data.load(make_rows("kto", 8), model.tokenizer), fstep.objectives.kto(model, params)
+    (whole,) = kto.prepare(params, list(dataset), None)
+    read, own = [], Dataset.__getitem__
+    monkeypatch.setattr(Dataset, "__getitem__", lambda self, index: read.append(index) or own(self, index))
+
+    (update,) = updates_of(kto, params, Window(dataset, np.arange(8)), None)
+    assert read == []
+    for place in (0, 4):
+        found, wanted = (examples[place].fields["fstep/mismatched"] for examples in (update, whole))
+        assert found.ids.tolist() == wanted.ids.tolist()
+    assert sorted(read) == [0, 3, 4, 7]

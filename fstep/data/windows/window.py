@@ -1,6 +1,7 @@
 """One step's examples, read when they are asked for. A rank needs the sizes of all, and the tokens of its own."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Protocol, overload
 
 import numpy as np
@@ -10,6 +11,8 @@ from fstep.data.example import Example
 from fstep.data.store.dataset import Sizes
 
 _Ints = NDArray[np.int64]
+Annotate = Callable[[Sequence[Example], int], Example]
+"""The example at a place of a window, with more fields and the same tokens."""
 
 
 class Packed(Protocol):
@@ -24,10 +27,10 @@ class Packed(Protocol):
 
 
 class Window(Sequence[Example]):
-    """The examples at `indices` of a dataset."""
+    """The examples at `indices` of a dataset. `read` gives the one at a place, where that is not the dataset's own."""
 
-    def __init__(self, dataset: Packed, indices: _Ints) -> None:
-        self._dataset, self._indices = dataset, indices
+    def __init__(self, dataset: Packed, indices: _Ints, read: Callable[[int], Example] | None = None) -> None:
+        self._dataset, self._indices, self._reader = dataset, indices, read
         self._read: dict[int, Example] = {}
         self.sizes = dataset.sizes_at(indices)
 
@@ -42,8 +45,12 @@ class Window(Sequence[Example]):
         if isinstance(place, slice):
             return [self[at] for at in range(len(self))[place]]
         if place not in self._read:
-            self._read[place] = self._dataset[int(self._indices[place])]
+            self._read[place] = self._reader(place) if self._reader else self._dataset[int(self._indices[place])]
         return self._read[place]
+
+    def annotated(self, annotate: Annotate) -> "Window":
+        """With `annotate(self, place)` at each place. It too is called only for the examples that are asked for."""
+        return Window(self._dataset, self._indices, functools.partial(annotate, self))
 
     def by_corpus(self) -> dict[str, int]:
         """How many examples each corpus gave."""

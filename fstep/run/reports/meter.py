@@ -52,7 +52,8 @@ class Meter:
 
     def _counts(self, window: Window, updates: Sequence[Sequence[Example]]) -> dict[str, int]:
         examples: Sequence[Example] = window
-        if len(updates) != 1 or updates[0] is not window:  # an example that several updates train on counts once
+        # An update that is a Window has the same tokens. An example that several updates train on counts once.
+        if len(updates) != 1 or not isinstance(updates[0], Window):
             examples = list({id(example): example for update in updates for example in update}.values())
         drawn = window.by_corpus()
         return {
