@@ -23,6 +23,7 @@ from fstep.models.sampling.sampler import Sampler, sample
 from fstep.objectives.config import GrpoConfig, GrpoOptions
 from fstep.objectives.interface import Objective, Resources, Updates, objective
 from fstep.objectives.rl import policy, rollout
+from fstep.objectives.rl.options import PolicyKeywords, check_options, configure, keywords
 from fstep.objectives.rl.rewards import Reward, Scores
 from fstep.validation.errors import InputError
 
@@ -38,7 +39,7 @@ def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
     return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
 
 
-class GrpoKeywords(policy.PolicyKeywords, total=False):
+class GrpoKeywords(PolicyKeywords, total=False):
     group_size: int
     beta: float
     normalization: Literal["token", "sequence", "constant"]
@@ -78,7 +79,7 @@ def grpo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, functions = policy.configure(options, GrpoOptions)
+    config, functions = configure(options, GrpoOptions)
     if bool(config.beta) != (reference is not None):
         raise InputError("grpo takes a reference exactly where beta is above 0.")
     actor, size = policy.Policy(model, config, functions, rewards, sampler, data), config.group_size
@@ -135,9 +136,9 @@ def _masked(example: Example) -> Example:
     return attrs.evolve(example, sequences=sequences, fields={"sampled": []})
 
 
-check = policy.check
+check = check_options
 
 
 def build(config: GrpoConfig, resources: Resources) -> Objective:
     reference = resources.reference if config.beta else None
-    return grpo(resources.model, reference=reference, **policy.keywords(config, resources))
+    return grpo(resources.model, reference=reference, **keywords(config, resources))

@@ -28,6 +28,7 @@ from fstep.models.sampling.sampler import Sampler, sample
 from fstep.objectives.config import PpoConfig, PpoOptions
 from fstep.objectives.interface import Objective, Resources, Updates, objective
 from fstep.objectives.rl import policy, rollout
+from fstep.objectives.rl.options import PolicyKeywords, check_options, configure, keywords
 from fstep.objectives.rl.rewards import Reward
 from fstep.validation.errors import InputError
 
@@ -42,7 +43,7 @@ def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     return found
 
 
-class PpoKeywords(policy.PolicyKeywords, total=False):
+class PpoKeywords(PolicyKeywords, total=False):
     beta: float
     gamma: float
     gae_lambda: float
@@ -80,7 +81,7 @@ def ppo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, functions = policy.configure(options, PpoOptions)
+    config, functions = configure(options, PpoOptions)
     if bool(config.beta) != (reference is not None):
         raise InputError("ppo takes a reference exactly where beta is above 0.")
     actor = policy.Policy(model, config, functions, rewards, sampler, data)
@@ -145,9 +146,9 @@ def ppo(
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-check = policy.check
+check = check_options
 
 
 def build(config: PpoConfig, resources: Resources) -> Objective:
     reference = resources.reference if config.beta else None
-    return ppo(resources.model, reference=reference, **policy.keywords(config, resources))
+    return ppo(resources.model, reference=reference, **keywords(config, resources))

@@ -4,12 +4,11 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, TypedDict, TypeVar
+from typing import Any
 
 import attrs
-from msgspec.structs import asdict
 from torch import Tensor
 
 from fstep.core.rng import Key
@@ -22,44 +21,18 @@ from fstep.models.model import Model
 from fstep.models.sampling import vllm
 from fstep.models.sampling.sampler import Sampler, engine_of, sample
 from fstep.models.sampling.vllm_server import Server
-from fstep.objectives.config import POLICY_LOSSES, PolicyOptions
-from fstep.objectives.interface import Preview, Resources, Updates
-from fstep.objectives.rl import losses, rewards, rollout
+from fstep.objectives.config import PolicyOptions
+from fstep.objectives.interface import Updates
+from fstep.objectives.rl import losses, rollout
 from fstep.objectives.rl.dialogue import ToolTemplate
 from fstep.objectives.rl.episodes import Episode, Player
+from fstep.objectives.rl.options import Functions, check_chats, toolbox_of
 from fstep.objectives.rl.rewards import Reward, Scorer, Scores
 from fstep.objectives.rl.tools import Toolbox, Workspace
-from fstep.validation import settings, user_code
 from fstep.validation.errors import InputError
 
-Options = TypeVar("Options", bound=PolicyOptions)
-Functions = Mapping[str, Callable[..., Any]]
 _SHOWN = 4
 _UNSCORED_STEPS = {False: 3, True: 20}  # before any completion has had a reward, and after
-
-
-class PolicyKeywords(TypedDict, total=False):
-    max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    stop: Sequence[str]
-    loss: str | Callable[..., Tensor]
-    clip_low: float
-    clip_high: float | None
-    epochs: int
-    minibatches: int
-    reward_timeout: float
-    tools: Sequence[str | Callable[..., Any]]
-    environment: str | Callable[..., Any] | None
-    max_turns: int | None
-    max_result_tokens: int | None
-    tool_timeout: float
-    tool_concurrency: int
-    engine: str | None
-    engine_folder: str | None
-    engine_timeout: float
-    engine_ratio_cap: float
 
 
 @attrs.frozen(eq=False)
@@ -78,66 +51,6 @@ class Rollout:
         ]
 
 
-def configure(options: Mapping[str, Any], kind: type[Options]) -> tuple[Options, Functions]:
-    """The options with a name in place of each function, as a config has them, and the functions by those names."""
-    functions: dict[str, Callable[..., Any]] = {}
-
-    def named(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [named(item) for item in value]
-        if not callable(value):
-            return value
-        functions[name := f"{user_code.name_of(value)} {len(functions)}"] = value
-        return name
-
-    config = settings.convert({key: named(value) for key, value in options.items()}, kind, "objective.")
-    files = {name: key for name, key in config.functions().items() if name not in functions}
-    return config, functions | user_code.load_functions(files)
-
-
-def keywords(config: PolicyOptions, resources: Resources) -> dict[str, Any]:
-    """The inverse: what a run passes to `grpo` or `ppo`."""
-    functions, options = resources.functions, asdict(config)
-    return options | {
-        "rewards": rewards.configured(config, resources),
-        "data": resources.data_config,
-        "tools": [functions[name] for name in config.tools],
-        "environment": config.environment and functions[config.environment],
-        "loss": functions.get(config.loss, config.loss),
-    }
-
-
-def check(config: PolicyOptions, preview: Preview) -> None:
-    examples, toolbox = preview.examples[:1000], _toolbox(config, preview.functions)
-    columns = {name for example in examples for name in example.fields}
-    if not config.entries and not (toolbox and toolbox.reward_name):
-        raise InputError("objective.rewards is required, unless the environment has a get_reward method. Add it.")
-    if config.loss not in POLICY_LOSSES:
-        losses.check_own(preview.functions[config.loss])
-    if config.engine:
-        longest = max((len(example.sequences[0]) for example in examples), default=1)
-        Server(config.engine, config.engine_timeout).check(preview.tokenizer, longest + config.max_new_tokens)
-    if examples:
-        rewards.check_columns(config, preview.functions, columns - {"prompt"})
-    if toolbox and examples:
-        _check_chats(examples)
-        toolbox.check_columns(columns)
-    elif toolbox:
-        ToolTemplate(preview.tokenizer, toolbox.definitions, rollout.NO_DATA)
-
-
-def _toolbox(config: PolicyOptions, functions: Functions) -> Toolbox | None:
-    environment = functions[config.environment] if config.environment else None
-    return Toolbox([functions[name] for name in config.tools], environment) if config.tools or environment else None
-
-
-def _check_chats(examples: Iterable[Example]) -> None:
-    if plain := next((e for e in examples if not isinstance(e.fields.get("prompt"), list)), None):
-        raise InputError(
-            f"Tools need a conversation, and the prompt of {plain.origin} is plain text. Set data.chat = true."
-        )
-
-
 class Policy:
     def __init__(
         self,
@@ -148,7 +61,7 @@ class Policy:
         sampler: Sampler,
         data: DataConfig | None,
     ) -> None:
-        self._model, self._config, self._toolbox = model, config, _toolbox(config, functions)
+        self._model, self._config, self._toolbox = model, config, toolbox_of(config, functions)
         self._scorer = Scorer(model, given, self._toolbox.reward_name if self._toolbox else None, config.reward_timeout)
         self._own_loss, self._unscored, self._scored = functions.get(config.loss), 0, False
         if self._own_loss:
@@ -174,7 +87,7 @@ class Policy:
         config, started, rows = self._config, time.perf_counter(), [row for row in window for _ in range(samples)]
         toolbox, player = self._toolbox, self._player
         if player:
-            _check_chats(window)
+            check_chats(window)
         generate = self._engine(params, self._prompter.decoding(window), bool(player))
         with (
             Workspace(toolbox, rows, config.tool_timeout, config.tool_concurrency)
