@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -19,6 +20,18 @@ def test_importing_fstep_is_light_and_the_core_needs_no_transformers():
         "print('transformers' in sys.modules)"
     )
     assert run(sys.executable, "-c", code).split() == ["False", "False"]
+
+
+@pytest.mark.full
+def test_a_plain_run_imports_no_extra_and_hides_the_libraries_from_the_garbage_collector(tmp_path):
+    code = (
+        "import gc, json, sys; from fstep.cli.main import main; status = main(sys.argv[1:]); "
+        "print(json.dumps([status, gc.isenabled(), gc.get_freeze_count() > 100_000, [*sys.modules]]))"
+    )
+    *facts, modules = json.loads(run(sys.executable, "-c", code, "train", make_config(tmp_path), cwd=ROOT))
+    assert facts == [0, True, True]
+    extras = {"bitsandbytes", "datasets", "liger_kernel", "matplotlib", "mlflow", "pyarrow", "tensorboard", "wandb"}
+    assert not {"peft", *extras} & set(modules)
 
 
 @pytest.mark.full

@@ -77,9 +77,10 @@ def _init(arguments: Namespace) -> None:
 
 def _preview(arguments: Namespace) -> None:
     config = read_config(arguments.config, arguments.overrides)
+    process.import_libraries()
+    process.quieten_libraries()
     from fstep.cli.preview import show
 
-    process.quieten_libraries()
     show(config, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
 
 
@@ -228,6 +229,7 @@ def _computing() -> Iterator[None]:
         if not _first_rank():
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         process.keep_freed_memory()
+        process.import_libraries()
         process.quieten_libraries()
         from fstep.run.recovery import memory
 

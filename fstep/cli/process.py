@@ -1,8 +1,11 @@
 """Settings of the whole process, which a command may change and an import may not."""
 
 import ctypes
+import gc
+import importlib
 import os
 import platform
+import sys
 import warnings
 from pathlib import Path
 
@@ -24,6 +27,22 @@ def keep_freed_memory() -> None:
         if not mallopt(mmap_threshold, 2**26):  # where logits take several chunks, each is larger
             mallopt(mmap_threshold, 2**25)  # the most that glibc accepts before 2.35
         mallopt(trim_threshold, -1)
+
+
+def import_libraries() -> None:
+    """Import torch and transformers with the garbage collector paused, and keep it away from what they made.
+
+    Their objects last as long as the process. The collector would walk them all several times as they are made, in
+    each full collection, and again at the exit.
+    """
+    if "torch" in sys.modules or not gc.isenabled():  # a program has called the command, and its heap is its own
+        return
+    gc.disable()
+    try:
+        importlib.import_module("fstep.run.setup")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def quieten_libraries() -> None:

@@ -41,9 +41,7 @@ class Run:
         machine = layout.machine(config.execution, mesh).items()
         earlier = to_config(past.config).execution if past and machine <= layout.of(past).items() else None
         self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs, earlier)
-        sequences = checking.stored(ready.folder) if past else None
-        self._sequences = checking.or_paragraph(sequences or checking.sequences_of(inputs.train[:4]), self.model)
-        self._start = check.outputs(self.model, params, self._sequences)
+        self._baseline = checking.baseline(self.model, params, inputs.train[:4], ready.folder if past else None)
         self.objective = setup.make_objective(self.config, inputs, self.model, params, mesh)
         self.state = setup.make_state(self.config, self.model, params, self.objective, mesh, ready.latest)
         self._ready, self._trackers = ready, list[tracking.Tracked]()
@@ -69,7 +67,7 @@ class Run:
                     ids = self.model.tokenizer.convert_tokens_to_ids(list(stop))
                     prompts = replace(prompts, stop_tokens=sorted({*prompts.stop_tokens, *ids}))
                 prompting.write(prompts, folder)
-                checking.store(self._sequences, folder)
+                checking.store(self._baseline, folder)
                 folder.rewind(self.state.step or -1)
         if config.eval and config.eval.patience:
             rows = on_first_rank(mesh, lambda: [row for row in history.read(folder) if self._patience.metric in row])
@@ -138,7 +136,7 @@ class Run:
             note("stopped", stopper.explain(self.state.step, steps))
             return False
         step, params = self._to_export()
-        evidence = checking.Evidence(self._sequences, self._start, check.outputs(self.model, params, self._sequences))
+        evidence = checking.Evidence(*self._baseline, check.outputs(self.model, params, self._baseline.sequences))
         try:
             publishing.publish(self.model, params, folder, step, folder.export, self.config.export, evidence)
         except InputError as error:

@@ -84,7 +84,15 @@ def test_a_model_with_a_missing_weight_is_refused(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "train --help", "train config.json trian.steps=1", "train absent.toml"]
+    "arguments",
+    [
+        "--help",
+        "train --help",
+        "train config.json trian.steps=1",
+        "train absent.toml",
+        "train config.json data.path=absent.jsonl",
+        "train config.json output=model",
+    ],
 )
 def test_help_and_config_errors_do_not_import_torch(arguments, folder):
     command = [sys.executable, "-X", "importtime", "-m", "fstep", *arguments.split()]

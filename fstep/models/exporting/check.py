@@ -56,14 +56,9 @@ def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
     if vision := model.capabilities.vision:
         count = _after_pictures(sample := vision.processor.sample)
         read.append(attrs.evolve(sample, weights=[0] * (len(sample) - count) + [1] * count))
-
-    def of(tokens: Tokens) -> Tensor:
-        """A prediction holds the head in fp32, so only one lives at a time."""
-        prediction = model(params, model.batch([Example((tokens,))]))
-        return prediction.logits().flatten() if model.info.head == "reward" else prediction.logprobs()
-
     with model.execution.replaced_by(attrs.evolve(model.execution, precision="fp32", compile=False)):
-        return torch.cat([of(tokens) for tokens in read]).double().cpu()
+        prediction = model(params, model.batch(Example((tokens,)) for tokens in read))
+        return (prediction.logits().flatten() if model.info.head == "reward" else prediction.logprobs()).double().cpu()
 
 
 def _after_pictures(sample: Tokens) -> int:
@@ -90,7 +85,7 @@ def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, sam
 
 def compare(start: Tensor | None, trained: Tensor, exported: Tensor) -> Comparison:
     distance = _size(exported - trained)
-    if start is None:
+    if start is None or start.shape != trained.shape:  # a stored one may be of other sequences
         return Comparison(len(trained), distance, None, None)
     change = trained - start
     kept = float((exported - start).dot(change) / change.dot(change)) if _size(change) > _NOISE else None

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+import torch
 from torch import Tensor
 
+from fstep.core.state import Params
 from fstep.data.example import Example
 from fstep.models.exporting import check
 from fstep.models.exporting.check import Ids
@@ -33,10 +35,18 @@ PARAGRAPH = (
 class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int
     sequences: list[Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]]
+    start: list[float] | None = None
+
+
+class Baseline(NamedTuple):
+    """Some sequences, and their `check.outputs` before training."""
+
+    sequences: Ids
+    start: Tensor | None
 
 
 class Evidence(NamedTuple):
-    """The `check.outputs` of some sequences, before training and after."""
+    """A baseline, and the same outputs after training."""
 
     sequences: Ids
     start: Tensor | None
@@ -48,7 +58,16 @@ class Verdict(NamedTuple):
     warning: str | None = None
 
 
-def sequences_of(examples: Iterable[Example]) -> Ids:
+def baseline(model: Model, start: Params, examples: Iterable[Example], earlier: RunFolder | None) -> Baseline:
+    """Only a run's first start has to compute it. A later one finds it in the folder, `earlier`."""
+    held = stored(earlier) if earlier else Baseline([], None)
+    if held.sequences and held.start is not None:
+        return held
+    sequences = or_paragraph(held.sequences or _sequences_of(examples), model)
+    return Baseline(sequences, check.outputs(model, start, sequences))
+
+
+def _sequences_of(examples: Iterable[Example]) -> Ids:
     """Of each, the tokens that lead up to its last target, after its pictures."""
     found = []
     for tokens in (tokens for example in examples for tokens in example.sequences if len(tokens) > 1):
@@ -57,20 +76,26 @@ def sequences_of(examples: Iterable[Example]) -> Ids:
     return [ids for ids in found if len(ids) > 1][:SEQUENCES]
 
 
-def store(sequences: Ids, folder: RunFolder) -> None:
-    """So that `fstep export` needs none of the run's data."""
-    content = msgspec.json.encode(_Stored(FORMAT, [list(ids) for ids in sequences])) + b"\n"
-    owned.replace_file(folder.path / _FILE, content, lambda _: not folder.past())
+def store(found: Baseline, folder: RunFolder) -> None:
+    """So that `fstep export` needs none of the run's data, and a resume no pass of the starting model."""
+    start = found.start.tolist() if found.start is not None and found.start.isfinite().all() else None
+    content = msgspec.json.encode(_Stored(FORMAT, [list(ids) for ids in found.sequences], start)) + b"\n"
+
+    def is_ours(_: bytes) -> bool:
+        return not folder.past() or stored(folder).sequences == found.sequences
+
+    owned.replace_file(folder.path / _FILE, content, is_ours)
 
 
-def stored(folder: RunFolder) -> Ids:
+def stored(folder: RunFolder) -> Baseline:
     if not (path := folder.path / _FILE).is_file():
-        return []
+        return Baseline([], None)
     try:
         check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
-        return msgspec.json.decode(path.read_bytes(), type=_Stored).sequences
+        held = msgspec.json.decode(path.read_bytes(), type=_Stored)
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged ({error}). Remove it: it only serves to check an export.") from None
+    return Baseline(held.sequences, None if held.start is None else torch.tensor(held.start, dtype=torch.float64))
 
 
 def or_paragraph(sequences: Ids, model: Model) -> Ids:

@@ -54,7 +54,7 @@ def publish(
 
 def export(result: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
     """On the CPU, so that a run which is going on keeps its device."""
-    device, stored = torch.device("cpu"), checking.stored(result.folder)
+    device, stored = torch.device("cpu"), checking.stored(result.folder).sequences
     model, params, start = restoring.restore(result, device)
     sequences = checking.or_paragraph(stored, model)
     before = check.outputs(model, start, sequences) if start else None

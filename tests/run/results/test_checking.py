@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 
+from fstep.models.exporting import check
 from fstep.run.reports import hardware
 from fstep.run.results.checking import PARAGRAPH
 from tests.families import plain_model
+from tests.remote import edit_json
 from tests.runs import fstep, make_config, train
 from tests.tokenizer import small_tokenizer
 
@@ -54,6 +56,31 @@ def test_an_exact_export_keeps_all_and_its_card_says_whose_figures_it_shows(fold
     card = (folder / "run/export/README.md").read_text()
     assert (reported(card), "not the model" in card) == (1, False)
     assert "the run's own figures" in card
+
+
+def test_only_a_runs_first_start_makes_the_checks_pass_and_a_resume_reports_the_same(tmp_path, monkeypatch, capsys):
+    config, passes, outputs = make_config(tmp_path), [], check.outputs
+    monkeypatch.setattr(check, "outputs", lambda *arguments: passes.append(1) or outputs(*arguments))
+
+    def count(*arguments):
+        passes.clear()
+        assert fstep(*arguments) == 0
+        return len(passes)
+
+    def report():
+        return re.search("keeps .*\n.*Training moved .*", capsys.readouterr().err)[0]
+
+    train(config, f"output={tmp_path / 'unbroken'}")
+    unbroken = report()
+    assert [count("train", config, f"--stop-after={step}") for step in (1, 2)] == [1, 0]
+    assert count("replay", tmp_path / "run", "--step=2") == 0
+    assert (count("train", config), report()) == (1, unbroken)
+    edit_json(tmp_path / "run/check.json", start=None)
+    assert (count("train", config, "export.dtype=fp32"), report()) == (2, unbroken)
+    assert not list(tmp_path.glob("run/kept-*"))
+    edit_json(tmp_path / "run/check.json", start=[0.0])
+    train(config, "export.dtype=bf16")
+    assert "from the trained ones" in capsys.readouterr().err
 
 
 def test_the_check_is_skipped_where_memory_is_short(folder, tmp_path, monkeypatch, capsys):
