@@ -1,6 +1,7 @@
 import gzip
 import re
 
+import pyarrow
 import pytest
 
 from fstep.data import Corpus, load
@@ -59,6 +60,13 @@ def test_a_folder_or_glob_of_several_splits_is_refused_until_one_is_chosen(train
 )
 def test_names_that_only_resemble_a_split_or_are_all_of_one_are_read(names, tmp_path):
     assert files_of(fill(tmp_path / "test", names), tmp_path / "test") == sorted(names)
+
+
+def test_a_folders_compressed_files_are_read(tmp_path):
+    fill(tmp_path, ["a.jsonl"])
+    (tmp_path / "b.jsonl.zst").write_bytes(pyarrow.compress(b'{"text": "three"}\n', "zstd", asbytes=True))
+    examples = load(tmp_path, TOKENIZER)
+    assert (len(examples), "b.jsonl.zst" in examples.summary()) == (2, True)
 
 
 def test_the_summary_names_the_files_that_are_read_and_left(tmp_path):

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 import fstep
 from fstep.models import LoraConfig
 from sweeps import exports, forking
+from tests import pictures, runs
 from tests.families import plain_model, plain_sft_loss, ragged, save_model
 from tests.published import edit_tensors
 
@@ -44,6 +45,34 @@ def test_a_step_far_below_bf16s_own_is_kept_only_by_stochastic_rounding(rounding
     assert (after - before) / (trained - before) == pytest.approx(kept, abs=0.1)
 
 
+def test_a_bf16_export_has_the_margin_that_ten_steps_of_dpo_at_the_default_rate_were_evaluated_at(tmp_path):
+    config = runs.make_config(tmp_path, kind="dpo", dtype=torch.bfloat16, hidden_size=128, intermediate_size=512)
+    runs.train(config, "optimizer.lr=null", "train.steps=10", f"eval.path={tmp_path / 'rows.jsonl'}")
+    assert {tensor.dtype for tensor in runs.exported(tmp_path / "run").values()} == {torch.bfloat16}
+    pairs = fstep.data.load(tmp_path / "rows.jsonl", AutoTokenizer.from_pretrained(tmp_path / "model"), kinds=["pair"])
+
+    def preference(folder):
+        def logprob(tokens):
+            ids, at = torch.tensor(tokens.ids.tolist()), torch.tensor(tokens.targets.tolist())
+            return module(input_ids=ids[None]).logits[0].log_softmax(-1)[at - 1, ids[at]].sum().item()
+
+        module = plain_model(folder)
+        return sum(logprob(pair.sequences[0]) - logprob(pair.sequences[1]) for pair in pairs) / len(pairs)
+
+    margin = 0.1 * (preference(tmp_path / "run/export") - preference(tmp_path / "model"))
+    assert margin == pytest.approx(runs.history(tmp_path / "run")[-1]["eval/reward/margin"], rel=0.15)
+
+
+def test_a_model_that_was_tuned_on_text_keeps_its_processor_and_its_sentencepiece_file(tmp_path):
+    base = shutil.copytree(pictures.saved("gemma3"), tmp_path / "base")
+    (base / "tokenizer.model").write_bytes(b"what llama.cpp's converter reads")
+    out = export(base, tmp_path / "out", packed=False)
+    found, published = (AutoProcessor.from_pretrained(folder) for folder in (out, base))
+    assert type(found).__name__ == "Gemma3Processor"
+    assert found.image_processor.to_dict() == published.image_processor.to_dict()
+    assert (out / "tokenizer.model").read_bytes() == (base / "tokenizer.model").read_bytes()
+
+
 def test_a_wider_tensor_and_one_that_the_class_has_no_place_for_keep_their_bits(tmp_path):
     odd = {"model.norm.weight": torch.rand(32) + 1, "mtp.head.weight": torch.rand(3, 5).bfloat16()}
     edit_tensors(base := save_model(tmp_path / "base", dtype=torch.bfloat16), lambda tensors: tensors.update(odd))
@@ -67,6 +96,12 @@ def test_the_bases_files_come_along_as_they_are_and_nothing_else_does(tmp_path):
     copied = {file.name for file in base.iterdir() if file.name.startswith(("tokenizer", "chat_template", "LICENSE"))}
     assert {file.name for file in out.iterdir()} == {*files, *copied, "model.safetensors", "fstep.json"}
     assert all((out / name).read_bytes() == (base / name).read_bytes() for name in copied)
+
+
+def test_an_exports_files_have_the_mode_that_the_umask_gives(tmp_path):
+    (ordinary := tmp_path / "ordinary").touch()
+    out = export(save_model(tmp_path / "base"), tmp_path / "out", packed=False)
+    assert {file.stat().st_mode for file in out.iterdir()} == {ordinary.stat().st_mode}
 
 
 def test_new_tokens_and_a_new_template_are_edited_into_the_published_files(tmp_path):

@@ -39,8 +39,9 @@ def test_each_default_adapter_gets_a_gradient_and_peft_loads_it(family, tmp_path
         (("q_proj",), [], {"self_attn.q_proj"}),
     ],
 )
-def test_experts_are_adapted_by_default_and_by_any_of_their_names(targets, stacks, others, tmp_path):
-    folder = save_model(tmp_path / "base", "qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", slow("gpt_oss")])
+def test_experts_are_adapted_by_default_and_by_any_of_their_names(family, targets, stacks, others, tmp_path):
+    folder = save_model(tmp_path / "base", family)
     model, params = fstep.models.load(folder, lora=LoraConfig(targets=targets), router_balance=0.0)
     assert adapted_names(params) == others | ({"mlp.experts"} if stacks else set())
     assert_peft_agrees(model, moved(params), named_class(folder), tmp_path / "adapter")

@@ -121,7 +121,9 @@ def test_a_run_of_non_finite_steps_stops_with_their_rows(made, tmp_path, capsys)
 
 # Stand-ins for Slurm's commands. srun starts two tasks, and gives the highest status as the real one does.
 SRUN = """#!/bin/bash
-while [[ $1 == --* ]]; do shift; done
+cpus=1  # as in Slurm 22.05 to 23.02, whatever the job asked for
+while [[ $1 == --* ]]; do [[ $1 == --cpus-per-task=* ]] && cpus=${1#*=}; shift; done
+export TASK_CPUS=$cpus
 export SLURM_NTASKS=2 SLURM_NTASKS_PER_NODE=2
 for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
 if [[ $CANCEL ]]; then kill -TERM $PPID; fi
@@ -162,6 +164,11 @@ def test_the_slurm_script_requeues_only_a_run_that_ran_out_of_time(end, cancel, 
     done = sbatch(tmp_path, "my run.toml", "a.b=[1, 2]", programs={"fstep": program}, CANCEL=cancel)
     ranks = [f"{rank} {rank} of 2 at 127.0.0.1: train|my run.toml|a.b=[1, 2]" for rank in "01"]
     assert (done.returncode, sorted(done.stdout.splitlines())) == (status, ranks + ["scontrol requeue 77"] * requeued)
+
+
+def test_the_slurm_script_gives_each_task_the_jobs_cpus(tmp_path):
+    done = sbatch(tmp_path, "my.toml", programs={"fstep": "#!/bin/bash\necho $TASK_CPUS\n"}, SLURM_CPUS_PER_TASK="8")
+    assert done.stdout.split() == ["8", "8"]
 
 
 @pytest.mark.full
