@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.core.copying import Place, tensors_in
+from fstep.core.copying import TreePath, tensors_in
 from fstep.core.ranks import Ranks
 
-_CURRENT: ContextVar["Ledger | None"] = ContextVar("ledger", default=None)
+_CURRENT: ContextVar["BufferLedger | None"] = ContextVar("ledger", default=None)
 
 
 class RunningMean(NamedTuple):
@@ -32,19 +32,19 @@ class _Change(NamedTuple):
     mean: RunningMean
 
 
-class Ledger:
+class BufferLedger:
     """What has become of the buffers in one state's `extra`, during one gradient or one evaluation."""
 
     def __init__(self, extra: Any, evaluating: bool = False) -> None:
         self.evaluating, self._extra = evaluating, extra
         self._turn: int | None = None
-        self._places: dict[int, Place] | None = None
-        self._latest: dict[Place, Tensor] = {}
-        self._calls: dict[Place, int] = defaultdict(int)
-        self._changes: dict[Place, list[_Change]] = defaultdict(list)
+        self._places: dict[int, TreePath] | None = None
+        self._latest: dict[TreePath, Tensor] = {}
+        self._calls: dict[TreePath, int] = defaultdict(int)
+        self._changes: dict[TreePath, list[_Change]] = defaultdict(list)
 
     @staticmethod
-    def current() -> "Ledger | None":
+    def current() -> "BufferLedger | None":
         """None outside a step."""
         return _CURRENT.get()
 
@@ -82,7 +82,7 @@ class Ledger:
             )
             buffer.copy_(value)
 
-    def results(self, ranks: Ranks) -> dict[Place, Tensor]:
+    def results(self, ranks: Ranks) -> dict[TreePath, Tensor]:
         """The new buffers, which are the same on every rank. Every rank must ask.
 
         BatchNorm's statistics are those that one process would get. Of the rest, integers add up the ranks' changes,
@@ -104,22 +104,22 @@ class Ledger:
             for (place, (start, _)), total in zip(moved.items(), sums, strict=True)
         }
 
-    def _place(self, buffer: Tensor) -> Place | None:
+    def _place(self, buffer: Tensor) -> TreePath | None:
         if self._places is None:
             self._places = {id(tensor): place for place, tensor in tensors_in(self._extra)}
         return self._places.get(id(buffer))
 
-    def _note(self, place: Place) -> dict[str, Any]:
+    def _note(self, place: TreePath) -> dict[str, Any]:
         changes = enumerate(self._changes.get(place, ()))
         steps = [[c.turn, n, c.mean.momentum, int(c.mean.before), int(c.mean.after)] for n, c in changes]
         return {"calls": self._calls.get(place, 0), "steps": steps}
 
-    def _share(self, place: Place, start: Tensor, calls: int) -> Tensor:
+    def _share(self, place: TreePath, start: Tensor, calls: int) -> Tensor:
         end = self._latest.get(place, start)
         change = torch.where(end == start, 0, end.double() - start.double())  # a mask may hold infinities
         return change * self._calls.get(place, 0) / calls if start.is_floating_point() else change
 
-    def _movement(self, place: Place, start: Tensor, steps: list[tuple[Any, ...]]) -> Tensor:
+    def _movement(self, place: TreePath, start: Tensor, steps: list[tuple[Any, ...]]) -> Tensor:
         """This rank's part of what all ranks' `steps`, taken in the window's order, add to a running mean."""
         own = {(change.turn, n): change for n, change in enumerate(self._changes.get(place, ()))}
         seen, moved = steps[0][3], torch.zeros_like(start, dtype=torch.float64)

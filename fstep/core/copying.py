@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Place = tuple[Hashable, ...]
+TreePath = tuple[Hashable, ...]
 """The keys, indices and attribute names that lead to a value in a tree."""
 
 
@@ -18,7 +18,7 @@ def copy_tree(tree: Any) -> Any:
     return map_tree(tree, lambda _, leaf: _copied(leaf))
 
 
-def map_tree(tree: Any, function: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+def map_tree(tree: Any, function: Callable[[TreePath, Any], Any], place: TreePath = ()) -> Any:
     """New containers, with `function(place, leaf)` for each leaf."""
     match tree:
         case Mapping():
@@ -33,7 +33,7 @@ def map_tree(tree: Any, function: Callable[[Place, Any], Any], place: Place = ()
     return function(place, tree)
 
 
-def tensors_in(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
+def tensors_in(tree: Any, place: TreePath = ()) -> Iterator[tuple[TreePath, Tensor]]:
     if isinstance(tree, Tensor):
         yield place, tree
     elif attrs.has(type(tree)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fstep.core.buffers import Ledger, RunningMean
+from fstep.core.buffers import BufferLedger, RunningMean
 from fstep.core.rng import Key, dropout
 
 Drop = Callable[[Tensor, float, Key], Tensor]
@@ -105,7 +105,7 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
     ) -> Any:
         if ids is None and key is not None:
             raise ValueError("Keyed dropout needs ids=, one integer for each row of the batch, beside key=.")
-        ledger, given = Ledger.current(), buffers or {}
+        ledger, given = BufferLedger.current(), buffers or {}
         before = dict(module.named_buffers()) | {n: ledger.read(b) if ledger else b for n, b in given.items()}
         copies = {name: buffer.clone() for name, buffer in before.items() if ledger or name not in given}
         tensors = {**fixed, **given, **copies, **params}

@@ -15,7 +15,7 @@ _ALIGNMENT, _SLAB_OVER_TENSOR, _LARGEST_SLAB = 256, 8, 2**31
 _Moves = dict[tuple[str, str], Transfer]
 
 
-class Offload:
+class StateOffload:
     """It moves the slots that have their parameter's shape. On a CPU there is nothing to move."""
 
     def __init__(self) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fstep.core import loss_call, totals
-from fstep.core.buffers import Ledger
+from fstep.core.buffers import BufferLedger
 from fstep.core.checks import same_window, untrained
 from fstep.core.constancy import params_held_constant
-from fstep.core.copying import Place
+from fstep.core.copying import TreePath
 from fstep.core.ranks import ALONE, Ranks
-from fstep.core.state import Buffers, Params, TrainState, working_dtype
+from fstep.core.state import LocalState, Params, TrainState, working_dtype
 from fstep.core.sums import Context, Loss, Sum
 
 Function = Callable[..., Any]
@@ -43,7 +43,7 @@ class Gradient:
     sums: Loss = attrs.field(repr=False)
     divisor: float = attrs.field(default=1.0, repr=False)
     """What `grads` have yet to be divided by. It is 1 in every gradient that a user sees."""
-    buffers: Mapping[Place, Tensor] = attrs.field(factory=dict, repr=False)
+    buffers: Mapping[TreePath, Tensor] = attrs.field(factory=dict, repr=False)
     """The new values of the modules' buffers, by their place in the state's `extra`."""
     measured: Mapping[str, tuple[Tensor, object]] = attrs.field(factory=dict, repr=False)
     """The `grads` that `norm` is of, each with its version then."""
@@ -119,7 +119,7 @@ def gradient(
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
     for leaf in leaves.values():
         leaf.grad_dtype = working_dtype(leaf)
-    ledger, strays = Ledger(state.extra), untrained.Strays(leaves.values(), state.step)
+    ledger, strays = BufferLedger(state.extra), untrained.Strays(leaves.values(), state.step)
     counts: dict[str, Tensor | float] = {}
     parts, finish, trained = [], None, set[str]()
     with ledger.opened(), torch.enable_grad():
@@ -165,7 +165,7 @@ def gradient(
 
 
 @torch.no_grad()
-def remeasured(gradient: Gradient, held: Buffers) -> Gradient:
+def remeasured(gradient: Gradient, held: LocalState) -> Gradient:
     """With the norm of its `grads` as they are now, since a user may have edited them.
 
     On a GPU that makes the host wait, so there it is done only after an edit that autograd's version counter saw.
@@ -196,7 +196,7 @@ def evaluate(
 ) -> Loss:
     """The reduced sums, with no gradient."""
     window, params = Turns.of(batches, state.local().ranks), state.params
-    with Ledger(state.extra, evaluating=True).opened():
+    with BufferLedger(state.extra, evaluating=True).opened():
         sums = window.forward(loss_fn, params, window.measured(measure, params, context))
     mark = same_window.fingerprint(batches, window.ranks)
     host = totals.to_host([mark, *window.ranks.all_reduce_sum([], [mark]), *totals.flatten(sums)])
@@ -245,7 +245,7 @@ def _version(grad: Tensor, ranks: Ranks) -> tuple[int, int]:
     return grad._version, ranks.split(grad)[0]._version
 
 
-def _squares(grads: Params, held: Buffers, ranks: Ranks) -> Tensor:
+def _squares(grads: Params, held: LocalState, ranks: Ranks) -> Tensor:
     """This rank's part of the squared norm. Each element counts once, however many ranks hold it."""
     own = [g for turn, (n, g) in enumerate(grads.items()) if ranks.rank in ranks.owners(held.shardings[n], turn)]
     # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.

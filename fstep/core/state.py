@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fstep.core.copying import copy_tree
 from fstep.core.cursor import Cursor
-from fstep.core.offload import Offload
+from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.rng import Key, seeded
 from fstep.optim.optimizers import Optimizer, Slots, is_elementwise
@@ -20,7 +20,7 @@ Params = Mapping[str, Tensor]
 
 
 @attrs.define(eq=False)
-class Buffers:
+class LocalState:
     """This rank's pieces of the tensors that an update writes. States that share them are donated together."""
 
     params: dict[str, Tensor]
@@ -30,7 +30,7 @@ class Buffers:
     ranks: Ranks
     # The fused kernels do not bump a tensor's version, so autograd would never notice.
     donated: bool = False
-    offload: Offload | None = None
+    offload: StateOffload | None = None
 
     def joined(self, pieces: Params) -> dict[str, Tensor]:
         """Pieces of the params' shapes, as users see them: DTensors where they are split."""
@@ -75,7 +75,7 @@ class TrainState:
         ({'best': 0.5}, None)
     """
 
-    _buffers: Buffers = attrs.field(repr=False)
+    _local: LocalState = attrs.field(repr=False)
     rule: Rule = attrs.field(repr=False)
     seed: int
     step: int = 0
@@ -119,16 +119,16 @@ class TrainState:
 
     @property
     def donated(self) -> bool:
-        return self._buffers.donated
+        return self._local.donated
 
-    def local(self) -> Buffers:
+    def local(self) -> LocalState:
         """This rank's own tensors."""
-        if self._buffers.donated:
+        if self._local.donated:
             raise RuntimeError(
                 f"The state at step {self.step} was donated, and its tensors now belong to the next one. Use the state "
                 "that the step returned, or leave out donate=True."
             )
-        return self._buffers
+        return self._local
 
 
 def working_dtype(param: Tensor) -> torch.dtype:
@@ -181,17 +181,17 @@ def init(
         if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
             raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
         own[name], shardings[name] = mesh.split(param.detach())
-    buffers = Buffers(copy_tree(own), {}, shardings, mesh, offload=Offload() if offload else None)
-    mesh.broadcast(piece for name, piece in buffers.params.items() if not shardings[name].is_split)
+    local = LocalState(copy_tree(own), {}, shardings, mesh, offload=StateOffload() if offload else None)
+    mesh.broadcast(piece for name, piece in local.params.items() if not shardings[name].is_split)
     with seeded(Key(seed).fold("optimizer")):
-        for name, piece in buffers.params.items():
+        for name, piece in local.params.items():
             if not group_of(name, rule.groups).frozen:
-                buffers.keep(name, _first_slots(rule.optimizer_of(name, piece.ndim), buffers, name))
-    return TrainState(buffers, rule, seed, extra=copy_tree(extra))
+                local.keep(name, _first_slots(rule.optimizer_of(name, piece.ndim), local, name))
+    return TrainState(local, rule, seed, extra=copy_tree(extra))
 
 
-def _first_slots(optimizer: Optimizer, buffers: Buffers, name: str) -> Slots:
-    piece = buffers.params[name].to(working_dtype(buffers.params[name]))
+def _first_slots(optimizer: Optimizer, local: LocalState, name: str) -> Slots:
+    piece = local.params[name].to(working_dtype(local.params[name]))
     if is_elementwise(optimizer):
         return optimizer.init(piece)
-    return buffers.cut(name, optimizer.init(buffers.whole(name, piece)))
+    return local.cut(name, optimizer.init(local.whole(name, piece)))

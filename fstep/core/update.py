@@ -14,7 +14,7 @@ from fstep.core.copying import copy_tree, map_tree
 from fstep.core.cursor import Cursor
 from fstep.core.reducer import Gradient, remeasured
 from fstep.core.rng import seeded
-from fstep.core.state import Buffers, Params, TrainState, working_dtype
+from fstep.core.state import LocalState, Params, TrainState, working_dtype
 from fstep.optim.optimizers import AdamW, Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, group_of
 from fstep.optim.torch_adapter import ParamGroup, Torch
@@ -51,7 +51,7 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
     """With `spend`, nothing else holds the gradient, and it is clipped in place."""
     own, rule = state.local(), state.rule
     params, slots = (own.params, own.slots) if donate else copy_tree((own.params, own.slots))
-    state = attrs.evolve(state, buffers=attrs.evolve(own, params=params, slots=slots))
+    state = attrs.evolve(state, local=attrs.evolve(own, params=params, slots=slots))
     own.donated = donate
     if gradient.skipped:
         return state
@@ -87,7 +87,7 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
 
 @contextmanager
 def _operands(
-    own: Buffers, names: list[str], grads: Params, elementwise: bool
+    own: LocalState, names: list[str], grads: Params, elementwise: bool
 ) -> Iterator[tuple[list[Tensor], list[Tensor], list[Slots]]]:
     """The params, gradients and slots as an optimizer takes them. What it writes to a copy is then taken back."""
     params = {name: own.params[name].to(working_dtype(own.params[name])) for name in names}
@@ -109,7 +109,7 @@ _BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
 _Call = tuple[Optimizer, list[tuple[Group, list[str]]]]
 
 
-def _staged(own: Buffers, calls: list[_Call]) -> Iterable[_Call]:
+def _staged(own: LocalState, calls: list[_Call]) -> Iterable[_Call]:
     named = [(call, [name for _, names in call[1] for name in names]) for call in calls]
     return own.offload.staged(own.slots, own.params, named) if own.offload else calls
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from fstep.validation.errors import InputError
 
 
-class Format(Protocol):
+class Quantization(Protocol):
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor: ...
 
 
@@ -69,7 +69,7 @@ class Quantized:
     codes: Tensor
     scales: Tensor
     shape: torch.Size
-    format: Format = FourBit()
+    format: Quantization = FourBit()
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         return self.format.decode(self.codes, self.scales, self.shape, dtype).to(dtype)

@@ -24,7 +24,7 @@ from fstep.models.model import Model
 from fstep.objectives.interface import Objective, sole_update, updates_of
 from fstep.parallel.side_channel import side_gather
 from fstep.run.callbacks.interface import StepInfo
-from fstep.run.diagnosis.attribution import Update
+from fstep.run.diagnosis.attribution import PendingUpdate
 from fstep.run.preflight.inputs import Inputs
 from fstep.run.recovery.memory import Retry
 from fstep.run.reports import metrics
@@ -76,7 +76,7 @@ class Loop(ExitStack):
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
         return self
 
-    def step(self, state: TrainState, watch: Callable[[Update], None] | None = None) -> StepInfo:
+    def step(self, state: TrainState, watch: Callable[[PendingUpdate], None] | None = None) -> StepInfo:
         """It takes over `state`'s tensors. `watch` sees each update before it is applied."""
         started, key, ran = time.perf_counter(), state.key.fold("prepare"), list[Forest]()
         window, following, ready, _pixels = self._next_window(state)
@@ -90,7 +90,7 @@ class Loop(ExitStack):
             (found, shares), self._execution = self._retry(attempt, self._execution, update)
             ran.extend(shares.build(shares.ranks.data_rank))
             if watch and isinstance(update, Sequence) and update:
-                seen = Update(self._model, self._objective, state, index, update, found)
+                seen = PendingUpdate(self._model, self._objective, state, index, update, found)
                 self._retry(lambda: watch(seen), self._execution, update)
             return found
 

@@ -17,9 +17,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fstep.core.cursor import Cursor
-from fstep.core.offload import Offload
+from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
-from fstep.core.state import Buffers, Params, TrainState
+from fstep.core.state import LocalState, Params, TrainState
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
 from fstep.optim.optimizers import is_elementwise
 from fstep.optim.rule import Rule
@@ -207,14 +207,14 @@ def load(
             return reader.read(key, mesh.region(shardings[name]) if follows else None, device or homes.get(name))
 
         params = {name: read(name, key) for name, key in stored.items()}
-        buffers = Buffers(params, {}, shardings, mesh, offload=Offload() if offload else None)
+        local = LocalState(params, {}, shardings, mesh, offload=StateOffload() if offload else None)
         for name, tree in manifest.opt_state["dict"]:
             if name not in stored or not (isinstance(tree, dict) and "dict" in tree):
                 raise ValueError("its optimizer's state does not fit its parameters")
             if is_elementwise(rule.optimizer_of(name, len(shardings[name].shape))):
-                buffers.keep(name, trees.decode(tree, partial(read, name)))
+                local.keep(name, trees.decode(tree, partial(read, name)))
             else:
-                buffers.keep(name, buffers.cut(name, trees.decode(tree, partial(reader.read, device=device))))
+                local.keep(name, local.cut(name, trees.decode(tree, partial(reader.read, device=device))))
         extra = trees.decode(manifest.extra, reader.read)
     if extra_type is not None:
         try:
@@ -223,7 +223,7 @@ def load(
             raise InputError(
                 f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
             ) from None
-    return TrainState(buffers, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
+    return TrainState(local, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
 
 
 def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:

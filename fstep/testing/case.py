@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fstep import optim
 from fstep.core import loss_call, reducer
-from fstep.core.buffers import Ledger
+from fstep.core.buffers import BufferLedger
 from fstep.core.ranks import ALONE
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState, init
@@ -39,13 +39,13 @@ class Case:
 
     def context(self) -> Context:
         context = Context(self.state.key, extra=self.state.extra)
-        with Ledger(self.state.extra).opened():
+        with BufferLedger(self.state.extra).opened():
             return reducer.Turns([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
 
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:
         """The function itself, without the reducer's care for the global generators."""
-        with Ledger(self.state.extra).opened():
+        with BufferLedger(self.state.extra).opened():
             return loss_call.as_loss(loss_call.with_context(self.loss_fn)(dict(params), batch, context))
 
     def only(self, name: str) -> "Case":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fstep.core import loss_call
-from fstep.core.buffers import Ledger
+from fstep.core.buffers import BufferLedger
 from fstep.core.state import Params
 from fstep.testing.case import Case, noisy
 
@@ -61,7 +61,7 @@ def _disagreement(value: Callable[[Params, float], float], grads: Params) -> tup
 
 def _gradient(case: Case, name: str) -> Params:
     leaves = {key: param.detach().requires_grad_() for key, param in case.state.params.items()}
-    with Ledger(case.state.extra).opened():
+    with BufferLedger(case.state.extra).opened():
         loss = loss_call.call(case.loss_fn, leaves, case.collate(case.window), case.context(), 0)
     total = loss_call.as_loss(loss).terms[name].total
     if isinstance(total, torch.Tensor) and total.requires_grad:

@@ -21,7 +21,7 @@ SEEDS = ("seed", "group_seed")
 _NOT_TOOLS = ("reset", "get_reward")
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     text: str
     failed: bool
 
@@ -87,7 +87,7 @@ class Workspace(ExitStack):
 
         return self._each(start, range(len(seeds))) if make else [None] * len(seeds)
 
-    def run(self, calls: Mapping[int, Sequence[Call]]) -> list[list[Result]]:
+    def run(self, calls: Mapping[int, Sequence[Call]]) -> list[list[ToolResult]]:
         """The results of each of these episodes' calls."""
         return self._each(lambda episode: [self._result(episode, call) for call in calls[episode]], list(calls))
 
@@ -115,25 +115,25 @@ class Workspace(ExitStack):
                 "the same command to go on."
             ) from error
 
-    def _result(self, episode: int, call: Call) -> Result:
+    def _result(self, episode: int, call: Call) -> ToolResult:
         toolbox = self._toolbox
         if call.problem:
-            return Result(f"Error: the call could not be read: {call.problem}", True)
+            return ToolResult(f"Error: the call could not be read: {call.problem}", True)
         if call.name not in toolbox.names:
-            return Result(f"Error: there is no tool {call.name}. The tools are: {', '.join(toolbox.names)}.", True)
+            return ToolResult(f"Error: there is no tool {call.name}. The tools are: {', '.join(toolbox.names)}.", True)
         tool = toolbox.functions.get(call.name) or getattr(self.environments[episode], call.name)
         try:
             arguments = _arguments(tool, copy.deepcopy(call.arguments))
         except TypeError as error:
-            return Result(f"Error: wrong arguments for {call.name}: {error}", True)
+            return ToolResult(f"Error: wrong arguments for {call.name}: {error}", True)
         try:
-            return Result(_as_text(self._workers[episode].call(lambda: tool(**arguments), self._seconds)), False)
+            return ToolResult(_as_text(self._workers[episode].call(lambda: tool(**arguments), self._seconds)), False)
         except waiting.StoppedError:
             raise
         except waiting.OverdueError as error:
-            return Result(f"Error: {call.name} {error}", True)
+            return ToolResult(f"Error: {call.name} {error}", True)
         except BaseException as error:  # sys.exit in a tool ends that call alone
-            return Result(f"Error: {type(error).__name__}: {error}", True)
+            return ToolResult(f"Error: {type(error).__name__}: {error}", True)
 
 
 def _name(function: Any) -> str:

@@ -25,7 +25,7 @@ _RESULT_IN_TEXT = Caution('an assistant message has <tool_response> in its text,
 _THINK = re.compile("</?think>")
 
 
-class Turn(NamedTuple):
+class RenderedTurn(NamedTuple):
     text: str
     start: int
     end: int
@@ -114,7 +114,7 @@ class Conversation:
             else:
                 texts.append(home := Text(check_text(text), [span]))
             if PIECES in messages[index]:
-                home.pieces += _pieces(messages[index], Turn(text, start, end))
+                home.pieces += _pieces(messages[index], RenderedTurn(text, start, end))
             elif "<tool_response>" in messages[index]["content"]:
                 self.notes.add(_RESULT_IN_TEXT)
         if len(texts) > 1:
@@ -139,7 +139,7 @@ class Conversation:
                 whole.pieces += _pieces(message, turn) if PIECES in message else []
         return whole
 
-    def turn(self, messages: list[Message], index: int) -> Turn:
+    def turn(self, messages: list[Message], index: int) -> RenderedTurn:
         message, shape = messages[index], self.template.shape
         prompt = self.render(messages[:index], prompt=True)
         text = self.render(messages[: index + 1])
@@ -166,7 +166,7 @@ class Conversation:
             end = len(text)
         if end <= start:
             raise RowError("the chat template leaves out an assistant turn", f"message {index + 1}; {GIVE_ONE}")
-        return Turn(text, start, end)
+        return RenderedTurn(text, start, end)
 
     def _reconcile(self, context: list[Message], prompt: str, text: str) -> tuple[str, int]:
         """The text and the reply's start, where the finished turn does not continue the generation prompt."""
@@ -211,7 +211,7 @@ class Conversation:
                 self.template.written.add(case)
 
 
-def _pieces(message: Message, turn: Turn) -> list[TargetSpan]:
+def _pieces(message: Message, turn: RenderedTurn) -> list[TargetSpan]:
     reasoning, content = message[PIECES]
     return piece_spans(*turn, reasoning, content, "tool_calls" in message)
 

@@ -18,7 +18,7 @@ from fstep.data.pictures.processor import Processor
 from fstep.data.read.rows import Remark, Row, RowError, printable
 from fstep.data.read.sources import Input
 from fstep.data.store.picture_files import PictureReader, Stamp
-from fstep.data.store.records import Record, pack, pack_fields
+from fstep.data.store.records import PackedExample, pack, pack_fields
 
 
 class Entry(NamedTuple):
@@ -35,7 +35,7 @@ class Prepared(Struct):
     source: int
     place: str
     is_row: bool = True
-    records: list[Record] = []
+    records: list[PackedExample] = []
     changes: list[tuple[str, str]] = []
     """Each is an action, as in `Change`, and its reason."""
     error: RowError | None = None

@@ -55,7 +55,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The bytes of its list of picture files."""
 
 
-class Record(msgspec.Struct, gc=False):
+class PackedExample(msgspec.Struct, gc=False):
     """One example, packed."""
 
     content: bytes
@@ -69,14 +69,14 @@ class Record(msgspec.Struct, gc=False):
     pictures: bool
 
 
-def pack(sequences: list[Encoded], fields: bytes | str) -> Record:
+def pack(sequences: list[Encoded], fields: bytes | str) -> PackedExample:
     """`fields` are from `pack_fields`."""
     ids = [_ENCODER.encode(sequence.ids) for sequence in sequences]
     content = [(msgspec.Raw(own), sequence.spans) for own, sequence in zip(ids, sequences, strict=True)]
     pictures = list(dict.fromkeys(media.picture for sequence in sequences for media in sequence.media))
     places = [[(start, end, pictures.index(p)) for start, end, p in s.media] for s in sequences] if pictures else []
     ids, pictures = ids + [picture.digest for picture in pictures], [picture.under(Path()) for picture in pictures]
-    return Record(
+    return PackedExample(
         _ENCODER.encode((content, fields, pictures, places) if pictures else (content, fields)),
         [len(sequence.ids) for sequence in sequences],
         sum(map(count_targets, sequences)),
@@ -122,7 +122,7 @@ class RecordWriter(ExitStack):
         self._digest = hashlib.sha256()
         self._end = self._examples = self._sequences = 0
 
-    def add(self, records: list[Record], source: int, place: str) -> None:
+    def add(self, records: list[PackedExample], source: int, place: str) -> None:
         """Those of one row."""
         first = self._examples
         for record in records:

@@ -11,7 +11,7 @@ from fstep.core.ranks import Ranks
 from fstep.data.example import Example
 from fstep.run.callbacks.interface import Control, StepInfo
 from fstep.run.config.sections import TrainConfig
-from fstep.run.diagnosis.attribution import Update
+from fstep.run.diagnosis.attribution import PendingUpdate
 from fstep.run.reports.notes import note
 from fstep.validation.waiting import StoppedError
 
@@ -46,7 +46,7 @@ class Stopper:
         except StoppedError:
             self.gave_up, self.reason = True, _OUTSIDE[self._ranks.all_reduce_max(self._heard, everyone=True)]
 
-    def look_for_faults(self, update: Update) -> None:
+    def look_for_faults(self, update: PendingUpdate) -> None:
         """It costs nothing unless the update is not finite."""
         self._faulty += [update.examples[at] for at in itertools.islice(update.at_fault(), _NAMED + 1)]
 

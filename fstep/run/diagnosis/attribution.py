@@ -18,7 +18,7 @@ from fstep.models.model import Model
 from fstep.objectives.interface import Objective
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     """One example's part of an update."""
 
     terms: dict[str, Sum]
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Update:
+class PendingUpdate:
     """An update whose gradient has been found, and is yet to be applied to `state`."""
 
     model: Model
@@ -49,7 +49,7 @@ class Update:
                 else:
                     pending += [span[len(span) // 2 :], span[: len(span) // 2]]
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Contribution]:
         """Each example is run alone, with the statistics and the counts of the whole update, so the parts add up."""
         whole, counts = self._context(), {name: float(term.count) for name, term in self.gradient.sums.terms.items()}
 
@@ -62,7 +62,7 @@ class Update:
         for at in range(len(self.examples)):
             own = self._gradient(step, range(at, at + 1))
             terms = {name: own.sums.metrics[f"term/{name}"] for name in counts}
-            yield Part(terms, self._dot(own) / norm**2 if 0 < norm < math.inf else math.nan)
+            yield Contribution(terms, self._dot(own) / norm**2 if 0 < norm < math.inf else math.nan)
             del own
 
     def _gradient(self, step: Step[Forest], span: range) -> Gradient:

@@ -12,7 +12,7 @@ import torch
 from fstep.data.example import Example
 from fstep.parallel import Mesh
 from fstep.run.config.sections import RunConfig
-from fstep.run.diagnosis.attribution import Part, Update
+from fstep.run.diagnosis.attribution import Contribution, PendingUpdate
 from fstep.run.folder import RunFolder
 from fstep.run.preflight import preflight
 from fstep.run.reports.notes import note
@@ -61,7 +61,7 @@ class Replay(msgspec.Struct, frozen=True):
 class _Seen(NamedTuple):
     update: int
     example: Example
-    part: Part
+    part: Contribution
     non_finite: bool
     worst: list[Token]
 
@@ -73,7 +73,7 @@ def replay(config: RunConfig, step: int, losses: Mapping[int, float | None], mes
     note("replay", f"step {step}, from {f'the checkpoint of step {start}' if path else 'the start'}")
     state, seen, differing = run.state, list[_Seen](), []
 
-    def watch(update: Update) -> None:
+    def watch(update: PendingUpdate) -> None:
         faulty = set(update.at_fault())
         parts = progress(update.parts(), len(update.examples), "example")
         pairs = enumerate(zip(parts, update.examples, strict=True))
@@ -106,7 +106,7 @@ def _agree(found: float | None, expected: float | None, precision: str) -> bool:
 
 
 @torch.no_grad()
-def _worst(update: Update, example: Example) -> list[Token]:
+def _worst(update: PendingUpdate, example: Example) -> list[Token]:
     """The targets that the model found least likely, without dropout."""
     model, decode = update.model, update.model.tokenizer.decode
     places = [(tokens.ids, at) for tokens in example.sequences for at in tokens.targets.tolist()]

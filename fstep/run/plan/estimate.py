@@ -13,7 +13,7 @@ from fstep.models.forward.prediction import CHUNK_LOGITS
 from fstep.parallel.axes import Axes
 from fstep.run.config.optimizer import OptimizerConfig
 from fstep.run.config.sections import RunConfig
-from fstep.run.plan.sizes import Sizes, Weights
+from fstep.run.plan.sizes import ModelSizes, Weights
 
 _MOMENTS = {None: 8, "fp32": 8, "bf16": 4, "8bit": 2}
 _STAGED = 3 * 2**26  # the elements whose offloaded state is on the device at once
@@ -40,8 +40,8 @@ class Estimate(NamedTuple):
 @attrs.frozen
 class Job:
     config: RunConfig
-    sizes: Sizes
-    others: Sequence[Sizes]
+    sizes: ModelSizes
+    others: Sequence[ModelSizes]
     """Of a teacher and of reward models."""
     axes: Axes
     device: str
@@ -71,7 +71,7 @@ class Job:
     def _share(self, in_layers: float, outside: float) -> float:
         return (in_layers / self.axes.tensor + outside) / self.axes.shard
 
-    def _held(self, sizes: Sizes, size: int) -> float:
+    def _held(self, sizes: ModelSizes, size: int) -> float:
         def bytes_of(weights: Weights) -> float:
             wide = weights.trained + weights.wide
             return 4 * wide + size * weights.narrow + sizes.quantized_bytes * weights.quantized

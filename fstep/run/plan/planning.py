@@ -28,7 +28,7 @@ from fstep.validation.errors import InputError
 _MOST_RANKS = 1024
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     how: Execution
     estimate: Estimate
     fits: bool
@@ -64,7 +64,7 @@ class Planner:
     source: Pretrained
     card: float | None
     ranks: int
-    _sizes: dict[object, sizes.Sizes] = attrs.field(factory=dict, init=False)
+    _sizes: dict[object, sizes.ModelSizes] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -74,7 +74,7 @@ class Planner:
     def memory(self) -> float:
         return self.card or device_memory(self.device) / (self.ranks if self.device.type == "cpu" else 1)
 
-    def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> Plan:
+    def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> MemoryPlan:
         config, asked = config or self.config, (config or self.config).execution
         axes = Axes.of(ranks or self.ranks, **asked.splits)
         if self._has_pictures:
@@ -87,9 +87,9 @@ class Planner:
         how = automatic.settings(job, precision, self.memory, self._longest + config.objective.room)
         estimates = (job.estimate(how, batch) for batch in self._microbatches(how, axes))
         estimate = max(estimates, key=lambda estimate: estimate.peak)
-        return Plan(how, estimate, estimate.peak <= automatic.USABLE * self.memory)
+        return MemoryPlan(how, estimate, estimate.peak <= automatic.USABLE * self.memory)
 
-    def remedies(self) -> Iterator[tuple[str, Plan]]:
+    def remedies(self) -> Iterator[tuple[str, MemoryPlan]]:
         """The cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""
         useful = [change for change in _CHANGES if _changed(self.config, [change]) != self.config]
         choices = itertools.chain(*(itertools.combinations(useful, count + 1) for count in range(len(useful))))
@@ -106,7 +106,7 @@ class Planner:
             ranks *= 2
 
     @functools.cached_property
-    def _others(self) -> list[sizes.Sizes]:
+    def _others(self) -> list[sizes.ModelSizes]:
         source, needed = self.source, self.config.objective.models().items()
         opened = {name: open_pretrained(o.name, o.key, trust=source.trust, pins=source.pins) for name, o in needed}
         return sizes.of_others(self.config.objective, opened)

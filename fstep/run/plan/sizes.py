@@ -37,7 +37,7 @@ class Weights:
 
 
 @attrs.frozen
-class Sizes:
+class ModelSizes:
     in_layers: Weights
     outside: Weights
     """The embedding, the head and the like."""
@@ -56,7 +56,7 @@ class Sizes:
     head_trains: bool
 
 
-def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> Sizes:
+def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> ModelSizes:
     """`module` has its adapter, if there is one. With `frozen`, none of it trains."""
     model, published = meta_model.inner(module), supported.quantization(source.config)
     text, head = model.config.get_text_config(), meta_model.head_of(model)
@@ -84,7 +84,7 @@ def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = Fals
     heads = _first(text, ("num_attention_heads",), 1)
     each = _first(text, ("head_dim",), width // heads)
     fp8 = published and supported.method(published) == "fp8" and not config.quantize
-    return Sizes(
+    return ModelSizes(
         Weights(**counts[True]),
         Weights(**counts[False]),
         _FP8 if fp8 else _FOUR_BIT,
@@ -102,7 +102,7 @@ def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = Fals
 
 def without_loading(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, head: HeadKind, frozen: bool = False
-) -> Sizes:
+) -> ModelSizes:
     hollow = weights.hollow_model(source, head == "reward")
     if lora is None:
         return of(hollow, source, config, frozen)
@@ -111,7 +111,7 @@ def without_loading(
     return of(adapters.on_hollow(hollow, source, lora, head == "reward"), source, config)
 
 
-def of_others(objective: ObjectiveConfig, sources: Mapping[str, Pretrained]) -> list[Sizes]:
+def of_others(objective: ObjectiveConfig, sources: Mapping[str, Pretrained]) -> list[ModelSizes]:
     """`sources` are those of the objective's `models()`, by label."""
     return [
         without_loading(sources[label], ModelConfig(name=other.name), None, other.head, frozen=True)
