@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fstep.data.preview import preview
 from fstep.parallel.axes import Axes
 from fstep.run.config.sections import RunConfig
+from fstep.run.folder import RunFolder
 from fstep.run.plan.automatic import USABLE
 from fstep.run.plan.planning import Planner
 from fstep.run.preflight import origin
@@ -24,7 +25,17 @@ def show(config: RunConfig, examples: int, card: float | None, ranks: int | None
         adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
-    print(preview(config.data, source.tokenizer, kinds=kinds, context_length=context, examples=examples, colour=colour))
+    text = preview(
+        config.data,
+        source.tokenizer,
+        kinds=kinds,
+        context_length=context,
+        examples=examples,
+        colour=colour,
+        conventions=source.conventions,
+        output=RunFolder.of(config).path,
+    )
+    print(text)
     if adapter:
         print(f"\n{adapter}")
     try:

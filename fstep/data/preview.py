@@ -3,12 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 from attrs import define, field
 from msgspec.structs import replace
 
+from fstep.conventions import CONVENTIONS
 from fstep.data.config import DataConfig, Kind, Truncation
 from fstep.data.encode.encoder import Encoder, count_targets
 from fstep.data.encode.tokenizer import Tokenizer
@@ -37,9 +39,11 @@ def preview(
     context_length: int | None = None,
     examples: int = 3,
     colour: bool = False,
+    conventions: int = CONVENTIONS,
+    output: Path | None = None,
 ) -> str:
-    """It fills the cache too, so the run that follows starts at once."""
-    config, corpora = resolve(config, context_length, "data.path", {})
+    """It fills the cache too, so the run that follows starts at once. `conventions` and `output` are that run's."""
+    config, corpora = resolve(config, context_length, "data.path", {}, conventions, output)
     dataset = dataset_of(config, corpora, tokenizer, kinds, "data.path")
     stride = -(-len(dataset) // SAMPLE_EXAMPLES)
     survey = _survey(corpora, Tokenizer(tokenizer), config, dataset.kind, stride)

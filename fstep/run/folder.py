@@ -180,6 +180,10 @@ class RunFolder:
         record = self.past() if self.start.is_dir() else None
         return record if record and record.config["model"]["name"] == name else None
 
+    def holds_base(self, record: Record) -> bool:
+        """Whether the run has the weights that it started from in `start/`, and so may have moved with them."""
+        return Path(record.base).name == self.start.name and self.start.is_dir()
+
     def write_record(self, record: Record) -> None:
         """config.json is a copy of its config, which the user may have edited."""
         earlier, record = self.record(), msgspec.structs.replace(record, config=scrub(record.config))

@@ -20,9 +20,11 @@ from fstep.models.execution import Execution, find_precision
 from fstep.models.loading.pretrained import Pretrained, open_pretrained
 from fstep.parallel.axes import Axes
 from fstep.run.config.sections import RunConfig
+from fstep.run.folder import RunFolder
 from fstep.run.plan import automatic, sizes
 from fstep.run.plan.estimate import Estimate, Job, Microbatch
 from fstep.run.preflight import pictures
+from fstep.run.preflight.inputs import longest_example
 from fstep.validation.errors import InputError
 
 _MOST_RANKS = 1024
@@ -115,7 +117,8 @@ class Planner:
     def examples(self) -> Dataset:
         """From the cache that the preview has filled. Of a stream, its first rows."""
         objective, limit = self.config.objective, self.source.context_length
-        found = resolve(self.config.data, limit and limit - objective.room, "data.path", {})
+        context, output = limit and limit - objective.room, RunFolder.of(self.config).path
+        found = resolve(self.config.data, context, "data.path", {}, self.source.conventions, output)
         return dataset_of(*found, self.source.tokenizer, objective.kinds, "data.path")
 
     @functools.cached_property
@@ -124,8 +127,7 @@ class Planner:
 
     @functools.cached_property
     def _longest(self) -> int:
-        limit = (self.config.data.max_length or 0) * (2 if self.examples.kind == "pair" else 1)
-        return max(self.examples.longest, limit * self.config.data.stream)
+        return longest_example(self.config.data, self.examples)
 
     @functools.cached_property
     def _largest_window(self) -> list[Example]:

@@ -79,12 +79,12 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
     chosen.check(attrs.evolve(preview, examples=train))
     if seeing := pictures.wanted(config, filter(None, (train, held_out))):
         others = pictures.for_pictures(config, others)
+    longest = longest_example(config.data, train)
     if stream:
         assert config.train.steps
         if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
             note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
-        limit = (config.data.max_length or 0) * (2 if train.kind == "pair" else 1)
-        return Inputs(others, functions, train, held_out, stream, max(train.longest, limit), config.train.steps, seeing)
+        return Inputs(others, functions, train, held_out, stream, longest, config.train.steps, seeing)
 
     order = data.Order(
         train,
@@ -94,7 +94,13 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(others, functions, train, held_out, StoredWindows(train, order), train.longest, steps, seeing)
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, seeing)
+
+
+def longest_example(config: DataConfig, examples: Dataset) -> int:
+    """The most tokens to expect. A stream's later rows may fill `max_length`."""
+    limit = (config.max_length or 0) * (2 if examples.kind == "pair" else 1)
+    return max(examples.longest, limit if config.stream else 0)
 
 
 def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:

@@ -6,7 +6,6 @@ from if they hold that very model, and else a copy in `start/`.
 
 import copy
 import glob
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -68,7 +67,7 @@ def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tup
 
     name = place = model.name_or_path
     if past := folder.past():
-        own = Path(past.base).name == folder.start.name and folder.start.is_dir()
+        own = folder.holds_base(past)
         name, place = (past.config["model"]["name"], str(folder.start)) if own else (past.base, past.base)
     found = on_first_rank(mesh, lambda: bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
     stored = mesh.all_gather_json([name, found])[0]

@@ -30,8 +30,7 @@ class SavedRun:
 
     @property
     def branched(self) -> bool:
-        """Whether the run holds the weights that it started from, and so may have moved with them."""
-        return Path(self.record.base).name == self.folder.start.name and self.folder.start.is_dir()
+        return self.folder.holds_base(self.record)
 
     @property
     def base(self) -> str:
