@@ -32,6 +32,7 @@ class LoadKeywords(ModelKeywords, total=False):
     recompute: bool
     microbatch_tokens: int
     compile: bool
+    offload: bool
     packed: bool
     mesh: "Mesh | None"
 

@@ -188,7 +188,7 @@ class Dataset(Sequence[Example]):
 
 
 def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:
-    return dataset._parts  # noqa: SLF001 - as methods, the two functions below would be public
+    return dataset._parts  # noqa: SLF001 - as methods, the functions below would be public
 
 
 def first_beyond(dataset: Dataset, size: int) -> Example | None:
@@ -201,7 +201,7 @@ def first_beyond(dataset: Dataset, size: int) -> Example | None:
 
 def has_pictures(dataset: Dataset) -> bool:
     """Whether any row of its corpora has one."""
-    return any(part.store.manifest.pictures for part in dataset._parts)  # noqa: SLF001
+    return any(part.store.manifest.pictures for part in _parts_of(dataset))
 
 
 def overlap(held_out: Dataset, train: Dataset) -> str:
