@@ -28,8 +28,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.testing import tiny_model
-from sweeps import forking
+from sweeps import forking, published
 
 VERDICTS = (
     "packed",
@@ -62,11 +61,6 @@ def examples() -> list[Example]:
     ]
 
 
-@functools.cache
-def tokenizer() -> Any:
-    return tiny_model()[0].tokenizer
-
-
 def build(family: str, folder: str) -> Any:
     """The saved model, as transformers loads it."""
     torch.manual_seed(0)
@@ -76,7 +70,7 @@ def build(family: str, folder: str) -> Any:
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     config.save_pretrained(folder)  # where the model kept only its text part
-    tokenizer().save_pretrained(folder)
+    published.tokenizer().save_pretrained(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
@@ -140,17 +134,13 @@ def fstep_step(model: Any, params: Tensors, tokens: int, reference: Tensors | No
 
 
 def difference(found: Step, loss: float, grads: Tensors) -> str:
-    """What differs, if anything. A gradient that is zero but for rounding is measured against the typical one."""
+    """What differs, if anything."""
     if not abs(found[0] - loss) <= 1e-5 * loss:
         return f"the loss is {found[0]:.6f}, not {loss:.6f}"
     grads = {name: grad for name, grad in grads.items() if name in found[1] or grad.any()}  # fstep holds no tower
     if others := found[1].keys() ^ grads.keys():
         return f"only one of them trains {min(others)}"
-    floor = 0.01 * torch.stack([grad.norm() for grad in grads.values()]).mean()
-    for name, grad in grads.items():
-        if not (error := (found[1][name] - grad).norm() / max(grad.norm(), floor)) <= TOLERANCE:
-            return f"the gradient of {name} is off by {error:.1e}"
-    return ""
+    return published.difference(found[1], grads)
 
 
 def judge(family: str, verbose: bool = False) -> Result:

@@ -16,7 +16,6 @@ from sweeps.forking import expect
 
 FAMILIES = published.EVERY
 _LONG, _SHORT = 140, 23  # the first fills a block of every layer that compresses tokens
-_OPTIONS: dict[str, Any] = {"device": "cpu", "dropout": False, "router_balance": 0.0}
 
 
 def check(family: str, folder: str) -> None:
@@ -30,7 +29,7 @@ def fault(folder: str) -> str:
     Every adapter tensor must get a gradient, and plain peft, on the class that the config names, must give the loss and
     the gradients that fstep gives. With dropout, two splits must agree. A model that fstep refuses raises InputError.
     """
-    model, start = fstep.models.load(folder, lora=fstep.models.LoraConfig(rank=2), **_OPTIONS)
+    model, start = fstep.models.load(folder, lora=fstep.models.LoraConfig(rank=2), **published.OPTIONS)
     generator = torch.Generator().manual_seed(0)
     params = {name: param + 0.1 * torch.randn(param.shape, generator=generator) for name, param in start.items()}
     plain = _plain(folder)
@@ -49,24 +48,18 @@ def fault(folder: str) -> str:
     if not abs(theirs.item() - ours) <= 1e-5 * ours:
         return f"the loss in peft is {theirs.item():.6f}, not {ours:.6f}"
     grads = torch.autograd.grad(theirs, list(trained.values()), materialize_grads=True)
-    if wrong := _difference(found.grads, dict(zip(trained, grads, strict=True))):
+    if wrong := published.difference(found.grads, dict(zip(trained, grads, strict=True))):
         return wrong
-    noisy, _ = fstep.models.load(folder, lora=fstep.models.LoraConfig(rank=2, dropout=0.2), recompute=True, **_OPTIONS)
-    wrong = _difference(*(_step(noisy, params, examples, tokens).grads for tokens in (_SHORT, 999)))
+    noisy, _ = fstep.models.load(
+        folder, lora=fstep.models.LoraConfig(rank=2, dropout=0.2), recompute=True, **published.OPTIONS
+    )
+    wrong = published.difference(*(_step(noisy, params, examples, tokens).grads for tokens in (_SHORT, 999)))
     return f"with dropout and recomputation, between two splits, {wrong}" if wrong else "ok"
 
 
 def _step(model: Any, params: Mapping[str, Tensor], examples: list[Example], tokens: int = 999) -> Any:
     state = fstep.init(params, fstep.optim.SGD(lr=0.1))
     return fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(examples, tokens))
-
-
-def _difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
-    floor = 0.01 * torch.stack([grad.norm() for grad in expected.values()]).mean()
-    for name, grad in expected.items():
-        if not (error := (found[name] - grad).norm() / max(grad.norm(), floor)) <= 1e-3:
-            return f"the gradient of {name} is off by {error:.1e}"
-    return ""
 
 
 def _plain(folder: str) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -156,3 +157,12 @@ def gradient(model: Any, params: Any, new: int | None = None) -> Any:
     examples = [Example((Tokens(ids, [1] * len(ids)),), id=number) for number, ids in enumerate(_rows(new))]
     state = fstep.init(params, fstep.optim.SGD(lr=0.1))
     return fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(examples))
+
+
+def difference(found: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> str:
+    """The first gradient that is off. One that is zero but for rounding is measured against the typical one."""
+    floor = 0.01 * torch.stack([grad.norm() for grad in expected.values()]).mean()
+    for name, grad in expected.items():
+        if not (error := (found[name] - grad).norm() / max(grad.norm(), floor)) <= 1e-3:
+            return f"the gradient of {name} is off by {error:.1e}"
+    return ""
