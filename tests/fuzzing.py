@@ -115,7 +115,18 @@ def damaged_bytes(content, generator):
 
 @contextmanager
 def read_or_refused(case):
-    """The block ends, within the caps on CPU time and new memory, in success or in an InputError."""
+    """The block ends, within the caps, in success or in an InputError."""
+    with within_caps(case):
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error.__context__, MemoryError):
+                raise
+
+
+@contextmanager
+def within_caps(case):
+    """The block succeeds, within the caps on CPU time and new memory."""
 
     def too_slow(*_):
         raise SystemExit(f"over {SECONDS} s of CPU")  # no `except Exception` can take this for bad input
@@ -127,8 +138,6 @@ def read_or_refused(case):
     signal.setitimer(signal.ITIMER_PROF, SECONDS)
     try:
         yield
-    except InputError as error:
-        assert not isinstance(error.__context__, MemoryError), f"{case!r:.2000}"
     except (Exception, SystemExit) as error:
         raise AssertionError(f"{error!r:.200} on {case!r:.2000}") from error
     finally:
