@@ -2,11 +2,14 @@
 
 import ast
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 import msgspec
+
+from fstep.data.read.rows import RowError, check_depth
 
 Definitions = list[dict[str, Any]]
 
@@ -22,11 +25,15 @@ Parse = Callable[[str, Definitions], tuple[str, list[Call]]]
 """From a turn's text, with its stop token, to what stands before the calls and the calls."""
 
 # The parsers of JSON and Python fail in all these ways.
-_UNREADABLE = ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, OverflowError
+_TOO_DEEP = RecursionError, MemoryError, RowError
+_UNREADABLE = ValueError, SyntaxError, TypeError, LookupError, OverflowError, *_TOO_DEEP
+# Each may cost a search to the turn's end, and a model that loops can begin thousands.
+_MOST_MALFORMED = 8
 
 
 def malformed(text: str, error: BaseException) -> Call:
-    return Call("invalid_call", {"text": text}, error.msg if isinstance(error, SyntaxError) else str(error))
+    problem = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
+    return Call("invalid_call", {"text": text}, "it is nested too deeply" if isinstance(error, _TOO_DEEP) else problem)
 
 
 def checked(name: object, arguments: object) -> Call:
@@ -34,6 +41,7 @@ def checked(name: object, arguments: object) -> Call:
     arguments = msgspec.json.decode(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments))
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("it needs a name, and an object of arguments")
+    check_depth(arguments)
     return Call(name, arguments)
 
 
@@ -46,7 +54,7 @@ class Format:
     read: Callable[[Mapping[str, str], Definitions], list[Call]]
 
     def __call__(self, text: str, tools: Definitions) -> tuple[str, list[Call]]:
-        calls, end, rest = list[Call](), 0, re.compile(self.rest, re.DOTALL)
+        calls, end, faults, rest = list[Call](), 0, 0, re.compile(self.rest, re.DOTALL)
         openings = list(re.finditer(self.opening, text))
         for opening in openings:
             if opening.start() < end:  # it is quoted in the call before
@@ -58,6 +66,8 @@ class Format:
                 end = found.end()
             except _UNREADABLE as error:
                 calls.append(malformed(found["body"] if found else text[opening.end() :], error))
+                if (faults := faults + 1) == _MOST_MALFORMED:
+                    break
         return text[: openings[0].start()] if openings else text, calls
 
 
@@ -99,10 +109,15 @@ def _literal(node: ast.AST) -> Any:
         raise ValueError("an argument is not a literal value") from None
 
 
+def _syntax(text: str, mode: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # or the process's filters would decide whether it can be read
+        return ast.parse(text.strip(), mode=mode)
+
+
 def _python(parts: Mapping[str, str], _: Definitions) -> list[Call]:
     """Calls with keywords, in a list or on a line each."""
     calls = []
-    for line in ast.parse(parts["body"].strip()).body:
+    for line in _syntax(parts["body"], "exec").body:
         value = line.value if isinstance(line, ast.Expr) else None
         for call in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
@@ -113,15 +128,18 @@ def _python(parts: Mapping[str, str], _: Definitions) -> list[Call]:
 
 def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Call]]:
     """Each argument between tags. Only the tool's definition tells the number 3 from the string."""
+    argument = re.compile(rf"\s*{pattern}", re.DOTALL)
 
     def read(parts: Mapping[str, str], tools: Definitions) -> list[Call]:
         own: dict[str, Any] = next(
             (tool["function"] for tool in tools if tool["function"]["name"] == parts["name"]), {}
         )
         known, arguments = own.get("parameters", {}).get("properties", {}), {}
-        if re.sub(pattern, "", parts["body"], flags=re.DOTALL).strip():
-            raise ValueError("it has text outside its arguments' tags")
-        for key, text in re.findall(pattern, parts["body"], re.DOTALL):
+        body, end = parts["body"].strip(), 0
+        while end < len(body):
+            if not (found := argument.match(body, end)):
+                raise ValueError("it has text outside its arguments' tags")
+            (key, text), end = found.groups(), found.end()
             arguments[key] = text if known.get(key, {}).get("type") == "string" else _typed(text)
         return [checked(parts["name"], arguments)]
 
@@ -129,7 +147,7 @@ def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Cal
 
 
 def _typed(text: str) -> Any:
-    for read in msgspec.json.decode, lambda text: _literal(ast.parse(text.strip(), mode="eval")):
+    for read in msgspec.json.decode, lambda text: _literal(_syntax(text, "eval")):
         try:
             return read(text)
         except _UNREADABLE:
@@ -148,8 +166,8 @@ FORMATS: dict[str, Parse] = {
     ),
     "GLM": Format(
         "<tool_call>",
-        r"\s*(?P<name>[^<\s]+)(?P<body>.*?)</tool_call>",
-        _tagged(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
+        r"\s*(?P<name>[^<\s]++)(?P<body>.*?)</tool_call>",
+        _tagged(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
     ),
     "invoke tags": Format(
         rf"(?:{_HARMONY}[\w.-]+<\|message\|>)?(?:<[^<>/]*(?:calls|tool_call)>\s*)?<[^<>/]*invoke ",
@@ -161,9 +179,9 @@ FORMATS: dict[str, Parse] = {
         f"(?P<name>[^<\\s]+)(?:<{_BAR}tool▁sep{_BAR}>|\n```json\n)(?P<body>.*?)(?:\n```)?<{_BAR}tool▁call▁end{_BAR}>",
         _arguments,
     ),
-    "Gemma": Format(r"<\|tool_call>", r"call:(?P<name>[^{\s]+)(?P<body>.*?)<tool_call\|>", _gemma),
+    "Gemma": Format(r"<\|tool_call>", r"call:(?P<name>[^{\s<]++)(?P<body>.*?)<tool_call\|>", _gemma),
     "Harmony": Format(
-        _HARMONY + r"functions\.", r"(?P<name>[\w.-]+).*?<\|message\|>(?P<body>.*)<\|call\|>", _arguments
+        _HARMONY + r"functions\.", r"(?P<name>[\w.-]++)(?>.*?<\|message\|>)(?P<body>.*)<\|call\|>", _arguments
     ),
     "Mistral": Format(
         r"\[TOOL_CALLS\]",
@@ -192,6 +210,6 @@ def of_tokenizer(tokenizer: Any) -> Parse:
             functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
             return message.get("content") or "", [checked(f["name"], f.get("arguments", {})) for f in functions]
         except (*_UNREADABLE, AttributeError) as error:
-            return "", [malformed(text, ValueError(str(error).partition("\n")[0]))]
+            return "", [malformed(text, error)]
 
     return parse

@@ -16,6 +16,7 @@ from fstep.data.read.json_rows import read_json
 from fstep.data.read.paths import format_of
 from fstep.data.read.rows import (
     Bookmark,
+    Count,
     FileError,
     OnProgress,
     Reading,
@@ -86,8 +87,8 @@ def _read_text(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
     """The file is one document. A very long one becomes several, parted at line ends."""
     line = 1
     if bookmark.start:
-        offset, line = bookmark.start
-        file.seek(int(offset))
+        offset, line = bookmark.parts(str, Count)
+        bookmark.seek(file, offset)
     bookmark.tell = lambda: [str(file.tell()), line]
     while text := file.read(DOCUMENT_CHARACTERS) + file.readline(DOCUMENT_CHARACTERS):
         first, line = line, line + text.count("\n")

@@ -5,11 +5,14 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Annotated, Any, TextIO
+
+import msgspec
 
 from fstep.data.read.rows import (
     MAX_CHARACTERS,
     Bookmark,
+    Count,
     FileError,
     Remark,
     Row,
@@ -24,6 +27,7 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 _BLANK = " \t\n\ufeff"  # joining files leaves byte-order marks between rows
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _CHUNK = 2**16
+_WithinRead = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHARACTERS + 1)]
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,9 +100,9 @@ def _unwrapped_whole(rows: Iterator[Row]) -> Iterator[Row]:
 def _lines(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
     number = 0
     if bookmark.start:
-        _, offset, number = bookmark.start
-        file.seek(int(offset))
-    bookmark.tell = lambda: ["lines", str(file.tell()), number]  # a text file's offset can take over 64 bits
+        _, offset, number = bookmark.parts(str, str, Count)
+        bookmark.seek(file, offset)
+    bookmark.tell = lambda: ["lines", str(file.tell()), number]
     while line := file.readline(MAX_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_CHARACTERS:
@@ -125,8 +129,9 @@ class _Scanner:
 
     def rows(self, bookmark: Bookmark) -> Iterator[Row]:
         if bookmark.start:
-            _, offset, characters, self.line, self.number, self.in_array, self.wrapper = bookmark.start
-            self.file.seek(int(offset))
+            mark = bookmark.parts(str, str, _WithinRead, Count, Count, bool, str | None)
+            _, offset, characters, self.line, self.number, self.in_array, self.wrapper = mark
+            bookmark.seek(self.file, offset)
             self.file.read(characters)
         bookmark.tell = self._tell
         if self.wrapper:

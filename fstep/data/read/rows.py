@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from types import GenericAlias
+from typing import Annotated, Any, NamedTuple, TextIO
+
+import msgspec
 
 from fstep.conventions import CONVENTIONS
+from fstep.validation.errors import InputError
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100
 MAX_MESSAGES = 5000
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -62,6 +67,25 @@ class Bookmark:
         self.start = start
         self.tell: Callable[[], Any] = lambda: start
 
+    def parts(self, *kinds: Any) -> Any:
+        """Those of `start`, which must have these types."""
+        try:
+            return msgspec.convert(self.start, GenericAlias(tuple, kinds))
+        except ValueError as error:
+            raise damaged_position(f"in a reader's mark, {error}") from None
+
+    def seek(self, file: TextIO, offset: str) -> None:
+        """A text file's offset can take over 64 bits, so a mark holds it as a string."""
+        try:
+            file.seek(int(offset))
+        except (ValueError, OverflowError, MemoryError):
+            raise damaged_position(f"{brief(offset)} is no place in a file") from None
+
+
+def damaged_position(problem: object) -> InputError:
+    advice = "Move that checkpoint out of the run's folder, to go on from the one before it."
+    return InputError(printable(f"The stream's position in the checkpoint is damaged: {problem}. {advice}"))
+
 
 OnProgress = Callable[[float], object]
 """Is told now and then what fraction of a source has been read."""
@@ -76,7 +100,7 @@ def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnP
 
 def numbered(values_after: Callable[[int], Iterable[Any]], bookmark: Bookmark) -> Iterator[Row]:
     """For a source that has no lines. `values_after(n)` gives its rows but the first n."""
-    (number,) = bookmark.start or [0]
+    (number,) = bookmark.parts(Count) if bookmark.start else [0]
     bookmark.tell = lambda: [number]
     for value in values_after(number):
         number += 1

@@ -18,7 +18,7 @@ from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
 from fstep.data.read.folders import choose
 from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
-from fstep.data.read.rows import Bookmark, OnProgress, Reading, Row, numbered, printable, tracked
+from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Row, numbered, printable, tracked
 from fstep.validation.errors import InputError, suggest
 
 FileDigest = Callable[[Path], str]
@@ -121,7 +121,7 @@ def _iterated(
     rows: Any, index: int, name: str, conventions: int, bookmark: Bookmark, progress: OnProgress | None, *, cut: bool
 ) -> Iterator[Row]:
     """`datasets` can only skip rows by reading them. So a file is `cut` where it can be: Parquet, into row groups."""
-    number, cut_into, part, before = bookmark.start or (0, 0, 0, 0)
+    number, cut_into, part, before = bookmark.parts(*[Count] * 4) if bookmark.start else (0, 0, 0, 0)
     try:
         parts = _shard(rows, index)
         parts = parts.reshard() if cut and hasattr(parts, "reshard") else parts

@@ -12,6 +12,7 @@ from fstep.data.read.columns import plain
 from fstep.data.read.rows import (
     MAX_CHARACTERS,
     Bookmark,
+    Count,
     FileError,
     Reading,
     Remark,
@@ -33,8 +34,8 @@ def read_table(file: TextIO, usual_separator: str, reading: Reading, bookmark: B
     records, header, remarks = _open(file, usual_separator, reading)
     names, separator = _names(records.began, header), records.separator
     if bookmark.start:
-        offset, records.line = bookmark.start
-        file.seek(int(offset))
+        offset, records.line = bookmark.parts(str, Count)
+        bookmark.seek(file, offset)
     else:
         yield from remarks
     bookmark.tell = lambda: [str(file.tell()), records.line]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fstep.core.cursor import Cursor
 from fstep.data.config import SHUFFLE_BUFFER, DataConfig
 from fstep.data.example import Example
-from fstep.data.read.rows import printable
+from fstep.data.read.rows import damaged_position, printable
 from fstep.data.read.sources import Input
 from fstep.data.store.cache import digest_of
 from fstep.data.store.dataset import Dataset, Sizes
@@ -67,9 +67,15 @@ class Stream:
         stamp = stamp_of([shard for corpus in self.corpora for shard in corpus.shards])
         return digest_of(stamp) if stamp else None
 
+    def position(self, stored: Any) -> Position:
+        position, feeds = from_stored(stored), [len(feed.homes) for feed in self.feeds]
+        if not position.fits(feeds, [len(corpus.shards) for corpus in self.corpora]):
+            raise damaged_position("it does not fit the corpora and shards of data.path")
+        return position
+
     def is_unchanged(self, position: Any) -> bool:
         """Whether the shards that were finished there, and the rows of the buffers, are as they were."""
-        for feed, spot in zip(self.feeds, from_stored(position).spots, strict=True):
+        for feed, spot in zip(self.feeds, self.position(position).spots, strict=True):
             try:
                 same = not spot or next(feed.buffers.from_start(spot.start)).digest == spot.digest
             except InputError as error:  # it is no longer the start of a row, or the read failed
@@ -124,7 +130,7 @@ class _Reading:
     def _seek(self, stored: Any) -> None:
         stream, count = self._stream, len(self._stream.feeds)
         fresh = Position(spots=[None] * count, drawn=[0] * count, reports=[Report() for _ in stream.corpora])
-        self._position = fresh if stored is None else from_stored(stored)
+        self._position = fresh if stored is None else stream.position(stored)
         self._feeds = [
             Feed(chunks, spot, self._tokenizing, self._team, self._worker, self._count)
             for chunks, spot in zip(stream.feeds, self._position.spots, strict=True)

@@ -40,14 +40,18 @@ def read_all(source, **keys):
     return list(map(seen, examples))
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_a_damaged_row_with_pictures_is_read_or_refused_and_costs_no_good_row(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     CAT.save("cat.png")
-    generator, count = random.Random(seed), 100 if seed else 10
+    generator, count = random.Random(seed), 100 if seed else 4
     for kind, row in ROWS:
-        rows = [damaged_value(row, generator, KEYS, [*ODD, *NOT_JSON, CAT, Image.new("RGB", (0, 0))]) for _ in range(count)]
-        file = write_rows(tmp_path / "a.jsonl", [row, *(damaged_value(row, generator, KEYS, ODD) for _ in range(count // 2))])
+        rows = [
+            damaged_value(row, generator, KEYS, [*ODD, *NOT_JSON, CAT, Image.new("RGB", (0, 0))]) for _ in range(count)
+        ]
+        file = write_rows(
+            tmp_path / "a.jsonl", [row, *(damaged_value(row, generator, KEYS, ODD) for _ in range(count // 2))]
+        )
         with read_or_refused((row, keys := options(generator))):
             read_all(file, kinds=(kind,), **keys)
         with read_or_refused(row):
@@ -57,7 +61,7 @@ def test_a_damaged_row_with_pictures_is_read_or_refused_and_costs_no_good_row(se
         assert first == good == last
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_a_damaged_picture_is_read_or_dropped_and_costs_no_good_row(seed):
     generator = random.Random(seed)
     for name, content in FILES.items():

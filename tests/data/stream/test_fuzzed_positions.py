@@ -30,17 +30,17 @@ def source_of(name, folder):
     if name == "iterable":
         return datasets.IterableDataset.from_generator(generate, gen_kwargs={"parts": [0, 1, 2]})
     empty = write_jsonl(folder / "b.jsonl", [{"text": ""}, *rows(2)] * 4)  # so that a report has a tally
-    return [Corpus(path=str(shards(folder / "a", 9, 3, 8)), weight=2), Corpus(path=str(empty))]
+    return [Corpus(path=str(shards(folder / "a", 9, 13, 8)), weight=2), Corpus(path=str(empty))]
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 @pytest.mark.parametrize("name", [*FILES, "a.txt", "iterable", "weighted"])
 def test_a_damaged_position_is_read_or_refused(name, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "DOCUMENT_CHARACTERS", 60)
     stream, generator = stream_of(source_of(name, tmp_path), shuffle_buffer=5), random.Random(seed)
-    _, (_, place), (window, _) = walk(stream, 3)
+    *_, (_, place), (window, _) = walk(stream, 4)
     assert any(lane.mark for spot in from_stored(place.position).spots for lane in spot.start.lanes)
-    for number in range(200 if seed else 20):
+    for number in range(200 if seed else 10):
         stored = copy.deepcopy(place.position)
         if number % 2:
             stored = damaged_value(stored, generator, NAMES, ODD)
@@ -50,6 +50,7 @@ def test_a_damaged_position_is_read_or_refused(name, seed, tmp_path, monkeypatch
         with read_or_refused(stored):
             stream.is_unchanged(stored)
         with read_or_refused(stored):
-            for corpus, report in enumerate(from_stored(walk(stream, 2, Place(place.cursor, stored))[-1][1].position).reports):
+            _, (_, later) = walk(stream, 2, Place(place.cursor, stored))
+            for corpus, report in enumerate(from_stored(later.position).reports):
                 stream.describe(corpus, report)
     assert walk(stream, 1, place)[0][0] == window

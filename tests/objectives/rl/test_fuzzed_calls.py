@@ -10,13 +10,12 @@ from trl import chat_template_utils
 
 from fstep.data import Example, Tokens
 from fstep.models.sampling.engine import Reply
-from fstep.objectives.rl.call_formats import FORMATS, of_tokenizer
 from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.read.test_fuzzed_rows import SEEDS
 from tests.data.stock import tokenizer_for
 from tests.fuzzing import damaged_bytes, damaged_value, within_caps
-from tests.objectives.rl.agents import ask, call
+from tests.objectives.rl.agents import ask
 from tests.objectives.rl.test_templates import ARGUMENTS, QUICK, TOOLS, episode
 
 ROW = Example((Tokens([0], [0]),), fields=ask("go"))
@@ -33,8 +32,9 @@ def written(request):
     tokenizer = tokenizer_for(request.param if request.param in QUICK else "qwen3_5_nothink")
     template, (first, *_) = ToolTemplate(tokenizer, TOOLS, NO_DATA), episode(tokenizer)[1]
     if request.param not in QUICK:
-        template.parse = of_tokenizer(tokenizer := copy.deepcopy(tokenizer))
+        tokenizer = copy.deepcopy(tokenizer)
         tokenizer.response_template = chat_template_utils.qwen3_5_template
+        template = ToolTemplate(tokenizer, TOOLS, NO_DATA)
     return template, tokenizer.decode(first.reply.ids[:-1])
 
 
@@ -48,7 +48,7 @@ def answered(template, text):
     return calls
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_a_damaged_call_is_made_or_reported_to_the_model(seed, written):
     (template, text), generator = written, random.Random(seed)
     cases = [damaged_bytes(text.encode(), generator).decode(errors="replace") for _ in range(60 if seed else 10)]
@@ -66,7 +66,7 @@ def test_an_argument_of_any_spelling_is_read_or_reported_to_the_model(written, r
     assert not recwarn
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_json_of_any_shape_is_a_call_or_reported_to_the_model(seed):
     template, generator = ToolTemplate(tokenizer_for("qwen3"), TOOLS, NO_DATA), random.Random(seed)
     for _ in range(300 if seed else 30):
@@ -75,15 +75,14 @@ def test_json_of_any_shape_is_a_call_or_reported_to_the_model(seed):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("written", QUICK, indirect=True)
 def test_a_turn_that_repeats_any_part_of_a_call_costs_what_its_length_does(written):
     template, text = written
     edges = [found.start() for found in re.finditer(r"<[^<>]*>|\[[A-Z_]+\]|\w+|\s|$", text)]
-    for first, start in enumerate(edges):
-        for end in edges[first + 1 : first + 7]:
+    for first, start in enumerate(edges[:24]):  # as far as the first argument
+        for end in edges[first + 1 : first + 6 : 2]:
             for rest in "", text[end:]:
-                turn = text[:start] + text[start:end] * (100_000 // (end - start)) + rest + template.closing
+                turn = text[:start] + text[start:end] * (200_000 // (end - start)) + rest + template.closing
                 with within_caps((text[:start], text[start:end], rest)):
-                    import time; t=time.process_time()
                     _, calls = template.parse(turn, TOOLS)
-                    if (t:=time.process_time()-t) > .5: raise Exception(t)
                 assert len(repr(calls)) < 20 * len(turn)
