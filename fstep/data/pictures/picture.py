@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from fstep.data.read.rows import RowError, brief, printable
+from fstep.data.read.rows import RowError, brief, check_text, printable
 from fstep.validation.errors import InputError
 
 MAX_PIXELS = 250_000_000
@@ -103,16 +103,16 @@ def source_of(value: Any) -> str | bytes:
         return bytes(value)
     if is_image(value):
         return _as_file(value)
-    if not isinstance(value, (str, Path)) or not (text := str(value).strip()) or "\0" in text:
+    text = str(value).strip() if isinstance(value, (str, Path)) else ""
+    path = unquote(text.removeprefix("file://")) if text.startswith("file://") else text
+    if not path or "\0" in path:
         raise RowError("a picture is not a path, bytes, a data: URI or a PIL image", f"it is {brief(value)}")
     if text.startswith("data:") or _BARE_BASE64.fullmatch(text):
         return _from_base64(text.rpartition(",")[2])
-    if text.startswith("file://"):
-        return unquote(text.removeprefix("file://"))
-    if _ADDRESS.match(text):
+    if _ADDRESS.match(path):
         advice = "download it first, and give its path"
         raise RowError("a picture is a web address, which fstep does not fetch", f"{brief(text)}; {advice}")
-    return text
+    return check_text(path)
 
 
 def read_picture(source: str | bytes, folder: Path) -> Picture:

@@ -61,8 +61,11 @@ def test_a_damaged_row_with_pictures_is_read_or_refused_and_costs_no_good_row(se
         assert first == good == last
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @pytest.mark.parametrize("seed", SEEDS[:3])
-def test_a_damaged_picture_is_read_or_dropped_and_costs_no_good_row(seed):
+def test_a_damaged_picture_is_read_or_dropped_and_costs_no_good_row(seed, monkeypatch):
+    # A GIF is whole at whatever size its header claims, and a picture near the real limit takes more than the cap.
+    monkeypatch.setattr("fstep.data.pictures.picture.MAX_PIXELS", 10**7)
     generator = random.Random(seed)
     for name, content in FILES.items():
         # Most of what can go wrong lies in the header.
