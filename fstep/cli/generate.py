@@ -14,7 +14,7 @@ from fstep.data.encode.single import encode_row
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Tokens
 from fstep.data.pictures.processor import Processor
-from fstep.data.read.rows import RowError, printable
+from fstep.data.read.rows import RowError
 from fstep.models.execution import Execution, find_precision
 from fstep.models.loading.pins import UNPINNED
 from fstep.models.loading.pretrained import open_pretrained
@@ -26,6 +26,7 @@ from fstep.run.reports.notes import note
 from fstep.run.results import prompting, restoring
 from fstep.run.results.saved_run import SavedRun
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import printable
 
 
 def generate(

@@ -46,7 +46,7 @@ def checked(name: object, arguments: object) -> Call:
 
 
 @attrs.frozen
-class Format:
+class CallFormat:
     opening: str
     """A pattern for what begins a call. Wherever it is found, the model has tried to make one."""
     rest: str
@@ -158,46 +158,48 @@ def _typed(text: str) -> Any:
 _BAR = "\uff5c"
 _HARMONY = r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to="
 FORMATS: dict[str, Parse] = {
-    "Hermes, Qwen and fstep's text": Format("<tool_call>", r"(?P<body>.*?)</tool_call>", _objects),
-    "Qwen3-Coder": Format(
+    "Hermes, Qwen and fstep's text": CallFormat("<tool_call>", r"(?P<body>.*?)</tool_call>", _objects),
+    "Qwen3-Coder": CallFormat(
         "<tool_call>",
         r"\s*<function=(?P<name>[^>\n]+)>(?P<body>.*?)</function>\s*</tool_call>",
         _tagged(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"),
     ),
-    "GLM": Format(
+    "GLM": CallFormat(
         "<tool_call>",
         r"\s*(?P<name>[^<\s]++)(?P<body>.*?)</tool_call>",
         _tagged(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
     ),
-    "invoke tags": Format(
+    "invoke tags": CallFormat(
         rf"(?:{_HARMONY}[\w.-]+<\|message\|>)?(?:<[^<>/]*(?:calls|tool_call)>\s*)?<[^<>/]*invoke ",
         r'name="(?P<name>[^"]+)">(?P<body>.*?)</[^<>]*invoke>',
         _tagged(r'<[^<>/]*parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>'),
     ),
-    "DeepSeek": Format(
+    "DeepSeek": CallFormat(
         f"(?:<{_BAR}tool▁calls▁begin{_BAR}>)?<{_BAR}tool▁call▁begin{_BAR}>(?:function<{_BAR}tool▁sep{_BAR}>(?!\\{{))?",
         f"(?P<name>[^<\\s]+)(?:<{_BAR}tool▁sep{_BAR}>|\n```json\n)(?P<body>.*?)(?:\n```)?<{_BAR}tool▁call▁end{_BAR}>",
         _arguments,
     ),
-    "Gemma": Format(r"<\|tool_call>", r"call:(?P<name>[^{\s<]++)(?P<body>.*?)<tool_call\|>", _gemma),
-    "Harmony": Format(
+    "Gemma": CallFormat(r"<\|tool_call>", r"call:(?P<name>[^{\s<]++)(?P<body>.*?)<tool_call\|>", _gemma),
+    "Harmony": CallFormat(
         _HARMONY + r"functions\.", r"(?P<name>[\w.-]++)(?>.*?<\|message\|>)(?P<body>.*)<\|call\|>", _arguments
     ),
-    "Mistral": Format(
+    "Mistral": CallFormat(
         r"\[TOOL_CALLS\]",
         r"(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w+)?\[ARGS\](?P<body>.*?)(?=\[TOOL_CALLS\]|</s>)",
         _arguments,
     ),
-    "Mistral's list": Format(r"\[TOOL_CALLS\]", r"(?P<body>.*)</s>", _objects),
-    "Python": Format(
+    "Mistral's list": CallFormat(r"\[TOOL_CALLS\]", r"(?P<body>.*)</s>", _objects),
+    "Python": CallFormat(
         r"<\|tool_call_start\|>|<function_calls>", r"(?P<body>.*?)(?:<\|tool_call_end\|>|</function_calls>)", _python
     ),
-    "Inkling": Format(
+    "Inkling": CallFormat(
         r"(?:(?:^|<\|message_model\|>)[\w.-]+)?<\|content_invoke_tool_json\|>",
         r"(?P<body>.*?)<\|end_message\|>",
         _objects,
     ),
-    "Llama 3": Format(r'^\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))', r"(?P<body>.*)<\|eo[mt]_id\|>", _objects),
+    "Llama 3": CallFormat(
+        r'^\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))', r"(?P<body>.*)<\|eo[mt]_id\|>", _objects
+    ),
 }
 
 

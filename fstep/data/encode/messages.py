@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fstep.data.read.json_rows import parse_json
-from fstep.data.read.rows import MAX_MESSAGES, RowError, brief, check_depth
+from fstep.data.read.rows import MAX_MESSAGES, RowError, check_depth
+from fstep.validation.quoting import brief
 
 Message = dict[str, Any]
 

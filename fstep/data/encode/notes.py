@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from fstep.data.read.rows import brief
+from fstep.validation.quoting import brief
 
 
 class Caution(str):

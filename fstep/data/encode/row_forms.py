@@ -18,8 +18,9 @@ from fstep.data.encode.spellings.cells import is_blank
 from fstep.data.encode.spellings.media import refuse_media
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
-from fstep.data.read.rows import RowError, brief, check_depth, check_text
+from fstep.data.read.rows import RowError, check_depth, check_text
 from fstep.data.roles import COLUMNS
+from fstep.validation.quoting import brief
 
 IGNORED = -100
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}

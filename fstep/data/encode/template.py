@@ -14,8 +14,9 @@ import jinja2
 from fstep.data.encode.messages import REASONING_KEYS, RESPONSE, Message
 from fstep.data.encode.tokenizer import Tokenizer, shared_length
 from fstep.data.encode.tool_template import with_preamble
-from fstep.data.read.rows import RowError, brief
+from fstep.data.read.rows import RowError
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import brief
 
 STAND_IN = "Zq7Reply"
 GIVE_ONE = "give one with model.chat_template (a Jinja file, the template's text, or another model's name)"

@@ -17,7 +17,8 @@ from fstep.data.encode.notes import Caution
 from fstep.data.encode.pieces import piece_spans
 from fstep.data.encode.template import GIVE_ONE, STAND_IN, THINK_BLOCKS, Template
 from fstep.data.encode.tokenizer import TargetSpan, Text
-from fstep.data.read.rows import RowError, brief, check_text
+from fstep.data.read.rows import RowError, check_text
+from fstep.validation.quoting import brief
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
 EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"

@@ -14,8 +14,9 @@ from urllib.parse import unquote
 
 import msgspec
 
-from fstep.data.read.rows import RowError, brief, check_text, printable
+from fstep.data.read.rows import RowError, check_text
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import brief, printable
 
 MAX_PIXELS = 250_000_000
 """The largest phone cameras make 200 million."""

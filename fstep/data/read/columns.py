@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from attrs import frozen
 
 from fstep.data.config import Kind
-from fstep.data.read.rows import RowError, brief
+from fstep.data.read.rows import RowError
 from fstep.data.roles import COLUMNS
 from fstep.validation.errors import suggest
+from fstep.validation.quoting import brief
 
 KINDS: tuple[Kind, ...] = ("pair", "labelled", "sequence", "prompt")
 """From the kind that uses the most of a row to the one that uses the least."""

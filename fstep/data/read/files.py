@@ -24,11 +24,11 @@ from fstep.data.read.rows import (
     RowError,
     check_text,
     numbered,
-    printable,
     tracked,
 )
 from fstep.data.read.table_rows import read_table
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import printable
 
 DOCUMENT_CHARACTERS = 2**22
 _DECOMPRESSORS = {

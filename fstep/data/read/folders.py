@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fstep.data.read.paths import Found, format_of, is_everything
-from fstep.data.read.rows import printable
 from fstep.validation.errors import InputError, suggest
+from fstep.validation.quoting import printable
 
 _BESIDE_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 _OF_A_PROJECT = re.compile(

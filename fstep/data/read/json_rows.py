@@ -17,11 +17,11 @@ from fstep.data.read.rows import (
     Remark,
     Row,
     RowError,
-    brief,
     check_text,
     too_deep,
     too_large,
 )
+from fstep.validation.quoting import brief
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 _BLANK = " \t\n\ufeff"  # joining files leaves byte-order marks between rows

@@ -9,13 +9,13 @@ import msgspec
 
 from fstep.conventions import CONVENTIONS
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import brief, printable
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100
 MAX_MESSAGES = 5000
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -141,14 +141,3 @@ def check_text(text: str) -> str:
             raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; {advice}")
         raise RowError("the text is not Unicode", f"it has half of a surrogate pair, \\u{code:04x}")
     return text
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters, other than newlines, spelt out, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def brief(value: object, width: int = 60) -> str:
-    """A value, short enough for a message."""
-    text = repr(value[:width] if isinstance(value, (str, list)) else value)
-    return text if len(text) <= width else text[: width - 3] + "..."

@@ -18,8 +18,9 @@ from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
 from fstep.data.read.folders import choose
 from fstep.data.read.paths import find_files, format_of, hub_name, is_saved_set
-from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Row, numbered, printable, tracked
+from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Row, numbered, tracked
 from fstep.validation.errors import InputError, suggest
+from fstep.validation.quoting import printable
 
 FileDigest = Callable[[Path], str]
 

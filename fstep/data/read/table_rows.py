@@ -18,10 +18,10 @@ from fstep.data.read.rows import (
     Remark,
     Row,
     RowError,
-    brief,
     check_text,
     too_large,
 )
+from fstep.validation.quoting import brief
 
 _SAMPLE_CHARACTERS = 2**18
 _SAMPLE_RECORDS = 50

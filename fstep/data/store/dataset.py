@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from fstep.data.config import Kind
 from fstep.data.example import Example
-from fstep.data.read.rows import printable
 from fstep.data.store.cache import digest_of
 from fstep.data.store.records import Store
 from fstep.data.store.report import counted
 from fstep.data.windows.shuffle import key_of, mix
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import printable
 
 
 @frozen(eq=False)
@@ -49,7 +49,7 @@ class StoredCorpus:
         return "\n".join([self.store.manifest.report.describe(self.name, self.sources), *notes])
 
 
-class Sizes(NamedTuple):
+class ExampleSizes(NamedTuple):
     """What the index says of some examples: an entry for each, and in `lengths` for each of their sequences."""
 
     corpus: NDArray[np.int64]
@@ -125,7 +125,7 @@ class Dataset(Sequence[Example]):
         """The tokens in the largest example, over all its sequences."""
         return max(int(part.own(part.store.tokens).max(initial=0)) for part in self._parts)
 
-    def sizes_at(self, indices: NDArray[np.int64]) -> Sizes:
+    def sizes_at(self, indices: NDArray[np.int64]) -> ExampleSizes:
         """No example is read."""
         corpus = np.searchsorted(self._starts, indices, side="right") - 1
         sequences, targets, found = np.empty_like(indices), np.empty_like(indices), {}
@@ -138,7 +138,7 @@ class Dataset(Sequence[Example]):
         homes, lengths = np.repeat(corpus, sequences), np.empty(sequences.sum(), np.int64)
         for number, values in found.items():
             lengths[homes == number] = values
-        return Sizes(corpus, sequences, targets, lengths)
+        return ExampleSizes(corpus, sequences, targets, lengths)
 
     def summary(self) -> str:
         """How many rows were read, cut, dropped and skipped, and why."""

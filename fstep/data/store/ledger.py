@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from fstep.data.config import DataConfig
 from fstep.data.read.columns import Unfit
-from fstep.data.read.rows import RowError, printable
+from fstep.data.read.rows import RowError
 from fstep.data.store.preparer import Prepared
 from fstep.data.store.report import Change, Report
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import printable
 
 
 class NothingLeft(InputError):

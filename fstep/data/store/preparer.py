@@ -15,10 +15,11 @@ from fstep.data.encode.spellings.weights import looks_like_weight
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import TOOLS_AS_TEXT
 from fstep.data.pictures.processor import Processor
-from fstep.data.read.rows import Remark, Row, RowError, printable
+from fstep.data.read.rows import Remark, Row, RowError
 from fstep.data.read.sources import Input
 from fstep.data.store.picture_files import PictureReader, Stamp
 from fstep.data.store.records import PackedExample, pack, pack_fields
+from fstep.validation.quoting import printable
 
 
 class Entry(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fstep.data.read.rows import printable
+from fstep.validation.quoting import printable
 
 ACTIONS = ("cut", "dropped", "skipped")
 _PLACES_SHOWN = 3

@@ -36,7 +36,7 @@ class Item(Struct, array_like=True, gc=False):
     targets: int
 
 
-class Chunk(Struct):
+class RowChunk(Struct):
     """All of one, or a rank's slice."""
 
     spot: Spot | None = None
@@ -56,20 +56,20 @@ class Tokenizing:
         self._config, self._names = config, [[shard.name for shard in corpus.shards] for corpus in corpora]
         self._preparers = [Preparer(c, tokenizer, config, [kind], n) for c, n in zip(corpora, self._names, strict=True)]
 
-    def slice(self, spot: Spot, rows: Sequence[Raw], homes: Sequence[tuple[int, int]]) -> Chunk:
+    def slice(self, spot: Spot, rows: Sequence[Raw], homes: Sequence[tuple[int, int]]) -> RowChunk:
         """`homes` has each shard's corpus, and its number there."""
         results: dict[int, Iterator[Prepared]] = {}
         for corpus in sorted({homes[raw.shard][0] for raw in rows}):
             own = [(homes[raw.shard][1], parsed(raw.row)) for raw in rows if homes[raw.shard][0] == corpus]
             results[corpus] = iter(self._preparers[corpus].prepare(own))
-        chunk, ledgers = Chunk(spot), {corpus: Ledger(self._names[corpus], self._config) for corpus in results}
+        chunk, ledgers = RowChunk(spot), {corpus: Ledger(self._names[corpus], self._config) for corpus in results}
         for raw in rows:
             corpus = homes[raw.shard][0]
             try:
                 ledgers[corpus].add(row := next(results[corpus]))
             except InputError as error:
                 warning = "If you mend the file instead, a resume may have to refuse it as changed."
-                return Chunk(spot, error=f"{error} {warning}")
+                return RowChunk(spot, error=f"{error} {warning}")
             chunk.items += [Item(corpus, row.source, row.place, r.content, r.lengths, r.targets) for r in row.records]
         for corpus, ledger in ledgers.items():
             chunk.reports.append((corpus, ledger.report))
@@ -97,19 +97,19 @@ class Chunks:
                     yield _ENCODER.encode(tokenizing.slice(here, own, self.homes))
                 first, expected = 0, None
         except InputError as error:
-            yield from itertools.repeat(_ENCODER.encode(Chunk(error=str(error))))
+            yield from itertools.repeat(_ENCODER.encode(RowChunk(error=str(error))))
 
-    def joined(self, slices: Sequence[bytes]) -> Chunk:
+    def joined(self, slices: Sequence[bytes]) -> RowChunk:
         """Every rank's slice as one chunk, whose examples are shuffled again to part a long document's pieces."""
         parts = [_DECODER.decode(each) for each in slices]
         spot = parts[0].spot
         if spot is None or any(part.spot is None or part.spot.digest != spot.digest for part in parts):
             unlike = "data.path: the ranks read different rows. Give every host the same files."
-            return Chunk(error=next((part.error for part in parts if part.spot is None), unlike))
+            return RowChunk(error=next((part.error for part in parts if part.spot is None), unlike))
         parts = [parts[(index - _turn(spot)) % len(parts)] for index in range(len(parts))]
         items = [item for part in parts for item in part.items]
         order = self.buffers.order(len(items), "examples", spot.start.epoch, spot.start.number, spot.chunk)
-        return Chunk(
+        return RowChunk(
             spot,
             [items[index] for index in order],
             [report for part in parts for report in part.reports],
@@ -142,4 +142,4 @@ def _share(rows: list[Raw], part: int, parts: int) -> list[Raw]:
     return rows[first:end]
 
 
-_ENCODER, _DECODER = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Chunk)
+_ENCODER, _DECODER = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(RowChunk)

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 
 from msgspec.structs import replace
 
-from fstep.data.stream.chunks import Chunk, Chunks, Item, Tokenizing
+from fstep.data.stream.chunks import Chunks, Item, RowChunk, Tokenizing
 from fstep.data.stream.position import Spot
 from fstep.data.windows.interface import Team
 from fstep.validation.errors import InputError
@@ -29,13 +29,13 @@ class Feed:
         tokenizing: Tokenizing,
         team: Team,
         worker: Executor,
-        entered: Callable[[Chunk], None],
+        entered: Callable[[RowChunk], None],
     ) -> None:
         self._chunks, self._team, self._worker, self._entered = chunks, team, worker, entered
         self._slices: Iterator[bytes] = chunks.slices(spot, tokenizing, team)
         self._ahead = deque(worker.submit(self._slices.__next__) for _ in range(_AHEAD))
-        self._next: Chunk | None = None
-        self._chunk, self._taken = (self._advance(), spot.taken) if spot else (Chunk(), 0)
+        self._next: RowChunk | None = None
+        self._chunk, self._taken = (self._advance(), spot.taken) if spot else (RowChunk(), 0)
         self._fruitful_epoch, self._searched = self._epoch_of(self._chunk), 0
 
     @property
@@ -58,14 +58,14 @@ class Feed:
         self._taken += 1
         return self._chunk.items[self._taken - 1]
 
-    def _coming(self) -> Chunk:
+    def _coming(self) -> RowChunk:
         if self._next is None:
             own = self._ahead.popleft()
             self._ahead.append(self._worker.submit(self._slices.__next__))
             self._next = self._chunks.joined(self._team.all_gather(own.result()))
         return self._next
 
-    def _advance(self) -> Chunk:
+    def _advance(self) -> RowChunk:
         if (chunk := self._coming()).error:
             raise InputError(chunk.error)
         self._next = None
@@ -89,5 +89,5 @@ class Feed:
             warnings.warn(f"The stream's last {self._searched:,} rows gave no example ({reasons}).", stacklevel=1)
 
     @staticmethod
-    def _epoch_of(chunk: Chunk) -> int:
+    def _epoch_of(chunk: RowChunk) -> int:
         return chunk.spot.start.epoch if chunk.spot else 0

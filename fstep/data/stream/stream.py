@@ -14,20 +14,21 @@ from numpy.typing import NDArray
 from fstep.core.cursor import Cursor
 from fstep.data.config import SHUFFLE_BUFFER, DataConfig
 from fstep.data.example import Example
-from fstep.data.read.rows import damaged_position, printable
+from fstep.data.read.rows import damaged_position
 from fstep.data.read.sources import Input
 from fstep.data.store.cache import digest_of
-from fstep.data.store.dataset import Dataset, Sizes
+from fstep.data.store.dataset import Dataset, ExampleSizes
 from fstep.data.store.records import unpack
 from fstep.data.store.report import Change, Report
 from fstep.data.stream.buffers import Buffers, stamp_of
-from fstep.data.stream.chunks import Chunk, Chunks, Item, Tokenizing
+from fstep.data.stream.chunks import Chunks, Item, RowChunk, Tokenizing
 from fstep.data.stream.feed import Feed
 from fstep.data.stream.position import Position, from_stored
 from fstep.data.windows.interface import ALONE, Place, Read, Team
 from fstep.data.windows.shuffle import key_of
 from fstep.data.windows.window import Window
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import printable
 
 
 class Stream:
@@ -136,7 +137,7 @@ class _Reading:
             for chunks, spot in zip(stream.feeds, self._position.spots, strict=True)
         ]
 
-    def _count(self, chunk: Chunk) -> None:
+    def _count(self, chunk: RowChunk) -> None:
         position = self._position
         for corpus, report in chunk.reports:
             position.reports[corpus].merge(report)
@@ -162,8 +163,8 @@ class _Drawn:
         sequences, fields = unpack(item.content, source := corpus.shards[item.source].name)
         return Example(sequences, self._first_id + index, fields, corpus.name, source + item.place)
 
-    def sizes_at(self, indices: NDArray[np.int64]) -> Sizes:
+    def sizes_at(self, indices: NDArray[np.int64]) -> ExampleSizes:
         items = [self._items[index] for index in indices.tolist()]
         each = np.array([(item.corpus, len(item.lengths), item.targets) for item in items], np.int64).T
         lengths = np.array([length for item in items for length in item.lengths], np.int64)
-        return Sizes(each[0], each[1], each[2], lengths)
+        return ExampleSizes(each[0], each[1], each[2], lengths)

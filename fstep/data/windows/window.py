@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fstep.data.example import Example
-from fstep.data.store.dataset import Sizes
+from fstep.data.store.dataset import ExampleSizes
 
 _Ints = NDArray[np.int64]
 Annotate = Callable[[Sequence[Example], int], Example]
@@ -23,7 +23,7 @@ class Packed(Protocol):
 
     def __getitem__(self, index: int, /) -> Example: ...
 
-    def sizes_at(self, indices: _Ints) -> Sizes: ...
+    def sizes_at(self, indices: _Ints) -> ExampleSizes: ...
 
 
 class Window(Sequence[Example]):

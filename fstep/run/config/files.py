@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from fstep.data.read.json_rows import parse_json
-from fstep.data.read.rows import brief, printable
 from fstep.validation.errors import InputError
+from fstep.validation.quoting import brief, printable
 
 MAX_BYTES = 2**18
 MAX_VALUES = 50_000

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from fstep.data.config import DataConfig, check_paths
-from fstep.data.read.rows import printable
 from fstep.models.config import check_name, check_revision
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
@@ -19,6 +18,7 @@ from fstep.run.config.sections import IN_MEMORY, Config, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.validation import settings, user_code
 from fstep.validation.errors import InputError, suggest
+from fstep.validation.quoting import printable
 from fstep.validation.settings import using_path
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fstep.data.read.rows import printable
+from fstep.validation.quoting import printable
 
 LOGGER = logging.getLogger("fstep")
 LOGGER.addHandler(logging.NullHandler())

@@ -8,7 +8,8 @@ from typing import Any
 from fstep.data.encode.spellings.cells import decoded_if_possible
 from fstep.data.encode.spellings.parts import NO_MEDIA
 from fstep.data.read.columns import plain
-from fstep.data.read.rows import RowError, brief
+from fstep.data.read.rows import RowError
+from fstep.validation.quoting import brief
 
 _NAME = re.compile(r"(rejected_)?(image|img|video|audio)(_url|_path|_file)?s?|pixel_values|input_features")
 _FILE = re.compile(

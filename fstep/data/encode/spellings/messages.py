@@ -21,7 +21,8 @@ from fstep.data.encode.spellings.parts import (
     read_result,
 )
 from fstep.data.encode.spellings.weights import DETAILS, pop_weight, weighted_ranges
-from fstep.data.read.rows import MAX_MESSAGES, RowError, brief
+from fstep.data.read.rows import MAX_MESSAGES, RowError
+from fstep.validation.quoting import brief
 
 ROLES = {**plain.ROLES, "tool_call": "assistant", "tool_response": "tool", "ai": "assistant"}
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 from fstep.data.encode.notes import Unused
 from fstep.data.encode.spellings.cells import decoded
 from fstep.data.encode.spellings.weights import pop_weight
-from fstep.data.read.rows import RowError, brief
+from fstep.data.read.rows import RowError
+from fstep.validation.quoting import brief
 
 PartKind = Literal["text", "reasoning", "call", "result"]
 

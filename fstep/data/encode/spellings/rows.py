@@ -11,7 +11,8 @@ from fstep.data.encode.spellings.messages import respelt_messages, respelt_tools
 from fstep.data.encode.spellings.parts import filled
 from fstep.data.encode.spellings.weights import looks_like_weight, pop_weight
 from fstep.data.read.columns import plain
-from fstep.data.read.rows import RowError, brief, check_text
+from fstep.data.read.rows import RowError, check_text
+from fstep.validation.quoting import brief
 
 PAIRS = (
     ("chosen_messages", "rejected_messages"),

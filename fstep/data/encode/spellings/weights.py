@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from fstep.data.encode.spellings.cells import decoded_if_possible
-from fstep.data.read.rows import RowError, brief
+from fstep.data.read.rows import RowError
+from fstep.validation.quoting import brief
 
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "train", "training", "trainable")
 """Each is a number or a bool. 0 and false make the text context."""
