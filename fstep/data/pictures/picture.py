@@ -20,7 +20,7 @@ from fstep.validation.quoting import brief, printable
 
 MAX_PIXELS = 250_000_000
 """The largest phone cameras make 200 million."""
-INSTALL = "pip install 'fstep[pictures]'"
+INSTALL = "pip install pillow"
 # Pillow would hand some of its other formats to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
