@@ -27,14 +27,23 @@ output = "run"
 seed = 3
 model.name = "model"
 data.path = "rows.jsonl"
-optimizer = { lr = 0.02, eps = 1e-3, weight_decay = 0.1, warmup_steps = 2 }
-train = { batch_size = 4, epochs = 2 }
-eval = { fraction = 0.2, every = 2 }
+optimizer.lr = 0.02
+optimizer.eps = 1e-3
+optimizer.weight_decay = 0.1
+optimizer.warmup_steps = 2
+train = { batch_size = 4, steps = 6 }
+eval.every = 2
 checkpoint.lowest = "eval/loss"
 execution = { device = "cpu", microbatch_tokens = 40, shard = true }
 """
 PROMPT = "7 doubled is"
 LORA = "lora = { rank = 2, dropout = 0.1 }\n"
+MUON = """\
+optimizer.kind = "muon"
+optimizer.schedule = "wsd"
+optimizer.cooldown_ratio = 0.5
+optimizer.groups = [{ pattern = "*down_proj*", kind = "adamw", eps = 1e-3, moments = "8bit" }]
+"""
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
 HYBRID = TEXT | {
@@ -43,6 +52,7 @@ HYBRID = TEXT | {
     **{f"linear_{part}_head_dim": 4 for part in ("key", "value")},
     **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
 }
+MIXTURE = TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 8, "num_position_embeddings": 4}
 GEMMA_TOWER = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
@@ -54,17 +64,20 @@ class Kind(NamedTuple):
     text: dict[str, Any] = SIZES
     tower: dict[str, Any] | None = None
     ranks: int = 1
+    held_out: str = "eval.fraction = 0.2\n"
 
 
 KINDS = {
     "full": Kind(),
     "lora": Kind(LORA),
     "two-ranks": Kind(ranks=2),
-    "mixture": Kind(LORA, "qwen3_moe", TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4}),
+    "mixture": Kind(LORA, "qwen3_moe", MIXTURE),
     "text-class": Kind(LORA, "qwen3_5", HYBRID, QWEN_TOWER),
     "text-class-full": Kind("", "qwen3_5", HYBRID, QWEN_TOWER),
     "tower": Kind(LORA, "gemma3", TEXT, GEMMA_TOWER),
     "four-bit": Kind(LORA + 'model.quantize = "nf4"\n', "qwen3_5_text", HYBRID),
+    "muon": Kind(MUON),
+    "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }
 
 
@@ -82,7 +95,7 @@ def write_inputs(kind: Kind) -> None:
     tokenizer.save_pretrained("model")
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(13))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    Path("config.toml").write_text(CONFIG + kind.settings)
+    Path("config.toml").write_text(CONFIG + kind.held_out + kind.settings)
 
 
 def train(ranks: int, *arguments: str) -> None:

@@ -21,7 +21,8 @@ from fstep.storage import atomic, checksums, owned
 from fstep.validation.errors import InputError, check_format
 from fstep.validation.secrets import scrub
 
-FORMAT = 1
+FORMAT = 2
+"""A record of format 1 lacks the keys that have defaults here. It is written as format 2 once its run goes on."""
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # What a run leaves before it has a run.json, and what file systems add to an empty folder.
 _HARMLESS = re.compile(
@@ -47,7 +48,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     dtype: Annotated[str, msgspec.Meta(pattern="^(float32|float16|bfloat16)$")]
     """The dtype that model was published in."""
     conventions: Annotated[int, msgspec.Meta(ge=1)] = 1
-    """The rules by which its models were loaded. A run from before this key has the first."""
+    """The rules by which its models were loaded. A run of format 1 has the first."""
     commits: dict[str, Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40}$")]] = {}
     """Of its models on the hub, as `Pins` has them."""
     exported: dict[str, Any] | None = None
@@ -186,7 +187,7 @@ class RunFolder:
 
     def write_record(self, record: Record) -> None:
         """config.json is a copy of its config, which the user may have edited."""
-        earlier, record = self.record(), msgspec.structs.replace(record, config=scrub(record.config))
+        earlier, record = self.record(), msgspec.structs.replace(record, format=FORMAT, config=scrub(record.config))
         known = [msgspec.json.decode(_formatted(each.config)) for each in (earlier, record) if each]
 
         def is_known(content: bytes) -> bool:

@@ -26,7 +26,8 @@ from fstep.optim.rule import Rule
 from fstep.storage import atomic, checksums, owned, shards, trees
 from fstep.validation.errors import InputError, check_format
 
-FORMAT = 1
+FORMAT = 2
+"""Each manifest of format 1 is also one of format 2, which has more optimizers, schedules and keys of a group."""
 MANIFEST = "manifest.json"
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from fstep.storage import atomic, checksums
+from fstep.validation.errors import InputError, check_format
 
 LIST = "fstep.json"
 """Under "files", it has the SHA-256 of each file that fstep wrote in its folder."""
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 had no other key than its number."""
 # Left among a new model's files, these would change what loads.
 _DECISIVE = re.compile(r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)?model[-\w]*\.(safetensors|bin).*")
 
@@ -115,8 +117,10 @@ def _unchanged(path: Path, digest: object) -> bool:
 
 
 def description(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
+    """Empty for a list that is missing, damaged or of a later format. Every file then counts as the user's."""
+    with suppress(OSError, ValueError, RecursionError, InputError):
         if isinstance(record := json.loads(checksums.plain_file(folder / LIST).read_bytes()), dict):
+            check_format(record, _FORMAT, folder / LIST)
             return record
     return {}
 

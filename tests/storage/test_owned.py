@@ -1,6 +1,8 @@
 """Nothing of the user's is removed from a folder that fstep replaces."""
 
+import hashlib
 import itertools
+import json
 import os
 import warnings
 from pathlib import Path
@@ -74,7 +76,10 @@ def test_each_edit_is_kept_apart_and_no_link_is_followed(tmp_path):
     assert (tree(tmp_path), (tmp_path / "kept-export/templates").is_symlink()) == (NEW | kept, True)
 
 
-@pytest.mark.parametrize("listing", ['{"format": 1}', "", "[]", '{"files": 3}'])
+LATER = json.dumps({"format": 3, "files": {"config.json": hashlib.sha256(b"1").hexdigest()}})
+
+
+@pytest.mark.parametrize("listing", ['{"format": 1}', "", "[]", '{"files": 3}', pytest.param(LATER, id="later")])
 def test_without_a_list_every_file_is_kept(listing, tmp_path):
     earlier = {"config.json": "1", "adapter_model.safetensors": "1", "README.md": "1"}
     put(tmp_path / "export", earlier | {"notes.txt": "mine", owned.LIST: listing})
