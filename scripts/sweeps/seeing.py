@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ from transformers.models.auto import (
 from transformers.utils import is_torchvision_available
 
 from fstep.data.pictures.processor import open_processor, without_videos
-from sweeps import published
+from sweeps import picture_sizes, published
+from sweeps.picture_sizes import Sizes, Table
 
 FAMILIES = sorted(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 _NAMES = "image video audio boi eoi boa eoa vision_start vision_end start_image end_image context_image".split()  # noqa: SIM905
@@ -40,84 +42,30 @@ _PROCESSOR_OF = {
     "glmga": "glm46v",
     "fast_vlm": "llava",
     "cosmos3_omni": "qwen3_vl",
+    "qwen2_5_omni_thinker": "qwen2_5_omni",
+    "qwen3_omni_moe_thinker": "qwen3_omni_moe",
 }
-_PLACEHOLDERS = {
-    ("gemma3", "image"): "",
-    **dict.fromkeys([("aya_vision", "image"), ("llama4", "image")], "img_patch_token"),
-}
-"""The processor's name for the token that takes features, where that is not the one that the template writes."""
-Table = dict[str, Any]
-Sizes = tuple[Table, Table, Table]
-
-
-def _sizes(family: str) -> Sizes:
-    """What the config, the image processor and the processor need, to fit each other and to stay small."""
-    square, edges = {"height": 16, "width": 16}, {"size": {"shortest_edge": 16**2, "longest_edge": 40**2}}
-    vision: Table = {"image_size": 16, "patch_size": 4}
-    own: Table
-    tower: Table
-    match family:
-        case "idefics3" | "smolvlm":
-            tiles = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-            return {"vision_config": vision}, tiles, {"image_seq_len": 4}
-        case "llava_next" | "llava_next_video" | "llava_onevision":
-            grid = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
-            own = {"patch_size": 4, "num_additional_image_tokens": 1, "num_image_tokens": 16}
-            own["vision_feature_select_strategy"] = "full" if family == "llava_onevision" else "default"
-            size = square if family == "llava_onevision" else {"shortest_edge": 16}
-            return {"vision_config": vision, **grid}, {"size": size, "crop_size": square, **grid}, own
-        case "internvl" | "qianfan_ocr":
-            tower = {"image_size": [16, 16], "patch_size": [4, 4]}
-            return {"vision_config": tower}, {"size": square}, {"image_seq_length": 4}
-        case "aya_vision" | "cohere2_vision":
-            tokens = {"patch_size": 2 if family == "cohere2_vision" else 4, "img_size": 16, "downsample_factor": 2}
-            return {"vision_config": vision}, {"size": square}, tokens
-        case "deepseek_vl":
-            return {"vision_config": vision}, {"size": square}, {"num_image_tokens": 16}
-        case "mistral3" | "mistral_large4" | "lighton_ocr":
-            return (
-                {"vision_config": {"patch_size": 14}},
-                {"size": {"longest_edge": 56}},
-                {"patch_size": 14, "spatial_merge_size": 2},
-            )
-        case "llama4":
-            tower = {"image_size": 16, "patch_size": 4, "vision_output_dim": 32, "intermediate_size": 128}
-            return {"vision_config": tower}, {"size": square}, {"patch_size": 4}
-        case "idefics2":
-            return {"vision_config": vision}, {"size": {"longest_edge": 16, "shortest_edge": 8}}, {}
-        case "llava" | "vipllava" | "video_llava":
-            crop = {"size": {"shortest_edge": 16}, "crop_size": square}
-            own = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-            layers = {"vision_feature_layers": [-2, -1]} if family == "vipllava" else {}
-            return {"vision_config": vision, **layers}, crop, own
-        case "gemma3":
-            return {"vision_config": vision, "mm_tokens_per_image": 4}, {"size": square}, {"image_seq_length": 4}
-        case "gemma4":
-            text = {"use_bidirectional_attention": "vision"}
-            tower = published.changes(family)["vision_config"] | {"position_embedding_size": 128, "patch_size": 4}
-            return {"text_config": text, "vision_config": tower}, {"patch_size": 4, "max_soft_tokens": 70}, {}
-        case "qwen2_5_vl" | "exaone4_5" | "hyperclovax_vision_v2":
-            tower = {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
-            return {"vision_config": tower}, {"patch_size": 4, **edges}, {}
-        case "qwen2_vl" | "qwen3_5" | "qwen3_5_moe" | "qwen3_vl" | "qwen3_vl_moe":
-            tower = {"patch_size": 4} | ({"deepstack_visual_indexes": [0]} if "3_vl" in family else {})
-            return {"vision_config": tower}, {"patch_size": 4, **edges}, {}
-    return {}, {}, {}
+_MARKERS = {"hunyuan_vl": "<image_start><image><image_end>", "fuyu": ""}
+"""What the chat template writes for a picture, where the processor insists on its own form."""
+_TOKEN = r"<[|/]?[\w:]+\|?>|\[\w+\]|\|[A-Z]+\|"
 
 
 def save(family: str, folder: str | Path, reward: bool = False, sizes: Sizes | None = None) -> None:
-    changes, for_images, for_processor = sizes or _sizes(family)
+    changes, for_images, for_processor = sizes or picture_sizes.sizes(family)
     known = published.changes(family)
     changes = known | {k: known.get(k, {}) | v if isinstance(v, dict) else v for k, v in changes.items()}
     config = tiny_config(family, **changes)
     processor = _processor(family, _fitting(config) | for_images, for_processor)
     tokenizer, text = processor.tokenizer, config.get_text_config()
-    for name in (name for name in vars(text) if re.fullmatch("vocab_size(_per_layer_input)?", name)):
-        setattr(text, name, len(tokenizer))
+    token = getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", "<image>")
+    marker = _MARKERS.get(family, f"<vision_start>{token}<vision_end>")
+    for name in vars(text):
+        if re.fullmatch("vocab_size(_per_layer_input)?", name):
+            setattr(text, name, len(tokenizer))
+        elif re.search("dropout|pdrop|jitter", name) and isinstance(getattr(text, name), float):
+            setattr(text, name, 0.0)
     text.max_position_embeddings = 16384
-    for name in (name for name in _NAMES if hasattr(config, f"{name}_token_id")):
-        own = getattr(processor, _PLACEHOLDERS.get((family, name), f"{name}_token"), None)
-        setattr(config, f"{name}_token_id", tokenizer.convert_tokens_to_ids(str(own or f"<{name}>")))
+    _name_tokens(family, config, processor, marker)
     torch.manual_seed(0)
     config.num_labels = 1 if reward else config.num_labels
     kind = transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForImageTextToText
@@ -125,15 +73,29 @@ def save(family: str, folder: str | Path, reward: bool = False, sizes: Sizes | N
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():  # gates that start at zero would hide what they gate
             parameter.data += 0.1 * torch.randn_like(parameter)
-        if family == "gemma4" and name.endswith("q_norm.weight"):  # its scores are unscaled, and would magnify rounding
-            parameter.data *= 8**-0.5
+        if family.startswith(("gemma4", "gemma3n")) and name.endswith("q_norm.weight"):
+            parameter.data *= 8**-0.5  # their scores are unscaled, and would magnify rounding
     model.save_pretrained(folder)
-    marker = getattr(processor, "image_token", "<image>")
-    tokenizer.chat_template = _TEMPLATE.replace("PICTURE", f"<vision_start>{marker}<vision_end>")
+    tokenizer.chat_template = _TEMPLATE.replace("PICTURE", marker)
     tokenizer.save_pretrained(folder)
     if vars(processor).get("video_processor") == {}:
         del processor.video_processor
     Path(folder, "processor_config.json").write_text(json.dumps(processor.to_dict(), default=dict))
+
+
+def _name_tokens(family: str, config: Any, processor: Any, marker: str) -> None:
+    """Give the config the ids of the processor's tokens. The one that takes features is a picture's commonest."""
+    tokenizer = processor.tokenizer
+    for name in {*_NAMES, *(name.removesuffix("_token") for name in vars(processor) if name.endswith("_token"))}:
+        if hasattr(config, f"{name}_token_id"):
+            own = getattr(processor, f"{name}_token", None) or f"<{name}>"
+            setattr(config, f"{name}_token_id", tokenizer.convert_tokens_to_ids(str(own)))
+    if hasattr(processor, "image_token"):
+        ids = Counter(_inputs(processor, marker, [picture(0, 64, 64)])["input_ids"][0].tolist())
+        config.image_token_id = next(token for token, _ in ids.most_common() if token >= VOCABULARY)
+    for name, value in picture_sizes.ids(family, tokenizer.convert_tokens_to_ids).items():
+        part, _, name = name.rpartition(".")
+        setattr(getattr(config, part) if part else config, name, value)
 
 
 def _fitting(config: Any) -> Table:
@@ -146,50 +108,53 @@ def _fitting(config: Any) -> Table:
 
 
 def _processor(family: str, for_images: Table, own: Table) -> Any:
-    """It is made several times, to learn which tokens it asks for and which it writes."""
+    """Its source names the tokens that it asks for, and most that it writes. It is made once to learn the rest."""
     family = _PROCESSOR_OF.get(family, family)
-    kind = without_videos(getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES[family]))
+    stock = getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES[family])
+    kind, source = without_videos(stock), Path(inspect.getfile(stock)).read_text(encoding="utf-8")
     parts = {name: _part(family, name, for_images) for name in set(kind.get_attributes()) - {"tokenizer"}}
     settings = {name: value for name, value in own.items() if name in inspect.signature(kind).parameters}
-    names = list(_NAMES)
-    while True:
-        try:
-            processor = kind(**parts, tokenizer=(tokenizer := _tokenizer(names)), **settings)
-            break
-        except (AttributeError, ValueError) as error:
-            if not (asked := re.search(r"attribute '?(\w+)_token", str(error))) or asked[1] in names:
-                raise
-            names.append(asked[1])
-    written = [str(value) for value in vars(processor).values() if isinstance(value, str | AddedToken)]
-    tokenizer.add_tokens([t for value in written for t in re.findall(r"<[^<>]+>|\[\w+\]", value)], special_tokens=True)
-    return kind(**parts, tokenizer=tokenizer, **settings)
+    asked = re.findall(r"tokenizer(?:\.|, \")(?!convert|add_|[be]os_|pad_|unk_|sep_)(\w+)_token(?:_id)?\b", source)
+    named = {f"{name}_token": f"<{name}>" for name in (*_NAMES, *asked)}
+    written = re.findall(f"[\"'}}]({_TOKEN})", source)
+    first = kind(**parts, tokenizer=_tokenizer(named, written), **settings)
+    for name, value in (vars(stock) | vars(first)).items():
+        if name.lower().endswith("_token") and isinstance(value, str | AddedToken) and str(value).strip():
+            written.append(str(value))
+            if name in named and str(value) not in named.values():
+                named[name] = str(value)
+    return kind(**parts, tokenizer=_tokenizer(named, written), **settings)
 
 
 def _part(family: str, name: str, for_images: Table) -> Any:
     if name == "video_processor":
         classes = video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES if is_torchvision_available() else {}
-        named = classes.get(family)
-        return getattr(transformers, named["torchvision"] if isinstance(named, dict) else named)() if named else {}
+        if not (named := classes.get(family)) or family == "ernie4_5_vl_moe":  # which needs a font to be saved
+            return {}
+        return getattr(transformers, named["torchvision"] if isinstance(named, dict) else named)()
     if name != "image_processor":
-        return getattr(transformers, feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES[family])()
+        extractors = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
+        return getattr(transformers, extractors.get(family) or extractors["whisper"])()  # it hears nothing here
     backends = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[family]
-    kind = getattr(transformers, backends.get("pil") or backends["torchvision"])
-    usual = kind().to_dict()
-    # A size of another kind than the default's is one that only the family's own entry in `_sizes` may give.
+    wanted = "torchvision" if is_torchvision_available() else "pil"
+    kind = getattr(transformers, backends.get(wanted) or next(iter(backends.values())))
+    usual = {name: value for name, value in vars(kind).items() if value is not None} | kind().to_dict()
+    # A size of another kind than the default's is one that only the family's own entry in `sizes` may give.
     fits = {
         k: v for k, v in for_images.items() if k in usual and not ("height" in str(v) and "longest" in str(usual[k]))
     }
     return kind(**fits)
 
 
-def _tokenizer(names: list[str]) -> Any:
+def _tokenizer(named: dict[str, str], written: list[str]) -> Any:
     """Its tokens for pictures lie above the ids that a tiny config gives its own."""
     bytewise = published.tokenizer()
     backend = copy.deepcopy(bytewise.backend_tokenizer)
     backend.add_tokens([f"<unused{number}>" for number in range(len(bytewise), VOCABULARY)])
-    named = {f"{name}_token": f"<{name}>" for name in names}
     usual = {"pad_token": bytewise.pad_token, "eos_token": bytewise.eos_token, "bos_token": "<|im_start|>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **usual)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **usual)
+    tokenizer.add_tokens(written, special_tokens=True)
+    return tokenizer
 
 
 def picture(seed: int, width: int = 32, height: int = 24) -> Any:
@@ -227,6 +192,16 @@ def chats() -> list[Table]:
     return [{"messages": row["prompt"] + row["chosen"], "images": row["images"]} for row in pairs()]
 
 
+def _inputs(processor: Any, text: str, images: list[Any]) -> Any:
+    """The pictures are in a list for each text, as `apply_chat_template` passes them. GOT-OCR2 takes one bare."""
+    options: Table = {"add_special_tokens": False, "return_tensors": "pt"}
+    if type(processor).__name__ == "Cosmos3EdgeProcessor":
+        options["return_mm_token_type_ids"] = True
+    if type(processor).__name__ == "GotOcr2Processor":
+        return processor(images, [text], **options) if images else processor.tokenizer([text], **options)
+    return processor(text=[text], **({"images": [images]} if images else {}), **options)
+
+
 class Peer:
     """A plain loop, on the model and the processor as transformers loads them."""
 
@@ -236,8 +211,8 @@ class Peer:
 
     def inputs(self, messages: list[Table], images: list[Any], prompt: bool = False) -> Any:
         text = self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
-        shown = {"images": [images]} if images else {}
-        return self.processor(text=[text], **shown, add_special_tokens=False, return_tensors="pt")
+        found = _inputs(self.processor, text, images)
+        return {name: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for name, x in found.items()}
 
     def logprobs(self, row: Table, side: str) -> torch.Tensor:
         """Those of the answer's tokens, which the template's last line break follows."""

@@ -48,11 +48,13 @@ class Processor:
     options: Mapping[str, Any] = attrs.field(factory=dict)
     template: Any = None
     """A chat template in place of its own."""
+    refusal: str = ""
+    """Why its model takes no pictures here, if its config says so."""
     _expansions: dict[tuple[int, int], Expansion] = attrs.field(factory=dict, init=False)
     _held: weakref.WeakValueDictionary[bytes, Processed] = attrs.field(factory=weakref.WeakValueDictionary, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processor, (self.name, self.loading, self.digests, self.options, self.template)
+        return Processor, (self.name, self.loading, self.digests, self.options, self.template, self.refusal)
 
     def give_to(self, tokenizer: Any) -> None:
         """A tokenizer takes its model's processor wherever it goes, so whatever reads rows can read pictures."""
@@ -81,7 +83,14 @@ class Processor:
     @property
     def token(self) -> str:
         """What the chat template writes for a picture."""
-        return str(self.source.image_token)
+        return str(getattr(self.source, "image_placeholder_token", self.source.image_token))
+
+    @functools.cached_property
+    def _frame(self) -> tuple[str, str]:
+        """The tokens that the template writes around `token`, without which some processors refuse it."""
+        start, end = (str(getattr(self.source, f"image_{side}_token", "")) for side in ("start", "end"))
+        framed = start and self.source.chat_template and start + self.token + end in sample_text(self.source, 1)
+        return (start, end) if framed else ("", "")
 
     def expansion(self, picture: Picture) -> Expansion:
         """A picture's tokens follow from its size. `process` would notice if they did not."""
@@ -89,16 +98,22 @@ class Processor:
             if len(self._expansions) > _SIZES:
                 self._expansions.clear()
             try:
-                found = self._call([picture], self.token, offsets=True)
+                found = self._call([picture], self.token.join(self._frame), offsets=True)
             except InputError:
                 raise
             except (ValueError, RuntimeError, ArithmeticError) as error:
                 detail = f"{picture.name} is {picture.width} x {picture.height}: {error}"
                 raise RowError("the model's processor refuses a picture", detail) from None
             tokenizer, offsets = self.source.tokenizer, found.get("text_replacement_offsets")
-            text = offsets[0][0]["replacement"] if offsets else tokenizer.decode(found["input_ids"][0])
+            if offsets:
+                text = offsets[0][0]["replacement"]
+            else:
+                text = tokenizer.decode(found["input_ids"][0]).removeprefix(self._frame[0]).removesuffix(self._frame[1])
             ids, special = tokenizer.encode(text, add_special_tokens=False), tokenizer.added_tokens_decoder
             marks = [at for at, token in enumerate(ids) if token in special and special[token].content.strip()]
+            if not marks:
+                detail = f"{picture.name} is {picture.width} x {picture.height}, for which it writes no tokens"
+                raise RowError("the model's processor refuses a picture", detail)
             self._expansions[size] = Expansion(text, ids[marks[0] : marks[-1] + 1])
         return self._expansions[size]
 
@@ -159,6 +174,8 @@ class Processor:
         Pictures are processed one by one here, so it is first seen that the processor makes the same of them together.
         If it does, the conversation shows the picture twice. Otherwise it has one, and no row may have more.
         """
+        if self.refusal:
+            raise InputError(f"{self.name} takes no pictures here: {self.refusal}. Use another model, or text alone.")
         cause: Exception | None = None
         self.source  # noqa: B018 - its own errors are clear
         for count in (2, 1):
@@ -174,24 +191,40 @@ class Processor:
         pictures, text = [drawn()] * count, sample_text(self.source, count)
         ids = self.source.tokenizer.encode(self.expanded(text, pictures), add_special_tokens=False)
         tokens, theirs = Tokens(ids, [1] * len(ids), self.locate(ids, pictures)), self._call(pictures, text)
-        same = theirs.pop("input_ids")[0].tolist() == ids and (ours := self.inputs(tokens)).keys() == theirs.keys()
-        if same and all(torch.equal(x, ours[name]) for name, x in theirs.items() if isinstance(x, torch.Tensor)):
-            return tokens
-        raise ValueError("what it makes of a picture depends on the rest of the conversation")
+        if theirs.pop("input_ids")[0].tolist() != ids:
+            raise ValueError("it changes the chat template's text, as by putting a BOS token before it")
+        ours = self.inputs(tokens)
+        for name in sorted(ours.keys() | theirs.keys()):
+            both = name in ours and name in theirs
+            if not both or (isinstance(theirs[name], torch.Tensor) and not torch.equal(theirs[name], ours[name])):
+                raise ValueError(f"the {name} that it makes for a picture depend on the rest of the conversation")
+        return tokens
 
     def _processed(self, pictures: Sequence[Picture]) -> Processed:
-        found = self._call(pictures, " ".join([self.token] * len(pictures)))
+        found = self._call(pictures, " ".join([self.token.join(self._frame)] * len(pictures)))
         ids = found.pop("input_ids")
         places = [at for start, end, _ in self.locate(ids[0].tolist(), pictures) for at in range(start, end)]
         by_token = {name: found.pop(name)[0, places] for name in list(found) if "token_type" in name}
         return Processed(ids[0, places].tolist(), by_token, found)
 
     def _call(self, pictures: Sequence[Picture], text: str, offsets: bool = False) -> dict[str, Any]:
-        asked = {"return_text_replacement_offsets": True} if offsets else {"return_tensors": "pt"}
-        images = [[picture.open() for picture in pictures]]
-        found = dict(self.source(text=[text], images=images, add_special_tokens=False, **asked))
+        found = model_inputs(self.source, text, [picture.open() for picture in pictures], offsets)
         found.pop("attention_mask", None)
         return found
+
+
+def model_inputs(processor: Any, text: str, images: list[Any], offsets: bool = False) -> dict[str, Any]:
+    """What a transformers processor makes of one text. With `offsets` the ids are lists, and it says what it wrote."""
+    import torch
+
+    tensors = {"return_tensors": "pt"}
+    asked: dict[str, Any] = {"return_text_replacement_offsets": True, "images_kwargs": tensors} if offsets else tensors
+    if "mm_token_type_ids" in getattr(processor, "model_input_names", ()):  # Cosmos 3 Edge's gives them only if asked
+        asked = asked | {"return_mm_token_type_ids": True}
+    nested = images if len(images) == 1 else [images]  # GOT-OCR2's takes no list of lists
+    found = processor(text=[text], images=nested, add_special_tokens=False, **asked)
+    # Llama 4's pixels are in bf16, and the towers may run in fp32.
+    return {name: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for name, x in found.items()}
 
 
 def sample_text(processor: Any, count: int) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
 from fstep.data.pictures.picture import drawn
-from fstep.data.pictures.processor import open_processor, sample_text
+from fstep.data.pictures.processor import model_inputs, open_processor, sample_text
 from fstep.models.model import Model
 from fstep.storage import owned
 
@@ -73,9 +73,8 @@ def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, sam
     module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval(), []
     given = [({"input_ids": torch.tensor([ids])}, len(ids) - 1) for ids in sequences]
     if sample:
-        processor, images = open_processor(str(path), trust_remote_code=trust), [[drawn().open()] * len(sample.media)]
-        text = sample_text(processor, len(sample.media))
-        shown = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
+        processor, images = open_processor(str(path), trust_remote_code=trust), [drawn().open()] * len(sample.media)
+        shown = model_inputs(processor, sample_text(processor, len(images)), images)
         given.append((shown, _after_pictures(sample)))
     for inputs, count in given:
         logits, targets = module(**inputs, use_cache=False).logits[0].float(), inputs["input_ids"][0, -count:, None]

@@ -122,9 +122,10 @@ def build(
     compressed = _compressed(meta_model.inner(module), source.conventions) if config.quantize else set()
     narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
     meta, parameters = meta_model.strip(module, on_towers)
-    module.to(torch.float32)
+    for parameter in module.parameters():  # not by `module.to`, in which a tower of timm's reads its emptied buffers
+        parameter.data = _widened(parameter.data)
     for name, buffer in module.named_buffers(remove_duplicate=False):
-        meta_model.assign(module, name, buffer.to(device))
+        meta_model.assign(module, name, _widened(buffer).to(device))
     held = _held(
         config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad], for_pictures
     )
@@ -168,6 +169,10 @@ def build(
     return attrs.evolve(model, info=info), params
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 def _assemble(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
 ) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
@@ -181,8 +186,10 @@ def _assemble(
         quantized.bitsandbytes()
     if lora and (config.quantize or supported.quantization(source.config)) and mesh and mesh.tensor_size > 1:
         raise InputError("execution.tensor_parallel cannot split 4-bit weights, or FP8. Use shard = true in its place.")
-    hollow = weights.hollow_model(source, reward)
     if seeing := config.pictures or config.train_vision:
+        vision.check_config(source)
+    hollow = weights.hollow_model(source, reward)
+    if seeing:
         if mesh and mesh.context_size > 1:
             raise InputError("execution.context_parallel does not work with pictures. Use shard = true in its place.")
         vision.check(source, hollow)
@@ -208,6 +215,8 @@ def _assemble(
         if name.endswith("lora_dropout"):
             part.train()
     inner = meta_model.inner(module)
+    if supported.is_multimodal(inner.config) and inner.base_model not in (inner, inner.get_decoder()):
+        inner.base_model.training = False  # it has no dropout of its own, and Molmo's would refuse text in training
     for_pictures = vision.take_weights(inner, vision.trained_parts(hollow, source.train_vision)) if seeing else {}
     return module, towers.remove(inner, stored) if source.conventions > 1 else {}, for_pictures
 

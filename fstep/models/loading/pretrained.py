@@ -21,7 +21,7 @@ from fstep.data.store.cache import file_digest
 from fstep.models.config import ModelConfig, check_name, check_revision
 from fstep.models.loading.hub import Repository, open_repository
 from fstep.models.loading.pins import UNPINNED, Pins, label
-from fstep.models.loading.supported import INDEX, SINGLE, check_config, is_multimodal
+from fstep.models.loading.supported import INDEX, SINGLE, check_config, is_multimodal, why_no_pictures
 from fstep.validation.errors import InputError
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -179,7 +179,8 @@ def _with_processor(source: Pretrained, options: Mapping[str, Any] = {}, templat
             files = source.processor_files
             loading = {**files.options, "trust_remote_code": source.trust}
             digests = functools.partial(_processor_digests, files)
-            Processor(files.name, loading, digests, options, template).give_to(source.tokenizer)
+            refusal = why_no_pictures(source.config)
+            Processor(files.name, loading, digests, options, template, refusal).give_to(source.tokenizer)
     elif options:
         raise InputError(f"model.processor is for pictures, and {source.base} takes none. Remove it.")
     return source

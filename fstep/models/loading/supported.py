@@ -1,8 +1,10 @@
 """The checkpoints that fstep can train and the class that loads each, judged by their config alone."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import transformers
 from transformers.models.auto import modeling_auto
 
 from fstep.validation.errors import InputError
@@ -40,6 +42,40 @@ def _wrapper(config: Any) -> str | None:
     return next((kind for kind, families in _WRAPPERS.items() if config.model_type in families), None)
 
 
+def cross_attends(config: Any) -> bool:
+    """Whether its language model reads a tower's output in layers of its own, as Mllama's and Idefics' do."""
+    text = config.get_text_config()
+    return any(getattr(text, name, None) for name in ("cross_attention_layers", "cross_layer_interval"))
+
+
+def why_no_pictures(config: Any) -> str:
+    """Empty if a picture reaches the language model as the embeddings of some tokens, which is what fstep follows."""
+    if not is_multimodal(config):
+        return "it is a model of text alone"
+    if cross_attends(config):
+        return "it reads them by cross-attention, which fstep does not support"
+    if getattr(config, "image_token_id", None) is None:
+        return "its config names no token that stands for one"
+    return ""
+
+
+def _why_not_causal(config: Any, trust: bool) -> str:
+    """transformers lists models of other kinds among its multimodal ones. Empty if this is not one of them."""
+    if getattr(config, "is_encoder_decoder", False) and config.model_type not in _TEXT:
+        return "is an encoder-decoder model"
+    if not (named := _WRAPPERS.get(auto_class(config, trust), {}).get(config.model_type)):
+        return ""
+    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+        return "is a classifier of pictures"
+    takes = inspect.signature(getattr(transformers, named).forward).parameters
+    needed = [name for name, p in takes.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    if needed := [name for name in needed if name not in ("self", "input_ids")]:
+        return f"cannot run on tokens alone: it needs {needed[0]}"
+    if "decoder_input_ids" in takes:
+        return "is an encoder-decoder model"
+    return "" if "labels" in takes else "has no forward pass that predicts the next token"
+
+
 def quantization(config: Any) -> Mapping[str, Any] | None:
     """The settings of a checkpoint that was published quantized."""
     found = getattr(config, "quantization_config", None) or getattr(
@@ -57,6 +93,8 @@ def method(settings: Mapping[str, Any]) -> str:
 
 def check_config(config: Any, name: str, key: str, trust: bool) -> None:
     own_code = trust and any(kind.startswith("AutoModelFor") for kind in getattr(config, "auto_map", ()))
+    if not own_code and (why := _why_not_causal(config, trust)):
+        raise InputError(f"{key}: {name} ({config.model_type}) {why}. Give a causal language model.")
     if not (config.model_type in _TEXT or is_multimodal(config) or own_code):
         raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
     # PaliGemma does so only over its prompt, which the probe cannot see.

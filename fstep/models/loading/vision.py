@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from fstep.data.pictures.processor import Processor
 from fstep.models import quantized
 from fstep.models.loading.pretrained import Pretrained
+from fstep.models.loading.supported import why_no_pictures
 from fstep.models.loading.towers import towers
 from fstep.validation.errors import InputError
 
 _PROJECTOR = re.compile(r"\w*merger(_list)?")  # some families keep it inside the encoder
+_ADVICE = "Give another model, or leave out the pictures, model.pictures and model.train_vision."
 
 
 class Parts(NamedTuple):
@@ -27,14 +29,17 @@ class Parts(NamedTuple):
         return _inside(name, self.encoder + self.projector)
 
 
+def check_config(source: Pretrained) -> None:
+    """Refuse a kind of model that cannot take pictures."""
+    if why := why_no_pictures(source.config):
+        raise InputError(f"{source.key}: {source.base} takes no pictures here: {why}. {_ADVICE}")
+
+
 def check(source: Pretrained, hollow: Any) -> None:
-    """Refuse a model that cannot take pictures, before its weights load."""
+    """Refuse a class without towers, or a processor that cannot be followed, before the weights load."""
     if (processor := Processor.of(source.tokenizer)) is None or not _for_pictures(hollow):
-        raise InputError(
-            f"{source.key}: {source.base} takes no pictures as a {type(hollow).__name__}. Give a vision-language "
-            "model, or leave out the pictures, model.pictures and model.train_vision."
-        )
-    processor.sample  # noqa: B018 - it refuses a processor that cannot be followed
+        raise InputError(f"{source.key}: {source.base} takes no pictures as a {type(hollow).__name__}. {_ADVICE}")
+    processor.sample  # noqa: B018 - it raises the refusal
 
 
 def trained_parts(model: Any, asked: str | None) -> Parts:

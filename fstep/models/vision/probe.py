@@ -46,6 +46,8 @@ def probed(vision: Vision, can: Capabilities, call: ForwardPass, device: torch.d
     if not can.packed or can.pads:
         return attrs.evolve(vision, why_plain="only the packed path takes them")
     try:
+        if not vision.trained and _uses_model(vision, call):
+            vision = attrs.evolve(vision, uses_model=True)
         shown = vision.in_forest(call, batch)
         found = can.packed.run(shown, batch.tokens, batch.ids, batch, can.to_head)[0][path]
     except torch.OutOfMemoryError:
@@ -54,3 +56,20 @@ def probed(vision: Vision, can: Capabilities, call: ForwardPass, device: torch.d
         return attrs.evolve(vision, why_plain=f"it raised {error!r:.100}")
     why = "" if close(found, expected) else "their packed output differs from its own"
     return attrs.evolve(vision, why_plain=why, looks_ahead=bool(shown.media and shown.media.blocks))
+
+
+def _uses_model(vision: Vision, call: ForwardPass) -> bool:
+    """Every module outside the towers is made to give NaN, to see whether any of it reaches a picture's embeddings.
+
+    It does where a picture becomes rows of the embedding table, and in Gemma 3n, whose projector also serves text.
+    """
+
+    def spoil(_: Any, __: Any, output: Any) -> Any:
+        return output * torch.nan if isinstance(output, Tensor) and output.is_floating_point() else output
+
+    with ExitStack() as stack:
+        for name, module in vision.runner.modules.model.named_modules():
+            if any(place not in vision.frozen for place, _ in module.named_parameters(name, recurse=False)):
+                stack.enter_context(module.register_forward_hook(spoil))
+        seen = vision.see(call, vision.processor.sample.media[0].picture)
+    return any(x.isnan().any() for x in (seen.features, *seen.deeper))

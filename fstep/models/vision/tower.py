@@ -55,6 +55,7 @@ def see(
     device, count = next(iter(towers.values())).device, len(picture.ids)
     ids, found = torch.tensor([*picture.ids, text]), dict[str, Any]()
     inputs = {name: torch.cat([x, x.new_zeros(1)])[None] for name, x in picture.by_token.items()} | picture.pixels
+    inputs |= unpadded(ids)
 
     def stop(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
         found.update(kwargs)
@@ -73,6 +74,11 @@ def see(
             last = (index * (mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0)).amax(1)
             reach |= {kind: last[:count]} if (last > index).any() else {}
     return Seen(picture.ids, rows, found["inputs_embeds"][0, rows], list(found.get(DEEPSTACK) or ()), offsets, reach)
+
+
+def unpadded(ids: Tensor) -> dict[str, Tensor]:
+    """The processor's attention mask. Without it, Qwen's Omni models give a picture the positions of text."""
+    return {"attention_mask": torch.ones_like(ids)[None]}
 
 
 def on_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Vision:
     """Why a sequence with a picture takes the plain path, if it does."""
     looks_ahead: bool = False
     """Whether attention goes both ways within a picture."""
+    uses_model: bool = False
+    """Whether a picture's embeddings depend on the language model's weights too, which may train."""
     cost: float = 0.0
     """The towers' work for one of a picture's tokens, in tokens of the language model."""
     _recent: Recent = attrs.field(factory=Recent, init=False)
@@ -58,7 +60,7 @@ class Vision:
         # A sampled completion may hold a placeholder, for which that forward would want features.
         (strays,) = np.nonzero(tokens.keys == self.placeholder)
         ids = ids.index_fill(0, torch.from_numpy(strays).to(ids.device), self.text) if len(strays) else ids
-        inputs = tower.on_device(self.processor.inputs(tokens), ids.device)
+        inputs = tower.on_device(self.processor.inputs(tokens), ids.device) | tower.unpadded(ids)
         return attrs.evolve(
             call, media=attrs.evolve(call.media or Shown(), towers=self._weights(call), inputs=inputs)
         ), ids
@@ -109,7 +111,7 @@ class Vision:
         call.weights.root  # noqa: B018 - it is fetched once for the whole call, and must be so with its graph
         arguments = self._weights(call), self.processor.process(picture), self.placeholder, self.text
         run = functools.partial(tower.see, self.runner, call, *arguments)
-        if not self.trained:
+        if not (self.trained or self.uses_model):
             with torch.no_grad():
                 self._recent.add(key, found := run())
             return found

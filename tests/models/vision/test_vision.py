@@ -6,12 +6,14 @@ import attrs
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
+from transformers import CONFIG_MAPPING, LlavaModel
 
 import fstep
 from fstep.data import Example, Tokens
+from fstep.models.loading.pretrained import open_pretrained
 from fstep.models.vision import tower
 from fstep.validation.errors import InputError
-from sweeps import seeing
+from sweeps import published, seeing
 from tests.pictures import FAMILIES, OPTIONS, saved
 
 QUICK = ("qwen2_5_vl", "gemma3")
@@ -135,6 +137,51 @@ def test_a_model_that_was_loaded_for_text_refuses_a_picture_and_so_does_one_with
     other, its_params = fstep.models.load(saved("qwen2_5_vl"), **OPTIONS, processor=size)
     with pytest.raises(InputError, match="other tokens than its example has"):
         other(its_params, other.batch(examples))
+
+
+def test_a_picture_that_is_made_of_the_language_models_embeddings_trains_them_under_frozen_towers(monkeypatch):
+    """So do Apertus and Gemma 3n, which need torchvision. Here LLaVA adds a row of its table to each feature."""
+    stock = LlavaModel.get_image_features
+
+    def with_a_row(self, *args, **kwargs):
+        found = stock(self, *args, **kwargs)
+        found.pooler_output = [x + self.get_input_embeddings()(torch.tensor(5)) for x in found.pooler_output]
+        return found
+
+    monkeypatch.setattr(LlavaModel, "get_image_features", with_a_row)
+    (model, params), peer = fstep.models.load(saved("llava"), **OPTIONS), seeing.Peer(saved("llava"))
+    assert model.path == "packed"
+    for _ in range(2):
+        assert_matches(gradient(fstep.objectives.sft(model), model, params, seeing.chats()), peer, peer.sft())
+        params = {name: 0.9 * param for name, param in params.items()}
+        peer.model.load_state_dict(params, strict=False)
+
+
+@pytest.mark.full
+def test_a_model_whose_positions_need_the_attention_mask_is_given_it():
+    (model, params), peer = loaded("qwen2_5_omni_thinker"), peer_of("qwen2_5_omni_thinker")
+    assert_matches(gradient(fstep.objectives.sft(model), model, params, seeing.chats()), peer, peer.sft())
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("mllama", "takes no pictures here: it reads them by cross-attention"),
+        ("git", "names no token that stands for one"),
+        ("blip-2", "cannot run on tokens alone: it needs pixel_values"),
+        ("pix2struct", "is an encoder-decoder model"),
+        ("shieldgemma2", "is a classifier of pictures"),
+    ],
+)
+def test_a_kind_that_cannot_train_on_pictures_is_refused_without_its_weights(tmp_path, family, cause):
+    CONFIG_MAPPING[family]().save_pretrained(tmp_path)
+    published.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=cause):
+        fstep.models.load(tmp_path, **OPTIONS)
+    if family == "mllama":
+        tokenizer = open_pretrained(str(tmp_path)).tokenizer
+        with pytest.raises(InputError, match=cause):
+            fstep.data.load(seeing.chats(), tokenizer)
 
 
 def test_a_text_model_refuses_the_keys_for_pictures():
