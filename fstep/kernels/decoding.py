@@ -80,9 +80,16 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
     return attrs.evolve(sizes.kernel(), sinks=sinks), q, k, v, Past(*past), Place(live, lengths, step, 80)
 
 
+def _fits_flash(sizes: Sizes) -> bool:
+    return sizes.width == sizes.value_width and not (sizes.windowed or sizes.capped or sizes.sinks or sizes.dropout)
+
+
 DECODING = Op(
     "decoding",
     _reference,
     _example,
-    (Candidate("triton", "fstep.kernels.cuda.decoding:attend", "cuda", (torch.bfloat16,), lambda s: s.fits_triton),),
+    (
+        Candidate("fstep", "fstep.kernels.cpu.decoding:attend", "cpu", (torch.float32,), _fits_flash),
+        Candidate("triton", "fstep.kernels.cuda.decoding:attend", "cuda", (torch.bfloat16,), lambda s: s.fits_triton),
+    ),
 )

@@ -12,6 +12,13 @@ from fstep.kernels.choice import Candidate, Op, Shapes
 _LIGER, _NARROW = "fstep.kernels.cuda.liger", (torch.bfloat16,)
 
 
+def _candidates(name: str, takes: Callable[[Any], bool] = lambda sizes: True) -> tuple[Candidate, Candidate]:
+    return (
+        Candidate("fstep", f"fstep.kernels.cpu.elementwise:{name}", "cpu", (torch.float32,), takes),
+        Candidate("liger", f"{_LIGER}:{name}", "cuda", _NARROW),
+    )
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
@@ -30,8 +37,7 @@ NORM = Op(
     _rms_norm,
     _norm_example,
     (
-        Candidate("fstep", "fstep.kernels.cpu.rms_norm:rms_norm", "cpu", (torch.float32,), lambda width: width > 1),
-        Candidate("liger", f"{_LIGER}:rms_norm", "cuda", _NARROW),
+        *_candidates("rms_norm", lambda width: width > 1),
         Candidate("torch", f"{__name__}:_narrow_rms_norm", "cuda", _NARROW),
     ),
 )
@@ -63,7 +69,7 @@ def _rotary_example(shapes: Shapes) -> tuple[Any, ...]:
     return q, k, angles.cos(), angles.sin()
 
 
-ROTARY = Op("rotary", _rotate, _rotary_example, (Candidate("liger", f"{_LIGER}:rotate", "cuda", _NARROW),))
+ROTARY = Op("rotary", _rotate, _rotary_example, _candidates("rotate"))
 
 
 class GateSizes(NamedTuple):
@@ -85,5 +91,5 @@ def _gate_example(shapes: Shapes) -> tuple[Any, ...]:
     return shapes.sizes.activation, *(shapes.random(1, 5, shapes.sizes.width, name=name) for name in ("gate", "up"))
 
 
-GATE = Op("gate", _gate, _gate_example, (Candidate("liger", f"{_LIGER}:gate", "cuda", _NARROW),))
+GATE = Op("gate", _gate, _gate_example, _candidates("gate"))
 """Its backward may write to `gate` and `up`."""

@@ -67,7 +67,7 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
 def _candidates(name: str) -> tuple[Candidate, Candidate]:
     return (
         Candidate("triton", f"fstep.kernels.cuda.head:{name}", "cuda", (torch.bfloat16,)),
-        Candidate("fstep", f"fstep.kernels.cpu.head:{name}", "cpu", (torch.float32,), lambda s: not any(s[1:])),
+        Candidate("fstep", f"fstep.kernels.cpu.head:{name}", "cpu", (torch.float32,), lambda s: not s.capped),
     )
 
 
@@ -75,5 +75,5 @@ def _candidates(name: str) -> tuple[Candidate, Candidate]:
 LOGPROBS = Op("head", _logprobs, _example, _candidates("logprobs"))
 CROSS_ENTROPY = Op("head", _cross_entropy, _example, _candidates("cross_entropy"))
 """The weighted totals of -log p and of the hits."""
-POLICY = Op("head", _policy, _example, _candidates("policy")[:1])
+POLICY = Op("head", _policy, _example, _candidates("policy"))
 """Each target's log-probability, and the entropy there, which carries no gradient."""

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.dropout import DROPOUT, Mask, example_mask
+from fstep.kernels.matmul import Library
 
 
 class Matrix(NamedTuple):
@@ -15,6 +16,8 @@ class Matrix(NamedTuple):
     """It gets the gradient, in its own dtype."""
     narrow: Tensor
     """The same in the dtype of the matmuls, without a graph."""
+    library: Library = "torch"
+    """Whose matmul multiplies it, in fp32 on a CPU."""
 
 
 class Update(NamedTuple):
@@ -66,6 +69,9 @@ LINEAR = Op(
     "linear",
     _linear,
     _linear_example,
-    (Candidate("torch", "fstep.kernels.cuda.linear:linear", "cuda", (torch.bfloat16,)),),
+    (
+        Candidate("fstep", "fstep.kernels.cpu.linear:linear", "cpu", (torch.float32,)),
+        Candidate("torch", "fstep.kernels.cuda.linear:linear", "cuda", (torch.bfloat16,)),
+    ),
 )
 """Its sizes say whether there is an update."""

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import attrs
 import torch
 
+from fstep.kernels.matmul import Library
 from fstep.models.config import Precision
 
 _REPLACED: ContextVar[tuple["Execution", "Execution"] | None] = ContextVar("replaced", default=None)
@@ -23,6 +24,7 @@ class Execution:
     compile: bool = False
     chunked: bool = True
     offload: bool = False
+    matmul: Library = "torch"
 
     @property
     def dtype(self) -> torch.dtype:

@@ -196,6 +196,6 @@ class Model:
         can, execution = self.capabilities, self.execution
         # Recomputation is for when memory is short, and the bf16 copies would take half as much again as the weights.
         placed, keep = self.meta_model.placed(self.weights(params)), not execution.recompute
-        weights = can.plain.supply(placed, execution.dtype, keep=keep)
+        weights = attrs.evolve(can.plain.supply(placed, execution.dtype, keep=keep), library=execution.matmul)
         call = ForwardPass(weights, key, execution, can.dropout, routers=bool(self.info.router_balance))
         return can.vision.given(call, params) if can.vision else call

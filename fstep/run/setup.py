@@ -97,6 +97,7 @@ def make_model(
         how,
         microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
         recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
+        matmul=layout.matmul_of(asked, earlier, model),
         chunked=long_examples.chunked(asked, fallback, model, params, longest),
     )
     execution = msgspec.structs.replace(asked, **trees.unstructure(how))

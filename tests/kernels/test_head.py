@@ -54,3 +54,18 @@ def test_a_target_outside_the_vocabulary_is_not_read_from_the_padding(token):
     zero = torch.zeros(1, dtype=torch.long)
     with pytest.raises(IndexError, match="vocabulary of 300"):
         head.logprobs(torch.ones(1, 2), linear(torch.ones(WIDTH, 2)), Targets(zero, zero + token, zero, zero), 999)
+
+
+@given(RECORDS, st.sampled_from([1, 3, 99]), st.sampled_from([1.0, 0.7]), st.sampled_from([1, 30]))
+def test_the_fused_head_gives_a_policys_logprobs_and_entropy_at_a_temperature(records, rows, temperature, sharpness):
+    node, token = torch.tensor(records).T
+    *inputs, by = drawn((7, 5), (WIDTH, 5), (WIDTH,), (len(records),))
+    inputs = [(x * sharpness if n == 0 else x).requires_grad_() for n, x in enumerate(inputs)]
+    logits = nn.functional.linear(inputs[0][node].double(), *(w.double() for w in inputs[1:]))
+    plain = torch.distributions.Categorical(logits=logits / temperature)
+    weights, targets = linear(*inputs[1:]).at(temperature), Targets(node, token, node, by)
+    found, entropy = head.policy(inputs[0][node], weights, targets, rows * WIDTH)
+    close = {"rtol": 1e-4, "atol": 1e-4 * sharpness}
+    torch.testing.assert_close(entropy, plain.entropy().detach().float(), rtol=1e-4, atol=1e-4)
+    wanted = plain.log_prob(token).float()
+    torch.testing.assert_close(with_gradients(found, inputs, by), with_gradients(wanted, inputs, by), **close)

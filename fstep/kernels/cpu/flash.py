@@ -10,7 +10,7 @@ from fstep.kernels.chunk_attention import UNSEEN, Block, Blockwise, Past, by
 from fstep.kernels.reference import Kernel
 
 # `scaled_dot_product_attention` does not give the softmax's log, which joining blocks needs.
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward  # noqa: SLF001
 
 
@@ -24,7 +24,7 @@ class _Flash(Blockwise):
         return (256, 1024) if self.kernel.window else (4096, 4096)
 
     def block_forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        output, lse = _FORWARD(q, k, v, **self._options(block, q))
+        output, lse = FORWARD(q, k, v, **self._options(block, q))
         return output, lse
 
     def block_backward(self, block: Block, *given: Tensor) -> tuple[Tensor, ...]:

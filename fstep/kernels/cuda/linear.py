@@ -4,19 +4,19 @@ Autocast rounds each microbatch's gradient to bf16, widens it, and then adds it.
 into the sum where there is one. That saves two passes over the weights, and a rounding that depends on the split.
 """
 
-import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.kernels.gradients import open_sum
 from fstep.kernels.linear import Matrix, Update
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Tensor:
     matrices = (weight, update.down, update.up) if update else (weight,)
-    held, narrow = zip(*matrices, strict=True)
+    held, narrow = [matrix.held for matrix in matrices], tuple(matrix.narrow for matrix in matrices)
     settings = (update.scale, update.mask) if update else (1.0, None)
     output: Tensor = _Linear.apply(x.bfloat16(), bias, narrow, settings, *held)  # type: ignore[no-untyped-call]
     return output
@@ -24,19 +24,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None
 
 def add_gradient(node: Any, dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor | None:
     """The gradient `left @ right`, on its way to this node of the graph, or None once it is in that leaf's `grad`."""
-    if (total := _open_sum(node)) is not None and total.dtype == torch.float32:
+    if (total := open_sum(node)) is not None:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
         return None
     return torch.mm(left, right, out_dtype=torch.float32) if dtype == torch.float32 else left @ right
-
-
-def _open_sum(node: Any) -> Tensor | None:
-    """The leaf's `grad`, if this backward would add to it and no hook would see the term."""
-    leaf = getattr(node, "variable", None)
-    if leaf is not None and leaf.grad is not None and not leaf._backward_hooks:
-        with contextlib.suppress(RuntimeError):  # as under torch.autograd.grad, which adds to nothing
-            return leaf.grad if torch._C._will_engine_execute_node(node) else None
-    return None
 
 
 class _Linear(torch.autograd.Function):

@@ -36,8 +36,6 @@ def _activation(module: Any) -> str | None:
 
 
 def _gated(module: Any, activation: str, x: Tensor) -> Any:
-    if not torch.is_autocast_enabled(x.device.type):
-        return None
     gate = module.gate_proj(x)
     kernel = choose(GATE, Shapes(x.device, gate.dtype, GateSizes(activation, gate.shape[-1])))
     up = module.up_proj(x)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fstep.core.constancy import Copies
 from fstep.kernels.linear import Matrix
+from fstep.kernels.matmul import Library
 from fstep.models.forward.offload import Offload
 from fstep.models.placement import Placement
 from fstep.models.quantized import Quantized, Weights
@@ -34,6 +35,7 @@ class LayerWeights:
     """Undo tensor parallelism too, without gradients. The probe compares the two."""
     copies: Copies | None = None
     """Where the weights' narrow copies are kept, if they are."""
+    library: Library = "torch"
     _ahead: dict[tuple[str, bool], Callable[[], dict[str, Tensor]]] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
@@ -45,10 +47,10 @@ class LayerWeights:
     def matrix(self, weight: Tensor) -> Matrix:
         """`weight`, with its copy in the dtype of the matmuls."""
         if weight.dtype == self.dtype or self.copies is None:
-            return Matrix(weight, weight.detach().to(self.dtype))
+            return Matrix(weight, weight.detach().to(self.dtype), self.library)
         if (copy := self.copies.get(weight)) is None:
             copy = self.copies[weight] = weight.detach().to(self.dtype)
-        return Matrix(weight, copy)
+        return Matrix(weight, copy, self.library)
 
     @torch.no_grad()
     def gathered(self) -> "LayerWeights":
@@ -111,7 +113,7 @@ class LayerWeights:
                     gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
                     found[place] = gathered.restore(self.dtype)
                 elif place in self.experts and self.dtype == torch.bfloat16 != found[place].dtype:
-                    found[place] = _Narrowed.apply(*self.matrix(found[place]))  # type: ignore[no-untyped-call]
+                    found[place] = _Narrowed.apply(*self.matrix(found[place])[:2])  # type: ignore[no-untyped-call]
                 elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
                     # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fstep.kernels.choice import Shapes, choose, fast
+from fstep.kernels.choice import Function, Shapes, choose, fast
 from fstep.kernels.linear import LINEAR, LOW_RANK, Update
 from fstep.models.forward import dropout, shortcuts
 from fstep.models.forward.forward_pass import ForwardPass
@@ -26,13 +26,19 @@ def install(model: Any, layers: Iterable[nn.Module] = ()) -> None:
             shortcuts.give(module, _plain)
 
 
+def _kernel(x: Tensor, adapted: bool) -> Function | None:
+    """None where the model has left the run's precision, as a router may."""
+    shapes = Shapes.of(x, adapted)
+    return fast(LINEAR, shapes) if shapes.dtype == ForwardPass.current().weights.dtype else None
+
+
 def _plain(module: Any, x: Tensor) -> Any:
-    kernel = fast(LINEAR, Shapes.of(x, False)) if torch.is_autocast_enabled(x.device.type) else None
+    kernel = _kernel(x, False)
     return kernel and kernel(x, ForwardPass.current().weights.matrix(module.weight), module.bias, None)
 
 
 def _adapted(module: Any, name: str, x: Tensor) -> Any:
-    if not torch.is_autocast_enabled(x.device.type) or not (kernel := fast(LINEAR, Shapes.of(x, True))):
+    if not (kernel := _kernel(x, True)):
         return None
     call, base, drop, mask = ForwardPass.current(), module.base_layer, module.lora_dropout[name], None
     if isinstance(drop, nn.Dropout) and drop.training:

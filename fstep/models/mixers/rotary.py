@@ -22,7 +22,7 @@ def rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _usual_call(q: Any, k: Any, cos: Any, sin: Any) -> bool:
-    if not all(isinstance(x, Tensor) for x in (q, k, cos, sin)) or not torch.is_autocast_enabled(q.device.type):
+    if not all(isinstance(x, Tensor) for x in (q, k, cos, sin)):
         return False
     fixed = not (cos.requires_grad or sin.requires_grad)
     return fixed and q.ndim == 4 and q.shape[2:] == k.shape[2:] and cos.shape[:-1] == (len(q), q.shape[2])

@@ -12,6 +12,9 @@ from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest, to_device
 from fstep.data.example import Example, Tokens
+from fstep.kernels.choice import Shapes, fast
+from fstep.kernels.linear import LINEAR
+from fstep.models.forward.capabilities import LogitTransform
 from fstep.models.forward.features import alone, with_pictures
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.own_cache import OwnCache
@@ -122,7 +125,13 @@ class Passes:
         return runner.run(call, tokens, tokens, nodes, self._can.to_head)[0]
 
     def _logits(self, features: Tensor) -> Tensor:
-        return self._can.logits(self._call.weights.dtype, self._head, features)[:, : self._real]  # a head may be padded
+        can, kernel = self._can, fast(LINEAR, Shapes.of(features, False)) if features.is_cpu else None
+        if kernel and self._call.weights.dtype == features.dtype and (parts := can.linear_head(self._call, features)):
+            head = parts()
+            logits = LogitTransform(head.scale, head.cap)(kernel(features, head.weight, head.bias, None))
+        else:
+            logits = can.logits(self._call.weights.dtype, self._head, features)
+        return logits[:, : self._real]  # a head may be padded
 
 
 def _unseen(prompts: list[Tokens], earlier: Sequence[Earlier]) -> Forest:

@@ -137,6 +137,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """The most positions that the model runs at once. Default: from the model and the memory."""
     precision: Precision = "auto"
     """The dtype of matmuls. auto is bf16 on a GPU that has it, else fp32."""
+    matmul: Literal["auto", "torch", "onednn"] = "auto"
+    """The library for fp32 matmuls on a CPU. auto times both when a run begins, and a resume keeps that choice."""
     recompute: bool | Literal["auto"] = "auto"
     """Whether backward computes each layer again, to save memory. auto: if the longest example needs it."""
     chunked: bool | Literal["auto"] = "auto"

@@ -102,6 +102,8 @@ class Job:
         size = how.dtype.itemsize if self.device != "cpu" else 4  # a CPU's autocast keeps most of them in fp32
         heads = (3 if sizes.normed_heads else 2) * (sizes.queries + sizes.keys)
         layer = size * (4 * sizes.width + (3 * sizes.inner + heads) / self.axes.tensor)
+        if (self.device, how.precision) == ("cpu", "fp32"):  # the norms' outputs and the gate's are computed again
+            layer -= size * (2 * sizes.width + sizes.inner / self.axes.tensor)
         backward = size * (sizes.inner / self.axes.tensor + 3 * sizes.width)
         inputs = 4 * sizes.width * sizes.layers * tokens
         chunked = how.chunked and tokens > how.microbatch_tokens

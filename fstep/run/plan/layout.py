@@ -1,5 +1,6 @@
 """The layout: `[execution]` with its automatic values filled in, and the machine. It changes only rounding."""
 
+import warnings
 from importlib.metadata import version
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 import torch
 
 from fstep.core.ranks import device_memory
+from fstep.kernels import matmul
 from fstep.models.config import Precision
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
@@ -26,7 +28,7 @@ def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
 
 def of(record: Record) -> dict[str, Any]:
     """A key that is newer than the record has its default. The release had no chunks."""
-    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False))
+    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False, matmul="torch"))
     return defaults | record.layout
 
 
@@ -47,6 +49,20 @@ def from_memory(config: RunConfig, model: Model, inputs: Inputs, mesh: Mesh) -> 
     memory, longest = min(mesh.all_gather_json(device_memory(mesh.device))), inputs.longest + config.objective.room
     how = automatic.settings(job, model.execution.precision, memory, longest)
     return ExecutionConfig(microbatch_tokens=how.microbatch_tokens, recompute=how.recompute, chunked=how.chunked)
+
+
+def matmul_of(asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Model) -> matmul.Library:
+    """A run that recorded no choice goes on with torch's. All ranks take the first one's, so that they round alike."""
+    if (model.device.type, model.execution.precision) != ("cpu", "fp32") or not model.capabilities.packed:
+        if asked.matmul == "onednn":
+            warnings.warn("oneDNN is only for fp32 on a CPU's packed path, so execution.matmul is torch.", stacklevel=1)
+        return "torch"
+    if asked.matmul != "auto":
+        return asked.matmul
+    if earlier:
+        return "torch" if earlier.matmul == "auto" else earlier.matmul
+    first: matmul.Library = model.ranks.all_gather_json(matmul.fastest(model.batcher.width))[0]
+    return first
 
 
 def check_host_memory(config: RunConfig, source: Pretrained, inputs: Inputs, mesh: Mesh, precision: Precision) -> None:

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, Llam
 
 import fstep
 from fstep.data import Example, Tokens
+from fstep.kernels.cpu import cheap
 from fstep.kernels.elementwise import RotarySizes
 from fstep.models import LoraConfig
 from fstep.models.forward import gates, linear, norms
@@ -22,6 +23,8 @@ from fstep.models.mixers import rotary
 from tests.families import assert_same_tensors, ragged, save_model
 from tests.objectives.variants import moved
 from tests.tensors import drawn, with_gradients
+
+FUSED = {"_LinearBackward", "_GateBackward", "_RotationBackward"}
 
 
 def steps_of(tensor):
@@ -69,8 +72,11 @@ def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fused):
 @pytest.mark.parametrize(
     ("family", "lora", "threads", "shortcuts"),
     [
-        ("qwen3", None, 1, {"_RmsNormBackward", "_CrossEntropyBackward", "_TiledBackward"}),
-        ("qwen2", LoraConfig(rank=3, alpha=5), 3, {"_UpdateBackward"}),  # with biases, and rows left over
+        ("qwen3", None, 1, {"_RmsNormBackward", "_CrossEntropyBackward", "_TiledBackward", *FUSED}),
+        ("gemma2", None, 2, FUSED),
+        ("qwen2", None, 2, FUSED),
+        ("gpt_neox", LoraConfig(rank=2, dropout=0.3), 1, {"_LinearBackward", "_RotationBackward"}),
+        ("qwen2", LoraConfig(rank=3, alpha=5), 3, FUSED),  # with biases, and rows left over
         ("gpt2", LoraConfig(rank=2, dropout=0.3), 2, {"_UpdateBackward"}),
     ],
 )
@@ -171,3 +177,27 @@ def test_a_bf16_copy_does_not_outlive_the_update_that_made_it(tmp_path):
     state, _ = step(state, [model.batch(ragged())])  # it changes the very tensors that were evaluated
     fresh = fstep.init(state.params, fstep.optim.SGD(1.0))
     assert step.evaluate(state, [model.batch(ragged())]) == step.evaluate(fresh, [model.batch(ragged())])
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(rank=2)])
+def test_of_an_mlps_four_wide_tensors_two_are_kept_for_backward(lora, tmp_path):
+    folder, kept = save_model(tmp_path, intermediate_size=37), {}
+    for packed in (True, False):
+        model, params = fstep.models.load(folder, lora=lora, packed=packed)
+        batch, wide = model.batch([Example((Tokens(range(3, 14), [0] + [1] * 10),))]), set()
+
+        def pack(x, wide=wide):
+            wide.update([x.data_ptr()] if x.shape[-2:] in ((10, 37), (11, 37)) else [])
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            _graph = model({name: param.detach().requires_grad_() for name, param in params.items()}, batch)
+        kept[packed] = len(wide) / model.config.num_hidden_layers
+    assert kept == {True: 2, False: 4}
+
+
+def test_an_output_that_was_written_to_is_not_computed_again_from_its_formula():
+    x = cheap.computed(torch.mul, *drawn((3,), (3,)))
+    assert cheap.formula_of(x).function is torch.mul
+    function, inputs = cheap.formula_of(x.add_(1))
+    assert function(*inputs).equal(x)

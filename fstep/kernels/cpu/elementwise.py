@@ -1,0 +1,114 @@
+"""The norm, the rotation and the gate, in few passes over memory and with few tensors kept for backward."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fstep.kernels.cpu import cheap
+from fstep.kernels.elementwise import ACTIVATIONS
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if not torch.is_grad_enabled():
+        return (x * _inverse_rms(x, eps)).mul_(weight)
+    found: Tensor = _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
+    return found
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
+class _RmsNorm(torch.autograd.Function):
+    """torch has no fused one for CPU. Its gradient is LayerNorm's at a mean of 0, without the mean's own part."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = _inverse_rms(x, eps)
+        ctx.save_for_backward(unit := x * scale, weight, scale)
+        return cheap.computed(torch.mul, unit, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (unit, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
+        scale, wanted = scale.contiguous(), [True, ctx.needs_input_grad[1], False]
+        by_unit, by_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, wanted
+        )
+        of_mean = (grad @ weight)[..., None] * scale / len(weight)
+        return torch.addcmul(of_mean, by_unit, scale, out=by_unit), by_weight, None
+
+
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    turn = _Rotation.apply if torch.is_grad_enabled() else _turned
+    cos, sin = cos[:, None], sin[:, None, :, : sin.shape[-1] // 2]
+    return turn(q, cos, sin, 1), turn(k, cos, sin, 1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """The result lies in memory as `x` does, node after node, which is how attention takes it."""
+    half = sin.shape[-1]
+    if 2 * half == x.shape[-1]:
+        turned = x * cos
+    else:
+        turned = x.clone()
+        turned[..., : 2 * half] *= cos
+    turned[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-direction)
+    turned[..., half : 2 * half].addcmul_(x[..., :half], sin, value=direction)
+    return turned
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient is the rotation backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.direction = direction
+        return _turned(x, cos, sin, direction)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, -ctx.direction), None, None, None
+
+
+def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _gated(activation, gate, up)
+    found: Tensor = _Gate.apply(activation, gate, up)  # type: ignore[no-untyped-call]
+    return found
+
+
+def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    return ACTIVATIONS[activation](gate).mul_(up)
+
+
+_DERIVATIVES: dict[str, Any] = {
+    "silu": torch.ops.aten.silu_backward.grad_input,
+    "gelu": functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
+}
+
+
+class _Gate(torch.autograd.Function):
+    """It keeps its two inputs. Autograd would keep the activation and the product too."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: str, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.activation = activation
+        return cheap.computed(functools.partial(_gated, activation), gate, up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        by_gate = grad * up
+        _DERIVATIVES[ctx.activation](by_gate, gate, grad_input=by_gate)
+        return None, by_gate, _gated(ctx.activation, gate, grad)

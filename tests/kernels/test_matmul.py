@@ -1,0 +1,79 @@
+"""The CPU's matmuls, against float64, and the run's choice between them."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fstep.kernels import matmul
+from fstep.kernels.cpu import matmul as cpu
+from tests.runs import assert_same_run, history, make_config, make_rows, train
+from tests.tensors import drawn
+
+SIZES = st.sampled_from([1, 8, 130, 256, 301, 390])
+
+
+@pytest.fixture(autouse=True)
+def _two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("kernel", [cpu.blas, cpu.onednn])
+@settings(suppress_health_check=["function_scoped_fixture"])
+@given(SIZES, SIZES, SIZES, st.booleans(), st.booleans(), st.sampled_from(["new", "written", "added"]))
+def test_a_matmul_is_the_product_at_any_size_and_layout(kernel, rows, inner, columns, left_turned, right_turned, way):
+    left, right, room = drawn((rows, inner), (inner, columns), (rows, columns + 3))
+    left, right = (x.T.contiguous().T if turned else x for x, turned in ((left, left_turned), (right, right_turned)))
+    wanted, beside = left.double() @ right.double() + (way == "added") * room[:, :-3], room[:, -3:].clone()
+    found = kernel(left, right) if way == "new" else kernel(left, right, room[:, :-3], way == "added")
+    torch.testing.assert_close((found if way == "new" else room[:, :-3]).double(), wanted, rtol=1e-4, atol=1e-3)
+    assert room[:, -3:].equal(beside)
+
+
+@pytest.fixture
+def shapes(monkeypatch):
+    """Those that oneDNN is given."""
+    seen, own = set(), torch.ops.mkldnn._linear_pointwise
+
+    def watched(left, right, *rest):
+        seen.add((*left.shape, len(right)))
+        return own(left, right, *rest)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
+    return seen
+
+
+def test_onednn_sees_few_shapes_over_ragged_lengths(shapes):
+    for tokens in range(256, 1025, 7):
+        x = torch.ones(tokens, 256)
+        cpu.onednn(x, torch.ones(256, 2)), cpu.onednn(x.T, x[:, :2])
+    assert shapes == {shape for n in range(256, 1025, 64) for shape in ((n, 256, 2), (256, n, 2))}
+
+
+@pytest.mark.parametrize(("onednn", "chosen"), [(0.5, "onednn"), (0.95, "torch"), (2.0, "torch")])
+def test_onednn_is_chosen_only_where_it_is_clearly_faster(onednn, chosen, monkeypatch):
+    assert matmul.seconds(256, rounds=1).keys() == {"torch", "onednn"}
+    monkeypatch.setattr(matmul, "seconds", lambda width: {"torch": 1.0, "onednn": onednn})
+    assert (matmul.fastest(512), matmul.fastest(64)) == (chosen, "torch")
+
+
+def test_a_resume_keeps_the_matmul_that_the_run_began_with(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "_ONEDNN_ROWS", 1)  # the tiny model has too few rows and columns
+    config, runs = make_config(tmp_path, rows=make_rows("sft", 9)), {}
+    for name in ("torch", "onednn"):
+        shapes.clear()
+        train(config, "train.steps=3", f"execution.matmul={name}", f"output={tmp_path / name}")
+        runs[name] = [row["loss"] for row in history(tmp_path / name)]
+        assert bool(shapes) == (name == "onednn")
+    assert runs["onednn"] == pytest.approx(runs["torch"], rel=1e-5)
+
+    for stop, faster in ((1, "onednn"), (3, "torch")):
+        monkeypatch.setattr(matmul, "fastest", lambda width, faster=faster: faster)
+        train(config, "train.steps=3", "--stop-after", stop)
+    assert json.loads((tmp_path / "run/config.json").read_text())["execution"]["matmul"] == "onednn"
+    assert_same_run(tmp_path / "run", tmp_path / "onednn")
