@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.runs import ROOT, history, make_config
+from tests.runs import ROOT, exported, history, make_config
 
 
 def run(*command, **options):
@@ -36,7 +36,7 @@ def test_a_plain_run_imports_no_extra_and_hides_the_libraries_from_the_garbage_c
 
 @pytest.mark.full
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_outside_the_checkout_trains(origin, tmp_path):
+def test_an_install_outside_the_checkout_trains_and_exports(origin, tmp_path):
     source = f"git+{ROOT.as_uri()}"
     if origin == "wheel":  # by way of the sdist
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
@@ -61,3 +61,4 @@ def test_an_install_outside_the_checkout_trains(origin, tmp_path):
     assert not (site / "objectives").exists()
     run(site / "bin/fstep", "train", make_config(tmp_path), **options)
     assert len(history(tmp_path / "run")) == 3
+    assert "model.norm.weight" in exported(tmp_path / "run")

@@ -7,9 +7,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from fstep import optim
 from fstep.models.loading import loader
-from fstep.run.folder import Record, RunFolder
+from fstep.run.folder import FORMAT, Record, RunFolder
+from fstep.storage import checkpoint
 from tests import nf4
+from tests.damage import files
 from tests.families import assert_same_tensors
 from tests.remote import edit_json
 from tests.runs import ROOT, exported, fstep, history, make_config, train
@@ -17,18 +20,20 @@ from tests.runs import ROOT, exported, fstep, history, make_config, train
 FIXTURES = ROOT / "tests/fixtures"
 # These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
 BY_CONVENTIONS = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
+OF_FORMAT_2 = ["muon", "stream"]
 
 
 @pytest.fixture
 def folder(kind, tmp_path, monkeypatch):
     if kind == "four-bit":
         nf4.as_with_avx512(monkeypatch)
-    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / kind))
+    stored = FIXTURES / f"format-{2 if kind in OF_FORMAT_2 else 1}" / kind
+    monkeypatch.chdir(folder := shutil.copytree(stored, tmp_path / kind))
     return folder
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS])
-def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, folder):
+@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS, *OF_FORMAT_2])
+def test_a_stored_run_resumes_and_ends_as_it_did_then(kind, folder):
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
     assert len(list(run.glob("checkpoints/*/tensors-*"))) == (2 if kind == "two-ranks" else 1)
@@ -41,7 +46,30 @@ def test_a_stored_run_of_format_1_resumes_and_ends_as_it_did_then(kind, folder):
     if kind == "text-class-full":  # the export may hold the tower too
         found = {name: tensor for name, tensor in found.items() if ".visual." not in name}
     assert_same_tensors(found, expected, tolerance=1e-3)
-    assert RunFolder(run).record().conventions == 1
+    assert RunFolder(run).record().conventions == (2 if kind in OF_FORMAT_2 else 1)
+
+
+@pytest.mark.parametrize("kind", ["lora"])
+def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_format_2(kind, folder):
+    def formats():
+        paths = "run.json", "checkpoints/*/manifest.json", "export/fstep.json"
+        return [json.loads(file.read_text())["format"] for path in paths for file in sorted(folder.glob(f"run/{path}"))]
+
+    before = files(folder / "run")
+    assert fstep("export", "run", "out") == fstep("replay", "run", "--step=2") == 0
+    assert (files(folder / "run"), formats()) == (before, [1, 1])
+    train("config.toml", "checkpoint.keep=9")
+    assert formats() == [2, 1, 2, 2, 2]
+
+
+def test_a_stored_checkpoint_of_format_2_has_its_optimizers_and_its_schedule():
+    state = checkpoint.load(FIXTURES / "format-2/muon/run/checkpoints/step-000002")
+    assert (type(state.rule.optimizer), type(state.rule.schedule)) == (optim.Muon, optim.WarmupStableDecay)
+    slots = (state.opt_state[f"model.layers.0.mlp.{name}_proj.weight"] for name in ("up", "down"))
+    assert [{key: slot.itemsize for key, slot in each.items()} for each in slots] == [
+        {"momentum_buffer": 4},
+        {"step": 4, "exp_avg": 1, "exp_avg_sq": 1},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,10 +119,16 @@ def test_every_model_of_a_run_is_loaded_by_the_conventions_that_it_began_with(tm
 
 
 @pytest.mark.parametrize(
-    ("title", "file"), [("manifest key", "checkpoints/step-000002/manifest.json"), ("`run.json` key", "run.json")]
+    ("title", "file", "written", "version"),
+    [
+        ("manifest key", "checkpoints/step-000002/manifest.json", checkpoint._Manifest, checkpoint.FORMAT),
+        ("`run.json` key", "run.json", Record, FORMAT),
+    ],
 )
-def test_the_docs_list_each_stored_key(title, file):
+def test_what_is_written_has_the_keys_of_the_latest_fixture_and_the_docs_list_them(title, file, written, version):
     table = (ROOT / "docs/formats.md").read_text().partition(f"| {title} |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-    stored = json.loads((FIXTURES / "format-1/full/run" / file).read_text())
-    assert sorted(listed) == sorted({*stored, *Record.__struct_fields__ * (file == "run.json")})
+    stored = json.loads((FIXTURES / "format-2/muon/run" / file).read_text())
+    assert sorted(written.__struct_fields__) == sorted(stored) == sorted(listed), "a new key needs a new format"
+    assert stored["format"] == version, "a new format needs a fixture"
+    assert f"| `format` | {version} |" in table
