@@ -251,10 +251,11 @@ def test_plain_text_trains_without_its_picture_field_unless_it_has_a_marker():
         fstep.data.load([{"text": "<image>A cat.", "image": CAT}], tokenizer())
 
 
-def test_the_extra_is_named_without_pillow(monkeypatch):
+def test_without_pillow_the_error_says_how_to_install_it(monkeypatch):
+    ready = tokenizer()  # making it draws a picture
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(InputError, match=r"fstep\[pictures\]"):
-        fstep.data.load([{"messages": chat("<image>Who?"), "image": URI}], tokenizer())
+    with pytest.raises(InputError, match="pip install pillow"):
+        fstep.data.load([{"messages": chat("<image>Who?"), "image": URI}], ready)
 
 
 @pytest.mark.parametrize("truncation", ["left", "right", "split"])
