@@ -2,7 +2,6 @@
 
 import operator
 import re
-import zlib
 
 from transformers.utils import get_json_schema
 
@@ -21,16 +20,20 @@ def calculator(expression: str):
     return OPERATORS[found[2]](int(found[1]), int(found[3]))
 
 
-def calls(completions):
-    """How often each episode used the calculator."""
-    return [sum(message["role"] == "tool" for message in messages) for messages in completions]
+def calls(completions, kind, only=None):
+    """How often each episode used the calculator. With `only`, the other kind of question is left out."""
+    counts = [sum(message["role"] == "tool" for message in messages) for messages in completions]
+    return [count if only in (None, asked) else None for count, asked in zip(counts, kind, strict=True)]
 
 
 def demonstration(row):
-    """One row in three uses the calculator, whatever it asks. So these show how to call it, and not when."""
+    """A third of each kind of question has `call` set. So these show how to call the calculator, and not when."""
     messages = [{"role": "user", "content": row["prompt"]}]
-    if zlib.crc32(row["prompt"].encode()) % 3 == 0:
-        call = {"name": "calculator", "arguments": {"expression": EXPRESSION.search(row["prompt"])[0]}}
-        messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(row["answer"])}]
+    if row["call"]:
+        expression = " * ".join(re.findall(r"\d+", row["prompt"]))
+        messages += [
+            {"role": "assistant", "tool_calls": [{"name": "calculator", "arguments": {"expression": expression}}]},
+            {"role": "tool", "content": str(calculator(expression))},
+        ]
     messages.append({"role": "assistant", "content": f"It is {row['answer']}."})
     return {"messages": messages, "tools": [get_json_schema(calculator)]}

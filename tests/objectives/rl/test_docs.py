@@ -1,7 +1,9 @@
 """The examples in docs/agents.md and docs/rl.md."""
 
+import json
 import runpy
 import tomllib
+from collections import Counter
 
 import fstep
 from tests.objectives.rl.agents import Script, ask, call, play, varied
@@ -35,13 +37,24 @@ def test_the_documented_loss_has_the_default_ones_gradient(roomy):
 
 def test_the_calculators_demonstrations_have_the_tokens_of_its_episodes(roomy):
     example, tokenizer = runpy.run_path(str(ROOT / "docs/examples/calculator.py")), roomy[0].tokenizer
-    rows = ({"prompt": f"What is {n} * 12?", "answer": 12 * n} for n in range(99))
-    row, shown = next((row, shown) for row in rows if len((shown := example["demonstration"](row))["messages"]) > 2)
-    script = Script(call("calculator", expression=row["prompt"][8:-1]), f"It is {row['answer']}.")
+    shown = example["demonstration"](row := {"prompt": "Multiply 7 by 12.", "answer": 84, "call": True})
+    script = Script(call("calculator", expression="7 * 12"), "It is 84.")
     prepared, seen = play(*roomy, script, [ask(row["prompt"])], tools=[example["calculator"]])
     (trained,), (played,) = fstep.data.load([shown], tokenizer)[0].sequences, prepared.updates[0][0].sequences
     assert (trained.ids[: len(played)].tolist(), trained.targets.tolist()) == (
         played.ids.tolist(),
         played.targets.tolist(),
     )
-    assert example["calls"](seen["completions"]) == [1, 1]
+    assert example["calls"](seen["completions"], ["product", "reading"]) == [1, 1]
+    assert example["calls"](seen["completions"], ["product", "reading"], only="reading") == [None, 1]
+
+
+def test_the_calculators_demonstrations_do_not_show_when_to_call_and_its_held_out_questions_are_new():
+    shown, trained, unseen = (
+        list(map(json.loads, (ROOT / f"scripts/data/arithmetic{part}.jsonl").read_text().splitlines()))
+        for part in ("_sft", "", "_unseen")
+    )
+    counts = Counter((row["kind"], row["call"]) for row in shown)
+    assert counts["product", True] == counts["reading", True] == len(shown) / 6
+    assert counts["product", False] == counts["reading", False]
+    assert not {row["prompt"] for row in unseen} & {row["prompt"] for row in shown + trained}
