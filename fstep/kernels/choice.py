@@ -76,7 +76,7 @@ _refused: set[tuple[str, str]] = set()
 def choose(op: Op, shapes: Shapes) -> Function:
     """The kernel for such calls. It is `op.reference` where no other applies and passes."""
     if (found := CHOICES.get((op, shapes))) is None:
-        found = CHOICES.setdefault((op, shapes), _first_proven(op, shapes))
+        found = CHOICES.setdefault((op, shapes), prove(op, shapes))
     return found.function
 
 
@@ -103,7 +103,8 @@ def in_use(device: torch.device, dtype: torch.dtype) -> dict[str, list[str]]:
     return {name: sorted(ops) for name, ops in sorted(found.items())}
 
 
-def _first_proven(op: Op, shapes: Shapes) -> Choice:
+def prove(op: Op, shapes: Shapes) -> Choice:
+    """What `choose` would give, without counting it as in use."""
     for candidate in op.candidates:
         if not candidate.applies(shapes) or (op.name, candidate.name) in _refused:
             continue

@@ -83,6 +83,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+GELU = Op(
+    "gelu",
+    ACTIVATIONS["gelu"],
+    lambda shapes: (shapes.random(5, 64, scale=3).detach(),),
+    (Candidate("fstep", "fstep.kernels.cpu.elementwise:gelu", "cpu", (torch.float32,)),),
+)
+"""The approximation by tanh, without a gradient."""
+
+
 def _gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 

@@ -2,12 +2,12 @@
 
 import time
 from collections import defaultdict
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
 
-from fstep.kernels.choice import Candidate, Op, Shapes, choose
+from fstep.kernels.choice import Candidate, Op, Shapes, choose, prove
 
 Library = Literal["torch", "onednn"]
 
@@ -58,10 +58,11 @@ def fastest(width: int) -> Library:
 def seconds(width: int, rows: int = 600, rounds: int = 5) -> dict[Library, float]:
     """The least time that each library took for the three matmuls of a linear layer. They take turns."""
     x, weight, grad = (torch.ones(shape) for shape in ((rows, width), (2 * width, width), (rows, 2 * width)))
-    libraries: tuple[Library, ...] = ("torch", "onednn")
+    libraries: tuple[Library, ...] = get_args(Library)
+    kernels = {library: prove(MATMUL, Shapes(_CPU, torch.float32, library)).function for library in libraries}
     found = defaultdict[Library, list[float]](list)
     for library in libraries * rounds:
-        matmul, started = of(library), time.perf_counter()
+        matmul, started = kernels[library], time.perf_counter()
         matmul(x, weight.T), matmul(grad, weight), matmul(grad.T, x)
         found[library].append(time.perf_counter() - started)
     return {library: min(times) for library, times in found.items()}

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import random_models
 import torch
@@ -23,6 +23,7 @@ from transformers import AutoTokenizer
 
 import fstep
 from fstep.cli.process import quieten_libraries
+from fstep.kernels import matmul
 from fstep.models.forward.flops import flops
 
 HEADER = "contender | s a step | range | over fstep's | peak GB | start-up s | of the floor | loss gap | norm gap"
@@ -83,15 +84,18 @@ class Trial:
 
 
 def gemm_rate(arguments: argparse.Namespace) -> float:
-    """FLOP/s of one large matmul: the median of nine."""
+    """FLOP/s of one large matmul: the median of nine, by the fastest library."""
     size, dtype = 1536 if arguments.device == "cpu" else 8192, {"fp32": torch.float32, "bf16": torch.bfloat16}
     a, b, out = torch.randn(3, size, size, device=arguments.device, dtype=dtype[arguments.precision])
-    seconds = []
-    for _ in range(9):
+    chooses = (arguments.device, arguments.precision) == ("cpu", "fp32")
+    kernels = [matmul.of(library) for library in get_args(matmul.Library)] if chooses else [matmul.reference]
+
+    def seconds(kernel: matmul.Matmul) -> float:
         started = time.perf_counter()
-        torch.mm(a, b.T, out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / statistics.median(seconds)
+        kernel(a, b.T, out)[0, 0].item()
+        return time.perf_counter() - started
+
+    return 2 * size**3 / min(statistics.median(seconds(kernel) for _ in range(9)) for kernel in kernels)
 
 
 def search(trial: Trial, names: list[str], stack: ExitStack) -> Contender:
@@ -114,7 +118,8 @@ def search(trial: Trial, names: list[str], stack: ExitStack) -> Contender:
 
 def in_turns(arguments: argparse.Namespace, trial: Trial, names: list[str]) -> tuple[list[Contender], float]:
     """On CPU, whose speed drifts: a step each, round after round. It also gives the matmul rate between the steps."""
-    contenders = [trial.fstep(*arguments.keys), *(trial.fstep(*arguments.keys, key) for key in trial.work.variants)]
+    variants = trial.work.variants if arguments.variants is None else arguments.variants
+    contenders = [trial.fstep(*arguments.keys), *(trial.fstep(*arguments.keys, key) for key in variants)]
     with ExitStack() as stack:
         for contender in contenders:  # first, since TRL needs GRPO's samples
             stack.callback(contender.end)
@@ -212,5 +217,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=3, help="the steps that are timed")
     parser.add_argument("--trl", nargs="+", metavar="SETTING", help='in place of the search, such as "batch 1"')
     parser.add_argument("--keys", nargs="+", default=[], metavar="section.key=value", help="overrides for fstep")
+    parser.add_argument(
+        "--variants", nargs="*", metavar="section.key=value", help="on CPU: fstep also runs with each of these"
+    )
     parser.add_argument("--json", type=Path, help="where to write the results, for chart.py")
     sys.exit(main(parser.parse_args()))

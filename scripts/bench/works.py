@@ -13,7 +13,7 @@ import numpy as np
 import fstep
 
 SYSTEM_TOKENS, ANSWER_TOKENS = 500, 8
-_LEAN, _UNSHARED = "execution.microbatch_tokens=384", "execution.packed=false"
+_LEAN, _UNSHARED = "execution.microbatch_tokens=1024", "execution.packed=false"
 
 
 class Work(NamedTuple):

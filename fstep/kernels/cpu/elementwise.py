@@ -1,6 +1,7 @@
 """The norm, the rotation and the gate, in few passes over memory and with few tensors kept for backward."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -79,6 +80,12 @@ class _Rotation(torch.autograd.Function):
         return _turned(grad, cos, sin, -ctx.direction), None, None, None
 
 
+def gelu(x: Tensor) -> Tensor:
+    """(1 + tanh u) / 2 is sigmoid(2 u), and torch's sigmoid is several times as fast as its tanh."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+
+
 def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return _gated(activation, gate, up)
@@ -87,7 +94,7 @@ def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
-    return ACTIVATIONS[activation](gate).mul_(up)
+    return (gelu(gate) if activation == "gelu" else ACTIVATIONS[activation](gate)).mul_(up)
 
 
 _DERIVATIVES: dict[str, Any] = {

@@ -62,11 +62,12 @@ class LayerWeights:
 
     def fetch(self, prefix: str, forward: bool) -> dict[str, Tensor]:
         """A layer's weights. Those of the layer that comes next, forward or backward, are sent for meanwhile."""
-        order, tracking = list(self.layers), torch.is_grad_enabled()
+        tracking = torch.is_grad_enabled()
         finish = self._ahead.pop((prefix, tracking), None) or self._start(self.layers[prefix])
-        following = order.index(prefix) + (1 if forward else -1)
-        if self.placement.sharded and not self.whole and 0 <= following < len(order):
-            self._ahead[order[following], tracking] = self._start(self.layers[order[following]])
+        if self.placement.sharded and not self.whole:
+            order = list(self.layers)
+            if 0 <= (following := order.index(prefix) + (1 if forward else -1)) < len(order):
+                self._ahead[order[following], tracking] = self._start(self.layers[order[following]])
         return finish()
 
     @contextmanager

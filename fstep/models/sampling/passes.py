@@ -62,9 +62,8 @@ class Passes:
         assert runner is not None
 
         def decode(newest: Tensor) -> Tensor:
-            nodes = attrs.evolve(
-                batch, tokens=newest, depth=cache.advance().clamp(max=last) if last else cache.advance()
-            )
+            positions = cache.advance()
+            nodes = attrs.evolve(batch, tokens=newest, depth=positions.clamp(max=last) if last else positions)
             return self._logits(self._run(runner, call, newest, nodes))
 
         step: Callable[[Tensor], Tensor] = decode

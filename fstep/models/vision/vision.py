@@ -17,7 +17,7 @@ from fstep.data.pictures.picture import Picture
 from fstep.data.pictures.processor import Processor
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
-from fstep.models.vision import tower
+from fstep.models.vision import shortcuts, tower
 from fstep.models.vision.shown import Block, Shown
 from fstep.models.vision.tower import Recent, Seen
 
@@ -112,7 +112,7 @@ class Vision:
         arguments = self._weights(call), self.processor.process(picture), self.placeholder, self.text
         run = functools.partial(tower.see, self.runner, call, *arguments)
         if not (self.trained or self.uses_model):
-            with torch.no_grad():
+            with torch.no_grad(), shortcuts.taken(call.weights, next(iter(arguments[0].values())).device):
                 self._recent.add(key, found := run())
             return found
         if call.execution.recompute and torch.is_grad_enabled():

@@ -1,0 +1,57 @@
+"""The CPU's kernels that have no gradient, against their formulas."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from fstep.kernels import choice, decoding
+from fstep.kernels.attention import Sizes
+from fstep.kernels.cpu import decoding as cpu
+from fstep.kernels.cpu.elementwise import gelu
+from fstep.kernels.reference import Kernel
+from fstep.models.vision import shortcuts
+from fstep.testing import tiny_model
+from tests.tensors import drawn
+
+
+def test_gelu_is_torchs_at_every_magnitude():
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e20, -1e4, 0, 1e-20, 1e4, 1e20])])
+    torch.testing.assert_close(gelu(x), functional.gelu(x.double(), approximate="tanh").float(), rtol=1e-5, atol=1e-7)
+
+
+@given(st.sets(st.integers(0, 5), min_size=1), st.integers(0, 3), st.sampled_from([1, 3]))
+def test_decoding_attends_to_a_samples_prompt_and_its_own_tokens(live, step, group):
+    live, lengths = sorted(live), [5, 2]  # two prompts with three samples each
+    rows, shared, own = (len(live), 2, 8), (2, 2, 5, 8), (2, 2, 3, 4, 8)
+    q, k, v, *past = drawn((len(live), 2 * group, 8), rows, rows, shared, shared, own, own)
+    place = decoding.Place(torch.tensor(live), torch.tensor(lengths), torch.tensor(step), step + 1)
+    before = [x.clone() for x in past]
+    found = cpu.attend(Kernel(0.3), q, k, v, decoding.Past(*past), place)
+    for row, (prompt, sample) in enumerate(divmod(slot, 3) for slot in live):
+        keys, values = (
+            torch.cat([first[prompt, :, : lengths[prompt]], then[prompt, :, sample, :step], new[row, :, None]], 1)
+            for first, then, new in zip(before[:2], before[2:], (k, v), strict=True)
+        )
+        wanted = (0.3 * q[row].view(2, group, 8) @ keys.mT).softmax(-1) @ values
+        torch.testing.assert_close(found[row], wanted.flatten(0, 1))
+        assert past[2][prompt, :, sample, step].equal(k[row]) and past[3][prompt, :, sample, step].equal(v[row])
+
+
+@pytest.mark.parametrize(("windowed", "fused"), [(False, True), (True, False)])
+def test_decoding_is_fused_unless_there_is_a_window(windowed, fused):
+    shapes = choice.Shapes(torch.device("cpu"), torch.float32, Sizes(4, 2, 8, 8, windowed))
+    assert (choice.choose(decoding.DECODING, shapes) is cpu.attend) == fused
+
+
+@torch.no_grad()
+def test_a_frozen_towers_shortcuts_change_only_the_layout_of_its_sums():
+    model, params = tiny_model()
+    block, (patches,) = nn.Sequential(nn.Linear(8, 5), nn.GELU("tanh"), nn.Linear(5, 8, bias=False)), drawn((1, 8, 7))
+    wanted = patches.mT + block(patches.mT)
+    with shortcuts.taken(model.forward_pass(params).weights, model.device):
+        found = patches.mT + block(patches.mT)
+    torch.testing.assert_close(found, wanted)
+    assert (found.is_contiguous(), wanted.is_contiguous()) == (True, False)
