@@ -12,7 +12,7 @@ from fstep.kernels.cpu import matmul as cpu
 from tests.runs import assert_same_run, history, make_config, make_rows, train
 from tests.tensors import drawn
 
-SIZES = st.sampled_from([1, 8, 130, 256, 301, 390])
+SIZES = st.sampled_from([1, 3, 8, 130, 256, 301, 390])
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,7 @@ def test_a_matmul_is_the_product_at_any_size_and_layout(kernel, rows, inner, col
     found = kernel(left, right) if way == "new" else kernel(left, right, room[:, :-3], way == "added")
     torch.testing.assert_close((found if way == "new" else room[:, :-3]).double(), wanted, rtol=1e-4, atol=1e-3)
     assert room[:, -3:].equal(beside)
+    assert way != "new" or found.is_contiguous()
 
 
 @pytest.fixture

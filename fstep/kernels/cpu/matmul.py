@@ -7,6 +7,7 @@ from torch.nn import functional
 from fstep.kernels import matmul
 
 _FEW_ROWS, _LEAST_COLUMNS = 384, 64
+_FEWEST_ROWS = 6  # up to here, the transposed product is faster by a quarter
 _ONEDNN_ROWS = 256
 
 
@@ -17,7 +18,8 @@ def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = Fal
     dealt = 1 < threads <= columns // _LEAST_COLUMNS and not columns % threads
     if add or len(left) > _FEW_ROWS or not dealt or right.stride() != (1, inner):
         return matmul.reference(left, right, out, add)
-    parts = torch.bmm(left.expand(threads, -1, -1), right.T.view(threads, -1, inner).mT)
+    lefts, rights = left.expand(threads, -1, -1), right.T.view(threads, -1, inner)
+    parts = torch.bmm(rights, lefts.mT).mT if len(left) <= _FEWEST_ROWS else torch.bmm(lefts, rights.mT)
     return torch.cat(parts.unbind(), 1, out=out)
 
 
