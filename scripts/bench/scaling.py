@@ -1,4 +1,4 @@
-"""How a step's time and memory grow with the batch, the pack's length and the steps taken.
+"""How a step's time and memory grow with the batch and the pack's length.
 
 It runs `fstep train` on a small random Llama with a real vocabulary, where logits would dwarf everything else if they
 were all kept. Every token is a target, and no prefix is shared. SFT takes the fused head, and distillation the
@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from fstep.cli.process import quieten_libraries
 
-TOKENIZER, LENGTH, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 500
+TOKENIZER, LENGTH, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 4
 SIZES = {"1x": (8, 8 * LENGTH), "10x the batch": (80, 8 * LENGTH), "10x the pack": (80, 80 * LENGTH)}
 KINDS = ("sft", "distill")
 
@@ -32,7 +32,6 @@ def start(folder: Path, kind: str, name: str, lengths: list[int], batch: int, bu
         "objective": {"kind": kind, **({"teacher": str(folder / "model")} if kind == "distill" else {})},
         "train": {"batch_size": batch, "steps": STEPS + 1},
         "execution": {"microbatch_tokens": budget, "recompute": False, "device": "cpu"},
-        "log": {"peak_memory": True},
     }
     output.with_suffix(".json").write_text(json.dumps(config))
     return Contender(output.name, ["-m", "fstep", "train", str(output.with_suffix(".json"))], output)
@@ -57,15 +56,11 @@ def main(folder: Path) -> None:
     print("| case | s a step | over 1x | peak GB | a pack's logits, GB |\n" + "|---" * 5 + "|")
     for kind in KINDS:
         runs = [start(folder, kind, name, [LENGTH] * 80, *size) for name, size in SIZES.items()]
-        take_turns(runs, 4)
+        take_turns(runs, STEPS)
         for run, (_, budget) in zip(runs, SIZES.values(), strict=True):
             seconds, base = (statistics.median(each.seconds[1:]) for each in (run, runs[0]))
             logits = 4 * budget * len(tokenizer)
             print(f"| {run.name} | {seconds:.2f} | {seconds / base:.1f} | {run.peak / 1e9:.2f} | {logits / 1e9:.1f} |")
-    lengths = random.Random(0).choices(range(8, 64), k=2 * STEPS)
-    take_turns([long := start(folder, "sft", "long", lengths, 2, 1024)], STEPS)
-    peaks = (f"{long.rows[n - 1]['peak_memory_bytes'] / 1e6:.0f} MB at step {n}" for n in (50, 150, 300, STEPS))
-    print(f"On ragged rows, with a checkpoint every 100 steps, the peak is {', '.join(peaks)}.")
 
 
 if __name__ == "__main__":
