@@ -109,15 +109,17 @@ def sizes(family: str) -> Sizes:
 def _with_sam(family: str) -> Sizes | None:
     """Those whose tower is Segment Anything's encoder, followed by two convolutions that each halve its grid."""
     sam = {"image_size": 64, "patch_size": 4, "global_attn_indexes": [1], "window_size": 4}
+    tower: Table
     square, halving = {"height": 64, "width": 64}, {"downsample_channels": [8, 32]}
     match family:
-        case "got_ocr2" | "pp_chart2table":  # a picture is always 256 tokens
-            return {"vision_config": sam | {"image_size": 128, "patch_size": 2, "output_channels": 8}}, {}, {}
+        case "got_ocr2" | "pp_chart2table":  # a picture is always 256 tokens, so the grid is too large to attend whole
+            tower = sam | {"image_size": 128, "patch_size": 2, "output_channels": 8, "global_attn_indexes": []}
+            return {"vision_config": tower}, {}, {}
         case "deepseek_vl_hybrid":
             towers = {"vision_config": {"image_size": 16, "patch_size": 4}, "high_res_vision_config": sam}
             return towers, {"high_res_size": square}, {"num_image_tokens": 16}
         case "deepseek_ocr2":  # it has learned queries for a grid of 12 or 16 alone
-            tower = {"sam_config": sam | halving | {"image_size": 48, "patch_size": 1, "hidden_size": 8}}
+            tower = {"sam_config": sam | halving | {"image_size": 48, "patch_size": 1, "global_attn_indexes": []}}
             return {"vision_config": tower}, {"size": {"height": 48, "width": 48}}, {"patch_size": 1}
         case "unlimited_ocr":
             parts = {"vision_config": {"sam_config": sam | halving}, "text_config": {"num_key_value_heads": 4}}

@@ -92,7 +92,8 @@ def _name_tokens(family: str, config: Any, processor: Any, marker: str) -> None:
             setattr(config, f"{name}_token_id", tokenizer.convert_tokens_to_ids(str(own)))
     if hasattr(processor, "image_token"):
         ids = Counter(_inputs(processor, marker, [picture(0, 64, 64)])["input_ids"][0].tolist())
-        config.image_token_id = next(token for token, _ in ids.most_common() if token >= VOCABULARY)
+        repeated = (token for token, count in ids.most_common() if token >= VOCABULARY and count > 1)
+        config.image_token_id = next(repeated, config.image_token_id)
     for name, value in picture_sizes.ids(family, tokenizer.convert_tokens_to_ids).items():
         part, _, name = name.rpartition(".")
         setattr(getattr(config, part) if part else config, name, value)
