@@ -4,12 +4,14 @@ import copy
 import inspect
 import json
 import re
+import string
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -116,6 +118,8 @@ def _processor(family: str, for_images: Table, own: Table) -> Any:
     parts = {name: _part(family, name, for_images) for name in set(kind.get_attributes()) - {"tokenizer"}}
     settings = {name: value for name, value in own.items() if name in inspect.signature(kind).parameters}
     asked = re.findall(r"tokenizer(?:\.|, \")(?!convert|add_|[be]os_|pad_|unk_|sep_)(\w+)_token(?:_id)?\b", source)
+    if family == "fuyu":
+        return kind(**parts, tokenizer=_sentencepiece(["|SPEAKER|", "|NEWLINE|", "<s>", "<0x04>"]))
     named = {f"{name}_token": f"<{name}>" for name in (*_NAMES, *asked)}
     written = re.findall(f"[\"'}}]({_TOKEN})", source)
     first = kind(**parts, tokenizer=_tokenizer(named, written), **settings)
@@ -156,6 +160,15 @@ def _tokenizer(named: dict[str, str], written: list[str]) -> Any:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **usual)
     tokenizer.add_tokens(written, special_tokens=True)
     return tokenizer
+
+
+def _sentencepiece(pieces: list[str]) -> Any:
+    """As in Fuyu's, `pieces` are ordinary ones, and a text gets a leading token that its processor cuts off."""
+    plain = [*string.printable, "▁", *(f"<unused{number}>" for number in range(VOCABULARY))][:VOCABULARY]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in (*plain, *pieces)], 0))
+    backend.normalizer, backend.decoder = tokenizers.normalizers.Prepend("▁"), tokenizers.decoders.Metaspace()
+    usual = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **usual)
 
 
 def picture(seed: int, width: int = 32, height: int = 24) -> Any:
