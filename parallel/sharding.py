@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import attrs
@@ -62,28 +63,45 @@ class MeshPlacement(Placement):
         return finish
 
     def wrap_blocks(self, model: Any) -> None:
-        for places, wrapper in ((self._plan.blocks, self._block), (self._plan.rows, self._rows)):
+        for places, wrapper in ((self._plan.blocks, _block), (self._plan.rows, _rows)):
             for module in map(model.get_submodule, places):
-                module.forward = functools.partial(wrapper, module.forward)
+                # A method, since the compiler would trace a partial again for each layer.
+                module.mesh, module.unsplit_forward = self._mesh, module.forward
+                module.forward = MethodType(wrapper, module)
 
     def runs(self, own: int) -> int:
         return self._mesh.all_reduce_max(own) if self.sharded else own
 
-    def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """One all-reduce in forward, as the block is left, and one in backward, as it is entered."""
-        call = ForwardPass.current()
-        if call.weights.whole:
-            return forward(*args, **kwargs)
-        group = self._mesh.tensor_group
-        if "hidden_states" in kwargs:
-            (kwargs["hidden_states"],) = enter(group, kwargs["hidden_states"])
-        else:
-            args = (*enter(group, args[0]), *args[1:])
-        with attrs.evolve(call, head_part=self._mesh.tensor_rank).entered():
-            output = forward(*args, **kwargs)
-        return (leave(group, output[0]), *output[1:]) if isinstance(output, tuple) else leave(group, output)
 
-    def _rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = ForwardPass.current()
-        with attrs.evolve(call, feature_part=call.head_part).entered():
-            return forward(*args, **kwargs)
+def _block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One all-reduce in forward, as the block is left, and one in backward, as it is entered."""
+    if not torch.compiler.is_compiling() and ForwardPass.current().weights.whole:
+        return module.unsplit_forward(*args, **kwargs)
+    if "hidden_states" in kwargs:
+        kwargs["hidden_states"] = _enter(module, kwargs["hidden_states"])
+    else:
+        args = (_enter(module, args[0]), *args[1:])
+    output = _as_part(module, "head_part", args, kwargs)
+    return (_leave(module, output[0]), *output[1:]) if isinstance(output, tuple) else _leave(module, output)
+
+
+def _rows(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _as_part(module, "feature_part", args, kwargs)
+
+
+def _as_part(module: Any, part: str, args: Any, kwargs: Any) -> Any:
+    """Only dropout reads `part`. A compiled layer has none, and would be traced again for each pass that it read."""
+    if torch.compiler.is_compiling() or (call := ForwardPass.current()).weights.whole:
+        return module.unsplit_forward(*args, **kwargs)
+    with attrs.evolve(call, **{part: module.mesh.tensor_rank}).entered():
+        return module.unsplit_forward(*args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _enter(module: Any, x: Tensor) -> Tensor:
+    return enter(module.mesh.tensor_group, x)[0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _leave(module: Any, x: Tensor) -> Tensor:
+    return leave(module.mesh.tensor_group, x)

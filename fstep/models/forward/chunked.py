@@ -125,7 +125,11 @@ class _Work:
         return functools.partial(self._step, call, dict(zip(self.names, weights, strict=True)), Carried())
 
     def parts(self, tensors: Sequence[Tensor], chunk: Chunk) -> list[Tensor]:
-        return [_part(x.detach(), dim, chunk) for x, dim in zip(tensors, self.dims, strict=True)]
+        views = [_part(x.detach(), dim, chunk) for x, dim in zip(tensors, self.dims, strict=True)]
+        if not self.call.execution.compile:
+            return views
+        # A graph is made for its inputs' offsets and strides, which differ from one view to the next.
+        return [x.clone(memory_format=torch.contiguous_format) for x in views]
 
     def _step(
         self, call: ForwardPass, weights: Weights, carried: Carried, chunk: Chunk, parts: Any, stop_after: Any = None

@@ -5,9 +5,11 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 
 from fstep.core import loss_call
 from fstep.validation.errors import InputError
@@ -34,8 +36,21 @@ def compiled(layer: nn.Module, on: bool) -> Iterator[nn.Module]:
         return
     if "_fstep_compiled" not in vars(layer):
         twin = copy.copy(layer)
+        _skip_decorators(type(layer).forward)
         twin.compile(dynamic=True, backend=BACKEND)
         vars(layer)["_fstep_compiled"] = twin  # not by setattr, which would make it a child
     # Recomputation must meet the graph that forward met, and backward has no module hook.
-    with loss_call.watching_modules(False), torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+    with (
+        loss_call.watching_modules(False),
+        torch._dynamo.config.patch(recompile_limit=_VARIANTS),
+        # Or sizes that were equal by chance in the first call would share a symbol.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
         yield vars(layer)["_fstep_compiled"]
+
+
+def _skip_decorators(forward: Any) -> None:
+    """Each would be traced as far as the attention, only to give an empty graph."""
+    while hasattr(forward, "__wrapped__"):
+        torch._dynamo.eval_frame.skip_code(forward.__code__)
+        forward = forward.__wrapped__
