@@ -85,7 +85,7 @@ class Saver(ExitStack):
 
     def __call__(self, info: StepInfo) -> None:
         """The step is already logged."""
-        state, metrics = info.state, _evaluation(info.metrics) if info.evaluated else {}
+        state, metrics = info.state, _evaluation(info.metrics, self._metric) if info.evaluated else {}
         improved = bool(metrics) and self._judge(state.step, metrics)
         minutes, busy = self._config.minutes or math.inf, self._write and not self._write.done()
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
@@ -107,7 +107,7 @@ class Saver(ExitStack):
 
     def add(self, state: TrainState, row: Mapping[str, Any]) -> None:
         """Write the checkpoint that this command began with again, with the evaluation that it lacked."""
-        self._judge(state.step, _evaluation(row))
+        self._judge(state.step, _evaluation(row, self._metric))
         self._saved_step = -1
         self.save(state)
         self._check_metric()
@@ -199,8 +199,10 @@ class Saver(ExitStack):
             )
 
 
-def _evaluation(row: Mapping[str, Any]) -> dict[str, float | None]:
-    return {name: _finite(value) for name, value in row.items() if name.startswith("eval/")}
+def _evaluation(row: Mapping[str, Any], judged: str | None) -> dict[str, float | None]:
+    """Without the time that it took, so that equal runs have equal checkpoints."""
+    names = (name for name in row if name.startswith("eval/") and (name != "eval/sampling_seconds" or name == judged))
+    return {name: _finite(row[name]) for name in names}
 
 
 def _finite(value: object) -> float | None:
