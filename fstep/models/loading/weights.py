@@ -22,7 +22,11 @@ def hollow_model(source: Pretrained, reward: bool) -> Any:
     """The model with real fp32 buffers and no weights."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter.is_meta:
+            return None
+        hollow = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        vars(hollow)["_is_hf_initialized"] = True  # or transformers draws its values, which is slow even for none
+        return hollow
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
