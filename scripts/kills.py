@@ -1,13 +1,14 @@
 """Kill tiny runs with SIGKILL, resume them, and check that each ends bit for bit like the unbroken run.
 
 Some kills come after a random time. The rest are aimed: a rank is killed at, or just after, a randomly chosen file
-operation of a save, a pruning, an export or the run's records. Each run is forked from this process, which has
-imported everything.
+operation of a save, a pruning, an export, the run's records, a stream or a tool. Each run is forked from this process,
+which has imported everything.
 """
 
 import argparse
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import random
@@ -30,15 +31,19 @@ from tqdm import tqdm
 import fstep
 from fstep.cli import main as cli
 from fstep.cli import process
+from sweeps import calling
 
 STEPS, PATIENCE = 6, 120
+RECIPES = ("stored", "stream", "tools")
 TIMES = re.compile("second|mfu")
 # The audit events of each phase's file operations.
 AIMS = {
     "save": r"(open|os\.mkdir|os\.rename) .*/\.step-\d+\.partial",
     "pruning": r"os\.rename .*/step-\d+$|os\.remove (tensors-|manifest|SHA256)|os\.rmdir .*/\.step-",
     "export": r"(open|os\.mkdir|os\.rename) .*/\.export\.(partial|replaced)",
-    "records": r"(open|os\.rename) .*/(metrics\.jsonl|\.\w+\.jsonl?\.partial)",
+    "records": r"(open|os\.rename) .*/((metrics|samples)\.jsonl|\.\w+\.jsonl?\.partial)",
+    "reading": r"open .*part-\d\.jsonl$",
+    "tool call": r"open tool-was-called$",
 }
 # A kill lands in the first of these that is on any thread's stack.
 PLACES = {
@@ -46,6 +51,8 @@ PLACES = {
     "save": r"saving:_(commit|start)",
     "export": r"exporter:export",
     "records": r"folder:(write_record|rewind|log)",
+    "an episode": r"episodes:__call__",
+    "a stream's reading": r"fstep\.data\.stream\.",
     "a step or an evaluation": r"run:steps",
     "starting or ending": r"",
 }
@@ -60,7 +67,8 @@ class Kill(NamedTuple):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100, help="for each number of ranks")
+    parser.add_argument("--kills", type=int, default=100, help="for each recipe and number of ranks")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -69,41 +77,79 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         os.environ.update(FSTEP_CACHE=f"{name}/cache", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        prepare()
-        return max(sweep(ranks, options.kills, random.Random(f"{options.seed} {ranks}")) for ranks in options.ranks)
+        process.quieten_libraries()
+        fstep.models.export(*fstep.testing.tiny_model(), "model")
+        wrong = 0
+        for recipe in options.recipes:
+            prepare(recipe)
+            for ranks in options.ranks:
+                wrong += sweep(recipe, ranks, options.kills, random.Random(f"{options.seed} {ranks}"))
+        return int(wrong > 0)
 
 
-def prepare() -> None:
+def prepare(recipe: str) -> None:
     """Write the recipe, and train once here, for the imports that only training makes."""
-    process.quieten_libraries()
-    fstep.models.export(*fstep.testing.tiny_model(), "model")
-    rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(14))
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = [{"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(14)]
     config = {
         "model": {"name": "model"},
-        "data": {"path": "rows.jsonl"},
+        "data": {"path": write("rows.jsonl", rows)},
         "optimizer": {"lr": 0.05},
         "train": {"batch_size": 4, "steps": STEPS},
         "eval": {"fraction": 0.2, "every": 3},
         "checkpoint": {"every": 2, "keep": 1, "highest": "eval/loss"},
         "execution": {"shard": True, "microbatch_tokens": 40},
     }
-    Path("config.json").write_text(json.dumps(config))
+    changes = {"stream": streamed, "tools": with_tools}[recipe](rows) if recipe != "stored" else {}
+    Path("config.json").write_text(json.dumps(config | changes))
     with Path("log").open("w") as log, contextlib.redirect_stderr(log):
-        if cli.main(["train", "config.json", "output=first"]):
-            raise SystemExit(Path("log").read_text())
+        status = cli.main(["train", "config.json", f"output={recipe}-first"])
+    if status:
+        raise SystemExit(Path("log").read_text())
+    gc.freeze()  # or each fork would walk, and so copy, all that is here
 
 
-def sweep(ranks: int, kills: int, generator: random.Random) -> int:
+def streamed(rows: list[Any]) -> dict[str, Any]:
+    """Its checkpoints lie inside a buffer and at an epoch's end."""
+    for number in range(3):
+        write(f"part-{number}.jsonl", rows[number::3])
+    data = {"path": "part-*.jsonl", "stream": True, "shuffle_buffer": 6}
+    return {"data": data, "eval": {"path": write("held-out.jsonl", [{"text": "14 doubled is 28"}]), "every": 3}}
+
+
+def with_tools(rows: list[Any]) -> dict[str, Any]:
+    calling.save("model", "caller")
+    Path("tools.py").write_text(calling.TOOL.replace("return", 'open("tool-was-called", "w").close()\n    return'))
+    prompts = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows[:5]]
+    episodes = {"tools": ["tools.py:double"], "max_turns": 2, "max_new_tokens": 200, "group_size": 3, "beta": 0.1}
+    return {
+        "model": {"name": "caller"},
+        "data": {"path": write("prompts.jsonl", prompts)},
+        "objective": {"kind": "grpo", "rewards": [{"source": "length", "options": {"target": 4}}], **episodes},
+        "optimizer": {"lr": 0.001},
+        "train": {"batch_size": 2, "steps": STEPS},
+        "checkpoint": {"every": 2, "keep": 1},
+        "execution": {"shard": True},
+    }
+
+
+def write(name: str, rows: list[Any]) -> str:
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def sweep(recipe: str, ranks: int, kills: int, generator: random.Random) -> int:
+    """How many runs ended unlike the unbroken one."""
     started = time.monotonic()
-    launch(Path(f"unbroken-{ranks}"), ranks, None)
-    seconds, expected = time.monotonic() - started, result(Path(f"unbroken-{ranks}"))
+    launch(unbroken := Path(f"{recipe}-{ranks}"), ranks, None)
+    seconds, expected = time.monotonic() - started, result(unbroken)
     events = [json.loads(Path(f"events-{rank}").read_text()) for rank in range(ranks)]
+    every = [aim for aim in AIMS if any(aim in own for own in events)]
+    every.insert(3, "random")
     aims, landings, runs, wrong = Counter[str](), Counter[str](), 0, 0
     while aims.total() < kills:
-        run, runs = Path(f"run-{ranks}-{runs}"), runs + 1
+        run, runs = Path(f"{recipe}-{ranks}-{runs}"), runs + 1
         for earlier in range(min(4, kills - aims.total())):
-            aim = min(["save", "pruning", "export", "random", "records"], key=aims.__getitem__)
+            aim = min(every, key=aims.__getitem__)
             if aim == "random":
                 kill = Kill(aim, generator.randrange(ranks), 0, generator.uniform(0, seconds / (1 + earlier)))
             else:
@@ -118,10 +164,10 @@ def sweep(ranks: int, kills: int, generator: random.Random) -> int:
         if differing := [name for name, found in result(run).items() if found != expected[name]]:
             print(f"{run} differs in its {', '.join(differing)}")
             wrong += 1
-    print(f"{ranks} rank(s): {aims.total()} kills in {runs} runs, of which {runs - wrong} ended bit for bit")
+    print(f"{recipe}, {ranks} rank(s): {aims.total()} kills in {runs} runs, of which {runs - wrong} ended bit for bit")
     for title, counts in (("aimed at", aims), ("landed in", landings)):
         print(f"  {title}: {', '.join(f'{name} {count}' for name, count in counts.most_common())}")
-    return int(wrong > 0)
+    return wrong
 
 
 def launch(run: Path, ranks: int, kill: Kill | None) -> str | None:
@@ -192,6 +238,7 @@ def result(run: Path) -> dict[str, Any]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return {
         "metrics": [{key: value for key, value in row.items() if not TIMES.search(key)} for row in rows],
+        "samples": [path.read_bytes() for path in run.glob("samples.jsonl")],
         "export": {path.name: path.read_bytes() for path in run.glob("export/*.safetensors")},
         "checkpoints": {path.relative_to(run): path.read_bytes() for path in run.glob("checkpoints/*/*")},
     }
