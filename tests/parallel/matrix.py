@@ -13,58 +13,117 @@ _LAYOUTS = {
     "context parallel": (2, ("execution.context_parallel=2",)),
     "shard groups": (4, ("execution.shard_group=2",)),
 }
-RANKS = {name: ranks for name, (ranks, _) in _LAYOUTS.items()}
+RANKS = {layout: ranks for layout, (ranks, _) in _LAYOUTS.items()}
 FEATURES = {
-    "objective": dict.fromkeys(("sft", "dpo", "kto", "reward", "distill", "grpo", "ppo"), ()),
+    "objective": dict.fromkeys(("sft", "dpo", "kto", "reward", "distill", "grpo", "ppo", "own head"), ()),
+    "model": dict.fromkeys(("dense", "hybrid", "experts"), ()),
+    "rows": dict.fromkeys(("text", "pictures"), ()),
+    "reading": {"stored": (), "streamed": ("data.stream=true",)},
+    "episodes": dict.fromkeys(("no tools", "tools"), ()),
     "weights": {
         "full": (),
         "LoRA": ("lora.rank=4",),
         "DoRA": ("lora.rank=4", "lora.dora=true"),
         "QLoRA": ("lora.rank=4", "model.quantize=nf4"),
     },
-    "layout": {name: keys for name, (_, keys) in _LAYOUTS.items()},
+    "optimizer": {
+        "SGD": ("optimizer.kind=sgd", "optimizer.lr=0.1"),
+        # At the default eps, the AdamW that takes the vectors would make a whole update of a gradient's rounding.
+        "Muon": ("optimizer.kind=muon", "optimizer.lr=0.005", "optimizer.eps=1e-3"),
+    },
+    "layout": {layout: keys for layout, (_, keys) in _LAYOUTS.items()},
     "path": {"packed": (), "plain": ("execution.packed=false",)},
     "activations": {
         "kept": ("execution.recompute=false",),
         "recomputed": ("execution.recompute=true",),
-        "in chunks": ("execution.chunked=true", "execution.microbatch_tokens=8", "execution.offload=true"),
+        "in chunks": ("execution.chunked=true", "execution.offload=true"),
     },
     "compile": {"eager": (), "compiled": ("execution.compile=true",)},
     "precision": {"fp32": ("execution.precision=fp32",), "bf16": ("execution.precision=bf16",)},
     "resume": {"unbroken": (), "resumed": ()},
 }
-BOUNDS = {"fp32": 1e-3, "bf16": 0.05}
+SAMPLING = ("grpo", "ppo")
+_SPLIT = ("tensor parallel", "sharded x tensor parallel")
 REFUSED = {
-    (weights, layout): reason
-    for weights, reason in (("DoRA", "DoRA needs the norm of whole rows"), ("QLoRA", "cannot split 4-bit weights"))
-    for layout in ("tensor parallel", "sharded x tensor parallel")
-} | dict.fromkeys([("context parallel", "plain"), ("plain", "in chunks")], "cannot split an example")
-ALLOWED = [c for c in itertools.product(*FEATURES.values()) if not REFUSED.keys() & set(itertools.combinations(c, 2))]
+    **{(objective, "tools"): "objective.tools" for objective in FEATURES["objective"] if objective not in SAMPLING},
+    **{("pictures", other): "does not work with pictures" for other in ("tools", "context parallel")},
+    **{("DoRA", layout): "DoRA needs the norm of whole rows" for layout in _SPLIT},
+    **{("QLoRA", layout): "cannot split 4-bit weights" for layout in _SPLIT},
+    ("context parallel", "plain"): "cannot split an example",
+    ("plain", "in chunks"): "cannot split an example",
+}
 
 
-def covering(size, cases):
-    """A few of `cases` that hold every `size` values that any of them holds together. Compiled ones are slow, so they
-    are taken only for what the others cannot give."""
-    cases, chosen = random.Random(0).sample(cases, len(cases)), []
-    parts = {case: set(itertools.combinations(case, size)) for case in cases}
-    missing = set().union(*parts.values())
+def case_of(*values):
+    """A value for each feature: the one that is given, or else its first."""
+    assert set(values) <= {value for known in FEATURES.values() for value in known}
+    return tuple(next(value for value in (*values, *known) if value in known) for known in FEATURES.values())
+
+
+def name(case):
+    return "-".join([case[0], *(value for value in case[1:] if value not in case_of())])
+
+
+def pairs(case):
+    return set(itertools.combinations(case, 2))
+
+
+# Each value once. In bf16 another CPU may break a tie in sampling the other way, so no case here samples in it.
+QUICK = [
+    case_of("sft", "compiled"),
+    case_of("dpo", "LoRA", "sharded x tensor parallel"),
+    case_of("kto", "streamed", "shard groups", "plain"),
+    case_of("reward", "DoRA", "replicated", "recomputed", "bf16"),
+    case_of("distill", "experts", "context parallel", "in chunks"),
+    case_of("grpo", "tools", "QLoRA"),
+    case_of("ppo", "Muon", "tensor parallel", "resumed"),
+    case_of("own head", "hybrid", "pictures", "sharded"),
+]
+# Each value once more. Every rank traces for itself, so what is slow to trace goes with few ranks.
+COMPILED = [
+    case_of("sft", "sharded x tensor parallel", "compiled"),
+    case_of("dpo", "tensor parallel", "in chunks", "compiled"),
+    case_of("kto", "streamed", "replicated", "plain", "compiled", "bf16"),
+    case_of("reward", "shard groups", "compiled"),
+    case_of("distill", "Muon", "context parallel", "compiled", "resumed"),
+    case_of("grpo", "experts", "tools", "QLoRA", "compiled"),
+    case_of("ppo", "pictures", "DoRA", "compiled"),
+    case_of("sft", "hybrid", "compiled"),
+    case_of("own head", "LoRA", "sharded", "recomputed", "compiled"),
+]
+_EAGER = list((FEATURES | {"compile": ["eager"]}).values())
+
+
+def _completed(cases):
+    """`cases`, and then as many as it takes to hold every pair of values that is not refused."""
+    every = [pair for a, b in itertools.combinations(_EAGER, 2) for pair in itertools.product(a, b)]
+    cases, generator = list(cases), random.Random(0)
+    missing = set(every).difference(REFUSED, *map(pairs, cases))
+
+    def worth(case):
+        fragile = "bf16" in case and case[0] in SAMPLING
+        return -len(pairs(case) & REFUSED.keys()), len(pairs(case) & missing) - 3 * fragile
+
     while missing:
-        slow = {part for part in missing if "compiled" in part}
-        pool = [case for case in cases if ("compiled" in case) == bool(slow)]
-        chosen.append(max(pool, key=lambda case: (len(parts[case] & slow), len(parts[case] & missing))))
-        missing -= parts[chosen[-1]]
-    return chosen
+        wanted = next(pair for pair in every if pair in missing)
+        case = case_of(*wanted, *["grpo"] * ("tools" in wanted))
+        for at in generator.sample(range(len(case)), len(case)):
+            if case[at] not in wanted:
+                case = max(((*case[:at], value, *case[at + 1 :]) for value in _EAGER[at]), key=worth)
+        cases.append(case)
+        missing -= pairs(case)
+    return cases
 
 
-def _quick(case):
-    """In bf16 another CPU may break a tie in sampling the other way, and compiling is slow on several ranks."""
-    simple = {"sft", "full", "one process", "kept", "fp32", "unbroken"} <= {*case}
-    return not ("bf16" in case and case[0] in ("grpo", "ppo")) and ("eager" in case or simple)
+def _drawn(generator):
+    while True:
+        case = tuple(generator.choice(list(values)) for values in _EAGER)
+        if not pairs(case) & REFUSED.keys():
+            yield case
 
 
-QUICK = covering(1, list(filter(_quick, ALLOWED)))
-PAIRS = covering(2, ALLOWED)
-SAMPLE = random.Random(1).sample([case for case in ALLOWED if "eager" in case], 20)
+PAIRS = _completed(QUICK + COMPILED)
+SAMPLE = list(itertools.islice(_drawn(random.Random(1)), 20))
 
 
 def table():
