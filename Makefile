@@ -14,7 +14,7 @@ test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-full: lint
-	$(BIN)/pytest -q -n 2 -m ""
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m ""
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

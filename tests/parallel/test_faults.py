@@ -175,7 +175,11 @@ def test_verify_fails_on_a_planted_fault_and_leaves_the_runs_folder_alone(tmp_pa
 
 
 @pytest.mark.full
-def test_verify_passes_a_sound_recipe_and_reports_a_refused_layout(tmp_path, capsys):
+def test_verify_passes_a_sound_recipe_and_reports_a_refused_layout(tmp_path, capsys, monkeypatch, forks):
+    def run(command, real=subprocess.run, **options):
+        return forks.python(*command[1:]) if command[1:3] == ["-m", "fstep"] else real(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", run)
     assert run_command("verify", make_config(tmp_path), "lora.dora=true", "train.epochs=2") == 0
     found = verdicts(capsys.readouterr().out)
     assert found.pop("2 ranks, tensor parallel").startswith("refused: execution.tensor_parallel: DoRA")

@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from proving.simulated.arguments import mapped, tensors
 from proving.simulated.trace import NOW
 
 _LARGE = 2**14
 _CODES = (torch.uint8, torch.int8)
+_HOLLOW: dict[Any, Any] = {}  # torch works out shapes slowly, and every layer asks for the same ones
 
 
 def skips(arguments: Any) -> bool:
     """Indices and masks are still worked out, since shapes may depend on them."""
-    tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
-    return NOW.dry and any(x.numel() > _LARGE and (x.is_floating_point() or x.dtype in _CODES) for x in tensors)
+    found = tensors(arguments) if NOW.dry else ()
+    return any(x.numel() > _LARGE and (x.is_floating_point() or x.dtype in _CODES) for x in found)
 
 
 def outputs(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], fresh: bool) -> Any:
@@ -27,11 +28,17 @@ def outputs(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], fre
     unsized = [name for name, x in kwargs.items() if isinstance(x, Tensor) and not x.numel()]
     if not (fresh or unsized):
         return None
-    hollow_args, hollow = tree_map(lambda x: _like(x, "meta"), (args, kwargs))
-    found = function(*hollow_args, **hollow)
+    key = (
+        function,
+        repr(mapped(lambda x: (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x, (args, kwargs))),
+    )
+    if key not in _HOLLOW:
+        hollow_args, hollow = mapped(lambda x: _like(x, "meta"), (args, kwargs))
+        _HOLLOW[key] = function(*hollow_args, **hollow), hollow
+    found, hollow = _HOLLOW[key]
     for name in unsized:
         kwargs[name].resize_(hollow[name].shape)
-    return tree_map(lambda x: _like(x, "cuda"), found) if fresh else None
+    return mapped(lambda x: _like(x, "cuda"), found) if fresh else None
 
 
 def _like(x: Any, device: str) -> Any:

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from proving.simulated import dry
+from proving.simulated.arguments import mapped, tensors
 from proving.simulated.trace import NOW, Launch, execute, launched, size, synced
 
 aten = torch.ops.aten
@@ -46,9 +46,9 @@ def _check(name: str, args: Any, kwargs: Any) -> None:
     indices = [index for index in args[1] if index is not None] if name in _INDEXED else []
     if any(index.is_cpu or index.dtype == torch.bool for index in indices):
         synced("indexing by a mask, or from the host")
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and all(x is not i for i in indices)]
+    operands = [x for x in tensors((args, kwargs)) if all(x is not i for i in indices)]
     takes_scalars = name not in ("cat", "stack") and "fused" not in name
-    if any(x.is_cpu and (x.ndim or not takes_scalars) for x in tensors):
+    if any(x.is_cpu and (x.ndim or not takes_scalars) for x in operands):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu! ({name})")
     # The grouped matmul has a kernel only for bf16. Otherwise it reads the groups' sizes and loops.
     loops = name == "_grouped_mm" and args[0].dtype != torch.bfloat16
@@ -57,7 +57,7 @@ def _check(name: str, args: Any, kwargs: Any) -> None:
 
 
 def _cost(name: str, args: Any, kwargs: Any, outputs: list[Any]) -> Launch:
-    read = tree_leaves(args)
+    read = tensors(args)
     if name in _MATMULS:
         left, right = args[_MATMULS[name] : _MATMULS[name] + 2]
         read = [left, right] if kwargs.get("beta") == 0 else read
@@ -65,46 +65,61 @@ def _cost(name: str, args: Any, kwargs: Any, outputs: list[Any]) -> Launch:
     if name in _GATHERS:
         read = outputs
     elif any(part in name for part in _SCATTERS):
-        read = outputs = tree_leaves(args[2:])
+        read = outputs = tensors(args[2:])
     elif name in ("fill_", "zero_"):
         read = []
     elif name.startswith("_fused_adam"):  # its schema has the gradients written, which they are only when scaled
-        outputs = tree_leaves([args[0], *args[2:4], args[1] if kwargs.get("grad_scale") is not None else []])
+        outputs = tensors([args[0], *args[2:4], args[1] if kwargs.get("grad_scale") is not None else []])
     return Launch(name, size([*read, *outputs]))
 
 
-def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-    schema = op._schema
-    name, names = schema.name.partition("::")[2], [argument.name for argument in schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+class _Schema(NamedTuple):
+    name: str
+    names: list[str]
+    written: list[str]
+    tensors: list[str]
+    returns: int
+    aliased: bool
+    """Whether it returns what it has written."""
 
-    aliased = written and schema.returns and schema.returns[0].alias_info
+
+@functools.cache
+def _schema(op: Any) -> _Schema:
+    arguments, returns = op._schema.arguments, op._schema.returns
+    written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+    names, single = [a.name for a in arguments], [a.name for a in arguments if str(a.type) == "Tensor"]
+    aliased = bool(written and returns and returns[0].alias_info)
+    return _Schema(op._schema.name.partition("::")[2], names, written, single, len(returns), aliased)
+
+
+def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    name, names, writes, single, returns, aliased = _schema(op)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    written = [given[each] for each in writes]
 
     def results(fresh: Any) -> Any:
         if not aliased:
             return fresh
-        return written[-1] if len(schema.returns) == 1 else tuple(written[-len(schema.returns) :])
+        return written[-1] if returns == 1 else tuple(written[-returns:])
 
     def work() -> Any:
         with bare():
             if name not in _WAITING and dry.skips(given):
-                return results(dry.outputs(compute or op, args, kwargs, fresh=bool(schema.returns and not aliased)))
-            own = tree_map(on_host, given)
-            for a in schema.arguments:  # torch hands Python a wrapped number as a bare one
-                if str(a.type) == "Tensor" and isinstance(number := own.get(a.name), int | float):
-                    like = next(x for x in tree_leaves(given) if isinstance(x, Tensor))
-                    own[a.name] = torch.tensor(number, dtype=torch.result_type(like, number))
+                return results(dry.outputs(compute or op, args, kwargs, fresh=bool(returns and not aliased)))
+            own = mapped(on_host, given)
+            for n in single:  # torch hands Python a wrapped number as a bare one
+                if isinstance(number := own.get(n), int | float):
+                    own[n] = torch.tensor(number, dtype=torch.result_type(tensors(given)[0], number))
             unsized = [n for n, x in kwargs.items() if isinstance(x, Tensor) and not x.numel()]
             own |= {n: torch.empty(0, dtype=kwargs[n].dtype) for n in unsized}
             result = (compute or op)(*(own[n] for n in names[: len(args)]), **{n: own[n] for n in kwargs})
             for n in unsized:
                 on_host(kwargs[n].resize_(own[n].shape)).copy_(own[n])
-            launched(_cost(name, args, kwargs, tree_leaves(written or result)))
-            return results(None if aliased else tree_map(_on_device, result))
+            launched(_cost(name, args, kwargs, tensors(written or result)))
+            return results(None if aliased else mapped(_on_device, result))
 
     _check(name, args, kwargs)
-    return execute(work, tree_leaves(written))
+    return execute(work, tensors(written))
 
 
 def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Any:

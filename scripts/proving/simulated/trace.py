@@ -1,5 +1,6 @@
 """What the simulated device was asked to do."""
 
+import sys
 import traceback
 import warnings
 from collections import Counter
@@ -75,9 +76,10 @@ def synced(why: str) -> None:
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({why})")
     if NOW.warns_of_syncs:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-    frames = (f for f in reversed(traceback.extract_stack()) if not {"torch", "simulated"} & {*Path(f.filename).parts})
-    where = next((f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames), "backward")
     for trace in NOW.traces:
+        lines = ((Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(sys._getframe()))
+        outside = (f"{file.name}:{line}" for file, line in lines if not {"torch", "simulated"} & {*file.parts})
+        where = next(outside, "backward")
         trace.syncs[f"{where} ({why})"] += 1
 
 
