@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -14,6 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 T = TypeVar("T")
 LINEAR = nn.Linear | Conv1D
+BUILDING = threading.RLock()
+"""Held while transformers builds a model. It patches its classes meanwhile, so two threads at once could leave the
+tying of weights off for the whole process."""
 _WIDE = "fstep_wide_experts"
 
 

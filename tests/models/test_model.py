@@ -3,10 +3,13 @@
 import copy
 import pickle
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
+from transformers import initialization
 
 import fstep
 from fstep.models import LoraConfig
@@ -59,3 +62,24 @@ def test_a_copy_of_a_model_gives_the_same_result(duplicate, tmp_path):
     expected = model(params, model.batch(ragged())).logprobs()
     twin = duplicate(model)
     assert twin(params, twin.batch(ragged())).logprobs().equal(expected)
+
+
+def test_threads_take_turns_to_build_their_models(tmp_path, monkeypatch):
+    """transformers turns tying off while it builds one, and then puts back what it found."""
+    folder, own = save_model(tmp_path, "qwen2"), initialization.no_tie_weights
+    inside, both, met = threading.Semaphore(1), threading.Event(), []
+
+    @contextmanager
+    def watched():
+        if not (first := inside.acquire(blocking=False)):
+            both.set()
+        met.append(both.wait(0.3))
+        with own():
+            yield
+        if first:
+            inside.release()
+
+    monkeypatch.setattr(initialization, "no_tie_weights", watched)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(fstep.models.load, [folder] * 2))
+    assert len(met) >= 2 and not any(met)

@@ -101,10 +101,11 @@ def test_sampling_gathers_the_weights_once_where_they_fit(groups, tmp_path):
 def kernels_after_loading(folder):
     broken = mock.Mock(side_effect=RuntimeError("no")) if dist.get_rank() else None
     with mock.patch.multiple(choice, CHOICES={}, _refused=set()), warnings.catch_warnings(action="ignore"):
-        with mock.patch("fstep.kernels.cpu.rms_norm._RmsNorm.apply", broken) if broken else mock.patch.dict({}):
+        with mock.patch("fstep.kernels.cpu.elementwise._RmsNorm.apply", broken) if broken else mock.patch.dict({}):
             fstep.models.load(folder, mesh=Mesh())
         return choice.in_use(torch.device("cpu"), torch.float32)
 
 
 def test_a_kernel_that_fails_on_one_rank_is_used_on_none(groups, tmp_path):
-    assert groups(2).call(kernels_after_loading, save_model(tmp_path)) == [{"fstep": ["attention", "head"]}] * 2
+    others = ["attention", "gate", "head", "linear", "matmul", "rotary"]
+    assert groups(2).call(kernels_after_loading, save_model(tmp_path)) == [{"fstep": others}] * 2

@@ -17,6 +17,7 @@ from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
 from fstep.data.pictures.picture import drawn
 from fstep.data.pictures.processor import model_inputs, open_processor, sample_text
+from fstep.models import meta_model
 from fstep.models.model import Model
 from fstep.storage import owned
 
@@ -70,7 +71,9 @@ def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, sam
     """`sample` is that conversation. The export's own processor makes its tokens and pixels again."""
     library, name, options = loader(path, reward)
     kind = getattr(importlib.import_module(library), name)
-    module, rows = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval(), []
+    with meta_model.BUILDING:
+        module = kind.from_pretrained(str(path), dtype=torch.float32, trust_remote_code=trust, **options).eval()
+    rows = []
     given = [({"input_ids": torch.tensor([ids])}, len(ids) - 1) for ids in sequences]
     if sample:
         processor, images = open_processor(str(path), trust_remote_code=trust), [drawn().open()] * len(sample.media)

@@ -49,7 +49,7 @@ def check(model: Any, trust: bool) -> list[str]:
             f"model is a {kind} of your own, and a run builds its model again from the config and the weights. Use "
             "transformers' class, or a model that comes with its code and model.trust_remote_code = true."
         )
-    with torch.device("meta"):
+    with meta_model.BUILDING, torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config))
     ours, theirs = _structure(blank), _structure(model)
     if altered := [name for name in theirs | ours if ours.get(name) != theirs.get(name)]:
@@ -102,7 +102,8 @@ def is_stored_in(name: str, model: Any, tokenizer: Any, trust: bool) -> bool:
             "local_files_only": True,
             "output_loading_info": True,
         }
-        stored, report = type(model).from_pretrained(source.base, config=source.config, dtype="auto", **options)
+        with meta_model.BUILDING:
+            stored, report = type(model).from_pretrained(source.base, config=source.config, dtype="auto", **options)
     except (InputError, OSError, RuntimeError):
         return False
     if report["missing_keys"] or _settings(stored) != _settings(model):

@@ -1,6 +1,7 @@
 """Reading a transformers model's weights into an ordinary module."""
 
 import copy
+import threading
 import warnings
 from typing import Any
 
@@ -20,15 +21,16 @@ from fstep.validation.errors import InputError
 
 def hollow_model(source: Pretrained, reward: bool) -> Any:
     """The model with real fp32 buffers and no weights."""
+    thread = threading.get_ident()
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta:
+        if parameter.is_meta or threading.get_ident() != thread:  # the hook sees every thread's modules
             return None
         hollow = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         vars(hollow)["_is_hf_initialized"] = True  # or transformers draws its values, which is slow even for none
         return hollow
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with meta_model.BUILDING, nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
             config = _config(source, reward)
             model = _auto(source, reward).from_config(config, dtype=torch.float32, trust_remote_code=source.trust)
@@ -49,7 +51,8 @@ def read_model(source: Pretrained, hollow: Any, reward: bool, key: Key, keep_qua
     if supported.quantization(source.config):
         (model, report), odd = _from_quantized(source, hollow, keep_quantized), dict[str, Tensor]()
     else:
-        model, report, odd = _by_transformers(source, hollow, reward)
+        with meta_model.BUILDING:
+            model, report, odd = _by_transformers(source, hollow, reward)
     new = {name for name in report["missing_keys"] if reward and name.startswith("score.")}
     if missing := set(report["missing_keys"]) - new:
         raise InputError(

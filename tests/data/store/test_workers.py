@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+from multiprocessing.context import ForkProcess
 
 import pytest
 
@@ -26,6 +27,11 @@ def _small_batches(monkeypatch):
     monkeypatch.setattr(workers, "worker_count", lambda: 3)
 
 
+def workers_left():
+    """The ranks that other tests keep come from a fork server, and workers from a plain fork."""
+    return [child for child in multiprocessing.active_children() if isinstance(child, ForkProcess)]
+
+
 def test_workers_store_the_bytes_that_one_process_stores(tmp_path, monkeypatch):
     def marking(self, entries):
         (tmp_path / f"{os.getpid()}.pid").touch()
@@ -46,14 +52,14 @@ def test_workers_store_the_bytes_that_one_process_stores(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.pid"))) > 1
     assert {"records.bin", "index.bin", "manifest.json"} <= stored[0].keys()
     assert stored[0] == stored[1]
-    assert not multiprocessing.active_children()
+    assert not workers_left()
 
 
 def test_the_first_bad_row_is_the_one_reported_though_a_later_fault_is_read_first(tmp_path):
     (path := tmp_path / "a.csv").write_text("input_ids\n" + '"[5, 6]"\n' * 20 + "[-1]\n" + '"[5, 6]"\n' * 6 + '"[5')
     with pytest.raises(InputError, match=r"a\.csv:22: a token id"):
         load(path, TOKENIZER)
-    assert not multiprocessing.active_children()
+    assert not workers_left()
 
 
 def test_what_a_worker_cannot_take_or_finish_is_done_here():

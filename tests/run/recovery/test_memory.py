@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fstep.core import reducer
+from fstep.kernels.elementwise import ACTIVATIONS
 from tests.parallel.test_layouts import SGD, assert_same_result
 from tests.parallel.test_long_examples import long_rows
 from tests.runs import fstep, history, make_config, on_policy, train
@@ -66,10 +67,10 @@ def test_an_example_that_does_not_fit_whole_goes_on_in_chunks(released, tmp_path
         assert "layout has changed" not in capsys.readouterr().err
 
     def narrow(x):
-        torch.empty(2**55 * (x.shape[-2] > 30 and torch.is_grad_enabled()))
+        torch.empty(2**55 * (x.shape[-2] > 30 and x.requires_grad))
         return gate(x)
 
-    monkeypatch.setattr(torch.nn.functional, "silu", narrow)
+    monkeypatch.setitem(ACTIVATIONS, "silu", narrow)
     train(config, *keys)
     assert "execution.chunked=true" in capsys.readouterr().err
     assert_same_result(tmp_path / "run", tmp_path / "roomy")
