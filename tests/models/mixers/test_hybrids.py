@@ -129,7 +129,7 @@ def test_a_mixer_with_a_right_output_and_a_wrong_gradient_is_not_used(tmp_path, 
 
 def test_a_model_that_fails_both_probes_trains_plainly_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(general, "_scatter", lambda outputs: outputs)
-    train(make_config(tmp_path, "bloom"))
+    train(make_config(tmp_path, "bloom", initializer_range=0.21))  # tests share the probes of equal models
     assert "plain (one of its layers would mix the sequences of a pack)" in capsys.readouterr().err
 
 
