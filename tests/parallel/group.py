@@ -37,7 +37,10 @@ class Group:
         results, waiting = {}, {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         while waiting:
             for pipe in multiprocessing.connection.wait(list(waiting), timeout=300) or [None]:
-                succeeded, result = pipe.recv() if pipe else (False, f"ranks {list(waiting.values())} hang")
+                try:
+                    succeeded, result = pipe.recv() if pipe else (False, f"ranks {list(waiting.values())} hang")
+                except (EOFError, ConnectionResetError):
+                    succeeded, result = False, f"rank {waiting[pipe]} died"
                 if not succeeded:
                     self.close()
                     raise AssertionError(result)
