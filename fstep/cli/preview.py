@@ -24,12 +24,12 @@ def show(config: RunConfig, examples: int, card: float | None, ranks: int | None
 
         adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    kinds, context = config.objective.kinds, source.context_length and source.context_length - config.objective.room
+    planner = Planner(config, source, card, ranks)
     text = preview(
         config.data,
         source.tokenizer,
-        kinds=kinds,
-        context_length=context,
+        kinds=config.objective.kinds,
+        context_length=planner.context,
         examples=examples,
         colour=colour,
         conventions=source.conventions,
@@ -39,7 +39,7 @@ def show(config: RunConfig, examples: int, card: float | None, ranks: int | None
     if adapter:
         print(f"\n{adapter}")
     try:
-        print("\n" + "\n".join(_plan(Planner(config, source, card, ranks))))
+        print("\n" + "\n".join(_plan(planner)))
     except InputError as error:  # a teacher or a GPU may be out of reach where the rows are looked at
         print(f"\nThere is no estimate of memory: {error}")
 

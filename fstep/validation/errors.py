@@ -34,6 +34,11 @@ class SplitWarning(UserWarning):
     """
 
 
+def out_of_host_memory(error: BaseException) -> bool:
+    """torch's CPU allocator has no error class of its own."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to `name`, or all of them when none is near."""
     names = sorted(valid)

@@ -11,7 +11,7 @@ import attrs
 from fstep.data.example import Example, Tokens
 from fstep.data.pictures.picture import INSTALL, Media, Picture, drawn, pillow
 from fstep.data.read.rows import RowError
-from fstep.validation.errors import InputError, suggest
+from fstep.validation.errors import InputError, out_of_host_memory, suggest
 
 _ATTRIBUTE = "fstep_processor"
 _SIZES = 4096
@@ -97,13 +97,16 @@ class Processor:
         if (size := (picture.width, picture.height)) not in self._expansions:
             if len(self._expansions) > _SIZES:
                 self._expansions.clear()
+            which = f"{picture.name} is {picture.width} x {picture.height}"
             try:
                 found = self._call([picture], self.token.join(self._frame), offsets=True)
             except InputError:
                 raise
-            except (ValueError, RuntimeError, ArithmeticError) as error:
-                detail = f"{picture.name} is {picture.width} x {picture.height}: {error}"
-                raise RowError("the model's processor refuses a picture", detail) from None
+            except (ValueError, RuntimeError, ArithmeticError, MemoryError) as error:
+                if out_of_host_memory(error):  # dropping the row would make the data depend on the machine
+                    advice = "Remove its row, or ask for a smaller size with model.processor."
+                    raise InputError(f"{which}, and the model's processor runs out of memory on it. {advice}") from None
+                raise RowError("the model's processor refuses a picture", f"{which}: {error}") from None
             tokenizer, offsets = self.source.tokenizer, found.get("text_replacement_offsets")
             if offsets:
                 text = offsets[0][0]["replacement"]
@@ -112,8 +115,7 @@ class Processor:
             ids, special = tokenizer.encode(text, add_special_tokens=False), tokenizer.added_tokens_decoder
             marks = [at for at, token in enumerate(ids) if token in special and special[token].content.strip()]
             if not marks:
-                detail = f"{picture.name} is {picture.width} x {picture.height}, for which it writes no tokens"
-                raise RowError("the model's processor refuses a picture", detail)
+                raise RowError("the model's processor refuses a picture", f"{which}, for which it writes no tokens")
             self._expansions[size] = Expansion(text, ids[marks[0] : marks[-1] + 1])
         return self._expansions[size]
 

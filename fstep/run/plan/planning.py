@@ -17,14 +17,14 @@ from fstep.data.loader import dataset_of, resolve
 from fstep.data.store.dataset import Dataset
 from fstep.models.config import LoraConfig, Precision
 from fstep.models.execution import Execution, find_precision
-from fstep.models.loading.pretrained import Pretrained, open_pretrained
+from fstep.models.loading.pretrained import Pretrained
 from fstep.parallel.axes import Axes
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.plan import automatic, sizes
 from fstep.run.plan.estimate import Estimate, Job, Microbatch
 from fstep.run.preflight import pictures
-from fstep.run.preflight.inputs import longest_example
+from fstep.run.preflight.inputs import longest_example, open_others, row_context
 from fstep.validation.errors import InputError
 
 _MOST_RANKS = 1024
@@ -109,17 +109,27 @@ class Planner:
 
     @functools.cached_property
     def _others(self) -> list[sizes.ModelSizes]:
-        source, needed = self.source, self.config.objective.models().items()
-        opened = {name: open_pretrained(o.name, o.key, trust=source.trust, pins=source.pins) for name, o in needed}
-        return sizes.of_others(self.config.objective, opened)
+        return sizes.of_others(self.config.objective, self._opened)
+
+    @functools.cached_property
+    def _opened(self) -> dict[str, Pretrained]:
+        return open_others(self.config, self.source)
+
+    @functools.cached_property
+    def context(self) -> int | None:
+        """The most tokens that a row may have."""
+        try:
+            others = self._opened
+        except InputError:  # the rows can be looked at without a teacher, and `plan` says what is wrong
+            others = {}
+        return row_context(self.config, self.source, others)
 
     @functools.cached_property
     def examples(self) -> Dataset:
         """From the cache that the preview has filled. Of a stream, its first rows."""
-        objective, limit = self.config.objective, self.source.context_length
-        context, output = limit and limit - objective.room, RunFolder.of(self.config).path
-        found = resolve(self.config.data, context, "data.path", {}, self.source.conventions, output)
-        return dataset_of(*found, self.source.tokenizer, objective.kinds, "data.path")
+        output = RunFolder.of(self.config).path
+        found = resolve(self.config.data, self.context, "data.path", {}, self.source.conventions, output)
+        return dataset_of(*found, self.source.tokenizer, self.config.objective.kinds, "data.path")
 
     @functools.cached_property
     def _has_pictures(self) -> bool:

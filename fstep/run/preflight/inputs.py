@@ -1,6 +1,6 @@
 """All that a run can read and check before any weights load."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +46,13 @@ class Inputs:
 
 def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = "data.path") -> Inputs:
     """`source` is the model that trains, and `key` is what messages call `config.data.path`."""
-    chosen, needed = config.objective, config.objective.models()
+    chosen = config.objective
     in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in given.functions}
     functions = {**given.functions, **user_code.load_functions(in_files)}
-    others = {label: _open(other, source) for label, other in needed.items()}
+    others = open_others(config, source)
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
     chosen.check(preview)
-
-    readers = [source, *(others[label] for label, other in needed.items() if other.head == "lm")]
-    context = _context(readers, chosen.room, config.data.max_length)
+    context = row_context(config, source, others)
 
     files: dict[str, set[Path]] = {}
 
@@ -110,8 +108,10 @@ def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:
         check_ids(example, rows, source.tokenizer)
 
 
-def _context(models: Iterable[Pretrained], room: int, max_length: int | None) -> int | None:
-    """The most tokens that a row may have."""
+def row_context(config: RunConfig, source: Pretrained, others: Mapping[str, Pretrained]) -> int | None:
+    """The most tokens that a row may have. A teacher reads the rows too."""
+    needed, room, max_length = config.objective.models(), config.objective.room, config.data.max_length
+    models = [source, *(other for label, other in others.items() if needed[label].head == "lm")]
     context = min((model.context_length for model in models if model.context_length), default=None)
     if context and room and room + (max_length or 2) > context:
         raise InputError(
@@ -119,6 +119,11 @@ def _context(models: Iterable[Pretrained], room: int, max_length: int | None) ->
             f"in a context of {context:,}. Lower it{', or data.max_length' if max_length else ''}."
         )
     return context and context - room
+
+
+def open_others(config: RunConfig, source: Pretrained) -> dict[str, Pretrained]:
+    """The objective's other models, by label."""
+    return {label: _open(other, source) for label, other in config.objective.models().items()}
 
 
 def _open(other: OtherModel, trained: Pretrained) -> Pretrained:

@@ -13,7 +13,7 @@ from fstep.data.batch.split import SMALLEST
 from fstep.data.example import Example
 from fstep.models.execution import Execution
 from fstep.run.reports.notes import note
-from fstep.validation.errors import InputError
+from fstep.validation.errors import InputError, out_of_host_memory
 
 T = TypeVar("T")
 LONGER = (
@@ -24,9 +24,7 @@ SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or 
 
 
 def exhausted(error: BaseException) -> bool:
-    """The CPU allocator has no error class of its own."""
-    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return out_of_host_memory(error) or isinstance(error, torch.OutOfMemoryError)
 
 
 @attrs.frozen(eq=False)

@@ -13,6 +13,7 @@ import zlib
 import datasets
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from transformers.image_utils import load_image
 
@@ -203,6 +204,16 @@ def test_a_bad_row_is_named_and_follows_bad_rows(message, tmp_path):
     with pytest.raises(InputError, match=rf"rows\.jsonl:2: .*{message}"):
         fstep.data.load(path, tokenizer())
     assert len(fstep.data.load(path, tokenizer(), bad_rows="drop")) == 1
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_a_picture_that_exhausts_memory_is_named_and_never_dropped(allocate, monkeypatch):
+    own = tokenizer()
+    fstep.data.load([{"messages": chat("<image>What?"), "image": Image.new("RGB", (9, 9))}], own)
+    monkeypatch.setattr("fstep.data.pictures.processor.model_inputs", lambda *_: allocate(2**58))
+    rows = [{"messages": chat("<image>What?"), "image": Image.new("RGB", (3, 4001))}]
+    with pytest.raises(InputError, match="is 3 x 4001, and the model's processor runs out of memory"):
+        fstep.data.load(rows, own, bad_rows="drop")
 
 
 def test_a_web_address_is_not_fetched():

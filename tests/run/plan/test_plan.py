@@ -10,6 +10,7 @@ import pytest
 from fstep.run.plan import layout, planning
 from proving import full_size
 from tests.cases import full
+from tests.families import save_model
 from tests.runs import ROOT, fstep, make_config, train, write_rows
 
 WEIGHTS = 8_190_735_360  # of Qwen3-8B
@@ -105,3 +106,14 @@ def test_a_run_takes_the_automatic_values_that_its_plan_shows(tmp_path, capsys, 
 def test_the_plan_is_within_15_percent_of_the_traced_peak_for_each_shipped_config():
     done = subprocess.run([sys.executable, "scripts/bench/peaks.py"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_preview_cuts_rows_to_a_teachers_context_and_shows_them_without_a_teacher(tmp_path, capsys):
+    config = make_config(tmp_path, kind="distill", rows=[{"prompt": "a", "completion": "b c " * 15}])
+    short = save_model(tmp_path / "short", max_position_embeddings=16)
+    assert fstep("preview", config, f"objective.teacher={short}") == 0
+    assert "1 cut, 0 dropped, 0 skipped; 1 example, 16 tokens" in capsys.readouterr().out
+    (tmp_path / "short/config.json").unlink()
+    assert fstep("preview", config, f"objective.teacher={short}") == 0
+    shown = capsys.readouterr().out
+    assert "0 cut" in shown and "no estimate of memory: objective.teacher" in shown
