@@ -1,6 +1,7 @@
 """Real gloo process groups that stay up, so that many cases pay for one launch."""
 
 import contextlib
+import faulthandler
 import io
 import multiprocessing.connection
 import os
@@ -14,6 +15,7 @@ from tests.runs import fstep
 
 
 def _serve(rank, size, store, pipe, environment):
+    faulthandler.enable()  # a rank that aborts shows what its threads were doing
     os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
