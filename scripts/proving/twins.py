@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import attrs
 import torch
@@ -99,6 +100,28 @@ def _moved(start: Weights) -> Weights:
     return {name: weight + 0.3 * weight.shape[-1] ** -0.5 * noise[name] for name, weight in start.items()}
 
 
+class _Routing:
+    """The experts that the twin chose, for every pass that is compared with it.
+
+    Rounding breaks a near tie between two experts either way, and the gradient then jumps by several percent.
+    """
+
+    def __init__(self) -> None:
+        self._topk = torch.topk
+        self._seen: list[tuple[Tensor, Tensor]] = []
+
+    def record(self, scores: Tensor, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
+        values, chosen = self._topk(scores, k, dim)
+        self._seen.append((scores.detach(), chosen))
+        return values, chosen
+
+    def replay(self, scores: Tensor, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
+        """The paths order their tokens differently, so a token is known by its scores."""
+        theirs, chosen = map(torch.cat, zip(*self._seen, strict=True))
+        chosen = chosen[torch.cdist(scores.detach().float(), theirs).argmin(-1)]
+        return scores.gather(dim, chosen), chosen
+
+
 def _gradients(load: Load, case: str, simulated: bool) -> Result:
     """The fast path may be off by twice what autocast alone costs the plain one, plus 1% of the gradient's norm."""
     kind, head, make = OBJECTIVES.get(case, OBJECTIVES["sft"])
@@ -107,15 +130,18 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
     state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0)
     window = updates_of(make(model, start), state.params, _examples(kind, unit), state.key).updates[0]
 
-    def gradient(model: Model, budget: int = 10**6) -> Tensor:
-        found = fstep.accumulate(make(model, start)).gradient(state, model.microbatches(window, budget))
+    routing = _Routing()
+
+    def gradient(model: Model, budget: int = 10**6, topk: Callable[..., object] = routing.replay) -> Tensor:
+        with mock.patch("torch.topk", topk):
+            found = fstep.accumulate(make(model, start)).gradient(state, model.microbatches(window, budget))
         fstep.apply(state, found)
         return torch.cat([grad.flatten() for grad in found.grads.values()])
 
-    wanted = gradient(load(precision="fp32", packed=False)[0])
+    wanted = gradient(load(precision="fp32", packed=False)[0], topk=routing.record)
     found = {"autocast_error": gradient(load(packed=False)[0]), "error": gradient(model)}
     if "chunks" in case:  # the first use proves the chunks and their kernel, which reads the device
-        gradient(model, budget := 4 * unit)
+        gradient(model, budget := 4 * unit, topk=torch.topk)
     else:
         budget, model = 12 * unit, attrs.evolve(model, execution=attrs.evolve(model.execution, chunked=False))
     with counting_syncs() as syncs:
