@@ -6,6 +6,7 @@ data x context, and by the weights that they hold, as replicate x shard.
 
 import atexit
 import functools
+import gc
 import json
 import os
 from collections import defaultdict
@@ -70,8 +71,8 @@ class Mesh(Ranks):
             self._work = grid(data=axes.data, context=axes.context) if axes.context > 1 else self._groups
             self._weights = self._groups
             if axes.replicate > 1 and self.shard:
-                self._weights = (both := grid(replicate=axes.replicate, data=axes.shard))["data", "tensor"]
-                self._replicate_group = both.get_group("replicate")
+                self._copies = grid(replicate=axes.replicate, data=axes.shard)
+                self._weights = self._copies["data", "tensor"]
         self._group_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
         self.data_rank, self.context_rank = divmod(self._group_rank, self.context_size)
 
@@ -79,6 +80,7 @@ class Mesh(Ranks):
         """End the process group, if this mesh began it."""
         if self._launched and dist.is_initialized():
             dist.destroy_process_group()
+            _release_grids()
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self
@@ -134,7 +136,7 @@ class Mesh(Ranks):
             if whole and self.size > self.tensor_size:
                 groups = [None if over_tensor else self._groups.get_group("data")]
             elif not whole and self.axes.replicate > 1:
-                groups.append(self._replicate_group)
+                groups.append(self._copies.get_group("replicate"))
             for group in groups:
                 collectives.all_reduce_in_buckets(tensors, group)
             if over_tensor:
@@ -212,10 +214,24 @@ class Mesh(Ranks):
         return tuple(spans)
 
 
-@functools.cache
+_GRIDS: dict[object, DeviceMesh] = {}
+
+
 def _grid(world: object, device: str, tensor: int, **outer: int) -> DeviceMesh:
     """Once for each `world`: a grid's groups keep their connections and threads for good."""
-    return init_device_mesh(device, (*outer.values(), tensor), mesh_dim_names=(*outer, "tensor"))
+    if (key := (world, device, tensor, *outer.items())) not in _GRIDS:
+        _GRIDS[key] = init_device_mesh(device, (*outer.values(), tensor), mesh_dim_names=(*outer, "tensor"))
+    return _GRIDS[key]
+
+
+@atexit.register  # a program may have ended its own process group
+def _release_grids() -> None:
+    """gloo's threads last while anything holds their group, and one that frees a tensor as Python exits aborts it."""
+    if _GRIDS:
+        for grid in _GRIDS.values():  # split tensors still hold the grid itself
+            getattr(grid, "_pg_registry", {}).clear()
+        _GRIDS.clear()
+        gc.collect()
 
 
 def _device(asked: torch.device | str, size: int) -> torch.device:

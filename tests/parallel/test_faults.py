@@ -12,6 +12,7 @@ from transformers.models.llama import modeling_llama
 
 import fstep
 from fstep.parallel import Mesh
+from tests.cases import full
 from tests.damage import reseal
 from tests.families import save_model
 from tests.parallel.group import command
@@ -193,6 +194,26 @@ def test_the_documented_script_gives_one_result_on_one_rank_and_two(tmp_path):
     one, two = (subprocess.run([*launch, script], **options).stdout.split() for launch in ([sys.executable], TORCHRUN))
     assert len(one) == 5
     assert list(map(float, two)) == pytest.approx(list(map(float, one)), rel=1e-5)
+
+
+LEAVING = """
+import sys
+from pathlib import Path
+
+from fstep.cli.main import main
+
+status = main(sys.argv[1:])
+left = [name for path in Path("/proc/self/task").glob("*/comm") if "gloo" in (name := path.read_text())]
+sys.exit(status or (f"left: {left}" if left else 0))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("layout", ["context_parallel=2", full("shard=true"), full("tensor_parallel=2")])
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(layout, tmp_path, forks):
+    (script := tmp_path / "leaving.py").write_text(LEAVING)
+    statuses, printed = without_a_launcher(forks, script, "train", make_config(tmp_path), f"execution.{layout}")
+    assert statuses == [0, 0], printed
 
 
 def loss_with_whole_weights(folder):
