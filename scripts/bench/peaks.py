@@ -36,6 +36,8 @@ def cases(path: Path, overrides: list[str], folder: Path) -> Iterator[tuple[str,
     if path.stem == "pictures":
         runpy.run_path("scripts/draw_shapes.py")["write"](folder, "shapes", 12)
         overrides = [*overrides, f"data.path={folder}/shapes.jsonl", "eval=null"]
+    if path.stem == "calculator":  # it starts from an earlier run, which has this model's shape
+        overrides = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *overrides]
     config = recipe.with_defaults(full_size.stood_in(read_config(str(path), overrides), folder))
     yield "its own", config
     if length := config.data.max_length:

@@ -47,12 +47,10 @@ SHAPES = {
     "Qwen/Qwen3-8B": models.SHAPES["qwen3-8b"],
     "meta-llama/Llama-3.1-8B": _llama(32, 4096, 14336, 32, 8, 128256, False),
 }
-_TRAINED_FROM = {"runs/calculator-sft": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 def zeros(name: str, folder: Path) -> str:
     """A model in bf16 whose weights are a hole in their file, so they take no disk. One of another shape is itself."""
-    name = _TRAINED_FROM.get(name, name)
     if name not in SHAPES:
         return name
     if (folder := folder / name.replace("/", "--")).exists():
