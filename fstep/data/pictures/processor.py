@@ -254,6 +254,8 @@ def open_processor(name: str, **loading: Any) -> Any:
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         advice = f"{INSTALL}, and any package that this names" if isinstance(error, ImportError) else "Check its files"
+        if not transformers.utils.is_torchvision_available():  # transformers often reports this as a missing file
+            advice += ", or install torchvision, which some processors need"
         raise InputError(f"The processor of {name}, which pictures need, does not open. {advice}. ({cause})") from error
     if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
         raise InputError(

@@ -3,8 +3,10 @@
 import base64
 import csv
 import functools
+import importlib.util
 import io
 import json
+import shutil
 import socket
 import struct
 import sys
@@ -19,6 +21,7 @@ from transformers.image_utils import load_image
 
 import fstep
 from fstep.data.pictures.picture import read_picture
+from fstep.data.pictures.processor import open_processor
 from fstep.data.preview import preview
 from fstep.models.config import ModelConfig
 from fstep.models.loading.pretrained import customize, open_pretrained
@@ -267,6 +270,14 @@ def test_without_pillow_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(InputError, match="pip install pillow"):
         fstep.data.load([{"messages": chat("<image>Who?"), "image": URI}], ready)
+
+
+def test_a_processor_that_does_not_open_suggests_torchvision_only_where_it_is_missing(tmp_path):
+    shutil.copytree(saved("llava"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "processor_config.json").write_text('{"processor_class": "LlavaProcessor"}')
+    with pytest.raises(InputError, match="which pictures need, does not open") as raised:
+        open_processor(str(tmp_path))
+    assert ("install torchvision" in str(raised.value)) == (importlib.util.find_spec("torchvision") is None)
 
 
 @pytest.mark.parametrize("truncation", ["left", "right", "split"])
