@@ -103,8 +103,11 @@ def test_where_the_template_strips_thinking_each_turn_trains_on_the_context_that
     tokenizer = tokenizer_for("deepseek_r1_distill")
     template, row = ToolTemplate(tokenizer, TOOLS, NO_DATA), Example((Tokens([0], [0]),), fields=ask("go"))
     dialogue, turns = Dialogue(template, row, None, 10**6), []
-    for text in ('MINE1</think><tool_call>{"name": "search"}</tool_call>', "MINE2</think>done"):
-        turns.append(Turn(dialogue.context, reply := Reply(tokenizer.encode(text + template.closing), True)))
+    # How this template spells a call depends on the version of transformers.
+    calling = {"role": "assistant", "content": "", "tool_calls": [tool_call(Call("search", {}), 0)]}
+    whole, start, end = template.conversation(row, dialogue.prompt).turn([*dialogue.prompt, calling], 1)
+    for text in (f"MINE1</think>{whole[start:end]}", f"MINE2</think>done{tokenizer.eos_token}"):
+        turns.append(Turn(dialogue.context, reply := Reply(tokenizer.encode(text), True)))
         if dialogue.hear(reply):
             dialogue.answer(reply, ["OTHER1"])
     first, second = Episode(row, None, None, turns, True).example(0).sequences
