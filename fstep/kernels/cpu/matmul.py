@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fstep.kernels import matmul
 
 _FEW_ROWS, _LEAST_COLUMNS = 384, 64
 _FEWEST_ROWS = 6  # up to here, the transposed product is faster by a quarter
-_ONEDNN_ROWS = 256
+_ONEDNN_ROWS = 8  # with fewer, BLAS is faster
+_BLOCK = 4096  # oneDNN cannot write in place, so `out` is filled in blocks, and a head's product is never held twice
 
 
 def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
@@ -24,22 +24,35 @@ def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = Fal
 
 
 def onednn(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """oneDNN compiles and keeps a kernel for each shape, so zeros round the number of tokens up to one of a few.
+    """oneDNN compiles and keeps a kernel for each shape, so it is given only a few numbers of tokens.
 
-    Those are the rows, or in a weight's gradient the inner axis. A width is usually such a number already.
+    Where the tokens are the rows, zeros fill them up. In a weight's gradient they are the inner axis, and BLAS takes
+    the last few.
     """
-    rows, inner = left.shape
+    (rows, inner), columns = left.shape, right.shape[1]
     if min(rows, inner) < _ONEDNN_ROWS:
         return blas(left, right, out, add)
-    more_rows, more_inner = (-size % _step(size) for size in (rows, inner))
-    if more_rows or more_inner:
-        left = functional.pad(left, (0, more_inner, 0, more_rows))
-    if more_inner:
-        right = functional.pad(right, (0, 0, 0, more_inner))
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")[:rows]  # noqa: SLF001
-    return product if out is None else out.add_(product) if add else out.copy_(product)
+    if out is not None and rows > _BLOCK:
+        for part, room in zip(left.split(_BLOCK), out.split(_BLOCK), strict=True):
+            onednn(part, right, room, add)
+        return out
+    most, filling = inner - inner % _step(inner), -rows % _step(rows)
+    filled = torch.cat([left[:, :most], left.new_zeros(filling, most)]) if filling else left[:, :most]
+    if out is None:
+        out = _product(filled, right[:most])[:rows]
+    else:
+        for start in range(0, columns, _BLOCK):
+            at = slice(start, start + _BLOCK)
+            (out[:, at].add_ if add else out[:, at].copy_)(_product(filled, right[:most, at])[:rows])
+    return out.addmm_(left[:, most:], right[most:]) if most < inner else out
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")  # noqa: SLF001
+    return product
 
 
 def _step(size: int) -> int:
-    """64, and from 2,048 on a sixteenth of the last power of 2."""
-    return max(64, 1 << max(0, size.bit_length() - 5))
+    """The multiple to round to. It grows with the size, but a multiple of 64, as most widths are, stays as it is."""
+    power = 1 << (size.bit_length() - 1)
+    return max(8, min(64, power // 8), power // 16) if size % 64 else 64
