@@ -19,7 +19,12 @@ def keep_freed_memory() -> None:
     The heap keeps what is freed. Only the largest blocks, such as logits, stay out of it: their holes get split, and it
     would grow with each chunk. Huge pages make their faults few. torch reads that setting once, so this comes before
     it is imported.
+
+    oneDNN, which does a CPU's bf16 matmuls, and torch's wrapper of it each keep 1,024 kernels, one for each shape. Over
+    ragged lengths those grow by gigabytes, so both caches are cut to what the layers of one microbatch need.
     """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if Path("/sys/kernel/mm/transparent_hugepage").exists() else "0")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

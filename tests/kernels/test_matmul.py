@@ -1,6 +1,9 @@
 """The CPU's matmuls, against float64, and the run's choice between them."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from fstep.kernels.cpu import matmul as cpu
 from tests.runs import assert_same_run, history, make_config, make_rows, train
 from tests.tensors import drawn
 
-SIZES = st.sampled_from([1, 3, 8, 130, 256, 301, 390])
+SIZES = st.sampled_from([1, 3, 8, 13, 130, 256, 301, 390])
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +39,16 @@ def test_a_matmul_is_the_product_at_any_size_and_layout(kernel, rows, inner, col
     assert way != "new" or found.is_contiguous()
 
 
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(9001, 20), (21, 9001), (4099, 4100)])
+def test_onednn_fills_a_large_product_a_block_at_a_time(rows, columns, add, shapes):
+    left, right, room = drawn((rows, 19), (19, columns), (rows, columns))
+    wanted = left @ right + add * room
+    assert cpu.onednn(left, right, room, add) is room
+    assert (room - wanted).abs().max() < 1e-4
+    assert max(map(max, shapes)) == 4096
+
+
 @pytest.fixture
 def shapes(monkeypatch):
     """Those that oneDNN is given."""
@@ -50,10 +63,11 @@ def shapes(monkeypatch):
 
 
 def test_onednn_sees_few_shapes_over_ragged_lengths(shapes):
-    for tokens in range(256, 1025, 7):
+    for tokens in (*range(8, 1024, 7), 1024):
         x = torch.ones(tokens, 256)
         cpu.onednn(x, torch.ones(256, 2)), cpu.onednn(x.T, x[:, :2])
-    assert shapes == {shape for n in range(256, 1025, 64) for shape in ((n, 256, 2), (256, n, 2))}
+    rounded = [*range(8, 128, 8), *range(128, 256, 16), *range(256, 512, 32), *range(512, 1025, 64)]
+    assert shapes == {shape for n in rounded for shape in ((n, 256, 2), (256, n, 2))}
 
 
 @pytest.mark.parametrize(("onednn", "chosen"), [(0.5, "onednn"), (0.95, "torch"), (2.0, "torch")])
@@ -64,7 +78,6 @@ def test_onednn_is_chosen_only_where_it_is_clearly_faster(onednn, chosen, monkey
 
 
 def test_a_resume_keeps_the_matmul_that_the_run_began_with(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "_ONEDNN_ROWS", 1)  # the tiny model has too few rows and columns
     config, runs = make_config(tmp_path, rows=make_rows("sft", 9)), {}
     for name in ("torch", "onednn"):
         shapes.clear()
@@ -78,3 +91,24 @@ def test_a_resume_keeps_the_matmul_that_the_run_began_with(shapes, tmp_path, mon
         train(config, "train.steps=3", "--stop-after", stop)
     assert json.loads((tmp_path / "run/config.json").read_text())["execution"]["matmul"] == "onednn"
     assert_same_run(tmp_path / "run", tmp_path / "onednn")
+
+
+FIRST_SHAPE_AGAIN = """
+import sys
+from fstep.cli import process
+if sys.argv[1] == "command":
+    process.keep_freed_memory()
+import torch
+from fstep.kernels.cpu import matmul
+for columns in (777, *range(100, 200), 777):
+    matmul.onednn(torch.ones(8, 8), torch.ones(8, columns))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("caller", "compiled"), [("program", 1), ("command", 2)])
+def test_the_command_lets_onednn_forget_old_shapes(caller, compiled):
+    own = {key: value for key, value in os.environ.items() if not key.endswith("_CACHE_CAPACITY")}
+    command = [sys.executable, "-c", FIRST_SHAPE_AGAIN, caller]
+    log = subprocess.check_output(command, env=own | {"ONEDNN_VERBOSE": "profile_create"}, text=True)
+    assert sum("cache_miss" in line and "oc777" in line for line in log.splitlines()) == compiled
