@@ -19,7 +19,7 @@ from transformers import (
     AutoTokenizer,
     TrainerCallback,
 )
-from works import odd_tokens
+from works import odd_tokens, recorded
 
 _TRIMMED = "{{ all if add_generation_prompt else all.rstrip() }}"
 
@@ -58,7 +58,7 @@ def train(job: dict[str, Any]) -> None:
         def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
             """It samples, for the time, and then trains on fstep's samples, so that the gradients can be compared."""
             _, *rest = super()._generate_single_turn(*args, **kwargs)
-            return json.loads(Path(job["samples"]).read_text().splitlines()[self.state.global_step]), *rest
+            return recorded(job["samples"], self.state.global_step), *rest
 
     class Agent(trl.GRPOTrainer):  # type: ignore[misc]
         turn = 0

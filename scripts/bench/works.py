@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import os
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -42,8 +43,15 @@ def odd_tokens(completion_ids: list[list[int]], record: str | None = None, **_: 
     """A reward that differs within every group, so that no work can be skipped."""
     if record:
         with Path(record).open("a") as stream:
-            stream.write(json.dumps(completion_ids) + "\n")
+            stream.write(json.dumps([os.getpid(), completion_ids]) + "\n")
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def recorded(record: str, step: int) -> list[list[int]]:
+    """The samples of the run that wrote first. Its variants write to the same file."""
+    lines = [json.loads(line) for line in Path(record).read_text().splitlines()]
+    samples: list[list[list[int]]] = [ids for process, ids in lines if process == lines[0][0]]
+    return samples[step]
 
 
 def _batches(*sizes: int, **more: Any) -> dict[str, dict[str, Any]]:
