@@ -39,7 +39,14 @@ def save_bnb(folder, family="llama", **options):
         folder
     )
     small_tokenizer().save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", attn_implementation="eager").dequantize()
+    peer = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", attn_implementation="eager")
+    shapes = {name: p.quant_state.shape for name, p in peer.named_parameters() if hasattr(p, "quant_state")}
+    for name, shape in shapes.items():  # as one row, since with AVX-512 a row inside a block gets the wrong scales
+        peer.get_parameter(name).quant_state.shape = torch.Size((1, shape.numel()))
+    peer.dequantize()
+    for name, shape in shapes.items():
+        peer.get_parameter(name).data = peer.get_parameter(name).data.reshape(shape)
+    return peer
 
 
 def save_mxfp4(folder):

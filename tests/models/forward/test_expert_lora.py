@@ -11,6 +11,7 @@ from fstep.models.forward import compiling, expert_lora
 from fstep.models.forward.flops import flops
 from tests.adapters import assert_peft_agrees, named_class, save_published
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss, ragged, save_model
+from tests.nf4 import by_formula
 from tests.objectives.variants import gradient, moved
 from tests.runs import assert_same_run, exported, history, make_config, make_rows, train
 
@@ -67,14 +68,12 @@ def test_no_update_of_an_experts_size_is_made(family, tmp_path):
 
 
 def test_a_4_bit_base_gives_pefts_gradient_on_the_dequantized_experts(tmp_path):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.functional import quantize_4bit
 
     base = plain_model(folder := save_model(tmp_path / "base", "qwen3_moe"))
     for name, matrix in base.named_parameters():
         if name.endswith(("proj.weight", "_proj")):
-            matrix.data = dequantize_4bit(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4")).view(
-                matrix.shape
-            )
+            matrix.data = by_formula(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4"))
     assert_peft_agrees(*load(folder, quantize="nf4"), base, tmp_path / "adapter")
 
 
