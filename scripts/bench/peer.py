@@ -43,6 +43,7 @@ class Log(TrainerCallback):  # type: ignore[misc]
 def train(job: dict[str, Any]) -> None:
     config, settings, ahead = job["config"], dict(job["settings"]), list[float]()
     kind, execution = config["objective"]["kind"], config["execution"]
+    attention = settings.pop("attn_implementation", None)
 
     class Dpo(trl.DPOTrainer):  # type: ignore[misc]
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
@@ -115,9 +116,10 @@ def train(job: dict[str, Any]) -> None:
         # The line break after the last turn is no target for fstep.
         reader.chat_template = "{% set all %}" + reader.chat_template + "{% endset %}" + _TRIMMED
     if kind == "dpo" and "lora" not in config and not settings.get("precompute_ref_log_probs"):
-        extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=frozen)
+        extra["ref_model"] = AutoModelForCausalLM.from_pretrained(name, dtype=frozen, attn_implementation=attention)
+    dtype = frozen if "lora" in config else torch.float32
     trainer = trainer_class(
-        model=auto.from_pretrained(name, dtype=frozen if "lora" in config else torch.float32),
+        model=auto.from_pretrained(name, dtype=dtype, attn_implementation=attention),
         args=arguments,
         train_dataset=rows,
         processing_class=reader,

@@ -64,10 +64,11 @@ def _settings(work: str, peer: str) -> dict[str, dict[str, Any]]:
     if peer != "TRL":
         return batch(4) | batch(8)
     liger = {"use_liger_kernel": bool(importlib.util.find_spec("liger_kernel"))}
+    packed = {"padding_free": True, "flash": True, **liger}
     return {
-        "sft": batch(8, **liger) | batch(16, **liger) | batch(8, padding_free=True, **liger) | batch(8),
-        "lora": batch(8, **liger) | batch(16, **liger) | batch(8, padding_free=True, **liger),
-        "dpo": batch(4, **liger) | batch(8, **liger),
+        "sft": batch(16, **packed) | batch(8, **packed) | batch(8, **liger),
+        "lora": batch(16, **packed) | batch(32, **packed) | batch(8, **liger),
+        "dpo": batch(4, flash=True, **liger) | batch(8, flash=True, **liger) | batch(4, **liger),
         "grpo": batch(32, **liger) | batch(16, **liger),
-        "even": batch(8, **liger) | batch(16, **liger),
+        "even": batch(16, **packed) | batch(16, **liger),
     }[work]
