@@ -11,6 +11,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,6 +71,7 @@ class Mesh(Ranks):
             self._groups = grid(data=self.size // self.tensor_size)
             self._work = grid(data=axes.data, context=axes.context) if axes.context > 1 else self._groups
             self._weights = self._groups
+            _patient_group(dist.group.WORLD)
             if axes.replicate > 1 and self.shard:
                 self._copies = grid(replicate=axes.replicate, data=axes.shard)
                 self._weights = self._copies["data", "tensor"]
@@ -183,13 +185,14 @@ class Mesh(Ranks):
             dist.broadcast(tensor, 0)
 
     def all_gather_json(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which must fit JSON. Every rank must ask."""
+        """Every rank's `value`, which must fit JSON. Every rank must ask, and may take as long as it needs to."""
         if self.size == 1:
             return [value]
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)
-        longest = self.all_reduce_max(len(text), everyone=True)
-        padded = torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
-        rows = padded.new_empty(self.size * longest)
+        longest = torch.tensor(len(text))
+        dist.all_reduce(longest, dist.ReduceOp.MAX, _patient_group(dist.group.WORLD))
+        padded = torch.nn.functional.pad(text, (0, int(longest) - len(text)), value=ord(" "))
+        rows = padded.new_empty(self.size * len(padded))
         collectives.all_gather(rows, padded)
         return [json.loads(bytes(row)) for row in rows.view(self.size, -1).tolist()]
 
@@ -224,6 +227,15 @@ def _grid(world: object, device: str, tensor: int, **outer: int) -> DeviceMesh:
     return _GRIDS[key]
 
 
+@functools.cache
+def _patient_group(world: object) -> Any:
+    """Where the ranks wait for one that is busy with tools, a server or a file. NCCL would end the job in minutes.
+
+    A rank that has died still ends the wait, since its connections close.
+    """
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
 @atexit.register  # a program may have ended its own process group
 def _release_grids() -> None:
     """gloo's threads last while anything holds their group, and one that frees a tensor as Python exits aborts it."""
@@ -231,6 +243,7 @@ def _release_grids() -> None:
         for grid in _GRIDS.values():  # split tensors still hold the grid itself
             getattr(grid, "_pg_registry", {}).clear()
         _GRIDS.clear()
+        _patient_group.cache_clear()
         gc.collect()
 
 

@@ -5,6 +5,7 @@ SFT, LoRA, DPO and GRPO beside TRL, or beside a plain transformers loop, and pro
 """
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -27,6 +28,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> int:
         str(Path(__file__).with_name("bench")),
         str(Path(__file__).parent.parent),
     ]  # fstep need not be installed
+    importlib.import_module("fstep.cli.process").avoid_gpu_fragments()  # as `fstep train` does, and for the peers too
     jobs.preload(["proving.simulated.preloaded"] * fake + ["proving.twins", "fstep.run.api"])
     (machine,) = jobs.run([jobs.Job("device", "device", "machine:describe")], 1, deadline)
     if machine["status"] == "failed":

@@ -34,7 +34,6 @@ optimizer.warmup_steps = 2
 train = { batch_size = 4, steps = 6 }
 eval.every = 2
 checkpoint.lowest = "eval/loss"
-execution = { device = "cpu", microbatch_tokens = 40, shard = true }
 """
 PROMPT = "7 doubled is"
 LORA = "lora = { rank = 2, dropout = 0.1 }\n"
@@ -64,6 +63,7 @@ class Kind(NamedTuple):
     text: dict[str, Any] = SIZES
     tower: dict[str, Any] | None = None
     ranks: int = 1
+    precision: str = "auto"
     held_out: str = "eval.fraction = 0.2\n"
 
 
@@ -77,6 +77,7 @@ KINDS = {
     "tower": Kind(LORA, "gemma3", TEXT, GEMMA_TOWER),
     "four-bit": Kind(LORA + 'model.quantize = "nf4"\n', "qwen3_5_text", HYBRID),
     "muon": Kind(MUON),
+    "fp16": Kind(LORA, precision="fp16"),
     "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }
 
@@ -95,7 +96,8 @@ def write_inputs(kind: Kind) -> None:
     tokenizer.save_pretrained("model")
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(13))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    Path("config.toml").write_text(CONFIG + kind.held_out + kind.settings)
+    execution = f'device = "cpu", microbatch_tokens = 40, shard = true, precision = "{kind.precision}"'
+    Path("config.toml").write_text(CONFIG + f"execution = {{ {execution} }}\n" + kind.held_out + kind.settings)
 
 
 def train(ranks: int, *arguments: str) -> None:

@@ -35,10 +35,25 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
     done = run("-m", "tests.kernels.compiled", architecture, *parts)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {"_output", "_by_queries", "_by_keys", "_decode", "_score", "_to_gradient", "_drop"}
+    names = {
+        "_output",
+        "_by_queries",
+        "_by_keys",
+        "_decode",
+        "_score",
+        "_to_gradient",
+        "_drop",
+        "_normalize",
+        "_by_rows",
+    }
+    names |= {"_to_fp8"} if architecture >= 89 else set()
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert max(kernel["shared"] for kernel in kernels) <= {80: 99, 90: 227}[architecture] * 1024
+    least = {}  # a tile that does not fit is passed over, but one must be left
+    for kernel in kernels:
+        key = kernel["part"], kernel["kernel"]
+        least[key] = min(least.get(key, kernel["shared"]), kernel["shared"])
+    assert max(least.values()) <= {80: 64, 90: 227}[architecture] * 1024
 
 
 def test_without_a_device_the_script_names_the_simulated_one():

@@ -229,6 +229,7 @@ def _computing() -> Iterator[None]:
         if not _first_rank():
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
         process.keep_freed_memory()
+        process.avoid_gpu_fragments()
         process.import_libraries()
         process.quieten_libraries()
         from fstep.run.recovery import memory

@@ -34,6 +34,12 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, -1)
 
 
+def avoid_gpu_fragments() -> None:
+    """Let torch's allocator grow its blocks. Ragged microbatches would otherwise leave holes that nothing fits."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
 def import_libraries() -> None:
     """Import torch and transformers with the garbage collector paused, and keep it away from what they made.
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-Copies = MutableMapping[Tensor, Tensor]
+Copies = MutableMapping[Tensor, Any]
 _COPIES: ContextVar[Copies | None] = ContextVar("copies", default=None)
 
 

@@ -27,9 +27,12 @@ class Sharding(NamedTuple):
 
 
 def device_memory(device: torch.device) -> int:
-    """The bytes that one rank has there."""
+    """The bytes that one rank has there, without those that other programs hold on a GPU."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+        free, total = torch.cuda.mem_get_info(device)
+        others = total - free - torch.cuda.memory_reserved(device)
+        # In whole GiB, so that CUDA's own context does not count, and a plan is the same from one run to the next.
+        return int(total - max(others, 0) // 2**30 * 2**30)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # a container's limit
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))

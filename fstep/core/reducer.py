@@ -13,6 +13,7 @@ from fstep.core.buffers import BufferLedger
 from fstep.core.checks import same_window, untrained
 from fstep.core.constancy import params_held_constant
 from fstep.core.copying import TreePath
+from fstep.core.loss_scale import Attempt, LossScale, overflow_error
 from fstep.core.ranks import ALONE, Ranks
 from fstep.core.state import LocalState, Params, TrainState, working_dtype
 from fstep.core.sums import Context, Loss, Sum
@@ -47,6 +48,8 @@ class Gradient:
     """The new values of the modules' buffers, by their place in the state's `extra`."""
     measured: Mapping[str, tuple[Tensor, object]] = attrs.field(factory=dict, repr=False)
     """The `grads` that `norm` is of, each with its version then."""
+    loss_scale: LossScale | None = attrs.field(default=None, repr=False)
+    """The scale at which it did not overflow."""
 
     @property
     def skipped(self) -> str | None:
@@ -113,7 +116,38 @@ class Turns:
 def gradient(
     loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
 ) -> Gradient:
-    """It only reads the state. The last division is left to the update, which can fuse it, or to `divided`."""
+    """Add up the gradients of all microbatches and ranks. The caller divides them by `divisor`.
+
+    In fp16, a gradient that overflows is computed again at a lower loss scale. All ranks see the same norm and loss,
+    so they all take the same turns here.
+    """
+    attempt = Attempt(state.loss_scale)
+    while True:
+        with attempt.running():
+            found = _summed(loss_fn, measure, state, batches, context, attempt)
+        if attempt.needs_scale and not attempt.scale:
+            attempt = Attempt(LossScale())
+        elif not attempt.scale or found.skipped in (None, "no targets"):
+            return found
+        elif totals.means(found.sums)["loss"] is not None and (lower := attempt.scale.lowered()):
+            attempt = Attempt(lower)
+        elif attempt.overflows is None:  # no scale helps, so look for the cause
+            attempt = Attempt(attempt.scale, overflows=[])
+        elif layers := [name for names in state.local().ranks.all_gather_json(attempt.overflows) for name in names]:
+            raise overflow_error(layers[0])
+        else:
+            return found  # fp16 is not the cause, and the update is skipped as in any precision
+        del found
+
+
+def _summed(
+    loss_fn: Function,
+    measure: Function | None,
+    state: TrainState,
+    batches: Sequence[object],
+    context: Context,
+    attempt: Attempt,
+) -> Gradient:
     held, params = state.local(), state.params
     window = Turns.of(batches, held.ranks)
     leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
@@ -140,7 +174,8 @@ def gradient(
             strays.look(loss, batch)
             trained.update(name for name, term in loss.terms.items() if untrained.has_gradient(term.total))
             result = loss = Loss(loss.terms)  # a metric's graph may hold much that backward would otherwise free
-            _backward(loss, counts, own / held.ranks.context_size)  # each rank of a context group has the whole loss
+            share = own / held.ranks.context_size  # each rank of a context group has the whole loss
+            _backward(loss, counts, share * _scale(attempt, counts))
             _separate(leaves.values())
             del result, loss
     strays.warn()
@@ -151,17 +186,31 @@ def gradient(
     if not finish:
         held.ranks.all_reduce_gradients(grads, held.shardings)
     sums, mark = totals.add(parts), same_window.fingerprint(batches, held.ranks)
-    flags = [ledger.used, *(name in trained for name in sorted(sums.terms))]
+    flags = [ledger.used, attempt.needs_scale, *(name in trained for name in sorted(sums.terms))]
     each: list[Tensor | float] = [_squares(grads, held, held.ranks), mark, *flags]
     host = totals.to_host([mark, *counts.values(), *held.ranks.all_reduce_sum(totals.flatten(sums), each)])
     own_mark, expected = next(host), {name: next(host) for name in counts}
-    sums, (squares, marks, buffered, *ranks_trained) = totals.unflatten(sums, host), host
+    sums, (squares, marks, buffered, in_fp16, *ranks_trained) = totals.unflatten(sums, host), host
+    attempt.needs_scale = bool(in_fp16)
     same_window.check(own_mark, marks, held.ranks)
     _check_counts(sums, expected)
     untrained.warn_of_constant_terms(sums, dict(zip(sorted(sums.terms), ranks_trained, strict=True)))
     divisor = float(next(iter(sums.terms.values())).count or 1) if len(sums.terms) == 1 else 1.0
+    divisor *= float(_scale(attempt, expected))
     buffers = ledger.results(held.ranks) if buffered else {}
-    return Gradient(held.joined(grads), math.sqrt(squares) / abs(divisor), sums, divisor, buffers)
+    norm = math.sqrt(squares) / abs(divisor)
+    return Gradient(held.joined(grads), norm, sums, divisor, buffers, loss_scale=attempt.scale)
+
+
+def _scale(attempt: Attempt, counts: Mapping[str, Tensor | float]) -> Tensor | float:
+    """What multiplies the loss. Several terms are each divided before backward, so their counts are put back."""
+    if not attempt.scale:
+        return 1.0
+    total: Any = 1.0
+    for name in sorted(counts):
+        total = total + abs(counts[name])
+    scale: Tensor | float = attempt.factor * total
+    return scale
 
 
 @torch.no_grad()
@@ -204,7 +253,7 @@ def evaluate(
     return totals.unflatten(sums, host)
 
 
-def _backward(loss: Loss, counts: Mapping[str, Tensor | float], share: float) -> None:
+def _backward(loss: Loss, counts: Mapping[str, Tensor | float], share: Tensor | float) -> None:
     roots = [
         Sum(term.total * share, counts.get(name, 1)).mean
         for name, term in loss.terms.items()

@@ -1,5 +1,6 @@
 """The training state: one immutable value that holds everything a run needs to go on."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fstep.core.copying import copy_tree
 from fstep.core.cursor import Cursor
+from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.rng import Key, seeded
@@ -68,6 +70,7 @@ class TrainState:
         updates: The updates applied.
         cursor: The next window.
         extra: Yours: a tree of tensors and plain values that is saved with the rest.
+        loss_scale: In fp16, its `value` multiplies the loss before backward. Otherwise it is None.
 
     Example:
         >>> state = fstep.init({"w": torch.zeros(2)}, fstep.optim.SGD(lr=0.1))
@@ -82,6 +85,7 @@ class TrainState:
     updates: int = 0
     cursor: Cursor = attrs.field(factory=Cursor)
     extra: Any = attrs.field(default=None, repr=False)
+    loss_scale: LossScale | None = attrs.field(default=None, repr=False)
 
     @property
     def params(self) -> Params:
@@ -147,6 +151,7 @@ def init(
     extra: Any = None,
     mesh: Ranks = ALONE,
     offload: bool = False,
+    loss_scale: float | None = None,
 ) -> TrainState:
     """The state at step 0.
 
@@ -160,6 +165,8 @@ def init(
         extra: Your own tree of tensors and plain values, which is saved with the state.
         mesh: The ranks that share each step. All start from the first rank's params.
         offload: Keep the optimizer's state in host memory between updates, if the params are on a GPU.
+        loss_scale: The first loss scale, such as 1024, for a model of your own that computes in fp16. A model from
+            `fstep.models.load` asks for one itself.
 
     Example:
         >>> state = fstep.init({"w": torch.zeros(2)}, fstep.optim.AdamW(lr=1e-3), clip_norm=1.0)
@@ -172,6 +179,8 @@ def init(
         raise ValueError("params is empty: there is nothing to train.")
     if not clip_norm >= 0:
         raise ValueError(f"clip_norm must be 0 (off) or more, not {clip_norm}.")
+    if loss_scale is not None and not 0 < loss_scale < math.inf:
+        raise ValueError(f"loss_scale must be a positive number or None, not {loss_scale}.")
     rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
     check_groups(rule.groups, params)
     own, shardings = {}, {}
@@ -187,7 +196,8 @@ def init(
         for name, piece in local.params.items():
             if not group_of(name, rule.groups).frozen:
                 local.keep(name, _first_slots(rule.optimizer_of(name, piece.ndim), local, name))
-    return TrainState(local, rule, seed, extra=copy_tree(extra))
+    scale = LossScale(float(loss_scale)) if loss_scale else None
+    return TrainState(local, rule, seed, extra=copy_tree(extra), loss_scale=scale)
 
 
 def _first_slots(optimizer: Optimizer, local: LocalState, name: str) -> Slots:

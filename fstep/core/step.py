@@ -70,6 +70,8 @@ class Step(Generic[Batch]):
         applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
         whole = Gradient({}, max(g.norm for g in applied), totals.add([g.sums for g in applied]))
         metrics = {"step": start.step + 1, **whole.metrics, "lr": start.rule.lr(start.step)}
+        if applied[-1].loss_scale:
+            metrics["loss_scale"] = applied[-1].loss_scale.value
         return advance(state, cursor), metrics, whole.sums
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:

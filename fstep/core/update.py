@@ -82,7 +82,8 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
                 else:
                     step(*groups[0])
     extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
-    return attrs.evolve(state, updates=state.updates + 1, extra=extra)
+    loss_scale = gradient.loss_scale.after_update() if gradient.loss_scale else state.loss_scale
+    return attrs.evolve(state, updates=state.updates + 1, extra=extra, loss_scale=loss_scale)
 
 
 @contextmanager

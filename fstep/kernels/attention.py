@@ -1,5 +1,7 @@
 """Attention over a forest. Tensors are [nodes, heads, width]."""
 
+import functools
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +11,16 @@ from torch import Tensor
 
 from fstep.data.batch.forest import Forest, forest
 from fstep.data.example import Example, Tokens
-from fstep.kernels.choice import Candidate, Op, Shapes, choose
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 from fstep.kernels.cpu import tiles
 from fstep.kernels.reference import Kernel
 
 Planned = Callable[..., Any]
 """`planned(plan, *settings)` is `plan(forest, *settings)`, which several layers may share."""
+
+TIMED_LENGTHS = [[*range(200, 1300, 100)], [4076]]
+"""The microbatches on which a GPU's kernels are timed: one of short rows, and one of a long row."""
+_MOST_COPIED = 1.25  # the keys of all sequences over those of the forest, up to which a kernel may copy them
 
 
 class Sizes(NamedTuple):
@@ -44,7 +50,11 @@ class Sizes(NamedTuple):
 
 def attend(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
     short = q.is_cpu and max(span.length for span in batch.spans) <= tiles.LONGEST
-    function = choose(ATTENTION, Shapes.of(q, Sizes.of(kernel, q, v, short)))
+    shapes = Shapes.of(q, Sizes.of(kernel, q, v, short))
+    function = choose(ATTENTION, shapes)
+    if q.is_cuda:
+        in_place = choose(SHARED_ATTENTION, shapes)  # for any forest, so that a model's first pass proves both
+        function = in_place if len(batch.paths) > _MOST_COPIED * len(batch.tokens) else function
     output: Tensor = function(batch, kernel, q, k, v, kernel.sinks, planned)
     return output
 
@@ -66,8 +76,62 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
     return batch, kernel, q, k, v, sinks, lambda plan, *settings: plan(batch, *settings)
 
 
+def workload(shapes: Shapes) -> list[tuple[Any, ...]]:
+    """A call for each microbatch in `TIMED_LENGTHS`. Its rows follow a common header, as chats do."""
+    batches = ([[*range(20), *range(length, 2 * length)] for length in lengths] for lengths in TIMED_LENGTHS)
+    return [_typical_call(shapes, rows) for rows in batches]
+
+
+def _typical_call(shapes: Shapes, rows: list[list[int]]) -> tuple[Any, ...]:
+    sizes = shapes.sizes
+    batch = forest([Example((Tokens(ids, [0] * len(ids)),)) for ids in rows]).to(shapes.device)
+    widths = (sizes.heads, sizes.width), (sizes.key_heads, sizes.width), (sizes.key_heads, sizes.value_width)
+    # A few rows, repeated, since drawing them all on the host would take longer than the timing.
+    q, k, v = (shapes.random(64, *width).detach()[batch.depth % 64].requires_grad_() for width in widths)
+    sinks = shapes.random(sizes.heads, dtype=torch.float32) if sizes.sinks else None
+    kernel = attrs.evolve(sizes.kernel(), window=1024 if sizes.windowed else None)
+    return batch, kernel, q, k, v, sinks, functools.cache(lambda plan, *settings: plan(batch, *settings))
+
+
 def _fits_tiles(sizes: Sizes) -> bool:
     return sizes.short and not (sizes.capped or sizes.sinks or sizes.dropout)
+
+
+def _fits_flash(sizes: Sizes) -> bool:
+    plain = not (sizes.capped or sizes.sinks or sizes.dropout)
+    return plain and sizes.width == sizes.value_width <= 256 and sizes.width % 8 == 0
+
+
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def _installed(package: str, *generations: int) -> Callable[[torch.device], bool]:
+    def runs_on(device: torch.device) -> bool:
+        if torch.version.hip or _generation(device) not in generations:
+            return False
+        return any(importlib.metadata.distributions(name=package))
+
+    return runs_on
+
+
+def flash_candidates(method: str) -> tuple[Candidate, ...]:
+    """Each version of FlashAttention, the newest first. Those that torch does not ship count if they are installed."""
+    versions = {4: _installed("flash-attn-4", 9, 10), 3: _installed("flash-attn-3", 9), 2: _since_ampere}
+    return tuple(
+        Candidate(f"flash {n}", f"fstep.kernels.cuda.flash:VERSION_{n}.{method}", "cuda", HALF, _fits_flash, runs_on)
+        for n, runs_on in versions.items()
+    )
+
+
+def triton_candidate(function: str) -> Candidate:
+    source = f"fstep.kernels.cuda.attention:{function}"
+    return Candidate("triton", source, "cuda", HALF, lambda sizes: sizes.fits_triton, _since_ampere)
+
+
+def _since_ampere(device: torch.device) -> bool:
+    """FlashAttention needs that, and so does Triton to use the tensor cores."""
+    return _generation(device) >= 8
 
 
 ATTENTION = Op(
@@ -76,6 +140,10 @@ ATTENTION = Op(
     _example,
     (
         Candidate("fstep", "fstep.kernels.cpu.tiles:attention", "cpu", (torch.float32,), _fits_tiles),
-        Candidate("triton", "fstep.kernels.cuda.attention:attend", "cuda", (torch.bfloat16,), lambda s: s.fits_triton),
+        *flash_candidates("attend"),
+        triton_candidate("attend"),
     ),
+    workload,
 )
+SHARED_ATTENTION = Op("attention", _reference, _example, (triton_candidate("attend"),))
+"""The same on a GPU for a forest that shares much, whose keys must be read where they lie."""

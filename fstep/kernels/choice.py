@@ -1,10 +1,14 @@
-"""Choosing a kernel: the first that applies, and is seen to give the reference's outputs and gradients."""
+"""Choosing a kernel: one that applies, and is seen to give the reference's outputs and gradients.
 
+That is the first such candidate, or the fastest where the operation has a workload to time them on.
+"""
+
+import functools
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
@@ -12,11 +16,31 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fstep.core.rng import Key
+from fstep.kernels import timing
+from fstep.kernels.backends import true_fp32
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 REFERENCE = "reference"
-_TOLERANCES = {torch.bfloat16: 3e-2, torch.float32: 2e-3}  # of each tensor's norm; the second leaves room for TF32
+HALF = (torch.bfloat16, torch.float16)
+_TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2, torch.float32: 2e-3}  # of each tensor's norm
 _PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `x` would be multiplied, under the autocast that is in force."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def cast(x: Tensor) -> Tensor:
+    """`x` in that dtype."""
+    return x.to(matmul_dtype(x))
+
+
+def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:
+    """Within this, matmuls on `device` are in `dtype`."""
+    return torch.autocast(device.type, dtype if dtype in HALF else None, dtype in HALF, cache_enabled=cache)
 
 
 class Shapes(NamedTuple):
@@ -31,7 +55,7 @@ class Shapes(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, sizes: Any = None) -> "Shapes":
         """For a call on `x`, under the autocast that is in force."""
-        return cls(x.device, torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype, sizes)
+        return cls(x.device, matmul_dtype(x), sizes)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None, name: str = "", scale: float = 1.0) -> Tensor:
         """An input for an example, whose gradient is compared. `name` tells apart those of one shape."""
@@ -47,9 +71,12 @@ class Candidate:
     device: str
     dtypes: tuple[torch.dtype, ...]
     takes: Callable[[Any], bool] = lambda sizes: True
+    runs_on: Callable[[torch.device], bool] = lambda device: True
 
     def applies(self, shapes: Shapes) -> bool:
-        return shapes.device.type == self.device and shapes.dtype in self.dtypes and self.takes(shapes.sizes)
+        if shapes.device.type != self.device or shapes.dtype not in self.dtypes:
+            return False
+        return self.takes(shapes.sizes) and self.runs_on(shapes.device)
 
 
 @attrs.frozen(eq=False)
@@ -59,6 +86,8 @@ class Op:
     example: Callable[[Shapes], tuple[Any, ...]]
     """Arguments on which a candidate is compared with the reference."""
     candidates: tuple[Candidate, ...]
+    workload: Callable[[Shapes], list[tuple[Any, ...]]] | None = None
+    """The arguments of some calls, of a size that training has, on which a GPU's candidates are timed."""
 
 
 class Choice(NamedTuple):
@@ -86,10 +115,27 @@ def fast(op: Op, shapes: Shapes) -> Function | None:
 
 
 def agree(all_gather: Callable[[Any], Iterable[Any]]) -> None:
-    """Give up each kernel that any rank has refused so far, so that all ranks round alike. Every rank must call it."""
-    others = {(op, name) for refused in all_gather(sorted(_refused)) for op, name in refused} - _refused
+    """Make all ranks round alike: give up each kernel that any has refused, and take the first one's timed picks.
+
+    Every rank must call it.
+    """
+    refusals, picks = zip(*all_gather([sorted(_refused), timing.PICKS]), strict=True)
+    others = {(op, name) for refused in refusals for op, name in refused} - _refused
     _refused.update(others)
-    for op, shapes in [key for key, choice in CHOICES.items() if (key[0].name, choice.name) in others]:
+    _choose_again([key for key, choice in CHOICES.items() if (key[0].name, choice.name) in others])
+    adopt({contest: name for own in reversed(picks) for contest, name in own.items()})
+
+
+def adopt(picks: Mapping[str, str]) -> None:
+    """Take these picks, such as a stopped run's, in place of timing the kernels."""
+    changed = any(timing.PICKS.get(contest, name) != name for contest, name in picks.items())
+    timing.PICKS.update(picks)
+    if changed:
+        _choose_again([key for key in CHOICES if key[0].workload])
+
+
+def _choose_again(keys: list[tuple[Op, Shapes]]) -> None:
+    for op, shapes in keys:
         del CHOICES[op, shapes]
         choose(op, shapes)
 
@@ -105,14 +151,40 @@ def in_use(device: torch.device, dtype: torch.dtype) -> dict[str, list[str]]:
 
 def prove(op: Op, shapes: Shapes) -> Choice:
     """What `choose` would give, without counting it as in use."""
+    passing = proven(op, shapes)
+    if op.workload is None or shapes.device.type != "cuda":
+        return next(passing, Choice(REFERENCE, op.reference))
+    contenders = {choice.name: choice for choice in passing}
+    if len(contenders) < 2:
+        return next(iter(contenders.values()), Choice(REFERENCE, op.reference))
+    return contenders[_apart(shapes.device, _fastest, op, contenders, shapes)]
+
+
+def _fastest(op: Op, contenders: Mapping[str, Choice], shapes: Shapes) -> str:
+    def run(function: Function, calls: list[tuple[Any, ...]]) -> None:
+        for arguments in calls:
+            output = function(*arguments)
+            _gradients([output], arguments, [output.detach()])
+
+    def works() -> dict[str, timing.Work]:
+        assert op.workload
+        calls = op.workload(shapes)
+        return {name: functools.partial(run, choice.function, calls) for name, choice in contenders.items()}
+
+    return timing.fastest(shapes.device, f"{op.name}, {shapes.dtype}, {shapes.sizes}", list(contenders), works)
+
+
+def proven(op: Op, shapes: Shapes) -> Iterator[Choice]:
+    """The candidates that apply and pass, in order. Each that fails gives one warning."""
     for candidate in op.candidates:
         if not candidate.applies(shapes) or (op.name, candidate.name) in _refused:
             continue
         try:
             function = pkgutil.resolve_name(candidate.source)
-            error = _apart(difference, op, function, shapes)
+            error = _apart(shapes.device, difference, op, function, shapes)
             if error <= _TOLERANCES[shapes.dtype]:
-                return Choice(candidate.name, function, error)
+                yield Choice(candidate.name, function, error)
+                continue
             problem = f"The {candidate.name} kernel for {op.name} is not used: it is {error:.0%} off the reference."
         except torch.OutOfMemoryError:
             raise
@@ -125,35 +197,46 @@ def prove(op: Op, shapes: Shapes) -> Choice:
             problem = f"The {candidate.name} kernel for {op.name} is not used: {cause:.200}"
         _refused.add((op.name, candidate.name))
         warnings.warn(problem, stacklevel=1)
-    return Choice(REFERENCE, op.reference)
 
 
-def _apart(function: Callable[..., float], *args: Any) -> float:
+def _apart(device: torch.device, function: Callable[..., T], *args: Any) -> T:
     """On a new thread, out of reach of the caller's autocast, gradient mode and hooks on saved tensors."""
+
+    def on_device() -> T:
+        # A new thread starts on the first GPU, and Liger launches on the current one.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return function(*args)
+
     with ThreadPoolExecutor(1, "fstep-kernel") as thread:
-        return thread.submit(function, *args).result()
+        return thread.submit(on_device).result()
 
 
+@true_fp32()
 def difference(op: Op, function: Function, shapes: Shapes) -> float:
     """The largest relative difference between `function` and the reference in fp32, on the operation's example."""
 
     def wide(x: Tensor) -> Tensor:
         return x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
-    with torch.autocast(shapes.device.type, torch.bfloat16, enabled=shapes.dtype == torch.bfloat16):
+    with autocast(shapes.device, shapes.dtype):
         arguments = op.example(shapes)
         outputs = function(*arguments)
     widened = pytree.tree_map_only(Tensor, wide, op.example(shapes))
     found, wanted = _with_gradients(outputs, arguments), _with_gradients(op.reference(*widened), widened)
-    errors = [(a.float() - b).norm() / b.norm().clamp(min=1e-20) for a, b in zip(found, wanted, strict=True)]
+    pairs = [(a.float(), b.float()) for a, b in zip(found, wanted, strict=True)]
+    errors = [(a - b).norm() / b.norm().clamp(min=1e-20) for a, b in pairs]
     return float(torch.stack(errors).detach().nan_to_num(torch.inf).max())
 
 
 def _with_gradients(outputs: Any, arguments: Any) -> list[Tensor]:
     outputs = pytree.tree_leaves(outputs)
-    inputs = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.requires_grad]
     roots, values = [y for y in outputs if y.requires_grad], [y.detach().clone() for y in outputs]
     upstream = [torch.randn(y.shape, generator=Key(1).fold(n).generator()).to(y) for n, y in enumerate(roots)]
+    return [*values, *_gradients(roots, arguments, upstream)]
+
+
+def _gradients(roots: list[Tensor], arguments: Any, upstream: list[Tensor]) -> tuple[Tensor, ...]:
+    inputs = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.requires_grad]
     # The backward of a proof may be asked for from within another backward, which holds the device's own thread.
     with torch.autograd.set_multithreading_enabled(False):
-        return [*values, *(torch.autograd.grad(roots, inputs, upstream) if inputs else ())]
+        return torch.autograd.grad(roots, inputs, upstream) if inputs else ()

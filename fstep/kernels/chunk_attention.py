@@ -15,8 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from fstep.data.batch.forest import Forest
 from fstep.data.batch.split import Chunk, Dealt, Group
-from fstep.kernels.attention import ATTENTION, Planned, Sizes
-from fstep.kernels.choice import Candidate, Op, Shapes, choose
+from fstep.kernels.attention import ATTENTION, Planned, Sizes, triton_candidate
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 from fstep.kernels.reference import Kernel, drop_weights, ungrouped
 
 UNSEEN = -1e30
@@ -241,9 +241,7 @@ CHUNK_ATTENTION = Op(
     _reference,
     _example,
     (
-        Candidate("torch", "fstep.kernels.cpu.flash:attend", "cpu", (torch.float32, torch.bfloat16), _fits_flash),
-        Candidate(
-            "triton", "fstep.kernels.cuda.attention:attend_chunk", "cuda", (torch.bfloat16,), lambda s: s.fits_triton
-        ),
+        Candidate("torch", "fstep.kernels.cpu.flash:attend", "cpu", (torch.float32, *HALF), _fits_flash),
+        triton_candidate("attend_chunk"),
     ),
 )

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fstep.kernels.attention import Sizes
-from fstep.kernels.choice import Candidate, Op, Shapes, choose
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 from fstep.kernels.reference import Kernel, softmax
 
 
@@ -90,6 +90,6 @@ DECODING = Op(
     _example,
     (
         Candidate("fstep", "fstep.kernels.cpu.decoding:attend", "cpu", (torch.float32,), _fits_flash),
-        Candidate("triton", "fstep.kernels.cuda.decoding:attend", "cuda", (torch.bfloat16,), lambda s: s.fits_triton),
+        Candidate("triton", "fstep.kernels.cuda.decoding:attend", "cuda", HALF, lambda s: s.fits_triton),
     ),
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.kernels.choice import Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.segments import Stepped
 
 _CHUNK = 64
@@ -87,8 +87,8 @@ DELTA_RULE = Op(
     _reference,
     _example,
     (
-        Candidate("fla", "fstep.kernels.cuda.fla:delta_rule", "cuda", (torch.bfloat16,), _by_head),
-        Candidate("fstep", f"{__name__}:_in_fp32", "cuda", (torch.bfloat16,), _by_head),
+        Candidate("fla", "fstep.kernels.cuda.fla:delta_rule", "cuda", HALF, _by_head),
+        Candidate("fstep", f"{__name__}:_in_fp32", "cuda", HALF, _by_head),
         Candidate("fstep", f"{__name__}:by_chunks", "cpu", (torch.float32,), _by_head),
     ),
 )

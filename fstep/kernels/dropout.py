@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import rng
-from fstep.kernels.choice import Candidate, Op, Shapes, choose
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 
 
 class Mask(NamedTuple):
@@ -37,5 +37,5 @@ DROPOUT = Op(
     "dropout",
     _reference,
     _example,
-    (Candidate("triton", "fstep.kernels.cuda.dropout:drop", "cuda", (torch.bfloat16, torch.float32)),),
+    (Candidate("triton", "fstep.kernels.cuda.dropout:drop", "cuda", (*HALF, torch.float32)),),
 )

@@ -7,25 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.kernels.choice import Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 
-_LIGER, _NARROW = "fstep.kernels.cuda.liger", (torch.bfloat16,)
+_LIGER = "fstep.kernels.cuda.liger"
 
 
-def _candidates(name: str, takes: Callable[[Any], bool] = lambda sizes: True) -> tuple[Candidate, Candidate]:
+def _candidates(name: str) -> tuple[Candidate, Candidate]:
     return (
-        Candidate("fstep", f"fstep.kernels.cpu.elementwise:{name}", "cpu", (torch.float32,), takes),
-        Candidate("liger", f"{_LIGER}:{name}", "cuda", _NARROW),
+        Candidate("fstep", f"fstep.kernels.cpu.elementwise:{name}", "cpu", (torch.float32,)),
+        Candidate("liger", f"{_LIGER}:{name}", "cuda", HALF),
     )
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
-
-
-def _narrow_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return _rms_norm(x.bfloat16(), weight.bfloat16(), eps)
 
 
 def _norm_example(shapes: Shapes) -> tuple[Any, ...]:
@@ -37,11 +32,26 @@ NORM = Op(
     _rms_norm,
     _norm_example,
     (
-        *_candidates("rms_norm", lambda width: width > 1),
-        Candidate("torch", f"{__name__}:_narrow_rms_norm", "cuda", _NARROW),
+        Candidate("fstep", "fstep.kernels.cpu.elementwise:rms_norm", "cpu", (torch.float32,), lambda width: width > 1),
+        Candidate("triton", "fstep.kernels.cuda.norm:rms_norm", "cuda", HALF),
     ),
 )
-"""Its sizes are the width. On a GPU it reads and writes bf16, which is what the matmuls after it take."""
+"""Its sizes are the width. On a GPU it writes 16 bits, which is what the matmuls after it take."""
+
+
+def _add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x if branch is None else x + branch
+    return _rms_norm(total, weight, eps), total
+
+
+def _add_norm_example(shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.random(1, 37, shapes.sizes, dtype=torch.float32, name="x"), *_norm_example(shapes)
+
+
+ADD_NORM = Op(
+    "norm", _add_norm, _add_norm_example, (Candidate("triton", "fstep.kernels.cuda.norm:add_norm", "cuda", HALF),)
+)
+"""The norm of hidden states plus a branch, and then that sum."""
 
 
 class RotarySizes(NamedTuple):

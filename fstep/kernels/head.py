@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.data.batch.forest import Targets
-from fstep.kernels.choice import Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.linear import Matrix, example_matrix
 
 
@@ -66,7 +66,7 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
 
 def _candidates(name: str) -> tuple[Candidate, Candidate]:
     return (
-        Candidate("triton", f"fstep.kernels.cuda.head:{name}", "cuda", (torch.bfloat16,)),
+        Candidate("triton", f"fstep.kernels.cuda.head:{name}", "cuda", HALF),
         Candidate("fstep", f"fstep.kernels.cpu.head:{name}", "cpu", (torch.float32,), lambda s: not s.capped),
     )
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.kernels.choice import Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.dropout import DROPOUT, Mask, example_mask
+from fstep.kernels.fp8 import Weight as Fp8Weight
 from fstep.kernels.matmul import Library
 
 
@@ -18,6 +19,8 @@ class Matrix(NamedTuple):
     """The same in the dtype of the matmuls, without a graph."""
     library: Library = "torch"
     """Whose matmul multiplies it, in fp32 on a CPU."""
+    fp8: Fp8Weight | None = None
+    """Its codes, if it is multiplied in FP8."""
 
 
 class Update(NamedTuple):
@@ -71,7 +74,7 @@ LINEAR = Op(
     _linear_example,
     (
         Candidate("fstep", "fstep.kernels.cpu.linear:linear", "cpu", (torch.float32,)),
-        Candidate("torch", "fstep.kernels.cuda.linear:linear", "cuda", (torch.bfloat16,)),
+        Candidate("torch", "fstep.kernels.mixed_linear:linear", "cuda", HALF),
     ),
 )
 """Its sizes say whether there is an update."""

@@ -54,8 +54,10 @@ class Batcher:
 
     @property
     def _sharing(self) -> Sharing:
-        """A node that two examples shared would need two dropout masks."""
-        return "example" if self.capabilities.dropout else "all"
+        if self.capabilities.dropout:  # a node that two examples shared would need two masks
+            return "example"
+        # On a GPU, a few shared tokens save less than the copies and the extra launches that they cause.
+        return "long" if self.device.type == "cuda" else "all"
 
 
 class Shares:

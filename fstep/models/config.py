@@ -9,7 +9,7 @@ from msgspec import Meta, field
 from fstep.validation.errors import InputError
 from fstep.validation.settings import Name, Section, using_path
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 HeadKind = Literal["lm", "reward", "value"]
 Rounding = Literal["stochastic", "nearest"]
 Dtype = Literal["source", "fp32", "bf16", "fp16"]

@@ -8,9 +8,12 @@ from contextvars import ContextVar
 import attrs
 import torch
 
+from fstep.kernels.fp8 import has_fp8
 from fstep.kernels.matmul import Library
 from fstep.models.config import Precision
+from fstep.validation.errors import InputError
 
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 _REPLACED: ContextVar[tuple["Execution", "Execution"] | None] = ContextVar("replaced", default=None)
 
 
@@ -25,10 +28,12 @@ class Execution:
     chunked: bool = True
     offload: bool = False
     matmul: Library = "torch"
+    sampling_gb: float | None = None
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        """The dtype of matmuls. Under fp8 it is that of all but the large linear maps."""
+        return _DTYPES.get(self.precision, torch.float32)
 
     @contextmanager
     def replaced_by(self, other: "Execution") -> Iterator[None]:
@@ -48,11 +53,16 @@ class Execution:
 
 
 def find_precision(precision: Precision, device: torch.device) -> Precision:
-    """A GPU without bf16 would emulate it, more slowly than fp32."""
+    """Resolve "auto", and refuse or replace a precision that this device lacks."""
     if device.type != "cuda":
         return "fp32" if precision == "auto" else precision
-    if precision != "fp32" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return "bf16"
-    if precision == "bf16":
-        warnings.warn(f"{torch.cuda.get_device_name(device)} has no bf16, so the precision is fp32.", stacklevel=1)
-    return "fp32"
+    card = torch.cuda.get_device_name(device)
+    capability = torch.cuda.get_device_capability(device)
+    default: Precision = "fp16" if capability >= (7, 0) else "fp32"  # older cards have no tensor cores
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        default = "bf16"
+    if precision == "fp8" and not has_fp8(device):
+        raise InputError(f'execution.precision: fp8 needs an NVIDIA GPU since Ada, not {card}. Use "{default}".')
+    if precision == "bf16" != default:
+        warnings.warn(f"{card} has no bf16, so the precision is {default}.", stacklevel=1)
+    return default if precision in ("auto", "bf16") else precision

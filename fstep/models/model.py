@@ -2,13 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+from fstep.core import loss_scale
 from fstep.core.derivatives import transformed
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
@@ -65,7 +66,8 @@ class Model:
     capabilities: Capabilities = attrs.field(repr=False)
     placement: Placement = attrs.field(repr=False)
     _execution: Execution = attrs.field(factory=Execution)
-    _narrow: frozenset[str] = attrs.field(default=frozenset(), repr=False)
+    _published: Mapping[str, torch.dtype] = attrs.field(factory=dict, repr=False)
+    """The 16-bit dtypes of the trained matrices that a frozen copy can go back to."""
 
     @property
     def tokenizer(self) -> Any:
@@ -74,6 +76,11 @@ class Model:
     @property
     def config(self) -> Any:
         return self.capabilities.plain.template.config.get_text_config()
+
+    @property
+    def width(self) -> int:
+        """The hidden size, for estimates of cost."""
+        return getattr(self.config, "hidden_size", None) or 4096
 
     @property
     def path(self) -> str:
@@ -90,10 +97,9 @@ class Model:
     @property
     def batcher(self) -> Batcher:
         needs_tails = self.info.head == "reward" or bool(self.info.router_balance)
-        width = getattr(self.config, "hidden_size", None) or 4096
         rows = max(getattr(self.config, "vocab_size", None) or sys.maxsize, self.capabilities.width)
         check = functools.partial(check_ids, rows=rows, tokenizer=self.tokenizer)
-        return Batcher(self.capabilities, needs_tails, width, self.ranks, self.device, check)
+        return Batcher(self.capabilities, needs_tails, self.width, self.ranks, self.device, check)
 
     def batch(self, examples: Iterable[Example]) -> Forest:
         """One microbatch of all these `examples`."""
@@ -135,6 +141,10 @@ class Model:
         split = splitting.of(self, params, body)
         offload = Offload() if call.execution.offload and tracking and self.device.type != "cpu" else None
         call = attrs.evolve(call, split=split, offload=offload)
+        if call.execution.precision == "fp16":
+            attempt = loss_scale.attempt()
+            attempt.needs_scale |= tracking
+            call = attrs.evolve(call, overflows=attempt.overflows)
         with higher_order.attention(differentiable=not first_order):
             features, *routers = node_features(can, call, body)
         if first_order:
@@ -189,8 +199,8 @@ class Model:
         return {name: p for name, p in params.items() if not self.meta_model.covers(name) and name not in built_in}
 
     def frozen_copy(self, params: Params) -> Params:
-        """`params` for a reference policy. In bf16, matrices that were published so go back to it, unchanged."""
-        return {name: param.bfloat16() if name in self._narrow else param for name, param in params.items()}
+        """`params` for a reference policy. Matrices that were published in 16 bits go back to them, unchanged."""
+        return {name: param.to(self._published.get(name, param.dtype)) for name, param in params.items()}
 
     def forward_pass(self, params: Params, key: Key | None = None) -> ForwardPass:
         can, execution = self.capabilities, self.execution

@@ -1,14 +1,18 @@
 """Quantized frozen weights, as plain tensors of codes and scales. bitsandbytes and transformers decode them."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from fstep.validation.errors import InputError
+
+_MOST_ELEMENTS = 2**30  # in one call of bitsandbytes, which counts in 32 bits. A stack of experts can have more.
 
 
 class Quantization(Protocol):
@@ -29,13 +33,24 @@ class FourBit:
     """For conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
 
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        library, own, count = bitsandbytes(), torch.Size(shape[::-1]) if self.transposed else shape, shape.numel()
+        if (count := shape.numel()) <= _MOST_ELEMENTS:
+            weight = self._decode(codes, scales, count, shape[-1], dtype)
+        else:
+            weight = scales.new_empty(count, dtype=self.dtype or dtype)
+            sizes = _MOST_ELEMENTS, _MOST_ELEMENTS // 2, _MOST_ELEMENTS // self.block
+            pieces = (x.flatten().split(size) for x, size in zip((weight, codes, scales), sizes, strict=True))
+            for piece, *stored in zip(*pieces, strict=True):
+                piece.copy_(self._decode(stored[0], stored[1], len(piece), shape[-1], dtype).flatten())
+        return weight.view(shape[::-1]).T.contiguous() if self.transposed else weight.view(shape)
+
+    def _decode(self, codes: Tensor, scales: Tensor, count: int, row: int, dtype: torch.dtype) -> Tensor:
+        library = bitsandbytes()
         # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales otherwise.
-        width = shape[-1] if self.own_rows else count if count % self.block else self.block
+        width = row if self.own_rows else count if count % self.block else self.block
         options = {"blocksize": self.block, "quant_type": self.kind, "dtype": self.dtype or dtype}
         state = library.QuantState(scales.flatten(), torch.Size((count // width, width)), **options)
         weight: Tensor = library.dequantize_4bit(codes.reshape(-1, 1), state)
-        return weight.view(own).T.contiguous() if self.transposed else weight.view(own)
+        return weight
 
 
 @attrs.frozen
@@ -43,10 +58,18 @@ class Mxfp4:
     """gpt-oss's stacks of experts: 4.25 bits a weight."""
 
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+        """transformers' own decoder waits for the device, which would keep sampling from replaying a graph."""
+        values = functional.embedding(codes.int(), _fp4_pairs(codes.device, dtype)).flatten(-2)
+        torch.ldexp(values, scales.int()[..., None] - 127, out=values)
+        return values.flatten(-2).mT.contiguous()
 
-        weight: Tensor = convert_moe_packed_tensors(codes, scales, dtype=dtype)
-        return weight
+
+@functools.cache
+def _fp4_pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[256, 2]: the two E2M1 numbers in each byte, the low half's first."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([magnitudes, -magnitudes])
+    return torch.cartesian_prod(values, values).flip(1).to(device, dtype)
 
 
 @attrs.frozen
@@ -117,13 +140,17 @@ def restored(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> 
 
 def bitsandbytes(needed_by: str = "model.quantize") -> Any:
     try:
-        from bitsandbytes import functional
+        from bitsandbytes import functional as library
     except ImportError as error:
         raise InputError(f"{needed_by} needs bitsandbytes. Install it: pip install bitsandbytes") from error
-    return functional
+    return library
 
 
 def quantize(weight: Tensor, own_rows: bool = False) -> Quantized:
     form = FourBit(own_rows=own_rows)
-    codes, state = bitsandbytes().quantize_4bit(weight.float().contiguous(), blocksize=form.block, quant_type=form.kind)
-    return Quantized(codes, state.absmax, weight.shape, form)
+    codes, scales = [], []
+    for piece in weight.flatten().split(_MOST_ELEMENTS):
+        packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=form.block, quant_type=form.kind)
+        codes.append(packed)
+        scales.append(state.absmax)
+    return Quantized(torch.cat(codes), torch.cat(scales), weight.shape, form)

@@ -21,7 +21,7 @@ from fstep.storage import atomic, checksums, owned
 from fstep.validation.errors import InputError, check_format
 from fstep.validation.secrets import scrub
 
-FORMAT = 2
+FORMAT = 3
 """A record of format 1 lacks the keys that have defaults here. It is written as format 2 once its run goes on."""
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # What a run leaves before it has a run.json, and what file systems add to an empty folder.

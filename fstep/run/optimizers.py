@@ -21,7 +21,8 @@ _PROTOCOL = ("lr", "weight_decay", "init", "update")
 
 
 def make_rule(config: OptimizerConfig, model: Model, params: Params) -> Rule:
-    muon = {"adamw": _left_to_adamw(model, params), "precision": model.execution.precision}
+    precision = "bf16" if model.execution.precision in ("bf16", "fp8") else "fp32"
+    muon = {"adamw": _left_to_adamw(model, params), "precision": precision}
     optimizer, groups = _optimizers(config, muon)
     return Rule(optimizer, _schedule(config), groups, config.clip_norm)
 

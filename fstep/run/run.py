@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fstep.core.state import Params, TrainState
+from fstep.kernels import choice
 from fstep.models.execution import Execution
 from fstep.models.exporting import check
 from fstep.run import ending, setup, streaming
@@ -40,6 +41,8 @@ class Run:
         config, inputs, mesh, past = ready.config, ready.inputs, ready.mesh, ready.past
         machine = layout.machine(config.execution, mesh).items()
         earlier = to_config(past.config).execution if past and machine <= layout.of(past).items() else None
+        if past:
+            choice.adopt(past.layout.get("kernels", {}))
         self.config, self.model, params = setup.make_model(config, ready.source, mesh, inputs, earlier)
         self._baseline = checking.baseline(self.model, params, inputs.train[:4], ready.folder if past else None)
         self.objective = setup.make_objective(self.config, inputs, self.model, params, mesh)

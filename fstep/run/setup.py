@@ -9,8 +9,10 @@ from typing import Any
 import attrs
 import msgspec
 import torch
+from torch.utils import deterministic
 
 from fstep import optim
+from fstep.core.loss_scale import LossScale
 from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
 from fstep.models.config import ModelConfig
@@ -38,7 +40,9 @@ def make_mesh(config: ExecutionConfig) -> Mesh:
 def determinism(config: ExecutionConfig) -> Iterator[None]:
     """It is a setting of the whole process, so the caller gets its own back."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     if config.deterministic:
+        deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # a pass over every new tensor
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
@@ -46,6 +50,7 @@ def determinism(config: ExecutionConfig) -> Iterator[None]:
     finally:
         if config.deterministic:
             torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+            deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
 
 def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:
@@ -96,6 +101,7 @@ def make_model(
     how = attrs.evolve(
         how,
         microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
+        sampling_gb=asked.sampling_gb or fallback.sampling_gb,
         recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
         matmul=layout.matmul_of(asked, earlier, model),
         chunked=long_examples.chunked(asked, fallback, model, params, longest),
@@ -112,8 +118,11 @@ def make_state(
     rule = optimizers.make_rule(config.optimizer, model, params)
     both: dict[str, Any] = {"groups": rule.groups, "mesh": mesh, "offload": config.execution.offload}
     if saved is None:
-        return init(params, rule.optimizer, seed=config.seed, schedule=rule.schedule, clip_norm=rule.clip_norm, **both)
-    return checkpoint.load(saved, optimizer=rule.optimizer, device=mesh.device, like=params, check=False, **both)
+        state = init(params, rule.optimizer, seed=config.seed, schedule=rule.schedule, clip_norm=rule.clip_norm, **both)
+    else:
+        state = checkpoint.load(saved, optimizer=rule.optimizer, device=mesh.device, like=params, check=False, **both)
+    in_fp16 = model.execution.precision == "fp16"  # a resume may change the precision
+    return attrs.evolve(state, loss_scale=(state.loss_scale or LossScale()) if in_fp16 else None)
 
 
 def state_to_evaluate(

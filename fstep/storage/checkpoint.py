@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fstep.core.cursor import Cursor
+from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.state import LocalState, Params, TrainState
@@ -26,8 +27,8 @@ from fstep.optim.rule import Rule
 from fstep.storage import atomic, checksums, owned, shards, trees
 from fstep.validation.errors import InputError, check_format
 
-FORMAT = 2
-"""Each manifest of format 1 is also one of format 2, which has more optimizers, schedules and keys of a group."""
+FORMAT = 3
+"""Each format only adds to the one before, so an earlier manifest is read as it is."""
 MANIFEST = "manifest.json"
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -74,6 +75,7 @@ class _Manifest(_Record, frozen=True):
     opt_state: Any
     extra: Any
     tensors: dict[str, shards.Stored]
+    loss_scale: LossScale | None = None
 
 
 @attrs.frozen(eq=False)
@@ -134,6 +136,7 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
         trees.encode(state.local().slots, "opt_state", lambda name, slot: writer.add(name, slot, pieces.get(id(slot)))),
         trees.encode(state.extra, "extra", writer.add_first),
         writer.stored,
+        state.loss_scale,
     )
     return Snapshot(manifest, writer, ranks.rank == 0)
 
@@ -224,7 +227,8 @@ def load(
             raise InputError(
                 f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
             ) from None
-    return TrainState(local, rule, manifest.seed, manifest.step, manifest.updates, manifest.cursor, extra)
+    counters = manifest.step, manifest.updates, manifest.cursor
+    return TrainState(local, rule, manifest.seed, *counters, extra, manifest.loss_scale)
 
 
 def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:

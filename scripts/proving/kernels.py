@@ -10,17 +10,21 @@ import torch
 from fstep.kernels import (
     attention,
     choice,
-    chunk_attention,
     decoding,
     delta_rule,
     dropout,
     elementwise,
+    fp8,
     grouped,
     head,
     linear,
 )
+from fstep.kernels.chunk_attention import CHUNK_ATTENTION
+from fstep.kernels.resumed_attention import RESUMED_ATTENTION
+from fstep.models.execution import Execution, find_precision
 from proving.jobs import Result, verdict
 
+_OPTIONAL = {"liger", "fla", "flash 3", "flash 4"}
 _HEADS = {
     "Qwen3": attention.Sizes(16, 8, 128, 128),
     "gpt-oss": attention.Sizes(64, 8, 64, 64, windowed=True, sinks=True),
@@ -35,15 +39,17 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
     if part in _HEADS:
         sizes = _HEADS[part]
         sizes = sizes._replace(heads=min(2, sizes.heads // sizes.key_heads), key_heads=1) if simulated else sizes
-        yield from (
-            (part, op, sizes) for op in (attention.ATTENTION, chunk_attention.CHUNK_ATTENTION, decoding.DECODING)
-        )
+        for op in (attention.ATTENTION, CHUNK_ATTENTION, RESUMED_ATTENTION, decoding.DECODING):
+            yield part, op, sizes
     elif part == "head":
         for name, op in (("SFT", head.CROSS_ENTROPY), ("DPO", head.LOGPROBS), ("GRPO", head.POLICY)):
             yield name, op, head.Sizes(False, False, False)
             yield f"{name}, with a bias, a scale and a cap", op, head.Sizes(True, True, True)
     else:
         yield from ((f"width {width}", elementwise.NORM, width) for width in (128, 2048))
+        yield "after an addition", elementwise.ADD_NORM, 2560
+        if fp8.has_fp8(torch.device("cuda")):
+            yield from (("by row", op, None) for op in (fp8.CAST, fp8.MATMUL))
         yield "whole heads", elementwise.ROTARY, elementwise.RotarySizes(16, 8, 128, 128)
         yield "a quarter of each head", elementwise.ROTARY, elementwise.RotarySizes(8, 2, 256, 64)
         yield from ((name, elementwise.GATE, elementwise.GateSizes(name, 6144)) for name in elementwise.ACTIVATIONS)
@@ -57,17 +63,24 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
 
 
 def check(part: str, simulated: bool) -> Iterator[Result]:
-    """A library that is absent, or that refuses this GPU, is no failure. An unused kernel of fstep's own is one."""
+    """Prove every candidate that applies, and say which one is chosen. The precision is the card's default.
+
+    A library that is absent, or that refuses this GPU, is no failure. An unusable kernel of fstep's or torch's is one.
+    """
+    device = torch.device("cuda", 0)
+    dtype = Execution(find_precision("auto", device)).dtype
     for name, op, sizes in cases(part, simulated):
-        shapes = choice.Shapes(torch.device("cuda", 0), torch.bfloat16, sizes)
+        shapes = choice.Shapes(device, dtype, sizes)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            errors = {each.name: each.error for each in choice.proven(op, shapes)}
             choice.choose(op, shapes)
-        chosen, said = choice.CHOICES[op, shapes], [str(w.message) for w in caught if w.filename == choice.__file__]
-        first = next(candidate.name for candidate in op.candidates if candidate.applies(shapes))
-        wrong = any("off the reference" in line for line in said) or (
-            first != chosen.name and first not in ("liger", "fla")
-        )
-        status = "skipped" if chosen.name == choice.REFERENCE and not wrong else verdict(not wrong)
-        found = {"name": f"{op.name}, {name}", "status": status, "kernel": chosen.name, "error": chosen.error}
-        yield found | ({"why": " ".join(said)} if said else {})
+        said = [str(warning.message) for warning in caught if warning.filename == choice.__file__]
+        needed = {candidate.name for candidate in op.candidates if candidate.applies(shapes)} - _OPTIONAL
+        good = needed <= errors.keys() and not any("off the reference" in line for line in said)
+        chosen = choice.CHOICES[op, shapes].name
+        result: Result = {"name": f"{op.name}, {name}", "kernel": chosen, "error": max(errors.values(), default=0.0)}
+        result["status"] = "skipped" if good and not errors else verdict(good)
+        if others := [other for other in errors if other != chosen]:
+            result["passed_over"] = others
+        yield result | ({"why": " ".join(said)} if said else {})

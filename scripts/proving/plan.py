@@ -12,11 +12,12 @@ WORKS = ("sft", "lora", "dpo", "grpo", "even")
 KERNELS = ("Qwen3", "gpt-oss", "Gemma 2", "latent heads", "Phi-3", "head", "layer")
 _OBJECTIVES = [["sft", "dpo", "kto", "sampling"], ["reward", "distill", "grpo", "ppo"]]
 _CHUNKS = ["in chunks", "LoRA, in chunks and offloaded"]
+_PRECISIONS = ["fp16", "fp16, QLoRA in chunks", "sampling in fp16", "fp8", "fp8, LoRA, recomputed"]
 TWINS = {
-    "dense": [*_OBJECTIVES, ["offloaded", "QLoRA, recomputed and offloaded", *_CHUNKS]],
+    "dense": [*_OBJECTIVES, ["offloaded", "QLoRA, recomputed and offloaded", *_CHUNKS], _PRECISIONS],
     "hybrid": [*_OBJECTIVES, ["offloaded", *_CHUNKS]],
-    "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA"], _CHUNKS],
-    "biases": [["sft", "LoRA with dropout", "LoRA, recomputed", "QLoRA", "recomputed"]],
+    "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA", "fp16"], _CHUNKS],
+    "biases": [["sft", "LoRA with dropout", "LoRA, recomputed", "QLoRA", "recomputed", "sampling with QLoRA"]],
     "soft caps": [["sft", "grpo", "sampling", "in chunks"]],
     "sinks": [["sft", "sampling", "in chunks"]],
 }

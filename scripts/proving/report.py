@@ -8,7 +8,7 @@ from typing import Any
 
 from proving.jobs import Result, verdict
 
-_LONG = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "elapsed")
+_LONG = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "picks", "elapsed")
 
 
 class Report:

@@ -17,7 +17,7 @@ from proving import models
 from proving.jobs import Result, verdict
 
 
-def _config(folder: Path, family: str, kind: str, simulated: bool, rows: int = 4, **execution: Any) -> dict[str, Any]:
+def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int = 4, **execution: Any) -> dict[str, Any]:
     shape, length = models.small(family, simulated), (2, 4) if simulated else (100, 400)
     fields = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected"), "grpo": ("prompt",)}[kind]
     sampling = {"group_size": 2, "max_new_tokens": 4 if simulated else 40, "rewards": [f"{__file__}:odd_tokens"]}
@@ -38,7 +38,7 @@ def odd_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def resume(family: str, kind: str, simulated: bool) -> Iterator[Result]:
     """With `execution.deterministic`, a stopped run ends on the bits of an unbroken one."""
     with tempfile.TemporaryDirectory() as name:
-        config = _config(Path(name), family, kind, simulated, deterministic=True) | {"export": {"dtype": "fp32"}}
+        config = small_run(Path(name), family, kind, simulated, deterministic=True) | {"export": {"dtype": "fp32"}}
         unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
         fstep.train(config | {"output": f"{name}/stopped"}, callbacks=[lambda info: fstep.Control(stop=True)])
         resumed = fstep.train(config | {"output": f"{name}/stopped"})
@@ -51,7 +51,7 @@ def resume(family: str, kind: str, simulated: bool) -> Iterator[Result]:
 def out_of_memory(simulated: bool) -> Iterator[Result]:
     """The allocator is held to 70% of what the run took when it was free."""
     with tempfile.TemporaryDirectory() as name:
-        config = _config(Path(name), "dense", "sft", simulated, 16 if simulated else 64, microbatch_tokens=2**16)
+        config = small_run(Path(name), "dense", "sft", simulated, 16 if simulated else 64, microbatch_tokens=2**16)
         peaks: list[int] = []
 
         def limit(info: Any) -> None:
@@ -79,7 +79,7 @@ def nccl(simulated: bool) -> Iterator[Result]:
         yield {"status": "skipped", "why": "it needs two devices"}
         return
     with tempfile.TemporaryDirectory() as name:
-        config = _config(Path(name), "dense", "sft", simulated) | {"output": f"{name}/run"}
+        config = small_run(Path(name), "dense", "sft", simulated) | {"output": f"{name}/run"}
         Path(name, "config.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "fstep", "verify", f"{name}/config.json"]
         done = subprocess.run(command, capture_output=True, text=True)

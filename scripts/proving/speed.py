@@ -1,6 +1,7 @@
 """The works that are timed, and fstep's side of each. Its last step is profiled."""
 
 import json
+import os
 import statistics
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,7 +12,7 @@ import torch
 import works
 from transformers import AutoTokenizer
 
-from fstep.kernels import choice
+from fstep.kernels import choice, timing
 from fstep.run import setup
 from fstep.run.callbacks.stopping import Stopper
 from fstep.run.preflight import given
@@ -68,6 +69,7 @@ def summary(rows: list[dict[str, Any]]) -> Result:
 
 def ours(folder: Path, name: str, keys: dict[str, Any]) -> Iterator[Result]:
     """`keys` are more of the config's keys, by section."""
+    os.environ["FSTEP_CACHE"] = str(folder / "alone")  # the checks timed kernels while they shared the card
     config = json.loads((folder / name / "work.json").read_text())["config"]
     config = {section: config.get(section, {}) | keys.get(section, {}) for section in config | keys}
     output = folder / name / f"fstep-{len(list((folder / name).iterdir()))}"
@@ -83,9 +85,10 @@ def ours(folder: Path, name: str, keys: dict[str, Any]) -> Iterator[Result]:
                 **summary(rows),
                 **{key: statistics.median(row[key] for row in rows[WARM:]) for key in rates},
                 "microbatch_tokens": run.model.execution.microbatch_tokens,
-                "kernels": choice.in_use(mesh.device, torch.bfloat16),
+                "kernels": choice.in_use(mesh.device, run.model.execution.dtype),
+                "picks": timing.picks_for(mesh.device),
             }
-            if not keys:
+            if "deterministic" not in keys.get("execution", {}):
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                     seconds = next(steps).metrics["step_seconds"]
                 yield {"name": f"{name}, profile", **_by_kernel(profile, seconds)}
@@ -100,6 +103,6 @@ def _by_kernel(profile: Any, seconds: float) -> Result:
         "matmuls": sum(event.self_device_time_total for event in matmuls) / busy,
         "profile": [
             {"kernel": f"{event.key:.200}", "share": event.self_device_time_total / busy, "launches": event.count}
-            for event in events[:30]
+            for event in events[:45]
         ],
     }

@@ -28,7 +28,7 @@ def _torch_flash(
         starts = torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=q.device)
     longest = packing.get("max_length_q", length)
     q, k, v = (x.bfloat16().transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    flash = torch.ops.aten._flash_attention_forward  # noqa: SLF001
+    flash = torch.ops.aten._flash_attention_forward
     output = flash(q, k, v, starts, starts, longest, longest, 0.0, True, False, scale=scaling)[0]
     return output.unflatten(0, (rows, length)), None
 

@@ -17,7 +17,10 @@ from torch import Tensor
 import fstep
 from fstep import objectives
 from fstep.data import Example, Tokens
+from fstep.kernels.fp8 import has_fp8
 from fstep.models import Decoding, LoraConfig, Model
+from fstep.models.sampling.engine import Request
+from fstep.models.sampling.sampler import Session
 from fstep.objectives.interface import Objective, updates_of
 from proving import models
 from proving.jobs import Result, failure, verdict
@@ -50,6 +53,15 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "QLoRA, recomputed and offloaded": {"lora": LoraConfig(), "quantize": "nf4", "recompute": True, "offload": True},
     "in chunks": {},
     "LoRA, in chunks and offloaded": {"lora": LoraConfig(dropout=0.1), "offload": True},
+    "fp16": {"precision": "fp16"},
+    "fp16, QLoRA in chunks": {"precision": "fp16", "lora": LoraConfig(), "quantize": "nf4"},
+    "fp8": {"precision": "fp8"},
+    "fp8, LoRA, recomputed": {"precision": "fp8", "lora": LoraConfig(), "recompute": True},
+}
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "sampling": {},
+    "sampling with QLoRA": {"lora": LoraConfig(), "quantize": "nf4"},
+    "sampling in fp16": {"precision": "fp16"},
 }
 
 
@@ -58,7 +70,7 @@ def check(family: str, cases: Sequence[str], simulated: bool) -> Iterator[Result
         load = functools.partial(fstep.models.load, models.save(models.small(family, simulated), Path(folder)))
         for case in cases:
             try:
-                found = _sampling(load, simulated) if case == "sampling" else _gradients(load, case, simulated)
+                found = (_sampling if case in SAMPLERS else _gradients)(load, case, simulated)
             except Exception:
                 found = failure()
             yield {"name": f"{family}, {case}", **found}
@@ -123,11 +135,18 @@ class _Routing:
 
 
 def _gradients(load: Load, case: str, simulated: bool) -> Result:
-    """The fast path may be off by twice what autocast alone costs the plain one, plus 1% of the gradient's norm."""
+    """The fast path may be off by twice what autocast alone costs the plain one, plus 1% of the gradient's norm.
+
+    FP8 has four bits fewer than bf16, so it may be off by 16 times.
+    """
+    in_fp8 = "fp8" in case
+    if in_fp8 and not has_fp8(torch.device("cuda")):
+        return {"status": "skipped", "why": "it needs a card with FP8"}
     kind, head, make = OBJECTIVES.get(case, OBJECTIVES["sft"])
     load = functools.partial(load, head=head, device="cuda", **VARIANTS.get(case, {}))
     (model, start), unit = load(), 2 if simulated else 40
-    state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0)
+    scale = 16.0 if model.execution.precision == "fp16" else None  # so low that no attempt is repeated
+    state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0, loss_scale=scale)
     window = updates_of(make(model, start), state.params, _examples(kind, unit), state.key).updates[0]
 
     routing = _Routing()
@@ -139,7 +158,8 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
         return torch.cat([grad.flatten() for grad in found.grads.values()])
 
     wanted = gradient(load(precision="fp32", packed=False)[0], topk=routing.record)
-    found = {"autocast_error": gradient(load(packed=False)[0]), "error": gradient(model)}
+    plain = load(packed=False, precision="bf16" if in_fp8 else model.execution.precision)[0]
+    found = {"autocast_error": gradient(plain), "error": gradient(model)}
     if "chunks" in case:  # the first use proves the chunks and their kernel, which reads the device
         gradient(model, budget := 4 * unit, topk=torch.topk)
     else:
@@ -147,14 +167,22 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
     with counting_syncs() as syncs:
         found["error_in_small_microbatches"] = gradient(model, budget)
     errors = {name: float((grads - wanted).norm() / wanted.norm()) for name, grads in found.items()}
-    good = all(error <= 2 * errors["autocast_error"] + 0.01 for error in errors.values())
-    result = {"status": verdict(good and len(syncs) == 1 and model.path == "packed"), "path": model.path, **errors}
+    bound = (16 if in_fp8 else 2) * errors["autocast_error"] + 0.01
+    good = all(error <= bound for error in errors.values())
+    # torch's grouped matmul reads the experts' counts, except in bf16 since Hopper.
+    grouped_on_device = model.execution.dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (9, 0)
+    reads_once = len(syncs) == 1 or (hasattr(model.config, "num_experts_per_tok") and not grouped_on_device)
+    result = {"status": verdict(good and reads_once and model.path == "packed"), "path": model.path, **errors}
     return result | {"reads": len(syncs)} | ({"lines": sorted(set(syncs))} if len(syncs) > 1 else {})
 
 
 @torch.no_grad()
-def _sampling(load: Load, simulated: bool) -> Result:
-    """Greedy tokens must be the twin's likeliest, to rounding. Some samples end early, so that the batch shrinks."""
+def _sampling(load: Load, case: str, simulated: bool) -> Result:
+    """Greedy tokens must be the twin's likeliest, to rounding. Some samples end early, so that the batch shrinks.
+
+    A second turn then goes on from the first one's cache.
+    """
+    load = functools.partial(load, **SAMPLERS[case])
     (model, params), (twin, _) = load(device="cuda"), load(device="cuda", precision="fp32", packed=False)
     prompts = [example.sequences[0].ids.tolist() for example in _examples("prompt", 2 if simulated else 40)][:3]
     sample, steps = functools.partial(fstep.models.sample, model, params, key=fstep.Key(0)), 21 if simulated else 80
@@ -163,7 +191,8 @@ def _sampling(load: Load, simulated: bool) -> Result:
     with counting_syncs() as syncs:
         groups = sample(prompts, 1 if simulated else 4, Decoding(steps, temperature=0, stop=stop))
     pairs = [(prompt, tokens) for prompt, group in zip(prompts, groups, strict=True) for tokens in group]
-    batch = twin.batch(Example((Tokens(p + t, [0] * len(p) + [1] * len(t)),)) for p, t in pairs)
+    turns = pairs + _second_turn(model, params, prompts)
+    batch = twin.batch(Example((Tokens(p + t, [0] * len(p) + [1] * len(t)),)) for p, t in turns)
     logits = twin(params, batch).logits()
     behind = (logits.amax(-1) - logits.gather(-1, batch.targets.token[:, None])[:, 0]) / logits.std(-1)
     ended = all(not stop & {*tokens[:-1]} and (len(tokens) == steps or tokens[-1] in stop) for _, tokens in pairs)
@@ -175,3 +204,12 @@ def _sampling(load: Load, simulated: bool) -> Result:
         "tokens": longest,
         "reads": len(syncs),
     }
+
+
+def _second_turn(model: Model, params: Weights, prompts: list[list[int]]) -> list[tuple[list[int], list[int]]]:
+    """Each context and its reply, where the first reply is followed by a tool's tokens."""
+    session = Session(model, params, Decoding(4, temperature=0), remember=True)
+    replies = session([Request(n, 0, prompt, 4) for n, prompt in enumerate(prompts)], fstep.Key(0))
+    contexts = [[*p, *reply.ids, *p[::2]] for p, reply in zip(prompts, replies, strict=True)]
+    replies = session([Request(n, 0, context, 4) for n, context in enumerate(contexts)], fstep.Key(0))
+    return [(context, reply.ids) for context, reply in zip(contexts, replies, strict=True)]

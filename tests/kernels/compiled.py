@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fstep.kernels import choice
+from fstep.kernels import attention, choice, fp8, timing
 from proving.kernels import cases
 
 
@@ -42,7 +42,19 @@ def main(architecture, parts):
 
     triton.JITFunction.__getitem__ = compiling
     torch.cuda.get_device_capability = lambda _: divmod(architecture, 10)
+    attention.TIMED_LENGTHS = [[3]]
+
+    def try_each(device, what, names, works):
+        """So that every tile is compiled."""
+        if what not in tried:
+            tried.add(what)
+            works()
+        return names[-1]
+
+    tried = set()
+    timing.fastest = try_each
     torch.addmm = lambda x, *_, **__: x  # a CPU has no matmul from bf16 to fp32, and no value matters here
+    fp8.has_fp8 = lambda _: architecture >= 89
     for part in parts:
         for _, op, sizes in cases(part, simulated=False):
             for candidate in (candidate for candidate in op.candidates if candidate.name == "triton"):

@@ -1,6 +1,7 @@
 """Each way to attend over a forest, against a loop over its nodes."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -89,13 +90,18 @@ def test_the_pairs_that_tiles_compute_grow_with_the_pack_not_with_its_square():
 @given(SEQUENCES, st.sampled_from([None, 1, 3, 20]), st.sampled_from([1, 2, 8]), st.sampled_from([1, 4]), st.booleans())
 def test_the_tiles_that_a_gpu_visits_hold_exactly_the_ancestors(sequences, window, queries, keys, by_key):
     batch = forest([Example((Tokens(ids, [0] * len(ids)),)) for ids in sequences])
-    (first, last, depth), bounds, blocks = visits.plan(batch, window, queries, keys, by_key)
+    (first, last, depth), bounds, blocks = visits.for_queries(batch, window, queries, keys, None)
+    owners = range(len(bounds) // 2)
+    if by_key:
+        with mock.patch.object(visits, "_FEWEST_QUERIES", 3 * queries):  # so that some blocks are divided
+            (_, bounds, blocks), pieces = visits.for_keys(batch, window, queries, keys, 1, None)
+        owners = pieces.owners.tolist()
     i, j = torch.arange(len(first))[:, None], torch.arange(len(first))
     mask = (j <= i) & (first[j] <= first[i]) & (first[i] <= last[j]) & (depth[i] - depth[j] < (window or 99))
     found, wanted = torch.zeros(2, *mask.shape)
     for part, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
         for block in blocks[start:end].tolist():
-            row, column = (block, part // 2) if by_key else (part // 2, block)
+            row, column = (block, owners[part // 2]) if by_key else (owners[part // 2], block)
             tile = slice(row * queries, (row + 1) * queries), slice(column * keys, (column + 1) * keys)
             found[tile] += mask[tile] if part % 2 else 1
     for path in batch.paths.split([span.length for span in batch.spans]):
@@ -107,6 +113,13 @@ def test_the_tiles_that_a_gpu_visits_hold_exactly_the_ancestors(sequences, windo
 def test_the_tiles_that_a_gpu_visits_grow_with_the_pack_not_with_its_square():
     def tiles_of(count):
         batch = forest([Example((Tokens([0] * 128 + [n + 1] * 128, [0] * 256),)) for n in range(count)])
-        return len(visits.plan(batch, None, 64, 64, False).blocks)
+        return len(visits.for_queries(batch, None, 64, 64, None).blocks)
 
     assert tiles_of(40) == 3 + 40 * (4 + 3)  # the prompt's triangle, and each branch's square and triangle
+
+
+def test_no_program_on_a_gpu_visits_every_query_for_a_shared_header():
+    rows = [[0] * 24 + [n + 1] * 744 for n in range(21)]
+    batch = forest([Example((Tokens(ids, [0] * len(ids)),)) for ids in rows])
+    plan, _ = visits.for_keys(batch, None, 64, 64, 8, None)
+    assert plan.bounds[::2].diff().max() * 64 <= 3 * 768  # about as many as a row's own first keys meet

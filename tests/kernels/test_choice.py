@@ -77,5 +77,5 @@ def test_a_kernel_for_another_dtype_is_not_even_imported():
 def test_a_kernel_that_another_rank_refused_is_given_up():
     op = square("right")
     assert choice.choose(op, SHAPES) is right
-    choice.agree(lambda own: [own, [["squares", "right"]]])
+    choice.agree(lambda own: [own, [[["squares", "right"]], {}]])
     assert choice.choose(op, SHAPES) is torch.square

@@ -2,6 +2,7 @@
 
 import collections
 import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import fstep
 from fstep import Loss, Sum
 from fstep.data import Example, Tokens
 from fstep.data.batch.balance import balance, costs
+from fstep.models.sampling.engine import from_first_rank
 from fstep.parallel import Mesh, collectives
 from fstep.parallel.side_channel import side_exchange
 from tests.cases import full
@@ -163,3 +165,17 @@ def test_ranks_are_balanced_by_cost_with_attention():
         500,
         600,
     ]
+
+
+def waits_for_a_busy_rank():
+    mesh, world = Mesh(), dist.group.WORLD._get_backend(torch.device("cpu"))
+    mesh.barrier()
+    world._set_default_timeout(timedelta(seconds=0.5))
+    try:
+        return from_first_rank(mesh, lambda: time.sleep(2) or "a tool's answer")
+    finally:
+        world._set_default_timeout(timedelta(seconds=120))
+
+
+def test_ranks_wait_for_tools_beyond_the_timeout_of_their_collectives(groups):
+    assert groups(2).call(waits_for_a_busy_rank) == ["a tool's answer"] * 2

@@ -1,5 +1,6 @@
-"""bf16 rounds the matmuls, and nothing that is added up or that counts positions."""
+"""A low precision rounds the matmuls, and nothing that is added up or that counts positions."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,3 +44,23 @@ def test_bf16_keeps_the_rotary_frequencies_exact_at_position_2000(stored, tmp_pa
     peer.model.rotary_emb.to(torch.bfloat16)
     ours, rounded = model(params, model.batch([Example((sequence,))])).logprobs(), target_logprobs(peer, sequence)
     assert (ours - exact).norm() < 0.2 * (rounded - exact).norm()
+
+
+def in_precision(folder, precision, shard, scale):
+    mesh = Mesh(shard=shard)
+    model, params = fstep.models.load(folder, mesh=mesh, precision=precision)
+    state = fstep.init(params, fstep.optim.SGD(0.1), mesh=mesh, loss_scale=scale)
+    found = fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(ragged()))
+    flat = torch.cat([mesh.whole(grad).flatten() for grad in found.grads.values()])
+    return flat.numpy(), found.loss_scale and found.loss_scale.value
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize(("precision", "scale"), [("fp16", 2.0**20), ("fp8", None)])
+def test_two_ranks_agree_with_one_and_lower_the_loss_scale_together(precision, scale, shard, groups, tmp_path):
+    folder = save_model(tmp_path)
+    (first, first_scale), (second, second_scale) = groups(2).call(in_precision, folder, precision, shard, scale)
+    alone, exact = in_precision(folder, precision, False, scale)[0], in_precision(folder, "fp32", False, None)[0]
+    assert (first == second).all() and first_scale == second_scale
+    assert scale is None or first_scale < scale
+    assert np.linalg.norm(first - alone) < np.linalg.norm(alone - exact) / 2

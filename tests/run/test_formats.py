@@ -20,19 +20,19 @@ from tests.runs import ROOT, exported, fstep, history, make_config, train
 FIXTURES = ROOT / "tests/fixtures"
 # These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
 BY_CONVENTIONS = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
-OF_FORMAT_2 = ["muon", "stream"]
+LATER_FORMATS = {"muon": 2, "stream": 2, "fp16": 3}
 
 
 @pytest.fixture
 def folder(kind, tmp_path, monkeypatch):
     if kind == "four-bit":
         nf4.as_with_avx512(monkeypatch)
-    stored = FIXTURES / f"format-{2 if kind in OF_FORMAT_2 else 1}" / kind
+    stored = FIXTURES / f"format-{LATER_FORMATS.get(kind, 1)}" / kind
     monkeypatch.chdir(folder := shutil.copytree(stored, tmp_path / kind))
     return folder
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS, *OF_FORMAT_2])
+@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS, *LATER_FORMATS])
 def test_a_stored_run_resumes_and_ends_as_it_did_then(kind, folder):
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
@@ -40,17 +40,18 @@ def test_a_stored_run_resumes_and_ends_as_it_did_then(kind, folder):
     train("config.toml")
     assert history(run, without=())[:2] == stored, "it started afresh"
     expected = map(json.loads, (folder / "expected.jsonl").read_text().splitlines())
+    tolerance = 1e-2 if kind == "fp16" else 1e-3  # CPUs round fp16's matmuls in different ways
     for row, then in zip(history(run), expected, strict=True):
-        assert {key: row[key] for key in then} == pytest.approx(then, rel=1e-3)
+        assert {key: row[key] for key in then} == pytest.approx(then, rel=tolerance)
     expected, found = load_file(folder / "expected.safetensors"), exported(run)
     if kind == "text-class-full":  # the export may hold the tower too
         found = {name: tensor for name, tensor in found.items() if ".visual." not in name}
-    assert_same_tensors(found, expected, tolerance=1e-3)
-    assert RunFolder(run).record().conventions == (2 if kind in OF_FORMAT_2 else 1)
+    assert_same_tensors(found, expected, tolerance=tolerance)
+    assert RunFolder(run).record().conventions == (2 if kind in LATER_FORMATS else 1)
 
 
 @pytest.mark.parametrize("kind", ["lora"])
-def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_format_2(kind, folder):
+def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_the_latest(kind, folder):
     def formats():
         paths = "run.json", "checkpoints/*/manifest.json", "export/fstep.json"
         return [json.loads(file.read_text())["format"] for path in paths for file in sorted(folder.glob(f"run/{path}"))]
@@ -59,7 +60,13 @@ def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_form
     assert fstep("export", "run", "out") == fstep("replay", "run", "--step=2") == 0
     assert (files(folder / "run"), formats()) == (before, [1, 1])
     train("config.toml", "checkpoint.keep=9")
-    assert formats() == [2, 1, 2, 2, 2]
+    assert formats() == [3, 1, 3, 3, 2]
+
+
+def test_a_stored_checkpoint_of_format_3_has_its_loss_scale():
+    stored = FIXTURES / "format-3/fp16/run"
+    scale = checkpoint.load(stored / "checkpoints/step-000002").loss_scale
+    assert scale.value == history(stored)[-1]["loss_scale"]
 
 
 def test_a_stored_checkpoint_of_format_2_has_its_optimizers_and_its_schedule():
@@ -128,7 +135,7 @@ def test_every_model_of_a_run_is_loaded_by_the_conventions_that_it_began_with(tm
 def test_what_is_written_has_the_keys_of_the_latest_fixture_and_the_docs_list_them(title, file, written, version):
     table = (ROOT / "docs/formats.md").read_text().partition(f"| {title} |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-    stored = json.loads((FIXTURES / "format-2/muon/run" / file).read_text())
+    stored = json.loads((FIXTURES / "format-3/fp16/run" / file).read_text())
     assert sorted(written.__struct_fields__) == sorted(stored) == sorted(listed), "a new key needs a new format"
     assert stored["format"] == version, "a new format needs a fixture"
     assert f"| `format` | {version} |" in table

@@ -39,12 +39,12 @@ def test_a_graph_replays_with_the_numbers_that_it_captured_and_cannot_wait():
     assert (x.item(), doubled.item()) == (2, 4)
 
 
-def test_a_card_without_bf16_gets_fp32(monkeypatch):
+def test_a_card_without_bf16_gets_fp16(monkeypatch):
     assert find_precision("auto", torch.device("cuda")) == "bf16"
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
-    assert find_precision("auto", torch.device("cuda")) == "fp32"
+    assert find_precision("auto", torch.device("cuda")) == "fp16"
     with pytest.warns(match="has no bf16"):
-        assert find_precision("bf16", torch.device("cuda")) == "fp32"
+        assert find_precision("bf16", torch.device("cuda")) == "fp16"
 
 
 def test_a_copy_on_a_side_stream_arrives_only_when_it_is_waited_for():

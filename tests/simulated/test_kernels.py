@@ -6,8 +6,8 @@ from hypothesis import given, settings
 
 from fstep.core import rng
 from fstep.data.batch.forest import Targets
-from fstep.kernels import attention, elementwise
-from fstep.kernels.cuda import dropout, head, liger, linear
+from fstep.kernels import attention, elementwise, mixed_linear
+from fstep.kernels.cuda import dropout, head, liger
 from fstep.kernels.dropout import Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
@@ -65,7 +65,7 @@ def test_the_head_spans_blocks_of_an_odd_vocabulary_and_the_first_of_equal_logit
 
 
 def mapped(weight, x):
-    return linear.linear(x, Matrix(weight, weight.detach().bfloat16()), None, None).sum()
+    return mixed_linear.linear(x, Matrix(weight, weight.detach().bfloat16()), None, None).sum()
 
 
 def test_a_weights_gradient_is_not_rounded_to_bf16_so_the_split_does_not_show():

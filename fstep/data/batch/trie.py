@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from fstep.data.example import Example
 
-Sharing = Literal["all", "example", "none"]
-"""Which sequences may share a prefix."""
+Sharing = Literal["all", "long", "example", "none"]
+"""Which sequences may share a prefix. "long" is all, but that two examples share none that is shorter than `LONG`."""
+LONG = 16
 
 
 class Match(NamedTuple):
@@ -40,6 +41,7 @@ class Trie:
     def add(self, example: Example) -> list[Match]:
         """One match for each of its sequences."""
         matches = []
+        first = len(self._ids)  # the number of its first sequence
         for branch, sequence in enumerate(example.sequences):
             if self._sharing == "none" or (self._sharing == "example" and branch == 0):
                 self._sorted.clear()
@@ -48,7 +50,11 @@ class Trie:
             at = bisect.bisect(self._sorted, entry)
             neighbours = self._sorted[max(0, at - 1) : at + 1]
             found = (Match(_common(self._ids[number], keys), number) for _, number in neighbours)
-            matches.append(max(found, default=Match(0, 0)))
+            match = max(found, default=Match(0, 0))
+            if self._sharing == "long" and match.shared < LONG:
+                own = (Match(_common(self._ids[number], keys), number) for number in range(first, len(self._ids)))
+                match = max(own, default=Match(0, 0))
+            matches.append(match)
             self.nodes += len(sequence) - matches[-1].shared
             self._longest = max(self._longest, len(sequence))
             self._sorted.insert(at, entry)

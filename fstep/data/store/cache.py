@@ -16,6 +16,7 @@ import msgspec
 from filelock import FileLock
 
 from fstep.storage.atomic import write_folder
+from fstep.storage.cache_home import cache_home
 from fstep.validation.errors import InputError
 
 FORMAT = 1
@@ -29,8 +30,7 @@ T = TypeVar("T")
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("FSTEP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fstep"
-    return Path(home).expanduser() / f"data-v{FORMAT}"
+    return cache_home() / f"data-v{FORMAT}"
 
 
 def digest_of(value: object) -> str:

@@ -1,10 +1,9 @@
 """Attention over a forest in Triton, by the method of FlashAttention (Dao et al., 2022).
 
-Shared keys are read where they lie. One program adds up a block of keys' whole gradient in fp32, so there are no atomic
-additions, and the same input always gives the same bits.
+Shared keys are read where they lie. A block of keys' gradient is added up in fp32 by one program, or by a fixed few. So
+there are no atomic additions, and the same input always gives the same bits.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,44 +14,21 @@ from torch.autograd.function import once_differentiable
 
 from fstep.data.batch.forest import Forest
 from fstep.data.batch.split import Chunk
-from fstep.kernels.attention import Planned
+from fstep.kernels.attention import Planned, Sizes
+from fstep.kernels.choice import Shapes, cast
 from fstep.kernels.chunk_attention import Past, by
 from fstep.kernels.cuda import visits
 from fstep.kernels.cuda.launching import launch, padded
 from fstep.kernels.cuda.softmax import LOG2E, absorb, begin, read, scored, write
+from fstep.kernels.cuda.tiles import Tile, fastest_tile
 from fstep.kernels.reference import Kernel
-
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-# By the head's width: for the output, for the queries' gradient, and for that of the keys and values. None spills
-# registers, and the first table's fit the 99 KB of shared memory that consumer cards give a program.
-TILES = {
-    64: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    128: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(16, 64, 4, 3)),
-    256: (Tile(64, 16, 8, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
-}
-HOPPER_TILES = {
-    64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
-    128: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3)),
-    256: (Tile(64, 16, 4, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)),
-}
-
-
-@functools.cache
-def _tiles(device: torch.device) -> dict[int, tuple[Tile, Tile, Tile]]:
-    return HOPPER_TILES if torch.cuda.get_device_capability(device)[0] == 9 else TILES
+from fstep.kernels.timing import Work
 
 
 def attend(
     batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, planned: Planned
 ) -> Tensor:
-    q, k, v = (x.bfloat16().contiguous() for x in (q, k, v))
+    q, k, v = (cast(x).contiguous() for x in (q, k, v))
     sinks = None if sinks is None else sinks.float()
     output: Tensor = _Attention.apply(q, k, v, sinks, _Passes(kernel, planned))  # type: ignore[no-untyped-call]
     return output
@@ -64,42 +40,85 @@ def attend_chunk(
     return by(_Passes(kernel, planned, chunk), q, k, v, sinks, past, chunk)
 
 
+def resume(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    sinks = None if kernel.sinks is None else kernel.sinks.float()
+    return _Passes(kernel, planned, visits.LATER_TURN).forward(cast(q).contiguous(), k, v, sinks)[0]
+
+
 class _Passes(NamedTuple):
-    """With a `chunk`, the queries are this rank's nodes of it, and backward adds to the keys' and values' gradients."""
+    """In a chunk, the queries are this rank's nodes of it, and backward adds to the keys' and values' gradients."""
 
     kernel: Kernel
     planned: Planned
-    chunk: Chunk | None = None
+    part: visits.Part = None
+    tile: Tile | None = None
+    """For all three kernels, while they are timed. Otherwise each takes the tile that was its fastest."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         output = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[1], len(q) + -len(q) % visits.ROUND, dtype=torch.float32)
-        self._run(0, q, k, v, sinks, output, lse)
+        self._for_queries(_output, "output", q, k, v, sinks, output, lse)
         return output, lse
 
     def backward(self, saved: Any, grad: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, Tensor | None]:
-        q, k, v, sinks, output, lse = saved
-        by_q, delta = torch.empty_like(q), torch.empty_like(lse)
-        self._run(1, q, k, v, output, grad, lse, delta, by_q)
-        # Adding to the sums inside the kernel would spill its registers.
-        parts = [torch.empty_like(x) for x in (k, v)] if self.chunk else [by_k, by_v]
-        self._run(2, q, k, v, grad, lse, delta, *parts)
-        if self.chunk:
-            by_k.add_(parts[0])
-            by_v.add_(parts[1])
-        return by_q, None if sinks is None else -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1)
+        by_q, *parts, by_sinks = self.gradients(saved, grad)
+        by_k.add_(parts[0])  # adding to the sums inside the kernel would spill its registers
+        by_v.add_(parts[1])
+        return by_q, by_sinks
 
-    def _run(self, which: int, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
-        (kernel, planned, chunk), by_key = self, which == 2
-        (rows, heads, width), (nodes, key_heads, value_width) = q.shape, v.shape
-        tile = _tiles(q.device)[max(64, padded(max(width, value_width)))][which]
-        plan = planned(visits.plan, kernel.window, tile.queries, tile.keys, by_key, chunk)
-        grid = (len(plan.bounds) // 2 * (key_heads if by_key else heads),)
-        counts = chunk and planned(visits.query_nodes, chunk), rows, rows + -rows % visits.ROUND, nodes
+    def gradients(self, saved: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Those of the queries, the keys, the values and the sinks."""
+        q, k, v, sinks, output, lse = saved
+        by_q, delta = self.query_gradient(q, k, v, output, grad, lse)
+        by_sinks = None if sinks is None else -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1)
+        by_k, by_v = self.key_gradients(q, k, v, grad, lse, delta)
+        return by_q, by_k, by_v, by_sinks
+
+    def query_gradient(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, grad: Tensor, lse: Tensor) -> Any:
+        by_q = torch.empty_like(q)
+        delta = torch.empty_like(lse)
+        self._for_queries(_by_queries, "queries' gradient", q, k, v, output, grad, lse, delta, by_q)
+        return by_q, delta
+
+    def key_gradients(self, q: Tensor, k: Tensor, v: Tensor, *given: Tensor) -> list[Tensor]:
+        tile, key_heads = self._tile("keys' gradient", q, v), k.shape[1]
+        plan, pieces = self.planned(visits.for_keys, self.kernel.window, *tile[:2], key_heads, self.part)
+        blocks = [x.new_empty(pieces.blocks, tile.keys, *x.shape[1:]) for x in (k, v)]
+        self._launch(_by_keys, tile, plan, key_heads, q, k, v, *given, *blocks, pieces.owners, pieces.targets)
+        return [pieces.added(x).flatten(0, 1)[: len(k)] for x in blocks]
+
+    def _for_queries(self, function: Any, stage: str, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
+        tile = self._tile(stage, q, v)
+        plan = self.planned(visits.for_queries, self.kernel.window, *tile[:2], self.part)
+        self._launch(function, tile, plan, q.shape[1], q, k, v, *others)
+
+    def _tile(self, stage: str, q: Tensor, v: Tensor) -> Tile:
+        return self.tile or fastest_tile(stage, Shapes(q.device, q.dtype, Sizes.of(self.kernel, q, v)), _trial)
+
+    def _launch(self, function: Any, tile: Tile, plan: visits.Visits, each: int, *tensors: Any) -> None:
+        """With `each` programs for every one of the plan. The first three `tensors` are q, k and v."""
+        rows, heads, width = tensors[0].shape
+        nodes, key_heads, value_width = tensors[2].shape
+        kernel = self.kernel
+        asking = self.part and self.planned(visits.query_nodes, self.part)
+        counts = asking, rows, rows + -rows % visits.ROUND, nodes
         settings = plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
         sizes = heads, key_heads, width, padded(width), value_width, padded(value_width), tile.queries, tile.keys
-        arguments = q, k, v, *others, *plan, *counts, *settings, *sizes
-        launch((_output, _by_queries, _by_keys)[which], grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+        arguments = *tensors, *plan, *counts, *settings, *sizes
+        launch(function, (len(plan.bounds) // 2 * each,), *arguments, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def _trial(stage: str, tile: Tile, call: tuple[Any, ...]) -> Work:
+    """One of the three kernels on the arguments of a call. Its time does not depend on the values."""
+    _, kernel, q, k, v, sinks, planned = call
+    passes = _Passes(kernel, planned, tile=tile)
+    output = q.new_ones(*q.shape[:2], v.shape[2])
+    lse = q.new_full((q.shape[1], len(q) + -len(q) % visits.ROUND), 10, dtype=torch.float32)
+    if stage == "output":
+        return lambda: passes.forward(q, k, v, sinks)
+    if stage == "queries' gradient":
+        return lambda: passes.query_gradient(q, k, v, output, output, lse)
+    return lambda: passes.key_gradients(q, k, v, output, lse, lse)
 
 
 class _Attention(torch.autograd.Function):
@@ -113,10 +132,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        by_k, by_v = map(torch.empty_like, saved[1:3])
-        by_q, by_sinks = ctx.passes.backward(saved, grad.contiguous(), by_k, by_v)
-        return by_q, by_k, by_v, by_sinks, None
+        return *ctx.passes.gradients(ctx.saved_tensors, grad.contiguous()), None
 
 
 @triton.jit
@@ -189,20 +205,21 @@ def _by_queries(
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _by_keys(
-    q, k, v, grad, lse, delta, by_k, by_v, tree, bounds, blocks,
+    q, k, v, grad, lse, delta, by_k, by_v, owners, targets, tree, bounds, blocks,
     asking, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
     """Its tiles are [keys, queries]."""
-    block, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
+    program, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
+    block = tl.load(owners + program)
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     j = block * KEYS + tl.arange(0, KEYS)
     keys = read(k + key_head * D, block * KEYS, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
     values = read(v + key_head * E, block * KEYS, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
     of_keys, of_values = tl.zeros([KEYS, PAD_D], tl.float32), tl.zeros([KEYS, PAD_E], tl.float32)
     for masked in tl.static_range(2):
-        first, last = tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)
+        first, last = tl.load(bounds + 2 * program + masked), tl.load(bounds + 2 * program + masked + 1)
         for turn in range(first * GROUP, last * GROUP):
             start, head = tl.load(blocks + turn // GROUP) * QUERIES, key_head * GROUP + turn % GROUP
             i = start + tl.arange(0, QUERIES)
@@ -215,6 +232,7 @@ def _by_keys(
             of_values = tl.dot(weights.to(upstream.dtype), upstream, of_values)
             by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * stride + i)[None, :]
             of_keys = tl.dot((weights * by_weights * slope).to(queries.dtype), queries, of_keys)
-    write(by_k + key_head * D, of_keys * scale, block * KEYS, nodes, KEY_HEADS * D, D)
-    write(by_v + key_head * E, of_values, block * KEYS, nodes, KEY_HEADS * E, E)
+    target = tl.load(targets + program) * KEYS
+    write(by_k + key_head * D, of_keys * scale, target, target + KEYS, KEY_HEADS * D, D)
+    write(by_v + key_head * E, of_values, target, target + KEYS, KEY_HEADS * E, E)
 # fmt: on

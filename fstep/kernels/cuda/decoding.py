@@ -11,7 +11,7 @@ from fstep.kernels.reference import Kernel
 
 
 def attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, place: Place) -> Tensor:
-    q, k, v = (x.bfloat16().contiguous() for x in (q, k, v))
+    q, k, v = (x.to(past.own_k.dtype).contiguous() for x in (q, k, v))
     (rows, heads, width), (_, key_heads, samples, steps, value_width) = q.shape, past.own_v.shape
     output, group = q.new_empty(rows, heads, value_width), heads // key_heads
     tensors = q, k, v, None if kernel.sinks is None else kernel.sinks.float(), output, *past, *place[:3]

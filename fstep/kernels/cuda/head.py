@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.core import loss_scale
 from fstep.data.batch.forest import Targets
 from fstep.kernels.cuda.launching import launch
 from fstep.kernels.cuda.softmax import tanh
@@ -22,7 +23,7 @@ _BLOCK = 4096
 
 
 def policy(features: Tensor, head: Head, targets: Targets, most: int) -> tuple[Tensor, Tensor]:
-    work = _Work(features.detach().bfloat16(), head, targets.token, most)
+    work = _Work(features.detach().to(head.weight.narrow.dtype), head, targets.token, most)
     found: tuple[Tensor, Tensor] = _Policy.apply(features, head.weight.held, head.bias, work)  # type: ignore[no-untyped-call]
     return found
 
@@ -32,7 +33,7 @@ def logprobs(features: Tensor, head: Head, targets: Targets, most: int) -> Tenso
 
 
 def cross_entropy(features: Tensor, head: Head, targets: Targets, most: int) -> tuple[Tensor, Tensor]:
-    work = _Work(features.detach().bfloat16(), head, targets.token, most)
+    work = _Work(features.detach().to(head.weight.narrow.dtype), head, targets.token, most)
     inputs = features, head.weight.held, head.bias, work, targets.weight, torch.is_grad_enabled()
     found: tuple[Tensor, Tensor] = _CrossEntropy.apply(*inputs)  # type: ignore[no-untyped-call]
     return found
@@ -114,18 +115,21 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, work: _Work, by: Tensor, tracked: bool
     ) -> tuple[Tensor, Tensor]:
         wanted = tuple(tracked and on for on in ctx.needs_input_grad)
-        scores, grads, upstream = work.new_scores(), work.new_grads(wanted), -by
+        scores, grads = work.new_scores(), work.new_grads(wanted)
+        ctx.loss_scale = loss_scale.attempt().factor  # backward would bring it too late
+        upstream = by * -ctx.loss_scale
         for at, logits in work.chunks():
             work.score(at, logits, scores)
             if any(wanted):
                 work.backward(at, logits, scores, upstream, grads)
         ctx.save_for_backward(*grads)
         ctx.mark_non_differentiable(accuracy := (scores[:, 3] * by).sum())
-        return (scores[:, 0] * upstream).sum(), accuracy
+        return -(scores[:, 0] * by).sum(), accuracy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        upstream = upstream if ctx.loss_scale == 1 else upstream / ctx.loss_scale
         return *(None if grad is None else grad * upstream for grad in ctx.saved_tensors), None, None, None
 
 
@@ -167,4 +171,5 @@ def _to_gradient(logits, tokens, scores, upstream, stride, width, scale, cap, BL
     row, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x, slope = _transformed(tl.load(logits + row * stride + j, j < width, 0.0), scale, cap)
     by_logits = tl.where(j == tl.load(tokens + row), 1.0, 0.0) - tl.exp(x - tl.load(scores + 4 * row + 1))
-    tl.store(logits + row * stride + j, (by_logits * slope * tl.load(upstream + row)).to(tl.bfloat16), j < width)
+    by_logits *= slope * tl.load(upstream + row)
+    tl.store(logits + row * stride + j, by_logits.to(logits.dtype.element_ty), j < width)

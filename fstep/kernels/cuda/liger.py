@@ -4,19 +4,12 @@ from typing import Any
 
 import torch
 from liger_kernel.ops.geglu import geglu_backward, geglu_forward
-from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.rope import LigerStridedRopeFunction
 from liger_kernel.ops.swiglu import swiglu_backward, swiglu_forward
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _GATES = {"silu": (swiglu_forward, swiglu_backward), "gelu": (geglu_forward, geglu_backward)}
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # "gemma" computes in fp32. In place, backward would overwrite a gradient that a residual branch also holds.
-    output: Tensor = LigerRMSNormFunction.apply(x.bfloat16(), weight, eps, 0.0, "gemma", False)
-    return output
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from fstep.core.state import Params
 from fstep.data.example import Example, Tokens
 from fstep.data.pictures.picture import drawn
 from fstep.data.pictures.processor import model_inputs, open_processor, sample_text
+from fstep.kernels.backends import true_fp32
 from fstep.models import meta_model
 from fstep.models.model import Model
 from fstep.storage import owned
@@ -48,6 +49,7 @@ class Comparison:
 
 
 @torch.no_grad()
+@true_fp32()
 def outputs(model: Model, params: Params, sequences: Ids) -> Tensor:
     """Each token's log-probability, or each sequence's score. On a mesh, every rank calls it.
 
@@ -67,6 +69,7 @@ def _after_pictures(sample: Tokens) -> int:
 
 
 @torch.no_grad()
+@true_fp32()
 def outputs_of_export(path: Path, reward: bool, sequences: Ids, trust: bool, sample: Tokens | None = None) -> Tensor:
     """`sample` is that conversation. The export's own processor makes its tokens and pixels again."""
     library, name, options = loader(path, reward)

@@ -45,8 +45,10 @@ class Capabilities:
     dropout: bool = True
     layerdrop: bool = False
     """Whether it draws a number for LayerDrop, which it then compares with a rate of 0."""
-    recurrent: bool = False
-    """Whether the packed path keeps a state for each sequence that it samples."""
+    cached_per_token: int = 0
+    """The elements of keys and values that the packed path caches while it samples."""
+    cached_per_sequence: int = 0
+    """The same for its recurrent states."""
     own_cache: bool = False
     """Off the packed path, whether the model's own cache was seen to be right."""
     vision: Vision | None = None

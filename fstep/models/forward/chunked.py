@@ -20,6 +20,7 @@ from transformers.utils import output_capturing
 
 from fstep.core.state import working_dtype
 from fstep.data.batch.split import Chunk, Split
+from fstep.kernels.choice import autocast
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.mixers.carry import Carried, Carry, Filled
 
@@ -113,7 +114,8 @@ class _Work:
     stores: dict[str, Any]
     dims: list[int | None]
     """Of the tokens, in each tensor of the arguments."""
-    autocast: bool = attrs.field(init=False)
+    dtype: torch.dtype = attrs.field(init=False)
+    """That of autocast, or fp32 if it is off."""
     # The first chunk shows these.
     results: _Form = attrs.field(init=False)
     result_dims: list[int | None] = attrs.field(init=False)
@@ -138,8 +140,7 @@ class _Work:
         carry = Carry(chunk, self.split.chunks[-1].stop, call.planned, carried, stop_after)
         args, given = self.arguments.filled(parts)
         stores = {name: kind(given[name]) for name, kind in self.stores.items()}
-        autocast = torch.autocast(call.ids.device.type, torch.bfloat16, self.autocast, cache_enabled=False)
-        with _collecting(call.routers) as routers, autocast:
+        with _collecting(call.routers) as routers, autocast(call.ids.device, self.dtype, cache=False):
             output = self.layer(
                 attrs.evolve(call, ids=call.ids[chunk.rows], carry=carry), weights, args, given | stores
             )
@@ -169,7 +170,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: _Work, *given: Tensor) -> tuple[Tensor, ...]:
         tensors, weights = given[: len(work.dims)], given[len(work.dims) :]
-        work.autocast = torch.is_autocast_enabled(given[0].device.type)
+        work.dtype = work.call.weights.dtype if torch.is_autocast_enabled(given[0].device.type) else torch.float32
         step, wholes = work.stepper([weight.detach() for weight in weights]), list[Tensor]()
         for chunk in work.split.chunks:
             found, carry = step(chunk, work.parts(tensors, chunk))

@@ -43,6 +43,8 @@ class ForwardPass:
     split: Split | None = None
     """Which of the forest's nodes this rank runs, and in which chunks. None if it runs them all at once."""
     offload: Offload | None = None
+    overflows: list[str] | None = None
+    """If it is a list, each layer that overflows adds its name."""
 
     # The runner sets these, as it enters the model and then each layer.
     forest: Forest | None = None
@@ -52,6 +54,8 @@ class ForwardPass:
     site: str = ""
     carry: Carry | None = None
     """The running chunk, where there are several."""
+    chain: list[Any] = attrs.field(factory=list)
+    """The input of the site's last linear map, for the next one: see `fstep.models.forward.linear`."""
     draws: Iterator[int] = attrs.field(factory=itertools.count)
     # Tensor parallelism sets these: which of several equal parts the running code holds, so that dropout draws the
     # masks of the whole.
@@ -65,6 +69,8 @@ class ForwardPass:
     """The sliding window that each layer asked for."""
     mixers: set[str] = attrs.field(factory=set)
     """The kinds of mixer that ran on the forest."""
+    cached: dict[tuple[str, str], int] = attrs.field(factory=dict)
+    """The elements that sampling would cache at each site, for each "token" or each "sequence"."""
     dropped: set[str] = attrs.field(factory=set)
     """The sites that applied dropout."""
 
@@ -82,7 +88,7 @@ class ForwardPass:
 
     def at(self, site: str) -> "ForwardPass":
         """Dropout's draws are numbered within their site, so a recomputed layer draws the same masks."""
-        return attrs.evolve(self, site=site, draws=itertools.count())
+        return attrs.evolve(self, site=site, draws=itertools.count(), chain=[])
 
     def planned(self, plan: Callable[..., T], *settings: object) -> T:
         """`plan(forest, *settings)`, worked out once for all the layers."""

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from fstep.core.constancy import Copies
+from fstep.kernels import fp8
+from fstep.kernels.choice import HALF
 from fstep.kernels.linear import Matrix
 from fstep.kernels.matmul import Library
 from fstep.models.forward.offload import Offload
 from fstep.models.placement import Placement
-from fstep.models.quantized import Quantized, Weights
+from fstep.models.quantized import Quantized, Weights, restored
 
 
 @attrs.define(eq=False)
@@ -52,9 +54,42 @@ class LayerWeights:
             copy = self.copies[weight] = weight.detach().to(self.dtype)
         return Matrix(weight, copy, self.library)
 
+    def in_fp8(self, matrix: Matrix) -> Matrix:
+        """`matrix`, with its codes if it suits FP8. They last as long as its 16-bit copy does."""
+        if not fp8.suits(matrix.held):
+            return matrix
+        original = matrix.held.dtype != self.dtype or id(matrix.held) in self._held
+        if self.copies is None or self.placement.sharded or not original:
+            return matrix._replace(fp8=fp8.Weight(fp8.quantized(matrix.narrow), kept=False))
+        key = matrix.held if matrix.held.dtype == self.dtype else matrix.narrow
+        if key not in self.copies:
+            self.copies[key] = fp8.Weight(fp8.quantized(matrix.narrow))
+        return matrix._replace(fp8=self.copies[key])
+
+    @functools.cached_property
+    def _held(self) -> set[int]:
+        """The identities of the weights themselves, as against what is gathered or dequantized from them."""
+        return {id(weight) for weight in self.weights.values()}
+
+    def converts(self, place: str) -> bool:
+        """Whether each use of this frozen weight makes a copy: from quantized codes, or from bf16 to fp16."""
+        weight = self.weights[place]
+        return isinstance(weight, Quantized) or (weight.dtype, self.dtype) == (torch.bfloat16, torch.float16)
+
+    @torch.no_grad()
+    def converted(self, room: float) -> tuple["LayerWeights", int]:
+        """For many passes without gradients: convert now as many weights as fit in `room` bytes, and count those."""
+        weights, used = dict(self.weights), 0
+        for place in filter(self.converts, self.weights):
+            size = weights[place].shape.numel() * self.dtype.itemsize
+            if used + size <= room:
+                weights[place] = restored(weights[place], self.dtype).to(self.dtype)
+                used += size
+        return attrs.evolve(self, weights=weights), used
+
     @torch.no_grad()
     def gathered(self) -> "LayerWeights":
-        """For many passes without gradients: every layer is gathered now, and never again."""
+        """For many passes without gradients: every layer is gathered and dequantized now, and never again."""
         whole = dict(self.root)
         for prefix in self.layers:
             whole |= self.fetch(prefix, forward=True)
@@ -77,7 +112,7 @@ class LayerWeights:
         keep, restore = (offload.pack, offload.unpack) if offload else (Tensor.detach, lambda tensor: tensor)
         if offload:
             offload.leave_out(tensors.values())
-        made = [place for place in tensors if self.placement.sharded or isinstance(self.weights[place], Quantized)]
+        made = [place for place in tensors if self.placement.sharded or self.converts(place)]
         if not made or not torch.is_grad_enabled():
             yield tensors
             return
@@ -105,7 +140,7 @@ class LayerWeights:
                 {place: weight} if isinstance(weight, Tensor) else {place: weight.codes, f"{place}/": weight.scales}
             )
         narrow = {p: self.dtype for p in places if p in self.matrices or p in self.experts if f"{p}/" not in parts}
-        arrive = None if self.whole else self.placement.start(parts, narrow if self.dtype == torch.bfloat16 else {})
+        arrive = None if self.whole else self.placement.start(parts, narrow if self.dtype in HALF else {})
 
         def finish() -> dict[str, Tensor]:
             found = arrive() if arrive else {place: self.placement.ranks.whole(part) for place, part in parts.items()}
@@ -113,9 +148,9 @@ class LayerWeights:
                 if isinstance(weight := self.weights[place], Quantized):
                     gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
                     found[place] = gathered.restore(self.dtype)
-                elif place in self.experts and self.dtype == torch.bfloat16 != found[place].dtype:
+                elif place in self.experts and self.dtype in HALF and found[place].dtype != self.dtype:
                     found[place] = _Narrowed.apply(*self.matrix(found[place])[:2])  # type: ignore[no-untyped-call]
-                elif weight.dtype == torch.bfloat16 or (self.placement.sharded and place in self.matrices):
+                elif weight.dtype in HALF or (self.placement.sharded and place in self.matrices):
                     # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
                     found[place] = found[place].to(self.dtype)
             return found

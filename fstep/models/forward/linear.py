@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fstep.kernels import fp8, mixed_linear
 from fstep.kernels.choice import Function, Shapes, choose, fast
-from fstep.kernels.linear import LINEAR, LOW_RANK, Update
+from fstep.kernels.linear import LINEAR, LOW_RANK, Matrix, Update
 from fstep.models.forward import dropout, shortcuts
 from fstep.models.forward.forward_pass import ForwardPass
 
@@ -28,8 +29,31 @@ def install(model: Any, layers: Iterable[nn.Module] = ()) -> None:
 
 def _kernel(x: Tensor, adapted: bool) -> Function | None:
     """None where the model has left the run's precision, as a router may."""
-    shapes = Shapes.of(x, adapted)
-    return fast(LINEAR, shapes) if shapes.dtype == ForwardPass.current().weights.dtype else None
+    shapes, call = Shapes.of(x, adapted), ForwardPass.current()
+    if shapes.dtype != call.weights.dtype:
+        return None
+    kernel = fast(LINEAR, shapes)
+    return _chained if kernel is mixed_linear.linear or call.execution.precision == "fp8" else kernel
+
+
+def _chained(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Tensor:
+    """Maps that read one input in turn, as those of the queries, keys and values do, hand it on to each other."""
+    call = ForwardPass.current()
+    if call.execution.precision == "fp8":
+        weight = call.weights.in_fp8(weight)
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        return mixed_linear.linear(x, weight, bias, update)
+    last, version, handed_on = call.chain or (None, 0, x)
+    given = handed_on if last is x and version == x._version else x
+    output, handed_on = mixed_linear.chained(given, weight, bias, update)
+    call.chain[:] = x, x._version, handed_on
+    return output
+
+
+def runs_in_fp8(layers: Iterable[nn.Module]) -> bool:
+    """Whether any of these layers' linear maps would."""
+    maps = (module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear))
+    return any(fp8.suits(module.weight) for module in maps)
 
 
 def _plain(module: Any, x: Tensor) -> Any:

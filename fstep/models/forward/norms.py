@@ -8,8 +8,9 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fstep.kernels.choice import Shapes, choose, fast
-from fstep.kernels.elementwise import NORM
+from fstep.kernels.elementwise import ADD_NORM, NORM
 from fstep.models.forward import shortcuts
+from fstep.models.forward.residual import Residual
 
 
 def install(model: Any) -> None:
@@ -35,11 +36,22 @@ def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
         return None
 
 
-def _fused(module: Any, eps: float, offset: float, x: Tensor) -> Any:
+def _fused(module: Any, eps: float, offset: float, x: Tensor | Residual) -> Any:
     """Any call unlike the one that was seen is declined."""
+    if isinstance(x, Residual):
+        return _after_addition(module, eps, offset, x)
     weight, shapes = module.weight, Shapes.of(x, x.shape[-1])
     if weight.dtype != torch.float32 or x.shape[-1:] != weight.shape:
         return None
     # No kernel takes bf16 on a CPU, where the stream between the layers is worth fusing all the same.
     kernel = fast(NORM, shapes) or (choose(NORM, shapes._replace(dtype=x.dtype)) if x.dtype == weight.dtype else None)
     return kernel and kernel(x, weight + offset if offset else weight, eps)
+
+
+def _after_addition(module: Any, eps: float, offset: float, x: Residual) -> Any:
+    weight, base = module.weight, x.base
+    usual = weight.dtype == base.dtype == torch.float32 and base.shape[-1:] == weight.shape
+    usual &= x.branch is None or x.branch.shape == base.shape
+    if usual and (kernel := fast(ADD_NORM, Shapes.of(base, len(weight)))):
+        return x.normalized(kernel, weight + offset if offset else weight, eps)
+    return module.forward(x.tensor())

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fstep.core import loss_scale
 from fstep.core.derivatives import leaves_under, recomputed, transformed
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest
 from fstep.kernels import head
-from fstep.kernels.choice import Op, Shapes, fast
+from fstep.kernels.choice import HALF, Op, Shapes, fast
 from fstep.kernels.logprobs import picked
 from fstep.validation.errors import InputError
 
@@ -172,6 +173,7 @@ class Prediction:
         weights = {name: w.detach().requires_grad_(w.requires_grad) for name, w in self._weights.items()}
         totals: dict[str, Tensor] = {}
         rows, trained = [], set[str]()
+        scale = loss_scale.attempt().factor  # backward would bring it too late
         for features, at in self._chunks(self._features.detach()):
             rows.append(features.detach().requires_grad_(self._features.requires_grad))
             found = function(self._head(weights, rows[-1]), at)
@@ -180,13 +182,13 @@ class Prediction:
                 return None
             trained.update(name for name, value in found.items() if value.requires_grad)
             if "loss" in found and found["loss"].requires_grad:
-                found["loss"].backward()
+                (found["loss"] if scale == 1 else scale * found["loss"]).backward()
             totals = {name: totals.get(name, 0) + value.detach() for name, value in found.items()}
             del found  # the other totals' graphs hold this chunk's logits
         if "loss" in trained:
             of_rows = [torch.zeros_like(row) if row.grad is None else row.grad for row in rows if row.requires_grad]
             grads = [torch.cat(of_rows) if of_rows else None, *(weight.grad for weight in weights.values())]
-            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, *inputs)  # type: ignore[no-untyped-call]
+            totals["loss"] = _KnownGradient.apply(totals["loss"], grads, scale, *inputs)  # type: ignore[no-untyped-call]
         return totals, trained
 
     def _fused(self, op: Op, temperature: float = 1.0) -> Any:
@@ -199,8 +201,8 @@ class Prediction:
             parts.sizes._replace(scaled=True) if op is head.POLICY else parts.sizes
         )  # one choice for any temperature
         kernel = fast(op, Shapes(device, dtype, sizes))
-        # The general way holds a chunk several times over in fp32, so a kernel in bf16 can take a larger one.
-        most = CHUNK_LOGITS[device.type] * (4 if dtype == torch.bfloat16 else 1)
+        # The general way holds a chunk several times over in fp32, so a kernel in 16 bits can take a larger one.
+        most = CHUNK_LOGITS[device.type] * (4 if dtype in HALF else 1)
         if kernel is None:
             return None
         outputs = kernel(self._features, parts, self._batch.targets, self._within_budget(most))
@@ -225,10 +227,11 @@ def totals_of_logits(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[st
 
 
 class _KnownGradient(torch.autograd.Function):
-    """Joins a value to the inputs whose gradients were already taken."""
+    """Joins a value to the inputs whose gradients were already taken, at the loss scale `scale`."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, grads: list[Tensor | None], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, grads: list[Tensor | None], scale: float, *inputs: Tensor) -> Tensor:
+        ctx.scale = scale
         ctx.save_for_backward(*grads)
         ctx.set_materialize_grads(False)
         return value.clone()
@@ -236,4 +239,6 @@ class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         grads = ctx.saved_tensors  # `recomputed` takes a second derivative another way, and passes no upstream
-        return None, None, *(None if grad is None or upstream is None else grad.mul_(upstream) for grad in grads)
+        if upstream is not None and ctx.scale != 1:
+            upstream = upstream / ctx.scale
+        return None, None, None, *(None if grad is None or upstream is None else grad.mul_(upstream) for grad in grads)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,8 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from fstep.core import constancy
 from fstep.core.functional import KeyedDropout
 from fstep.data.batch.forest import Forest
+from fstep.kernels.backends import no_cudnn_attention
+from fstep.kernels.choice import autocast
 from fstep.models import meta_model
-from fstep.models.forward import chunked, dropout, gates, linear, norms
+from fstep.models.forward import chunked, dropout, gates, linear, norms, overflow, residual
 from fstep.models.forward.compiling import compiled
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
@@ -57,8 +59,15 @@ class Runner:
     """
 
     def __init__(
-        self, model: Any, implementation: str | None, placement: Placement, shared: Sequence[str] = ()
+        self,
+        model: Any,
+        implementation: str | None,
+        placement: Placement,
+        shared: Sequence[str] = (),
+        defers: bool = False,
     ) -> None:
+        """With `defers`, the layers' residual additions are left to their norms."""
+        self._defers = defers
         self.shared, self._packed = shared, implementation == attention.IMPLEMENTATION
         self.template = meta_model.clone(model)
         """What the copies are made from. It is never run."""
@@ -127,7 +136,7 @@ class Runner:
     def forward(self, call: ForwardPass, inputs: dict[str, Any]) -> Any:
         """What the transformers model returns for these keyword arguments."""
         model, _, _, rotaries = self.modules
-        with _restoring(rotaries), _entered(call, ""), _autocast(inputs["input_ids"], call.weights.dtype):
+        with _restoring(rotaries), _entered(call, ""), autocast(inputs["input_ids"].device, call.weights.dtype):
             weights, media = dict(call.weights.root), call.media or Shown()
             with media.entered(model):
                 return functional_call(
@@ -140,7 +149,7 @@ class Runner:
     def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         head = self.modules.head
         # An adapter on the head runs without dropout: its rows are targets, whose masks would follow the chunks.
-        with _autocast(features, dtype), KeyedDropout(lambda: None, lambda x, p, key: x):
+        with autocast(features.device, dtype), KeyedDropout(lambda: None, lambda x, p, key: x):
             logits: Tensor = functional_call(head, weights, features, tie_weights=False)
         return logits.float()
 
@@ -164,6 +173,13 @@ class Runner:
         return _Modules(model, meta_model.head_of(model), layers, rotaries)
 
     def _layer(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for a layer's forward."""
+        output = self._run_layer(prefix, args, kwargs)
+        if (overflows := ForwardPass.current().overflows) is not None:
+            overflow.watch(prefix.removesuffix("."), (args, kwargs), output, overflows)
+        return output
+
+    def _run_layer(self, prefix: str, args: Any, kwargs: Any) -> Any:
         """Gather, dequantize, call and recompute. Stock checkpointing would recompute with the weights unbound."""
         call, attempts = ForwardPass.current(), itertools.count()
 
@@ -195,15 +211,13 @@ class Runner:
         if call.routers and call.carry and prefix in self.layer_places:
             chunked.watch_routers(modules.model, prefix)
         with _entered(call, prefix), compiled(modules.layers[prefix], call.execution.compile) as layer:
-            return functional_call(layer, own, args, kwargs, tie_weights=False)
+            run = functools.partial(functional_call, layer, own, kwargs=kwargs, tie_weights=False)
+            defers = self._defers and prefix in self.layer_places and not call.execution.compile
+            return residual.deferring(run, args) if defers else run(args)
 
 
 def _places(module: nn.Module) -> list[str]:
     return [place for place, _ in module.named_parameters(remove_duplicate=False)]
-
-
-def _autocast(like: Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return torch.autocast(like.device.type, torch.bfloat16, enabled=dtype != torch.float32)
 
 
 @contextmanager
@@ -223,7 +237,8 @@ def _restoring(rotaries: list[Any]) -> Iterator[None]:
 @contextmanager
 def _entered(call: ForwardPass, site: str) -> Iterator[None]:
     call = call.at(site)
-    with call.entered(), ExitStack() as stack:
+    with call.entered(), no_cudnn_attention(), ExitStack() as stack:
         if call.dropout:
             stack.enter_context(KeyedDropout(call.next_key, dropout.drop))
+        stack.callback(call.chain.clear)  # the graph may hold on to `call`
         yield

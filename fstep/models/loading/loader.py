@@ -4,13 +4,14 @@ import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args
 
 import attrs
 import msgspec
 import torch
 from torch import Tensor
 
+from fstep.core import loss_scale
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.data.example import Example, Tokens
@@ -19,7 +20,7 @@ from fstep.kernels import choice
 from fstep.models import meta_model, quantized
 from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
 from fstep.models.execution import Execution, find_precision
-from fstep.models.forward import compiling
+from fstep.models.forward import compiling, linear
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.info import ModelInfo
@@ -62,6 +63,7 @@ def load(
     precision: Precision = "auto",
     recompute: bool = False,
     microbatch_tokens: int = 2048,
+    sampling_gb: float | None = None,
     compile: bool = False,
     offload: bool = False,
     packed: bool = True,
@@ -76,9 +78,10 @@ def load(
         head: "reward" scores sequences, and "value" adds a value head to the language model.
         seed: It initialises what is new: adapters, and a reward or value head.
         device: "auto" is a GPU if there is one.
-        precision: The dtype of matmuls. "auto" is bf16 on a GPU that has it, else fp32.
+        precision: The dtype of matmuls. "auto" is bf16 on a GPU that has it, fp16 on an older one, and else fp32.
         recompute: Whether backward computes each layer again, to save memory.
         microbatch_tokens: The most positions that the model runs at once. A longer example runs in chunks.
+        sampling_gb: The memory, in GB, that sets how many samples are drawn at once. Default: from what is free.
         compile: Compile each layer with `torch.compile`.
         offload: On a GPU, keep what backward needs in host memory.
         packed: False runs the model's own forward, a sequence at a time.
@@ -93,11 +96,16 @@ def load(
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
-    if head not in ("lm", "reward", "value") or precision not in ("auto", "fp32", "bf16"):
-        raise InputError("fstep.models.load: head is lm, reward or value, and precision is auto, fp32 or bf16.")
+    if head not in ("lm", "reward", "value") or precision not in get_args(Precision):
+        raise InputError(
+            "fstep.models.load: head is lm, reward or value, and precision is auto, fp32, bf16, fp16 or fp8."
+        )
+    if sampling_gb is not None and not sampling_gb > 0:
+        raise InputError(f"fstep.models.load: sampling_gb is a positive number or None, not {sampling_gb}.")
     place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision), config)
     how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile, offload=offload)
+    how = attrs.evolve(how, sampling_gb=sampling_gb)
     return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
 
 
@@ -114,13 +122,15 @@ def build(
     mesh: "Mesh | None" = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
+    if execution.precision == "fp8":
+        _check_fp8_settings(execution, packed, mesh)
     with seeded(key):  # transformers initialises from the global generator
         module, on_towers, for_pictures = _assemble(source, config, lora, reward, key, mesh)
     if source.conventions == 1:
         meta_model.keep_experts_wide(module)
     placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
     compressed = _compressed(meta_model.inner(module), source.conventions) if config.quantize else set()
-    narrow = _narrowed(meta_model.inner(module)) if execution.precision == "bf16" else set()
+    narrow = _kept_in_16_bits(meta_model.inner(module), execution.dtype)
     meta, parameters = meta_model.strip(module, on_towers)
     for parameter in module.parameters():  # not by `module.to`, in which a tower of timm's reads its emptied buffers
         parameter.data = _widened(parameter.data)
@@ -131,7 +141,7 @@ def build(
     )
 
     for_pictures = vision.placed(for_pictures, config.freeze, device, execution.dtype)
-    lossless = frozenset(name for name, parameter in parameters.items() if id(parameter) in narrow and not lora)
+    lossless = {name: p.dtype for name, p in parameters.items() if id(p) in narrow and not lora}
     params: dict[str, Tensor] = {}
     frozen: dict[str, Tensor | quantized.Quantized] = {}
     for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
@@ -145,7 +155,7 @@ def build(
             codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
             frozen[name] = attrs.evolve(whole, codes=codes, scales=scales)
         else:
-            dtype = torch.bfloat16 if id(parameter) in narrow and not trains else torch.float32
+            dtype = parameter.dtype if id(parameter) in narrow and not trains else torch.float32
             (params if trains else frozen)[name] = placement.piece(name, parameter.detach(), device, dtype)
 
     placed = meta.placed({**frozen, **params})
@@ -153,6 +163,8 @@ def build(
     if for_pictures:
         params |= {place: weight.detach() for place, weight in for_pictures.items() if weight.requires_grad}
         capabilities = attrs.evolve(capabilities, vision=_vision(source, capabilities, for_pictures, placed, placement))
+    if execution.precision == "fp8":
+        _check_fp8_model(capabilities)
     if execution.compile:
         compiling.check(capabilities.dropout, device)
     if placement.splits_blocks:
@@ -165,8 +177,31 @@ def build(
         params |= _value_head(model, key.fold("value"))
     info = attrs.evolve(info, router_balance=_router_balance(model, params, config.router_balance))
     splitting.check(model, params)
-    _choose_kernels(model, params)
+    _first_pass(model, params)
     return attrs.evolve(model, info=info), params
+
+
+def _check_fp8_settings(execution: Execution, packed: bool, mesh: "Mesh | None") -> None:
+    """The first two would bypass fstep's linear maps. Under the third, a token's scale would depend on the layout."""
+    conflicts = {
+        "compile = true": execution.compile,
+        "packed = false": not packed,
+        "tensor_parallel": mesh and mesh.tensor_size > 1,
+    }
+    if keys := [key for key, is_set in conflicts.items() if is_set]:
+        raise InputError(f'execution.precision: fp8 does not work with {keys[0]}. Leave that out, or use "bf16".')
+
+
+def _check_fp8_model(can: Capabilities) -> None:
+    if not can.packed:
+        raise InputError(
+            f'execution.precision: fp8 cannot serve this model, whose path is {can.describe()}. Use "bf16".'
+        )
+    if not linear.runs_in_fp8(meta_model.layers(can.packed.template).values()):
+        raise InputError(
+            "execution.precision: fp8 is for nn.Linear maps whose sides are multiples of 16, and this model's layers "
+            'have none. Use "bf16".'
+        )
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -242,13 +277,21 @@ def _without_towers(hollow: Any, source: Pretrained) -> Any:
 
 
 @torch.no_grad()
-def _choose_kernels(model: Model, params: dict[str, Tensor]) -> None:
-    """By a short pass, so that the ranks can agree on them and a run can name them before its first step."""
+def _first_pass(model: Model, params: dict[str, Tensor]) -> None:
+    """Choose the kernels by a short pass, so that the ranks can agree on them and a run can name them at its start.
+
+    It also refuses a model that overflows fp16 on any input, which would otherwise sample nonsense.
+    """
     model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
-    if model.capabilities.packed:
-        prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
+    in_fp16 = model.execution.precision == "fp16"
+    overflows: list[str] = []
+    if model.capabilities.packed or in_fp16:
+        with loss_scale.Attempt(overflows=overflows).running():
+            prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
         if model.info.head != "reward":
             prediction.logprobs(), prediction.token_totals(), prediction.with_entropy(1.0)
+    if in_fp16 and (layers := [name for names in model.ranks.all_gather_json(overflows) for name in names]):
+        raise loss_scale.overflow_error(layers[0])
     choice.agree(model.ranks.all_gather_json)
 
 
@@ -274,16 +317,17 @@ def _compressed(model: Any, conventions: int) -> set[int]:
     }
 
 
-def _narrowed(model: Any) -> set[int]:
-    """The identities of the matrices that are stored in bf16 and only ever multiplied in it, so nothing is lost."""
+def _kept_in_16_bits(model: Any, dtype: torch.dtype) -> set[int]:
+    """The identities of the matrices that were published in 16 bits and are only multiplied, so nothing is lost."""
+    kept = {torch.bfloat16, dtype} if dtype in choice.HALF else set()
     linear: dict[bool, set[int]] = {True: set(), False: set()}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype == torch.bfloat16
+            matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype in kept
             linear[matrix].add(id(parameter))
     stacks = [stack for module in model.modules() for stack in getattr(module, "multiplied_stacks", ())]
     stacks += meta_model.experts(model).values()
-    return linear[True] - linear[False] | {id(stack) for stack in stacks if stack.dtype == torch.bfloat16}
+    return linear[True] - linear[False] | {id(stack) for stack in stacks if stack.dtype in kept}
 
 
 def _held(

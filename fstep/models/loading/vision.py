@@ -88,7 +88,7 @@ def take_weights(model: Any, parts: Parts) -> dict[str, Tensor]:
 def placed(
     weights: Mapping[str, Tensor], freeze: Collection[str], device: torch.device, matmuls: torch.dtype
 ) -> dict[str, Tensor]:
-    """A copy of each on the device, in fp32, but for frozen matrices that were published in the matmuls' bf16."""
+    """A copy of each on the device, in fp32, but for frozen matrices that were published in the matmuls' dtype."""
     found = {}
     for place, weight in weights.items():
         trains = weight.requires_grad and not any(fnmatchcase(place, pattern) for pattern in freeze)

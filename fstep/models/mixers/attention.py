@@ -43,6 +43,7 @@ def attention(
     kernel = Kernel(scale, sliding_window, softcap, dropout, mask_key, current.head_part, s_aux)
     # With nodes first, a sequence is one contiguous piece and the backward of each split is one concatenation.
     query, key, value = (rearrange(x, "1 head node width -> node head width") for x in (query, key, value))
+    current.cached[current.site, "token"] = key.shape[1] * (key.shape[2] + value.shape[2])
     if current.split:
         return current.chunk().attend(kernel, query, key, value)[None], None
     if current.cache and current.cache.decoding:

@@ -4,18 +4,22 @@ A prompt's keys and values are held once for its whole group. Its state is copie
 episode starts a new cache from this one, and computes only the tokens that are new.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import attrs
+import numpy as np
 import torch
 from einops import rearrange
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from fstep.data.batch.forest import Forest, Span, to_device
-from fstep.kernels import decoding
+from fstep.data.batch.forest import Forest, to_device
+from fstep.kernels import decoding, resumed_attention
+from fstep.kernels.choice import HALF
 from fstep.kernels.reference import Kernel
+
+_Ints = NDArray[np.int64]
 
 
 class Earlier(NamedTuple):
@@ -82,6 +86,7 @@ class Cache:
         rows = torch.searchsorted(self._live, live) if self.decoding else live // self._samples
         self._states = {turn: state.index_select(0, rows) for turn, state in self._states.items()}
         self._live, self._earlier = live, ()
+        vars(self).pop("_later_turn", None)  # it holds the earlier turn's cache
 
     def shift(self, shifts: Tensor) -> None:
         """Move the positions that follow each prompt. A picture may take fewer positions than it has tokens."""
@@ -103,19 +108,18 @@ class Cache:
 
     def prefill(self, key: Tensor, value: Tensor) -> None:
         """From [nodes, heads, width] of the prompts' forest."""
-        self._store(*(self._narrow(x)[self._prompts.paths] for x in (key, value)))
+        self._store(self._narrow(key), self._narrow(value))
 
     def resume(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The new tokens, as [nodes, heads, width], attend to their sequences' earlier ones and to each other."""
-        new, keys, values = [span.length for span in self._prompts.spans], list[Tensor](), list[Tensor]()
-        for earlier, *own in zip(self._earlier, self._narrow(k).split(new), self._narrow(v).split(new), strict=True):
-            old_keys, old_values = earlier.cache.keys_and_values(self._turn, earlier.slot, earlier.length)
-            keys += *old_keys, own[0]
-            values += *old_values, own[1]
-        k, v = torch.cat(keys), torch.cat(values)
+        turn = self._later_turn
+        k, v = turn.whole(self._turn, self._narrow(k), self._narrow(v))
         self._store(k, v)
-        spans = tuple(Span(whole, e.length, 0) for whole, e in zip(self._whole, self._earlier, strict=True))
-        return kernel(attrs.evolve(self._prompts, spans=spans), q, k, v)
+        return resumed_attention.attend(turn.batch, kernel, q, k, v, turn.planned)
+
+    @functools.cached_property
+    def _later_turn(self) -> "_LaterTurn":
+        return _LaterTurn(self._prompts, self._earlier)
 
     def resumed(self, *inputs: Tensor) -> list[tuple[Tensor, ...]]:
         """For each sequence, the running mixer's earlier state, and then its new rows of each of `inputs`."""
@@ -123,12 +127,20 @@ class Cache:
         states = [earlier.cache.state(self._turn, earlier.slot) for earlier in self._earlier]
         return list(zip(states, *(x.split(new) for x in inputs), strict=True))
 
-    def keys_and_values(self, mixer: int, slot: int, length: int) -> list[list[Tensor]]:
-        """Those of a slot's first tokens, each in two pieces of [tokens, heads, width]."""
-        past, (prompt, sample) = self._attention[mixer], divmod(slot, self._samples)
-        first = min(length, self._whole[prompt])
+    def places(self, slots: _Ints, depths: _Ints) -> tuple[NDArray[np.bool_], list[Tensor]]:
+        """For the token at each of `depths` in each of `slots`: whether it is in a prompt, and indices for `tokens`."""
+        prompts, samples = np.divmod(slots, self._samples)
+        steps = depths - np.array(self._whole)[prompts]
+        shared = steps < 0
+        indices = prompts[shared], depths[shared], prompts[~shared], samples[~shared], steps[~shared]
+        return shared, [to_device(torch.from_numpy(x), self._lengths.device) for x in indices]
+
+    def tokens(self, mixer: int, indices: list[Tensor]) -> list[list[Tensor]]:
+        """The keys and the values at those places, each as two pieces of [tokens, heads, width]: prompts' and own."""
+        past = self._attention[mixer]
+        prompt, depth, own_prompt, sample, step = indices
         return [
-            [shared[prompt, :, :first].transpose(0, 1), own[prompt, :, sample, : length - first].transpose(0, 1)]
+            [shared[prompt, :, depth], own[own_prompt, :, sample, step]]
             for shared, own in ((past.prompt_k, past.own_k), (past.prompt_v, past.own_v))
         ]
 
@@ -137,18 +149,60 @@ class Cache:
         return self._after_prompts[mixer][slot // self._samples]
 
     def _narrow(self, x: Tensor) -> Tensor:
-        return x.bfloat16() if self._dtype == torch.bfloat16 else x
+        return x.to(self._dtype) if self._dtype in HALF else x
 
     def _store(self, key: Tensor, value: Tensor) -> None:
-        """From a row for each token of each prompt."""
-        padded = (pad_sequence(list(x.split(self._whole)), True) for x in (key, value))
+        """From a row for each node of the prompts, or in a later turn for each of their tokens."""
+        padded = (x.index_select(0, self._rows).unflatten(0, (len(self._whole), -1)) for x in (key, value))
         k, v = (rearrange(x, "prompt token head width -> prompt head token width").contiguous() for x in padded)
         own_k, own_v = (x.new_zeros(len(x), x.shape[1], self._samples, self._steps, x.shape[-1]) for x in (k, v))
         self._attention[self._turn] = decoding.Past(k, v, own_k, own_v)
         self._turn += 1
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        """The row for each place of [prompts, longest]. Past a prompt's end, which nothing reads, it is its last."""
+        lengths = torch.tensor(self._whole)
+        tokens = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(max(self._whole)).minimum(lengths[:, None] - 1)
+        rows = tokens if self.resuming else self._prompts.on_host.paths[tokens]
+        return to_device(rows.flatten(), self._lengths.device)
 
     def attend(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One new token for each live slot, as [live, heads, width], attends to its prompt and its own past."""
         place = decoding.Place(self._live, self._lengths, self._step, self._steps if self._static else self._passes)
         self._turn += 1
         return decoding.attend(kernel, q, k, v, self._attention[self._turn - 1], place)
+
+
+class _LaterTurn:
+    """Joins the sequences' cached keys and values to their new ones, in a few launches however many they are."""
+
+    def __init__(self, new: Forest, earlier: Sequence[Earlier]) -> None:
+        self.batch = resumed_attention.after(new, [each.length for each in earlier])
+        self.planned = functools.cache(functools.partial(_plan, self.batch))
+        lengths = np.array([span.length for span in self.batch.spans])
+        sequences = np.repeat(np.arange(len(lengths)), lengths)
+        depths = np.arange(len(sequences)) - (lengths.cumsum() - lengths)[sequences]
+        cached = depths < np.array([each.length for each in earlier])[sequences]
+        slots = np.array([each.slot for each in earlier])[sequences]
+
+        self._sources: dict[Cache, list[Tensor]] = {}
+        pieces = [np.flatnonzero(~cached)]
+        for cache in dict.fromkeys(each.cache for each in earlier):
+            tokens = np.flatnonzero(cached & np.array([each.cache is cache for each in earlier])[sequences])
+            shared, self._sources[cache] = cache.places(slots[tokens], depths[tokens])
+            pieces += tokens[shared], tokens[~shared]
+        self._order = to_device(torch.from_numpy(np.concatenate(pieces).argsort()), new.tokens.device)
+
+    def whole(self, mixer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A row for each token of each sequence, from `k` and `v`, which have one for each new token."""
+        keys, values = [k], [v]
+        for cache, indices in self._sources.items():
+            old_keys, old_values = cache.tokens(mixer, indices)
+            keys += old_keys
+            values += old_values
+        return torch.cat(keys).index_select(0, self._order), torch.cat(values).index_select(0, self._order)
+
+
+def _plan(batch: Forest, plan: Callable[..., Any], *settings: object) -> Any:
+    return plan(batch, *settings)

@@ -30,6 +30,7 @@ def delta_rule(
     query, key = ungrouped(value[0], query[0], key[0])  # some versions leave that to `own`
     query, key = query[None], key[None]
     sizes = Sizes(own, *query.shape[2:], value.shape[3], use_qk_l2norm_in_kernel, g.ndim > 3)  # type: ignore[call-arg]
+    _note_state(sizes.heads * sizes.width * sizes.value_width)
     kernel = choose(DELTA_RULE, Shapes(query.device, query.dtype, sizes))
     return _scan(functools.partial(kernel, sizes), (query, key, value), (g, beta)), None
 
@@ -54,11 +55,19 @@ def mamba2_chunks(
     def recurrence(inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> segments.Stepped:
         x, b, c, dt = inputs
         chunk = chunk_size(x.shape[1])
+        if x.is_cuda:  # mamba_ssm tunes its kernels for each size of chunk
+            chunk = 16 if x.shape[1] <= 16 else 64
         output, state = own(x, dt, decay, b, c, chunk, D=options["D"], initial_states=state, return_final_states=True)
         return output, state
 
     dt = functional.softplus(dt.float() + options["dt_bias"]).clamp(*options["dt_limit"])  # here, so padding can be 0
+    _note_state(x.shape[2] * x.shape[3] * b.shape[3])
     return _scan(recurrence, (x, b, c), (dt,))
+
+
+def _note_state(elements: int) -> None:
+    call = ForwardPass.current()
+    call.cached[call.site, "sequence"] = elements
 
 
 def _scan(recurrence: segments.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:

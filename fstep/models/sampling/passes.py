@@ -21,9 +21,11 @@ from fstep.models.forward.own_cache import OwnCache
 from fstep.models.forward.runner import Runner
 from fstep.models.mixers.cache import Cache, Earlier
 from fstep.models.model import Model
+from fstep.models.sampling import memory
 from fstep.models.sampling.replay import Replayed
 
 _STRIDE = 16  # a GPU draws this many tokens between two looks at which samples have ended
+_WEIGHTS_SHARE = 0.6  # the most of sampling's memory that dequantized weights take
 
 
 class Way(NamedTuple):
@@ -41,8 +43,14 @@ class Passes:
         self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
         call = model.forward_pass(params)
         weights = attrs.evolve(call.weights, copies=constancy.copies())
-        if weights.placement.sharded and _fit_whole(model, params):
+        self.room = memory.allowed(model)
+        """The bytes that are left for caches and activations."""
+        if not weights.placement.sharded:
+            weights, size = weights.converted(_WEIGHTS_SHARE * self.room)
+            self.room -= size
+        elif size := _whole_size(model, params):
             weights = weights.gathered()
+            self.room = max(self.room - size, (1 - _WEIGHTS_SHARE) * self.room)
         execution = attrs.evolve(call.execution, compile=False)
         self._call = attrs.evolve(call, weights=weights, routers=False, execution=execution)
         self._head = self._can.head_weights(self._call)
@@ -143,7 +151,7 @@ def _unseen(prompts: list[Tokens], earlier: Sequence[Earlier]) -> Forest:
     return attrs.evolve(batch, depth=batch.depth + starts)
 
 
-def _fit_whole(model: Model, params: Params) -> bool:
-    """Whether the gathered weights would take at most a quarter of every rank's memory."""
+def _whole_size(model: Model, params: Params) -> int:
+    """The bytes of the gathered weights, or 0 if they would take more than a quarter of any rank's memory."""
     size = sum(weight.shape.numel() for weight in model.weights(params).values()) * model.execution.dtype.itemsize
-    return not model.ranks.all_reduce_max(int(size > device_memory(model.device) / 4), everyone=True)
+    return 0 if model.ranks.all_reduce_max(int(size > device_memory(model.device) / 4), everyone=True) else size

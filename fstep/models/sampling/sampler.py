@@ -9,19 +9,17 @@ import torch
 from torch import Tensor
 
 from fstep.core import rng
-from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.data.batch.forest import to_device
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.example import Tokens
 from fstep.models.mixers.cache import Earlier
 from fstep.models.model import Model
+from fstep.models.sampling import memory
 from fstep.models.sampling.decoding import Decoding, draw
 from fstep.models.sampling.engine import Engine, Generate, Reply, Request, grouped, refuse_pictures
 from fstep.models.sampling.passes import Passes, Way
 from fstep.validation.errors import InputError
-
-_STATE_TOKENS = 64  # what a recurrent state counts for, in the budget for cached tokens
 
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
@@ -121,10 +119,12 @@ class Session:
         own = [request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]
         earlier = {request[:2]: found for request in own if (found := self._earlier(request))}
         self._kept, run, drawn = {}, Passes(model, self._params), []
-        room = device_memory(model.device) / 8 if self._remember else 0  # beyond it, a context is computed again
+        # The last turn's caches, this turn's and the running batch may all be held at once.
+        for_batch = run.room / 3 if self._remember else run.room
+        room = for_batch if self._remember else 0  # beyond it, a context is computed again
         fresh = grouped([request for request in own if request[:2] not in earlier])
         resumed = [[request] for request in own if request[:2] in earlier]
-        for batch in (*self._batches(fresh, earlier), *self._batches(resumed, earlier)):
+        for batch in (*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)):
             members = [request for group in batch for request in group]
             way = self._way(run, batch, [earlier.pop(r[:2]) for r in members if r[:2] in earlier])
             slots = to_device(rng.combine(*torch.tensor([request[:2] for request in members]).T), model.device)
@@ -133,6 +133,7 @@ class Session:
             if way.cache and room > 0 and (room := room - way.cache.bytes) > 0:
                 for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
                     self._kept[request[:2]] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
+            del way  # or its cache would stay while the next is made
         run.until_all_finish()
         found_ids = {(prompt, n): ids for part in ranks.all_gather_json(drawn) for prompt, n, ids in part}
         return [_reply(found_ids[request[:2]], self._decoding) for request in requests]
@@ -166,21 +167,22 @@ class Session:
         return bool(self._model.capabilities.packed) and not self._model.capabilities.pads
 
     def _batches(
-        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier]
+        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier], room: float
     ) -> Iterator[list[list[Request]]]:
-        """Whole groups, whose prefill is within the budget. A cached token counts for an eighth of a trained one."""
-        budget = self._model.execution.microbatch_tokens if self._packed else 0
-        state = _STATE_TOKENS * self._model.capabilities.recurrent
+        """Whole groups, as many as fit in `room` bytes. A cache is as long for each as for its longest."""
         batch: list[list[Request]] = []
-        most = 0.0
+        length = unseen = steps = 0
         for group in groups:
-            known = earlier[group[0][:2]].length if group[0][:2] in earlier else 0
-            cost = max(len(group[0].ids) - known, (known + len(group) * (group[0].limit + state)) / 8)
-            if batch and max(most, cost) * (len(batch) + 1) > budget:
+            first = group[0]
+            known = earlier[first[:2]].length if first[:2] in earlier else 0
+            own = len(first.ids), len(first.ids) - known, first.limit
+            length, unseen, steps = map(max, (length, unseen, steps), own)
+            each = memory.of_prompt(self._model, length, unseen, len(group), steps)
+            if batch and (each * (len(batch) + 1) > room or not self._packed):
                 yield batch
-                batch, most = [], 0.0
+                batch = []
+                length, unseen, steps = own
             batch.append(group)
-            most = max(most, cost)
         if batch:
             yield batch
 

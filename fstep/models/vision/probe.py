@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fstep.data.batch.forest import forest
 from fstep.data.example import Example, Tokens
+from fstep.kernels.backends import true_fp32
 from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.loading.probing.probe_batch import close
@@ -17,6 +18,7 @@ from fstep.validation.errors import InputError
 
 
 @torch.no_grad()
+@true_fp32()
 def probed(vision: Vision, can: Capabilities, call: ForwardPass, device: torch.device) -> Vision:
     """`vision`, with the path that its pictures take and what they cost."""
     tokens = vision.processor.sample

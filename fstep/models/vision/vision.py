@@ -15,6 +15,7 @@ from fstep.data.batch.forest import Forest
 from fstep.data.example import Tokens
 from fstep.data.pictures.picture import Picture
 from fstep.data.pictures.processor import Processor
+from fstep.kernels.choice import HALF
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.runner import Runner
 from fstep.models.vision import shortcuts, tower
@@ -121,6 +122,4 @@ class Vision:
 
     def _weights(self, call: ForwardPass) -> dict[str, Tensor]:
         wide = call.weights.dtype == torch.float32
-        return {p: w.float() if wide and w.dtype == torch.bfloat16 else w for p, w in self.frozen.items()} | {
-            **call.towers
-        }
+        return {p: w.float() if wide and w.dtype in HALF else w for p, w in self.frozen.items()} | {**call.towers}

@@ -171,7 +171,7 @@ _ROWS = {
         (
             "dtype",
             "bf16 fp16 dtype torch_dtype",
-            "`execution.precision`, which has no fp16; `export.dtype` for the result",
+            "`execution.precision`; `export.dtype` for the result",
         ),
         (
             "enable_activation_checkpointing",

@@ -78,7 +78,7 @@ class LogConfig(Section, frozen=True, kw_only=True):
     peak_memory: bool = False
     """Also log `peak_memory_bytes`."""
     peak_flops: Annotated[float, Meta(ge=1e6, le=1e30)] | None = None
-    """One device's peak FLOPs a second, such as 312e12, for `mfu`. Default: known for common GPUs in bf16."""
+    """One device's peak FLOPs a second, such as 312e12, for `mfu`. Default: known for common GPUs."""
 
     def __post_init__(self) -> None:
         for name in self.trackers:
@@ -135,8 +135,10 @@ class ExportConfig(Section, frozen=True, kw_only=True):
 class ExecutionConfig(Section, frozen=True, kw_only=True):
     microbatch_tokens: Count | None = None
     """The most positions that the model runs at once. Default: from the model and the memory."""
+    sampling_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """The memory, in GB, that sets how many samples are drawn at once. Default: most of what the run leaves free."""
     precision: Precision = "auto"
-    """The dtype of matmuls. auto is bf16 on a GPU that has it, else fp32."""
+    """The dtype of matmuls. auto is bf16 on a GPU that has it, fp16 on an older one, and else fp32."""
     matmul: Literal["auto", "torch", "onednn"] = "auto"
     """The library for fp32 matmuls on a CPU. auto times both when a run begins, and a resume keeps that choice."""
     recompute: bool | Literal["auto"] = "auto"

@@ -21,7 +21,7 @@ from fstep.storage import checkpoint
 
 Progress = Callable[[Iterable[Any], int, str], Iterable[Any]]
 _TOKENS, _CONTEXT, _TEXT = 3, 8, 60
-_ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}
+_ROUNDING = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 2e-3, "fp8": 5e-2}
 
 
 class Token(msgspec.Struct, frozen=True):

@@ -23,7 +23,7 @@ from fstep.run.reports.notes import note
 from fstep.validation.errors import SplitWarning
 
 _EXAMPLES = 4
-_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
+_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2, "fp8": 0.2}
 
 
 def warn(config: RunConfig, model: Model, objective: Objective, state: TrainState, examples: Iterable[Example]) -> None:

@@ -6,6 +6,7 @@ import attrs
 
 from fstep.models.config import Precision
 from fstep.models.execution import Execution
+from fstep.models.sampling.memory import CPU_SHARE
 from fstep.run.plan.estimate import Job, Microbatch
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
@@ -38,4 +39,17 @@ def settings(job: Job, precision: Precision, memory: float, longest: int) -> Exe
     fewest = _FEWEST if whole or not chunked else _LEAST_CHUNK
     budgets, least = range(fewest, MOST_TOKENS[job.device] + 1, _FEWEST), peak_at(fewest)
     at = bisect.bisect_right(budgets, least + (1 - _SPARE) * (room - least), key=peak_at)
-    return attrs.evolve(how, microbatch_tokens=asked.microbatch_tokens or budgets[max(at - 1, 0)])
+    how = attrs.evolve(how, microbatch_tokens=asked.microbatch_tokens or budgets[max(at - 1, 0)])
+    if not job.config.objective.room:
+        return how
+    return attrs.evolve(how, sampling_gb=asked.sampling_gb or _sampling_gb(job, how, memory))
+
+
+def _sampling_gb(job: Job, how: Execution, memory: float) -> float:
+    """Most of what is free between two updates, when there are neither gradients nor activations."""
+    parts = job.estimate(how, Microbatch(_FEWEST, _FEWEST)).parts
+    held = parts["weights"] + parts["optimizer"] + parts["other models"] + parts["copies of weights"]
+    free = max(0.9 * (USABLE * memory - held), 0.01 * memory)
+    if job.device == "cpu":
+        free = min(free, CPU_SHARE * memory)
+    return float(f"{free / 1e9:.2g}")

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from fstep.core.ranks import device_memory
-from fstep.kernels import matmul
+from fstep.kernels import matmul, timing
 from fstep.models.config import Precision
 from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
@@ -39,6 +39,7 @@ def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
         **machine(execution, mesh),
         "threads": torch.get_num_threads(),
         **libraries,
+        **({"kernels": picks} if (picks := timing.picks_for(mesh.device)) else {}),
     }
 
 
@@ -48,7 +49,8 @@ def from_memory(config: RunConfig, model: Model, inputs: Inputs, mesh: Mesh) -> 
     job = Job(config, own, sizes.of_others(config.objective, inputs.others), mesh.axes, mesh.device.type)
     memory, longest = min(mesh.all_gather_json(device_memory(mesh.device))), inputs.longest + config.objective.room
     how = automatic.settings(job, model.execution.precision, memory, longest)
-    return ExecutionConfig(microbatch_tokens=how.microbatch_tokens, recompute=how.recompute, chunked=how.chunked)
+    automatic_keys = "microbatch_tokens", "recompute", "chunked", "sampling_gb"
+    return ExecutionConfig(**{key: getattr(how, key) for key in automatic_keys})
 
 
 def matmul_of(asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Model) -> matmul.Library:
@@ -61,7 +63,7 @@ def matmul_of(asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Mo
         return asked.matmul
     if earlier:
         return "torch" if earlier.matmul == "auto" else earlier.matmul
-    first: matmul.Library = model.ranks.all_gather_json(matmul.fastest(model.batcher.width))[0]
+    first: matmul.Library = model.ranks.all_gather_json(matmul.fastest(model.width))[0]
     return first
 
 

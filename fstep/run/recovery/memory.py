@@ -21,6 +21,7 @@ LONGER = (
     "smaller weights."
 )
 SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
+_LEAST_SAMPLING_GB = 0.1
 
 
 def exhausted(error: BaseException) -> bool:
@@ -68,9 +69,12 @@ class Retry:
             change = {"microbatch_tokens": max(SMALLEST, min(used, at_once // 2))} | (
                 {} if how.chunked else {"chunked": True}
             )
+        fits_alone = "microbatch_tokens" in change
+        if room and how.sampling_gb and how.sampling_gb > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
+            change["sampling_gb"] = float(f"{how.sampling_gb / 2:.2g}")
         keys = " ".join(f"execution.{key}={json.dumps(value)}" for key, value in change.items())
         advice = f"Run again with {keys}." if change else f"{LONGER} {SMALLER}"
-        if "microbatch_tokens" not in change:
+        if not fits_alone:
             origin = window[sizes.index(max(sizes))].origin
             advice = f"{origin} does not fit alone, with its {max(sizes):,} tokens. {advice}"
         if self.ranks.size > 1:

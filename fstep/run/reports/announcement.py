@@ -2,6 +2,8 @@
 
 import shlex
 
+import torch
+
 from fstep.core.state import Params, TrainState
 from fstep.data.store.dataset import overlap
 from fstep.kernels import choice
@@ -40,6 +42,8 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
         "layout",
         f"{now['device']}, {now['precision']}, up to {now['microbatch_tokens']:,} tokens a microbatch{extras}",
     )
+    if now["device"] == "cpu" and torch.backends.mps.is_available():
+        note("note", "the CPU trains, since fstep does not run on Apple's GPU.")
     kernels = [f"{name} ({', '.join(ops)})" for name, ops in choice.in_use(model.device, model.execution.dtype).items()]
     note("kernels", "; ".join(kernels) or "torch's own")
     if ready.mesh.size > 1:
@@ -50,7 +54,11 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
         f"{config.objective.kind}, {steps:,} step{'s' * (steps > 1)} of {config.train.batch_size} examples{resumed}",
     )
     then = layout.of(past) if past else now
-    if moved := [f"{key} {then.get(key)} -> {value}" for key, value in now.items() if then.get(key) != value]:
+    changed = [key for key in now if then.get(key) != now[key]]
+    moved = [f"{key} {then.get(key)} -> {now[key]}" for key in changed if key != "kernels"]
+    if then.get("kernels", {}).items() - now.get("kernels", {}).items():
+        moved.append("other kernels")
+    if moved:
         note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
     decay = config.optimizer.schedule != "constant" and config.optimizer.decay_steps
     if decay and steps > decay and not config.optimizer.final_lr_ratio:

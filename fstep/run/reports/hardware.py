@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-# Dense bf16 TFLOP/s as their makers state them. The first name that matches wins.
+# Dense TFLOP/s in 16 bits, as their makers state them. The first name that matches wins.
 _PEAKS = {
     "H[12]00 NVL": 835,
     "H100 PCIe": 756,
@@ -19,12 +19,14 @@ _PEAKS = {
     "A10": 125,
     "L40S": 362,
     "L4": 121,
+    "T4": 65,
     "MI3(00|25)X": 1307,
 }
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    return known_peak(torch.cuda.get_device_name(device)) if (device.type, precision) == ("cuda", "bf16") else None
+    """The peak in 16 bits, which a run in FP8 is also measured against."""
+    return known_peak(torch.cuda.get_device_name(device)) if device.type == "cuda" and precision != "fp32" else None
 
 
 def known_peak(name: str) -> float | None:

@@ -50,6 +50,13 @@ def _repair() -> None:
         """A compiled kernel gets a float as a tensor."""
         return tl.tensor(Handle(np.array([x], np.float32), tl.float32), tl.float32) if type(x) is float else convert(x)
 
+    def fp_to_fp(self: Any, x: Any, to: Any, rounding: Any) -> Any:
+        """Its own rounding to FP8 drops a carry into the exponent."""
+        if to.scalar != tl.float8e4nv:
+            return narrowed(self, x, to, rounding)
+        return Handle(torch.tensor(x.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), to.scalar)
+
+    narrowed, Builder.create_fp_to_fp = Builder.create_fp_to_fp, fp_to_fp
     interpreter._implicit_cvt = argument
     libdevice.rsqrt, libdevice.tanh = (lambda x: 1 / tl.sqrt(x)), (lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
     Builder.cast_impl, Builder.binary_op, interpreter._patch_lang = cast_impl, binary_op, patch_once

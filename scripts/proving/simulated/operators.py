@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -54,6 +55,11 @@ def _check(name: str, args: Any, kwargs: Any) -> None:
     loops = name == "_grouped_mm" and args[0].dtype != torch.bfloat16
     if loops or (name in _WAITING and kwargs.get("output_size") is None):
         synced(name)
+
+
+def _as_tf32(x: Tensor) -> Tensor:
+    """With the 10 bits of a fraction that tensor cores read of fp32."""
+    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(x.dtype) if x.dtype == torch.float32 else x
 
 
 def _cost(name: str, args: Any, kwargs: Any, outputs: list[Any]) -> Launch:
@@ -112,6 +118,8 @@ def _run(op: Any, *args: Any, compute: Callable[..., Any] | None = None, **kwarg
                     own[n] = torch.tensor(number, dtype=torch.result_type(tensors(given)[0], number))
             unsized = [n for n, x in kwargs.items() if isinstance(x, Tensor) and not x.numel()]
             own |= {n: torch.empty(0, dtype=kwargs[n].dtype) for n in unsized}
+            if name in _MATMULS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+                own |= {n: _as_tf32(own[n]) for n in names[_MATMULS[name] :][:2]}
             result = (compute or op)(*(own[n] for n in names[: len(args)]), **{n: own[n] for n in kwargs})
             for n in unsized:
                 on_host(kwargs[n].resize_(own[n].shape)).copy_(own[n])
@@ -162,11 +170,58 @@ def _norm_backward(grad: Tensor, x: Tensor, _: Any, scale: Tensor, weight: Tenso
     return by_x.to(x.dtype), (grad * unit).flatten(0, -2).sum(0).to(weight.dtype)
 
 
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, *settings: Any, **options: Any
+) -> tuple[Tensor, ...]:
+    """Causal, with each sequence's last query at its last key."""
+    if q.is_meta:
+        return torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32), *torch.empty(3, device="meta")
+    most_queries, most_keys, dropout, causal = settings[:4]
+    queries, keys = q_starts.diff().tolist(), k_starts.diff().tolist()
+    assert causal and not dropout and most_queries >= max(queries) and most_keys >= max(keys)
+    assert q_starts.dtype == torch.int32 and q.dtype == k.dtype == v.dtype
+    outputs = []
+    for parts in zip(q.float().split(queries), k.float().split(keys), v.float().split(keys), strict=True):
+        own, seen, values = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in parts)
+        distance = torch.arange(seen.shape[1] - own.shape[1], seen.shape[1])[:, None] - torch.arange(seen.shape[1])
+        hidden = (distance < 0) | (distance > options.get("window_size_left", most_keys))
+        outputs.append((own @ seen.mT * options["scale"]).masked_fill(hidden, -torch.inf).softmax(-1) @ values)
+    output = torch.cat(outputs, 1).transpose(0, 1).to(q.dtype, memory_format=torch.contiguous_format)
+    return output, torch.zeros(q.shape[1], len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
+
+
+def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Any, __: Any, *rest: Any, **options: Any) -> Any:
+    """On a new thread, since this one is below autograd."""
+
+    def gradients() -> tuple[Tensor, ...]:
+        inputs = [x.float().requires_grad_() for x in (q, k, v)]
+        output = _flash(inputs[0], inputs[1], inputs[2], *rest, **options)[0]
+        return tuple(x.to(q.dtype).contiguous() for x in torch.autograd.grad(output, inputs, grad.float()))
+
+    if q.is_meta:
+        return tuple(map(torch.empty_like, (q, k, v)))
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(gradients).result()
+
+
+def _scaled_mm(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor, *rest: Any, **__: Any) -> Tensor:
+    assert left.is_contiguous() and right.T.is_contiguous() and not any(size % 16 for size in right.shape)
+    assert rows.shape == (len(left), 1) and columns.shape == (1, right.shape[1])
+    return (left.float() @ right.float() * rows * columns).bfloat16()
+
+
 _OWN: dict[Any, Callable[..., Any] | None] = {
     aten.mm.dtype: _mm,
+    aten._scaled_mm.default: _scaled_mm,
+    aten._flash_attention_forward.default: _flash,
+    aten._flash_attention_backward.default: _flash_backward,
     aten.addmm.dtype_out: _addmm,
     aten._fused_rms_norm.default: _norm,
     aten._fused_rms_norm_backward.default: _norm_backward,
+    aten._softmax.default: lambda x, dim, widen: x.softmax(dim, torch.float32 if widen else None),
+    aten._softmax_backward_data.default: lambda grad, y, dim, dtype: aten._softmax_backward_data(
+        grad, y, dim, y.dtype
+    ).to(dtype),
     aten.histc.default: lambda x, *args: torch.histc(x.float(), *args).to(x.dtype),
     aten._grouped_mm.default: None,
     aten.native_layer_norm.default: None,

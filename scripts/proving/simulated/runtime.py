@@ -49,6 +49,15 @@ class Graph:
         return None
 
 
+def _exchange_device(index: int) -> int:
+    """Every index is the one simulated card, but each thread has a current one of its own."""
+    if index < 0:
+        return -1
+    before = torch.cuda.current_device()
+    NOW.device.index = index
+    return before
+
+
 def install() -> None:
     if importlib.util.find_spec("bitsandbytes"):  # while it sees no GPU, so that it keeps its operators in plain torch
         available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
@@ -60,7 +69,6 @@ def install() -> None:
     answers = {
         **dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "manual_seed_all")),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
-        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
         "device_count": 1,
         "get_device_name": NAME,
         "get_device_capability": (9, 0),
@@ -71,6 +79,9 @@ def install() -> None:
     vars(torch.cuda).update(
         {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
         CUDAGraph=Graph,
+        current_device=lambda: getattr(NOW.device, "index", 0),
+        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
+        mem_get_info=lambda *_: (card.total_memory - heap.used() - NOW.held_by_others, card.total_memory),
         Stream=streams.Stream,
         stream=streams.on,
         default_generators=(generator,),
@@ -85,6 +96,8 @@ def install() -> None:
         reset_peak_memory_stats=lambda *_: heap.reset_peak(),
         set_per_process_memory_fraction=lambda fraction: heap.set_limit(int(fraction * MEMORY)),
     )
+    # It has no clock. All kernels tie, so the first is picked unless a check has pinned another.
+    vars(importlib.import_module("triton.testing")).update(do_bench=lambda work, **_: 1.0)
     deepcopy: Any = Tensor.__deepcopy__
 
     def copied(x: Tensor, memo: dict[int, Any]) -> Any:

@@ -1,6 +1,7 @@
 """What the simulated device was asked to do."""
 
 import sys
+import threading
 import traceback
 import warnings
 from collections import Counter
@@ -45,6 +46,10 @@ class Settings:
     """Skip the work on large tensors: see dry.py."""
     counts_only: bool = False
     """Run one program of each Triton kernel: enough to see what it reads and writes."""
+    held_by_others: int = 0
+    """The bytes of the card that other programs have."""
+    device: threading.local = attrs.field(factory=threading.local)
+    """Its `index` is the thread's current device, which at first is 0."""
 
 
 NOW = Settings()

@@ -35,7 +35,7 @@ def test_a_forest_has_one_node_for_each_distinct_prefix(examples):
     assert list(zip(targets.node, targets.token, targets.sequence, targets.weight, strict=True)) == records
 
 
-@given(windows, st.sampled_from(["all", "example", "none"]))
+@given(windows, st.sampled_from(["all", "long", "example", "none"]))
 def test_the_trimmed_form_has_the_same_targets_and_nothing_after_the_last_of_them(examples, sharing):
     def reached(batch):
         """For each sequence its tokens, and for each target the tokens that predict it."""
@@ -71,3 +71,13 @@ def test_the_sequences_of_one_example_are_each_compared_with_at_most_two_others(
     monkeypatch.setattr(trie, "_common", lambda *pair: compared.append(1) or common(*pair))
     batch = forest([Example(tuple(Tokens([*range(n), 999], [0] * n + [1]) for n in range(1, 101)))], trim=True)
     assert (len(batch.tokens), len(compared) <= 200) == (200, True)
+
+
+def test_only_a_long_prefix_is_shared_between_examples_where_that_is_asked():
+    def shared(header):
+        pairs = [[[*header, n, 7, last] for last in (8, 9)] for n in range(2)]
+        examples = [Example(tuple(Tokens(ids, [0] * len(ids)) for ids in pair)) for pair in pairs]
+        return [span.shared for span in forest(examples, sharing="long").spans]
+
+    assert shared([5] * 3) == [0, 5, 0, 5]
+    assert shared([5] * 16) == [0, 18, 16, 18]

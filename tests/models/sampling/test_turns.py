@@ -5,7 +5,7 @@ import pytest
 import fstep
 from fstep import Key
 from fstep.models import Decoding
-from fstep.models.sampling import sampler
+from fstep.models.sampling import memory
 from fstep.models.sampling.engine import Request
 from fstep.models.sampling.sampler import Session
 from tests.cases import full
@@ -34,7 +34,7 @@ def test_a_kept_cache_gives_the_tokens_of_a_fresh_one_at_any_budget(family, tmp_
     folder = save_family(tmp_path, family, every_expert=True) if family in HYBRIDS else save_model(tmp_path, family)
     model, params = fstep.models.load(folder)
     assert turns(model, params, True) == turns(model, params, False)
-    assert turns(*fstep.models.load(folder, microbatch_tokens=1), True) == turns(model, params, True)
+    assert turns(*fstep.models.load(folder, sampling_gb=1e-4), True) == turns(model, params, True)
 
 
 def test_a_later_turn_computes_only_what_is_new_while_the_cache_fits(tmp_path, monkeypatch):
@@ -50,5 +50,5 @@ def test_a_later_turn_computes_only_what_is_new_while_the_cache_fits(tmp_path, m
         return sizes
 
     assert second_prefill() == [2 * 3]  # the last token that each drew, and the two after it
-    monkeypatch.setattr(sampler, "device_memory", lambda device: 1000)
-    assert second_prefill() == [len(PROMPTS[0]) + 2 * 6]
+    monkeypatch.setattr(memory, "device_memory", lambda device: 1000)
+    assert second_prefill() == [len(PROMPTS[0]) + 6] * 2

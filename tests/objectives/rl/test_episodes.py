@@ -7,7 +7,6 @@ import torch
 
 import fstep
 from fstep import Key, objectives, testing
-from fstep.models.sampling import sampler
 from tests.cases import full
 from tests.families import assert_same_tensors, gradients, plain_model
 from tests.objectives.rl import agents
@@ -72,7 +71,7 @@ def test_the_loss_is_a_plain_loops_over_the_recorded_episodes_and_the_cache_chan
 
     options = {"tools": [double], "group_size": 6, "normalization": "sequence", **OPTIONS}
     (examples,) = (objective := objectives.grpo(model, [record], **options)).prepare(params, prompts(model, 1), Key(0))
-    monkeypatch.setattr(sampler, "device_memory", lambda device: 0)
+    monkeypatch.setattr("fstep.models.sampling.memory.device_memory", lambda device: 0)
     objective.prepare(params, prompts(model, 1), Key(0))
     (episodes, rewards), again = seen
     assert again == (episodes, rewards)

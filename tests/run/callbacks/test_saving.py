@@ -154,7 +154,7 @@ def test_a_finished_run_with_every_checkpoint_damaged_keeps_its_export(made, tmp
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-000004/manifest.json"])
 def test_a_newer_format_is_refused_and_nothing_is_set_aside(file, command, tmp_path, capsys):
     path = tmp_path / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3, "new": 1}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99, "new": 1}))
     before = files(tmp_path / "run")
     assert fstep("train", *command) == 2
     assert "Upgrade fstep" in capsys.readouterr().err

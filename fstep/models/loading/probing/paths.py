@@ -11,6 +11,7 @@ from torch import Tensor
 from fstep.core.rng import Key, seeded
 from fstep.data.batch.forest import Forest
 from fstep.data.batch.split import Split
+from fstep.kernels.choice import HALF
 from fstep.models import meta_model
 from fstep.models.execution import Execution
 from fstep.models.forward.capabilities import Capabilities
@@ -47,7 +48,7 @@ class Trials:
     def call(self, weights: Weights | None = None, key: Key | None = None) -> ForwardPass:
         supply = self._can.plain.supply(weights or self._weights, whole=self._placement.splits_blocks)
         # Backward would keep the widened copy of every 16-bit weight.
-        narrow = any(isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 for weight in self._weights.values())
+        narrow = any(isinstance(weight, Tensor) and weight.dtype in HALF for weight in self._weights.values())
         return ForwardPass(supply, key, Execution(recompute=narrow), self._can.dropout)
 
     def fault(self, runner: Runner) -> tuple[str, ForwardPass | None]:
@@ -112,12 +113,18 @@ def find_path(can: Capabilities, model: Any, weights: Weights, placement: Placem
     config, trials = model.config.get_text_config(), Trials(can, weights, placement, batch)
     # These follow the index in the pack, and only beyond the probe's length.
     indexed = [name for name in ("attention_chunk_size", "attn_temperature_tuning") if getattr(config, name, None)]
-    runner = Runner(model, attention.IMPLEMENTATION, placement)
-    why, call = (f"it has {indexed[0]}", None) if indexed else trials.fault(runner)
+    for defers in (True, False) if batch.tokens.is_cuda else (False,):
+        runner = Runner(model, attention.IMPLEMENTATION, placement, defers=defers)
+        why, call = (f"it has {indexed[0]}", None) if indexed else trials.fault(runner)
+        if call:
+            break
     if call and call.mixers:
         longest, why = _max_packed_length(config, call.windows)
-        recurrent = "recurrence" in call.mixers
-        return attrs.evolve(can, packed=runner, max_packed_length=longest, why_plain=why, recurrent=recurrent)
+        per_token, per_sequence = (
+            sum(count for (_, kind), count in call.cached.items() if kind == unit) for unit in ("token", "sequence")
+        )
+        can = attrs.evolve(can, cached_per_token=per_token, cached_per_sequence=per_sequence)
+        return attrs.evolve(can, packed=runner, max_packed_length=longest, why_plain=why)
 
     longest, why_short = _max_packed_length(config, {})
     own_cache = can.width > 1 and _own_cache_is_right(can, trials.call(), batch)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fstep.core.rng import Key, global_generators, seeded
 from fstep.data.batch.forest import Forest
+from fstep.kernels.backends import true_fp32
 from fstep.models import meta_model
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
 from fstep.models.forward.forward_pass import ForwardPass
@@ -23,6 +24,7 @@ from fstep.validation.errors import InputError
 
 
 @torch.no_grad()
+@true_fp32()
 def find_capabilities(
     model: Any, weights: Weights, placement: Placement, device: torch.device, reward: bool, packed: bool
 ) -> Capabilities:
@@ -72,6 +74,7 @@ def find_capabilities(
 
 
 @torch.no_grad()
+@true_fp32()
 def check_split_blocks(can: Capabilities, weights: Weights, device: torch.device) -> None:
     """Compare the tensor-parallel model with the unsplit one, a layer at a time."""
     runner = can.packed or can.plain
@@ -103,7 +106,7 @@ def check_split_blocks(can: Capabilities, weights: Weights, device: torch.device
 def _looks_ahead(logits: Tensor, batch: Forest) -> bool:
     first, _, last = logits.split([span.length for span in batch.spans])
     shared = batch.spans[-1].shared
-    return not close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves room for TF32
+    return not close(first[:shared], last[:shared], 5e-3)  # this one refuses, so it leaves more room
 
 
 def _find_logit_transform(runner: Runner, call: ForwardPass, batch: Forest, expected: Tensor) -> LogitTransform | None:

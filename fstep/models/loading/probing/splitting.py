@@ -8,6 +8,7 @@ import torch
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest
 from fstep.data.batch.split import SMALLEST, Group, Split, split
+from fstep.kernels.backends import true_fp32
 from fstep.models.loading.probing.paths import Trials
 from fstep.models.loading.probing.probe_batch import probe_batch
 from fstep.validation.errors import InputError
@@ -41,7 +42,7 @@ def obstacle(model: "Model", params: Params, longest: int = 0) -> str:
     if not can.splitting:
         batch = probe_batch(can.packed.template.get_input_embeddings().weight.shape[0], model.device)
         weights = model.meta_model.placed(model.weights(params))
-        with torch.no_grad():
+        with torch.no_grad(), true_fp32():
             trials = Trials(can, weights, model.placement, batch, split(batch, SMALLEST, Group()))
             can.splitting.append(trials.fault(can.packed)[0])
     return can.splitting[0] and f"this {model.config.model_type} model fails the check in chunks ({can.splitting[0]})"

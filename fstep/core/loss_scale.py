@@ -1,0 +1,73 @@
+"""Loss scaling, which keeps gradients within fp16's range (Micikevicius et al., 2018).
+
+The reducer multiplies the loss by the scale before backward, and the update divides the gradient by it. A gradient that
+overflows is computed again at a lower scale, so no window is skipped.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import attrs
+
+from fstep.validation.errors import InputError
+
+FIRST = 2.0**10
+"""The reducer scales a total and not a mean, so a token's gradient starts near 1 whatever the batch size."""
+_LOWEST = 2.0**-14
+_HIGHEST = 2.0**24
+_DOUBLES_AFTER = 500  # updates
+
+
+@attrs.frozen
+class LossScale:
+    value: float = attrs.field(default=FIRST, validator=attrs.validators.gt(0))
+    updates: int = 0
+    """How many have been made at this value."""
+
+    def lowered(self) -> "LossScale | None":
+        """The scale to try after an overflow, or None if this is the lowest."""
+        return LossScale(self.value / 4) if self.value > _LOWEST else None
+
+    def after_update(self) -> "LossScale":
+        if self.updates + 1 < _DOUBLES_AFTER:
+            return LossScale(self.value, self.updates + 1)
+        return LossScale(min(2 * self.value, _HIGHEST))
+
+
+@attrs.define
+class Attempt:
+    """One try at a gradient, as the reducer and the models that it calls both see it."""
+
+    scale: LossScale | None = None
+    overflows: list[str] | None = None
+    """If it is a list, models add the name of each layer that turns finite values into others."""
+    needs_scale: bool = False
+    """A model sets it when it computes in fp16."""
+
+    @property
+    def factor(self) -> float:
+        return self.scale.value if self.scale else 1.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _RUNNING.set(self)
+        try:
+            yield
+        finally:
+            _RUNNING.reset(token)
+
+
+_RUNNING: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+def overflow_error(layer: str) -> InputError:
+    return InputError(
+        f'{layer} overflows fp16, whatever the loss scale. Set execution.precision = "fp32", or "bf16" on a GPU that '
+        "has it."
+    )
+
+
+def attempt() -> Attempt:
+    """The attempt that is running. Outside the reducer it is a new one, without a scale."""
+    return _RUNNING.get() or Attempt()

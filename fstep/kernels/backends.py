@@ -1,0 +1,56 @@
+"""Overriding torch's choice of backends for a while. These are settings of the whole process, which threads share."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+class Override:
+    """The first thread to enter sets `value`, and the last to leave puts the user's own back."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
+        self._read = read
+        self._write = write
+        self._value = value
+        self._lock = threading.Lock()
+        self._entered = 0
+        self._before = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._entered:
+                self._before = self._read()
+                self._write(self._value)
+            self._entered += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._entered -= 1
+                if not self._entered:
+                    self._write(self._before)
+
+
+_cudnn: Any = torch.backends.cudnn
+_mkldnn: Any = torch.backends.mkldnn
+_FP32_BACKENDS = torch.backends.cuda.matmul, _cudnn.conv, _mkldnn.matmul, _mkldnn.conv
+
+
+def _fp32_precisions() -> list[str]:
+    return [backend.fp32_precision for backend in _FP32_BACKENDS]
+
+
+def _set_fp32_precisions(precisions: list[str]) -> None:
+    for backend, precision in zip(_FP32_BACKENDS, precisions, strict=True):
+        backend.fp32_precision = precision
+
+
+true_fp32 = Override(_fp32_precisions, _set_fp32_precisions, ["ieee"] * len(_FP32_BACKENDS))
+"""Turn TF32 off, for a check that compares two results in fp32. TF32's rounding would be taken for a fault."""
+
+no_cudnn_attention = Override(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False)
+"""Keep SDPA off cuDNN, which builds a plan for each new shape. Ragged sequences seldom repeat one."""

@@ -1,0 +1,143 @@
+"""What differs from one real card, or one real process, to the next."""
+
+import json
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import fstep
+from fstep.core.ranks import device_memory
+from fstep.data import Example, Tokens
+from fstep.kernels import attention, choice, timing
+from fstep.kernels.choice import Candidate, Op, Shapes
+from fstep.kernels.cuda import tiles
+from fstep.models.execution import find_precision
+from fstep.validation.errors import InputError
+from proving import runs
+from proving.simulated.trace import NOW, tracing
+
+CUDA = torch.device("cuda", 0)
+SHAPES = Shapes(CUDA, torch.bfloat16, attention.Sizes(2, 1, 16, 16))
+
+
+@pytest.fixture
+def new_process(monkeypatch, tmp_path):
+    """`new_process(machine)` forgets every choice but those in that machine's cache."""
+
+    def start(machine="first"):
+        monkeypatch.setenv("FSTEP_CACHE", str(tmp_path / machine))
+        monkeypatch.setattr(choice, "CHOICES", {})
+        monkeypatch.setattr(choice, "_refused", set())
+        monkeypatch.setattr(timing, "PICKS", {})
+
+    start()
+    return start
+
+
+def clock(monkeypatch, slow):
+    """Work takes ten times as long if it launches a kernel with `slow` in its name."""
+
+    def milliseconds(work):
+        with tracing() as trace:
+            work()
+        return 10.0 if any(slow in launch.name for launch in trace.launches) else 1.0
+
+    monkeypatch.setattr(timing, "milliseconds", milliseconds)
+
+
+def chosen():
+    choice.choose(attention.ATTENTION, SHAPES)
+    return choice.CHOICES[attention.ATTENTION, SHAPES].name
+
+
+def test_the_faster_kernel_is_chosen_and_the_machine_keeps_that_choice(new_process, monkeypatch):
+    clock(monkeypatch, "flash")
+    assert chosen() == "triton"
+    clock(monkeypatch, "_by_keys")
+    new_process()
+    assert chosen() == "triton"
+    new_process("second")
+    assert chosen() == "flash 2"
+
+
+def test_all_ranks_take_the_first_ones_choice(new_process, monkeypatch):
+    clock(monkeypatch, "flash")
+    assert chosen() == "triton"
+    first = dict(timing.PICKS)
+    new_process("second")
+    clock(monkeypatch, "_by_keys")
+    assert chosen() == "flash 2"
+    choice.agree(lambda own: [[[], first], own])
+    assert chosen() == "triton"
+
+
+def test_a_resume_on_another_machine_keeps_the_runs_kernels(new_process, monkeypatch, tmp_path):
+    config = runs.small_run(tmp_path, "dense", "sft", True) | {"output": str(tmp_path / "run")}
+    clock(monkeypatch, "flash")
+    fstep.train(config, callbacks=[lambda info: fstep.Control(stop=True)])
+    assert "triton" in json.loads((tmp_path / "run/run.json").read_text())["layout"]["kernels"].values()
+    new_process("second")
+    clock(monkeypatch, "_by_keys")
+    fstep.train(config)
+    assert "flash 2" not in choice.in_use(CUDA, torch.bfloat16)
+
+
+def test_a_tile_that_the_card_has_no_room_for_is_passed_over_without_a_word(new_process):
+    def trial(stage, tile, call):
+        return mock.Mock(side_effect=tiles.OutOfResources(2, 1, "shared memory") if tile.keys > 32 else None)
+
+    with warnings.catch_warnings(action="error"):
+        assert tiles.fastest_tile("output", SHAPES, trial).keys == 32
+
+
+def test_a_library_kernel_that_fails_costs_one_line(new_process, monkeypatch):
+    monkeypatch.setattr("fstep.kernels.cuda.flash.Flash.forward", mock.Mock(side_effect=RuntimeError("no image")))
+    with pytest.warns(match="The flash 2 kernel for attention is not used: no image") as caught:
+        assert chosen() == "triton"
+    assert len(caught) == 1
+
+
+def test_with_tf32_on_a_model_takes_the_packed_path_and_the_setting_is_kept(load):
+    x = torch.full((1, 1), 1 + 2**-12, device="cuda")
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert load("dense")[0].path == "packed"
+        assert ((x @ x).item(), torch.backends.cuda.matmul.allow_tf32) == (1, True)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_memory_that_other_programs_hold_is_not_planned_with(monkeypatch):
+    whole = device_memory(CUDA)
+    monkeypatch.setattr(NOW, "held_by_others", 600 * 2**20)  # as much as CUDA's own context takes
+    assert device_memory(CUDA) == whole
+    monkeypatch.setattr(NOW, "held_by_others", 40 * 2**30 + 600 * 2**20)
+    assert device_memory(CUDA) == whole - 40 * 2**30
+
+
+def current_device():
+    return torch.tensor(float(torch.cuda.current_device()))
+
+
+def test_a_kernel_is_proved_on_its_ranks_device(new_process):
+    op = Op("device", lambda: torch.tensor(3.0), lambda _: (), (Candidate("own", "own", "cuda", (torch.float32,)),))
+    with mock.patch("pkgutil.resolve_name", return_value=current_device):
+        assert choice.choose(op, Shapes(torch.device("cuda", 3), torch.float32)) is current_device
+
+
+def test_sdpa_is_kept_off_cudnn_only_while_the_model_runs(load):
+    (model, params), seen = load("dense", packed=False), []
+    layer = model.capabilities.plain.modules.model.model.layers[0].self_attn
+    with layer.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
+        model(params, model.batch([Example((Tokens([3, 4], [0, 1]),))]))
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ([False], True)
+
+
+@pytest.mark.parametrize(("capability", "instead"), [((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_fp8_is_refused_on_a_card_without_it(capability, instead, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: capability >= (8, 0))
+    with pytest.raises(InputError, match=f'fp8 needs .* Use "{instead}"'):
+        find_precision("fp8", CUDA)
