@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from proving import plan, simulated
+from fstep.gpu_check import plan
+from proving import simulated
 from tests.runs import ROOT
 
 needs_the_device = pytest.mark.skipif(bool(simulated.obstacle()), reason=str(simulated.obstacle()))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fstep import __version__
 from fstep.cli.init import KINDS
+from fstep.gpu_check.plan import SECTIONS
+from fstep.gpu_check.works import WORKS
 
 _CONFIG = "a TOML, YAML or JSON file with output, model.name and data.path"
 _KEYS = "docs/config.md has every key, and so has the schema that `fstep init` writes."
@@ -98,6 +100,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = command("verify", purpose, ("CONFIG", _CONFIG)).add_argument
     add("--steps", type=_count, default=3, metavar="N", help="the steps to compare (default: 3)")
     add("--ranks", type=_count, metavar="N", help="the processes to use (default: 2, where there is room)")
+
+    add = command("check-gpu", "Check and time fstep on this machine's GPU, without a network.").add_argument
+    add("--json", type=Path, metavar="FILE", help="write the results there as they come, with any tracebacks")
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the parts to run")
+    add("--works", nargs="+", choices=WORKS, default=[*WORKS][:5], help="what to time (default: all but even)")
+    add("--shape", choices=("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b"), default="qwen3-1.7b", help="of the timed model")
+    add("--minutes", type=_count, metavar="N", help="what has not ended by then has failed (default: 15)")
     return parser, commands.choices
 
 

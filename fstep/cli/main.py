@@ -222,6 +222,14 @@ def _verify(arguments: Namespace) -> int:
     return verify(config, arguments.steps, arguments.ranks)
 
 
+def _check_gpu(arguments: Namespace) -> int:
+    _alone("check-gpu")
+    process.avoid_gpu_fragments()  # as for `fstep train`, and for the peers too
+    from fstep.gpu_check.check import check
+
+    return check(arguments)
+
+
 @contextmanager
 def _computing() -> Iterator[None]:
     """The process's settings for work on a model. Only the first rank speaks."""
@@ -263,4 +271,5 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "generate": _generate,
     "export": _export,
     "verify": _verify,
+    "check-gpu": _check_gpu,
 }

@@ -54,3 +54,22 @@ true_fp32 = Override(_fp32_precisions, _set_fp32_precisions, ["ieee"] * len(_FP3
 
 no_cudnn_attention = Override(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False)
 """Keep SDPA off cuDNN, which builds a plan for each new shape. Ragged sequences seldom repeat one."""
+
+_filling: Any = torch.utils.deterministic
+
+
+def _determinism() -> tuple[bool, bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only, _filling.fill_uninitialized_memory
+
+
+def _set_determinism(mode: tuple[bool, bool, bool]) -> None:
+    enabled, warn_only, _filling.fill_uninitialized_memory = mode
+    torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+# Neither lets torch fill every new tensor with NaN, which would be most of their cost.
+deterministic = Override(_determinism, _set_determinism, (True, False, False))
+"""Take torch's deterministic kernels. An operation that has none raises."""
+deterministic_where_possible = Override(_determinism, _set_determinism, (True, True, False))
+"""The same, but such an operation gives a warning and runs."""

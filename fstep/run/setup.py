@@ -1,20 +1,18 @@
 """From a config's sections to a model, an objective and a first state."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import attrs
 import msgspec
-import torch
-from torch.utils import deterministic
 
 from fstep import optim
 from fstep.core.loss_scale import LossScale
+from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
+from fstep.kernels import backends
 from fstep.models.config import ModelConfig
 from fstep.models.execution import Execution, find_precision
 from fstep.models.exporting import own_params
@@ -36,21 +34,11 @@ def make_mesh(config: ExecutionConfig) -> Mesh:
     return Mesh(**config.splits, device=config.device)
 
 
-@contextmanager
-def determinism(config: ExecutionConfig) -> Iterator[None]:
-    """It is a setting of the whole process, so the caller gets its own back."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    fills = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    if config.deterministic:
-        deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # a pass over every new tensor
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        if config.deterministic:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
-            deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+def determinism(config: ExecutionConfig) -> AbstractContextManager[None]:
+    """A CPU's kernels need no asking."""
+    if config.deterministic == "auto":
+        return backends.deterministic_where_possible() if find_device(config.device).type == "cuda" else nullcontext()
+    return backends.deterministic() if config.deterministic else nullcontext()
 
 
 def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:

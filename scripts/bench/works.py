@@ -2,7 +2,6 @@
 
 import importlib.resources
 import json
-import os
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import episodes
 import numpy as np
 
 import fstep
+from fstep.gpu_check import rewards
 
 SYSTEM_TOKENS, ANSWER_TOKENS = 500, 8
 _LEAN, _UNSHARED = "execution.microbatch_tokens=1024", "execution.packed=false"
@@ -37,21 +37,6 @@ class Task(NamedTuple):
     folder: Path
     seeing: str = ""
     """The vision-language model."""
-
-
-def odd_tokens(completion_ids: list[list[int]], record: str | None = None, **_: Any) -> list[float]:
-    """A reward that differs within every group, so that no work can be skipped."""
-    if record:
-        with Path(record).open("a") as stream:
-            stream.write(json.dumps([os.getpid(), completion_ids]) + "\n")
-    return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
-
-
-def recorded(record: str, step: int) -> list[list[int]]:
-    """The samples of the run that wrote first. Its variants write to the same file."""
-    lines = [json.loads(line) for line in Path(record).read_text().splitlines()]
-    samples: list[list[list[int]]] = [ids for process, ids in lines if process == lines[0][0]]
-    return samples[step]
 
 
 def _batches(*sizes: int, **more: Any) -> dict[str, dict[str, Any]]:
@@ -111,7 +96,7 @@ def dpo(task: Task) -> Work:
 def grpo(task: Task) -> Work:
     prompts = task.batch // 2
     examples = fstep.data.load(task.sft, task.tokenizer, kinds=("prompt",))[: prompts * task.steps]
-    reward = {"source": f"{__file__}:odd_tokens", "options": {"record": str(task.folder / "samples.jsonl")}}
+    reward = {"source": f"{rewards.__file__}:odd_tokens", "options": {"record": str(task.folder / "samples.jsonl")}}
     config = {
         "data": {"path": task.sft},
         "objective": {"kind": "grpo", "rewards": [reward], "group_size": 8, "max_new_tokens": 32},

@@ -17,10 +17,10 @@ import torch
 
 import fstep
 from fstep.data import Example, Tokens
+from fstep.gpu_check import models
+from fstep.gpu_check.jobs import Result, verdict
 from fstep.models import LoraConfig
 from fstep.models.forward import prediction
-from proving import models
-from proving.jobs import Result, verdict
 from proving.simulated.trace import NOW, Trace, tracing
 
 _CUT, _BANDWIDTH, _RATE = 32, 3e12, 750e12

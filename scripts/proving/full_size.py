@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fstep
+from fstep.gpu_check import models
 from fstep.kernels import choice
 from fstep.models import quantized
 from fstep.models.forward.capabilities import Capabilities, LogitTransform
@@ -31,7 +32,6 @@ from fstep.run.plan import layout
 from fstep.run.preflight.given import Given
 from fstep.run.preflight.preflight import preflight
 from fstep.run.run import Run
-from proving import models
 from proving.simulated.trace import NOW
 
 

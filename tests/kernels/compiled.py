@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fstep.gpu_check.kernels import cases
 from fstep.kernels import attention, choice, fp8, timing
-from proving.kernels import cases
 
 
 def resources(kernel, architecture):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fstep
-from proving import models
+from fstep.gpu_check import models
 from proving.simulated.trace import NOW
 
 

@@ -6,12 +6,12 @@ import torch
 import fstep
 from fstep import testing
 from fstep.data import Example, Tokens
+from fstep.gpu_check import twins
 from fstep.models import Decoding, LoraConfig
 from fstep.models.sampling.engine import Request
 from fstep.models.sampling.replay import Replayed
 from fstep.models.sampling.sampler import Session
 from fstep.objectives.interface import updates_of
-from proving import twins
 from proving.simulated.trace import tracing
 
 # Launches, kilobytes moved and kilobytes held at the peak, for two microbatches of a two-layer model.

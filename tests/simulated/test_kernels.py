@@ -6,13 +6,13 @@ from hypothesis import given, settings
 
 from fstep.core import rng
 from fstep.data.batch.forest import Targets
+from fstep.gpu_check import kernels, twins
 from fstep.kernels import attention, elementwise, mixed_linear
 from fstep.kernels.cuda import dropout, head, liger
 from fstep.kernels.dropout import Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
 from fstep.kernels.reference import Kernel
-from proving import kernels, twins
 from tests.kernels.test_attention import SEQUENCES, WINDOWS, assert_attends
 from tests.tensors import drawn
 

@@ -10,12 +10,12 @@ import torch
 import fstep
 from fstep.core.ranks import device_memory
 from fstep.data import Example, Tokens
+from fstep.gpu_check import runs
 from fstep.kernels import attention, choice, timing
 from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.cuda import tiles
 from fstep.models.execution import find_precision
 from fstep.validation.errors import InputError
-from proving import runs
 from proving.simulated.trace import NOW, tracing
 
 CUDA = torch.device("cuda", 0)

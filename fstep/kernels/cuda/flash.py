@@ -14,7 +14,7 @@ from torch.nn import attention
 
 from fstep.data.batch.forest import Forest, to_device
 from fstep.kernels.attention import Planned
-from fstep.kernels.backends import Override
+from fstep.kernels.backends import Override, deterministic
 from fstep.kernels.choice import cast
 from fstep.kernels.reference import Kernel
 
@@ -74,14 +74,6 @@ def _activate(name: str | None) -> None:
         attention.restore_flash_attention_impl()
 
 
-# Otherwise FlashAttention adds the queries' gradient in an order that varies.
-_deterministic = Override(
-    lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
-    lambda mode: torch._C._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
-    (True, False),
-)
-
-
 class Flash:
     """One version of FlashAttention, by torch's name for it. None is version 2, which torch ships."""
 
@@ -106,7 +98,7 @@ class Flash:
 
     def backward(self, kernel: Kernel, grad: Tensor, saved: Any, sequences: _Sequences) -> Any:
         q, k, v, output, lse, *random_state = saved
-        with self._active(), _deterministic():
+        with self._active(), deterministic():  # or it would add the queries' gradient in an order that varies
             flash = torch.ops.aten._flash_attention_backward
             return flash(grad, q, k, v, output, lse, *sequences, 0.0, True, *random_state, **_options(kernel))
 

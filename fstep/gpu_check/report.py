@@ -1,12 +1,14 @@
-"""The results of scripts/gpu.py, on the screen and in a JSON file, each as it comes."""
+"""The results of `fstep check-gpu`, on the screen and in a JSON file, each as it comes."""
 
 import json
+import os
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
-from proving.jobs import Result, verdict
+from fstep.gpu_check.jobs import Result, verdict
+from fstep.validation.errors import InputError
 
 _LONG = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "picks", "elapsed")
 
@@ -15,6 +17,8 @@ class Report:
     def __init__(self, path: Path | None, simulated: bool) -> None:
         self.results: list[Result] = []
         self._path, self._simulated, self._started = path, simulated, time.monotonic()
+        if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK) and not path.is_dir()):
+            raise InputError(f"--json: {path} cannot be written. Give a file in a folder that exists.")
 
     def add(self, result: Result) -> None:
         self.results.append({**result, "elapsed": round(time.monotonic() - self._started)})
@@ -35,7 +39,7 @@ class Report:
         """fstep's defaults beside the peer's fastest setting. They must have trained on the same thing."""
         timed = [result for result in self.results if result.get("work") == work]
         ours = next((result for result in timed if result["name"] == f"{work}, fstep"), None)
-        peers = [result for result in timed if "mfu" not in result and "kernels" not in result]
+        peers = [result for result in timed if result["section"] == "peers"]
         if not ours or not peers:
             self.add(
                 {"section": "speed", "name": f"{work}, compared", "status": "failed", "why": "one side has no timing"}
@@ -45,6 +49,8 @@ class Report:
         ratios = [theirs / own for theirs, own in zip(best["seconds"], ours["seconds"], strict=True)]
         found = {"best_peer": best["name"].partition(", ")[2], "speed_over_it": statistics.median(ratios)}
         found |= {"range": [min(ratios), max(ratios)], "memory_over_it": ours["peak_gb"] / best["peak_gb"]}
+        if "sampling_seconds" in best:
+            found["sampling_over_it"] = best["sampling_seconds"] / ours["sampling_seconds"]
         gaps = {}
         if "first_loss" in best:
             gaps = {"loss_gap": abs(best["first_loss"] - ours["first_loss"])}

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,19 @@ import torch
 from safetensors.torch import load_file
 
 import fstep
-from proving import models
-from proving.jobs import Result, verdict
+from fstep.gpu_check import models, rewards
+from fstep.gpu_check.jobs import Result, verdict
+from fstep.kernels.fp8 import has_fp8
 
 
 def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int = 4, **execution: Any) -> dict[str, Any]:
     shape, length = models.small(family, simulated), (2, 4) if simulated else (100, 400)
     fields = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected"), "grpo": ("prompt",)}[kind]
-    sampling = {"group_size": 2, "max_new_tokens": 4 if simulated else 40, "rewards": [f"{__file__}:odd_tokens"]}
+    sampling = {
+        "group_size": 2,
+        "max_new_tokens": 4 if simulated else 40,
+        "rewards": [f"{rewards.__file__}:odd_tokens"],
+    }
     return {
         "model": {"name": models.save(shape, folder / "model")},
         "data": {"path": models.write_rows(folder / "rows.jsonl", 3 * rows, 300, **dict.fromkeys(fields, length))},
@@ -31,21 +37,22 @@ def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int =
     }
 
 
-def odd_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
-
-
-def resume(family: str, kind: str, simulated: bool) -> Iterator[Result]:
-    """With `execution.deterministic`, a stopped run ends on the bits of an unbroken one."""
+def resume(family: str, kind: str, precision: str, simulated: bool) -> Iterator[Result]:
+    """With the default settings, a stopped run ends on the bits of an unbroken one."""
+    if precision == "fp8" and not has_fp8(torch.device("cuda")):
+        yield {"status": "skipped", "why": "it needs a card with FP8"}
+        return
     with tempfile.TemporaryDirectory() as name:
-        config = small_run(Path(name), family, kind, simulated, deterministic=True) | {"export": {"dtype": "fp32"}}
-        unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
+        config = small_run(Path(name), family, kind, simulated, precision=precision) | {"export": {"dtype": "fp32"}}
+        with warnings.catch_warnings(record=True) as caught:
+            unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
         fstep.train(config | {"output": f"{name}/stopped"}, callbacks=[lambda info: fstep.Control(stop=True)])
         resumed = fstep.train(config | {"output": f"{name}/stopped"})
         wanted, found = (load_file(run.output / "export/model.safetensors") for run in (unbroken, resumed))
         differing = [name for name in wanted if not found[name].equal(wanted[name])]
         same = not differing and all(unbroken.metrics[key] == resumed.metrics[key] for key in ("loss", "grad_norm"))
-        yield {"status": verdict(same), "tensors_that_differ": len(differing)}
+        said = sorted({f"{warning.message!s:.200}" for warning in caught if "deterministic" in str(warning.message)})
+        yield {"status": verdict(same), "tensors_that_differ": len(differing)} | ({"warnings": said} if said else {})
 
 
 def out_of_memory(simulated: bool) -> Iterator[Result]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fstep.gpu_check.jobs import Result, verdict
 from fstep.kernels import (
     attention,
     choice,
@@ -22,7 +23,6 @@ from fstep.kernels import (
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
 from fstep.kernels.resumed_attention import RESUMED_ATTENTION
 from fstep.models.execution import Execution, find_precision
-from proving.jobs import Result, verdict
 
 _OPTIONAL = {"liger", "fla", "flash 3", "flash 4"}
 _HEADS = {

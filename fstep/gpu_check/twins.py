@@ -17,13 +17,13 @@ from torch import Tensor
 import fstep
 from fstep import objectives
 from fstep.data import Example, Tokens
+from fstep.gpu_check import models
+from fstep.gpu_check.jobs import Result, failure, verdict
 from fstep.kernels.fp8 import has_fp8
 from fstep.models import Decoding, LoraConfig, Model
 from fstep.models.sampling.engine import Request
 from fstep.models.sampling.sampler import Session
 from fstep.objectives.interface import Objective, updates_of
-from proving import models
-from proving.jobs import Result, failure, verdict
 
 Weights = dict[str, Tensor]
 Load = Callable[..., tuple[Model, Weights]]

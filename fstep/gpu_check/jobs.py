@@ -1,7 +1,6 @@
 """Running each check in a process of its own, so that one which crashes or spoils the device takes no other along."""
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import pkgutil
@@ -21,11 +20,11 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class Job:
-    """`function` is "module:function", in this package. It yields results, which may have names of their own."""
+    """`function` is "module:function". It yields results, which may have names of their own."""
 
     def __init__(self, section: str, name: str, function: str, *arguments: Any) -> None:
         self.label, self.section = {"section": section, "name": name}, section
-        self.function, self.arguments = f"proving.{function}", arguments
+        self.function, self.arguments = function, arguments
 
 
 def preload(modules: list[str]) -> None:
@@ -73,7 +72,6 @@ def _serve(job: Job, pipe: Connection) -> None:
     for stream in (1, 2):  # what the runs and the libraries say would bury the results
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
-        importlib.import_module("fstep.cli.process").quieten_libraries()
         function = pkgutil.resolve_name(job.function)
         pipe.recv()
         for result in function(*job.arguments):

@@ -1,6 +1,5 @@
 """The peer where TRL is not installed: a plain loop over padded batches of a transformers model."""
 
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,25 +12,27 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from proving.jobs import Result
-from proving.speed import TIMED, WARM, summary
+from fstep.gpu_check import works
+from fstep.gpu_check.jobs import Result
+from fstep.models.execution import Execution, find_precision
 
 Pair = tuple[list[int], list[int]]
 
 
 def timed(folder: Path, name: str, settings: dict[str, Any]) -> Iterator[Result]:
-    job = json.loads((folder / name / "work.json").read_text())
+    job = works.read(name, folder)
     config, size = job["config"], settings["per_device_train_batch_size"]
     base, kind, batch = config["model"]["name"], config["objective"]["kind"], config["train"]["batch_size"]
-    model = AutoModelForCausalLM.from_pretrained(
-        base, dtype=torch.bfloat16 if "lora" in config else torch.float32
-    ).cuda()
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=_dtype() if "lora" in config else torch.float32).cuda()
+    if settings["gradient_checkpointing"]:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
     if "lora" in config:
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    reference = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).cuda() if kind == "dpo" else None
+    reference = AutoModelForCausalLM.from_pretrained(base, dtype=_dtype()).cuda() if kind == "dpo" else None
     trained, tokenizer = [p for p in model.parameters() if p.requires_grad], AutoTokenizer.from_pretrained(base)
     optimizer, rows = torch.optim.AdamW(trained, config["optimizer"]["lr"], weight_decay=0, fused=True), []
-    for step in range(WARM + TIMED):
+    scaler = torch.GradScaler("cuda", init_scale=1024, enabled=_dtype() == torch.float16)
+    for step in range(works.STEPS):
         started, window, total = time.perf_counter(), job["rows"][step * batch : (step + 1) * batch], torch.zeros(())
         pairs = _sampled(model, tokenizer, window, config["objective"]) if kind == "grpo" else _given(window)
         count = len(window) if reference else sum(len(completion) for _, completion in pairs)
@@ -44,15 +45,21 @@ def timed(folder: Path, name: str, settings: dict[str, Any]) -> Iterator[Result]
                 loss = -functional.logsigmoid(-0.1 * (logprobs - anchor).view(-1, 2).diff()).sum() / count
             else:
                 loss = -(logprobs * weights[start : start + size].cuda()).sum() / count
-            loss.backward()
+            scaler.scale(loss).backward()
             total = total + loss.detach()
+        scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         row = {"loss": float(total), "grad_norm": float(norm), "peak_memory_bytes": torch.cuda.max_memory_allocated()}
         rows.append(row | {"step_seconds": time.perf_counter() - started})
-    found = summary(rows)  # its GRPO trains on samples of its own, so only the time can be compared
-    yield {"work": name, **{key: found[key] for key in found if kind != "grpo" or not key.startswith("first")}}
+    found = works.summary(name, rows)  # its GRPO trains on samples of its own, so only the time can be compared
+    yield {key: found[key] for key in found if kind != "grpo" or not key.startswith("first")}
+
+
+def _dtype() -> torch.dtype:
+    return Execution(find_precision("auto", torch.device("cuda"))).dtype
 
 
 def _given(rows: list[dict[str, Any]]) -> list[Pair]:
@@ -65,7 +72,7 @@ def _given(rows: list[dict[str, Any]]) -> list[Pair]:
 def _sampled(model: Any, tokenizer: Any, rows: list[dict[str, Any]], objective: dict[str, Any]) -> list[Pair]:
     texts = [row["prompt"] for row in rows for _ in range(objective["group_size"])]
     prompts = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to("cuda")
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast("cuda", _dtype()):
         ids = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=objective["max_new_tokens"])
     return list(zip(tokenizer(texts).input_ids, ids[:, prompts.input_ids.shape[1] :].tolist(), strict=True))
 
@@ -79,7 +86,7 @@ def _logprobs(model: Any, pairs: list[Pair]) -> Tensor:
     """Of each whole completion."""
     ids = pad_sequence([torch.tensor(prompt + completion) for prompt, completion in pairs], True).cuda()
     labels = pad_sequence([torch.tensor([-100] * len(p) + c) for p, c in pairs], True, -100).cuda()
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast("cuda", _dtype()):
         logits = model(ids, use_cache=False).logits[:, :-1]
     losses = functional.cross_entropy(logits.flatten(0, 1).float(), labels[:, 1:].flatten(), reduction="none")
     return -losses.view(len(pairs), -1).sum(1)
