@@ -24,8 +24,9 @@ def run(*arguments, **environment):
 
 
 @needs_the_device
-def test_the_tests_on_the_simulated_device_pass():
-    done = run("-m", "pytest", "-q", "-p", "proving.simulated.preloaded", "tests/simulated")
+@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
+def test_the_tests_on_the_simulated_device_pass(marks):
+    done = run("-m", "pytest", "-q", "-m", marks, "-p", "proving.simulated.preloaded", "tests/simulated")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -61,6 +62,14 @@ def test_without_a_device_the_script_names_the_simulated_one():
     done = run("scripts/gpu.py", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "no CUDA device" in done.stderr and "--simulated" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"), [([], "no CUDA device"), (["--json", "no/such/folder/out.json"], "cannot be written")]
+)
+def test_the_command_says_in_one_line_why_it_cannot_check(arguments, said):
+    done = run("-m", "fstep", "check-gpu", *arguments, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and said in done.stderr
 
 
 @needs_the_device

@@ -1,7 +1,9 @@
 """What differs from one real card, or one real process, to the next."""
 
 import json
+import random
 import warnings
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -14,7 +16,10 @@ from fstep.gpu_check import runs
 from fstep.kernels import attention, choice, timing
 from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.cuda import tiles
+from fstep.models import Decoding
 from fstep.models.execution import find_precision
+from fstep.models.sampling.engine import Request
+from fstep.models.sampling.sampler import Session
 from fstep.validation.errors import InputError
 from proving.simulated.trace import NOW, tracing
 
@@ -141,3 +146,60 @@ def test_fp8_is_refused_on_a_card_without_it(capability, instead, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: capability >= (8, 0))
     with pytest.raises(InputError, match=f'fp8 needs .* Use "{instead}"'):
         find_precision("fp8", CUDA)
+
+
+@pytest.mark.parametrize("attends", ["triton", "flash 2"])
+@pytest.mark.parametrize("microbatches", [12, pytest.param(100, marks=pytest.mark.full)])
+def test_ragged_microbatches_and_turns_compile_few_kernels_and_plan_no_attention(
+    attends, microbatches, new_process, monkeypatch, load, counting
+):
+    clock(monkeypatch, "flash" if attends == "triton" else "_by_keys")
+    choice.agree(lambda own: [own, [[["attention of later turns", "flash 2"]] * (attends == "triton"), {}]])
+    (model, params), draw = load("dense"), random.Random(0)
+
+    def rollout(prompts):
+        session = Session(model, params, Decoding(3), remember=True)
+        requests = [Request(n, 0, [3] * draw.randint(1, 40), 3) for n in range(prompts)]
+        for turn in range(3):
+            pairs = zip(requests, session(requests, fstep.Key(turn)), strict=True)
+            requests = [r._replace(ids=[*r.ids, *reply.ids, *[4] * draw.randint(1, 20)]) for r, reply in pairs][:-1]
+
+    def rows():
+        header = [3] * draw.choice([0, 20])
+        ids = [header + draw.choices(range(3, 300), k=draw.randint(2, 40)) for _ in range(draw.randint(1, 3))]
+        return [Example((Tokens(row, [1] * len(row)),)) for row in ids]
+
+    rollout(3)  # it proves the kernels
+    counting()
+    with tracing() as trace:
+        step, state = fstep.accumulate(fstep.objectives.sft(model)), fstep.init(params, fstep.optim.SGD(0.1))
+        step.gradient(state, [model.batch(rows()) for _ in range(microbatches)])
+        rollout(5)
+    variants = defaultdict(set)
+    for launch in trace.launches:
+        variants[launch.name.removeprefix("replayed ")].add(launch.variant)
+    counts = {name: len(each) for name, each in variants.items() if each != {None}}
+    assert {"_output", "_decode", "_normalize"} <= counts.keys() and max(counts.values()) <= 6, counts
+    assert not [name for name in variants if "scaled_dot_product" in name or name in ("bmm", "_safe_softmax")]
+
+
+def test_flash_linear_attention_is_given_its_rows_in_powers_of_two():
+    def library(q, k, v, initial_state, **_):
+        seen.append(len(q))
+        return v + 1, initial_state + 1
+
+    seen, x = [], torch.arange(21.0)[:, None]
+    with mock.patch.dict("sys.modules", {"fla.ops.gated_delta_rule": mock.Mock(chunk_gated_delta_rule=library)}):
+        from fstep.kernels.cuda import fla
+
+        output, state = fla.delta_rule(mock.Mock(), [x] * 5, -x, True)
+    assert seen == [16, 4, 1] and output.equal(x + 1) and state.equal(1 - x)
+
+
+@pytest.mark.full
+def test_smollm2_takes_the_packed_path_with_tf32_on():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert fstep.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", precision="fp32")[0].path == "packed"
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

@@ -1,6 +1,7 @@
 """Triton's interpreter on the simulated device, with the repairs that version 3.6 needs."""
 
 import functools
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -87,10 +88,26 @@ def _launch(run: Any, kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None
             if (owner := next((x for start, end, x in spans if start <= address < end), None)) is None:
                 raise RuntimeError(f"CUDA error: an illegal memory access was encountered in {kernel.__name__}")
             used[kind, id(owner)] = owner
-        launched(Launch(kernel.__name__, size(used.values())))
+        launched(Launch(kernel.__name__, size(used.values()), variant=_variant(kernel, args, kwargs)))
 
     if not NOW.dry:
         execute(work, tensors)
+
+
+def _variant(kernel: Any, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+    """Triton specializes on constants, on dtypes, on whether an integer is 1, and on multiples of 16."""
+    parameters = inspect.signature(kernel.fn).parameters
+    plain = kernel.kwargs.get("do_not_specialize") or ()
+    unaligned = kernel.kwargs.get("do_not_specialize_on_alignment") or ()
+
+    def seen(name: str, x: Any) -> object:
+        if isinstance(x, Tensor):
+            return x.dtype, name in unaligned or x.data_ptr() % 16 == 0
+        if name not in parameters or parameters[name].annotation is tl.constexpr:
+            return x
+        return (x == 1, x % 16 == 0) if isinstance(x, int) and name not in plain else type(x)
+
+    return tuple(seen(name, x) for name, x in (dict(zip(parameters, args, strict=False)) | kwargs).items())
 
 
 def _extent(x: Tensor) -> int:

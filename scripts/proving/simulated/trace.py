@@ -22,6 +22,8 @@ class Launch(NamedTuple):
     flops: int = 0
     """Of a matmul."""
     dtype: torch.dtype | None = None
+    variant: object = None
+    """Of a Triton kernel: all that a real device would compile it again for."""
 
 
 @attrs.define
