@@ -67,8 +67,11 @@ SAMPLERS: dict[str, dict[str, Any]] = {
 
 def check(family: str, cases: Sequence[str], simulated: bool) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        load = functools.partial(fstep.models.load, models.save(models.small(family, simulated), Path(folder)))
         for case in cases:
+            shape = models.small(family, simulated)
+            if case in SAMPLERS and "num_experts_per_tok" in shape:  # so that rounding cannot change a token's experts
+                shape["num_experts_per_tok"] = shape.get("num_experts") or shape["num_local_experts"]
+            load = functools.partial(fstep.models.load, models.save(shape, Path(folder, case)))
             try:
                 found = (_sampling if case in SAMPLERS else _gradients)(load, case, simulated)
             except Exception:

@@ -18,6 +18,7 @@ from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.cuda import tiles
 from fstep.models import Decoding
 from fstep.models.execution import find_precision
+from fstep.models.loading.probing import probe
 from fstep.models.sampling.engine import Request
 from fstep.models.sampling.sampler import Session
 from fstep.validation.errors import InputError
@@ -104,11 +105,13 @@ def test_a_library_kernel_that_fails_costs_one_line(new_process, monkeypatch):
     assert len(caught) == 1
 
 
-def test_with_tf32_on_a_model_takes_the_packed_path_and_the_setting_is_kept(load):
-    x = torch.full((1, 1), 1 + 2**-12, device="cuda")
+def test_the_probe_runs_without_tf32_and_the_users_setting_is_kept(load, monkeypatch):
+    x, products, find_path = torch.full((1, 1), 1 + 2**-12, device="cuda"), [], probe.find_path
+    monkeypatch.setattr(probe, "find_path", lambda *args: products.append((x @ x).item()) or find_path(*args))
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
         assert load("dense")[0].path == "packed"
+        assert products == [pytest.approx(1 + 2**-11)]
         assert ((x @ x).item(), torch.backends.cuda.matmul.allow_tf32) == (1, True)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False

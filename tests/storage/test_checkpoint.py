@@ -91,7 +91,7 @@ def test_a_checkpoint_cannot_lead_out_of_its_folder(way, check, tmp_path):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     (saved(tmp_path / "c") / "manifest.json").write_text('{"format": 99, "new": 1}')
     (tmp_path / "c/SHA256SUMS").unlink()
-    with pytest.raises(fstep.InputError, match=r"has format 3.*Upgrade fstep"):
+    with pytest.raises(fstep.InputError, match=r"has format 99.*Upgrade fstep"):
         fstep.load(tmp_path / "c")
 
 
