@@ -14,8 +14,13 @@ from proving import simulated
 if __name__ == "__main__":
     parser = arguments.parsers()[1]["check-gpu"]
     parser.prog = "scripts/gpu.py"
-    parser.add_argument("--simulated", action="store_true", help="run small checks on a simulated device")
+    parser.add_argument(
+        "--simulated", action="store_true", help="run small checks on a simulated device, for up to 60 minutes"
+    )
     asked = parser.parse_args()
+    timing = [key for key in ("works", "shape") if getattr(asked, key) != parser.get_default(key)]
+    if asked.simulated and (timing or asked.only == ["peers"]):
+        parser.error("a simulated device times nothing, so leave out --works, --shape and --only peers")
     if asked.simulated and (obstacle := simulated.obstacle()):
         sys.exit(f"error: {obstacle}.")
     estimates = [Job("speed", name, "proving.estimate:traced", name) for name in ("SFT", "LoRA", "shared prompt")]

@@ -103,9 +103,20 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     add = command("check-gpu", "Check and time fstep on this machine's GPU, without a network.").add_argument
     add("--json", type=Path, metavar="FILE", help="write the results there as they come, with any tracebacks")
-    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the parts to run")
-    add("--works", nargs="+", choices=WORKS, default=[*WORKS][:5], help="what to time (default: all but even)")
-    add("--shape", choices=("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b"), default="qwen3-1.7b", help="of the timed model")
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the parts to run, which docs/gpu.md describes")
+    add(
+        "--works",
+        nargs="+",
+        choices=WORKS,
+        default=[*WORKS][:5],
+        help="what to time (default: all but even, which is SFT on rows of one length)",
+    )
+    add(
+        "--shape",
+        choices=("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b"),
+        default="qwen3-1.7b",
+        help="of the timed model (default: qwen3-1.7b)",
+    )
     add("--minutes", type=_count, metavar="N", help="what has not ended by then has failed (default: 15)")
     return parser, commands.choices
 

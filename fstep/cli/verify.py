@@ -24,7 +24,7 @@ from fstep.validation.errors import InputError
 TOLERANCES = {"fp32": (1e-3, 3e-2), "bf16": (5e-2, 0.5), "fp16": (1e-2, 0.5), "fp8": (0.2, 0.7)}
 """Of the metrics, and of the weights' movement: Adam makes a whole step of the rounding of a gradient near 0."""
 _DISCRETE = ("accuracy", "clip_fraction")  # one near tie moves these by a whole example
-_LAYOUT_METRICS = ("computed_tokens", "_seconds", "_per_second", "_per_device", "mfu")
+_LAYOUT_METRICS = ("loss_scale", "computed_tokens", "_seconds", "_per_second", "_per_device", "mfu")
 _DERIVED = ("perplexity",)  # cross_entropy is compared; the exponential would only magnify its rounding
 _ROW = "{:<34}{:>10}{:>11}{:>10}{:>10}  {}"
 

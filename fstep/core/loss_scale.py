@@ -14,7 +14,7 @@ from fstep.validation.errors import InputError
 
 FIRST = 2.0**10
 """The reducer scales a total and not a mean, so a token's gradient starts near 1 whatever the batch size."""
-_LOWEST = 2.0**-14
+_LOWEST = 2.0**-32
 _HIGHEST = 2.0**24
 _DOUBLES_AFTER = 500  # updates
 
@@ -27,9 +27,14 @@ class LossScale:
 
     def lowered(self) -> "LossScale | None":
         """The scale to try after an overflow, or None if this is the lowest."""
-        return LossScale(self.value / 4) if self.value > _LOWEST else None
+        if self.value <= _LOWEST:
+            return None
+        return LossScale(self.value / (4 if self.value > 1 else 16))
 
-    def after_update(self) -> "LossScale":
+    def after_update(self, used: "LossScale") -> "LossScale":
+        """The next update's scale. It falls by one step at most, so that one outlier does not leave it low for long."""
+        if used.value < self.value:
+            return LossScale(self.value / 4)
         if self.updates + 1 < _DOUBLES_AFTER:
             return LossScale(self.value, self.updates + 1)
         return LossScale(min(2 * self.value, _HIGHEST))
@@ -61,13 +66,18 @@ class Attempt:
 _RUNNING: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
 
 
-def overflow_error(layer: str) -> InputError:
+def running() -> Attempt | None:
+    """The attempt that is under way, or None outside the reducer."""
+    return _RUNNING.get()
+
+
+def factor() -> float:
+    """What the reducer will multiply the loss by, for code that takes a gradient before backward."""
+    attempt = running()
+    return attempt.factor if attempt else 1.0
+
+
+def overflow_error(part: str) -> InputError:
     return InputError(
-        f'{layer} overflows fp16, whatever the loss scale. Set execution.precision = "fp32", or "bf16" on a GPU that '
-        "has it."
+        f'{part} overflows fp16, and no loss scale can help. Use the precision "fp32", or "bf16" on a GPU that has it.'
     )
-
-
-def attempt() -> Attempt:
-    """The attempt that is running. Outside the reducer it is a new one, without a scale."""
-    return _RUNNING.get() or Attempt()

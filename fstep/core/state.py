@@ -179,8 +179,8 @@ def init(
         raise ValueError("params is empty: there is nothing to train.")
     if not clip_norm >= 0:
         raise ValueError(f"clip_norm must be 0 (off) or more, not {clip_norm}.")
-    if loss_scale is not None and not 0 < loss_scale < math.inf:
-        raise ValueError(f"loss_scale must be a positive number or None, not {loss_scale}.")
+    if loss_scale is not None and not (type(loss_scale) in (int, float) and 0 < loss_scale < math.inf):
+        raise ValueError(f"loss_scale must be a positive number, such as 1024, or None, not {loss_scale!r}.")
     rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
     check_groups(rule.groups, params)
     own, shardings = {}, {}

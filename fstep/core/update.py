@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fstep.core.copying import copy_tree, map_tree
 from fstep.core.cursor import Cursor
+from fstep.core.loss_scale import LossScale
 from fstep.core.reducer import Gradient, remeasured
 from fstep.core.rng import seeded
 from fstep.core.state import LocalState, Params, TrainState, working_dtype
@@ -82,7 +83,9 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
                 else:
                     step(*groups[0])
     extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
-    loss_scale = gradient.loss_scale.after_update() if gradient.loss_scale else state.loss_scale
+    loss_scale = state.loss_scale
+    if gradient.loss_scale:
+        loss_scale = (loss_scale or LossScale()).after_update(gradient.loss_scale)
     return attrs.evolve(state, updates=state.updates + 1, extra=extra, loss_scale=loss_scale)
 
 

@@ -14,7 +14,10 @@ _LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-co
 
 def describe() -> Iterator[Result]:
     if not torch.cuda.is_available():
-        yield {"status": "failed", "why": "torch finds no CUDA device"}
+        yield {
+            "status": "failed",
+            "why": f"torch {torch.__version__} finds no CUDA device. It needs a GPU, and a build of torch for it",
+        }
         return
     versions = {found.name.replace("_", "-"): found.version for found in importlib.metadata.distributions()}
     card = {"name": torch.cuda.get_device_name(), "devices": torch.cuda.device_count()}

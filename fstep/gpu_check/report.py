@@ -25,7 +25,7 @@ class Report:
         if self._simulated:
             self.results[-1]["estimate"] = True
         figures = ", ".join(f"{key.replace('_', ' ')} {_shown(x)}" for key, x in result.items() if key not in _LONG)
-        label = "[estimate] " * self._simulated
+        label = "[estimate] " if self._simulated and result["section"] == "speed" else ""
         print(
             f"{result['status']:<8}{result['section']:<9}{result['name']}{': ' * bool(figures)}{label}{figures}",
             flush=True,

@@ -199,7 +199,8 @@ def _sampling(load: Load, case: str, simulated: bool) -> Result:
     logits = twin(params, batch).logits()
     behind = (logits.amax(-1) - logits.gather(-1, batch.targets.token[:, None])[:, 0]) / logits.std(-1)
     ended = all(not stop & {*tokens[:-1]} and (len(tokens) == steps or tokens[-1] in stop) for _, tokens in pairs)
-    good = behind.mean() < 0.02 and behind.max() < 0.5 and ended and len(syncs) <= -(-steps // 16)
+    reads = -(-steps // 16) + (model.execution.precision == "fp16")  # the last looks for an overflow
+    good = behind.mean() < 0.02 and behind.max() < 0.5 and ended and len(syncs) <= reads
     longest = max(len(tokens) for _, tokens in pairs)
     return {
         "status": verdict(good),

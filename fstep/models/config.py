@@ -86,3 +86,10 @@ def check_name(name: str, key: str) -> None:
         found = path.is_dir() or hub_like
     if not found:
         raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name such as owner/model.")
+
+
+def check_fp8(precision: Precision, compile: bool, packed: bool, tensor_parallel: int) -> None:
+    """Refuse settings that would bypass fstep's linear maps, or make a token's FP8 scale depend on the layout."""
+    conflicts = {"compile = true": compile, "packed = false": not packed, "tensor_parallel": tensor_parallel > 1}
+    if precision == "fp8" and (keys := [key for key, is_set in conflicts.items() if is_set]):
+        raise InputError(f'execution.precision: fp8 does not work with {keys[0]}. Leave that out, or use "bf16".')

@@ -23,6 +23,7 @@ from fstep.models.forward.capabilities import Capabilities
 from fstep.models.forward.features import node_features, scored_nodes
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.offload import Offload
+from fstep.models.forward.overflow import Watch
 from fstep.models.forward.prediction import Prediction
 from fstep.models.info import ModelInfo
 from fstep.models.loading.pretrained import Pretrained
@@ -142,11 +143,13 @@ class Model:
         offload = Offload() if call.execution.offload and tracking and self.device.type != "cpu" else None
         call = attrs.evolve(call, split=split, offload=offload)
         if call.execution.precision == "fp16":
-            attempt = loss_scale.attempt()
-            attempt.needs_scale |= tracking
-            call = attrs.evolve(call, overflows=attempt.overflows)
+            if attempt := loss_scale.running():
+                attempt.needs_scale |= tracking
+            call = attrs.evolve(call, watch=Watch.of(self.info.name))
         with higher_order.attention(differentiable=not first_order):
             features, *routers = node_features(can, call, body)
+        if call.watch:
+            call.watch.report()
         if first_order:
             higher_order.first_order_only(self, [features, *routers])
         shared = split if split and split.dealt.group.size > 1 else None  # this rank then has only its own nodes' rows
@@ -176,6 +179,7 @@ class Model:
                 value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
                 linear=can.linear_head(call, features),
                 budget=split.budget if split else None,
+                watch=call.watch,
             )
 
         if self.info.head == "reward":

@@ -165,7 +165,8 @@ def assert_split_invariant(
             terms = [term for term in whole.sums.terms if not _split_agrees(case.only(term), sizes)]
             raise AssertionError(
                 f"The gradient of the term {', '.join(map(repr, terms or whole.sums.terms))} depends on the split "
-                f"{sizes}, though its value does not. A statistic of the microbatch belongs in measure."
+                f"{sizes}, though its value does not. A statistic of the microbatch belongs in measure. "
+                "If the model computes in 16 bits or in FP8, this may be rounding: check it in fp32."
             )
 
 

@@ -28,7 +28,7 @@ def convert(settings: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
             raise error.__cause__ from None
         problem, _, location = str(error).partition(" - at `$")
         path = location.strip(".`")
-        raise InputError(_explain(problem, path, settings, dict(keys(kind)), prefix)) from None
+        raise InputError(_explain(problem, path, settings, list(keys(kind)), prefix)) from None
 
 
 @contextmanager
@@ -60,7 +60,8 @@ def _walk(info: inspect.Type, path: str) -> Iterator[tuple[str, inspect.Type]]:
         yield from _walk(info.item_type, path)
 
 
-def _explain(problem: str, path: str, settings: Any, known: dict[str, inspect.Type], prefix: str) -> str:
+def _explain(problem: str, path: str, settings: Any, every: list[tuple[str, inspect.Type]], prefix: str) -> str:
+    known = dict(every)
     section = re.sub(r"\[.*?\]", "", path)
     if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         key = f"{prefix}{path}.{match[2]}" if path else prefix + match[2]
@@ -76,9 +77,11 @@ def _explain(problem: str, path: str, settings: Any, known: dict[str, inspect.Ty
     for part in re.findall(r"[^.\[\]]+", path):
         if isinstance(value, Mapping | list | tuple):
             value = value.get(part) if isinstance(value, Mapping) else value[int(part)]
-    info = known.get(section)
+    kinds = [kind for name, kind in every if name == section]
+    info = kinds[-1] if kinds else None
     if isinstance(info, inspect.LiteralType) and problem.startswith("Invalid enum"):
-        problem = suggest(str(value), map(str, info.values))
+        flags = ("true", "false") if any(isinstance(kind, inspect.BoolType) for kind in kinds) else ()
+        problem = suggest(str(value), [*flags, *map(str, info.values)])
     else:
         problem = re.sub(r", got .*| \| null", "", problem).replace("`", "").replace("object", "a table") + "."
     return f"{prefix}{path} cannot be {value!r:.80}. {problem}"

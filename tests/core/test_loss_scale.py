@@ -38,7 +38,8 @@ def test_an_overflow_gives_the_update_that_a_lower_scale_would_have():
     step = fstep.accumulate(in_fp16(700.3))
     (high, metrics), (low, _) = (step(start(scale), X.split(2)) for scale in (1024, 16))
     assert (metrics["loss_scale"], high.updates) == (16, 1)  # 4 x 700.3 x 64 is over 65,504
-    assert high.params["w"].equal(low.params["w"]) and high.loss_scale == low.loss_scale
+    assert high.params["w"].equal(low.params["w"])
+    assert high.loss_scale.value == 1024 / 4
     assert high.params["w"].item() == pytest.approx(-2.5 * 700.3, rel=1e-3)
 
 
@@ -59,7 +60,7 @@ def test_what_no_scale_mends_is_skipped_and_leaves_the_scale(total):
     assert (metrics["skipped"], state.updates, state.loss_scale.value) == ("non-finite gradient", 0, 1024)
 
 
-@pytest.mark.parametrize("scale", [0, -1, float("nan"), float("inf")])
+@pytest.mark.parametrize("scale", [0, -1, float("nan"), float("inf"), True, "auto"])
 def test_a_scale_that_is_no_positive_number_is_refused(scale):
     with pytest.raises(ValueError, match="loss_scale"):
         start(scale)

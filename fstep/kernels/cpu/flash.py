@@ -34,5 +34,6 @@ class _Flash(Blockwise):
         window = self.kernel.window
         causal = not block.distance and block.shape[0] <= (window or block.shape[0])
         seen = None if causal else block.seen(window, q.device)
-        mask = None if seen is None else q.new_full(seen.shape, UNSEEN).masked_fill_(seen, 0)
+        unseen = max(UNSEEN, torch.finfo(q.dtype).min)
+        mask = None if seen is None else q.new_full(seen.shape, unseen).masked_fill_(seen, 0)
         return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": mask, "scale": self.kernel.scale}

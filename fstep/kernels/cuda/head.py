@@ -116,7 +116,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         wanted = tuple(tracked and on for on in ctx.needs_input_grad)
         scores, grads = work.new_scores(), work.new_grads(wanted)
-        ctx.loss_scale = loss_scale.attempt().factor  # backward would bring it too late
+        ctx.loss_scale = loss_scale.factor()  # backward would bring it too late
         upstream = by * -ctx.loss_scale
         for at, logits in work.chunks():
             work.score(at, logits, scores)

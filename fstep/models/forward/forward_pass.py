@@ -15,6 +15,7 @@ from fstep.data.batch.split import Split
 from fstep.models.execution import Execution
 from fstep.models.forward.layer_weights import LayerWeights
 from fstep.models.forward.offload import Offload
+from fstep.models.forward.overflow import Watch
 from fstep.models.mixers.cache import Cache
 from fstep.models.mixers.carry import Carry
 from fstep.models.vision.shown import Shown
@@ -43,8 +44,8 @@ class ForwardPass:
     split: Split | None = None
     """Which of the forest's nodes this rank runs, and in which chunks. None if it runs them all at once."""
     offload: Offload | None = None
-    overflows: list[str] | None = None
-    """If it is a list, each layer that overflows adds its name."""
+    watch: Watch | None = None
+    """It looks for an overflow of fp16."""
 
     # The runner sets these, as it enters the model and then each layer.
     forest: Forest | None = None

@@ -17,6 +17,7 @@ from fstep.data.batch.forest import Forest
 from fstep.kernels import head
 from fstep.kernels.choice import HALF, Op, Shapes, fast
 from fstep.kernels.logprobs import picked
+from fstep.models.forward.overflow import Watch
 from fstep.validation.errors import InputError
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
@@ -60,6 +61,7 @@ class Prediction:
     """The head's parts, where a fused kernel can stand for it."""
     _budget: int | None = None
     """The most targets that the head may take at once."""
+    _watch: Watch | None = None
 
     def hidden(self) -> Tensor:
         """The head's input in fp32, [targets, width]: the state that predicts each target.
@@ -112,7 +114,7 @@ class Prediction:
 
     def logits(self, at: slice = slice(None)) -> Tensor:
         """The fp32 logits for `batch.targets[at]`. For all targets that is a large tensor: prefer `map` or `total`."""
-        return self._head(self._weights, self._features[at])
+        return self._logits(self._weights, self._features[at])
 
     def map(self, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """`function(logits, at)` for each chunk `at` of the targets, joined. Backward computes the logits again."""
@@ -150,9 +152,15 @@ class Prediction:
         totals = self.total(chunk)
         return {"loss": totals["loss"], "cross_entropy": totals["loss"], "accuracy": totals["accuracy"]}
 
+    def _logits(self, weights: dict[str, Tensor], features: Tensor) -> Tensor:
+        logits = self._head(weights, features)
+        if self._watch:
+            self._watch.head(features, logits)
+        return logits
+
     def _each_chunk(self, function: Callable[[Tensor, slice], T]) -> list[T]:
         def run(features: Tensor, at: slice) -> T:
-            return function(self._head(self._weights, features), at)
+            return function(self._logits(self._weights, features), at)
 
         *earlier, last = self._chunks(self._features)
         again = torch.is_grad_enabled() and not transformed()
@@ -173,10 +181,10 @@ class Prediction:
         weights = {name: w.detach().requires_grad_(w.requires_grad) for name, w in self._weights.items()}
         totals: dict[str, Tensor] = {}
         rows, trained = [], set[str]()
-        scale = loss_scale.attempt().factor  # backward would bring it too late
+        scale = loss_scale.factor()  # backward would bring it too late
         for features, at in self._chunks(self._features.detach()):
             rows.append(features.detach().requires_grad_(self._features.requires_grad))
-            found = function(self._head(weights, rows[-1]), at)
+            found = function(self._logits(weights, rows[-1]), at)
             known = {id(leaf) for leaf in (rows[-1], *weights.values())}
             if any(id(leaf) not in known for leaf in leaves_under(found.values())):
                 return None
@@ -206,7 +214,10 @@ class Prediction:
         if kernel is None:
             return None
         outputs = kernel(self._features, parts, self._batch.targets, self._within_budget(most))
-        self._first_order_only([outputs] if isinstance(outputs, Tensor) else outputs)
+        results = [outputs] if isinstance(outputs, Tensor) else outputs
+        self._first_order_only(results)
+        if self._watch:
+            self._watch.head(self._features, results[0])
         return outputs
 
     def _within_budget(self, logits: int) -> int:

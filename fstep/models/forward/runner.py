@@ -20,7 +20,7 @@ from fstep.data.batch.forest import Forest
 from fstep.kernels.backends import no_cudnn_attention
 from fstep.kernels.choice import autocast
 from fstep.models import meta_model
-from fstep.models.forward import chunked, dropout, gates, linear, norms, overflow, residual
+from fstep.models.forward import chunked, dropout, gates, linear, norms, residual
 from fstep.models.forward.compiling import compiled
 from fstep.models.forward.forward_pass import ForwardPass
 from fstep.models.forward.layer_weights import LayerWeights
@@ -175,8 +175,8 @@ class Runner:
     def _layer(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a layer's forward."""
         output = self._run_layer(prefix, args, kwargs)
-        if (overflows := ForwardPass.current().overflows) is not None:
-            overflow.watch(prefix.removesuffix("."), (args, kwargs), output, overflows)
+        if watch := ForwardPass.current().watch:
+            watch.layer(prefix.removesuffix("."), (args, kwargs), output)
         return output
 
     def _run_layer(self, prefix: str, args: Any, kwargs: Any) -> Any:

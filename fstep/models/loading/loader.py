@@ -1,6 +1,7 @@
 """`load`: from a name to a pure model and the weights that train."""
 
 import functools
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -11,14 +12,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from fstep.core import loss_scale
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.data.example import Example, Tokens
 from fstep.data.pictures.processor import Processor
 from fstep.kernels import choice
 from fstep.models import meta_model, quantized
-from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision
+from fstep.models.config import HeadKind, LoraConfig, ModelConfig, Precision, check_fp8
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward import compiling, linear
 from fstep.models.forward.capabilities import Capabilities
@@ -96,12 +96,12 @@ def load(
     """
     config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
     lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
-    if head not in ("lm", "reward", "value") or precision not in get_args(Precision):
-        raise InputError(
-            "fstep.models.load: head is lm, reward or value, and precision is auto, fp32, bf16, fp16 or fp8."
-        )
-    if sampling_gb is not None and not sampling_gb > 0:
-        raise InputError(f"fstep.models.load: sampling_gb is a positive number or None, not {sampling_gb}.")
+    for argument, value, choices in (("head", head, get_args(HeadKind)), ("precision", precision, get_args(Precision))):
+        if value not in choices:
+            raise InputError(f"fstep.models.load: {argument} is one of {', '.join(choices)}, not {value!r}.")
+    if sampling_gb is not None and not (type(sampling_gb) in (int, float) and 0 < sampling_gb < math.inf):
+        raise InputError(f"fstep.models.load: sampling_gb is a positive number or None, not {sampling_gb!r}.")
+    check_fp8(precision, compile, packed, mesh.tensor_size if mesh else 1)
     place = mesh.device if mesh and device == "auto" else find_device(device)
     source = customize(open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision), config)
     how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile, offload=offload)
@@ -122,8 +122,6 @@ def build(
     mesh: "Mesh | None" = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
-    if execution.precision == "fp8":
-        _check_fp8_settings(execution, packed, mesh)
     with seeded(key):  # transformers initialises from the global generator
         module, on_towers, for_pictures = _assemble(source, config, lora, reward, key, mesh)
     if source.conventions == 1:
@@ -163,7 +161,7 @@ def build(
     if for_pictures:
         params |= {place: weight.detach() for place, weight in for_pictures.items() if weight.requires_grad}
         capabilities = attrs.evolve(capabilities, vision=_vision(source, capabilities, for_pictures, placed, placement))
-    if execution.precision == "fp8":
+    if execution.precision == "fp8" and params:  # a teacher or a reward model may stay in bf16
         _check_fp8_model(capabilities)
     if execution.compile:
         compiling.check(capabilities.dropout, device)
@@ -179,17 +177,6 @@ def build(
     splitting.check(model, params)
     _first_pass(model, params)
     return attrs.evolve(model, info=info), params
-
-
-def _check_fp8_settings(execution: Execution, packed: bool, mesh: "Mesh | None") -> None:
-    """The first two would bypass fstep's linear maps. Under the third, a token's scale would depend on the layout."""
-    conflicts = {
-        "compile = true": execution.compile,
-        "packed = false": not packed,
-        "tensor_parallel": mesh and mesh.tensor_size > 1,
-    }
-    if keys := [key for key, is_set in conflicts.items() if is_set]:
-        raise InputError(f'execution.precision: fp8 does not work with {keys[0]}. Leave that out, or use "bf16".')
 
 
 def _check_fp8_model(can: Capabilities) -> None:
@@ -280,18 +267,13 @@ def _without_towers(hollow: Any, source: Pretrained) -> Any:
 def _first_pass(model: Model, params: dict[str, Tensor]) -> None:
     """Choose the kernels by a short pass, so that the ranks can agree on them and a run can name them at its start.
 
-    It also refuses a model that overflows fp16 on any input, which would otherwise sample nonsense.
+    It also refuses a model that overflows fp16 on any input.
     """
     model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
-    in_fp16 = model.execution.precision == "fp16"
-    overflows: list[str] = []
-    if model.capabilities.packed or in_fp16:
-        with loss_scale.Attempt(overflows=overflows).running():
-            prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
+    if model.capabilities.packed or model.execution.precision == "fp16":
+        prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
         if model.info.head != "reward":
             prediction.logprobs(), prediction.token_totals(), prediction.with_entropy(1.0)
-    if in_fp16 and (layers := [name for names in model.ranks.all_gather_json(overflows) for name in names]):
-        raise loss_scale.overflow_error(layers[0])
     choice.agree(model.ranks.all_gather_json)
 
 

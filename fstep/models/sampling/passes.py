@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import constancy
+from fstep.core.loss_scale import overflow_error
 from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.data.batch.forest import Forest, forest, to_device
@@ -43,6 +44,7 @@ class Passes:
         self._model, self._can, self._real = model, model.capabilities, model.info.vocab_size
         call = model.forward_pass(params)
         weights = attrs.evolve(call.weights, copies=constancy.copies())
+        self._finite: list[Tensor] = []
         self.room = memory.allowed(model)
         """The bytes that are left for caches and activations."""
         if not weights.placement.sharded:
@@ -121,6 +123,20 @@ class Passes:
             return alone(self._can, self._call, Tokens(ids, [0] * len(ids), prompt.media), row, row)[0][-1]
 
         return Way(advance)
+
+    def watching(self, way: Way) -> Way:
+        """In fp16, `way` with a look at its logits, which `check` reads. From NaN it would draw token 0 for good."""
+
+        def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
+            logits = way.advance(running, tokens, newest)
+            self._finite.append(logits.amax().isfinite())
+            return logits
+
+        return way._replace(advance=advance) if self._call.execution.precision == "fp16" else way
+
+    def check(self) -> None:
+        if self._finite and not torch.stack(self._finite).all():
+            raise overflow_error(f"Sampling from {self._model.info.name}")
 
     def until_all_finish(self) -> None:
         filler = torch.zeros(1, dtype=torch.long, device=self._model.device)

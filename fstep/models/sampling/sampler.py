@@ -128,13 +128,14 @@ class Session:
             members = [request for group in batch for request in group]
             way = self._way(run, batch, [earlier.pop(r[:2]) for r in members if r[:2] in earlier])
             slots = to_device(rng.combine(*torch.tensor([request[:2] for request in members]).T), model.device)
-            tokens = _decode(way, slots, [request.limit for request in members], self._decoding, key)
+            tokens = _decode(run.watching(way), slots, [request.limit for request in members], self._decoding, key)
             drawn += [(request.prompt, request.sample, ids) for request, ids in zip(members, tokens, strict=True)]
             if way.cache and room > 0 and (room := room - way.cache.bytes) > 0:
                 for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
                     self._kept[request[:2]] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
             del way  # or its cache would stay while the next is made
         run.until_all_finish()
+        run.check()
         found_ids = {(prompt, n): ids for part in ranks.all_gather_json(drawn) for prompt, n, ids in part}
         return [_reply(found_ids[request[:2]], self._decoding) for request in requests]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from msgspec import Meta, field
 
 from fstep.data.config import Corpus, DataConfig
-from fstep.models.config import Dtype, LoraConfig, ModelConfig, Precision, Rounding
+from fstep.models.config import Dtype, LoraConfig, ModelConfig, Precision, Rounding, check_fp8
 from fstep.objectives.config import ObjectiveConfig
 from fstep.run.config.optimizer import OptimizerConfig
 from fstep.validation.errors import InputError, suggest
@@ -152,7 +152,7 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """auto, cpu, cuda or cuda:N."""
     deterministic: bool | Literal["auto"] = "auto"
-    """Use torch's deterministic kernels on a GPU. Where it has none, auto gives a warning and true an error."""
+    """Whether a GPU takes torch's deterministic kernels. Where it has none, auto warns and true stops the run."""
     shard: bool = False
     """Split weights, gradients and optimizer state among the data-parallel ranks."""
     shard_group: Count | None = None
@@ -163,6 +163,9 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """The ranks that split one microbatch's tokens. Each runs up to `microbatch_tokens` of them at once."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
+
+    def __post_init__(self) -> None:
+        check_fp8(self.precision, self.compile, self.packed, self.tensor_parallel)
 
     @property
     def splits(self) -> dict[str, Any]:

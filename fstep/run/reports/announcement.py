@@ -37,6 +37,7 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
     over = now["chunked"] and longest > now["microbatch_tokens"] * now["context_parallel"]
     extras += ", longer examples in chunks" if over else ""
     extras += ", offloading to the host" if now["offload"] and now["device"] != "cpu" else ""
+    extras += f", sampling in {now['sampling_gb']:g} GB" if now["sampling_gb"] else ""
     extras += ", compiled, so a resume is equal to rounding" if now["compile"] else ""
     note(
         "layout",

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_a_model_that_overflows_on_any_input_is_refused_as_it_loads(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path / "base"))
     params["model.layers.1.mlp.up_proj.weight"] *= 1e5
     fstep.models.export(model, params, tmp_path / "loud")
-    with pytest.raises(InputError, match=r'model\.layers\.1 overflows fp16.*"fp32"'):
+    with pytest.raises(InputError, match=r'model\.layers\.1 of .*loud overflows fp16.*"fp32"'):
         fstep.models.load(tmp_path / "loud", precision="fp16")
 
 
@@ -79,13 +80,40 @@ def test_a_model_that_overflows_on_any_input_is_refused_as_it_loads(tmp_path):
 def test_a_layer_that_overflows_at_any_scale_stops_the_step_by_name(direction, tmp_path):
     model, params = fstep.models.load(save_model(tmp_path), precision="fp16")
     params["model.layers.1.mlp.up_proj.weight"] *= 1e5 if direction == "forward" else 1
-    weight = 1.0 if direction == "forward" else 1e12
+    weight = 1.0 if direction == "forward" else 1e20
 
     def loss_fn(params, batch):
         return fstep.Sum(weight * model(params, batch).hidden().sum(), 1)
 
-    with pytest.raises(InputError, match=r"model\.layers\.1 overflows fp16"):
+    with pytest.raises(InputError, match=r"model\.layers\.1 of .* overflows fp16"):
         fstep.accumulate(loss_fn)(fstep.init(params, fstep.optim.SGD(0.1)), model.microbatches(ragged()))
+
+
+@pytest.mark.parametrize(
+    ("weight", "part"), [("model.layers.1.mlp.up_proj.weight", "model.layers.1"), ("lm_head.weight", "the head")]
+)
+def test_an_overflow_is_an_error_in_training_evaluation_and_sampling_alike(weight, part, tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path), precision="fp16")
+    params[weight] *= 5e4
+    step, state = fstep.accumulate(fstep.objectives.sft(model)), fstep.init(params, fstep.optim.SGD(0.1))
+    for use in (step, step.evaluate):
+        with pytest.raises(InputError, match=f"{part} of .* overflows fp16"):
+            use(state, model.microbatches(ragged()))
+    with pytest.raises(InputError, match=r"Sampling from .* overflows fp16"):
+        fstep.models.sample(model, params, [[4, 5, 6]], 1, fstep.models.Decoding(3), fstep.Key(0))
+
+
+def test_a_heavy_row_trains_and_does_not_leave_the_scale_low(tmp_path):
+    model, params = fstep.models.load(save_model(tmp_path), precision="fp16")
+    heavy = model.batch([fstep.data.Example((fstep.data.Tokens([4, 5, 6], [0, 1e10, 1e10]),))])
+    state, metrics = fstep.accumulate(fstep.objectives.sft(model))(fstep.init(params, fstep.optim.SGD(0.1)), [heavy])
+    assert (state.updates, state.loss_scale.value) == (1, 256) and metrics["loss_scale"] < 2**16 / 1e10
+
+
+def test_fp16_keeps_the_cpus_kernel_for_chunks_under_a_sliding_window(tmp_path):
+    folder = save_model(tmp_path, "mistral")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert distance(gradient(folder, "fp16", 8), gradient(folder, "fp32")) < 0.01
 
 
 @pytest.mark.parametrize(
