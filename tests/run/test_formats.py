@@ -20,7 +20,8 @@ from tests.runs import ROOT, exported, fstep, history, make_config, train
 FIXTURES = ROOT / "tests/fixtures"
 # These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
 BY_CONVENTIONS = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
-LATER_FORMATS = {"muon": 2, "stream": 2, "fp16": 3}
+OF_FORMAT_2 = ["muon", "stream", "pictures", "tools", "ppo", "new-tokens", "shared-prompts"]
+LATER_FORMATS = dict.fromkeys(OF_FORMAT_2, 2) | {"fp16": 3}
 
 
 @pytest.fixture
@@ -32,7 +33,13 @@ def folder(kind, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "two-ranks", *BY_CONVENTIONS, *LATER_FORMATS])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.full] * (kind == "tools"))
+        for kind in ("full", "lora", "two-ranks", *BY_CONVENTIONS, *LATER_FORMATS)
+    ],
+)
 def test_a_stored_run_resumes_and_ends_as_it_did_then(kind, folder):
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"

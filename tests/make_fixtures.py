@@ -1,6 +1,8 @@
 """Write the stopped runs in tests/fixtures/ that every later fstep must resume, and how each went on.
 
-Name the kinds to write, and put the release that is to write them on PYTHONPATH. One that exists is never replaced.
+Name the kinds to write. One that exists is never replaced. RELEASE is a checkout of the fstep that is to write them:
+
+    PYTHONPATH=RELEASE:.:scripts python -P tests/make_fixtures.py KIND ...
 """
 
 import argparse
@@ -11,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +21,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import fstep
-from fstep.run import cli
+from fstep.cli import main as cli
+from sweeps import seeing
+from tests import pictures
+from tests.objectives.rl import agents
+from tests.runs import write_rows
 
 ROOT = Path(__file__).resolve().parent.parent
 # A wide eps keeps Adam from magnifying the rounding in a gradient that is nearly 0.
@@ -27,13 +34,11 @@ output = "run"
 seed = 3
 model.name = "model"
 data.path = "rows.jsonl"
-optimizer.lr = 0.02
 optimizer.eps = 1e-3
 optimizer.weight_decay = 0.1
 optimizer.warmup_steps = 2
 train = { batch_size = 4, steps = 6 }
 eval.every = 2
-checkpoint.lowest = "eval/loss"
 """
 PROMPT = "7 doubled is"
 LORA = "lora = { rank = 2, dropout = 0.1 }\n"
@@ -55,6 +60,49 @@ MIXTURE = TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 8, "num_position_embeddings": 4}
 GEMMA_TOWER = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
+FUNCTIONS = '''\
+def double(n: int):
+    """Double.
+
+    Args:
+        n: It.
+    """
+    return 2 * n
+
+
+def varied(completion_ids):
+    return [sum(ids) % 5 / 4 for ids in completion_ids]
+'''
+SAMPLING = 'objective.rewards = ["functions.py:varied"]\nobjective.kind = "{}"\nobjective.max_new_tokens = {}\n'
+TOOLS = 'objective.tools = ["functions.py:double"]\nobjective.group_size = 4\noptimizer.lr = 0.002\n'
+
+
+def with_functions() -> None:
+    Path("functions.py").write_text(FUNCTIONS)
+
+
+def with_a_caller() -> None:
+    with_functions()
+    shutil.rmtree("model")
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(agents.save_caller(Path(scratch)), "model", ignore=shutil.ignore_patterns("*.md", "fstep.json"))
+    write_rows(Path("rows.jsonl"), [agents.ask("go", number=n) for n in range(13)])
+
+
+def with_pictures() -> None:
+    shutil.rmtree("model")
+    seeing.save("llava", "model")
+    pictures.write_pictured(".", seeing.chats())
+
+
+def with_new_tokens() -> None:
+    write_rows(
+        Path("rows.jsonl"), [{"prompt": f"{n} doubled is", "completion": f"<sum>{2 * n}</sum>"} for n in range(13)]
+    )
+
+
+def with_shared_prompts() -> None:
+    write_rows(Path("rows.jsonl"), [{"prompt": f"{n % 4} is below", "completion": f" {n + 4}"} for n in range(16)])
 
 
 class Kind(NamedTuple):
@@ -64,6 +112,8 @@ class Kind(NamedTuple):
     tower: dict[str, Any] | None = None
     ranks: int = 1
     precision: str = "auto"
+    rewrite: Callable[[], None] = lambda: None
+    """It changes the usual model or rows."""
     held_out: str = "eval.fraction = 0.2\n"
 
 
@@ -77,6 +127,11 @@ KINDS = {
     "tower": Kind(LORA, "gemma3", TEXT, GEMMA_TOWER),
     "four-bit": Kind(LORA + 'model.quantize = "nf4"\n', "qwen3_5_text", HYBRID),
     "muon": Kind(MUON),
+    "pictures": Kind(LORA + 'model.train_vision = "projector"\n', rewrite=with_pictures),
+    "tools": Kind(LORA + SAMPLING.format("grpo", 150) + TOOLS, rewrite=with_a_caller),
+    "ppo": Kind(SAMPLING.format("ppo", 6), rewrite=with_functions),
+    "new-tokens": Kind(LORA + 'model.add_tokens = ["<sum>", "</sum>"]\n', rewrite=with_new_tokens),
+    "shared-prompts": Kind(rewrite=with_shared_prompts),
     "fp16": Kind(LORA, precision="fp16"),
     "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }
@@ -97,7 +152,11 @@ def write_inputs(kind: Kind) -> None:
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(13))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     execution = f'device = "cpu", microbatch_tokens = 40, shard = true, precision = "{kind.precision}"'
-    Path("config.toml").write_text(CONFIG + f"execution = {{ {execution} }}\n" + kind.held_out + kind.settings)
+    rate = "" if "optimizer.lr" in kind.settings else "optimizer.lr = 0.02\n"
+    best = 'highest = "eval/reward"' if "objective.rewards" in kind.settings else 'lowest = "eval/loss"'
+    varying = f"{rate}checkpoint.{best}\nexecution = {{ {execution} }}\n"
+    Path("config.toml").write_text(CONFIG + varying + kind.held_out + kind.settings)
+    kind.rewrite()
 
 
 def train(ranks: int, *arguments: str) -> None:
@@ -118,9 +177,21 @@ def write_expected() -> None:
     Path("expected.json").write_text(json.dumps({PROMPT: answer.getvalue()}) + "\n")
     train(1, "output=resumed")
     rows = map(json.loads, Path("resumed/metrics.jsonl").read_text().splitlines())
-    keys = "step", "loss", "grad_norm", "lr", "examples", "input_tokens", "target_tokens", "eval/loss"
+    keys = (
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "examples",
+        "input_tokens",
+        "target_tokens",
+        "reward",
+        "turns",
+        "eval/loss",
+        "eval/reward",
+    )
     Path("expected.jsonl").write_text("".join(json.dumps({k: r[k] for k in keys if k in r}) + "\n" for r in rows))
-    (weights,) = Path("resumed/export").glob("*.safetensors")
+    weights = max(Path("resumed/export").glob("*.safetensors"), key=lambda file: file.stat().st_size)  # no value head
     shutil.copyfile(weights, "expected.safetensors")
     shutil.rmtree("resumed")
 
@@ -134,6 +205,7 @@ def main() -> None:
             train(KINDS[kind].ranks, "--stop-after=2")
             write_expected()
             Path("run/.lock").unlink()
+            shutil.rmtree("__pycache__", ignore_errors=True)
             record = Path("run/run.json")
             record.write_text(record.read_text().replace(f"{Path.cwd()}/", ""))  # it is resumed from elsewhere
             shutil.copytree(name, ROOT / f"tests/fixtures/format-{json.loads(record.read_text())['format']}" / kind)
