@@ -69,7 +69,8 @@ class _Log(TrainerCallback):  # type: ignore[misc]
         row["ahead"] = self._seconds.get("ahead", 0.0) / state.max_steps  # its share of what was done before step 1
         if "sampling" in self._seconds:
             row["sampling_seconds"] = self._seconds.pop("sampling")
-        row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
+        if torch.cuda.is_initialized():
+            row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
         with self._path.open("a") as stream:
             stream.write(json.dumps(row) + "\n")
 
