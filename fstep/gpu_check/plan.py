@@ -14,7 +14,12 @@ _OBJECTIVES = [["sft", "dpo", "kto", "sampling"], ["reward", "distill", "grpo", 
 _CHUNKS = ["in chunks", "LoRA, in chunks and offloaded"]
 _PRECISIONS = ["fp16", "fp16, QLoRA in chunks", "sampling in fp16", "fp8", "fp8, LoRA, recomputed"]
 TWINS = {
-    "dense": [*_OBJECTIVES, ["offloaded", "QLoRA, recomputed and offloaded", *_CHUNKS], _PRECISIONS],
+    "dense": [
+        *_OBJECTIVES,
+        ["offloaded", "QLoRA, recomputed and offloaded", *_CHUNKS],
+        _PRECISIONS,
+        ["the attention that was passed over"],
+    ],
     "hybrid": [*_OBJECTIVES, ["offloaded", *_CHUNKS]],
     "mixture": [*_OBJECTIVES, ["LoRA with dropout", "QLoRA", "fp16"], _CHUNKS],
     "biases": [["sft", "LoRA with dropout", "LoRA, recomputed", "QLoRA", "recomputed", "sampling with QLoRA"]],

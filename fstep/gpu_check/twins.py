@@ -19,6 +19,8 @@ from fstep import objectives
 from fstep.data import Example, Tokens
 from fstep.gpu_check import models
 from fstep.gpu_check.jobs import Result, failure, verdict
+from fstep.kernels import choice, timing
+from fstep.kernels.attention import ATTENTION
 from fstep.kernels.fp8 import has_fp8
 from fstep.models import Decoding, LoraConfig, Model
 from fstep.models.sampling.engine import Request
@@ -148,6 +150,8 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
     kind, head, make = OBJECTIVES.get(case, OBJECTIVES["sft"])
     load = functools.partial(load, head=head, device="cuda", **VARIANTS.get(case, {}))
     (model, start), unit = load(), 2 if simulated else 40
+    if case == "the attention that was passed over" and not _pick_another_attention():
+        return {"status": "skipped", "why": "only one kernel applies"}
     scale = 16.0 if model.execution.precision == "fp16" else None  # so low that no attempt is repeated
     state = fstep.init(_moved(start), fstep.optim.AdamW(1e-3), clip_norm=1.0, loss_scale=scale)
     window = updates_of(make(model, start), state.params, _examples(kind, unit), state.key).updates[0]
@@ -176,7 +180,26 @@ def _gradients(load: Load, case: str, simulated: bool) -> Result:
     grouped_on_device = model.execution.dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (9, 0)
     reads_once = len(syncs) == 1 or (hasattr(model.config, "num_experts_per_tok") and not grouped_on_device)
     result = {"status": verdict(good and reads_once and model.path == "packed"), "path": model.path, **errors}
+    if "passed over" in case:
+        result["kernel"] = _attention_in_use()[1]
     return result | {"reads": len(syncs)} | ({"lines": sorted(set(syncs))} if len(syncs) > 1 else {})
+
+
+def _attention_in_use() -> tuple[choice.Shapes, str]:
+    return next(
+        (shapes, chosen.name)
+        for (op, shapes), chosen in choice.CHOICES.items()
+        if op is ATTENTION and shapes.dtype in choice.HALF
+    )
+
+
+def _pick_another_attention() -> bool:
+    """As a resume would, whose run began on a machine where another kernel was the fastest."""
+    shapes, chosen = _attention_in_use()
+    others = [each.name for each in choice.proven(ATTENTION, shapes) if each.name != chosen]
+    if others:
+        choice.adopt({contest: others[0] for contest, name in timing.PICKS.items() if name == chosen})
+    return bool(others)
 
 
 @torch.no_grad()

@@ -206,3 +206,14 @@ def test_smollm2_takes_the_packed_path_with_tf32_on():
         assert fstep.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", precision="fp32")[0].path == "packed"
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize(("slow", "winner"), [("nothing", "flash 3"), ("flash", "triton")])
+def test_a_newer_flash_attention_competes_and_is_active_only_for_its_own_calls(slow, winner, new_process, monkeypatch):
+    """The package itself needs a GPU, so here its name stands for torch's own kernel."""
+    handle = mock.Mock()
+    monkeypatch.setitem(torch.nn.attention._registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: handle)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [True] * (name == "flash-attn-3"))
+    clock(monkeypatch, slow)
+    assert chosen() == winner
+    assert handle.remove.called and torch.nn.attention.current_flash_attention_impl() is None
