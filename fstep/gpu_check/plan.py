@@ -57,7 +57,7 @@ def timings(only: Sequence[str], works: Sequence[str], folder: Path, machine: Re
     if not {"speed", "peers"} & set(only):
         return []
     jobs = [_job("speed", f"{work}, fstep", "speed:ours", folder, work, {}) for work in works]
-    variants: dict[str, dict[str, Any]] = {"not deterministic": {"deterministic": False}}
+    variants: dict[str, dict[str, Any]] = {"deterministic": {"deterministic": True}}
     if machine["fp8"]:
         variants["fp8"] = {"precision": "fp8"}
     if "sft" in works and "speed" in only:

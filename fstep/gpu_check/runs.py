@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,21 +37,21 @@ def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int =
 
 
 def resume(family: str, kind: str, precision: str, simulated: bool) -> Iterator[Result]:
-    """With the default settings, a stopped run ends on the bits of an unbroken one."""
+    """With `execution.deterministic`, a stopped run ends on the bits of an unbroken one."""
     if precision == "fp8" and not has_fp8(torch.device("cuda")):
         yield {"status": "skipped", "why": "it needs a card with FP8"}
         return
     with tempfile.TemporaryDirectory() as name:
-        config = small_run(Path(name), family, kind, simulated, precision=precision) | {"export": {"dtype": "fp32"}}
-        with warnings.catch_warnings(record=True) as caught:
-            unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
+        config = small_run(Path(name), family, kind, simulated, precision=precision, deterministic=True) | {
+            "export": {"dtype": "fp32"}
+        }
+        unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
         fstep.train(config | {"output": f"{name}/stopped"}, callbacks=[lambda info: fstep.Control(stop=True)])
         resumed = fstep.train(config | {"output": f"{name}/stopped"})
         wanted, found = (load_file(run.output / "export/model.safetensors") for run in (unbroken, resumed))
         differing = [name for name in wanted if not found[name].equal(wanted[name])]
         same = not differing and all(unbroken.metrics[key] == resumed.metrics[key] for key in ("loss", "grad_norm"))
-        said = sorted({f"{warning.message!s:.200}" for warning in caught if "deterministic" in str(warning.message)})
-        yield {"status": verdict(same), "tensors_that_differ": len(differing)} | ({"warnings": said} if said else {})
+        yield {"status": verdict(same), "tensors_that_differ": len(differing)}
 
 
 def out_of_memory(simulated: bool) -> Iterator[Result]:

@@ -68,8 +68,5 @@ def _set_determinism(mode: tuple[bool, bool, bool]) -> None:
     torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
-# Neither lets torch fill every new tensor with NaN, which would be most of their cost.
 deterministic = Override(_determinism, _set_determinism, (True, False, False))
-"""Take torch's deterministic kernels. An operation that has none raises."""
-deterministic_where_possible = Override(_determinism, _set_determinism, (True, True, False))
-"""The same, but such an operation gives a warning and runs."""
+"""Take torch's deterministic kernels, without its pass to fill each new tensor with NaN."""

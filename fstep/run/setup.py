@@ -9,7 +9,6 @@ import msgspec
 
 from fstep import optim
 from fstep.core.loss_scale import LossScale
-from fstep.core.ranks import find_device
 from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
 from fstep.kernels import backends
@@ -35,9 +34,6 @@ def make_mesh(config: ExecutionConfig) -> Mesh:
 
 
 def determinism(config: ExecutionConfig) -> AbstractContextManager[None]:
-    """A CPU's kernels need no asking."""
-    if config.deterministic == "auto":
-        return backends.deterministic_where_possible() if find_device(config.device).type == "cuda" else nullcontext()
     return backends.deterministic() if config.deterministic else nullcontext()
 
 

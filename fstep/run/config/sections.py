@@ -151,8 +151,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """False runs the model's own forward, a sequence at a time."""
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """auto, cpu, cuda or cuda:N."""
-    deterministic: bool | Literal["auto"] = "auto"
-    """Whether a GPU takes torch's deterministic kernels. Where it has none, auto warns and true stops the run."""
+    deterministic: bool = False
+    """Use only deterministic kernels. On CUDA, a bit-for-bit resume needs it."""
     shard: bool = False
     """Split weights, gradients and optimizer state among the data-parallel ranks."""
     shard_group: Count | None = None

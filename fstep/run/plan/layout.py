@@ -28,14 +28,12 @@ def machine(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
 
 def of(record: Record) -> dict[str, Any]:
     """A key that is newer than the record has its default. The release had no chunks."""
-    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False, matmul="torch", deterministic=False))
+    defaults: dict[str, Any] = msgspec.to_builtins(ExecutionConfig(chunked=False, matmul="torch"))
     return defaults | record.layout
 
 
 def describe(execution: ExecutionConfig, mesh: Mesh) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "transformers")}
-    if execution.deterministic == "auto" and mesh.device.type == "cpu":  # it asks nothing of a CPU
-        execution = msgspec.structs.replace(execution, deterministic=False)
     return {
         **msgspec.to_builtins(execution),
         **machine(execution, mesh),
