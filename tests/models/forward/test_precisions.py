@@ -43,7 +43,8 @@ def test_a_gradient_follows_fp32s_as_its_bits_say_at_any_budget(precision, lora,
 
 @pytest.mark.parametrize("precision", BOUNDS)
 def test_a_run_resumes_bit_for_bit_and_learns_as_in_fp32(precision, tmp_path):
-    config, keys = make_config(tmp_path), ("train.steps=4", "export.dtype=fp32")
+    # A wide eps keeps Adam from magnifying the rounding in a gradient that is nearly 0.
+    config, keys = make_config(tmp_path), ("train.steps=4", "export.dtype=fp32", "optimizer.eps=1e-3")
     train(config, *keys, f"output={tmp_path}/fp32")
     keys += (f"execution.precision={precision}",)
     train(config, *keys, f"output={tmp_path}/unbroken")
