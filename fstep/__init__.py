@@ -6,35 +6,48 @@ from fstep import lazy
 
 if TYPE_CHECKING:
     from fstep import data, models, objectives, optim, parallel, testing
-    from fstep.core.cursor import Cursor
-    from fstep.core.functional import functional
+    from fstep.core.module import functional
     from fstep.core.reducer import Gradient
     from fstep.core.rng import Key, dropout
-    from fstep.core.state import Params, TrainState, init
-    from fstep.core.step import Step, accumulate
+    from fstep.core.state import Cursor, Params, TrainState, init
+    from fstep.core.step import Step, accumulate, apply
     from fstep.core.sums import Context, Loss, Sum
-    from fstep.core.update import apply
+    from fstep.errors import InputError, SplitWarning
     from fstep.run.api import Result, train
-    from fstep.run.callbacks.interface import Control, StepInfo
+    from fstep.run.callbacks import Control, StepInfo
     from fstep.storage.checkpoint import load, save
-    from fstep.validation.errors import InputError, SplitWarning
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            **{name: name for name in ("data", "models", "objectives", "optim", "parallel", "testing")},
-            **dict.fromkeys(("load", "save"), "storage.checkpoint"),
-            **dict.fromkeys(("InputError", "SplitWarning"), "validation.errors"),
-            **dict.fromkeys(("Key", "dropout"), "core.rng"),
-            **dict.fromkeys(("Params", "TrainState", "init"), "core.state"),
-            **dict.fromkeys(("Step", "accumulate"), "core.step"),
-            **dict.fromkeys(("Context", "Loss", "Sum"), "core.sums"),
-            **dict.fromkeys(("Result", "train"), "run.api"),
-            **dict.fromkeys(("Control", "StepInfo"), "run.callbacks.interface"),
-            "Cursor": "core.cursor",
+            "Context": "core.sums",
+            "Control": "run.callbacks",
+            "Cursor": "core.state",
             "Gradient": "core.reducer",
-            "apply": "core.update",
-            "functional": "core.functional",
+            "InputError": "errors",
+            "Key": "core.rng",
+            "Loss": "core.sums",
+            "Params": "core.state",
+            "Result": "run.api",
+            "SplitWarning": "errors",
+            "Step": "core.step",
+            "StepInfo": "run.callbacks",
+            "Sum": "core.sums",
+            "TrainState": "core.state",
+            "accumulate": "core.step",
+            "apply": "core.step",
+            "data": "data",
+            "dropout": "core.rng",
+            "functional": "core.module",
+            "init": "core.state",
+            "load": "storage.checkpoint",
+            "models": "models",
+            "objectives": "objectives",
+            "optim": "optim",
+            "parallel": "parallel",
+            "save": "storage.checkpoint",
+            "testing": "testing",
+            "train": "run.api",
         },
     )
 

@@ -1,5 +1,5 @@
 """Released programs import `Cursor` from here."""
 
-from fstep.core.cursor import Cursor
+from fstep.core.state import Cursor
 
 __all__ = ["Cursor"]

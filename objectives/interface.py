@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from fstep.core.loss_call import as_loss
@@ -12,15 +13,44 @@ from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
-from fstep.data.windows.window import Annotate, Window
-from fstep.models.config import ModelConfig
-from fstep.models.forward.prediction import Prediction
+from fstep.data.windows import Annotate, Window
+from fstep.errors import InputError
+from fstep.hf.config import ModelConfig
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
-from fstep.objectives import balancing
-from fstep.validation.errors import InputError
+
+# Load balancing for a mixture of E experts (Fedus et al., 2022), over all layers together as in transformers.
+#
+#     loss = E sum_e f_e P_e
+#
+# f_e is the share of tokens routed to expert e, and P_e is its mean router probability. f is taken over the whole step,
+# in the first pass, so the loss is a plain sum over tokens. A shared node counts once for each of its sequences.
+
+
+def counted(batch: Forest) -> Tensor:
+    """How often each node counts. Sequences with no target do not, so a window of them still makes no update."""
+    paths = batch.paths.split([span.length for span in batch.spans]) if batch.spans else ()
+    idle = torch.cat(
+        [batch.paths[:0], *(path for path, span in zip(paths, batch.spans, strict=True) if not span.targets)]
+    )
+    return batch.multiplicity.index_add(0, idle, torch.ones_like(idle), alpha=-1)
+
+
+def load(router_logits: Sequence[Tensor], multiplicity: Tensor, top_k: int) -> Sum:
+    """How many tokens chose each expert."""
+    logits = torch.stack(list(router_logits)).float()  # [layers, nodes, experts]
+    chosen = torch.zeros_like(logits).scatter_(-1, logits.topk(top_k).indices, 1.0)
+    return Sum((chosen * multiplicity[:, None]).sum((0, 1)), len(logits) * multiplicity.sum())
+
+
+def term(router_logits: Sequence[Tensor], multiplicity: Tensor, shares: Tensor | float) -> Sum:
+    probabilities = torch.stack(list(router_logits)).float().softmax(-1)
+    per_token = probabilities.shape[-1] * (probabilities * torch.as_tensor(shares).float()).sum(-1)
+    return Sum((per_token * multiplicity).sum(), len(probabilities) * multiplicity.sum())
+
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
 MeasureForest = Callable[[Params, Forest, Context], Stats]
@@ -177,13 +207,13 @@ def objective(
         if not model.info.router_balance:
             return result
         own = as_loss(result)
-        term = balancing.term(prediction.router_logits, balancing.counted(batch), context.stats["expert_load"].mean)
-        return Loss({**own.terms, "balance": model.info.router_balance * term}, own.metrics)
+        balance = term(prediction.router_logits, counted(batch), context.stats["expert_load"].mean)
+        return Loss({**own.terms, "balance": model.info.router_balance * balance}, own.metrics)
 
     def with_load(params: Params, batch: Forest, context: Context) -> Stats:
         routers = model(params, batch, context.key).router_logits
-        load = balancing.load(routers, balancing.counted(batch), model.config.num_experts_per_tok)
-        return {**(measure(params, batch, context) if measure else {}), "expert_load": load, "balance": load.count}
+        loads = load(routers, counted(batch), model.config.num_experts_per_tok)
+        return {**(measure(params, batch, context) if measure else {}), "expert_load": loads, "balance": loads.count}
 
     return Objective(loss_fn, with_load if model.info.router_balance else measure, prepare, first)
 

@@ -10,9 +10,11 @@ import gc
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,12 +23,87 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fstep.core.ranks import Ranks, Region, Sharding, find_device
+from fstep.errors import InputError
 from fstep.parallel import collectives
-from fstep.parallel.axes import Axes
-from fstep.validation.errors import InputError
+from fstep.storage.files import Exchange
 
 if TYPE_CHECKING:
-    from fstep.models.placement import Placement
+    from fstep.models.weights import Placement
+
+
+# The sizes of a mesh's axes.
+
+
+class Axes(NamedTuple):
+    """data x context and replicate x shard are each the number of tensor-parallel groups."""
+
+    data: int
+    context: int
+    replicate: int
+    shard: int
+    tensor: int
+
+    @classmethod
+    def of(
+        cls, ranks: int, shard: bool, tensor_parallel: int, shard_group: int | None, context_parallel: int
+    ) -> "Axes":
+        tensor, context = tensor_parallel, context_parallel
+        groups = _divide(ranks, tensor, "tensor_parallel", ranks)
+        shard_group = (groups if shard else 1) if shard_group is None else shard_group
+        data = _divide(groups, context, "context_parallel", ranks)
+        return cls(data, context, _divide(groups, shard_group, "shard_group", ranks), shard_group, tensor)
+
+    def describe(self) -> str:
+        work = [f"{self.data} data-parallel", *[f"{self.context} context-parallel"] * (self.context > 1)]
+        weights = "" if self.shard == 1 else ", sharded" + f" in groups of {self.shard}" * (self.replicate > 1)
+        return " x ".join([*work, f"{self.tensor} tensor-parallel"]) + weights
+
+
+def _divide(whole: int, size: int, key: str, ranks: int) -> int:
+    if size < 1 or whole % size:
+        sizes = ", ".join(str(n) for n in range(1, whole + 1) if whole % n == 0)
+        within = f" in {whole} tensor-parallel group(s)" * (whole < ranks)
+        raise InputError(
+            f"execution.{key} is {size}, but the job has {ranks} process(es){within}. Choose from {sizes}, or launch "
+            f"a multiple, such as torchrun --nproc-per-node {max(1, size) * ranks // whole}."
+        )
+    return whole // size
+
+
+# A second line between the ranks, for a thread: its collectives would interleave with those of training.
+
+
+@contextmanager
+def side_gather(ranks: Ranks) -> Iterator[Callable[[bytes], list[bytes]]]:
+    """An all-gather of bytes, on the CPU and on a process group of its own. Every rank must enter."""
+    if ranks.size == 1:
+        yield lambda own: [own]
+        return
+    group = dist.new_group(backend="gloo")
+    try:
+        dist.all_reduce(torch.zeros(1), group=group)  # else an idle rank may close it while another still connects
+        yield partial(_all_gather, group, ranks.size)
+    finally:
+        dist.destroy_process_group(group)
+
+
+@contextmanager
+def side_exchange(ranks: Ranks) -> Iterator[Exchange]:
+    """`ranks.all_gather_json`, on such a line."""
+    if ranks.size == 1:
+        yield ranks.all_gather_json
+        return
+    with side_gather(ranks) as all_gather:
+        yield lambda value: [json.loads(text) for text in all_gather(json.dumps(value).encode())]
+
+
+def _all_gather(group: Any, size: int, content: bytes) -> list[bytes]:
+    lengths = [torch.tensor(0) for _ in range(size)]
+    dist.all_gather(lengths, torch.tensor(len(content)), group)
+    own = torch.frombuffer(bytearray(content.ljust(max(1, *map(int, lengths)))), dtype=torch.uint8)
+    rows = [torch.empty_like(own) for _ in range(size)]
+    dist.all_gather(rows, own, group)
+    return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
 
 
 class Mesh(Ranks):

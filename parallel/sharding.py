@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from fstep.core.ranks import Sharding
-from fstep.data.batch.split import Group
-from fstep.models.forward.forward_pass import ForwardPass
-from fstep.models.placement import Placement
-from fstep.parallel.collectives import Gathering, enter, gather, leave
-from fstep.parallel.context_parallel import all_gather_rows
+from fstep.data.split import Group
+from fstep.models.forward_pass import ForwardPass
+from fstep.models.weights import Placement
+from fstep.parallel.collectives import Gathering, all_gather_rows, enter, gather, leave
 from fstep.parallel.mesh import Mesh
 from fstep.parallel.tensor_parallel import Plan, make_plan
 

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 from torch import nn
 
-from fstep.models import meta_model
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
+from fstep.hf import meta_model
 
 KEY = "execution.tensor_parallel"
 _COLUMNS, _ROWS, _COPIED = "colwise", "rowwise", "replicated_with_grad_allreduce"

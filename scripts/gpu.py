@@ -6,10 +6,9 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from fstep.cli import arguments, process
+from fstep.errors import InputError
 from fstep.gpu_check.check import Simulation, check
 from fstep.gpu_check.jobs import Job
-from fstep.validation.errors import InputError
-from proving import simulated
 
 if __name__ == "__main__":
     parser = arguments.parsers()[1]["check-gpu"]
@@ -21,12 +20,17 @@ if __name__ == "__main__":
     timing = [key for key in ("works", "shape") if getattr(asked, key) != parser.get_default(key)]
     if asked.simulated and (timing or asked.only == ["peers"]):
         parser.error("a simulated device times nothing, so leave out --works, --shape and --only peers")
-    if asked.simulated and (obstacle := simulated.obstacle()):
-        sys.exit(f"error: {obstacle}.")
-    estimates = [Job("speed", name, "proving.estimate:traced", name) for name in ("SFT", "LoRA", "shared prompt")]
+    if asked.simulated:
+        from tests import simulator  # only a clone has it
+
+        if obstacle := simulator.obstacle():
+            sys.exit(f"error: {obstacle}.")
+    estimates = [
+        Job("speed", name, "tests.simulator.estimate:traced", name) for name in ("SFT", "LoRA", "shared prompt")
+    ]
     process.avoid_gpu_fragments()
     try:
-        sys.exit(check(asked, Simulation("proving.simulated.preloaded", estimates) if asked.simulated else None))
+        sys.exit(check(asked, Simulation("tests.simulator.preloaded", estimates) if asked.simulated else None))
     except InputError as error:
         no_device = "no CUDA device" in str(error) and not asked.simulated
         sys.exit(f"error: {error}{' To check fstep on a simulated one, add --simulated.' if no_device else ''}")

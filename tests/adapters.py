@@ -6,9 +6,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import fstep
-from scripts.tiny_configs import tiny_config
 from tests.families import assert_same_tensors, gradients, plain_sft_loss, ragged, save_noisy
 from tests.objectives.variants import gradient
+from tests.sweeps.tiny_configs import tiny_config
 
 
 def save_published(folder, family, **changes):

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fstep.data import Example, Tokens
-from scripts.tiny_configs import tiny_config
+from tests.sweeps.tiny_configs import tiny_config
 from tests.tokenizer import small_tokenizer
 
 VOCABULARY = len(small_tokenizer())

@@ -8,7 +8,7 @@ import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 
 SECONDS, BYTES = 20, 2**30
 ODD_VALUES = [

@@ -2,7 +2,7 @@
 
 Name the kinds to write. One that exists is never replaced. RELEASE is a checkout of the fstep that is to write them:
 
-    PYTHONPATH=RELEASE:.:scripts python -P tests/make_fixtures.py KIND ...
+    PYTHONPATH=RELEASE:. python -P tests/make_fixtures.py KIND ...
 """
 
 import argparse
@@ -22,10 +22,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import fstep
 from fstep.cli import main as cli
-from sweeps import seeing
 from tests import pictures
 from tests.objectives.rl import agents
 from tests.runs import write_rows
+from tests.sweeps import seeing
 
 ROOT = Path(__file__).resolve().parent.parent
 # A wide eps keeps Adam from magnifying the rounding in a gradient that is nearly 0.

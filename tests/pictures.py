@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from sweeps import seeing
 from tests.runs import write_rows
+from tests.sweeps import seeing
 
 FAMILIES = ("idefics3", "qwen3_5", "qwen2_5_vl", "gemma3", "gemma4", "llava")
 """The first is SmolVLM's."""

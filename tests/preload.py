@@ -6,7 +6,7 @@ import importlib
 for name in (
     "bitsandbytes",
     "fstep.cli.train",
-    "fstep.models.loading.adapters",
+    "fstep.hf.adapters",
     "fstep.testing.tiny",
     "pytest",
     "tests.runs",

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fstep.cli import main as cli
 from fstep.run import api
-from fstep.run.callbacks.interface import Control
+from fstep.run.callbacks import Control
 from tests.families import save_model
 from tests.sharing import shared_probes
 

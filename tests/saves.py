@@ -4,11 +4,11 @@ import torch
 
 import fstep
 from fstep.parallel import Mesh
-from fstep.run.callbacks.saving import Saver
+from fstep.run import console
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
-from fstep.run.reports import console
-from fstep.run.reports.metrics import Measured
+from fstep.run.metrics import Measured
+from fstep.run.saving import Saver
 
 count = fstep.accumulate(
     lambda params, batch: fstep.Sum(-sum(param.sum() for param in params.values()), 1), donate=True

@@ -9,8 +9,8 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from fstep.models.loading import loader
-from fstep.models.loading.probing import probe
+from fstep.models import loading as loader
+from fstep.models import probe
 
 _FOUND = {}
 

@@ -14,10 +14,9 @@ import fstep
 from fstep.cli.arguments import parsers
 from fstep.data.config import Corpus
 from fstep.objectives.config import BUILT_IN, CustomConfig, RewardEntry
-from fstep.run.config.optimizer import KINDS, GroupConfig
-from fstep.run.config.sections import Config
-from fstep.run.reports.tracking import TrackedRun
-from fstep.validation.settings import Section
+from fstep.run.config.sections import KINDS, Config, GroupConfig
+from fstep.run.tracking import TrackedRun
+from fstep.settings import Section
 from tests.tokenizer import small_tokenizer
 
 PINNED = Path(__file__).with_name("surface.txt")

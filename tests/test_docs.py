@@ -198,8 +198,8 @@ def test_the_demo_prints_answers_before_and_after(tmp_path, forks):
 
 
 def test_the_page_of_config_keys_is_current():
-    script = runpy.run_path(str(ROOT / "scripts/config_docs.py"))
-    assert script["PAGE"].read_text() == script["page"](), "Run python scripts/config_docs.py"
+    script = runpy.run_path(str(ROOT / "tests/config_docs.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run python -m tests.config_docs"
 
 
 def test_the_reference_lists_exactly_the_public_names():

@@ -9,15 +9,15 @@ import sys
 import pytest
 
 from fstep.gpu_check import plan
-from proving import simulated
+from tests import simulator
 from tests.runs import ROOT
 
-needs_the_device = pytest.mark.skipif(bool(simulated.obstacle()), reason=str(simulated.obstacle()))
+needs_the_device = pytest.mark.skipif(bool(simulator.obstacle()), reason=str(simulator.obstacle()))
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
 
 def run(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | environment
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
     return subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
     )
@@ -26,7 +26,7 @@ def run(*arguments, **environment):
 @needs_the_device
 @pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
 def test_the_tests_on_the_simulated_device_pass(marks):
-    done = run("-m", "pytest", "-q", "-m", marks, "-p", "proving.simulated.preloaded", "tests/simulated")
+    done = run("-m", "pytest", "-q", "-m", marks, "-p", "tests.simulator.preloaded", "tests/simulated")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fstep
 from fstep.data.config import DataConfig
-from fstep.models.config import ModelConfig
+from fstep.hf.config import ModelConfig
 from fstep.objectives import config
 from tests.runs import ROOT
 

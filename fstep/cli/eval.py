@@ -6,17 +6,15 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from fstep.models.loading.pretrained import Pretrained
+from fstep.errors import InputError
+from fstep.hf.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import evaluation, recipe, setup
+from fstep.run import evaluation, origin, recipe, restoring, setup
 from fstep.run.config.sections import CheckpointConfig, RunConfig
-from fstep.run.preflight import origin
-from fstep.run.preflight.given import Given
-from fstep.run.preflight.inputs import Inputs, read_inputs
-from fstep.run.reports.notes import note, show_answers
-from fstep.run.results import restoring
-from fstep.run.results.saved_run import SavedRun
-from fstep.validation.errors import InputError
+from fstep.run.console import note, show_answers
+from fstep.run.given import Given
+from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.saved_run import SavedRun
 
 
 def evaluate(config: RunConfig, result: SavedRun | None) -> None:

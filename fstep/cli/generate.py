@@ -8,25 +8,24 @@ from typing import Any
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key
 from fstep.data.config import DataConfig
-from fstep.data.encode.encoder import Encoder
-from fstep.data.encode.picture_rows import MARKER
-from fstep.data.encode.single import encode_row
+from fstep.data.encode.encoder import Encoder, encode_row
+from fstep.data.encode.pictures import MARKER
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Tokens
-from fstep.data.pictures.processor import Processor
+from fstep.data.processor import Processor
 from fstep.data.read.rows import RowError
+from fstep.errors import InputError, printable
+from fstep.hf.hub import UNPINNED
+from fstep.hf.pretrained import open_pretrained
 from fstep.models.execution import Execution, find_precision
-from fstep.models.loading.pins import UNPINNED
-from fstep.models.loading.pretrained import open_pretrained
-from fstep.models.sampling.sampler import sample
+from fstep.models.sampler import sample
 from fstep.objectives.rl import rollout
+from fstep.run import restoring
+from fstep.run import restoring as prompting
 from fstep.run.config.parsing import to_config
+from fstep.run.console import note
 from fstep.run.folder import RunFolder
-from fstep.run.reports.notes import note
-from fstep.run.results import prompting, restoring
-from fstep.run.results.saved_run import SavedRun
-from fstep.validation.errors import InputError
-from fstep.validation.quoting import printable
+from fstep.run.saved_run import SavedRun
 
 
 def generate(

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from fstep.errors import InputError
 from fstep.storage import owned
-from fstep.validation.errors import InputError
 
 SCHEMA = "fstep.schema.json"
 

@@ -15,18 +15,16 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from fstep import settings
 from fstep.cli import init, plot, process
 from fstep.cli.arguments import parsers
-from fstep.models.config import check_name
+from fstep.errors import InputError
+from fstep.hf.config import check_name
+from fstep.run import console, history, saved_run, tracking
 from fstep.run.config.parsing import read_config, refuse_flags
 from fstep.run.config.sections import ExportConfig, RunConfig
+from fstep.run.console import lossy, note
 from fstep.run.folder import RunFolder
-from fstep.run.reports import console, history, tracking
-from fstep.run.reports.notes import note
-from fstep.run.reports.streams import lossy
-from fstep.run.results import saved_run
-from fstep.validation import settings
-from fstep.validation.errors import InputError
 
 
 class _LostRankError(Exception):
@@ -195,7 +193,7 @@ def _export(arguments: Namespace) -> None:
     with settings.using_path(str(arguments.output), "OUTPUT"):
         _check_destination(path := arguments.output.expanduser())
     with _computing():
-        from fstep.run.results.publishing import export
+        from fstep.run.publishing import export
 
         export(found, path, options, arguments.original_base)
 
@@ -240,7 +238,7 @@ def _computing() -> Iterator[None]:
         process.avoid_gpu_fragments()
         process.import_libraries()
         process.quieten_libraries()
-        from fstep.run.recovery import memory
+        from fstep.run import memory
 
         try:
             yield

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fstep.errors import InputError, suggest
+from fstep.run import history
 from fstep.run.folder import RunFolder
-from fstep.run.reports import history
+from fstep.settings import using_path
 from fstep.storage import owned
-from fstep.validation.errors import InputError, suggest
-from fstep.validation.settings import using_path
 
 Rows = list[dict[str, Any]]
 _SMOOTHED_FROM = 60

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator
 
 from fstep.data.preview import preview
-from fstep.parallel.axes import Axes
+from fstep.errors import InputError
+from fstep.parallel.mesh import Axes
+from fstep.run import origin
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.plan.automatic import USABLE
-from fstep.run.plan.planning import Planner
-from fstep.run.preflight import origin
-from fstep.validation.errors import InputError
+from fstep.run.memory import USABLE
+from fstep.run.planning import Planner
 
 
 def show(config: RunConfig, examples: int, card: float | None, ranks: int | None) -> None:
@@ -20,7 +20,7 @@ def show(config: RunConfig, examples: int, card: float | None, ranks: int | None
     ranks = ranks or asked.fewest_ranks
     Axes.of(ranks, **asked.splits)  # it refuses a layout that these ranks cannot have
     if config.lora:
-        from fstep.models.loading import adapters  # peft takes seconds to import
+        from fstep.hf import adapters  # peft takes seconds to import
 
         adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

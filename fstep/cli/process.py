@@ -9,8 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from fstep.run.reports.console import say
-from fstep.run.reports.notes import labelled
+from fstep.run.console import labelled, say
 
 
 def keep_freed_memory() -> None:

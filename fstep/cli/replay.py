@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
+from fstep.errors import printable
 from fstep.run import setup
 from fstep.run.config.sections import RunConfig
-from fstep.run.diagnosis.replay import Replay, Share, replay
-from fstep.run.reports.notes import note, number
-from fstep.validation.quoting import printable
+from fstep.run.console import note, number
+from fstep.run.replay import Replay, Share, replay
 
 
 def show(config: RunConfig, step: int, losses: Mapping[int, float | None], as_json: bool) -> None:

@@ -3,15 +3,13 @@
 import os
 import signal
 
-from fstep.run import setup
-from fstep.run.callbacks.stopping import DIVERGED, STOP_AFTER, Stopper
+from fstep.run import announcement, setup
+from fstep.run import recovery as signals
+from fstep.run.callbacks import DIVERGED, STOP_AFTER, Stopper
 from fstep.run.config.sections import RunConfig
-from fstep.run.preflight.given import Given
-from fstep.run.preflight.preflight import Preflight, preflight
-from fstep.run.recovery import signals
-from fstep.run.reports import announcement
-from fstep.run.reports.console import ProgressBar
-from fstep.run.reports.notes import note
+from fstep.run.console import ProgressBar, note
+from fstep.run.given import Given
+from fstep.run.preflight import Preflight, preflight
 from fstep.run.run import Run
 
 _STATUS: dict[str | None, int] = {DIVERGED: 3, STOP_AFTER: 0, "SIGINT": 130}

@@ -15,11 +15,11 @@ import msgspec
 import torch
 
 from fstep.core.ranks import find_device
+from fstep.errors import InputError
+from fstep.run import history
 from fstep.run.config.sections import ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.reports import history
 from fstep.storage import checkpoint
-from fstep.validation.errors import InputError
 
 TOLERANCES = {"fp32": (1e-3, 3e-2), "bf16": (5e-2, 0.5), "fp16": (1e-2, 0.5), "fp8": (0.2, 0.7)}
 """Of the metrics, and of the weights' movement: Adam makes a whole step of the rounding of a gradient near 0."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fstep.core import rng
 from fstep.core.state import Params
 from fstep.core.sums import Context, Loss, Sum
-from fstep.validation.errors import SplitWarning
+from fstep.errors import SplitWarning
 
 _RESERVED = ("loss", "step", "lr", "grad_norm", "skipped")
 

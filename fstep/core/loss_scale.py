@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 import attrs
 
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 
 FIRST = 2.0**10
 """The reducer scales a total and not a mean, so a token's gradient starts near 1 whatever the batch size."""

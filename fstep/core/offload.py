@@ -1,14 +1,64 @@
 """Keeping the optimizer's state in host memory, and bringing it to the GPU a few tensors at a time."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fstep.core import transfers
-from fstep.core.transfers import Transfer
 from fstep.optim.optimizers import Slots
+
+# Copies between a GPU and pinned host memory, on a stream of their own, so that they overlap the compute.
+
+
+class Transfer:
+    """A copy under way. It starts once the device has done the work that it was given so far.
+
+    It holds both tensors until `wait`, since their memory belongs to the main stream, which would reuse it.
+    """
+
+    def __init__(self, source: Tensor, target: Tensor) -> None:
+        self._device = target.device if source.is_cpu else source.device
+        self._source, self._target, self._end = source, target, None
+        if source.device == target.device:
+            target.copy_(source)
+            return
+        stream = _stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+        self._end = stream.record_event()
+
+    def wait(self, host: bool = False) -> Tensor:
+        """The copy. The device's later work waits for it. The host must too, with `host`, before it reads one."""
+        if self._end is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._end)
+            if host:
+                self._end.synchronize()
+        self._source = self._target
+        return self._target
+
+    def __del__(self) -> None:
+        if self._source is not self._target:
+            self.wait()
+
+
+@torch.no_grad()
+def to_host(tensor: Tensor, out: Tensor | None = None) -> Transfer:
+    """`out` must be pinned. torch rounds a pinned block up to a power of two, so send a large tensor in pieces."""
+    return Transfer(tensor, torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) if out is None else out)
+
+
+@torch.no_grad()
+def to_device(tensor: Tensor, device: torch.device, out: Tensor | None = None) -> Transfer:
+    return Transfer(tensor, torch.empty_like(tensor, device=device) if out is None else out)
+
+
+@functools.cache
+def _stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
 
 T = TypeVar("T")
 _ALIGNMENT, _SLAB_OVER_TENSOR, _LARGEST_SLAB = 256, 8, 2**31
@@ -24,7 +74,7 @@ class StateOffload:
     def parked(self, slots: Slots, param: Tensor) -> Slots:
         """`slots`, on the host."""
         moving = (key for key in _following(slots, param) if not slots[key].is_cpu)
-        return slots | {key: transfers.to_host(slots[key], self._pinned(slots[key])).wait(host=True) for key in moving}
+        return slots | {key: to_host(slots[key], self._pinned(slots[key])).wait(host=True) for key in moving}
 
     def staged(
         self, slots: dict[str, Slots], params: Mapping[str, Tensor], calls: Sequence[tuple[T, list[str]]]
@@ -34,7 +84,7 @@ class StateOffload:
         def fetch(names: Iterable[str]) -> _Moves:
             keys = ((name, key) for name in names for key in _following(slots[name], params[name]))
             away = [(name, key) for name, key in keys if slots[name][key].device != params[name].device]
-            return {(name, key): transfers.to_device(slots[name][key], params[name].device) for name, key in away}
+            return {(name, key): to_device(slots[name][key], params[name].device) for name, key in away}
 
         def arrive(moves: _Moves) -> None:
             for (name, key), transfer in moves.items():
@@ -49,7 +99,7 @@ class StateOffload:
             arrive(leaving)
             keys = [(name, key) for name in names for key in _following(slots[name], params[name])]
             leaving = {
-                (name, key): transfers.to_host(slot, self._home(slot, homes.get((name, key))))
+                (name, key): to_host(slot, self._home(slot, homes.get((name, key))))
                 for name, key in keys
                 if not (slot := slots[name][key]).is_cpu
             }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 
 Region = tuple[slice, ...]
 

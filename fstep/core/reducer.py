@@ -8,14 +8,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import loss_call, totals
-from fstep.core.buffers import BufferLedger
-from fstep.core.checks import same_window, untrained
-from fstep.core.constancy import params_held_constant
-from fstep.core.copying import TreePath
+from fstep.core import checks as same_window
+from fstep.core import checks as untrained
+from fstep.core import loss_call
+from fstep.core import sums as totals
+from fstep.core.autograd import params_held_constant
 from fstep.core.loss_scale import Attempt, LossScale, overflow_error
+from fstep.core.module import BufferLedger
 from fstep.core.ranks import ALONE, Ranks
-from fstep.core.state import LocalState, Params, TrainState, working_dtype
+from fstep.core.state import LocalState, Params, TrainState, TreePath, working_dtype
 from fstep.core.sums import Context, Loss, Sum
 
 Function = Callable[..., Any]

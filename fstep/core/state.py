@@ -1,15 +1,15 @@
 """The training state: one immutable value that holds everything a run needs to go on."""
 
+import copy
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
-from fstep.core.copying import copy_tree
-from fstep.core.cursor import Cursor
 from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
@@ -17,6 +17,68 @@ from fstep.core.rng import Key, seeded
 from fstep.optim.optimizers import Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, Rule, check_groups, group_of
 from fstep.optim.schedules import Constant, Schedule
+
+# Copying and searching nested containers of tensors and plain values.
+
+
+TreePath = tuple[Hashable, ...]
+"""The keys, indices and attribute names that lead to a value in a tree."""
+
+
+def copy_tree(tree: Any) -> Any:
+    """A copy that shares no storage with `tree`."""
+    return map_tree(tree, lambda _, leaf: _copied(leaf))
+
+
+def map_tree(tree: Any, function: Callable[[TreePath, Any], Any], place: TreePath = ()) -> Any:
+    """New containers, with `function(place, leaf)` for each leaf."""
+    match tree:
+        case Mapping():
+            return {key: map_tree(value, function, (*place, key)) for key, value in tree.items()}
+        case _ if type(tree) in (list, tuple):
+            return type(tree)(map_tree(value, function, (*place, at)) for at, value in enumerate(tree))
+        case _ if attrs.has(type(tree)):
+            twin = copy.copy(tree)  # not by its constructor, whose converters have had their turn
+            for name in attrs.fields_dict(type(tree)):
+                object.__setattr__(twin, name, map_tree(getattr(tree, name), function, (*place, name)))
+            return twin
+    return function(place, tree)
+
+
+def tensors_in(tree: Any, place: TreePath = ()) -> Iterator[tuple[TreePath, Tensor]]:
+    if isinstance(tree, Tensor):
+        yield place, tree
+    elif attrs.has(type(tree)):
+        yield from tensors_in(attrs.asdict(tree, recurse=False), place)
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from tensors_in(value, (*place, key))
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone(memory_format=torch.contiguous_format)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+# A run's place in its data.
+
+
+class Cursor(NamedTuple):
+    """The next window to train on.
+
+    Args:
+        epoch: The epoch, from 0.
+        window: The window within that epoch, from 0.
+
+    Example:
+        >>> fstep.data.Order(range(4), batch_size=2, shuffle=False).window(fstep.Cursor(0, 1))
+        ([2, 3], Cursor(epoch=1, window=0))
+    """
+
+    epoch: int = 0
+    window: int = 0
+
 
 Params = Mapping[str, Tensor]
 

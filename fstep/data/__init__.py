@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from fstep.lazy import exports
 
 if TYPE_CHECKING:
-    from fstep.data.batch.forest import Forest
+    from fstep.data.batch import Forest
     from fstep.data.config import Corpus, DataConfig
+    from fstep.data.dataset import Dataset
     from fstep.data.example import Example, Tokens
     from fstep.data.loader import load
-    from fstep.data.store.dataset import Dataset
-    from fstep.data.windows.order import Order
+    from fstep.data.windows import Order
 
 __all__ = ["Corpus", "DataConfig", "Dataset", "Example", "Forest", "Order", "Tokens", "load"]
 
@@ -19,10 +19,10 @@ __getattr__ = exports(
     {
         "Corpus": "config",
         "DataConfig": "config",
-        "Dataset": "store.dataset",
+        "Dataset": "dataset",
         "Example": "example",
-        "Forest": "batch.forest",
-        "Order": "windows.order",
+        "Forest": "batch",
+        "Order": "windows",
         "Tokens": "example",
         "load": "loader",
     },

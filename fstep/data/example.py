@@ -7,7 +7,7 @@ import numpy as np
 from attrs import field, frozen
 from numpy.typing import ArrayLike, NDArray
 
-from fstep.data.pictures.picture import Media
+from fstep.data.pictures import Media
 
 
 def _ids(values: ArrayLike) -> NDArray[np.int64]:

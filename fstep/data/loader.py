@@ -12,11 +12,14 @@ from attrs import evolve
 from msgspec.structs import asdict, replace
 
 from fstep.conventions import CONVENTIONS
+from fstep.data.cache import cached
 from fstep.data.config import (
+    COLUMNS,
     Corpus,
     DataConfig,
     Kind,
     Truncation,
+    check_columns,
     check_paths,
     check_used,
     corpora,
@@ -24,18 +27,14 @@ from fstep.data.config import (
     reading_of,
     stored,
 )
+from fstep.data.dataset import Dataset, StoredCorpus
 from fstep.data.encode.tokenizer import tokenizer_digest
-from fstep.data.pictures.processor import Processor
+from fstep.data.prepare import NothingLeft, prepare
+from fstep.data.processor import Processor
 from fstep.data.read.columns import KINDS, plain
-from fstep.data.read.shards import from_path, from_rows, is_iterable_set
-from fstep.data.read.sources import Input, first_rows, whole
-from fstep.data.roles import COLUMNS, check_columns
-from fstep.data.store.cache import cached
-from fstep.data.store.dataset import Dataset, StoredCorpus
-from fstep.data.store.ledger import NothingLeft
-from fstep.data.store.prepare import prepare
-from fstep.data.store.records import Store
-from fstep.validation.errors import InputError, suggest
+from fstep.data.read.shards import Input, first_rows, from_path, from_rows, is_iterable_set, whole
+from fstep.data.records import Store
+from fstep.errors import InputError, suggest
 
 FIRST_ROWS = (1_000, 10_000, 100_000)
 """How many rows of a stream are checked before it trains. They are part of a stored run's fingerprint."""

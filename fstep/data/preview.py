@@ -12,17 +12,16 @@ from msgspec.structs import replace
 
 from fstep.conventions import CONVENTIONS
 from fstep.data.config import DataConfig, Kind, Truncation
+from fstep.data.dataset import Dataset
 from fstep.data.encode.encoder import Encoder, count_targets
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example, Tokens
 from fstep.data.loader import dataset_of, resolve
+from fstep.data.prepare import Prepared, Preparer, batches, rows_of
 from fstep.data.read.columns import KINDS
-from fstep.data.read.sources import Input
-from fstep.data.store.dataset import Dataset
-from fstep.data.store.prepare import batches, rows_of
-from fstep.data.store.preparer import Prepared, Preparer
-from fstep.data.store.report import counted
-from fstep.validation.quoting import printable
+from fstep.data.read.shards import Input
+from fstep.data.report import counted
+from fstep.errors import printable
 
 SAMPLE_EXAMPLES = 20_000
 OPEN, CLOSE = "⟦", "⟧"

@@ -1,16 +1,82 @@
 """Running the checks and the timings, and reporting them."""
 
+import json
 import os
+import statistics
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fstep.errors import InputError
 from fstep.gpu_check import jobs, plan
-from fstep.gpu_check.report import Report
-from fstep.validation.errors import InputError
+from fstep.gpu_check.jobs import Result, verdict
+
+# The results of `fstep check-gpu`, on the screen and in a JSON file, each as it comes.
+
+
+_LONG = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "picks", "elapsed")
+
+
+class Report:
+    def __init__(self, path: Path | None, simulated: bool) -> None:
+        self.results: list[Result] = []
+        self._path, self._simulated, self._started = path, simulated, time.monotonic()
+        if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK) and not path.is_dir()):
+            raise InputError(f"--json: {path} cannot be written. Give a file in a folder that exists.")
+
+    def add(self, result: Result) -> None:
+        self.results.append({**result, "elapsed": round(time.monotonic() - self._started)})
+        if self._simulated:
+            self.results[-1]["estimate"] = True
+        figures = ", ".join(f"{key.replace('_', ' ')} {_shown(x)}" for key, x in result.items() if key not in _LONG)
+        label = "[estimate] " if self._simulated and result["section"] == "speed" else ""
+        print(
+            f"{result['status']:<8}{result['section']:<9}{result['name']}{': ' * bool(figures)}{label}{figures}",
+            flush=True,
+        )
+        for line in result.get("profile", [])[:12]:
+            print(f"{line['share']:>23.1%}{line['launches']:>7}  {line['kernel']:.90}")
+        if self._path:
+            self._path.write_text(json.dumps({"simulated": self._simulated, "results": self.results}, indent=1))
+
+    def compare(self, work: str) -> None:
+        """fstep's defaults beside the peer's fastest setting. They must have trained on the same thing."""
+        timed = [result for result in self.results if result.get("work") == work]
+        ours = next((result for result in timed if result["name"] == f"{work}, fstep"), None)
+        peers = [result for result in timed if result["section"] == "peers"]
+        if not ours or not peers:
+            self.add(
+                {"section": "speed", "name": f"{work}, compared", "status": "failed", "why": "one side has no timing"}
+            )
+            return
+        best = min(peers, key=lambda peer: statistics.median(peer["seconds"]))
+        ratios = [theirs / own for theirs, own in zip(best["seconds"], ours["seconds"], strict=True)]
+        found = {"best_peer": best["name"].partition(", ")[2], "speed_over_it": statistics.median(ratios)}
+        found |= {"range": [min(ratios), max(ratios)], "memory_over_it": ours["peak_gb"] / best["peak_gb"]}
+        if "sampling_seconds" in best:
+            found["sampling_over_it"] = best["sampling_seconds"] / ours["sampling_seconds"]
+        gaps = {}
+        if "first_loss" in best:
+            gaps = {"loss_gap": abs(best["first_loss"] - ours["first_loss"])}
+            gaps["norm_gap"] = abs(best["first_norm"] / ours["first_norm"] - 1)
+        good = gaps.get("loss_gap", 0) < 0.05 and gaps.get("norm_gap", 0) < 0.2
+        self.add({"section": "speed", "name": f"{work}, compared", "status": verdict(good), **found, **gaps})
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_shown, value))
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and value < 1000
+        else f"{value:,.0f}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
 
 _MOST_WORKERS = 12  # each holds a context of about half a gigabyte on the device
 
@@ -31,7 +97,7 @@ def check(arguments: Namespace, simulation: Simulation | None = None) -> int:
         os.environ |= {"FSTEP_CACHE": folder, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
         libraries = ["fstep.gpu_check.twins", "fstep.run.api"]
         jobs.preload([simulation.module, *libraries] if simulation else libraries)
-        (machine,) = jobs.run([jobs.Job("device", "device", "fstep.gpu_check.machine:describe")], 1, deadline)
+        (machine,) = jobs.run([jobs.Job("device", "device", "fstep.gpu_check.runs:describe")], 1, deadline)
         if machine["status"] == "failed":
             raise InputError(f"{machine['why']}.")
         report.add(machine | ({"name": f"a simulated {machine['name']}"} if simulation else {}))

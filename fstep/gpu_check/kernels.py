@@ -8,18 +8,9 @@ from typing import Any
 import torch
 
 from fstep.gpu_check.jobs import Result, verdict
-from fstep.kernels import (
-    attention,
-    choice,
-    decoding,
-    delta_rule,
-    dropout,
-    elementwise,
-    fp8,
-    grouped,
-    head,
-    linear,
-)
+from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear
+from fstep.kernels import elementwise as dropout
+from fstep.kernels import recurrence as delta_rule
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
 from fstep.kernels.resumed_attention import RESUMED_ATTENTION
 from fstep.models.execution import Execution, find_precision

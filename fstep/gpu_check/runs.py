@@ -1,11 +1,15 @@
 """Whole runs: a resume, a retry after memory has really run out, and NCCL."""
 
 import gc
+import importlib.metadata
 import json
+import os
+import platform
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +17,15 @@ import torch
 from safetensors.torch import load_file
 
 import fstep
-from fstep.gpu_check import models, rewards
+from fstep.gpu_check import models, rewards, works
 from fstep.gpu_check.jobs import Result, verdict
+from fstep.kernels import choice
+from fstep.kernels import choice as timing
 from fstep.kernels.fp8 import has_fp8
+from fstep.run import given, setup
+from fstep.run.callbacks import Stopper
+from fstep.run.preflight import preflight
+from fstep.run.run import Run
 
 
 def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int = 4, **execution: Any) -> dict[str, Any]:
@@ -90,3 +100,80 @@ def nccl(simulated: bool) -> Iterator[Result]:
         command = [sys.executable, "-m", "fstep", "verify", f"{name}/config.json"]
         done = subprocess.run(command, capture_output=True, text=True)
         yield {"status": verdict(not done.returncode), "output": done.stdout + done.stderr}
+
+
+# What the checks run on.
+
+
+_LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "flash-attn", "trl", "unsloth")
+
+
+def describe() -> Iterator[Result]:
+    if not torch.cuda.is_available():
+        yield {
+            "status": "failed",
+            "why": f"torch {torch.__version__} finds no CUDA device. It needs a GPU, and a build of torch for it",
+        }
+        return
+    versions = {found.name.replace("_", "-"): found.version for found in importlib.metadata.distributions()}
+    card = {"name": torch.cuda.get_device_name(), "devices": torch.cuda.device_count()}
+    card["gb"] = torch.cuda.get_device_properties(0).total_memory / 1e9
+    card["flash"] = torch.cuda.get_device_capability() >= (8, 0)
+    card["fp8"] = has_fp8(torch.device("cuda"))
+    yield (
+        card | {"python": platform.python_version()} | {name: versions[name] for name in _LIBRARIES if name in versions}
+    )
+
+
+# fstep's side of each timed work. One more step is profiled.
+
+
+_NOT_GIVEN = ("data", "eval_data", "model", "tokenizer", "objective")
+
+
+def prepare(folder: Path, shape_name: str, names: list[str]) -> Iterator[Result]:
+    """Write the model, and each work's rows."""
+    shape = models.SHAPES[shape_name]
+    model = models.save(shape, folder / "model")
+    for name in names:
+        work = works.WORKS[name]
+        count = work.rows * (works.STEPS + 2)
+        rows = models.write_rows(folder / f"{name}-rows.jsonl", count, shape["vocab_size"], **work.lengths)
+        works.write(name, model, rows, folder)
+    yield {"name": "the benchmark's model and rows"}
+
+
+def ours(folder: Path, name: str, execution: dict[str, Any]) -> Iterator[Result]:
+    """`execution` has the keys of that section that differ from the defaults."""
+    os.environ["FSTEP_CACHE"] = str(folder / "alone")  # the checks timed kernels while they shared the card
+    config = works.read(name, folder)["config"]
+    config["execution"] |= execution
+    settings, objects = given.configure(config, **dict.fromkeys(_NOT_GIVEN))
+    mesh = setup.make_mesh(settings.execution)
+    with preflight(settings, mesh, objects) as ready:
+        (run := Run(ready)).begin()
+        with closing(run.steps(Stopper(settings.train, mesh))) as steps:  # type: ignore[type-var]  # so nothing is saved
+            rows = [dict(next(steps).metrics) for _ in range(works.STEPS)]
+            yield {
+                **works.summary(name, rows),
+                "microbatch_tokens": run.model.execution.microbatch_tokens,
+                "kernels": choice.in_use(mesh.device, run.model.execution.dtype),
+                "picks": timing.picks_for(mesh.device),
+            }
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                seconds = next(steps).metrics["step_seconds"]
+            yield {"name": ", ".join([name, *execution, "profile"]), **_by_kernel(profile, seconds)}
+
+
+def _by_kernel(profile: Any, seconds: float) -> Result:
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    busy = sum(event.self_device_time_total for event in events)
+    matmuls = [e for e in events if any(mark in e.key for mark in ("nvjet", "gemm", "cutlass", "splitKreduce"))]
+    return {
+        "device_busy": busy / 1e6 / seconds,
+        "matmuls": sum(event.self_device_time_total for event in matmuls) / busy,
+        "profile": [
+            {"kernel": f"{event.key:.200}", "share": event.self_device_time_total / busy, "launches": event.count}
+            for event in events[:45]
+        ],
+    }

@@ -19,12 +19,12 @@ from fstep import objectives
 from fstep.data import Example, Tokens
 from fstep.gpu_check import models
 from fstep.gpu_check.jobs import Result, failure, verdict
-from fstep.kernels import choice, timing
+from fstep.kernels import choice
+from fstep.kernels import choice as timing
 from fstep.kernels.attention import ATTENTION
 from fstep.kernels.fp8 import has_fp8
 from fstep.models import Decoding, LoraConfig, Model
-from fstep.models.sampling.engine import Request
-from fstep.models.sampling.sampler import Session
+from fstep.models.sampler import Request, Session
 from fstep.objectives.interface import Objective, updates_of
 
 Weights = dict[str, Tensor]

@@ -9,10 +9,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.batch.forest import Forest, forest
+from fstep.data.batch import Forest, forest
 from fstep.data.example import Example, Tokens
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
-from fstep.kernels.cpu import tiles
+from fstep.kernels.cpu import attention as tiles
 from fstep.kernels.reference import Kernel
 
 Planned = Callable[..., Any]
@@ -139,7 +139,7 @@ ATTENTION = Op(
     _reference,
     _example,
     (
-        Candidate("fstep", "fstep.kernels.cpu.tiles:attention", "cpu", (torch.float32,), _fits_tiles),
+        Candidate("fstep", "fstep.kernels.cpu.attention:attention", "cpu", (torch.float32,), _fits_tiles),
         *flash_candidates("attend"),
         triton_candidate("attend"),
     ),

@@ -3,21 +3,88 @@
 That is the first such candidate, or the fastest where the operation has a workload to time them on.
 """
 
+import contextlib
 import functools
+import hashlib
+import json
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
+from filelock import FileLock
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fstep.core.rng import Key
-from fstep.kernels import timing
 from fstep.kernels.backends import true_fp32
+from fstep.storage.files import cache_home
+
+# Picking the fastest of several GPU kernels by timing them.
+#
+# Kernels round differently, so a pick must not change from one run to the next. Each is timed once and kept in the
+# machine's cache. A job's ranks share their picks, and a run stores them for its resume.
+
+
+Work = Callable[[], object]
+
+PICKS: dict[str, str] = {}
+"""The name of the kernel that this process uses, by contest."""
+_MARGIN = 1.05  # a later contender must win by more than the noise, so that cards of one kind pick alike
+
+
+def fastest(device: torch.device, what: str, names: list[str], works: Callable[[], Mapping[str, Work]]) -> str:
+    """Return the one of `names` that is fastest at `what` on this kind of card.
+
+    `works` gives each contender's work, and is called only if nothing is known. It may leave out any that cannot run.
+    """
+    contest = f"{torch.cuda.get_device_name(device)}: {what}"
+    if PICKS.get(contest) not in names:
+        PICKS[contest] = _kept([contest, names], lambda: _winner(device, works()))
+    return PICKS[contest]
+
+
+def picks_for(device: torch.device) -> dict[str, str]:
+    """The picks that apply to this device."""
+    if device.type != "cuda":
+        return {}
+    card = torch.cuda.get_device_name(device)
+    return {contest: name for contest, name in sorted(PICKS.items()) if contest.startswith(f"{card}: ")}
+
+
+def milliseconds(work: Work) -> float:
+    """The median time of `work` on the current device."""
+    from triton.testing import do_bench
+
+    return float(do_bench(work, warmup=5, rep=30, return_mode="median"))
+
+
+def _winner(device: torch.device, works: Mapping[str, Work]) -> str:
+    with torch.cuda.device(device):
+        times = {name: milliseconds(work) for name, work in works.items()}
+    return next(name for name, time in times.items() if time <= _MARGIN * min(times.values()))
+
+
+def _kept(question: object, answer: Callable[[], str]) -> str:
+    """Look the answer up in the machine's cache, or else add it. One process answers, and the others wait for it."""
+    sources = [file.read_text() for file in sorted(Path(__file__).with_name("cuda").glob("*.py"))]
+    digest = hashlib.sha256(json.dumps([question, torch.__version__, sources]).encode()).hexdigest()
+    file = cache_home() / "kernels" / digest
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # without a cache, each process times for itself
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_suffix(".lock")))
+            if name := file.read_text():
+                return name
+        name = answer()
+        with contextlib.suppress(OSError):
+            file.write_text(name)
+        return name
+
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -119,7 +186,7 @@ def agree(all_gather: Callable[[Any], Iterable[Any]]) -> None:
 
     Every rank must call it.
     """
-    refusals, picks = zip(*all_gather([sorted(_refused), timing.PICKS]), strict=True)
+    refusals, picks = zip(*all_gather([sorted(_refused), PICKS]), strict=True)
     others = {(op, name) for refused in refusals for op, name in refused} - _refused
     _refused.update(others)
     _choose_again([key for key, choice in CHOICES.items() if (key[0].name, choice.name) in others])
@@ -128,8 +195,8 @@ def agree(all_gather: Callable[[Any], Iterable[Any]]) -> None:
 
 def adopt(picks: Mapping[str, str]) -> None:
     """Take these picks, such as a stopped run's, in place of timing the kernels."""
-    changed = any(timing.PICKS.get(contest, name) != name for contest, name in picks.items())
-    timing.PICKS.update(picks)
+    changed = any(PICKS.get(contest, name) != name for contest, name in picks.items())
+    PICKS.update(picks)
     if changed:
         _choose_again([key for key in CHOICES if key[0].workload])
 
@@ -166,12 +233,12 @@ def _fastest(op: Op, contenders: Mapping[str, Choice], shapes: Shapes) -> str:
             output = function(*arguments)
             _gradients([output], arguments, [output.detach()])
 
-    def works() -> dict[str, timing.Work]:
+    def works() -> dict[str, Work]:
         assert op.workload
         calls = op.workload(shapes)
         return {name: functools.partial(run, choice.function, calls) for name, choice in contenders.items()}
 
-    return timing.fastest(shapes.device, f"{op.name}, {shapes.dtype}, {shapes.sizes}", list(contenders), works)
+    return fastest(shapes.device, f"{op.name}, {shapes.dtype}, {shapes.sizes}", list(contenders), works)
 
 
 def proven(op: Op, shapes: Shapes) -> Iterator[Choice]:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.data.batch.forest import Forest
-from fstep.data.batch.split import Chunk, Dealt, Group
+from fstep.data.batch import Forest
+from fstep.data.split import Chunk, Dealt, Group
 from fstep.kernels.attention import ATTENTION, Planned, Sizes, triton_candidate
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 from fstep.kernels.reference import Kernel, drop_weights, ungrouped

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.data.batch.forest import Forest, to_device
+from fstep.data.batch import Forest, to_device
 
 
 def ancestors(forest: Forest, reach: int) -> Tensor:

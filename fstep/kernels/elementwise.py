@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.kernels.choice import HALF, Candidate, Op, Shapes
+from fstep.core import rng
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 
 _LIGER = "fstep.kernels.cuda.liger"
 
@@ -33,7 +34,7 @@ NORM = Op(
     _norm_example,
     (
         Candidate("fstep", "fstep.kernels.cpu.elementwise:rms_norm", "cpu", (torch.float32,), lambda width: width > 1),
-        Candidate("triton", "fstep.kernels.cuda.norm:rms_norm", "cuda", HALF),
+        Candidate("triton", "fstep.kernels.cuda.elementwise:rms_norm", "cuda", HALF),
     ),
 )
 """Its sizes are the width. On a GPU it writes 16 bits, which is what the matmuls after it take."""
@@ -49,7 +50,10 @@ def _add_norm_example(shapes: Shapes) -> tuple[Any, ...]:
 
 
 ADD_NORM = Op(
-    "norm", _add_norm, _add_norm_example, (Candidate("triton", "fstep.kernels.cuda.norm:add_norm", "cuda", HALF),)
+    "norm",
+    _add_norm,
+    _add_norm_example,
+    (Candidate("triton", "fstep.kernels.cuda.elementwise:add_norm", "cuda", HALF),),
 )
 """The norm of hidden states plus a branch, and then that sum."""
 
@@ -112,3 +116,38 @@ def _gate_example(shapes: Shapes) -> tuple[Any, ...]:
 
 GATE = Op("gate", _gate, _gate_example, _candidates("gate"))
 """Its backward may write to `gate` and `up`."""
+
+
+# Keyed dropout on rows of features.
+
+
+class Mask(NamedTuple):
+    p: float
+    key: rng.Key
+    rows: Tensor
+    """Each row's id."""
+    first_column: int = 0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        dropped: Tensor = choose(DROPOUT, Shapes(x.device, x.dtype))(x, self)
+        return dropped
+
+
+def _reference(x: Tensor, mask: Mask) -> Tensor:
+    return rng.drop(x, mask.p, mask.key, mask.rows, torch.arange(x.shape[-1], device=x.device) + mask.first_column)
+
+
+def example_mask(shapes: Shapes, rows: int) -> Mask:
+    return Mask(0.3, rng.Key(0), rng.combine(0, torch.arange(rows)).to(shapes.device), 7)
+
+
+def _example(shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.random(19, 304), example_mask(shapes, 19)
+
+
+DROPOUT = Op(
+    "dropout",
+    _reference,
+    _example,
+    (Candidate("triton", "fstep.kernels.cuda.elementwise:drop", "cuda", (*HALF, torch.float32)),),
+)

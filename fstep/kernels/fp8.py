@@ -87,7 +87,7 @@ CAST = Op(
     "FP8 cast",
     _cast,
     _cast_example,
-    (Candidate("triton", "fstep.kernels.cuda.fp8:cast", "cuda", (torch.bfloat16,)),),
+    (Candidate("triton", "fstep.kernels.cuda.elementwise:cast", "cuda", (torch.bfloat16,)),),
 )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.kernels.choice import Candidate, Op, Shapes, choose
-from fstep.kernels.cpu.grouped import looped
+from fstep.kernels.cpu.linear import looped
 
 _ALIGNMENT = 8  # grouped_mm takes rows whose length is a multiple of 16 bytes
 

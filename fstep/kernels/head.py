@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.data.batch.forest import Targets
+from fstep.core.autograd import transformed
+from fstep.data.batch import Targets
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.linear import Matrix, example_matrix
 
@@ -77,3 +78,35 @@ CROSS_ENTROPY = Op("head", _cross_entropy, _example, _candidates("cross_entropy"
 """The weighted totals of -log p and of the hits."""
 POLICY = Op("head", _policy, _example, _candidates("policy"))
 """Each target's log-probability, and the entropy there, which carries no gradient."""
+
+
+# The log-probabilities of given tokens, on any device.
+
+
+def picked(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each row's log-probability of its token. Forward and backward share one buffer, where torch's take three."""
+    if transformed():
+        return logits.log_softmax(-1).gather(-1, tokens[:, None]).squeeze(-1)
+    found: Tensor = _Picked.apply(logits, tokens[:, None])[0]  # type: ignore[no-untyped-call]
+    return found
+
+
+class _Picked(torch.autograd.Function):
+    """All the log-probabilities are a second output, so that a second derivative can pass through them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs, ctx.twice = logits.log_softmax(-1), False
+        ctx.save_for_backward(logprobs, tokens)
+        ctx.set_materialize_grads(False)
+        return logprobs.gather(-1, tokens).squeeze(-1), logprobs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, of_all: Tensor | None) -> tuple[Tensor, None]:
+        logprobs, tokens = ctx.saved_tensors
+        ctx.twice |= torch.is_grad_enabled()
+        if upstream is not None and not ctx.twice:
+            return logprobs.exp_().mul_(-upstream[:, None]).scatter_add_(-1, tokens, upstream[:, None]), None
+        grad = torch.zeros_like(logprobs) if of_all is None else of_all
+        grad = grad if upstream is None else grad.scatter_add(-1, tokens, upstream[:, None])
+        return grad - logprobs.exp() * grad.sum(-1, keepdim=True), None

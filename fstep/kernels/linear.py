@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes
-from fstep.kernels.dropout import DROPOUT, Mask, example_mask
+from fstep.kernels.elementwise import DROPOUT, Mask, example_mask
 from fstep.kernels.fp8 import Weight as Fp8Weight
 from fstep.kernels.matmul import Library
 
@@ -49,7 +49,7 @@ LOW_RANK = Op(
     "adapter",
     _add_low_rank,
     _low_rank_example,
-    (Candidate("fstep", "fstep.kernels.cpu.low_rank:add_low_rank", "cpu", (torch.float32,)),),
+    (Candidate("fstep", "fstep.kernels.cpu.linear:add_low_rank", "cpu", (torch.float32,)),),
 )
 """The update alone, added to the result of a layer of any kind. It may write to that result."""
 

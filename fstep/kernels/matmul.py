@@ -34,8 +34,8 @@ MATMUL = Op(
     reference,
     _example,
     (
-        Candidate("onednn", "fstep.kernels.cpu.matmul:onednn", "cpu", (torch.float32,), lambda name: name == "onednn"),
-        Candidate("fstep", "fstep.kernels.cpu.matmul:blas", "cpu", (torch.float32,)),
+        Candidate("onednn", "fstep.kernels.cpu.linear:onednn", "cpu", (torch.float32,), lambda name: name == "onednn"),
+        Candidate("fstep", "fstep.kernels.cpu.linear:blas", "cpu", (torch.float32,)),
     ),
 )
 """Its sizes are the `Library`."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.core import rng
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 
 _BLOCK = 256  # queries under one explicit mask
 

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.batch.forest import Forest, Span, forest
+from fstep.data.batch import Forest, Span, forest
 from fstep.data.example import Example, Tokens
 from fstep.kernels.attention import Planned, Sizes, flash_candidates, triton_candidate
 from fstep.kernels.choice import Op, Shapes, choose

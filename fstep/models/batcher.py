@@ -12,12 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from fstep.core.ranks import Ranks
-from fstep.data.batch.balance import balance, costs
-from fstep.data.batch.forest import Forest, checksum, forest
-from fstep.data.batch.trie import Sharing, pack
+from fstep.data.batch import Forest, Sharing, balance, checksum, costs, forest, pack
 from fstep.data.example import Example
-from fstep.data.windows.window import Window
-from fstep.models.forward.capabilities import Capabilities
+from fstep.data.windows import Window
+from fstep.models.capabilities import Capabilities
 
 
 @attrs.frozen(eq=False)
@@ -130,7 +128,7 @@ class Microbatches(UserList[Forest]):
 
     @property
     def fingerprint(self) -> int:
-        """See `fstep.core.checks.same_window`."""
+        """See `fstep.core.checks`."""
         return self._shares.fingerprint() if self._shares else checksum(e for batch in self for e in batch.examples)
 
     def __copy__(self) -> "Microbatches":

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 import attrs
 import torch
 
+from fstep.errors import InputError
+from fstep.hf.config import Precision
 from fstep.kernels.fp8 import has_fp8
 from fstep.kernels.matmul import Library
-from fstep.models.config import Precision
-from fstep.validation.errors import InputError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 _REPLACED: ContextVar[tuple["Execution", "Execution"] | None] = ContextVar("replaced", default=None)

@@ -5,7 +5,9 @@ from typing import Any
 import attrs
 
 from fstep.conventions import CONVENTIONS
-from fstep.models.config import HeadKind
+from fstep.data.example import Example
+from fstep.errors import InputError
+from fstep.hf.config import HeadKind
 
 
 @attrs.frozen(eq=False)
@@ -46,3 +48,17 @@ class ModelInfo:
         configured = getattr(self._generation_config, "eos_token_id", None)
         ids = self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])
         return frozenset(token for token in ids if token is not None)
+
+
+# Some published tokenizers have more tokens than their model has rows for. Only a row that uses one is a fault.
+
+
+def check_ids(example: Example, rows: int, tokenizer: Any) -> None:
+    """`rows` are those of the model's embedding."""
+    for sequence in example.sequences:
+        if not sequence.media and (token := int(sequence.ids.max())) >= rows:  # a placeholder is never looked up
+            raise InputError(
+                f"{example.origin or f'Example {example.id}'} has the token {tokenizer.decode([token])!r}, id {token}, "
+                f"and the model has rows for {rows:,}. Take it out of the data, use the model's own tokenizer, or give "
+                "the model the rows with resize_token_embeddings."
+            )

@@ -10,28 +10,28 @@ import torch
 from torch import Tensor
 
 from fstep.core import loss_scale
-from fstep.core.derivatives import transformed
+from fstep.core.autograd import transformed
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
 from fstep.core.state import Params
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 from fstep.data.example import Example, Tokens
+from fstep.hf.meta_model import MetaModel
+from fstep.hf.pretrained import Pretrained
+from fstep.hf.quantized import Weights
+from fstep.models import guards as higher_order
+from fstep.models import heads as split_prediction
+from fstep.models import probe as splitting
 from fstep.models.batcher import Batcher, Microbatches
+from fstep.models.capabilities import Capabilities
 from fstep.models.execution import Execution
-from fstep.models.forward import higher_order, split_prediction
-from fstep.models.forward.capabilities import Capabilities
-from fstep.models.forward.features import node_features, scored_nodes
-from fstep.models.forward.forward_pass import ForwardPass
-from fstep.models.forward.offload import Offload
-from fstep.models.forward.overflow import Watch
-from fstep.models.forward.prediction import Prediction
-from fstep.models.info import ModelInfo
-from fstep.models.loading.pretrained import Pretrained
-from fstep.models.loading.probing import splitting
-from fstep.models.meta_model import MetaModel
-from fstep.models.placement import Placement
-from fstep.models.quantized import Weights
-from fstep.models.token_range import check_ids
+from fstep.models.features import node_features, scored_nodes
+from fstep.models.forward_pass import ForwardPass
+from fstep.models.guards import Watch
+from fstep.models.heads import Prediction
+from fstep.models.info import ModelInfo, check_ids
+from fstep.models.offload import Offload
+from fstep.models.weights import Placement
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
 _ONE_TOKEN = Example((Tokens([0], [0]),))

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 import msgspec
 from attrs import frozen
 
+from fstep.errors import InputError
 from fstep.optim.optimizers import Muon, Optimizer
 from fstep.optim.schedules import Schedule
-from fstep.validation.errors import InputError
 
 
 class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from fstep.errors import InputError
 from fstep.optim.optimizers import Slots
-from fstep.validation.errors import InputError
 
 # State that belongs to no one parameter is kept in the first parameter's slots, under these keys.
 _GROUP, _OBJECT, _SHARED = "fstep.group", "fstep.object", "fstep.shared"

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fstep.errors import InputError
 from fstep.parallel import Mesh
 from fstep.run.folder import RunFolder
-from fstep.storage import atomic
-from fstep.validation.errors import InputError
+from fstep.storage import files as atomic
 
 T = TypeVar("T")
 

@@ -10,17 +10,14 @@ from typing import Any
 import attrs
 
 from fstep.core.state import TrainState
+from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.run import setup
-from fstep.run.callbacks import user
-from fstep.run.callbacks.interface import Callback
-from fstep.run.callbacks.stopping import DIVERGED, Stopper
-from fstep.run.preflight import given
-from fstep.run.preflight.preflight import Preflight, preflight
-from fstep.run.recovery import signals
-from fstep.run.reports import announcement, console, history, tracking
+from fstep.run import announcement, console, given, history, setup, tracking
+from fstep.run import callbacks as user
+from fstep.run import recovery as signals
+from fstep.run.callbacks import DIVERGED, Callback, Stopper
+from fstep.run.preflight import Preflight, preflight
 from fstep.run.run import Run
-from fstep.validation.errors import InputError
 
 
 @attrs.frozen(eq=False)

@@ -8,16 +8,16 @@ import numpy as np
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState
 from fstep.core.step import accumulate
+from fstep.data.dataset import Dataset
 from fstep.data.example import Example, Tokens
-from fstep.data.store.dataset import Dataset
-from fstep.data.windows.window import Window
+from fstep.data.windows import Window
+from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampling.sampler import sample
+from fstep.models.sampler import sample
 from fstep.objectives.interface import Objective, updates_of
 from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
-from fstep.run.reports.metrics import MetricsRow, with_perplexity
-from fstep.validation.errors import InputError
+from fstep.run.metrics import MetricsRow, with_perplexity
 
 
 def evaluate(model: Model, objective: Objective, state: TrainState, examples: Dataset) -> MetricsRow:

@@ -15,11 +15,13 @@ import attrs
 import msgspec
 
 from fstep.conventions import CONVENTIONS
-from fstep.models.loading.pins import UNPINNED, Pins
+from fstep.errors import InputError, check_format
+from fstep.hf.hub import UNPINNED, Pins
 from fstep.run.config.sections import RunConfig
-from fstep.storage import atomic, checksums, owned
-from fstep.validation.errors import InputError, check_format
-from fstep.validation.secrets import scrub
+from fstep.secrets import scrub
+from fstep.storage import files as atomic
+from fstep.storage import files as checksums
+from fstep.storage import owned
 
 FORMAT = 3
 """A record of format 1 lacks the keys that have defaults here. It is written as format 2 once its run goes on."""

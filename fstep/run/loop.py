@@ -9,26 +9,24 @@ from typing import NamedTuple, Self
 import attrs
 import torch
 
-from fstep.core.cursor import Cursor
 from fstep.core.reducer import Gradient
-from fstep.core.state import TrainState
+from fstep.core.state import Cursor, TrainState
 from fstep.core.step import accumulate
-from fstep.data.batch.forest import Forest
+from fstep.data import buffers as position
+from fstep.data.batch import Forest
 from fstep.data.example import Example
-from fstep.data.pictures.processor import Processed
-from fstep.data.stream import position
-from fstep.data.windows.interface import Place, Read, Team
-from fstep.data.windows.window import Window
+from fstep.data.processor import Processed
+from fstep.data.windows import Place, Read, Team, Window
 from fstep.models.batcher import Batcher, Microbatches, Shares
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, sole_update, updates_of
-from fstep.parallel.side_channel import side_gather
-from fstep.run.callbacks.interface import StepInfo
-from fstep.run.diagnosis.attribution import PendingUpdate
-from fstep.run.preflight.inputs import Inputs
-from fstep.run.recovery.memory import Retry
-from fstep.run.reports import metrics
-from fstep.run.reports.meter import Meter
+from fstep.parallel.mesh import side_gather
+from fstep.run import metrics
+from fstep.run.callbacks import StepInfo
+from fstep.run.diagnosis import PendingUpdate
+from fstep.run.inputs import Inputs
+from fstep.run.memory import Retry
+from fstep.run.metrics import Meter
 
 
 class Ready(NamedTuple):

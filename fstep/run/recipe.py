@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from fstep import user_code
 from fstep.data.config import corpora
+from fstep.errors import InputError
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.validation import user_code
-from fstep.validation.errors import InputError
-from fstep.validation.secrets import HIDDEN, scrub
+from fstep.secrets import HIDDEN, scrub
 
 # These are known by a fingerprint of what they name.
 _PLACES = ("model.name", "model.revision", "data.path", "eval.path")

@@ -6,31 +6,28 @@ import msgspec
 from msgspec.structs import replace
 
 from fstep.core.state import Params, TrainState
+from fstep.errors import InputError
 from fstep.kernels import choice
+from fstep.models import exporting as check
 from fstep.models.execution import Execution
-from fstep.models.exporting import check
-from fstep.run import ending, setup, streaming
+from fstep.run import announcement, history, layout, publishing, setup, streaming, tracking
+from fstep.run import diagnosis as split_check
+from fstep.run import history as ending
+from fstep.run import publishing as checking
+from fstep.run import restoring as prompting
 from fstep.run.agreement import on_first_rank
-from fstep.run.callbacks.evaluation import Evaluator
-from fstep.run.callbacks.interface import Callback, Control, StepInfo
-from fstep.run.callbacks.logging import Logger
-from fstep.run.callbacks.saving import Saver
-from fstep.run.callbacks.stopping import DIVERGED, Stopper
-from fstep.run.callbacks.user import UserCallbacks
+from fstep.run.callbacks import DIVERGED, Callback, Control, Evaluator, Logger, StepInfo, Stopper, UserCallbacks
 from fstep.run.config.parsing import to_config
-from fstep.run.diagnosis import split_check
+from fstep.run.console import ProgressBar, note
 from fstep.run.loop import Loop
-from fstep.run.plan import layout
-from fstep.run.preflight.preflight import Preflight
-from fstep.run.recovery.memory import Retry
-from fstep.run.recovery.rescue import Rescue
-from fstep.run.reports import announcement, history, tracking
-from fstep.run.reports.console import ProgressBar
-from fstep.run.reports.meter import Meter
-from fstep.run.reports.notes import note
-from fstep.run.results import checking, prompting, publishing
-from fstep.storage import atomic, checkpoint, trees
-from fstep.validation.errors import InputError
+from fstep.run.memory import Retry
+from fstep.run.metrics import Meter
+from fstep.run.preflight import Preflight
+from fstep.run.recovery import Rescue
+from fstep.run.saving import Saver
+from fstep.storage import checkpoint
+from fstep.storage import files as atomic
+from fstep.storage import tensors as trees
 
 
 class Run:

@@ -1,32 +1,140 @@
 """From a config's sections to a model, an objective and a first state."""
 
+import glob
+import inspect
+import math
 from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import attrs
 import msgspec
+import torch
 
-from fstep import optim
+from fstep import optim, user_code
 from fstep.core.loss_scale import LossScale
 from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
+from fstep.errors import InputError
+from fstep.hf import export as own_params
+from fstep.hf import meta_model
+from fstep.hf.config import ModelConfig
+from fstep.hf.pretrained import Pretrained
 from fstep.kernels import backends
-from fstep.models.config import ModelConfig
+from fstep.models import loading as loader
 from fstep.models.execution import Execution, find_precision
-from fstep.models.exporting import own_params
-from fstep.models.loading import loader
-from fstep.models.loading.pretrained import Pretrained
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
+from fstep.optim.rule import Rule
 from fstep.parallel import Mesh
-from fstep.run import optimizers
-from fstep.run.config.sections import ExecutionConfig, RunConfig
-from fstep.run.plan import layout, long_examples
-from fstep.run.preflight.inputs import Inputs
-from fstep.run.reports.notes import note
-from fstep.storage import checkpoint, trees
-from fstep.validation.errors import InputError
+from fstep.run import layout
+from fstep.run import memory as long_examples
+from fstep.run.config.sections import ExecutionConfig, OptimizerConfig, OptimizerKeys, RunConfig
+from fstep.run.console import note
+from fstep.run.inputs import Inputs
+from fstep.storage import checkpoint
+from fstep.storage import tensors as trees
+
+# From a config's `[optimizer]` section to the optimizers, the groups and the schedule.
+
+
+_PROTOCOL = ("lr", "weight_decay", "init", "update")
+
+
+def make_rule(config: OptimizerConfig, model: Model, params: Params) -> Rule:
+    precision = "bf16" if model.execution.precision in ("bf16", "fp8") else "fp32"
+    muon = {"adamw": _left_to_adamw(model, params), "precision": precision}
+    optimizer, groups = _optimizers(config, muon)
+    return Rule(optimizer, _schedule(config), groups, config.clip_norm)
+
+
+def check(config: OptimizerConfig, device: torch.device) -> None:
+    """Refuse a user's optimizer that cannot work, before the weights load."""
+    optimizer, groups = _optimizers(config, {})
+    for made in (optimizer, *(group.optimizer for group in groups)):
+        if isinstance(made, optim.Torch):
+            made.init(torch.zeros(1, device=device))
+
+
+def _optimizers(config: OptimizerConfig, muon: dict[str, Any]) -> tuple[optim.Optimizer, tuple[optim.Group, ...]]:
+    """`muon` has those of Muon's arguments that depend on the model."""
+    assert config.lr is not None
+    groups = []
+    for group in config.groups:
+        lr = config.lr if group.lr is None else group.lr
+        decay = config.weight_decay if group.weight_decay is None else group.weight_decay
+        own = _optimizer(group.kind, group, lr, decay, muon, "optimizer.groups") if group.kind else None
+        groups.append(optim.Group(group.pattern, group.lr, group.weight_decay, optimizer=own))
+    return _optimizer(config.kind, config, config.lr, config.weight_decay, muon, "optimizer"), tuple(groups)
+
+
+def _optimizer(
+    kind: str, keys: OptimizerKeys, lr: float, decay: float, muon: dict[str, Any], table: str
+) -> optim.Optimizer:
+    betas, eps = keys.betas or (0.9, 0.999), keys.eps or 1e-8
+    if kind == "adamw":
+        return optim.AdamW(lr, betas, eps, decay, keys.moments or "fp32")
+    if kind == "sgd":
+        return optim.SGD(lr, keys.momentum, decay)
+    if kind == "muon":
+        scale = keys.adjust_lr or "match_rms_adamw"
+        return optim.Muon(lr, keys.momentum or 0.95, decay, scale, betas=betas, eps=eps, **muon)
+    function = user_code.load_function(kind, f"{table}.kind")
+    try:
+        made = _call(function, lr, decay, keys.options)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{table}.kind: {kind} fails on {table}.lr, weight_decay and options ({type(error).__name__}: {error}). "
+            "Name a torch optimizer's class, or a function(lr, weight_decay, **options) that returns an fstep one."
+        ) from error
+    if not all(hasattr(made, member) for member in _PROTOCOL):
+        raise InputError(
+            f"{table}.kind: {kind} returned a {type(made).__name__}. Return fstep.optim.Torch(TheClass, lr), or an "
+            f"object that has {', '.join(_PROTOCOL)}."
+        )
+    if (made.lr, made.weight_decay) != (lr, decay):
+        raise InputError(
+            f"{table}.kind: {kind} made an optimizer with lr = {made.lr:g} and weight_decay = {made.weight_decay:g}, "
+            f"but the config has {lr:g} and {decay:g}. Pass both on to it, or set {table}.lr and weight_decay to match."
+        )
+    checked: optim.Optimizer = made
+    return checked
+
+
+def _call(function: Any, lr: float, decay: float, options: dict[str, Any]) -> Any:
+    """One that takes `params` first, as torch's classes do, is adapted. It gets a decay if it has a use for one."""
+    names = list(inspect.signature(function).parameters)
+    if names[:1] == ["params"] or torch.optim.Optimizer in getattr(function, "__mro__", ()):
+        made = optim.Torch(function, lr, **options)
+        return made if made.weight_decay == decay else optim.Torch(function, lr, weight_decay=decay, **options)
+    return function(lr=lr, **({"weight_decay": decay} if decay or "weight_decay" in names else {}), **options)
+
+
+def _left_to_adamw(model: Model, params: Params) -> tuple[str, ...]:
+    """Muon is for the linear maps inside the layers: not embeddings, heads, or a user's own params."""
+    layers = meta_model.layers(model.capabilities.plain.template).items()
+    parts = (part for prefix, layer in layers for part in layer.named_modules(prefix=prefix))
+    maps = {f"{name}.weight" for name, module in parts if isinstance(module, meta_model.LINEAR)}
+    return tuple(glob.escape(name) for name, param in params.items() if param.ndim == 2 and name not in maps)
+
+
+def _schedule(config: OptimizerConfig) -> optim.Schedule:
+    length, final = config.decay_steps or 0, config.final_lr_ratio
+    warmup = config.warmup_steps or _share(config.warmup_ratio, length)
+    if config.schedule == "constant" or not length:
+        return optim.Constant(warmup_steps=warmup)
+    if config.schedule == "wsd":
+        cooldown = _share(config.cooldown_ratio or 0.2, length)
+        return optim.WarmupStableDecay(length, final, warmup_steps=warmup, cooldown_steps=cooldown)
+    return (optim.Cosine if config.schedule == "cosine" else optim.Linear)(length, final, warmup_steps=warmup)
+
+
+def _share(ratio: float, steps: int) -> int:
+    """Of the ratio as it was typed: in floats, 0.07 of 100 would round up to 8."""
+    return math.ceil(Fraction(str(ratio)) * steps)
 
 
 def make_mesh(config: ExecutionConfig) -> Mesh:
@@ -99,7 +207,7 @@ def make_state(
 ) -> TrainState:
     """The first state, or the one in the checkpoint `saved`, whose checksums the caller has verified."""
     params = _with_own(model, params, objective, fresh=saved is None)
-    rule = optimizers.make_rule(config.optimizer, model, params)
+    rule = make_rule(config.optimizer, model, params)
     both: dict[str, Any] = {"groups": rule.groups, "mesh": mesh, "offload": config.execution.offload}
     if saved is None:
         state = init(params, rule.optimizer, seed=config.seed, schedule=rule.schedule, clip_norm=rule.clip_norm, **both)

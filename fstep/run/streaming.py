@@ -8,18 +8,17 @@ import torch
 from msgspec.structs import replace
 
 from fstep.core.state import TrainState
-from fstep.data.stream.chunks import CHANGED
-from fstep.data.stream.position import KEY, Position, from_stored
-from fstep.data.stream.stream import Stream
-from fstep.data.windows.interface import Windows
+from fstep.data.buffers import CHANGED, KEY, Position, from_stored
+from fstep.data.stream import Stream
+from fstep.data.windows import Windows
+from fstep.errors import InputError
 from fstep.run import recipe
-from fstep.run.callbacks.interface import StepInfo
+from fstep.run import restoring as prompting
+from fstep.run.callbacks import StepInfo
 from fstep.run.config.sections import IN_MEMORY
+from fstep.run.console import note
 from fstep.run.folder import Record, RunFolder
-from fstep.run.reports.notes import note
-from fstep.run.results import prompting
-from fstep.storage import trees
-from fstep.validation.errors import InputError
+from fstep.storage import tensors as trees
 
 _STAMP = "data.path"
 

@@ -16,16 +16,19 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fstep.core.cursor import Cursor
 from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
-from fstep.core.state import LocalState, Params, TrainState
+from fstep.core.state import Cursor, LocalState, Params, TrainState
+from fstep.errors import InputError, check_format
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
 from fstep.optim.optimizers import is_elementwise
 from fstep.optim.rule import Rule
-from fstep.storage import atomic, checksums, owned, shards, trees
-from fstep.validation.errors import InputError, check_format
+from fstep.storage import files as atomic
+from fstep.storage import files as checksums
+from fstep.storage import owned
+from fstep.storage import tensors as shards
+from fstep.storage import tensors as trees
 
 FORMAT = 3
 """Each format only adds to the one before, so an earlier manifest is read as it is."""

@@ -12,8 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fstep.storage import atomic, checksums
-from fstep.validation.errors import InputError, check_format
+from fstep.errors import InputError, check_format
+from fstep.storage import files as atomic
+from fstep.storage import files as checksums
 
 LIST = "fstep.json"
 """Under "files", it has the SHA-256 of each file that fstep wrote in its folder."""

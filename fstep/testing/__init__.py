@@ -16,8 +16,7 @@ if TYPE_CHECKING:
         assert_split_invariant,
         check,
     )
-    from fstep.testing.examples import ragged_examples
-    from fstep.testing.tiny import tiny_model
+    from fstep.testing.tiny import ragged_examples, tiny_model
 
 __all__ = [
     "assert_counts_match",
@@ -34,5 +33,5 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    _HOMES = dict.fromkeys(__all__, "assertions") | {"ragged_examples": "examples", "tiny_model": "tiny"}
+    _HOMES = dict.fromkeys(__all__, "assertions") | {"ragged_examples": "tiny", "tiny_model": "tiny"}
     __getattr__ = lazy.exports(__name__, _HOMES)

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 
 from fstep.core import rng
-from fstep.core.checks.splits import dependence, named
-from fstep.core.checks.untrained import StrayWarning
-from fstep.core.copying import copy_tree, tensors_in
-from fstep.core.state import Params
+from fstep.core.checks import StrayWarning, dependence, named
+from fstep.core.state import Params, copy_tree, tensors_in
 from fstep.storage import checkpoint
-from fstep.testing import counts, differences
+from fstep.testing import case as counts
+from fstep.testing import case as differences
 from fstep.testing.case import Case, Collate, make_case, own_params
 
 AnyLossFn = Callable[..., Any]
@@ -205,7 +204,7 @@ def assert_gradients_match(
         Traceback (most recent call last):
         AssertionError: The gradient of the term 'loss' is not that of its value...
     """
-    if found := differences.mismatch(make_case(loss_fn, params, examples, collate, **options)):
+    if found := differences.differences_mismatch(make_case(loss_fn, params, examples, collate, **options)):
         raise AssertionError(found)
 
 

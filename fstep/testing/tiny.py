@@ -1,6 +1,7 @@
 """A tiny seeded language model."""
 
 import functools
+import random
 import tempfile
 from typing import TYPE_CHECKING, Unpack
 
@@ -11,12 +12,15 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from fstep.core.rng import Key, seeded
-from fstep.models.config import HeadKind, LoraConfig, Precision
-from fstep.models.loading.loader import ModelKeywords, load
+from fstep.data.config import Kind
+from fstep.data.example import Example, Tokens
+from fstep.hf.config import HeadKind, LoraConfig, Precision
+from fstep.models.loading import ModelKeywords, load
 from fstep.models.model import Model
 
 if TYPE_CHECKING:
     from fstep.parallel import Mesh
+
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -81,3 +85,33 @@ def _saved(seed: int) -> tempfile.TemporaryDirectory[str]:
     config.save_pretrained(folder.name)
     save_file(weights, f"{folder.name}/model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+# Ragged examples. Equal lengths would hide a mean of means.
+
+
+def ragged_examples(kind: Kind = "sequence", count: int = 8, *, seed: int = 0, vocabulary: int = 256) -> list[Example]:
+    """Random examples, with prompts and completions of many lengths. Some prompts share a prefix.
+
+    Args:
+        kind: "sequence", "pair", "labelled" or "prompt".
+        count: How many.
+        seed: For their lengths and tokens.
+        vocabulary: Every token is below it.
+
+    Example:
+        >>> [len(example.sequences) for example in fstep.testing.ragged_examples("pair", 3)]
+        [2, 2, 2]
+    """
+    generator = random.Random(seed)
+
+    def tokens(fewest: int, most: int) -> list[int]:
+        return generator.choices(range(3, vocabulary), k=generator.randint(fewest, most))
+
+    stem, examples = tokens(6, 6), []
+    for index in range(count):
+        prompt = stem[: generator.choice([0, 3, 6])] + tokens(1, 6)
+        completions = [[] if kind == "prompt" else tokens(2, 12) for _ in range(2 if kind == "pair" else 1)]
+        sequences = tuple(Tokens(prompt + ids, [0] * len(prompt) + [1] * len(ids)) for ids in completions)
+        examples.append(Example(sequences, index, {"label": index % 3 > 0} if kind == "labelled" else {}))
+    return examples

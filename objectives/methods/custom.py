@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fstep.core import loss_call
+from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig
 from fstep.objectives.interface import Objective, Preview, Resources
-from fstep.validation.errors import InputError
 
 
 def check(config: CustomConfig, preview: Preview) -> None:

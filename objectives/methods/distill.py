@@ -9,21 +9,21 @@ import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
+from fstep import settings
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
-from fstep.models.forward.prediction import Prediction, totals_of_logits
+from fstep.errors import InputError
+from fstep.models.heads import Prediction, totals_of_logits
 from fstep.models.model import Model
-from fstep.models.sampling.sampler import Sampler, engine_of, sample
+from fstep.models.sampler import Sampler, engine_of, sample
 from fstep.objectives.config import DistillConfig, DistillOptions
 from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective, one_update
 from fstep.objectives.rl import rollout
-from fstep.validation import settings
-from fstep.validation.errors import InputError
 
 
 def kl(first: Tensor, second: Tensor) -> Tensor:

@@ -9,17 +9,17 @@ from msgspec.structs import asdict
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
+from fstep import settings
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest
-from fstep.models.forward.prediction import Prediction
+from fstep.data.batch import Forest
+from fstep.errors import InputError
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import DpoConfig, DpoLoss
 from fstep.objectives.interface import Objective, Resources, objective
 from fstep.objectives.methods.reward import pairs, standings
-from fstep.validation import settings
-from fstep.validation.errors import InputError
 
 
 class ImplicitRewards(NamedTuple):

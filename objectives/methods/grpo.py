@@ -14,18 +14,18 @@ from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
-from fstep.models.forward.prediction import Prediction
+from fstep.errors import InputError
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
-from fstep.models.sampling.sampler import Sampler, sample
+from fstep.models.sampler import Sampler, sample
 from fstep.objectives.config import GrpoConfig, GrpoOptions
 from fstep.objectives.interface import Objective, Resources, Updates, objective
 from fstep.objectives.rl import policy, rollout
 from fstep.objectives.rl.options import PolicyKeywords, check_options, configure, keywords
 from fstep.objectives.rl.rewards import Reward, Scores
-from fstep.validation.errors import InputError
 
 
 def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:

@@ -15,17 +15,17 @@ import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
+from fstep import settings
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest, to_device
+from fstep.data.batch import Forest, to_device
 from fstep.data.example import Example, Tokens
-from fstep.models.forward.prediction import Prediction
+from fstep.errors import InputError
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import KtoConfig
 from fstep.objectives.interface import Annotating, Objective, Resources, objective
-from fstep.validation import settings
-from fstep.validation.errors import InputError
 
 _MISMATCHED = "fstep/mismatched"
 

@@ -1,8 +1,8 @@
 """Supervised fine-tuning: the weighted mean of -log p(target) over the window's targets."""
 
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch.forest import Forest
-from fstep.models.forward.prediction import Prediction
+from fstep.data.batch import Forest
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import SftConfig
 from fstep.objectives.interface import Objective, Resources, objective

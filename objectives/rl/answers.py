@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fstep.data.encode.messages import Message
-from fstep.models.sampling.engine import Reply
+from fstep.models.sampler import Reply
 
 _REASONING = (
     ("<think>", "</think>"),

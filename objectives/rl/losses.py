@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from fstep.core.sums import Sum
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
+from fstep.errors import InputError
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import rollout
-from fstep.objectives.rl.arguments import accepted
-from fstep.validation.errors import InputError
+from fstep.objectives.rl.tools import accepted
 
 GIVEN = ("logprobs", "old_logprobs", "advantages", "entropy")
 

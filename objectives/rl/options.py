@@ -6,15 +6,15 @@ from typing import Any, TypedDict, TypeVar
 from msgspec.structs import asdict
 from torch import Tensor
 
+from fstep import settings, user_code
 from fstep.data.example import Example
-from fstep.models.sampling.vllm_server import Server
+from fstep.errors import InputError
+from fstep.models.vllm import Server
 from fstep.objectives.config import POLICY_LOSSES, PolicyOptions
 from fstep.objectives.interface import Preview, Resources
 from fstep.objectives.rl import losses, rewards, rollout
-from fstep.objectives.rl.dialogue import ToolTemplate
+from fstep.objectives.rl.episodes import ToolTemplate
 from fstep.objectives.rl.tools import Toolbox
-from fstep.validation import settings, user_code
-from fstep.validation.errors import InputError
 
 Options = TypeVar("Options", bound=PolicyOptions)
 Functions = Mapping[str, Callable[..., Any]]

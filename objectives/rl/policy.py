@@ -14,22 +14,21 @@ from torch import Tensor
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.sums import Sum
-from fstep.data.batch.forest import Forest
+from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
+from fstep.errors import InputError
+from fstep.models import vllm
 from fstep.models.model import Model
-from fstep.models.sampling import vllm
-from fstep.models.sampling.sampler import Sampler, engine_of, sample
-from fstep.models.sampling.vllm_server import Server
+from fstep.models.sampler import Sampler, engine_of, sample
+from fstep.models.vllm import Server
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import Updates
 from fstep.objectives.rl import losses, rollout
-from fstep.objectives.rl.dialogue import ToolTemplate
-from fstep.objectives.rl.episodes import Episode, Player
+from fstep.objectives.rl.episodes import Episode, Player, ToolTemplate
 from fstep.objectives.rl.options import Functions, check_chats, toolbox_of
 from fstep.objectives.rl.rewards import Reward, Scorer, Scores
 from fstep.objectives.rl.tools import Toolbox, Workspace
-from fstep.validation.errors import InputError
 
 _SHOWN = 4
 _UNSCORED_STEPS = {False: 3, True: 20}  # before any completion has had a reward, and after

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from fstep.core.rng import Key
-from fstep.data.batch.forest import Forest, to_device
+from fstep.data.batch import Forest, to_device
 from fstep.data.config import DataConfig
-from fstep.data.encode.contents import Chat
 from fstep.data.encode.encoder import Encoder
+from fstep.data.encode.messages import Chat
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example
+from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampling.decoding import Decoding
-from fstep.models.sampling.engine import Generate, Request
+from fstep.models.sampler import Decoding, Generate, Request
 from fstep.objectives.rl.answers import Answers, FirstAnswers
 from fstep.objectives.rl.episodes import Episode, Turn
-from fstep.validation.errors import InputError
 
 NO_DATA = DataConfig(path="-")
 

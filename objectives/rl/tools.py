@@ -11,11 +11,19 @@ from typing import Any, NamedTuple
 import msgspec
 from transformers.utils import get_json_schema
 
+from fstep import user_code as waiting
 from fstep.data.example import Example
-from fstep.objectives.rl.arguments import accepted
+from fstep.errors import InputError
 from fstep.objectives.rl.call_formats import Call, Definitions
-from fstep.validation import waiting
-from fstep.validation.errors import InputError
+
+# Calling a user's function with only the keywords that it takes.
+
+
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
 
 SEEDS = ("seed", "group_seed")
 _NOT_TOOLS = ("reset", "get_reward")

@@ -43,7 +43,7 @@ def main() -> int:
     import torch
 
     from fstep.core import rng
-    from fstep.models.sampling import sampler
+    from fstep.models import sampler
 
     decode, scripts = sampler._decode, dict[int, list[int]]()  # noqa: SLF001
 

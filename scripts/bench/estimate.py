@@ -21,16 +21,15 @@ from transformers import LlamaConfig
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.models import meta_model
+from fstep.hf import meta_model, weights
+from fstep.hf.pretrained import Pretrained
+from fstep.models import heads as prediction
+from fstep.models import mixers as attention
+from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.execution import Execution
-from fstep.models.forward import prediction
-from fstep.models.forward.capabilities import Capabilities, LogitTransform
-from fstep.models.forward.runner import Runner
 from fstep.models.info import ModelInfo
-from fstep.models.loading import weights
-from fstep.models.loading.pretrained import Pretrained
-from fstep.models.mixers import attention
 from fstep.models.model import Model
+from fstep.models.runner import Runner
 
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},

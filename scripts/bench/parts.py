@@ -14,12 +14,13 @@ from fstep.cli import process
 process.keep_freed_memory()  # as the command does, before torch is imported
 
 import fstep  # noqa: E402
-from fstep.kernels.cpu import decoding, elementwise, head, linear, matmul, tiles  # noqa: E402
-from fstep.models.sampling import sampler  # noqa: E402
+from fstep.kernels.cpu import attention as tiles  # noqa: E402
+from fstep.kernels.cpu import decoding, elementwise, head, linear  # noqa: E402
+from fstep.models import sampler  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "The weights' matmuls": [(matmul, "blas")],
+    "The weights' matmuls": [(linear, "blas")],
     "Attention": [(tiles, "attend forward backward"), (decoding, "attend")],
     "Norms, gates and rotations": [(elementwise, "rms_norm rotate gate _gated backward")],
     "Adapters, and the rest of the linear maps": [(linear, "linear backward")],

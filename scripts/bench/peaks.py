@@ -13,21 +13,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from proving import simulated
+from tests import simulator
 
-simulated.install()
+simulator.install()
 
 from msgspec.structs import replace
 
 from fstep.cli import process
-from fstep.run import recipe
+from fstep.run import origin, recipe
 from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
-from fstep.run.plan.planning import Planner
-from fstep.run.preflight import origin
-from proving import full_size
+from fstep.run.planning import Planner
+from tests.simulator import full_size
 
 CARD, TOLERANCE = 24e9, 0.15
 

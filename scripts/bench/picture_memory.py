@@ -19,8 +19,8 @@ SCRIPTS, BATCH = Path(__file__).parents[1], 50
 
 
 def main(counts: list[int]) -> None:
-    sys.path.append(str(SCRIPTS))
-    from sweeps import seeing
+    sys.path.append(str(SCRIPTS.parent))
+    from tests.sweeps import seeing
 
     square = {"height": 224, "width": 224}
     own = {"patch_size": 56, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}

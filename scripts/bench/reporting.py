@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from fstep.cli import main as cli
-from fstep.run.callbacks.logging import Logger
+from fstep.run import history, metrics
+from fstep.run.callbacks import Logger
 from fstep.run.config.sections import TRACKERS
 from fstep.run.folder import RunFolder
-from fstep.run.reports import history, metrics
-from fstep.run.reports.meter import Meter
-from fstep.run.reports.tracking import Tracked
+from fstep.run.metrics import Meter
+from fstep.run.tracking import Tracked
 
 CONFIG = "scripts/configs/demo.toml"
 SECONDS: dict[str, float] = defaultdict(float)

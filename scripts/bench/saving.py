@@ -19,7 +19,7 @@ from torch import Tensor
 import fstep
 from fstep.cli import process
 from fstep.parallel import Mesh
-from fstep.run.callbacks import saving
+from fstep.run import saving
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.folder import RunFolder
 

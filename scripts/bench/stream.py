@@ -97,13 +97,13 @@ def move_to_the_end(config: Config, tokenized_megabytes: float) -> list[float]:
     import msgspec
 
     import fstep
-    from fstep.data.stream.position import Spot, Start
-    from fstep.data.stream.stream import Stream
-    from fstep.data.windows.interface import Place
+    from fstep.data.buffers import Spot, Start
+    from fstep.data.stream import Stream
+    from fstep.data.windows import Place
+    from fstep.run import origin
     from fstep.run.config.parsing import to_config
-    from fstep.run.preflight import origin
-    from fstep.run.preflight.given import Given
-    from fstep.run.preflight.inputs import read_inputs
+    from fstep.run.given import Given
+    from fstep.run.inputs import read_inputs
 
     settings = to_config(config)
     with tempfile.TemporaryDirectory() as os.environ["FSTEP_CACHE"]:

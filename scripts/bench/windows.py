@@ -19,7 +19,7 @@ import fstep
 from fstep.cli import process
 from fstep.core.ranks import Ranks
 from fstep.data import Example, Order, Tokens
-from fstep.data.windows.interface import Place, StoredWindows
+from fstep.data.windows import Place, StoredWindows
 from fstep.run.loop import make_ready
 
 

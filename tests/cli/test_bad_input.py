@@ -4,7 +4,7 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from fstep.models.loading import weights
+from fstep.hf import weights
 from fstep.run.config.parsing import read_config
 from tests.families import save_model
 from tests.runs import fstep, make_config, make_rows, write_rows
@@ -99,7 +99,7 @@ def test_help_and_config_errors_do_not_import_torch(arguments, folder):
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == (0 if "help" in arguments else 2)
-    assert "fstep.validation.errors" in imported
+    assert "fstep.errors" in imported
     assert not imported & {"torch", "transformers", "numpy"}
 
 

@@ -11,7 +11,7 @@ import torch
 from fstep.data import loader
 from tests.families import plain_model, plain_sft_loss
 from tests.parallel.group import command
-from tests.run.results.test_results import files
+from tests.run.test_results import files
 from tests.run.test_train import encode
 from tests.runs import call, fstep, history, make_config, make_rows, on_policy, settings, train, write_rows
 from tests.tokenizer import small_tokenizer

@@ -13,12 +13,12 @@ import pytest
 import torch
 from matplotlib.image import imread
 
+from fstep import settings
 from fstep.cli import plot
 from fstep.cli.init import KINDS
 from fstep.objectives.config import BUILT_IN
 from fstep.run.config.schema import schema
 from fstep.run.config.sections import Config
-from fstep.validation import settings
 from tests import tutorial
 from tests.families import plain_model, save_model
 from tests.runs import ROOT, fstep, history, make_rows, train, write_rows

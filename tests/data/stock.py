@@ -11,8 +11,8 @@ from fstep.data.config import DataConfig
 from fstep.data.encode.encoder import Encoder
 from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.tokenizer import Tokenizer
-from fstep.data.store.records import pack, unpack
-from fstep.validation.errors import InputError
+from fstep.data.records import pack, unpack
+from fstep.errors import InputError
 from tests.data.examples import chat
 from tests.tokenizer import small_tokenizer
 

@@ -4,8 +4,8 @@ import json
 
 from fstep.data.loader import dataset_of, resolve
 from fstep.data.read.columns import KINDS
-from fstep.data.stream.stream import Stream
-from fstep.data.windows.interface import ALONE, Place
+from fstep.data.stream import Stream
+from fstep.data.windows import ALONE, Place
 from tests.data.examples import TOKENIZER
 
 

@@ -6,9 +6,12 @@ from pathlib import Path
 import msgspec
 
 from fstep.data import DataConfig, load
+from fstep.data.config import COLUMNS
+from fstep.data.encode import spellings as messages
+from fstep.data.encode import spellings as parts
+from fstep.data.encode import spellings as rows
+from fstep.data.encode import spellings as weights
 from fstep.data.encode.messages import REASONING_KEYS
-from fstep.data.encode.spellings import messages, parts, rows, weights
-from fstep.data.roles import COLUMNS
 from tests.data.examples import TOKENIZER, chat, shown, write_jsonl
 
 PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
@@ -43,7 +46,14 @@ def test_the_page_lists_every_column():
 
 def test_the_page_on_other_tools_lists_every_spelling_and_its_rows_train_what_it_says():
     page = (Path(__file__).parents[2] / "docs/rows.md").read_text(encoding="utf-8")
-    groups = [messages.ROLES, parts.TEXT_KEYS, parts.RESULT_KEYS, *parts.TYPES.values(), *rows.PAIRS, REASONING_KEYS]
+    groups = [
+        messages.MESSAGES_ROLES,
+        parts.TEXT_KEYS,
+        parts.RESULT_KEYS,
+        *parts.TYPES.values(),
+        *rows.PAIRS,
+        REASONING_KEYS,
+    ]
     groups += [weights.WEIGHTS, weights.DETAILS, [weights.MASKED]]
     assert [name for names in groups for name in names if f"`{name}`" not in page] == []
     first, *others = (json.loads(line) for line in page.splitlines() if line.startswith('{"'))

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fstep.data import DataConfig, load, preview
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.encode.test_targets import toy
 from tests.data.examples import TOKENIZER, chat, write_jsonl
 

@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fstep.gpu_check.kernels import cases
-from fstep.kernels import attention, choice, fp8, timing
+from fstep.kernels import attention, choice, fp8
+from fstep.kernels import choice as timing
 
 
 def resources(kernel, architecture):

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fstep.data import Example, Tokens
-from fstep.data.batch import split
-from fstep.data.batch.forest import forest
+from fstep.data import Example, Tokens, split
+from fstep.data.batch import forest
 from fstep.kernels import chunk_attention
-from fstep.kernels.cpu import flash, tiles
-from fstep.kernels.cuda import visits
+from fstep.kernels.cpu import attention as tiles
+from fstep.kernels.cpu import flash
+from fstep.kernels.cuda import tiles as visits
 from fstep.kernels.reference import Kernel
 
 # Two letters, so that sequences share prefixes of every depth, repeat, and end inside one another.

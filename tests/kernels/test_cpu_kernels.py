@@ -12,7 +12,7 @@ from fstep.kernels.attention import Sizes
 from fstep.kernels.cpu import decoding as cpu
 from fstep.kernels.cpu.elementwise import gelu
 from fstep.kernels.reference import Kernel
-from fstep.models.vision import shortcuts
+from fstep.models import vision as shortcuts
 from fstep.testing import tiny_model
 from tests.tensors import drawn
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fstep.kernels import delta_rule
+from fstep.kernels import recurrence as delta_rule
 from tests.tensors import drawn
 
 

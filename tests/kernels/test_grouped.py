@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fstep.kernels import grouped
-from fstep.kernels.cpu.grouped import looped
+from fstep.kernels.cpu.linear import looped
 
 COUNTS = [3, 0, 9, 4]
 

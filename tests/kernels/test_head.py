@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fstep.data.batch.forest import Targets
+from fstep.data.batch import Targets
 from fstep.kernels.cpu import head
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix

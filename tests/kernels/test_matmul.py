@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fstep.kernels import matmul
-from fstep.kernels.cpu import matmul as cpu
+from fstep.kernels.cpu import linear as cpu
 from tests.runs import assert_same_run, history, make_config, make_rows, train
 from tests.tensors import drawn
 

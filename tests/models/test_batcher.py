@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 import fstep
-from fstep.data.store.dataset import StoredCorpus
+from fstep.data.dataset import StoredCorpus
 from fstep.models import batcher
 from tests.families import ragged, save_model
 from tests.parallel.group import command

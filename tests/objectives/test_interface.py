@@ -4,8 +4,8 @@ import re
 import numpy as np
 
 import fstep
-from fstep.data.store.dataset import Dataset
-from fstep.data.windows.window import Window
+from fstep.data.dataset import Dataset
+from fstep.data.windows import Window
 from fstep.objectives.interface import updates_of
 from tests.runs import ROOT, make_rows
 from tests.surface import PINNED

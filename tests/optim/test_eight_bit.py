@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fstep
-from fstep.optim import eight_bit
+from fstep.optim import optimizers as eight_bit
 from tests.runs import assert_same_run, exported, make_config, train
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from sweeps import calling, picture_sizes, seeing
 from tests import pictures
 from tests.families import save_model
 from tests.objectives.rl.agents import ask
 from tests.objectives.test_own_params import HEADED
 from tests.parallel.matrix import FEATURES, SAMPLING
 from tests.runs import make_config, make_rows, on_policy, write_rows
+from tests.sweeps import calling, picture_sizes, seeing
 
 SMALL = {"initializer_range": 0.05}  # so that bf16's rounding seldom changes a sampled token
 COMMON = ("optimizer.momentum=0.5", "optimizer.schedule=constant", "train.steps=2", "checkpoint.every=1")

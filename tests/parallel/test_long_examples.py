@@ -6,7 +6,7 @@ import fstep
 from fstep.parallel import Mesh
 from tests.cases import full
 from tests.families import DROPOUT, HYBRIDS, assert_same_tensors, save_family, save_model
-from tests.models.mixers.preferences import assert_same_step, fstep_step, pairs, plain_step
+from tests.models.preferences import assert_same_step, fstep_step, pairs, plain_step
 from tests.parallel.group import command
 from tests.parallel.test_layouts import SGD, assert_same_result
 from tests.runs import assert_same_run, make_config, make_rows, on_policy, train

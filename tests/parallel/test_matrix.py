@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from fstep.models.forward import compiling
+from fstep.models import runner as compiling
 from fstep.storage import checkpoint
 from tests.parallel.group import command
 from tests.parallel.matrix import FEATURES, PAIRS, QUICK, RANKS, REFUSED, SAMPLE, case_of, name, pairs, table

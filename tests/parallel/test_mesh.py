@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fstep
 from fstep import Loss, Sum
 from fstep.data import Example, Tokens
-from fstep.data.batch.balance import balance, costs
-from fstep.models.sampling.engine import from_first_rank
+from fstep.data.batch import balance, costs
+from fstep.models.sampler import from_first_rank
 from fstep.parallel import Mesh, collectives
-from fstep.parallel.side_channel import side_exchange
+from fstep.parallel.mesh import side_exchange
 from tests.cases import full
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 

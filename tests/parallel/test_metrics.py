@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from fstep.run.reports.hardware import peak_memory
+from fstep.run.metrics import peak_memory
 from tests.cases import in_turn
 from tests.parallel.group import command
 from tests.runs import ROOT, history, make_config, make_rows, on_policy, train, write_rows

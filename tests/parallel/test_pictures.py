@@ -6,9 +6,9 @@ from torch.nn.functional import logsigmoid
 
 import fstep
 from fstep.parallel import Mesh
-from sweeps import seeing
 from tests.pictures import FAMILIES, OPTIONS, make_config, saved
 from tests.runs import history, train
+from tests.sweeps import seeing
 
 
 def sharded_gradients(folder, kind):

@@ -11,13 +11,15 @@ import pytest
 import torch.distributed as dist
 
 import fstep
-from fstep.models.exporting import exporter
+from fstep.models import exporting as exporter
 from fstep.parallel import Mesh
-from fstep.run.callbacks import saving, stopping
+from fstep.run import callbacks as stopping
+from fstep.run import recovery as signals
+from fstep.run import saving
 from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
-from fstep.run.recovery import signals
-from fstep.storage import checksums, shards
+from fstep.storage import files as checksums
+from fstep.storage import tensors as shards
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command
 from tests.runs import make_config

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import fstep
 from fstep.kernels import choice
 from fstep.models import Decoding
-from fstep.models.sampling import passes
+from fstep.models import decoding as passes
 from fstep.parallel import Mesh, collectives
 from tests.families import ragged, save_model
 
@@ -79,7 +79,7 @@ def test_layers_are_gathered_in_bf16_and_their_fp32_gradients_travel_during_the_
 
 
 def sampled(folder, memory):
-    model, params = fstep.models.load(folder, mesh=Mesh(shard=True))
+    model, params = fstep.models.load(folder, mesh=Mesh(shard=True), sampling_gb=1)
     found = []
     for tokens in (2, 6):
         with (

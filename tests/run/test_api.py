@@ -12,10 +12,10 @@ import torch
 
 import fstep
 from fstep.parallel import Mesh
-from fstep.run.callbacks.stopping import Stopper
+from fstep.run.callbacks import Stopper
 from fstep.run.config.parsing import to_config
-from fstep.run.preflight.given import Given
-from fstep.run.preflight.preflight import preflight
+from fstep.run.given import Given
+from fstep.run.preflight import preflight
 from fstep.run.run import Run
 from tests.runs import (
     assert_same_run,

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from fstep import optim
-from fstep.models.loading import loader
+from fstep.models import loading as loader
 from fstep.run.folder import FORMAT, Record, RunFolder
 from fstep.storage import checkpoint
 from tests import nf4

@@ -14,7 +14,7 @@ from tests.runs import ROOT
     ],
 )
 def test_runs_that_are_killed_end_like_the_unbroken_one(recipe, kills, aim, forks):
-    done = forks.Python(ROOT / "scripts/kills.py", f"--kills={kills}", f"--recipes={recipe}").wait(timeout=3000)
+    done = forks.Python(ROOT / "tests/kills.py", f"--kills={kills}", f"--recipes={recipe}").wait(timeout=3000)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(f": {kills} kills in") == 2
     assert [aim in line for line in done.stdout.splitlines() if "aimed at" in line] == [True, True]

@@ -8,8 +8,8 @@ import torch
 
 import fstep
 from fstep import optim
-from fstep.run import optimizers
-from fstep.run.config.optimizer import OptimizerConfig
+from fstep.run import setup as optimizers
+from fstep.run.config.sections import OptimizerConfig
 from tests.cases import full
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss, ragged, save_model
 from tests.runs import assert_same_run, exported, history, make_config, make_rows, train

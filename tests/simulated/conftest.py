@@ -1,4 +1,4 @@
-"""Run these with `PYTHONPATH=scripts pytest -p proving.simulated.preloaded tests/simulated`."""
+"""Run these with `python -m pytest -p tests.simulator.preloaded tests/simulated`."""
 
 import functools
 
@@ -7,7 +7,7 @@ import torch
 
 import fstep
 from fstep.gpu_check import models
-from proving.simulated.trace import NOW
+from tests.simulator.trace import NOW
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,10 @@ from fstep import testing
 from fstep.data import Example, Tokens
 from fstep.gpu_check import twins
 from fstep.models import Decoding, LoraConfig
-from fstep.models.sampling.engine import Request
-from fstep.models.sampling.replay import Replayed
-from fstep.models.sampling.sampler import Session
+from fstep.models.decoding import Replayed
+from fstep.models.sampler import Request, Session
 from fstep.objectives.interface import updates_of
-from proving.simulated.trace import tracing
+from tests.simulator.trace import tracing
 
 # Launches, kilobytes moved and kilobytes held at the peak, for two microbatches of a two-layer model.
 BUDGETS = {

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from fstep.core import transfers
+from fstep.core import offload as transfers
 from fstep.core.rng import Key
-from fstep.kernels.cuda import dropout
-from fstep.kernels.dropout import Mask
+from fstep.kernels.cuda import elementwise as dropout
+from fstep.kernels.elementwise import Mask
 from fstep.models.execution import find_precision
-from proving.simulated.trace import tracing
+from tests.simulator.trace import tracing
 
 
 def test_mixing_devices_raises():

@@ -1,4 +1,4 @@
-from fstep.run.plan import layout
+from fstep.run import layout
 from tests.runs import fstep, make_config
 
 

@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, settings
 
 from fstep.core import rng
-from fstep.data.batch.forest import Targets
+from fstep.data.batch import Targets
 from fstep.gpu_check import kernels, twins
 from fstep.kernels import attention, elementwise, mixed_linear
-from fstep.kernels.cuda import dropout, head, liger
-from fstep.kernels.dropout import Mask
+from fstep.kernels.cuda import elementwise as dropout
+from fstep.kernels.cuda import head, liger
+from fstep.kernels.elementwise import Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
 from fstep.kernels.reference import Kernel

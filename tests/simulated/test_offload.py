@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fstep.data import Example, Tokens
-from fstep.models.forward import offload
-from proving.simulated.trace import tracing
+from fstep.models import offload
+from tests.simulator.trace import tracing
 
 EXAMPLE = Example((Tokens([3 + n % 7 for n in range(25)], [1] * 25),))
 

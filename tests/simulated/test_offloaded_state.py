@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fstep
-from fstep.core import update
-from proving.simulated.trace import tracing
+from fstep.core import step as update
+from tests.simulator.trace import tracing
 
 OPTIMIZERS = {
     "adamw": fstep.optim.AdamW(0.1),

@@ -12,17 +12,16 @@ import torch
 import fstep
 from fstep.core.ranks import device_memory
 from fstep.data import Example, Tokens
+from fstep.errors import InputError
 from fstep.gpu_check import runs
-from fstep.kernels import attention, choice, timing
+from fstep.kernels import attention, choice
+from fstep.kernels import choice as timing
 from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.cuda import tiles
-from fstep.models import Decoding
+from fstep.models import Decoding, probe
 from fstep.models.execution import find_precision
-from fstep.models.loading.probing import probe
-from fstep.models.sampling.engine import Request
-from fstep.models.sampling.sampler import Session
-from fstep.validation.errors import InputError
-from proving.simulated.trace import NOW, tracing
+from fstep.models.sampler import Request, Session
+from tests.simulator.trace import NOW, tracing
 
 CUDA = torch.device("cuda", 0)
 SHAPES = Shapes(CUDA, torch.bfloat16, attention.Sizes(2, 1, 16, 16))

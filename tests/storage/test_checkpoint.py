@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fstep
 from fstep import optim
-from fstep.storage import atomic
+from fstep.storage import files as atomic
 from tests.damage import SPOIL, files, mutated, reseal, size_limit
 
 FILES = ("SHA256SUMS", "manifest.json", "tensors-0.safetensors")

@@ -3,25 +3,30 @@
 import bisect
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
-from fstep.data.encode import picture_turns, truncation
-from fstep.data.encode.contents import Chat, Content, Ids, Segments, Strings
-from fstep.data.encode.messages import Message
-from fstep.data.encode.notes import Caution
+from fstep.data.encode import pictures as picture_rows
+from fstep.data.encode import pictures as picture_turns
+from fstep.data.encode import truncation
+from fstep.data.encode.messages import Caution, Chat, Content, Ids, Message, Segments, Strings
+from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.template import GIVE_ONE, Template
 from fstep.data.encode.tokenizer import Encoded, TargetSpan, Text, Tokenizer
 from fstep.data.encode.truncation import Sequences, longest
-from fstep.data.encode.turns import EMPTY_ANSWER, Conversation
-from fstep.data.encode.unused import note_unused
-from fstep.data.pictures.processor import Processor
+from fstep.data.encode.turns import EMPTY_ANSWER, Conversation, note_unused
+from fstep.data.example import Tokens
+from fstep.data.pictures import read_picture
+from fstep.data.processor import Processor
 from fstep.data.read.rows import RowError
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 
 _MANY_TURNS = 8
 _LONG_TEXT = 2**17
@@ -308,3 +313,17 @@ def count_targets(sequence: Encoded) -> int:
     for start, end, weight in spans:
         trained[start:end] = bytes([weight > 0]) * (end - start)
     return trained.count(1, 1)
+
+
+# One row to its tokens, outside any data set, by the encoder that training uses.
+
+
+def encode_row(encoder: Encoder, row: dict[str, Any]) -> Tokens:
+    """Its last sequence, without targets. A bad row raises a `RowError`."""
+    forms, read = Forms([encoder.kind], {}, False), functools.partial(read_picture, folder=Path.cwd())
+    seeing = row.get("images") and Processor.of(encoder.tokenizer.source)
+    (outcome,) = encoder.encode([(picture_rows.parse(forms, row, read) if seeing else forms.parse(row)).content])
+    if outcome.error or not outcome.examples:
+        raise outcome.error or RowError(outcome.change[1] if outcome.length and outcome.change else "it is empty")
+    last = outcome.examples[-1][-1]
+    return Tokens(last.ids, [0] * len(last.ids), last.media)

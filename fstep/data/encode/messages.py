@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
+from msgspec import Struct
+
+from fstep.data.pictures import Picture
 from fstep.data.read.json_rows import parse_json
 from fstep.data.read.rows import MAX_MESSAGES, RowError, check_depth
-from fstep.validation.quoting import brief
+from fstep.errors import brief
 
 Message = dict[str, Any]
 
@@ -141,3 +144,59 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]
+
+
+# What the summary says of a row that is trained. A plain string among a row's notes is a note.
+
+
+class Caution(str):
+    """A warning: the row probably does not train as its author meant."""
+
+
+class Unused(str):
+    """Names something inside a row that nothing reads."""
+
+    key = ""
+
+    @classmethod
+    def of(cls, holder: str, key: object) -> Self:
+        name = brief(key).strip("'")
+        unused = cls(f"{name} in {holder}")
+        unused.key = name
+        return unused
+
+
+# What a row comes to, whatever its form: strings, a conversation, segments or token ids.
+
+
+class Strings(Struct):
+    prompt: str | None
+    """None for plain text."""
+    completions: tuple[str, ...]
+
+
+class Chat(Struct):
+    prompt: list[Message]
+    """The messages that are never trained, and that a pair shares."""
+    completions: tuple[list[Message], ...]
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = {}
+    first_words: Message | None = None
+    """The start of the answer to a prompt, which the model is to continue."""
+    pictures: list[Picture] = []
+    """By the numbers that mark them in the messages."""
+
+
+class Segments(Struct):
+    """Texts that are joined with nothing added, and the weight of each."""
+
+    texts: list[str]
+    weights: list[float]
+
+
+class Ids(Struct):
+    ids: list[int]
+    weights: list[float] | None
+
+
+Content = Strings | Chat | Segments | Ids

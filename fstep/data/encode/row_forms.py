@@ -9,18 +9,26 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from fstep.conventions import CONVENTIONS
-from fstep.data.config import Kind
-from fstep.data.encode.contents import Chat, Content, Ids, Segments, Strings
-from fstep.data.encode.messages import OWN_KEYS, Message, read_messages, read_tools, structured
-from fstep.data.encode.notes import Unused
-from fstep.data.encode.spellings import rows as spelling
-from fstep.data.encode.spellings.cells import is_blank
-from fstep.data.encode.spellings.media import refuse_media
+from fstep.data.config import COLUMNS, Kind
+from fstep.data.encode import spellings as spelling
+from fstep.data.encode.messages import (
+    OWN_KEYS,
+    Chat,
+    Content,
+    Ids,
+    Message,
+    Segments,
+    Strings,
+    Unused,
+    read_messages,
+    read_tools,
+    structured,
+)
+from fstep.data.encode.spellings import is_blank, refuse_media
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, check_depth, check_text
-from fstep.data.roles import COLUMNS
-from fstep.validation.quoting import brief
+from fstep.errors import brief
 
 IGNORED = -100
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}

@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from fstep.data.pictures.picture import Media
-from fstep.validation.errors import InputError
+from fstep.data.pictures import Media
+from fstep.errors import InputError
 
 TargetSpan = tuple[int, int, float]
 """A start, an end, and the loss weight of what lies between."""

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fstep.data.encode.contents import Chat
-from fstep.data.encode.messages import is_trained
+from fstep.data.encode.messages import Chat, is_trained
 from fstep.data.encode.tokenizer import Encoded
 
 Sequences = list[Encoded]

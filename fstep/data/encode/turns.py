@@ -5,20 +5,79 @@ inference, and the messages up to and including it. What the second adds, as far
 A turn whose text also begins a later turn's text shares that sequence. Any other gets a sequence of its own.
 """
 
+import contextlib
+import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fstep.data.encode.contents import Chat
-from fstep.data.encode.messages import PIECES, REASONING, REASONING_KEYS, Message, is_trained
-from fstep.data.encode.notes import Caution
-from fstep.data.encode.pieces import piece_spans
-from fstep.data.encode.template import GIVE_ONE, STAND_IN, THINK_BLOCKS, Template
+from fstep.data.encode.messages import (
+    OWN_KEYS,
+    PIECES,
+    REASONING,
+    REASONING_KEYS,
+    Caution,
+    Chat,
+    Message,
+    Unused,
+    is_trained,
+)
+from fstep.data.encode.template import GIVE_ONE, MARKER, STAND_IN, THINK_BLOCKS, Template
 from fstep.data.encode.tokenizer import TargetSpan, Text
 from fstep.data.read.rows import RowError, check_text
-from fstep.validation.quoting import brief
+from fstep.errors import brief
+
+# Where the pieces of a reply that have their own weights lie in the template's text.
+
+
+Pieces = Sequence[tuple[str, float]]
+
+# Templates trim and respace a reply, so white space is passed over. A marker is one unit, so no word is found in it.
+_UNIT = re.compile(rf"{MARKER.pattern}|\S")
+
+
+def piece_spans(text: str, start: int, end: int, reasoning: Pieces, content: Pieces, calls: bool) -> list[TargetSpan]:
+    """The reply is `text[start:end]`. The lower weight comes later, so it decides a token that two pieces share."""
+    units = list(_UNIT.finditer(text, start, end))
+    spans: list[TargetSpan] = []
+    for pieces, optional in (reasoning, True), (content, False):
+        whole = "".join(piece for piece, _ in pieces)
+        own = list(_UNIT.finditer(whole))
+        places = _places(own, units)
+        if not places and own and text[:start].rstrip().endswith(own[0][0]):  # the generation prompt has its <think>
+            places = _places(own := own[1:], units)
+        if not own or (optional and not places):  # reasoning that the template leaves out has its own note
+            continue
+        if not places or (calls and not optional and len(places) > 1):
+            raise RowError(
+                "the parts of a message cannot be told apart in the chat template's text", "give it one weight"
+            )
+        first = places[0 if optional else -1]
+        found, units = units[first : first + len(own)], units[first + len(own) :]
+        ends = list(itertools.accumulate(len(piece) for piece, _ in pieces))
+        for (piece, weight), last in zip(pieces, ends, strict=True):
+            if inside := [at for unit, at in zip(own, found, strict=True) if last - len(piece) <= unit.start() < last]:
+                spans.append((*_with_spaces(piece, text, inside[0].start(), inside[-1].end(), start), weight))
+    return sorted(spans, key=lambda span: -span[2])
+
+
+def _places(needle: list[re.Match[str]], units: list[re.Match[str]]) -> list[int]:
+    wanted, whole = ("".join(f"\n{unit[0]}" for unit in part) + "\n" for part in (needle, units))
+    places, at = [], whole.find(wanted)
+    while at >= 0:
+        places.append(whole.count("\n", 0, at))
+        at = whole.rfind(wanted, at + 1)  # the first and the last are all that matter
+    return places
+
+
+def _with_spaces(piece: str, text: str, start: int, end: int, least: int) -> tuple[int, int]:
+    """Widened by the piece's own white space. A last space is left, since it goes into the next word's token."""
+    before, after = piece[: len(piece) - len(piece.lstrip())], piece[len(piece.rstrip()) :].removesuffix(" ")
+    return start - len(before) * text.endswith(before, least, start), end + len(after) * text.startswith(after, end)
+
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
 EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
@@ -226,3 +285,40 @@ def _holds(text: str, start: int, content: str) -> bool:
             return False
         start += len(part)
     return True
+
+
+# Which of a row's keys the chat template makes nothing of. A template may read any key, so each is tried.
+
+
+_READ = {"role", "content", "weight", "tool_calls", *OWN_KEYS}
+
+
+def note_unused(conversation: Conversation) -> None:
+    chat, template = conversation.chat, conversation.template
+    conversation.notes.update(Unused.of("chat_template_kwargs", k) for k in chat.options if not template.mentions(k))
+    if conversation.is_bare:
+        return
+    for completion in chat.completions or [list(filter(None, [chat.first_words]))]:
+        messages, text = chat.prompt + completion, None
+        keys = {("a message", key) for message in messages for key in _own_keys(message, template)}
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        keys |= {("a tool call", key) for call in calls for key in call.keys() - {"type", "function"}}
+        for holder, key in keys:
+            with contextlib.suppress(RowError):  # the template cannot do without it
+                if template.mentions(key) or key in REASONING_KEYS:  # transformers may rename the latter
+                    text = text or conversation.render(messages)
+                    if conversation.render([_without(message, holder, key) for message in messages]) != text:
+                        continue
+                conversation.notes.add(Unused.of(holder, key))
+
+
+def _own_keys(message: Message, template: Template) -> set[str]:
+    """A template that writes reasoning may drop that of earlier turns by design."""
+    return message.keys() - _READ - set(REASONING_KEYS if REASONING in message and template.reasoning_key else ())
+
+
+def _without(message: Message, holder: str, key: str) -> Message:
+    if holder == "a message":
+        return {name: value for name, value in message.items() if name != key}
+    calls = [_without(call, "a message", key) for call in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls} if calls else message

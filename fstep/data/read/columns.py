@@ -5,11 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attrs import frozen
 
-from fstep.data.config import Kind
+from fstep.data.config import COLUMNS, Kind
 from fstep.data.read.rows import RowError
-from fstep.data.roles import COLUMNS
-from fstep.validation.errors import suggest
-from fstep.validation.quoting import brief
+from fstep.errors import brief, suggest
 
 KINDS: tuple[Kind, ...] = ("pair", "labelled", "sequence", "prompt")
 """From the kind that uses the most of a row to the one that uses the least."""

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from fstep.data.read.arrow_rows import arrow_values, parquet_values
+from fstep.data.read.folders import format_of
 from fstep.data.read.json_rows import read_json
-from fstep.data.read.paths import format_of
 from fstep.data.read.rows import (
     Bookmark,
     Count,
@@ -27,8 +27,7 @@ from fstep.data.read.rows import (
     tracked,
 )
 from fstep.data.read.table_rows import read_table
-from fstep.validation.errors import InputError
-from fstep.validation.quoting import printable
+from fstep.errors import InputError, printable
 
 DOCUMENT_CHARACTERS = 2**22
 _DECOMPRESSORS = {

@@ -21,7 +21,7 @@ from fstep.data.read.rows import (
     too_deep,
     too_large,
 )
-from fstep.validation.quoting import brief
+from fstep.errors import brief
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 _BLANK = " \t\n\ufeff"  # joining files leaves byte-order marks between rows

@@ -8,8 +8,7 @@ from typing import Annotated, Any, NamedTuple, TextIO
 import msgspec
 
 from fstep.conventions import CONVENTIONS
-from fstep.validation.errors import InputError
-from fstep.validation.quoting import brief, printable
+from fstep.errors import InputError, brief, printable
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100

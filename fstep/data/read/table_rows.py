@@ -21,7 +21,7 @@ from fstep.data.read.rows import (
     check_text,
     too_large,
 )
-from fstep.validation.quoting import brief
+from fstep.errors import brief
 
 _SAMPLE_CHARACTERS = 2**18
 _SAMPLE_RECORDS = 50

@@ -2,14 +2,38 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.kernels.cpu import cheap
 from fstep.kernels.elementwise import ACTIVATIONS
+
+# Tensors that backward computes again, since they take one or two passes over what is kept anyway.
+#
+# A kernel notes the formula on its output. A linear map that needs that output for its weight's gradient saves the
+# formula's inputs in its place.
+
+
+class Formula(NamedTuple):
+    function: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+
+
+def computed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, which remembers how it was made."""
+    output = function(*inputs)
+    if not output.is_inference():
+        vars(output)["fstep_formula"] = Formula(function, inputs), output._version
+    return output
+
+
+def formula_of(x: Tensor) -> Formula:
+    """The noted one, unless `x` has been written to since."""
+    formula, version = vars(x).get("fstep_formula", (None, None))
+    return formula if formula and version == x._version else Formula(Tensor.detach, (x,))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -31,7 +55,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         scale = _inverse_rms(x, eps)
         ctx.save_for_backward(unit := x * scale, weight, scale)
-        return cheap.computed(torch.mul, unit, weight)
+        return computed(torch.mul, unit, weight)
 
     @staticmethod
     @once_differentiable
@@ -110,7 +134,7 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, activation: str, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
-        return cheap.computed(functools.partial(_gated, activation), gate, up)
+        return computed(functools.partial(_gated, activation), gate, up)
 
     @staticmethod
     @once_differentiable

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.data.batch.split import Chunk
+from fstep.data.split import Chunk
 from fstep.kernels.chunk_attention import UNSEEN, Block, Blockwise, Past, by
 from fstep.kernels.reference import Kernel
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.data.batch.forest import Targets
+from fstep.data.batch import Targets
 from fstep.kernels import matmul
 from fstep.kernels.head import Head
 

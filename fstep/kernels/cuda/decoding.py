@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fstep.kernels.cuda.attention import absorb, begin, read, scored, write
 from fstep.kernels.cuda.launching import launch, padded
-from fstep.kernels.cuda.softmax import absorb, begin, read, scored, write
 from fstep.kernels.decoding import Past, Place
 from fstep.kernels.reference import Kernel
 

@@ -1,4 +1,4 @@
-"""flash-linear-attention's kernel, under the signature of `fstep.kernels.delta_rule`."""
+"""flash-linear-attention's kernel, under the signature of `fstep.kernels.recurrence`."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,7 @@ import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
-from fstep.kernels.delta_rule import Sizes
-from fstep.kernels.segments import Stepped
+from fstep.kernels.recurrence import Sizes, Stepped
 
 
 def delta_rule(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> Stepped:

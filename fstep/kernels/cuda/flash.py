@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import attention
 
-from fstep.data.batch.forest import Forest, to_device
+from fstep.data.batch import Forest, to_device
 from fstep.kernels.attention import Planned
 from fstep.kernels.backends import Override, deterministic
 from fstep.kernels.choice import cast

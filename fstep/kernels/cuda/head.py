@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.core import loss_scale
-from fstep.data.batch.forest import Targets
+from fstep.data.batch import Targets
+from fstep.kernels.cuda.attention import tanh
 from fstep.kernels.cuda.launching import launch
-from fstep.kernels.cuda.softmax import tanh
 from fstep.kernels.head import Head
 
 _BLOCK = 4096

@@ -3,12 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fstep.kernels import attention, timing
+from fstep.data.batch import Forest, to_device
+from fstep.data.split import Chunk
+from fstep.kernels import attention
+from fstep.kernels import choice as timing
 from fstep.kernels.choice import Shapes
 from fstep.kernels.cuda.launching import padded
 
@@ -76,3 +82,149 @@ def _options(stage: str, width: int) -> dict[str, Tile]:
 def _run_all(works: list[timing.Work]) -> None:
     for work in works:
         work()
+
+
+# Which tiles of the attention matrix a forest needs. It is worked out on the host, once for all layers.
+#
+# Put the sequences in depth-first order, and those that pass through a node are a range of them, from `first` to
+# `last`.
+# Node i sees node j if j is no later than i, and i's first sequence is in j's range.
+
+
+ROUND = 128
+"""The nodes are padded to a multiple of this, which every tile's sides divide."""
+LATER_TURN: Final = "later turn"
+Part = Chunk | Literal["later turn"] | None
+"""Which tokens are queries: this rank's nodes of a chunk, those of `fstep.kernels.resumed_attention`, or all."""
+
+_Ints = NDArray[np.int64]
+# No program takes more than this share of the keys' gradient, unless it has so few queries that dividing would not pay.
+_PROGRAMS = 512
+_FEWEST_QUERIES = 2048
+
+
+class Visits(NamedTuple):
+    tree: Tensor
+    """[3, padded nodes]: first, last and depth."""
+    bounds: Tensor
+    """Program p visits `blocks[bounds[2p]:bounds[2p + 1]]` without a mask, and from there to `bounds[2p + 2]` with."""
+    blocks: Tensor
+
+
+class Pieces(NamedTuple):
+    """How the programs divide the blocks of keys.
+
+    A block that many queries see, such as a chat header's, would keep one program busy long after all others have
+    ended. So several share it, and each writes its part of the gradient to a spare block after the real ones.
+    """
+
+    owners: Tensor
+    """The block of keys that each program reads."""
+    targets: Tensor
+    """The block that it writes."""
+    blocks: int
+    """The real blocks and the spare ones."""
+    divided: Tensor
+    """The blocks that several programs share."""
+    members: Tensor
+    """[divided, spare]: 1 where the spare block is a part of the divided one."""
+
+    def added(self, blocks: Tensor) -> Tensor:
+        """`blocks`, with the spare ones added up in their places."""
+        if len(self.divided):
+            flat = blocks.flatten(1)
+            spare = flat[-self.members.shape[1] :]
+            with torch.autocast("cuda", enabled=False):
+                flat.index_copy_(0, self.divided, self.members.to(flat.dtype) @ spare)
+        return blocks
+
+
+def for_queries(forest: Forest, window: int | None, queries: int, keys: int, part: Part) -> Visits:
+    """For tiles of `queries` x `keys` nodes, where each program has a block of queries."""
+    tree, kinds = _tiles(forest, window, queries, keys, part)
+    bounds = np.concatenate([[0], kinds.sum(-1).cumsum()])
+    return Visits(*_on_device(forest, tree, bounds, kinds.nonzero()[2]))
+
+
+def for_keys(
+    forest: Forest, window: int | None, queries: int, keys: int, key_heads: int, part: Part
+) -> tuple[Visits, Pieces]:
+    """The same where each program has a block of keys, or some of its visits."""
+    tree, kinds = _tiles(forest, window, queries, keys, part)
+    kinds = kinds.transpose(2, 1, 0)
+    unmasked = kinds[:, 0].sum(-1)
+    visits = kinds.sum((1, 2))
+    longest = max(_FEWEST_QUERIES // queries, int(visits.sum()) * key_heads // _PROGRAMS)
+    counts = np.maximum(1, -(-visits // longest))
+
+    owners = np.repeat(np.arange(len(counts)), counts)
+    number = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    first_visit = (visits.cumsum() - visits)[owners]
+    starts, ends = (first_visit + visits[owners] * n // counts[owners] for n in (number, number + 1))
+    first_masked = np.clip(first_visit + unmasked[owners], starts, ends)
+    bounds = np.append(np.stack([starts, first_masked], 1), visits.sum())
+
+    spare = counts[owners] > 1
+    targets = np.where(spare, len(counts) + spare.cumsum() - 1, owners)
+    divided = np.flatnonzero(counts > 1)
+    members = divided[:, None] == owners[spare]
+    *plan, on_owners, on_targets = _on_device(forest, tree, bounds, kinds.nonzero()[2], owners, targets)
+    merging = (to_device(torch.from_numpy(x), forest.tokens.device) for x in (divided, members))
+    return Visits(*plan), Pieces(on_owners, on_targets, len(counts) + int(spare.sum()), *merging)
+
+
+def query_nodes(forest: Forest, part: Part) -> Tensor:
+    return _on_device(forest, _padded(_asking(forest, part)))[0]
+
+
+def _tiles(forest: Forest, window: int | None, queries: int, keys: int, part: Part) -> tuple[_Ints, NDArray[np.bool_]]:
+    """The tree, and [query blocks, 2, key blocks]: the tiles that are needed without a mask, and those with one."""
+    if part == LATER_TURN:
+        tree = _chains(forest)
+    else:
+        tree = _tree(forest.on_host, part.stop if isinstance(part, Chunk) else len(forest.tokens))
+    table = np.concatenate([tree, np.arange(tree.shape[1])[None]])
+    asking = table[:, _padded(_asking(forest, part))] if part else table
+    by_query, of_keys = asking.reshape(4, -1, 1, queries), table.reshape(4, 1, -1, keys)
+    q_low, q_high, k_low, k_high = by_query.min(-1), by_query.max(-1), of_keys.min(-1), of_keys.max(-1)
+    first, last, depth, node = range(4)
+    reach = window or tree.shape[1] + 1
+    some = (k_low[node] <= q_high[node]) & (k_low[first] <= q_high[first]) & (q_low[first] <= k_high[last])
+    some &= q_low[depth] - k_high[depth] < reach
+    every = (k_high[node] <= q_low[node]) & (k_high[first] <= q_low[first]) & (q_high[first] <= k_low[last])
+    every &= q_high[depth] - k_low[depth] < reach
+    return tree, np.stack([every, some & ~every], 1)
+
+
+def _asking(forest: Forest, part: Part) -> _Ints:
+    """The queries' places among the keys."""
+    if isinstance(part, Chunk):
+        return part.nodes
+    lengths, cached, _ = np.array(forest.spans).T
+    places: _Ints = np.arange(len(forest.tokens)) + np.repeat(cached.cumsum(), lengths - cached)
+    return places
+
+
+def _on_device(forest: Forest, *arrays: NDArray[np.integer[Any]]) -> list[Tensor]:
+    return [to_device(torch.from_numpy(x.astype(np.int32)), forest.tokens.device) for x in arrays]
+
+
+def _chains(forest: Forest) -> _Ints:
+    """The tree of whole sequences that share nothing."""
+    lengths = np.array([span.length for span in forest.spans])
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    depth = np.arange(len(sequence)) - (lengths.cumsum() - lengths)[sequence]
+    return _padded(np.stack([sequence, sequence, depth]))
+
+
+def _padded(nodes: _Ints) -> _Ints:
+    return np.pad(nodes, [(0, 0)] * (nodes.ndim - 1) + [(0, -nodes.shape[-1] % ROUND)], "edge")
+
+
+def _tree(forest: Forest, nodes: int) -> _Ints:
+    paths = np.split(forest.paths.numpy(), np.cumsum([span.length for span in forest.spans])[:-1])
+    tree = np.stack([forest.depth.numpy()] * 3)
+    ordered = list(enumerate(sorted(paths, key=lambda path: path.astype(">u4").tobytes())))
+    for (rank, path), (earlier, other) in zip(ordered, reversed(ordered), strict=True):
+        tree[1, path], tree[0, other] = rank, earlier
+    return _padded(tree[:, :nodes])

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from fstep import settings
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.sections import Config
-from fstep.validation import settings
 
 
 def meanings(section: type) -> dict[str, str]:

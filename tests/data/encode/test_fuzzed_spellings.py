@@ -3,8 +3,7 @@ import random
 
 import pytest
 
-from fstep.data.encode.spellings.parts import RESULT_KEYS, TEXT_KEYS
-from fstep.data.encode.spellings.weights import DETAILS, WEIGHTS
+from fstep.data.encode.spellings import DETAILS, RESULT_KEYS, TEXT_KEYS, WEIGHTS
 from tests.data.encode.test_spellings import ASK, NO, SUM, YES, blocks, said
 from tests.data.examples import chat
 from tests.data.read.test_fuzzed_rows import NAMES, SEEDS, options, read_all

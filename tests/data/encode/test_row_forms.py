@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fstep.data import load
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, chatml, shown
 
 ASK, YES, NO = chat("user", "one"), chat("assistant", "yes"), chat("assistant", "no")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fstep.data import DataConfig, load, preview
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, chatml, shown, write_jsonl
 from tests.data.stock import CALL, RESPONSES, parts, tokenizer_for
 from tests.tokenizer import CHATML, small_tokenizer

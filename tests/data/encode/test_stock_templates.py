@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fstep.data import load
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import chat, shown
 from tests.data.stock import CALL, NAMES, ROWS, SHAPES, TOOLS, judge, tokenizer_for, twin_disagreement
 

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from fstep.data import load
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, chatml, marked, shown
 from tests.tokenizer import CHATML, small_tokenizer
 

@@ -4,7 +4,7 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer
 
-from fstep.data.encode.tool_template import with_preamble
+from fstep.data.encode.template import with_preamble
 from tests.remote import edit_json
 from tests.runs import fstep, make_config, train
 from tests.tokenizer import small_tokenizer

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import load
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.encode.test_targets import toy
 from tests.data.examples import TOKENIZER, call, chat, chatml, shown
 

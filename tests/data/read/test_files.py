@@ -12,7 +12,7 @@ from fstep.data import Corpus, DataConfig, load
 from fstep.data.config import check_paths
 from fstep.data.read import files, json_rows, table_rows
 from fstep.data.read.rows import Bookmark, Reading
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, shown, write_jsonl
 
 ROWS = [

@@ -6,7 +6,7 @@ import pytest
 
 from fstep.data import Corpus, load
 from fstep.data.loader import resolve
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER
 from tests.runs import assert_same_run, make_config, train
 

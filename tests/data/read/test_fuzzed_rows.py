@@ -9,10 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from fstep.data import load
-from fstep.data.config import DataConfig
+from fstep.data.config import COLUMNS, DataConfig
 from fstep.data.preview import preview
-from fstep.data.roles import COLUMNS
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, write_jsonl
 from tests.fuzzing import NOT_JSON, ODD_VALUES, damaged_bytes, damaged_value, read_or_refused
 

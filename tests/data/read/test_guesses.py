@@ -9,7 +9,7 @@ import pytest
 from fstep.data import Corpus, DataConfig, load
 from fstep.data.read import files, json_rows
 from fstep.data.read.rows import Bookmark, Reading, Remark
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, shown, write_jsonl
 
 ROWS = [{"prompt": "café", "completion": "€ 1"}, {"prompt": "b", "completion": "2"}]

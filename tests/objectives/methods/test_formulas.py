@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 import fstep
 from fstep import objectives, testing
 from fstep.data import Example, Tokens
-from fstep.models.forward import prediction
+from fstep.models import heads as prediction
 from tests.cases import in_turn
 from tests.families import VOCABULARY, assert_same_tensors, gradients, plain_model, save_model, target_logprobs
 from tests.objectives.variants import build, gradient, moved

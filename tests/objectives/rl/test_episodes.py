@@ -71,7 +71,7 @@ def test_the_loss_is_a_plain_loops_over_the_recorded_episodes_and_the_cache_chan
 
     options = {"tools": [double], "group_size": 6, "normalization": "sequence", **OPTIONS}
     (examples,) = (objective := objectives.grpo(model, [record], **options)).prepare(params, prompts(model, 1), Key(0))
-    monkeypatch.setattr("fstep.models.sampling.memory.device_memory", lambda device: 0)
+    monkeypatch.setattr("fstep.models.decoding.device_memory", lambda device: 0)
     objective.prepare(params, prompts(model, 1), Key(0))
     (episodes, rewards), again = seen
     assert again == (episodes, rewards)

@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerFast
 
 import fstep
 from fstep import InputError, Key, objectives, testing
-from fstep.models.sampling.engine import Reply
+from fstep import user_code as waiting
+from fstep.models.sampler import Reply
 from fstep.objectives.rl import checks
 from fstep.objectives.rl.answers import Answers
-from fstep.validation import waiting
 from tests.data.stock import tokenizer_for
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, play

@@ -9,15 +9,13 @@ from trl import chat_template_utils
 
 from fstep import InputError
 from fstep.data import Example, Tokens
-from fstep.data.encode.contents import Chat
-from fstep.data.encode.messages import REASONING
+from fstep.data.encode.messages import REASONING, Chat
 from fstep.data.encode.turns import Conversation
 from fstep.data.read.rows import RowError
-from fstep.models.sampling.engine import Reply
+from fstep.models.sampler import Reply
 from fstep.objectives.rl import call_formats
 from fstep.objectives.rl.call_formats import FORMATS, Call
-from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate, tool_call
-from fstep.objectives.rl.episodes import Episode, Turn
+from fstep.objectives.rl.episodes import Dialogue, Episode, ToolTemplate, Turn, tool_call
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.stock import NAMES, tokenizer_for
 from tests.objectives.rl.agents import ask

@@ -8,8 +8,7 @@ import threading
 import pytest
 
 import fstep
-from fstep import InputError, Key
-from fstep.validation import user_code
+from fstep import InputError, Key, user_code
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, call, double, play
 from tests.runs import fstep as command

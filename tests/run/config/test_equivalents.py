@@ -6,10 +6,9 @@ import runpy
 import pytest
 import transformers
 
-from fstep.run.config.equivalents import EQUIVALENTS
-from fstep.run.config.other_trainers import TRAINERS
+from fstep.errors import InputError
+from fstep.run.config.equivalents import EQUIVALENTS, TRAINERS
 from fstep.run.config.parsing import known_keys, read_config
-from fstep.validation.errors import InputError
 from tests.runs import ROOT, fstep
 
 ROWS = [row for rows in EQUIVALENTS.values() for row in rows]
@@ -41,7 +40,7 @@ def test_every_equivalent_is_a_key_of_fstep():
 def test_each_key_has_one_row_and_the_page_is_current():
     keys = [key for row in ROWS for key in {*row.torchtune.split(), *row.trl.split()}]
     assert len(keys) == len(set(keys))
-    script = runpy.run_path(ROOT / "scripts/moving_docs.py")
+    script = runpy.run_path(ROOT / "tests/moving_docs.py")
     assert script["PAGE"].read_text() == script["page"]()
 
 

@@ -5,9 +5,8 @@ import msgspec
 import pytest
 import yaml
 
-from fstep.run.config.files import MAX_BYTES
-from fstep.run.config.parsing import known_keys, read_config, to_config
-from fstep.validation.errors import InputError
+from fstep.errors import InputError
+from fstep.run.config.parsing import MAX_BYTES, known_keys, read_config, to_config
 from tests.fuzzing import ODD_VALUES, damaged_bytes, damaged_value, read_or_refused
 
 TOML = b"""output = "run"

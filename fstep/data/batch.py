@@ -1,0 +1,332 @@
+"""Microbatches. Each is a forest of token prefixes: no padding, and a prefix that sequences share appears once."""
+
+import bisect
+import heapq
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+from attrs import field, frozen
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fstep.core import rng
+from fstep.data.example import Example
+from fstep.data.windows import sequence_lengths
+
+# Finding the prefixes that sequences share, and cutting a window into groups that fit a budget.
+
+
+Sharing = Literal["all", "long", "example", "none"]
+"""Which sequences may share a prefix. "long" is all, but that two examples share none that is shorter than `LONG`."""
+LONG = 16
+
+
+class Match(NamedTuple):
+    """The longest prefix that a sequence has in common with an earlier one, and that one's number."""
+
+    shared: int
+    earlier: int
+
+
+class Trie:
+    """Sequences in sorted order: a new one shares the most with one of its two neighbours."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+        self._sorted: list[tuple[bytes, int]] = []
+        self._ids: list[NDArray[np.int64]] = []
+        self._pictures: set[bytes] = set()
+        self.nodes = self._longest = 0
+        self.picture_tokens = 0
+        """Those of its distinct pictures."""
+
+    @property
+    def padded(self) -> int:
+        """The positions that its sequences take as rows of one length."""
+        return len(self._ids) * self._longest
+
+    def add(self, example: Example) -> list[Match]:
+        """One match for each of its sequences."""
+        matches = []
+        first = len(self._ids)  # the number of its first sequence
+        for branch, sequence in enumerate(example.sequences):
+            if self._sharing == "none" or (self._sharing == "example" and branch == 0):
+                self._sorted.clear()
+            keys = sequence.keys
+            entry = keys.tobytes(), len(self._ids)
+            at = bisect.bisect(self._sorted, entry)
+            neighbours = self._sorted[max(0, at - 1) : at + 1]
+            found = (Match(_common(self._ids[number], keys), number) for _, number in neighbours)
+            match = max(found, default=Match(0, 0))
+            if self._sharing == "long" and match.shared < LONG:
+                own = (Match(_common(self._ids[number], keys), number) for number in range(first, len(self._ids)))
+                match = max(own, default=Match(0, 0))
+            matches.append(match)
+            self.nodes += len(sequence) - matches[-1].shared
+            self._longest = max(self._longest, len(sequence))
+            self._sorted.insert(at, entry)
+            self._ids.append(keys)
+            for start, end, picture in sequence.media:
+                self.picture_tokens += 0 if picture.digest in self._pictures else end - start
+                self._pictures.add(picture.digest)
+        return matches
+
+
+def _common(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    at = int(differs.argmax())
+    return at if differs[at] else length
+
+
+def pack(
+    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False, tower: float = 0.0
+) -> list[list[Example]]:
+    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own.
+
+    With `padded`, each sequence counts as much as its group's longest. Each token of a distinct picture counts for
+    `tower` more, which is the tower's work.
+    """
+    groups: list[list[Example]] = []
+    trie = Trie(sharing)
+    # Sorted, examples that share a prefix are neighbours.
+    for example in sorted(examples, key=lambda example: example.sequences[0].keys.tobytes()):
+        trie.add(example)
+        if not groups or (trie.padded if padded else trie.nodes) + tower * trie.picture_tokens > budget:
+            groups.append([])
+            trie = Trie(sharing)
+            trie.add(example)
+        groups[-1].append(example)
+    return groups
+
+
+# Balancing a window's examples over the ranks, by what they cost.
+
+
+_WORTH_A_ROUND = 16
+
+
+def costs(examples: Sequence[Example], width: int) -> NDArray[np.float64]:
+    """In tokens. A token takes about 24 width^2 FLOPs in a layer's matmuls, and 4 width for each that it attends to."""
+    lengths, counts = sequence_lengths(examples)
+    each = lengths * (1 + lengths / (12 * width))
+    return np.bincount(np.repeat(np.arange(len(counts)), counts), each, len(counts)).astype(np.float64)
+
+
+def balance(cost: NDArray[np.float64], ranks: int) -> list[NDArray[np.intp]]:
+    """Each rank's indices: the costliest example first, each to the rank that has least so far."""
+    order = np.argsort(-cost, kind="stable")
+    loads, homes = np.zeros(ranks), np.empty(len(order), np.intp)
+    done = _in_rounds(cost[order], loads, homes)
+    heap = sorted(zip(loads.tolist(), range(ranks), strict=True))
+    for at, more in enumerate(cost[order[done:]].tolist(), done):
+        load, homes[at] = heap[0]
+        heapq.heapreplace(heap, (load + more, heap[0][1]))
+    return np.split(order[np.argsort(homes, kind="stable")], np.cumsum(np.bincount(homes, minlength=ranks))[:-1])
+
+
+def _in_rounds(cost: NDArray[np.float64], loads: NDArray[np.float64], homes: NDArray[np.intp]) -> int:
+    """Place the first examples many at a time, as one at a time would, and say how many.
+
+    The ranks take one each, least loaded first, until one that has taken its turn is the least loaded again.
+    """
+    done, count = 0, len(loads)
+    while count >= _WORTH_A_ROUND and done < len(cost):
+        turns = np.argsort(loads, kind="stable")[: len(cost) - done]
+        after = loads[turns] + cost[done : done + len(turns)]
+        overtaken = np.minimum.accumulate(after)[:-1] <= loads[turns[1:]]
+        count = int(overtaken.argmax()) + 1 if overtaken.any() else len(turns)
+        loads[turns[:count]], homes[done : done + count] = after[:count], turns[:count]
+        done += count
+    return done
+
+
+_Ints = NDArray[np.int64]
+
+
+class Span(NamedTuple):
+    """One sequence: its first `shared` nodes belong to earlier sequences, and the rest are new and contiguous."""
+
+    length: int
+    shared: int
+    targets: int
+
+
+@frozen(eq=False)
+class Targets:
+    """One record for each token that carries loss, in sequence order. A shared node can predict several tokens."""
+
+    node: Tensor
+    """The node whose output predicts it."""
+    token: Tensor
+    sequence: Tensor
+    weight: Tensor
+
+    def __len__(self) -> int:
+        return len(self.node)
+
+
+@frozen(eq=False)
+class Forest:
+    """A microbatch. Each distinct prefix of its sequences is one node, so what they share is computed once.
+
+    Attributes:
+        examples: Their sequences, in order, are the forest's.
+        targets: For each token with loss: the `node` that predicts it, the `token`, its `sequence` and its `weight`.
+        tokens: Each node's token.
+        depth: Each node's position in its sequences.
+        multiplicity: How many sequences pass through each node. Statistics over tokens must weigh by it.
+
+    Example:
+        >>> model, _ = fstep.testing.tiny_model()
+        >>> chosen, rejected = fstep.data.Tokens([4, 5, 6], [0, 0, 1]), fstep.data.Tokens([4, 5, 7], [0, 0, 1])
+        >>> batch = model.batch([fstep.data.Example((chosen, rejected))])
+        >>> batch.tokens.tolist(), batch.multiplicity.tolist(), batch.targets.node.tolist()
+        ([4, 5, 6, 7], [2, 2, 1, 1], [1, 1])
+    """
+
+    examples: tuple[Example, ...]
+    targets: Targets
+    tokens: Tensor
+    depth: Tensor
+    multiplicity: Tensor
+    ids: Tensor
+    """Each node's identity for dropout: a hash of its example, branch and depth."""
+    paths: Tensor
+    """The nodes of each sequence, one sequence after another."""
+    spans: tuple[Span, ...]
+    filler: bool = False
+    """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
+    budget: int | None = None
+    """What it was cut to. If it has more nodes than that, the model runs it in chunks."""
+    trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
+    """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
+    original: list["Forest"] = field(factory=list, init=False, repr=False)
+    """Likewise, the forest on the host that this is a copy of."""
+
+    @property
+    def on_host(self) -> "Forest":
+        """For planning, which should not wait for the device."""
+        return self if self.tokens.is_cpu else self.original[0] if self.original else self._moved("cpu")
+
+    @property
+    def computed(self) -> "Forest":
+        """What the model that made it runs."""
+        return self.trimmed[0] if self.trimmed else self
+
+    @property
+    def fingerprint(self) -> int:
+        """See `fstep.core.checks`."""
+        return checksum(self.examples)
+
+    def to(self, device: torch.device | str) -> "Forest":
+        """This forest, which is on the host, with its tensors on `device`."""
+        if torch.device(device).type == "cpu":
+            return self
+        batch = self._moved(device)
+        batch.trimmed.extend(trimmed.to(device) for trimmed in self.trimmed)
+        batch.original.append(self)
+        return batch
+
+    def _moved(self, device: torch.device | str) -> "Forest":
+        def moved(record: "Forest | Targets") -> dict[str, Any]:
+            fields = attrs.asdict(record, recurse=False).items()
+            return {name: to_device(value, device) for name, value in fields if isinstance(value, Tensor)}
+
+        return attrs.evolve(self, targets=Targets(**moved(self.targets)), **moved(self))
+
+    def lasts(self) -> Tensor:
+        """Each sequence's last node."""
+        ends = torch.tensor([span.length for span in self.spans], dtype=torch.long).cumsum(0)
+        return self.paths[to_device(ends - 1, self.paths.device)]
+
+    def parents(self) -> _Ints:
+        """The node before each node, or -1. They are on the host."""
+        paths, parents = self.on_host.paths.numpy(), np.empty(len(self.tokens), np.int64)
+        parents[paths] = np.roll(paths, 1)
+        return np.where(self.on_host.depth.numpy() > 0, parents, -1)
+
+    def per_sequence(self, values: Tensor) -> Tensor:
+        """The weighted sum, for each sequence, of `values`, which has one for each target."""
+        parts = (values * self.targets.weight).split([span.targets for span in self.spans])
+        return torch.stack([part.sum() for part in parts]) if self.spans else values
+
+
+def checksum(examples: Iterable[Example]) -> int:
+    """Of their tokens, in order."""
+    return zlib.crc32(b"".join(tokens.ids.tobytes() for example in examples for tokens in example.sequences))
+
+
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """From pinned memory, so that the host need not wait for the work that the device still has."""
+    cuda = torch.device(device).type == "cuda"
+    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
+
+
+def forest(
+    examples: Iterable[Example],
+    *,
+    sharing: Sharing = "all",
+    trim: bool = False,
+    filler: bool = False,
+    budget: int | None = None,
+) -> Forest:
+    """One microbatch of all these examples, on the host. With `trim` it also has a form without the tails.
+
+    The arrays here have an entry for each token of each sequence, so the time is in proportion to the tokens.
+    """
+    examples = tuple(examples)
+    sequences = [tokens for example in examples for tokens in example.sequences]
+    lengths = np.array([len(tokens) for tokens in sequences], np.int64)
+    token = np.concatenate([np.zeros(0, np.int64), *(tokens.ids for tokens in sequences)])
+    weight = np.concatenate([np.zeros(0, np.float32), *(tokens.weights for tokens in sequences)])
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    depth = np.arange(len(token)) - (np.cumsum(lengths) - lengths)[sequence]
+    (targets,) = np.nonzero((weight != 0) & (depth > 0))
+
+    # For dropout, a common prefix is its first branch's, even where it is repeated.
+    prefix, new = _prefixes(examples, "example" if sharing == "none" else sharing, lengths, sequence, depth)
+    owners = [(example.id, branch) for example in examples for branch in range(len(example.sequences))]
+    with torch._C._DisableFuncTorch():  # inside a transform, the tensors would have no memory for numpy to read
+        owner, branch = torch.from_numpy(np.array(owners, np.int64).reshape(-1, 2)[sequence[new]]).T
+        identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
+    label = np.arange(len(token)) if sharing == "none" else prefix
+
+    def of(kept: _Ints) -> Forest:
+        """The forest of these entries, with its nodes numbered as they first appear."""
+        first = np.full(len(token), len(token))
+        np.minimum.at(first, label[kept], kept)
+        nodes, number = kept[first[label[kept]] == kept], np.empty_like(label)
+        number[label[nodes]] = np.arange(len(nodes))
+        paths = number[label[kept]]
+        length, own, trained = (np.bincount(sequence[at], minlength=len(lengths)) for at in (kept, nodes, targets))
+        records = number[label[targets - 1]], token[targets], sequence[targets], weight[targets]
+        columns = token[nodes], depth[nodes], np.bincount(paths), identity[nodes], paths
+        tokens, depths, multiplicity, ids, all_paths = map(torch.from_numpy, columns)
+        spans = tuple(map(Span, length.tolist(), (length - own).tolist(), trained.tolist()))
+        found = Targets(*map(torch.from_numpy, records))
+        return Forest(examples, found, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget)
+
+    whole = of(np.arange(len(token)))
+    if trim:  # a sequence ends just before its last target, and one without targets keeps a token
+        ends = np.ones_like(lengths)
+        np.maximum.at(ends, sequence[targets], depth[targets])
+        whole.trimmed.append(of(np.flatnonzero(depth < ends[sequence])))
+    return whole
+
+
+def _prefixes(
+    examples: Sequence[Example], sharing: Sharing, lengths: _Ints, sequence: _Ints, depth: _Ints
+) -> tuple[_Ints, NDArray[np.bool_]]:
+    """For each token, the number of the prefix that ends in it, and whether that prefix first appears there."""
+    trie, starts = Trie(sharing), (np.cumsum(lengths) - lengths).tolist()
+    matches = [match for example in examples for match in trie.add(example)]
+    new = depth >= np.array([match.shared for match in matches], np.int64)[sequence]
+    prefix = np.cumsum(new) - 1
+    for start, (shared, earlier) in zip(starts, matches, strict=True):
+        prefix[start : start + shared] = prefix[starts[earlier] : starts[earlier] + shared]
+    return prefix, new

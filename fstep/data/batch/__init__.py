@@ -1,1 +1,0 @@
-"""Examples to forests."""

@@ -1,0 +1,261 @@
+"""The examples of one or more corpora, read from the cache as they are asked for."""
+
+import bisect
+import hashlib
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
+
+import numpy as np
+from attrs import evolve, frozen
+from numpy.typing import NDArray
+
+from fstep.data.cache import digest_of
+from fstep.data.config import Kind
+from fstep.data.example import Example
+from fstep.data.records import Store
+from fstep.data.report import counted
+from fstep.errors import InputError, printable
+
+# Seeded permutations from integer arithmetic alone, so that no library's version can change an order.
+
+
+_MASK = 2**64 - 1
+_ROUNDS = 8
+
+Bits = TypeVar("Bits", int, NDArray[Any])
+
+
+def key_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def mix(value: Bits) -> Bits:
+    """SplitMix64's finalizer: a bijection of 64-bit values, for an int or an array of uint64."""
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK
+    mixed: Bits = value ^ (value >> 31)
+    return mixed
+
+
+def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
+    """Where `indices` go in the permutation of range(size) that `key` picks, without building the rest of it.
+
+    A Feistel network permutes the next even power of two, and is applied again until the result is in range.
+    """
+    half = max(((size - 1).bit_length() + 1) // 2, 3)  # fewer bits would favour some orders
+    low = (1 << half) - 1
+    found, moving = indices.astype(np.uint64), np.arange(len(indices))
+    while len(moving):
+        left, right = found[moving] >> half, found[moving] & low
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (mix(right ^ (key ^ (turn << 56))) & low)
+        found[moving] = left << half | right
+        moving = moving[found[moving] >= size]
+    return found.astype(np.int64)
+
+
+@frozen(eq=False)
+class StoredCorpus:
+    """One corpus, or those of its examples that a split kept."""
+
+    name: str
+    sources: list[str]
+    store: Store
+    first_id: int
+    kept: NDArray[np.intp] | None = None
+    notes: Sequence[str] = ()
+    """What the summary says of its files."""
+
+    def __len__(self) -> int:
+        return len(self.store if self.kept is None else self.kept)
+
+    def example(self, index: int) -> Example:
+        index = index if self.kept is None else int(self.kept[index])
+        sequences, fields, source, place = self.store.read(index, self.sources)
+        return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
+
+    def own(self, column: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Its examples' entries in a column of the store."""
+        return column if self.kept is None else column[self.kept]
+
+    def describe(self) -> str:
+        notes = [f"  {printable(note)}" for note in self.notes]
+        return "\n".join([self.store.manifest.report.describe(self.name, self.sources), *notes])
+
+
+class ExampleSizes(NamedTuple):
+    """What the index says of some examples: an entry for each, and in `lengths` for each of their sequences."""
+
+    corpus: NDArray[np.int64]
+    sequences: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+
+class Dataset(Sequence[Example]):
+    """What `load` returns: a sequence of examples, corpus after corpus, each in file order.
+
+    Attributes:
+        kind: "sequence", "pair", "labelled" or "prompt".
+        fingerprint: A hash of the tokens, weights and fields, in order.
+        terminators: The special tokens that end the trained turns and completions.
+        chat_template: The template to export, where fstep had to extend the tokenizer's own to write tools.
+
+    Example:
+        >>> tokenizer = fstep.testing.tiny_model()[0].tokenizer
+        >>> rows = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(10)]
+        >>> train, held_out = fstep.data.load(rows, tokenizer).split(0.2)
+        >>> len(train), len(held_out), train.kind
+        (8, 2, 'sequence')
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[StoredCorpus],
+        weights: Sequence[float],
+        max_length: int | None,
+        conventions: int,
+        splits: Sequence[Any] = (),
+        trained: "Dataset | None" = None,
+    ) -> None:
+        self._trained = trained
+        self._parts, self._conventions, self._splits = parts, conventions, splits
+        manifests = [part.store.manifest for part in parts]
+        self.kind: Kind = manifests[0].kind
+        self.max_length = max_length
+        """The most tokens that a sequence may have; None where neither the config nor a model gave a limit."""
+        self.corpora = tuple(part.name for part in parts)
+        self.sizes = tuple(map(len, parts))
+        """The examples in each corpus."""
+        self.weights = tuple(weights)
+        """Each corpus's weight in the mix, or nothing where every example comes once an epoch."""
+        self.terminators = frozenset(token for manifest in manifests for token in manifest.terminators)
+        """The special tokens that end the trained turns and completions."""
+        self.chat_template = next((m.chat_template for m in manifests if m.chat_template), None)
+        """The template to export, where fstep had to extend the tokenizer's own to write tools."""
+        self.fingerprint = digest_of((self.kind, [m.fingerprint for m in manifests], self.weights, splits))
+        """A hash of the tokens, weights and fields, in order. No path or time is part of it."""
+        self._starts = list(itertools.accumulate(self.sizes, initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        index = range(len(self))[operator.index(index)]
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[part].example(index - self._starts[part])
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {counted(len(self), f'{self.kind} example')} from {', '.join(self.corpora)}>"
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the largest example, over all its sequences."""
+        return max(int(part.own(part.store.tokens).max(initial=0)) for part in self._parts)
+
+    def sizes_at(self, indices: NDArray[np.int64]) -> ExampleSizes:
+        """No example is read."""
+        corpus = np.searchsorted(self._starts, indices, side="right") - 1
+        sequences, targets, found = np.empty_like(indices), np.empty_like(indices), {}
+        for number in np.unique(corpus).tolist():
+            part, own = self._parts[number], corpus == number
+            stored = indices[own] - self._starts[number]
+            stored = stored if part.kept is None else part.kept[stored]
+            sequences[own], targets[own] = part.store.sequences[stored], part.store.targets[stored]
+            found[number] = part.store.lengths(stored)
+        homes, lengths = np.repeat(corpus, sequences), np.empty(sequences.sum(), np.int64)
+        for number, values in found.items():
+            lengths[homes == number] = values
+        return ExampleSizes(corpus, sequences, targets, lengths)
+
+    def summary(self) -> str:
+        """How many rows were read, cut, dropped and skipped, and why."""
+        lines = [part.describe() for part in self._parts]
+        if self.weights:
+            shares = (f"{n} {w / sum(self.weights):.1%}" for n, w in zip(self.corpora, self.weights, strict=True))
+            lines.append(f"mixed by weight: {', '.join(shares)}")
+        if self._splits:
+            lines.append(f"after the split: {counted(len(self), 'example')} {self._splits[-1][0]}")
+        if self._trained is not None:
+            lines.append(overlap(self, self._trained))
+        return "\n".join(lines)
+
+    def changes(self) -> Iterator[tuple[str, str, str]]:
+        """Every row that the summary counts: its file and line, what happened to it, and why."""
+        for part in self._parts:
+            for action, reason, source, place in part.store.changes():
+                yield part.sources[source] + place, action, reason
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """The examples to train on, and those of about `fraction` of each corpus's rows, held out by `seed`.
+
+        All the examples of one row lie on one side. Where each corpus is a single document, its end is held out. Both
+        sides keep their order.
+        """
+        if not 0 < fraction < 1:
+            raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
+        indices = [part.own(np.arange(len(part.store))) for part in self._parts]
+        # Conventions 1 drew examples. A row is known by its first example, so most corpora are split as they were.
+        homes = indices if self._conventions == 1 else [part.own(part.store.rows) for part in self._parts]
+        rows = [np.unique(home) for home in homes]
+        if by_end := max(map(len, rows)) < 2 and len(self) > len(rows):
+            homes = rows = indices
+        counts = _held_out_counts(fraction, [len(own) for own in rows])
+        train, held_out = [], []
+        for number, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
+            draws = mix(rows[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
+            # The draws are distinct, so any sort gives the same order.
+            ranked = rows[number][::-1] if by_end else rows[number][np.argsort(draws)]
+            held = np.isin(homes[number], ranked[:count])
+            train.append(evolve(part, kept=indices[number][~held]))
+            held_out.append(evolve(part, kept=indices[number][held]))
+        sizes, settings = list(map(len, held_out)), (self.max_length, self._conventions)
+        side = "to train on" + ". There is only one document, so its end is held out" * by_end
+        trained = Dataset(train, self.weights, *settings, [*self._splits, (side, sizes, seed)])
+        return trained, Dataset(held_out, (), *settings, [*self._splits, ("held out", sizes, seed)], trained)
+
+
+def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:
+    return dataset._parts  # noqa: SLF001 - as methods, the functions below would be public
+
+
+def first_beyond(dataset: Dataset, size: int) -> Example | None:
+    """The first example with an id of `size` or more."""
+    for part in _parts_of(dataset):
+        if len(found := np.flatnonzero(part.own(part.store.highest) >= size)):
+            return part.example(int(found[0]))
+    return None
+
+
+def has_pictures(dataset: Dataset) -> bool:
+    """Whether any row of its corpora has one."""
+    return any(part.store.manifest.pictures for part in _parts_of(dataset))
+
+
+def overlap(held_out: Dataset, train: Dataset) -> str:
+    """How many of the evaluation's rows give the very tokens of a training row, as a line of the summary."""
+    known = np.concatenate([part.own(part.store.digests) for part in _parts_of(train)])
+    total = repeated = 0
+    for part in _parts_of(held_out):
+        rows, is_new = part.own(part.store.rows), ~np.isin(part.own(part.store.digests), known)
+        total += (count := len(np.unique(rows)))
+        repeated += count - len(np.unique(rows[is_new]))
+    return f"also in the training data: {repeated:,} of {counted(total, 'evaluation row')}"
+
+
+def _held_out_counts(fraction: float, sizes: list[int]) -> list[int]:
+    """How many of each corpus's rows."""
+    counts = [min(round(fraction * size), max(size - 1, 0)) for size in sizes]
+    if not any(counts):
+        if max(sizes) < 2:
+            raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
+        counts[sizes.index(max(sizes))] = 1
+    return counts

@@ -1,0 +1,143 @@
+"""Cutting a forest that is too large to run at once: into chunks that run in turn, and each among several ranks.
+
+A node comes after its ancestors, so a chunk is a range of nodes, and depends only on the chunks before it.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from fstep.data.batch import Forest, to_device
+
+SMALLEST = 8
+"""A budget below this cuts no finer."""
+_Ints = NDArray[np.int64]
+
+
+class Group(NamedTuple):
+    """The ranks that share a forest."""
+
+    rank: int = 0
+    size: int = 1
+    all_gather: Callable[[Tensor], Tensor] = lambda rows: rows
+    """Every rank's rows, of which each has equally many. Backward adds the ranks' gradients."""
+
+
+@attrs.frozen(eq=False, slots=False)
+class Dealt:
+    """Rows of which each lies on one rank of a group, in order."""
+
+    owners: _Ints
+    group: Group
+    device: torch.device
+
+    @functools.cached_property
+    def own(self) -> _Ints:
+        return np.flatnonzero(self.owners == self.group.rank)
+
+    @functools.cached_property
+    def places(self) -> _Ints:
+        """Where each row lies among those of its rank."""
+        order, places = np.argsort(self.owners, kind="stable"), np.empty_like(self.owners)
+        places[order] = np.arange(len(order)) - np.searchsorted(self.owners[order], self.owners[order])
+        return places
+
+    def keep(self, whole: Tensor, dim: int = 0) -> Tensor:
+        """This rank's rows."""
+        return whole if self.group.size == 1 else whole.index_select(dim, self._indices[0])
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """All the rows, from this rank's. Every rank must ask."""
+        if self.group.size == 1:
+            return rows
+        padded = functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, self._most - len(rows)))
+        return self.group.all_gather(padded).index_select(0, self._indices[1])
+
+    @functools.cached_property
+    def _most(self) -> int:
+        return int(self.places.max(initial=0)) + 1
+
+    @functools.cached_property
+    def _indices(self) -> list[Tensor]:
+        return [to_device(torch.from_numpy(x), self.device) for x in (self.own, self.owners * self._most + self.places)]
+
+
+@attrs.frozen(eq=False)
+class Chunk:
+    """The nodes from `start` to `stop`, which the ranks of a group run together."""
+
+    start: int
+    stop: int
+    dealt: Dealt
+    rows: slice
+    """Where this rank's part of them lies among all its nodes."""
+
+    @property
+    def nodes(self) -> _Ints:
+        """This rank's."""
+        return self.start + self.dealt.own
+
+
+@attrs.frozen(eq=False)
+class Split:
+    budget: int | None
+    chunks: tuple[Chunk, ...]
+    dealt: Dealt
+    """All the nodes."""
+
+    @property
+    def rows(self) -> int:
+        """How many nodes this rank runs."""
+        return len(self.dealt.own)
+
+    def pick(self, rows: Tensor, nodes: Tensor) -> tuple[Tensor, Dealt]:
+        """Of this rank's `rows`, those for its own among `nodes`, which are on the host, and how those are dealt."""
+        dealt = attrs.evolve(self.dealt, owners=self.dealt.owners[nodes.numpy()])
+        places = torch.from_numpy(self.dealt.places[nodes.numpy()[dealt.own]])
+        return rows.index_select(0, to_device(places, rows.device)), dealt
+
+    def rows_of(self, rows: Tensor, nodes: Tensor) -> Tensor:
+        """The same from every rank, in the order of `nodes`. Every rank must ask."""
+        own, dealt = self.pick(rows, nodes)
+        return dealt.gather(own)
+
+
+def split(forest: Forest, budget: int | None, group: Group) -> Split | None:
+    """No rank gets more than `budget` nodes of a chunk. It is None where the forest runs whole, on every rank."""
+    nodes, device, budget = len(forest.tokens), forest.tokens.device, budget and max(budget, SMALLEST)
+    group = group if nodes >= group.size else Group()
+    count = -(-nodes // (budget * group.size)) if budget else 1
+    if count == 1 == group.size:
+        return None
+    depth, chunks, row = forest.on_host.depth.numpy(), [], 0
+    for start, stop in itertools.pairwise(-(-nodes * number // count) for number in range(count + 1)):
+        dealt = Dealt(_deal(depth[start:stop], group.size), group, device)
+        chunks.append(Chunk(start, stop, dealt, slice(row, row := row + len(dealt.own))))
+    owners = np.concatenate([chunk.dealt.owners for chunk in chunks])
+    return Split(budget, tuple(chunks), Dealt(owners, group, device))
+
+
+def _deal(depth: _Ints, ranks: int) -> _Ints:
+    """Each node's rank. The ranks get equally many nodes, and about equally many keys to attend to.
+
+    The nodes are sorted by depth, and dealt in runs to the ranks forwards and then backwards. One such lap is exact
+    for one sequence. Sequences of unlike length may need more laps, of shorter runs.
+    """
+    owners, order = np.zeros_like(depth), np.argsort(depth, kind="stable")
+    counts = (len(depth) + np.arange(ranks)[::-1]) // ranks
+    for turns in (2, 4, 8, 16):
+        turn, rank = np.divmod(np.arange(turns * ranks), ranks)
+        rank = np.where(turn % 2, ranks - 1 - rank, rank)
+        owners[order] = np.repeat(rank, (counts[rank] + turn) // turns)
+        work = np.bincount(owners, depth + 1)
+        if work.max() <= 1.02 * work.mean():
+            break
+    return owners

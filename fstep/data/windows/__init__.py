@@ -1,1 +1,0 @@
-"""Examples to one step's examples."""

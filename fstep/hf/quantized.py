@@ -1,0 +1,258 @@
+"""Quantized frozen weights, as plain tensors of codes and scales. bitsandbytes and transformers decode them."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
+
+from fstep.errors import InputError
+from fstep.hf import pretrained as supported
+from fstep.hf.conversions import Conversion, conversions
+from fstep.hf.pretrained import Pretrained
+
+_MOST_ELEMENTS = 2**30  # in one call of bitsandbytes, which counts in 32 bits. A stack of experts can have more.
+
+
+class Quantization(Protocol):
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor: ...
+
+
+@attrs.frozen
+class FourBit:
+    """bitsandbytes' format. The default is NF4 (Dettmers et al., 2023) with an fp32 scale for each 64: 4.5 bits."""
+
+    kind: str = "nf4"
+    block: int = 64
+    dtype: torch.dtype | None = None
+    """What a published weight is rounded to."""
+    transposed: bool = False
+    """transformers stores GPT-2's matrices as those of `nn.Linear`."""
+    own_rows: bool = False
+    """For conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if (count := shape.numel()) <= _MOST_ELEMENTS:
+            weight = self._decode(codes, scales, count, shape[-1], dtype)
+        else:
+            weight = scales.new_empty(count, dtype=self.dtype or dtype)
+            sizes = _MOST_ELEMENTS, _MOST_ELEMENTS // 2, _MOST_ELEMENTS // self.block
+            pieces = (x.flatten().split(size) for x, size in zip((weight, codes, scales), sizes, strict=True))
+            for piece, *stored in zip(*pieces, strict=True):
+                piece.copy_(self._decode(stored[0], stored[1], len(piece), shape[-1], dtype).flatten())
+        return weight.view(shape[::-1]).T.contiguous() if self.transposed else weight.view(shape)
+
+    def _decode(self, codes: Tensor, scales: Tensor, count: int, row: int, dtype: torch.dtype) -> Tensor:
+        library = bitsandbytes()
+        # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales otherwise.
+        width = row if self.own_rows else count if count % self.block else self.block
+        options = {"blocksize": self.block, "quant_type": self.kind, "dtype": self.dtype or dtype}
+        state = library.QuantState(scales.flatten(), torch.Size((count // width, width)), **options)
+        weight: Tensor = library.dequantize_4bit(codes.reshape(-1, 1), state)
+        return weight
+
+
+@attrs.frozen
+class Mxfp4:
+    """gpt-oss's stacks of experts: 4.25 bits a weight."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """transformers' own decoder waits for the device, which would keep sampling from replaying a graph."""
+        values = functional.embedding(codes.int(), _fp4_pairs(codes.device, dtype)).flatten(-2)
+        torch.ldexp(values, scales.int()[..., None] - 127, out=values)
+        return values.flatten(-2).mT.contiguous()
+
+
+@functools.cache
+def _fp4_pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[256, 2]: the two E2M1 numbers in each byte, the low half's first."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([magnitudes, -magnitudes])
+    return torch.cartesian_prod(values, values).flip(1).to(device, dtype)
+
+
+@attrs.frozen
+class BlockFp8:
+    """An fp32 scale for each block of a matrix."""
+
+    element: torch.dtype
+    """The codes are held as bytes, which every collective takes."""
+
+    def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+        reader: Any = Fp8Dequantize
+        weight: Tensor = reader(None)._dequantize_one(codes.view(self.element), scales, dtype)  # noqa: SLF001
+        return weight
+
+
+@attrs.frozen(eq=False)
+class Quantized:
+    codes: Tensor
+    scales: Tensor
+    shape: torch.Size
+    format: Quantization = FourBit()
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        return self.format.decode(self.codes, self.scales, self.shape, dtype).to(dtype)
+
+
+Weights = Mapping[str, Tensor | Quantized]
+
+
+class StandIn(Tensor):
+    """A quantized weight in an ordinary module. It is restored for each operation that reads it, as DoRA's does."""
+
+    quantized: Quantized
+
+    @staticmethod
+    def __new__(cls, weight: Quantized, dtype: torch.dtype) -> "StandIn":
+        self: StandIn = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype)  # noqa: SLF001
+        self.quantized = weight
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].quantized, args[0].dtype)
+        if func._schema.is_mutable and isinstance(args[0], cls):  # noqa: SLF001
+            raise RuntimeError("a quantized weight cannot be changed in place")
+        args, kwargs = tree_map_only(cls, lambda weight: weight.quantized.restore(weight.dtype), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """peft copies a module that is to train whole."""
+        return torch.nn.Parameter(self.quantized.restore(self.dtype), self.requires_grad)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+
+def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
+    """The tensors that hold it."""
+    return (weight,) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
+
+
+def restored(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor stays as it is."""
+    return weight if isinstance(weight, Tensor) else weight.restore(dtype)
+
+
+def bitsandbytes(needed_by: str = "model.quantize") -> Any:
+    try:
+        from bitsandbytes import functional as library
+    except ImportError as error:
+        raise InputError(f"{needed_by} needs bitsandbytes. Install it: pip install bitsandbytes") from error
+    return library
+
+
+def quantize(weight: Tensor, own_rows: bool = False) -> Quantized:
+    form = FourBit(own_rows=own_rows)
+    codes, scales = [], []
+    for piece in weight.flatten().split(_MOST_ELEMENTS):
+        packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=form.block, quant_type=form.kind)
+        codes.append(packed)
+        scales.append(state.absmax)
+    return Quantized(torch.cat(codes), torch.cat(scales), weight.shape, form)
+
+
+# Checkpoints that were published quantized: finding each weight's codes and scales among their tensors.
+
+
+Tensors = dict[str, Tensor]
+
+
+def unpack(source: Pretrained, tensors: Mapping[str, Tensor], hollow: Any) -> Weights:
+    """`tensors` under the keys that the unquantized checkpoint had, with scales and codes as one `Quantized`."""
+    if (settings := supported.quantization(source.config)) is None:
+        return tensors
+    rest = dict(tensors)
+    with source.files.reading():
+        found = _READERS[supported.method(settings)](rest, settings)
+    if stray := [key for key, tensor in rest.items() if key.endswith("weight") and tensor.element_size() == 1]:
+        raise InputError(f"{source.key}: {source.base} lacks the scales of its weight {stray[0]}. Get the model again.")
+    for conversion in conversions(hollow, found):
+        key, owner = next(iter(conversion.keys)), hollow.get_submodule(conversion.place.rpartition(".")[0])
+        if isinstance(owner, Conv1D) and isinstance(form := found[key].format, FourBit):
+            turned = attrs.evolve(form, transposed=True)
+            found[key] = attrs.evolve(found[key], shape=torch.Size(found[key].shape[::-1]), format=turned)
+    return {**rest, **found}
+
+
+def convert(conversion: Conversion, weights: Weights, dtype: torch.dtype) -> Weights:
+    """The model's weights. They stay quantized where converting the codes and the scales gives the same values."""
+    own = {key: weights[key] for key in conversion.keys}
+    if conversion.converter is None:
+        return {conversion.place: next(iter(own.values()))}
+    whole = conversion({key: restored(weight, dtype) for key, weight in own.items()})
+    packed = {key: weight for key, weight in own.items() if isinstance(weight, Quantized)}
+    if len(packed) == len(own) and len(forms := {weight.format for weight in packed.values()}) == 1:
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            codes, scales = (conversion({key: stored(w)[n] for key, w in packed.items()}) for n in (0, 1))
+            found = {p: Quantized(codes[p].contiguous(), scales[p].contiguous(), whole[p].shape, *forms) for p in whole}
+            if all(found[place].restore(dtype).equal(whole[place].to(dtype)) for place in whole):
+                return found
+    return whole
+
+
+def _bitsandbytes(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    library, found = bitsandbytes("A base in bitsandbytes' format"), {}
+    for described in [key for key in tensors if ".quant_state.bitsandbytes__" in key]:
+        key = described.partition(".quant_state.")[0]
+        parts = (
+            described,
+            *(f"{key}.{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")),
+        )
+        state = library.QuantState.from_dict({p: tensors.pop(p) for p in parts if p in tensors}, torch.device("cpu"))
+        codes, scales, shape = tensors.pop(key).view(torch.uint8), state.absmax, torch.Size(state.shape)
+        if state.nested:
+            scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+        if shape[-1] % state.blocksize == 0:  # with rows of their own, experts can be stacked
+            codes, scales = codes.view(*shape[:-1], -1), scales.view(*shape[:-1], -1)
+        found[key] = Quantized(codes, scales.float(), shape, FourBit(state.quant_type, state.blocksize, state.dtype))
+    return found
+
+
+def _mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    found = {}
+    for key in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
+        codes, scales = tensors.pop(f"{key}_blocks"), tensors.pop(f"{key}_scales")
+        experts, outputs, blocks, size = codes.shape
+        found[key] = Quantized(codes, scales, torch.Size((experts, 2 * blocks * size, outputs)), Mxfp4())
+    return found
+
+
+def _fp8(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    found = {}
+    for key in [key for key, tensor in tensors.items() if tensor.element_size() == 1 and tensor.ndim > 1]:
+        owner = key.removesuffix(".weight")
+        names = [name for name in (f"{key}_scale_inv", f"{owner}.scale", f"{owner}.qscale_weight") if name in tensors]
+        if not names:
+            continue
+        codes, scales = tensors.pop(key), tensors.pop(names[0])
+        for unused in (".activation_scale", "_activation_scale", ".qscale_act"):  # activations are not quantized here
+            tensors.pop(owner + unused, None)
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        if scales.ndim < codes.ndim:
+            scales = scales.reshape(*codes.shape[:-2], -1, 1)
+        shape = torch.Size((*codes.shape[:-1], codes.shape[-1] * (2 if codes.dtype == torch.int8 else 1)))
+        for dim, block in zip((-2, -1), settings.get("weight_block_size") or (), strict=False):
+            # transformers takes blocks of one size, so a short last block makes them all smaller.
+            if scales.shape[dim] == math.ceil(shape[dim] / block) > 1:
+                size = math.gcd(shape[dim], block)
+                scales = scales.repeat_interleave(block // size, dim).narrow(dim, 0, shape[dim] // size).contiguous()
+        found[key] = Quantized(codes.view(torch.uint8), scales, shape, BlockFp8(codes.dtype))
+    return found
+
+
+_READERS: dict[str, Callable[[Tensors, Mapping[str, Any]], dict[str, Quantized]]] = {
+    supported.BNB: _bitsandbytes,
+    "mxfp4": _mxfp4,
+    "fp8": _fp8,
+}

@@ -1,0 +1,114 @@
+"""The ways in which a model can be run: what the probe found."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from fstep.data.example import Example
+from fstep.errors import InputError
+from fstep.hf import meta_model
+from fstep.kernels.head import Head
+from fstep.models.forward_pass import ForwardPass
+from fstep.models.runner import Runner
+from fstep.models.vision import Vision
+
+
+@attrs.frozen
+class LogitTransform:
+    """What a model does to its head's output: cap * tanh(scale * x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+@attrs.frozen(eq=False)
+class Capabilities:
+    plain: Runner
+    """The model's own forward, a sequence at a time."""
+    packed: Runner | None = None
+    """The way that shares prefixes: the packed path, or else the padded one."""
+    why_plain: str = ""
+    """Why it is not on the packed path at every length."""
+    max_packed_length: float = math.inf
+    """The longest sequence that packs exactly. Longer ones take the plain path."""
+    logit_transform: LogitTransform | None = None
+    """None where the head cannot be run apart from the model."""
+    width: int = 1
+    """The size of the head's output."""
+    dropout: bool = True
+    layerdrop: bool = False
+    """Whether it draws a number for LayerDrop, which it then compares with a rate of 0."""
+    cached_per_token: int = 0
+    """The elements of keys and values that the packed path caches while it samples."""
+    cached_per_sequence: int = 0
+    """The same for its recurrent states."""
+    own_cache: bool = False
+    """Off the packed path, whether the model's own cache was seen to be right."""
+    vision: Vision | None = None
+    """None unless it was loaded for pictures."""
+    splitting: list[str] = attrs.field(factory=list, init=False)
+    """What is wrong with running it in chunks, once `fstep.models.probe` has looked."""
+
+    @property
+    def pads(self) -> bool:
+        return bool(self.packed and self.packed.shared)
+
+    @property
+    def to_head(self) -> bool:
+        """Whether a run stops at the head's input."""
+        return self.logit_transform is not None
+
+    @property
+    def always_packs(self) -> bool:
+        return bool(self.packed) and self.max_packed_length == math.inf and not self._plain_pictures
+
+    @property
+    def _plain_pictures(self) -> str:
+        return self.vision.why_plain if self.vision else ""
+
+    def linear_head(self, call: ForwardPass, features: Tensor) -> Callable[[], Head] | None:
+        """What gives the head's parts, if a fused kernel could stand for the model's own on these features."""
+        transform, weights = self.logit_transform, self.head_weights(call)
+        if not (self.packed and transform and type(meta_model.head_of(self.plain.template)) is torch.nn.Linear):
+            return None
+        dtypes = {x.dtype for x in (features, *weights.values())}
+        if not len(features) or not dtypes <= {torch.float32, call.weights.dtype}:
+            return None
+        return lambda: Head(call.weights.matrix(weights["weight"]), weights.get("bias"), transform.scale, transform.cap)
+
+    def packs(self, examples: Iterable[Example]) -> bool:
+        sequences = (sequence for example in examples for sequence in example.sequences)
+        fits = (len(s) <= self.max_packed_length and not (s.media and self._plain_pictures) for s in sequences)
+        return self.always_packs or (bool(self.packed) and all(fits))
+
+    def seeing(self) -> Vision:
+        if self.vision is None:
+            raise InputError(
+                "An example has a picture, and this model was loaded for text alone. If it is a vision-language model, "
+                "set model.pictures = true, or pass pictures=True to fstep.models.load."
+            )
+        return self.vision
+
+    def logits(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
+        """In fp32, from what a run gave. `weights` are `head_weights`'."""
+        if self.logit_transform is None:
+            return features.float()
+        return self.logit_transform(self.plain.apply_head(dtype, weights, features))
+
+    def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
+        return self.plain.head_weights(call) if self.to_head else {}
+
+    def describe(self) -> str:
+        if not self.packed:
+            return f"plain ({self.why_plain})"
+        name = "padded" if self.pads else "packed"
+        name = name if self.max_packed_length == math.inf else f"{name} up to {self.max_packed_length} tokens"
+        name = f"{name} ({self.why_plain})" if self.why_plain else name
+        return f"{name}; plain with pictures ({self._plain_pictures})" if self._plain_pictures else name

@@ -1,1 +1,0 @@
-"""Writing trained weights for other libraries."""

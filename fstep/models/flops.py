@@ -1,0 +1,44 @@
+"""The arithmetic that a microbatch needs, whatever kernels do it. Recomputation is not counted."""
+
+from typing import NamedTuple
+
+from fstep.core.state import Params
+from fstep.data.batch import Forest
+from fstep.models.model import Model
+
+
+class Flops(NamedTuple):
+    """The cost in FLOPs of a node, of a target, and of a node attending to another."""
+
+    node: float
+    target: float
+    pair: float
+
+    def of(self, batch: Forest) -> float:
+        batch = batch.computed
+        pairs = sum((span.length - span.shared) * (span.length + span.shared + 1) / 2 for span in batch.spans)
+        return self.node * len(batch.tokens) + self.target * len(batch.targets) + self.pair * pairs
+
+
+def flops(model: Model, params: Params, backward: bool = True) -> Flops:
+    """A matrix costs 2 an element forward, 2 for its input's gradient, and 2 for its own if it trains.
+
+    Only the experts that a token takes count. Sliding windows are counted as full attention.
+    """
+    runner, config = model.capabilities.plain, model.config
+    layers = tuple(runner.layer_places)
+    node = target = 0.0
+    for place, weight in model.meta_model.placed(model.weights(params)).items():
+        if len(weight.shape) < 2:
+            continue
+        cost = 2.0 * weight.shape.numel() * (2 + (model.meta_model.names[place] in params) if backward else 1)
+        if place.startswith(runner.head_prefix):
+            target += 0 if model.info.head == "reward" else cost
+        elif place.startswith(layers):
+            experts = weight.shape[0] if len(weight.shape) == 3 and "experts" in place else 0
+            if ".lora_" in place:  # an adapter on a stack holds the factors of all its experts
+                experts = getattr(runner.template.get_submodule(place.partition(".lora_")[0]), "num_experts", 0)
+            node += cost * min(getattr(config, "num_experts_per_tok", 1) / experts, 1) if experts else cost
+    heads = getattr(config, "num_attention_heads", None) or 0
+    width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1))
+    return Flops(node, target, 4.0 * width * len(layers) * (3 if backward else 1))

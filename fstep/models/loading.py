@@ -1,0 +1,348 @@
+"""`load`: from a name to a pure model and the weights that train."""
+
+import functools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args
+
+import attrs
+import msgspec
+import torch
+from torch import Tensor
+
+from fstep import settings
+from fstep.core.ranks import find_device
+from fstep.core.rng import Key, seeded
+from fstep.data.example import Example, Tokens
+from fstep.data.processor import Processor
+from fstep.errors import InputError
+from fstep.hf import meta_model, quantized, vision, vocabulary, weights
+from fstep.hf import pretrained as supported
+from fstep.hf import vision as towers
+from fstep.hf.config import HeadKind, LoraConfig, ModelConfig, Precision, check_fp8
+from fstep.hf.pretrained import Pretrained, customize, open_pretrained
+from fstep.kernels import choice
+from fstep.models import fused as linear
+from fstep.models import probe
+from fstep.models import probe as splitting
+from fstep.models import runner as compiling
+from fstep.models.capabilities import Capabilities
+from fstep.models.execution import Execution, find_precision
+from fstep.models.forward_pass import ForwardPass
+from fstep.models.info import ModelInfo
+from fstep.models.model import VALUE_HEAD, Model
+from fstep.models.probe import probed
+from fstep.models.vision import Vision
+from fstep.models.weights import Placement, spill
+
+if TYPE_CHECKING:
+    from fstep.parallel import Mesh
+
+
+class ModelKeywords(TypedDict, total=False):
+    revision: str | None
+    chat_template: str | None
+    add_tokens: Sequence[str]
+    eos_token: str | None
+    freeze: Sequence[str]
+    quantize: Literal["nf4"] | None
+    dropout: bool | None
+    router_balance: float | None
+    trust_remote_code: bool
+    pictures: bool | None
+    processor: Mapping[str, Any]
+    train_vision: Literal["projector", "all"] | None
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    lora: LoraConfig | None = None,
+    head: HeadKind = "lm",
+    seed: int = 0,
+    device: torch.device | str = "auto",
+    precision: Precision = "auto",
+    recompute: bool = False,
+    microbatch_tokens: int = 2048,
+    sampling_gb: float | None = None,
+    compile: bool = False,
+    offload: bool = False,
+    packed: bool = True,
+    mesh: "Mesh | None" = None,
+    **options: Unpack[ModelKeywords],
+) -> tuple[Model, dict[str, Tensor]]:
+    """A causal language model as a pure function, and the fp32 weights that train.
+
+    Args:
+        name: A hub name, or the folder of a model, an adapter or a finished run.
+        lora: Train this adapter, and not all the weights.
+        head: "reward" scores sequences, and "value" adds a value head to the language model.
+        seed: It initialises what is new: adapters, and a reward or value head.
+        device: "auto" is a GPU if there is one.
+        precision: The dtype of matmuls. "auto" is bf16 on a GPU that has it, fp16 on an older one, and else fp32.
+        recompute: Whether backward computes each layer again, to save memory.
+        microbatch_tokens: The most positions that the model runs at once. A longer example runs in chunks.
+        sampling_gb: The memory, in GB, that sets how many samples are drawn at once. Default: from what is free.
+        compile: Compile each layer with `torch.compile`.
+        offload: On a GPU, keep what backward needs in host memory.
+        packed: False runs the model's own forward, a sequence at a time.
+        mesh: The model goes on this mesh's device, and the weights that the mesh splits are DTensors.
+        **options: The other keys of a config's `[model]` section.
+
+    Example:
+        >>> fstep.models.export(*fstep.testing.tiny_model(), "tiny")
+        >>> model, params = fstep.models.load("tiny", freeze=["*embed*"])
+        >>> model.path, "model.embed_tokens.weight" in params
+        ('packed', False)
+    """
+    config = settings.convert({"name": os.fspath(name), **options}, ModelConfig, "model.")
+    lora = lora and settings.convert(msgspec.to_builtins(lora), LoraConfig, "lora.")
+    for argument, value, choices in (("head", head, get_args(HeadKind)), ("precision", precision, get_args(Precision))):
+        if value not in choices:
+            raise InputError(f"fstep.models.load: {argument} is one of {', '.join(choices)}, not {value!r}.")
+    if sampling_gb is not None and not (type(sampling_gb) in (int, float) and 0 < sampling_gb < math.inf):
+        raise InputError(f"fstep.models.load: sampling_gb is a positive number or None, not {sampling_gb!r}.")
+    check_fp8(precision, compile, packed, mesh.tensor_size if mesh else 1)
+    place = mesh.device if mesh and device == "auto" else find_device(device)
+    source = customize(open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision), config)
+    how = Execution(find_precision(precision, place), recompute, microbatch_tokens, compile, offload=offload)
+    how = attrs.evolve(how, sampling_gb=sampling_gb)
+    return build(source, config, lora, head=head, seed=seed, device=place, execution=how, packed=packed, mesh=mesh)
+
+
+def build(
+    source: Pretrained,
+    config: ModelConfig,
+    lora: LoraConfig | None = None,
+    *,
+    head: HeadKind = "lm",
+    seed: int = 0,
+    device: torch.device,
+    execution: Execution | None = None,
+    packed: bool = True,
+    mesh: "Mesh | None" = None,
+) -> tuple[Model, dict[str, Tensor]]:
+    key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
+    with seeded(key):  # transformers initialises from the global generator
+        module, on_towers, for_pictures = _assemble(source, config, lora, reward, key, mesh)
+    if source.conventions == 1:
+        meta_model.keep_experts_wide(module)
+    placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
+    compressed = _compressed(meta_model.inner(module), source.conventions) if config.quantize else set()
+    narrow = _kept_in_16_bits(meta_model.inner(module), execution.dtype)
+    meta, parameters = meta_model.strip(module, on_towers)
+    for parameter in module.parameters():  # not by `module.to`, in which a tower of timm's reads its emptied buffers
+        parameter.data = _widened(parameter.data)
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        meta_model.assign(module, name, _widened(buffer).to(device))
+    held = _held(
+        config.freeze, meta, [name for name, parameter in parameters.items() if parameter.requires_grad], for_pictures
+    )
+
+    for_pictures = vision.placed(for_pictures, config.freeze, device, execution.dtype)
+    lossless = {name: p.dtype for name, p in parameters.items() if id(p) in narrow and not lora}
+    params: dict[str, Tensor] = {}
+    frozen: dict[str, Tensor | quantized.Quantized] = {}
+    for name in list(parameters):  # a tensor at a time, so that the whole model never exists in fp32
+        parameter = parameters.pop(name)
+        trains = parameter.requires_grad and name not in held
+        whole = parameter.quantized if isinstance(parameter, quantized.StandIn) else None
+        if id(parameter) in compressed and not trains and (not whole or isinstance(whole.format, quantized.BlockFp8)):
+            dense = whole.restore(torch.float32) if whole else parameter.detach()
+            whole = quantized.quantize(dense.to(device), own_rows=source.conventions == 1)
+        if whole:
+            codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
+            frozen[name] = attrs.evolve(whole, codes=codes, scales=scales)
+        else:
+            dtype = parameter.dtype if id(parameter) in narrow and not trains else torch.float32
+            (params if trains else frozen)[name] = placement.piece(name, parameter.detach(), device, dtype)
+
+    placed = meta.placed({**frozen, **params})
+    capabilities = probe.find_capabilities(meta_model.inner(module), placed, placement, device, reward, packed)
+    if for_pictures:
+        params |= {place: weight.detach() for place, weight in for_pictures.items() if weight.requires_grad}
+        capabilities = attrs.evolve(capabilities, vision=_vision(source, capabilities, for_pictures, placed, placement))
+    if execution.precision == "fp8" and params:  # a teacher or a reward model may stay in bf16
+        _check_fp8_model(capabilities)
+    if execution.compile:
+        compiling.check(capabilities.dropout, device)
+    if placement.splits_blocks:
+        probe.check_split_blocks(capabilities, placed, device)
+    generation = getattr(capabilities.plain.template, "generation_config", None)
+    info = ModelInfo(source.base, head, source.context_length, 0.0, capabilities.width, source.tokenizer, generation)
+    info = attrs.evolve(info, conventions=source.conventions)
+    model = Model(info, device, source, meta, frozen, capabilities, placement, execution, lossless)
+    if head == "value":
+        params |= _value_head(model, key.fold("value"))
+    info = attrs.evolve(info, router_balance=_router_balance(model, params, config.router_balance))
+    splitting.check(model, params)
+    _first_pass(model, params)
+    return attrs.evolve(model, info=info), params
+
+
+def _check_fp8_model(can: Capabilities) -> None:
+    if not can.packed:
+        raise InputError(
+            f'execution.precision: fp8 cannot serve this model, whose path is {can.describe()}. Use "bf16".'
+        )
+    if not linear.runs_in_fp8(meta_model.layers(can.packed.template).values()):
+        raise InputError(
+            "execution.precision: fp8 is for nn.Linear maps whose sides are multiples of 16, and this model's layers "
+            'have none. Use "bf16".'
+        )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _assemble(
+    source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
+) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
+    """An ordinary module with its new tokens and its adapter, in the mode that it will train in.
+
+    Its towers are empty. What an adapter had put on them comes second, and third are those that pictures need.
+    """
+    if config.quantize:
+        if lora is None:
+            raise InputError("model.quantize: 4-bit weights cannot train. Add a [lora] section.")
+        quantized.bitsandbytes()
+    if lora and (config.quantize or supported.quantization(source.config)) and mesh and mesh.tensor_size > 1:
+        raise InputError("execution.tensor_parallel cannot split 4-bit weights, or FP8. Use shard = true in its place.")
+    if seeing := config.pictures or config.train_vision:
+        vision.check_config(source)
+    hollow = weights.hollow_model(source, reward)
+    if seeing:
+        if mesh and mesh.context_size > 1:
+            raise InputError("execution.context_parallel does not work with pictures. Use shard = true in its place.")
+        vision.check(source, hollow)
+    adapted = lora is not None or source.adapter is not None
+    if adapted:
+        from fstep.hf import adapters  # peft takes seconds to import
+
+        adapters.check(source, lora, hollow)
+    if mesh:
+        mesh.placement(_without_towers(hollow, source))  # refuses a plan that cannot work, before the weights load
+    module = weights.read_model(source, hollow, reward, key, keep_quantized=lora is not None)
+    stored = towers.weights(module)
+    vocabulary.grow(module, source)
+    text = module.config.get_text_config()
+    if reward and text.pad_token_id is None:  # a classifier needs it to find the end of a padded row
+        pad = source.tokenizer.pad_token_id
+        module.config.pad_token_id = text.pad_token_id = source.tokenizer.eos_token_id if pad is None else pad
+    if adapted:
+        keep = functools.partial(spill, folder=None) if mesh and mesh.shard else lambda weight: weight
+        module = adapters.attach(module, source, lora, key.fold("adapter"), reward, keep)
+    module.train(config.dropout is not False)
+    for name, part in module.named_modules():
+        if name.endswith("lora_dropout"):
+            part.train()
+    inner = meta_model.inner(module)
+    if supported.is_multimodal(inner.config) and inner.base_model not in (inner, inner.get_decoder()):
+        inner.base_model.training = False  # it has no dropout of its own, and Molmo's would refuse text in training
+    for_pictures = vision.take_weights(inner, vision.trained_parts(hollow, source.train_vision)) if seeing else {}
+    return module, towers.remove(inner, stored) if source.conventions > 1 else {}, for_pictures
+
+
+def _vision(
+    source: Pretrained, can: Capabilities, held: dict[str, Tensor], placed: quantized.Weights, placement: Placement
+) -> Vision:
+    processor, trained = Processor.of(source.tokenizer), {p: w for p, w in held.items() if w.requires_grad}
+    assert processor is not None
+    frozen, text = (
+        {p: w for p, w in held.items() if p not in trained},
+        source.tokenizer.encode("a", add_special_tokens=False)[-1],
+    )
+    seeing = Vision(processor, can.plain, frozen, tuple(trained), source.config.image_token_id, text)
+    call = ForwardPass(can.plain.supply(placed, whole=placement.splits_blocks), dropout=can.dropout, towers=trained)
+    return probed(seeing, can, call, next(iter(held.values())).device)
+
+
+def _without_towers(hollow: Any, source: Pretrained) -> Any:
+    if source.conventions > 1 and towers.towers(hollow):
+        towers.remove(hollow := meta_model.clone(hollow), {})
+    return hollow
+
+
+@torch.no_grad()
+def _first_pass(model: Model, params: dict[str, Tensor]) -> None:
+    """Choose the kernels by a short pass, so that the ranks can agree on them and a run can name them at its start.
+
+    It also refuses a model that overflows fp16 on any input.
+    """
+    model = attrs.evolve(model, execution=attrs.evolve(model.execution, compile=False))
+    if model.capabilities.packed or model.execution.precision == "fp16":
+        prediction = model(params, model.batch([Example((Tokens([0, 1, 2], [0, 1, 1]),))]), Key(0))
+        if model.info.head != "reward":
+            prediction.logprobs(), prediction.token_totals(), prediction.with_entropy(1.0)
+    choice.agree(model.ranks.all_gather_json)
+
+
+def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
+    """On the head's input. It starts small, since those features can be large and first values should be near 0."""
+    if not model.capabilities.to_head:
+        raise InputError("model.name: this model's head cannot be run apart from it, so it takes no value head.")
+    width = next(meta_model.head_of(model.capabilities.plain.template).parameters()).shape[-1]
+    weight = torch.randn(1, width, generator=key.generator()) * 0.01 / width**0.5
+    return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
+
+
+def _compressed(model: Any, conventions: int) -> set[int]:
+    """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
+    # Conventions 1 took every weight of three dimensions, such as a convolution's.
+    return {
+        id(parameter)
+        for layer in meta_model.layers(model).values()
+        for module in layer.modules()
+        for parameter in module.parameters(recurse=False)
+        if (parameter.ndim == 2 and isinstance(module, meta_model.LINEAR))
+        or (parameter.ndim == 3 and (conventions == 1 or meta_model.holds_experts(module)))
+    }
+
+
+def _kept_in_16_bits(model: Any, dtype: torch.dtype) -> set[int]:
+    """The identities of the matrices that were published in 16 bits and are only multiplied, so nothing is lost."""
+    kept = {torch.bfloat16, dtype} if dtype in choice.HALF else set()
+    linear: dict[bool, set[int]] = {True: set(), False: set()}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype in kept
+            linear[matrix].add(id(parameter))
+    stacks = [stack for module in model.modules() for stack in getattr(module, "multiplied_stacks", ())]
+    stacks += meta_model.experts(model).values()
+    return linear[True] - linear[False] | {id(stack) for stack in stacks if stack.dtype in kept}
+
+
+def _held(
+    patterns: Iterable[str], meta: meta_model.MetaModel, trainable: list[str], on_towers: Iterable[str]
+) -> set[str]:
+    held: set[str] = set()
+    for pattern in patterns:
+        matched = {name for place, name in meta.names.items() if fnmatchcase(place, pattern) and name in trainable}
+        if not matched and not any(fnmatchcase(place, pattern) for place in on_towers):
+            raise InputError(
+                f"model.freeze: {pattern!r} matches no weight that would train. Patterns match whole names, such as "
+                f"{', '.join(trainable[:2])}; use * for the parts that vary."
+            )
+        held |= matched
+    return held
+
+
+@torch.no_grad()
+def _router_balance(model: Model, params: dict[str, Tensor], asked: float | None) -> float:
+    weight = getattr(model.config, "router_aux_loss_coef", 0.0) if asked is None else asked
+    if not weight:
+        return 0.0
+    tokens = torch.zeros(2, dtype=torch.long, device=model.device)
+    can, call = model.capabilities, attrs.evolve(model.forward_pass(params), routers=True, execution=Execution())
+    try:
+        routers = can.plain.run(call, tokens, tokens, None, can.to_head)[1:]
+    except (AttributeError, TypeError, RuntimeError):
+        routers = []
+    if routers and hasattr(model.config, "num_experts_per_tok"):
+        return weight
+    if asked:
+        raise InputError("model.router_balance: this model gives no router logits to balance. Leave the key out.")
+    return 0.0

@@ -1,1 +1,0 @@
-"""From a name to weights, and the probe that chooses how they run."""

@@ -1,1 +1,0 @@
-"""Looking into a step: which examples did what, and whether the objective depends on the split."""

@@ -1,0 +1,78 @@
+"""Reading `metrics.jsonl`, which a run may be writing."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from fstep.errors import InputError
+from fstep.run.config.sections import RunConfig
+from fstep.run.folder import Record, RunFolder
+
+
+def read(folder: RunFolder) -> list[dict[str, Any]]:
+    """The whole rows."""
+    path, rows = folder.path / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else (), 1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+        elif line.strip():
+            raise InputError(f"{path}:{number} is not a row of metrics. Remove that line.")
+    return rows
+
+
+def losses(folder: RunFolder, step: int) -> dict[int, float | None]:
+    """Each step's loss, in a run that must have reached `step`."""
+    found = {row["step"]: row.get("loss") for row in read(folder) if row["step"]}
+    if step not in found:
+        reached = f"Its log ends at step {max(found)}. Choose an earlier one." if found else "Train it first."
+        raise InputError(f"{folder.path} never reached step {step}. {reached}")
+    return found
+
+
+# When a run has ended: at its last step, or early, once its evaluations have stopped improving.
+
+
+class Patience:
+    """It counts from the logged rows, which are never behind a checkpoint, so a resume goes on counting."""
+
+    def __init__(self, config: RunConfig, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.metric = config.checkpoint.metric or ""
+        self._sign, self._config = config.checkpoint.sign, config.eval
+        self._best, self.waited = math.inf, 0
+        for row in rows:
+            self.see(row)
+
+    @property
+    def exhausted(self) -> bool:
+        return bool(self._config and self._config.patience and self.waited >= self._config.patience)
+
+    def see(self, row: Mapping[str, Any]) -> None:
+        """The baseline of step 0 has no checkpoint, so it does not compete."""
+        if self._config and self.metric in row and row["step"]:
+            value = row[self.metric]
+            if isinstance(value, int | float) and self._sign * value < self._best - self._config.min_delta:
+                self._best, self.waited = self._sign * value, 0
+            else:
+                self.waited += 1
+
+
+def export_record(config: RunConfig, steps: int, step: int) -> dict[str, Any]:
+    """For run.json, of the export of `step` in a run of at most `steps`."""
+    early = config.eval and config.eval.patience and {"ends": [steps, config.eval.patience, config.eval.min_delta]}
+    return {"step": step, **msgspec.to_builtins(config.export), **(early or {})}
+
+
+def is_exported(config: RunConfig, steps: int, past: Record | None) -> bool:
+    """Whether the run has written the export that this config asks for."""
+    if not (past and past.exported):
+        return False
+    # An export from before there was a choice of rounding is not written again on that account.
+    exported = {"rounding": "stochastic", **past.exported}
+    return exported == export_record(config, steps, past.exported["step"] if "ends" in exported else steps)

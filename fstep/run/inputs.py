@@ -1,0 +1,162 @@
+"""All that a run can read and check before any weights load."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from msgspec.structs import asdict
+
+from fstep import data, user_code
+from fstep.data.config import DataConfig, Kind, stored
+from fstep.data.dataset import Dataset, first_beyond, has_pictures
+from fstep.data.loader import dataset_of, resolve
+from fstep.data.processor import Processor
+from fstep.data.stream import Stream
+from fstep.data.windows import StoredWindows, Windows
+from fstep.errors import InputError
+from fstep.hf.config import ModelConfig
+from fstep.hf.pretrained import Pretrained, customize, open_pretrained
+from fstep.models.info import check_ids
+from fstep.objectives.config import OtherModel
+from fstep.objectives.interface import Preview
+from fstep.run.config.parsing import eval_data
+from fstep.run.config.sections import RunConfig
+from fstep.run.console import note
+from fstep.run.folder import RunFolder
+from fstep.run.given import Given
+
+# Whether a run takes pictures, and whether all of its parts can. It is settled before any weights load.
+
+
+def wanted(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
+    found = any(map(has_pictures, datasets))
+    if found and config.model.pictures is False:
+        raise InputError("The rows have pictures, and model.pictures is false. Remove that key.")
+    if not (found or config.model.pictures or config.model.train_vision):
+        if config.model.processor:
+            raise InputError("model.processor is for pictures, and the rows have none. Remove it.")
+        return False
+    if config.model.train_vision and not (found or config.data.stream):
+        raise InputError("model.train_vision needs pictures to train on, and the rows have none. Remove it.")
+    config.objective.check_pictures()
+    return True
+
+
+def for_pictures(config: RunConfig, others: Mapping[str, Pretrained]) -> dict[str, Pretrained]:
+    """The objective's other models. A teacher reads the run's own tokens, so its processor gets the same options."""
+    found = dict(others)
+    for label, other in config.objective.models().items():
+        if Processor.of(others[label].tokenizer) is None:
+            raise InputError(
+                f"{other.key}: {other.name} takes no pictures, and the rows have them. Give one that does."
+            )
+        if other.head == "lm":
+            found[label] = customize(others[label], ModelConfig(name=other.name, processor=config.model.processor))
+    return found
+
+
+@attrs.frozen(eq=False)
+class Inputs:
+    others: dict[str, Pretrained]
+    """The objective's other models, by label."""
+    functions: dict[str, Callable[..., Any]]
+    """The objective's functions."""
+    train: Dataset
+    """Of a stream, only its first rows."""
+    held_out: Dataset | None
+    windows: Windows
+    longest: int
+    """The most tokens to expect in an example."""
+    steps: int
+    pictures: bool = False
+    """Whether its models need their towers."""
+
+
+def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = "data.path") -> Inputs:
+    """`source` is the model that trains, and `key` is what messages call `config.data.path`."""
+    chosen = config.objective
+    in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in given.functions}
+    functions = {**given.functions, **user_code.load_functions(in_files)}
+    others = open_others(config, source)
+    preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
+    chosen.check(preview)
+    context = row_context(config, source, others)
+
+    files: dict[str, set[Path]] = {}
+
+    def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> tuple[Dataset, Stream | None]:
+        settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
+        rows = given.rows.get(key, settings)
+        options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
+        settings, corpora = resolve(rows, context, key, options, source.conventions, RunFolder.of(config).path)
+        dataset = dataset_of(settings, corpora, source.tokenizer, kinds, key)
+        files[key] = {file.resolve() for corpus in corpora for shard in corpus.shards for file in shard.files}
+        if not settings.stream:
+            return dataset, None
+        return dataset, Stream(settings, corpora, dataset, source.tokenizer, config.train.batch_size, config.seed)
+
+    (train, stream), held_out = load(config.data, chosen.kinds, key), None
+    if settings := eval_data(config):
+        held_out, _ = load(settings, (train.kind,), "eval.path")
+    elif config.eval and config.eval.fraction:
+        train, held_out = train.split(config.eval.fraction, config.seed)
+    for dataset in filter(None, (train, held_out)):
+        _check_vocabulary(dataset, source)
+    chosen.check(attrs.evolve(preview, examples=train))
+    if seeing := wanted(config, filter(None, (train, held_out))):
+        others = for_pictures(config, others)
+    longest = longest_example(config.data, train)
+    if stream:
+        assert config.train.steps
+        if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
+            note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
+        return Inputs(others, functions, train, held_out, stream, longest, config.train.steps, seeing)
+
+    order = data.Order(
+        train,
+        config.train.batch_size,
+        seed=config.seed,
+        shuffle=config.data.shuffle,
+        max_steps_per_epoch=config.train.max_steps_per_epoch,
+    )
+    steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, seeing)
+
+
+def longest_example(config: DataConfig, examples: Dataset) -> int:
+    """The most tokens to expect. A stream's later rows may fill `max_length`."""
+    limit = (config.max_length or 0) * (2 if examples.kind == "pair" else 1)
+    return max(examples.longest, limit if config.stream else 0)
+
+
+def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:
+    """A model grows to its tokenizer's size only for new tokens."""
+    rows = getattr(source.config.get_text_config(), "vocab_size", None)
+    if rows and max(source.new_tokens, default=0) < rows and (example := first_beyond(dataset, rows)):
+        check_ids(example, rows, source.tokenizer)
+
+
+def row_context(config: RunConfig, source: Pretrained, others: Mapping[str, Pretrained]) -> int | None:
+    """The most tokens that a row may have. A teacher reads the rows too."""
+    needed, room, max_length = config.objective.models(), config.objective.room, config.data.max_length
+    models = [source, *(other for label, other in others.items() if needed[label].head == "lm")]
+    context = min((model.context_length for model in models if model.context_length), default=None)
+    if context and room and room + (max_length or 2) > context:
+        raise InputError(
+            f"objective.max_new_tokens is {room:,}, which leaves no room for prompts of {max_length or 2:,} tokens "
+            f"in a context of {context:,}. Lower it{', or data.max_length' if max_length else ''}."
+        )
+    return context and context - room
+
+
+def open_others(config: RunConfig, source: Pretrained) -> dict[str, Pretrained]:
+    """The objective's other models, by label."""
+    return {label: _open(other, source) for label, other in config.objective.models().items()}
+
+
+def _open(other: OtherModel, trained: Pretrained) -> Pretrained:
+    source = open_pretrained(other.name, other.key, trust=trained.trust, pins=trained.pins)
+    if other.head == "reward" and not source.scores:
+        raise InputError(f'{other.key}: {other.name} is not a reward model. Train one with objective.kind = "reward".')
+    return source

@@ -1,0 +1,154 @@
+"""The model that a run starts from.
+
+A checkpoint of another run is first exported to `start/`. From then on the run reads only that, so the other run may
+prune it.
+"""
+
+import copy
+import glob
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from msgspec.structs import replace
+from transformers import AutoTokenizer
+
+from fstep.conventions import CONVENTIONS
+from fstep.core.rng import Key, seeded
+from fstep.errors import InputError
+from fstep.hf import loaded as modules
+from fstep.hf import weights
+from fstep.hf.hub import Repository
+from fstep.hf.pretrained import Pretrained, customize, described, open_pretrained
+from fstep.models import exporting as exporter
+from fstep.parallel import Mesh
+from fstep.run import recipe, restoring, saved_run
+from fstep.run import restoring as prompting
+from fstep.run.agreement import on_first_rank
+from fstep.run.config.sections import IN_MEMORY, RunConfig
+from fstep.run.console import note
+from fstep.run.folder import Record, RunFolder
+from fstep.run.given import Given
+from fstep.storage import owned
+
+
+def open_model(config: RunConfig) -> Pretrained:
+    """The tokenizer and config that the run will have. No weights are read."""
+    if record := RunFolder.of(config).branched_from(config.model.name):
+        return open_start(config, record)
+    if parent := _parent(config):
+        # The branch is a new run, with pins of its own.
+        base = attrs.evolve(restoring.base_of(parent), trained_tokens=(), conventions=CONVENTIONS, commits={})
+        return customize(base, config.model)
+    return customize(open_named(config), config.model)
+
+
+def open_named(config: RunConfig) -> Pretrained:
+    """`model.name`, as the run in the config's output folder began on it."""
+    model, pins = config.model, RunFolder.of(config).pins()
+    return open_pretrained(model.name, trust=model.trust_remote_code, revision=model.revision, pins=pins)
+
+
+def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained:
+    """`source`, with weights that can be read."""
+    if (parent := _parent(config)) is None:
+        return source
+    model, params = restoring.restore(parent, mesh.device, mesh)[:2]
+    stops = prompting.read(parent.folder).stop_tokens
+    exporter.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
+    return open_start(config, parent.record)
+
+
+def branch_point(config: RunConfig) -> Path | None:
+    """The checkpoint that `model.name` gives, if it has yet to be exported."""
+    path = Path(config.model.name).expanduser()
+    exported = RunFolder.of(config).branched_from(config.model.name)
+    return path if saved_run.is_checkpoint(path) and not exported else None
+
+
+def open_start(config: RunConfig, record: Record | None = None) -> Pretrained:
+    """`record` has the dtype that the model was published in, where `start/` is a wider copy."""
+    folder, trust = RunFolder.of(config), config.model.trust_remote_code
+    source = customize(open_pretrained(str(folder.start), trust=trust, pins=folder.pins()), config.model)
+    return attrs.evolve(source, dtype=getattr(torch, record.dtype)) if record else source
+
+
+def _parent(config: RunConfig) -> saved_run.SavedRun | None:
+    return saved_run.find(config.model.name, trust=config.model.trust_remote_code) if branch_point(config) else None
+
+
+# A run that starts from a model, or a tokenizer, that the program has already loaded.
+#
+# A run must be able to read its starting model again, to resume and to export. So it uses the files that the model came
+# from if they hold that very model, and else a copy in `start/`.
+
+
+@attrs.frozen(eq=False)
+class Unstored:
+    """A model that no files hold yet."""
+
+    model: Any
+    tokenizer: Any
+
+    def described(self, config: RunConfig) -> Pretrained:
+        """All but its weights."""
+        settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
+        source = described(Repository("the loaded model", "model"), settings, self.tokenizer, trust)
+        return customize(source, config.model)
+
+    def store(self, config: RunConfig, mesh: Mesh) -> Pretrained:
+        """The first rank's is written."""
+        start = RunFolder.of(config).start
+        note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
+        with owned.write_folder(start, mesh.rank == 0, mesh.all_gather_json) as folder:
+            if mesh.rank == 0:
+                modules.save(self.model, self.tokenizer, folder)
+        return open_start(config)
+
+
+def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tuple[RunConfig, Unstored | None]:
+    """The config with `model.name` set to where the given model is read from, and the model if it is not there yet."""
+    if given.model is None and given.tokenizer is None:
+        return config, None
+    trust = config.model.trust_remote_code
+    if given.model is None:
+        source = _named(config)
+        if modules.same_tokenizer(modules.stored_form(given.tokenizer, trust), source):
+            return config, None
+        model, frozen = _read(source), []
+    else:
+        model, frozen = given.model, modules.check(given.model, trust)
+    tokenizer = modules.stored_form(_own_tokenizer(model, trust) if given.tokenizer is None else given.tokenizer, trust)
+
+    name = place = model.name_or_path
+    if past := folder.past():
+        own = folder.holds_base(past)
+        name, place = (past.config["model"]["name"], str(folder.start)) if own else (past.base, past.base)
+    found = on_first_rank(mesh, lambda: bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
+    stored = mesh.all_gather_json([name, found])[0]
+    if past and not stored[1]:
+        recipe.refuse([f"model: it, or its tokenizer, is not the one in {place} that the run started from"], folder)
+    # With an adapter the base is frozen anyway.
+    freeze = (*config.model.freeze, *map(glob.escape, () if config.lora else frozen))
+    settings = replace(config.model, name=stored[0] if stored[1] else IN_MEMORY, freeze=tuple(dict.fromkeys(freeze)))
+    return replace(config, model=settings), None if stored[1] else Unstored(model, tokenizer)
+
+
+def _named(config: RunConfig) -> Pretrained:
+    source = None if branch_point(config) else open_named(config)
+    if source is None or source.adapter:
+        raise InputError("tokenizer: model.name is a checkpoint or an adapter, which has its own. Leave tokenizer out.")
+    return source
+
+
+def _read(source: Pretrained) -> Any:
+    with seeded(Key(0)):
+        return weights.read_model(source, weights.hollow_model(source, source.scores), source.scores, Key(0))
+
+
+def _own_tokenizer(model: Any, trust: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)
+    except Exception:  # it raises many kinds
+        raise InputError("model was not loaded from a place that has a tokenizer. Pass tokenizer= too.") from None

@@ -1,0 +1,195 @@
+"""From a run's saved weights to a model and its params, with none of the run's data or code."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from fstep.core.state import Params
+from fstep.data.dataset import Dataset
+from fstep.data.encode.template import upgraded
+from fstep.data.encode.tokenizer import shared_length
+from fstep.errors import InputError, check_format
+from fstep.hf import export as own_params
+from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
+from fstep.hf.hub import UNPINNED, Pins
+from fstep.hf.pretrained import Pretrained, customize, open_pretrained
+from fstep.models import loading as loader
+from fstep.models.execution import Execution
+from fstep.models.model import Model
+from fstep.parallel import Mesh
+from fstep.run.folder import RunFolder
+from fstep.run.recipe import changed_inputs
+from fstep.run.saved_run import SavedRun
+from fstep.storage import checkpoint, owned
+
+# How a run's rows were put to its model. It is stored, so that using the result needs no data or code.
+
+
+FORMAT = 1
+_FILE = "prompting.json"
+
+
+class Prompting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: int = FORMAT
+    chat: bool | None = None
+    """Whether the rows went through the chat template, where that is known."""
+    chat_template: str | dict[str, str] | None = None
+    stop_tokens: list[int] = []
+    """The terminators that were trained."""
+
+
+def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
+    starts = list(itertools.accumulate(train.sizes, initial=0))
+    firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
+    header = _header(tokenizer, options)
+    chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
+    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(train.terminators))
+
+
+def write(prompting: Prompting, folder: RunFolder) -> None:
+    """It follows from the recipe, which only a run with no work in it may change."""
+    past = folder.past()
+    if past and past.config["data"].get("stream") and (folder.path / _FILE).is_file():
+        return  # it may have been extended
+
+    def is_ours(_: bytes) -> bool:
+        with suppress(InputError):
+            return not past or read(folder) == prompting
+        return False
+
+    owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
+
+
+def extend(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
+    """Add what a stream's later rows have trained."""
+    held = read(folder)
+    stops, template = sorted({*held.stop_tokens, *stop_tokens}), chat_template or held.chat_template
+    if (wanted := msgspec.structs.replace(held, stop_tokens=stops, chat_template=template)) != held:
+        owned.replace_file(folder.path / _FILE, _formatted(wanted), lambda _: True)
+
+
+def _formatted(prompting: Prompting) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
+
+
+def read(folder: RunFolder) -> Prompting:
+    if not (path := folder.path / _FILE).is_file():
+        return Prompting()
+    try:
+        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
+        stored = msgspec.json.decode(path.read_bytes(), type=Prompting)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
+    if isinstance(stored.chat_template, str):
+        return msgspec.structs.replace(stored, chat_template=upgraded(stored.chat_template))
+    return stored
+
+
+def _header(tokenizer: Any, options: dict[str, Any]) -> str:
+    """What the template writes between a question and its answer, without white space."""
+    turns = [{"role": "user", "content": "Zq7Ask"}, {"role": "assistant", "content": "Zq7Reply"}]
+    try:
+        texts = [
+            tokenizer.apply_chat_template(turns[:n], tokenize=False, add_generation_prompt=n == 1, **options)
+            for n in (1, 2)
+        ]
+    except Exception:  # there is no template, or one that these rows did not use: a template can fail in any way
+        return ""
+    prompt, whole = (text.rpartition("Zq7Ask")[2] for text in texts)
+    return "".join(prompt[: shared_length(prompt, whole)].split())
+
+
+def base_of(result: SavedRun) -> Pretrained:
+    """The model that the run started from, with the tokens and the template that it trained with."""
+    settings, template = result.config.model, read(result.folder).chat_template
+    if Path(result.base).is_absolute() and not Path(result.base).exists():
+        raise InputError(
+            f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
+            "generate, give its new place as --base."
+        )
+    revision = settings.revision if result.base == settings.name else None
+    base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.pins)
+    own = template if settings.chat_template and isinstance(template, str) else None  # the processor gets it too
+    source = customize(base, replace(settings, chat_template=own) if template else settings)
+    if template:
+        source.tokenizer.chat_template = template
+    return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
+
+
+def check_base(result: SavedRun, base: Pretrained) -> None:
+    if changes := changed_inputs(result.config, result.record.fingerprints, {"model": base.fingerprint()}):
+        raise InputError(
+            f"{result.checkpoint} cannot be used, because in its run: {changes[0]}. Restore that model, {result.base}."
+        )
+
+
+def restore(
+    result: SavedRun,
+    device: torch.device,
+    mesh: Mesh | None = None,
+    *,
+    quantized: bool = True,
+    how: Execution | None = None,
+    pictures: bool | None = None,
+) -> tuple[Model, Params, Params | None]:
+    """The model, its params, and those that the run began with, unless it has only its export left.
+
+    Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights.
+    """
+    config = result.config
+    settings = config.model if quantized else replace(config.model, quantize=None)
+    settings = settings if pictures is None else replace(settings, pictures=pictures)
+    if result.checkpoint is None:
+        export = str(result.folder.export)
+        return *published(
+            export, device, settings.quantize, result.trust, how, result.record.pins, settings.pictures
+        ), None
+    # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
+    params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
+    check_base(result, base := base_of(result))
+    head = config.objective.head
+    model, like = loader.build(
+        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
+    )
+    if params is None:
+        assert mesh is not None
+        params = checkpoint.load_params(result.checkpoint, device, mesh, like)
+    own = model.own_params(params)
+    if differing := {(n, p.shape) for n, p in params.items() if n not in own} ^ {(n, p.shape) for n, p in like.items()}:
+        raise InputError(
+            f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
+            "transformers and peft that wrote it."
+        )
+    return model, {name: param.to(device) for name, param in params.items()}, like
+
+
+def published(
+    name: str,
+    device: torch.device,
+    quantize: str | None = None,
+    trust: bool = False,
+    how: Execution | None = None,
+    pins: Pins = UNPINNED,
+    pictures: bool | None = None,
+) -> tuple[Model, Params]:
+    """A model or an adapter as transformers or peft has it."""
+    source = open_pretrained(name, "the model", trust=trust, pins=pins)
+    head: HeadKind = "reward" if source.scores else "lm"
+    settings = ModelConfig(
+        name=name,
+        quantize="nf4" if quantize and source.adapter else None,
+        router_balance=0.0,
+        dropout=False,
+        pictures=pictures,
+    )
+    model, params = loader.build(
+        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
+    )
+    return model, {**params, **model.own_params(own_params.read(source))}

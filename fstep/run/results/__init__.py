@@ -1,1 +1,0 @@
-"""Opening and exporting what a run has saved, with none of the run's data or code."""

@@ -1,0 +1,95 @@
+"""Finding the weights that a run has saved. It takes no lock, writes nothing, and runs no code that the run names."""
+
+import json
+from pathlib import Path
+
+import attrs
+from msgspec.structs import replace
+
+from fstep.errors import InputError
+from fstep.hf.config import check_name
+from fstep.run.config.parsing import to_config
+from fstep.run.config.sections import RunConfig
+from fstep.run.folder import Record, RunFolder
+from fstep.settings import using_path
+
+
+@attrs.frozen
+class SavedRun:
+    folder: RunFolder
+    record: Record
+    step: int
+    checkpoint: Path | None
+    """None where a finished run has only its export left."""
+    trust: bool = False
+    """Whether the user lets its model's own code run. The run's stored config has no say."""
+
+    @property
+    def config(self) -> RunConfig:
+        return to_config(self.record.config)
+
+    @property
+    def branched(self) -> bool:
+        return self.folder.holds_base(self.record)
+
+    @property
+    def base(self) -> str:
+        """The model that the run started from."""
+        return str(self.folder.start) if self.branched else self.record.base
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / "manifest.json").is_file() and not (path / "config.json").exists()
+
+
+def rebased(found: SavedRun | None, base: str | None) -> SavedRun | None:
+    """`found`, with the model that it started from at another place. Its fingerprint is checked on loading."""
+    if base is None:
+        return found
+    if found is None or found.checkpoint is None or found.branched:
+        raise InputError("--base is for a run whose checkpoints need the model that it started from. Leave it out.")
+    check_name(base, "--base")
+    return attrs.evolve(found, record=replace(found.record, base=base))
+
+
+def find(name: str, step: int | str | None = None, trust: bool = False) -> SavedRun | None:
+    """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
+
+    None if `name` is something else, such as a model.
+    """
+    with using_path(name, "the run"):
+        path = Path(name).expanduser()
+        alone = is_checkpoint(path)
+    if alone:
+        folder = RunFolder(path.resolve().parent.parent)
+        if (record := folder.record()) is None:
+            raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
+        if step is not None:
+            raise InputError(f"{name} is already one checkpoint. Leave out --step, or give the run's folder.")
+        return SavedRun(folder, record, _step(path), path, trust)
+    folder = RunFolder(path)
+    if (record := folder.record()) is None:
+        if step is not None:
+            raise InputError(f"--step chooses among a run's checkpoints, and {name} is not a run. Leave it out.")
+        return None
+    kept = folder.checkpoints()
+    if step == "best":
+        if (best := folder.best()) is None:
+            raise InputError(
+                f"{name} has no best checkpoint. It needs checkpoint.lowest or highest, and an evaluation."
+            )
+        return SavedRun(folder, record, _step(best), best, trust)
+    if not kept and record.exported and folder.export.is_dir() and step in (None, record.exported["step"]):
+        return SavedRun(folder, record, record.exported["step"], None, trust)
+    if not kept:
+        raise InputError(f"{name} has no checkpoint yet. Wait for one, or lower checkpoint.every.")
+    if (step := int(step or max(kept))) not in kept:
+        raise InputError(f"{name} has no checkpoint of step {step}. It has {', '.join(map(str, kept))}.")
+    return SavedRun(folder, record, step, kept[step], trust)
+
+
+def _step(checkpoint: Path) -> int:
+    try:
+        return int(json.loads((checkpoint / "manifest.json").read_bytes())["step"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"The checkpoint {checkpoint} is damaged ({error}). Use another.") from None

@@ -1,0 +1,87 @@
+"""Checking a user's settings against a Struct, with messages in the user's terms."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from fstep.errors import InputError, suggest
+
+T = TypeVar("T")
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of settings. Its `__post_init__` raises InputError for keys that do not go together."""
+
+
+def convert(settings: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
+    """`settings` as a `kind`. `prefix` is what stands before their names in a config, such as "objective."."""
+    try:
+        return msgspec.convert(settings, kind)
+    except msgspec.ValidationError as error:
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        problem, _, location = str(error).partition(" - at `$")
+        path = location.strip(".`")
+        raise InputError(_explain(problem, path, settings, list(keys(kind)), prefix)) from None
+
+
+@contextmanager
+def using_path(path: str, key: str) -> Iterator[None]:
+    """Merely looking for a path fails where it is too long, is not ours to read, or starts at no user's home."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).removesuffix(".")
+        raise InputError(f"{key}: the path {path!r:.80} cannot be used: {cause}. Give another.") from None
+
+
+def keys(kind: Any) -> Iterator[tuple[str, inspect.Type]]:
+    """Every dotted key under `kind`, with each type that it can have."""
+    yield from _walk(inspect.type_info(kind), "")
+
+
+def _walk(info: inspect.Type, path: str) -> Iterator[tuple[str, inspect.Type]]:
+    if path:
+        yield path, info
+    if isinstance(info, inspect.StructType):
+        for field in info.fields:
+            yield from _walk(field.type, f"{path}.{field.name}".lstrip("."))
+    elif isinstance(info, inspect.UnionType):
+        for option in info.types:
+            if not isinstance(option, inspect.NoneType):
+                yield from _walk(option, path)
+    elif isinstance(info, inspect.CollectionType):
+        yield from _walk(info.item_type, path)
+
+
+def _explain(problem: str, path: str, settings: Any, every: list[tuple[str, inspect.Type]], prefix: str) -> str:
+    known = dict(every)
+    section = re.sub(r"\[.*?\]", "", path)
+    if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
+        key = f"{prefix}{path}.{match[2]}" if path else prefix + match[2]
+        if match[1] == "missing required":
+            return f"{key} is required. Add it."
+        elsewhere = [name for name in known if name.rpartition(".")[2] == match[2]]
+        beside = {name.rpartition(".")[2]: prefix + name for name in known if name.rpartition(".")[0] == section}
+        hint = f"Did you mean {prefix}{elsewhere[0]}?" if elsewhere else suggest(match[2], beside)
+        for name, full in beside.items():
+            hint = hint.replace(f"mean {name}?", f"mean {full}?")
+        return f"{key} is not a key. {hint}"
+    value = settings
+    for part in re.findall(r"[^.\[\]]+", path):
+        if isinstance(value, Mapping | list | tuple):
+            value = value.get(part) if isinstance(value, Mapping) else value[int(part)]
+    kinds = [kind for name, kind in every if name == section]
+    info = kinds[-1] if kinds else None
+    if isinstance(info, inspect.LiteralType) and problem.startswith("Invalid enum"):
+        flags = ("true", "false") if any(isinstance(kind, inspect.BoolType) for kind in kinds) else ()
+        problem = suggest(str(value), [*flags, *map(str, info.values)])
+    else:
+        problem = re.sub(r", got .*| \| null", "", problem).replace("`", "").replace("object", "a table") + "."
+    return f"{prefix}{path} cannot be {value!r:.80}. {problem}"

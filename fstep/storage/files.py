@@ -1,0 +1,197 @@
+"""Files and folders that appear whole or not at all, and one clear error on every rank when a write fails."""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fstep.errors import InputError
+
+Exchange = Callable[[Any], list[Any]]
+"""Gives every rank's value, as `Ranks.all_gather_json` does."""
+Discard = Callable[[Path, Path], None]
+"""Disposes of a replaced folder, given its hidden name and its former one. After a crash it is called again."""
+
+
+class WriteError(InputError, OSError):
+    """The system refused a write. It is an OSError still, for callers that have better advice."""
+
+
+def alone(value: Any) -> list[Any]:
+    return [value]
+
+
+@contextmanager
+def writing(path: Path, exchange: Exchange = alone) -> Iterator[None]:
+    """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
+    try:
+        yield
+    except InputError as error:
+        exchange(str(error))
+        raise
+    except Exception as error:
+        if (reason := _refusal(error)) is None:
+            raise
+        message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
+        exchange(message)
+        raise WriteError(message) from error
+    for rank, problem in enumerate(exchange(None)):
+        if problem:
+            raise InputError(f"On rank {rank}: {problem}")
+
+
+def _refusal(error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    code = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))  # from safetensors or tokenizers, in Rust
+    return os.strerror(int(code[1] or code[2])) if code else None
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.name}.{role}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    partial = _beside(path, "partial")
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        flush(path.parent)
+
+
+def remove(old: Path, path: Path) -> None:
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def write_folder(
+    path: Path, first: bool = True, exchange: Exchange = alone, discard: Discard = remove
+) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
+
+    Several processes may fill it together: each flushes its own files, and the `first` one commits.
+    """
+    target = path.resolve()
+    partial = _beside(target, "partial")
+    try:
+        with writing(path, exchange):
+            if first:
+                recover(target)
+                _clear(target, discard)
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+        with writing(path, exchange):
+            yield partial
+        with writing(path, exchange):
+            if first:
+                _commit(partial, target)
+                _clear(target, discard)
+    finally:
+        if first:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _commit(partial: Path, path: Path) -> None:
+    for written in (*partial.rglob("*"), partial):
+        flush(written)
+    if path.exists():
+        path.rename(_beside(path, "old"))
+    partial.rename(path)
+    for folder in path.parents[:2]:  # the parent may be new too
+        with suppress(PermissionError):
+            flush(folder)
+
+
+def _clear(path: Path, discard: Discard) -> None:
+    """What stood at `path` is renamed once more before it goes, so that `recover` never finds half of it."""
+    old, replaced = _beside(path, "old"), _beside(path, "replaced")
+    if replaced.exists():
+        discard(replaced, path)
+    if old.exists():
+        discard(old.rename(replaced), path)
+
+
+def recover(path: Path) -> None:
+    """Replacing a folder takes two renames. If a crash came between them, bring the old folder back."""
+    path = path.resolve()
+    if not path.exists():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            _beside(path, "old").rename(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Take the folder out of sight first, so that a crash leaves no half of it under its name."""
+    doomed = _beside(path, "partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def sweep(parent: Path, pattern: str) -> None:
+    """Remove what crashes left unfinished of the folders in `parent` whose names match `pattern`."""
+    for leftover in parent.glob(".*.partial"):
+        if re.fullmatch(pattern, leftover.stem[1:]):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+# The SHA-256 of each file in a folder, listed as `sha256sum` lists them.
+
+
+FILE = "SHA256SUMS"
+
+
+def write(folder: Path, digests: Mapping[str, str]) -> None:
+    (folder / FILE).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())))
+
+
+def read(folder: Path) -> dict[str, str]:
+    """By file name."""
+    text = plain_file(folder / FILE).read_text("latin-1")
+    if not re.fullmatch(r"([0-9a-f]{64}  [\w.-]+\n)+", text):
+        raise ValueError(f"{FILE} is not a list of checksums")
+    return {name: digest for digest, name in map(str.split, text.splitlines())}
+
+
+def digest(path: Path) -> str:
+    with plain_file(path).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def check(path: Path, digests: Mapping[str, str]) -> None:
+    if digest(path) != digests.get(path.name):
+        raise ValueError(f"{path.name} does not match its checksum")
+
+
+def plain_file(path: Path) -> Path:
+    """A link could lead out of the folder, and a pipe or a device might never end."""
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        raise ValueError(f"{path.name} is missing") from None
+    if not stat.S_ISREG(mode):
+        raise ValueError(f"{path.name} is a link, or not a plain file")
+    return path
+
+
+# Where fstep keeps what it can make again: prepared rows, and the timing of kernels.
+
+
+def cache_home() -> Path:
+    home = os.environ.get("FSTEP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fstep"
+    return Path(home).expanduser()

@@ -1,0 +1,240 @@
+"""Tensors on disk as slices of their whole shape, so that any layout reads what any other wrote."""
+
+import base64
+import functools
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar, get_origin
+
+import attrs
+import cattrs
+import msgspec
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from fstep.core.ranks import Ranks, Region, Sharding
+from fstep.errors import InputError
+from fstep.storage.files import plain_file
+
+FILE = r"^tensors-\d+\.safetensors$"  # a bare name: it cannot leave the folder
+Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+
+
+class Slice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    file: Annotated[str, msgspec.Meta(pattern=FILE)]
+    offset: list[Size]
+
+
+class Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    shape: list[Size]
+    dtype: str
+    device: str
+    slices: list[Slice]
+
+
+class ShardWriter:
+    """Every rank adds the same tensors in the same order, and keeps the pieces that are its to write.
+
+    With `copy` it keeps copies in host memory, so that the tensors may change before they are written.
+    """
+
+    def __init__(self, ranks: Ranks, copy: bool) -> None:
+        self.stored: dict[str, Stored] = {}
+        self._ranks, self._copy = ranks, copy
+        self._own: dict[str, Tensor] = {}
+
+    def add(self, name: str, tensor: Tensor, sharding: Sharding | None = None) -> str:
+        """With a `sharding`, `tensor` is this rank's piece."""
+        piece, sharding = (tensor.detach(), sharding) if sharding else self._ranks.split(tensor.detach())
+        return self._add(name, piece, sharding, self._ranks.owners(sharding, turn=len(self.stored)))
+
+    def add_first(self, name: str, tensor: Tensor) -> str:
+        """A tensor that may differ between ranks, unless it is split among them."""
+        piece, sharding = self._ranks.split(tensor.detach())
+        return self._add(name, piece, sharding, self._ranks.owners(sharding))
+
+    def write(self, folder: Path) -> dict[str, str]:
+        """Write and flush this rank's file, if it has one, and give its checksum by name. No other rank is needed."""
+        if not self._own:
+            return {}
+        name, digest = _file(self._ranks.rank), hashlib.sha256()
+        with (folder / name).open("wb") as stream:
+            for chunk in _safetensors(self._own):
+                stream.write(chunk)
+                digest.update(chunk)
+            stream.flush()
+            os.fsync(stream.fileno())
+        self._own.clear()
+        return {name: digest.hexdigest()}
+
+    def _add(self, name: str, piece: Tensor, sharding: Sharding, owners: dict[int, Region]) -> str:
+        while name in self.stored:
+            name += "'"
+        parts = [Slice(_file(rank), [span.start for span in region]) for rank, region in owners.items()]
+        self.stored[name] = Stored(
+            list(sharding.shape), str(piece.dtype).removeprefix("torch."), piece.device.type, parts
+        )
+        if self._ranks.rank in owners:
+            self._own[name] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format) if self._copy else piece
+        return name
+
+
+class ShardReader(ExitStack):
+    def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
+        super().__init__()
+        self._folder, self._stored = folder, stored
+        self._files: dict[str, Any] = {}
+        self._unread = set(stored)
+
+    def __enter__(self) -> Self:
+        for name in files(self._stored):
+            self._files[name] = self.enter_context(safe_open(plain_file(self._folder / name), "pt"))
+        return self
+
+    def read(self, name: str, region: Region | None = None, device: torch.device | str | None = None) -> Tensor:
+        """A copy of one region of a tensor. The files are memory-mapped, so the rest of it is never read."""
+        if name not in self._unread:  # or a small manifest could ask for any amount of memory
+            raise ValueError(f"{name} is not stored, or is named twice")
+        self._unread.remove(name)
+        stored = self._stored[name]
+        region = region or tuple(slice(0, size) for size in stored.shape)
+        device = device or (stored.device if stored.device == "cuda" and torch.cuda.is_available() else "cpu")
+        pieces = [self._files[part.file].get_tensor(name) for part in stored.slices]
+        if sum(piece.numel() for piece in pieces) != math.prod(stored.shape):
+            raise ValueError(f"the slices of {name} do not make up its shape")
+        result = torch.empty([span.stop - span.start for span in region], dtype=pieces[0].dtype, device=device)
+        filled = 0
+        for part, piece in zip(stored.slices, pieces, strict=True):
+            if str(piece.dtype) != f"torch.{stored.dtype}":
+                raise ValueError(f"{name} is not {stored.dtype}")
+            source, target = [], []
+            for offset, size, span in zip(part.offset, piece.shape, region, strict=True):
+                start = max(offset, span.start)
+                stop = max(start, min(offset + size, span.stop))
+                source.append(slice(start - offset, stop - offset))
+                target.append(slice(start - span.start, stop - span.start))
+            filled += result[tuple(target)].copy_(piece[tuple(source)]).numel()
+        if filled != result.numel():
+            raise ValueError(f"the slices of {name} leave a gap")
+        return result
+
+
+def files(stored: dict[str, Stored]) -> list[str]:
+    return sorted({part.file for tensor in stored.values() for part in tensor.slices})
+
+
+def _safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
+    """The bytes of a safetensors file, a tensor at a time.
+
+    The library's writer needs all of them in host memory at once, and leaves no way to hash them on their way out.
+    """
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
+    header, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        dense = tensors[name].cpu().resolve_conj().resolve_neg().contiguous()
+        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)}))
+    return str(described["dtype"])
+
+
+def _file(rank: int) -> str:
+    return f"tensors-{rank}.safetensors"
+
+
+# Nested containers of tensors and plain values, taken to and from JSON without pickle.
+
+
+T = TypeVar("T")
+
+_CONVERTER = cattrs.Converter(use_alias=True)
+_LEAVES: tuple[Any, ...] = (Tensor, np.ndarray)
+_CONVERTER.register_structure_hook_func(lambda kind: (get_origin(kind) or kind) in _LEAVES, lambda leaf, _: leaf)
+
+
+def unstructure(record: Any) -> dict[str, Any]:
+    """An instance of an attrs class as a plain tree. Its tensors are not copied."""
+    tree: dict[str, Any] = _CONVERTER.unstructure(record)
+    return tree
+
+
+def structure(tree: Any, kind: type[T]) -> T:
+    """The inverse of `unstructure`, also for containers of attrs classes, such as `list[Average]`."""
+    try:
+        return _CONVERTER.structure(tree, kind)
+    except Exception as error:  # cattrs' own, or whatever the class's validators raise
+        raise InputError("; ".join(cattrs.transform_error(error))) from error
+
+
+def encode(tree: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
+    """JSON for `tree`. Tensors go to `store`, which names them; what JSON cannot tell apart becomes {tag: value}."""
+
+    def items(values: Any) -> list[Any]:
+        return [encode(value, f"{path}/{index}", store) for index, value in enumerate(values)]
+
+    match tree:
+        case Tensor():
+            return {"tensor": store(path, tree)}
+        case np.ndarray() | np.generic() if tree.dtype.kind in "biuf":
+            tag = "array" if isinstance(tree, np.ndarray) else "scalar"
+            return {tag: store(path, torch.from_numpy(np.array(tree)))}
+        case float() if not math.isfinite(tree):
+            return {"float": repr(tree)}
+        case None | bool() | int() | float() | str():
+            return tree
+        case bytes():
+            return {"bytes": base64.b64encode(tree).decode()}
+        case Mapping():
+            return {"dict": [[encode(k, path, store), encode(v, f"{path}/{k}", store)] for k, v in tree.items()]}
+        case _ if type(tree) is list:
+            return items(tree)
+        case _ if type(tree) is tuple:
+            return {"tuple": items(tree)}
+        case _ if attrs.has(type(tree)):
+            return encode(unstructure(tree), path, store)
+    raise TypeError(
+        f"{path} is a {type(tree).__name__}, which cannot be saved without pickle. Use tensors, arrays, numbers, "
+        "strings and bytes, in plain dicts, lists, tuples and attrs classes."
+    )
+
+
+def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
+    """The inverse of `encode`."""
+    match tree:
+        case list():
+            return [decode(value, fetch) for value in tree]
+        case {"tensor": str(name)}:
+            return fetch(name)
+        case {"array": str(name)}:
+            return fetch(name).cpu().numpy()
+        case {"scalar": str(name)}:
+            return fetch(name).cpu().numpy()[()]
+        case {"float": str(text)}:
+            return float(text)
+        case {"bytes": str(text)}:
+            return base64.b64decode(text)
+        case {"dict": list(pairs)}:
+            return {decode(key, fetch): decode(value, fetch) for key, value in pairs}
+        case {"tuple": list(values)}:
+            return tuple(decode(values, fetch))
+        case dict():
+            raise ValueError(f"unknown entry {list(tree)}")
+    return tree

@@ -1,1 +1,0 @@
-"""Errors, settings, loading users' functions, and hiding secrets. Nothing here imports torch."""

@@ -1,0 +1,500 @@
+"""The `[objective]` section, one Struct a kind. Nothing heavy is imported, so mistakes are reported at once."""
+
+import importlib
+import re
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+
+from msgspec import Meta, field, structs
+
+from fstep.data.config import Kind
+from fstep.errors import InputError, suggest
+from fstep.hf.config import HeadKind
+from fstep.objectives.rl.checks import CHECKS
+from fstep.settings import Count, Name, Section
+from fstep.user_code import IN_PYTHON
+
+if TYPE_CHECKING:
+    from fstep.objectives.interface import Objective, Preview, Resources
+
+
+# What every method's config tells a run.
+
+
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Weight = Annotated[float, Meta(ge=0, le=1e6)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+LOW_RATES = (1e-6, 1e-5)
+
+
+class OtherModel(NamedTuple):
+    """A frozen model that an objective needs."""
+
+    name: str
+    key: str
+    """The config key that names it."""
+    head: HeadKind
+
+
+class ObjectiveConfig(Section, frozen=True, kw_only=True):
+    """A method's keys, and what it needs of a run. The run knows a method only through this class."""
+
+    kind: str
+    """sft, dpo, kto, reward, distill, grpo, ppo, or your own "file.py:function"."""
+
+    data_kinds: ClassVar[tuple[Kind, ...]] = ("sequence",)
+    dropout: ClassVar[bool] = True
+    head: ClassVar[HeadKind] = "lm"
+    default_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # for all weights, and for an adapter
+    movable: ClassVar[tuple[str, ...]] = ()  # keys that a resume may change, such as where a model lies
+    reads: ClassVar[Literal["cross_entropy", "logprobs", "logits"]] = "logits"  # of the head, for the memory's estimate
+
+    @property
+    def method(self) -> str:
+        """Its file in methods/."""
+        return self.kind
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return self.data_kinds
+
+    @property
+    def room(self) -> int:
+        """The tokens to leave free after a prompt."""
+        return getattr(self, "max_new_tokens", None) or 0
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether the run holds the starting policy beside the one that trains."""
+        return False
+
+    @property
+    def samples(self) -> int:
+        """The completions that it samples of each prompt, if it samples."""
+        return 1
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        """Those that end its completions, beside the model's own."""
+        return ()
+
+    def models(self) -> dict[str, OtherModel]:
+        """By the label under which run.json holds each one's fingerprint."""
+        return {}
+
+    def functions(self) -> dict[str, str]:
+        """The user's functions, each with the key that names it."""
+        return {}
+
+    def check_batch_size(self, size: int) -> None:
+        """Refuse a `train.batch_size` that the method cannot use."""
+
+    def check_pictures(self) -> None:
+        """Refuse the keys that do not work with pictures."""
+
+    def check(self, preview: "Preview") -> None:
+        """Refuse what the method's own `check` can find before any weights load."""
+        if check := getattr(self._module(), "check", None):
+            check(self, preview)
+
+    def build(self, resources: "Resources") -> "Objective":
+        built: Objective = self._module().build(self, resources)
+        return built
+
+    def _module(self) -> Any:
+        """It imports torch."""
+        return importlib.import_module(f"fstep.objectives.methods.{self.method}")
+
+    def _only_for(self, choice: str, users: dict[str, tuple[str, ...]]) -> None:
+        """Refuse a key that the chosen variant would ignore."""
+        chosen = getattr(self, choice)
+        for key, variants in users.items():
+            if getattr(self, key) and chosen not in variants:
+                raise InputError(
+                    f"objective.{key} is not used by {choice} = {chosen!r}. It is for {', '.join(variants)}."
+                )
+
+
+# The keys of a user's own objective.
+
+
+class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    data: Kind | None = None
+    """The kind of example that your objective takes. Default: whatever the rows are."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for your function."""
+
+    @property
+    def method(self) -> str:
+        return "custom"
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return (self.data,) if self.data else ("sequence", "pair", "labelled", "prompt")
+
+    def functions(self) -> dict[str, str]:
+        return {self.kind: "objective.kind"}
+
+
+# The keys of grpo and ppo.
+
+
+POLICY_LOSSES = ("clipped", "gspo", "cispo")
+
+
+def _names_function(source: str) -> bool:
+    return ".py:" in source or source.endswith(".py") or source.startswith(IN_PYTHON)
+
+
+class RewardEntry(Section, frozen=True, kw_only=True):
+    source: Name
+    """A "file.py:function"; exact_match, final_number, regex or length; or a reward model's hub name, folder or run."""
+    weight: Annotated[float, Meta(ge=-1e6, le=1e6)] = 1.0
+    """Its weight in the sum."""
+    name: Name | None = None
+    """What metrics call it. Default: the end of `source`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for a function."""
+
+    def __post_init__(self) -> None:
+        if self.options and self.is_model:
+            raise InputError(f"objective.rewards: {self.source} is a model, which takes no options. Leave them out.")
+
+    @property
+    def is_function(self) -> bool:
+        return _names_function(self.source)
+
+    @property
+    def is_model(self) -> bool:
+        return self.source not in CHECKS and not self.is_function
+
+    @property
+    def label(self) -> str:
+        """Of its model, among a run's others."""
+        return f"reward {self.source}"
+
+
+class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
+    max_new_tokens: Count = 256
+    """The most tokens in a completion, tool results included. Prompts are cut to leave this room."""
+    temperature: Positive = 1.0
+    """For sampling, and for the log-probabilities of the update."""
+    top_k: Annotated[int, Meta(ge=0)] = 0
+    """Sample among this many likeliest tokens. 0: off."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """Sample among the fewest tokens that hold this probability."""
+    stop: tuple[Name, ...] = ()
+    """Tokens that end a completion, beside the model's own."""
+    loss: Name = "clipped"
+    """The policy loss: clipped, gspo, cispo, or your own "file.py:function"."""
+    clip_low: Annotated[float, Meta(gt=0, le=1)] = 0.2
+    """The ratio is held above 1 - clip_low."""
+    clip_high: Positive | None = None
+    """The ratio is held below 1 + clip_high. Default: clip_low."""
+    epochs: Count = 1
+    """The passes over each rollout."""
+    minibatches: Count = 1
+    """The updates in each pass."""
+    reward_timeout: Positive = 1200.0
+    """The seconds that a reward function may take for a rollout. Then the run saves and stops."""
+    tools: tuple[Name, ...] = ()
+    """Functions that the model may call, each a "file.py:function"."""
+    environment: Name | None = None
+    """A "file.py:Class", made once for each episode. Its public methods are tools."""
+    max_turns: Count | None = None
+    """The most turns of the model in an episode. Default: as many as fit in max_new_tokens."""
+    max_result_tokens: Count | None = None
+    """A tool's result is cut after this many tokens. Default: half of max_new_tokens."""
+    tool_timeout: Positive = 60.0
+    """The seconds that a call may take. Then the model is told that it failed."""
+    tool_concurrency: Count = 64
+    """The most episodes whose tools run at the same time."""
+    engine: Name | None = None
+    """The URL of a vLLM server that does the sampling. Default: fstep samples."""
+    engine_folder: Name | None = None
+    """Where the weights are written for the server, which must see the same path. Default: the temporary folder."""
+    engine_timeout: Positive = 600.0
+    """The seconds that a request may take, and for which a failed one is tried again."""
+    engine_ratio_cap: Annotated[float, Meta(ge=1, le=1e6)] = 2.0
+    """A token's loss is weighted by our probability over the server's, up to this."""
+
+    data_kinds = ("prompt",)
+    dropout = False
+    default_rates = LOW_RATES
+    reads = "logprobs"
+    movable = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
+
+    def __post_init__(self) -> None:
+        if self.loss not in POLICY_LOSSES and not _names_function(self.loss):
+            raise InputError(f"objective.loss cannot be {self.loss!r}. {suggest(self.loss, POLICY_LOSSES)}")
+        if self.engine and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", self.engine):
+            raise InputError(f"objective.engine: {self.engine!r} is not a server's URL, such as http://localhost:8000.")
+        if not (getattr(self, "rewards", True) or self.environment):
+            raise InputError("objective.rewards is required. Add it.")
+        if not (self.tools or self.environment):
+            self._unused(("max_turns", "max_result_tokens", "tool_timeout", "tool_concurrency"), "without tools")
+        if not self.engine:
+            self._unused(("engine_folder", "engine_timeout", "engine_ratio_cap"), "without objective.engine")
+        if self.loss not in POLICY_LOSSES:
+            self._unused(("clip_low", "clip_high"), "by your own loss")
+        if self.loss == "cispo":
+            self._unused(("clip_low",), "by cispo, which has only clip_high")
+
+    def _unused(self, keys: tuple[str, ...], why: str) -> None:
+        for key in structs.fields(self):
+            if key.name in keys and getattr(self, key.name) != key.default:
+                raise InputError(f"objective.{key.name} is not used {why}. Leave it out.")
+
+    @property
+    def entries(self) -> list[RewardEntry]:
+        """The config's `rewards`, each as a table. From Python they are passed beside the options."""
+        given = getattr(self, "rewards", ())
+        return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in given]
+
+    def models(self) -> dict[str, OtherModel]:
+        return {e.label: OtherModel(e.source, "objective.rewards", "reward") for e in self.entries if e.is_model}
+
+    def functions(self) -> dict[str, str]:
+        named = {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
+        named |= dict.fromkeys(self.tools, "objective.tools")
+        named |= {self.environment: "objective.environment"} if self.environment else {}
+        return named | ({} if self.loss in POLICY_LOSSES else {self.loss: "objective.loss"})
+
+    def check_batch_size(self, size: int) -> None:
+        if self.minibatches > size:
+            raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
+
+    def check_pictures(self) -> None:
+        for key in ("tools", "environment", "engine"):
+            if getattr(self, key):
+                raise InputError(f"objective.{key} does not work with pictures. Leave out one or the other.")
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        return self.stop
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "stop")}
+
+
+class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
+    kind: str = "grpo"
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    """The completions of each prompt."""
+    beta: Weight = 0.0
+    """The weight of the KL to the starting policy."""
+    normalization: Literal["token", "sequence", "constant"] = "token"
+    """What the loss is divided by: all tokens (DAPO), each completion's (GRPO), or max_new_tokens (Dr. GRPO)."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What a reward is compared with, in its group."""
+    scale_rewards: bool = True
+    """Divide the advantages by their group's standard deviation."""
+    mask_cut_off: bool = False
+    """Do not train on completions that reached max_new_tokens or max_turns without stopping."""
+    drop_equal_groups: bool = False
+    """Leave out the groups whose rewards are all equal, from the update and from its count."""
+
+    @property
+    def keeps_reference(self) -> bool:
+        return bool(self.beta)
+
+    @property
+    def samples(self) -> int:
+        return self.group_size
+
+
+class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
+    kind: str = "ppo"
+    beta: Weight = 0.05
+    """The weight of the KL penalty in each token's reward."""
+    gamma: Share = 1.0
+    """The discount."""
+    gae_lambda: Share = 0.95
+    """GAE's lambda."""
+    value_weight: Weight = 0.1
+    """The weight of the value term."""
+    value_clip: Positive = 0.2
+    """How far a value may move from the one that the rollout saw."""
+
+    head = "value"
+
+    @property
+    def keeps_reference(self) -> bool:
+        return bool(self.beta)
+
+
+class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
+    rewards: tuple[Name | RewardEntry, ...]
+    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
+
+
+class PpoConfig(PpoOptions, frozen=True, kw_only=True):
+    rewards: tuple[Name | RewardEntry, ...]
+    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
+
+
+# The keys of dpo, kto and reward.
+
+
+DpoLoss = Literal[
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "sigmoid_norm",
+    "exo_pair",
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "simpo",
+    "orpo",
+]
+
+
+class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "dpo"
+    loss: DpoLoss = "sigmoid"
+    """The variant."""
+    beta: Positive = 0.1
+    """The scale of the rewards; for orpo, the weight of the odds-ratio term."""
+    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
+    """The share of labels taken to be flipped. For sigmoid, robust and simpo; exo_pair needs it above 0."""
+    sft_weight: Weight | None = None
+    """The weight of cross-entropy on the chosen side, counted in tokens. Default: 1 for orpo, else 0."""
+    gamma: Weight | None = None
+    """simpo's target margin. Default: 0.5."""
+    tau: Positive | None = None
+    """discopop's temperature. Default: 0.05."""
+
+    data_kinds = ("pair",)
+    dropout = False
+    default_rates = LOW_RATES
+    reads = "logprobs"
+
+    def __post_init__(self) -> None:
+        smoothed = ("sigmoid", "robust", "exo_pair", "simpo")
+        self._only_for("loss", {"label_smoothing": smoothed, "gamma": ("simpo",), "tau": ("discopop",)})
+        if self.loss == "exo_pair" and not self.label_smoothing:
+            raise InputError("objective.label_smoothing must be above 0 for exo_pair. Its authors use 0.001.")
+
+    @property
+    def reference_free(self) -> bool:
+        return self.loss in ("simpo", "orpo")
+
+    @property
+    def keeps_reference(self) -> bool:
+        return not self.reference_free
+
+
+class KtoConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "kto"
+    beta: Positive = 0.1
+    """The scale of the rewards."""
+    desirable_weight: Weight = 1.0
+    """The weight of examples labelled true."""
+    undesirable_weight: Weight = 1.0
+    """The weight of examples labelled false."""
+
+    data_kinds = ("labelled",)
+    dropout = False
+    default_rates = LOW_RATES
+    reads = "logprobs"
+
+    @property
+    def keeps_reference(self) -> bool:
+        return True
+
+    def check_batch_size(self, size: int) -> None:
+        if size == 1:
+            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
+
+
+class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "reward"
+    center_weight: Weight = 0.0
+    """The weight of (chosen + rejected)^2, which keeps the scores near 0."""
+
+    data_kinds = ("pair",)
+    dropout = False
+    head = "reward"
+
+
+# The keys of sft and distill.
+
+
+class SftConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "sft"
+
+    reads = "cross_entropy"
+
+
+class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "distill"
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """forward_kl is the expectation, under the teacher, of log(teacher / student)."""
+    jsd_weight: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """The teacher's share of the mixture in jsd. Default: 0.5."""
+    temperature: Positive = 1.0
+    """Both models' logits are divided by it."""
+    sft_weight: Weight = 0.0
+    """The weight of cross-entropy on the targets, added to the divergence."""
+    max_new_tokens: Count | None = None
+    """Given, it is on-policy: the rows are prompts, and the student samples this much at `temperature`."""
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("prompt",) if self.max_new_tokens else ("sequence",)
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens and self.sft_weight:
+            raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
+        self._only_for("divergence", {"jsd_weight": ("jsd",)})
+
+
+class DistillConfig(DistillOptions, frozen=True, kw_only=True):
+    teacher: Annotated[str, Meta(min_length=1)]
+    """A model with the student's token map: a hub name, a folder, or a finished run."""
+
+    movable = ("teacher",)
+
+    def models(self) -> dict[str, OtherModel]:
+        return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
+
+
+__all__ = [
+    "BUILT_IN",
+    "POLICY_LOSSES",
+    "CustomConfig",
+    "DistillConfig",
+    "DistillOptions",
+    "DpoConfig",
+    "DpoLoss",
+    "GrpoConfig",
+    "GrpoOptions",
+    "KtoConfig",
+    "ObjectiveConfig",
+    "OtherModel",
+    "PolicyOptions",
+    "PpoConfig",
+    "PpoOptions",
+    "RewardConfig",
+    "RewardEntry",
+    "SftConfig",
+    "Weight",
+]
+
+BUILT_IN: dict[str, type[ObjectiveConfig]] = {
+    "sft": SftConfig,
+    "dpo": DpoConfig,
+    "kto": KtoConfig,
+    "reward": RewardConfig,
+    "distill": DistillConfig,
+    "grpo": GrpoConfig,
+    "ppo": PpoConfig,
+}
+"""Each method's code is in methods/KIND.py, which has `build(config, resources)` and may have `check`."""

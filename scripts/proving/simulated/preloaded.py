@@ -1,5 +1,0 @@
-"""Importing this installs the simulated device. It is for the fork server, which can only import."""
-
-from proving import simulated
-
-simulated.install()

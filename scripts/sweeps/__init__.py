@@ -1,1 +1,0 @@
-"""The sweeps that scripts/sweep.py runs."""

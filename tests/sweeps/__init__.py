@@ -1,0 +1,1 @@
+"""The sweeps that tests/sweeps runs."""
