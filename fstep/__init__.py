@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from fstep.core.reducer import Gradient
     from fstep.core.rng import Key, dropout
     from fstep.core.state import Cursor, Params, TrainState, init
-    from fstep.core.step import Step, accumulate, apply
+    from fstep.core.step import Step, accumulate
     from fstep.core.sums import Context, Loss, Sum
+    from fstep.core.update import apply
     from fstep.errors import InputError, SplitWarning
     from fstep.run.api import Result, train
     from fstep.run.callbacks import Control, StepInfo
@@ -35,7 +36,7 @@ else:
             "Sum": "core.sums",
             "TrainState": "core.state",
             "accumulate": "core.step",
-            "apply": "core.step",
+            "apply": "core.update",
             "data": "data",
             "dropout": "core.rng",
             "functional": "core.module",

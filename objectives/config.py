@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from msgspec import Meta, field, structs
 
@@ -78,6 +78,13 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
     def stop_tokens(self) -> tuple[str, ...]:
         """Those that end its completions, beside the model's own."""
         return ()
+
+    def with_defaults(self) -> Self:
+        """Fill in the keys whose default follows from other keys."""
+        return self
+
+    def _or_default(self, **defaults: object) -> Self:
+        return structs.replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     def models(self) -> dict[str, OtherModel]:
         """By the label under which run.json holds each one's fingerprint."""
@@ -241,6 +248,12 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         if self.loss == "cispo":
             self._unused(("clip_low",), "by cispo, which has only clip_high")
 
+    def with_defaults(self) -> Self:
+        return self._or_default(
+            clip_high=self.clip_low if self.loss in POLICY_LOSSES else None,
+            max_result_tokens=max(1, self.max_new_tokens // 2) if self.tools or self.environment else None,
+        )
+
     def _unused(self, keys: tuple[str, ...], why: str) -> None:
         for key in structs.fields(self):
             if key.name in keys and getattr(self, key.name) != key.default:
@@ -382,6 +395,13 @@ class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
         if self.loss == "exo_pair" and not self.label_smoothing:
             raise InputError("objective.label_smoothing must be above 0 for exo_pair. Its authors use 0.001.")
 
+    def with_defaults(self) -> Self:
+        return self._or_default(
+            sft_weight=1.0 if self.loss == "orpo" else 0.0,
+            gamma=0.5 if self.loss == "simpo" else None,
+            tau=0.05 if self.loss == "discopop" else None,
+        )
+
     @property
     def reference_free(self) -> bool:
         return self.loss in ("simpo", "orpo")
@@ -454,6 +474,9 @@ class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
         if self.max_new_tokens and self.sft_weight:
             raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
         self._only_for("divergence", {"jsd_weight": ("jsd",)})
+
+    def with_defaults(self) -> Self:
+        return self._or_default(jsd_weight=0.5 if self.divergence == "jsd" else None)
 
 
 class DistillConfig(DistillOptions, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.core.loss_call import as_loss
+from fstep.core.checks import as_loss
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.step import Stats

@@ -22,10 +22,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.core.ranks import Ranks, Region, Sharding, find_device
 from fstep.errors import InputError
 from fstep.parallel import collectives
-from fstep.storage.files import Exchange
 
 if TYPE_CHECKING:
     from fstep.models.weights import Placement
@@ -70,40 +70,32 @@ def _divide(whole: int, size: int, key: str, ranks: int) -> int:
     return whole // size
 
 
-# A second line between the ranks, for a thread: its collectives would interleave with those of training.
-
-
 @contextmanager
-def side_gather(ranks: Ranks) -> Iterator[Callable[[bytes], list[bytes]]]:
-    """An all-gather of bytes, on the CPU and on a process group of its own. Every rank must enter."""
+def side_group(ranks: Ranks) -> Iterator[RankGroup]:
+    """Open a second process group on the CPU, for a thread whose collectives would interleave with training's.
+
+    Every rank must enter. The group exchanges bytes and plain values.
+    """
     if ranks.size == 1:
-        yield lambda own: [own]
+        yield SINGLE
         return
     group = dist.new_group(backend="gloo")
     try:
         dist.all_reduce(torch.zeros(1), group=group)  # else an idle rank may close it while another still connects
-        yield partial(_all_gather, group, ranks.size)
+        yield RankGroup(ranks.rank, ranks.size, partial(_all_gather, group, ranks.size))
     finally:
         dist.destroy_process_group(group)
 
 
-@contextmanager
-def side_exchange(ranks: Ranks) -> Iterator[Exchange]:
-    """`ranks.all_gather_json`, on such a line."""
-    if ranks.size == 1:
-        yield ranks.all_gather_json
-        return
-    with side_gather(ranks) as all_gather:
-        yield lambda value: [json.loads(text) for text in all_gather(json.dumps(value).encode())]
-
-
-def _all_gather(group: Any, size: int, content: bytes) -> list[bytes]:
+def _all_gather(group: Any, size: int, value: Any) -> list[Any]:
+    content = value if isinstance(value, bytes) else json.dumps(value).encode()
     lengths = [torch.tensor(0) for _ in range(size)]
     dist.all_gather(lengths, torch.tensor(len(content)), group)
     own = torch.frombuffer(bytearray(content.ljust(max(1, *map(int, lengths)))), dtype=torch.uint8)
     rows = [torch.empty_like(own) for _ in range(size)]
     dist.all_gather(rows, own, group)
-    return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+    contents = [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+    return contents if isinstance(value, bytes) else list(map(json.loads, contents))
 
 
 class Mesh(Ranks):
@@ -250,8 +242,8 @@ class Mesh(Ranks):
     def region(self, sharding: Sharding) -> Region:
         return self._region(sharding, self._group_rank, self.tensor_rank)
 
-    def owners(self, sharding: Sharding, turn: int = 0) -> dict[int, Region]:
-        row, column = divmod(turn % self.size, self.tensor_size)
+    def owners(self, sharding: Sharding, rotation: int = 0) -> dict[int, Region]:
+        row, column = divmod(rotation % self.size, self.tensor_size)
         first = row - row % self.axes.shard
         rows = [row] if sharding.data_dim is None else range(first, first + self.axes.shard)
         columns = [column] if sharding.tensor_dim is None else range(self.tensor_size)

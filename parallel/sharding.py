@@ -9,8 +9,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import Sharding
-from fstep.data.split import Group
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.weights import Placement
 from fstep.parallel.collectives import Gathering, all_gather_rows, enter, gather, leave
@@ -25,7 +25,7 @@ class MeshPlacement(Placement):
         self.sharded, self.splits_blocks, self.notes = mesh.shard, bool(self._plan.blocks), tuple(self._plan.notes)
         if mesh.context_size > 1:
             all_gather = functools.partial(all_gather_rows, mesh.context_group)
-            self.context = Group(mesh.context_rank, mesh.context_size, all_gather)
+            self.context = RankGroup(mesh.context_rank, mesh.context_size, all_gather)
 
     def piece(self, name: str, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         tensor_dim = self._plan.dims.get(name)

@@ -7,7 +7,7 @@ from typing import Any
 
 import fstep
 from fstep.cli import main as cli
-from fstep.run.config.parsing import read_config
+from fstep.run.request import from_file
 
 CONFIG = "scripts/configs/demo.toml"
 UNSEEN = Path("scripts/data/bookings_unseen.jsonl")
@@ -28,7 +28,7 @@ def main(overrides: list[str]) -> int:
     print(f"The task: {chats[0][0]['content']}\n", flush=True)
     if status := cli.main(["train", CONFIG, *overrides]):
         return status
-    config = read_config(CONFIG, overrides)
+    config = from_file(CONFIG, overrides).config
     before, after = (answers(name, prompts) for name in (config.model.name, f"{config.output}/export"))
     for prompt, old, new in zip(prompts, before, after, strict=True):
         print(f"\nprompt  {prompt[-1]['content']}\nbefore  {old}\nafter   {new}")

@@ -2,7 +2,7 @@
 
 import sys
 
-from fstep.run.cli import main
+from fstep.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from fstep.cli import main as cli
-from fstep.run import api
+from fstep.run import api, request
 from fstep.run.callbacks import Control
 from tests.families import save_model
 from tests.sharing import shared_probes
@@ -58,6 +58,10 @@ def make_config(folder, family="llama", kind="sft", rows=None, **changes):
         config["objective"]["teacher"] = save_model(folder / "teacher", seed=1)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder / "config.json")
+
+
+def read_config(path, overrides=()):
+    return request.from_file(path, overrides).config
 
 
 def fstep(*arguments):

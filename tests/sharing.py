@@ -26,7 +26,7 @@ def shared_probes():
         layout = mesh and mesh.axes
         settings = [options.get(name) for name in ("head", "packed", "device")]
         generation = Path(source.base, "generation_config.json")  # the modules hold it too
-        settings += [source.conventions, len(source.tokenizer), generation.is_file() and generation.read_bytes()]
+        settings += [repr(source.token_rows), len(source.tokenizer), generation.is_file() and generation.read_bytes()]
         key = source.fingerprint(), repr(replace(config, name="-")), lora, layout, how and how.precision, *settings
 
         def once(*arguments):

@@ -1,7 +1,6 @@
 """The public surface, a line for each thing that a program may rely on. `python -m tests.surface` adds what is new."""
 
 import functools
-import importlib
 import inspect
 import re
 import typing
@@ -24,8 +23,6 @@ PINNED = Path(__file__).with_name("surface.txt")
 MADE = ("Dataset", "Forest", "Gradient", "Model", "ModelInfo", "Objective", "Prediction", "Result", "Step", "StepInfo")
 MADE += ("TrainState",)
 REFERENCE = (PINNED.parent.parent / "docs/reference.md").read_text()
-IMPORTS = ("fstep.cursor.Cursor", "fstep.run.cli.main")
-"""Released docs and scripts import these by their module."""
 
 
 @functools.cache
@@ -95,8 +92,6 @@ def keys(prefix, section):
 
 def surface():
     lines = [*names(fstep), *keys("", Config[BUILT_IN["sft"]])]
-    homes = {path: path.rpartition(".") for path in IMPORTS}
-    lines += [path for path, (module, _, name) in homes.items() if hasattr(importlib.import_module(module), name)]
     lines += [f"tracker's run.{field.name}" for field in attrs.fields(TrackedRun)]
     tables = {f"objective[{kind}]": section for kind, section in (BUILT_IN | {"own": CustomConfig}).items()}
     tables |= {"objective.rewards[]": RewardEntry, "optimizer.groups[]": GroupConfig, "data.path[]": Corpus}

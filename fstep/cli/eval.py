@@ -3,37 +3,42 @@
 import json
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
+import attrs
 from msgspec.structs import replace
 
+from fstep.data.cache import reader_digest
 from fstep.errors import InputError
 from fstep.hf.pretrained import Pretrained
 from fstep.parallel import Mesh
 from fstep.run import evaluation, origin, recipe, restoring, setup
 from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.console import note, show_answers
-from fstep.run.given import Given
+from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.record import READER
+from fstep.run.request import Request
 from fstep.run.saved_run import SavedRun
 
 
-def evaluate(config: RunConfig, result: SavedRun | None) -> None:
+def evaluate(request: Request, result: SavedRun | None) -> None:
     """Print the metrics as JSON. Nothing is written to the run."""
+    config = recipe.settle(request, result.record if result else None).config
     mesh = setup.make_mesh(config.execution)
-    config = recipe.with_defaults(config)
     with ExitStack() as stack:
         stack.enter_context(setup.determinism(config.execution))
-        if origin.branch_point(config):  # its copy must not land in the config's output
+        if origin.branch_point(config, request.folder):  # its copy must not land in the config's output
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
-            config = replace(config, output=mesh.all_gather_json(scratch)[0])
-        _evaluate(config, result, mesh)
+            request = attrs.evolve(request, folder=RunFolder(Path(mesh.group.from_first_rank(lambda: scratch))))
+        _evaluate(config, request, result, mesh)
     mesh.close()
 
 
-def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
-    source = origin.open_model(config)
-    inputs = _inputs(config, source, result)
-    examples, source = inputs.held_out or inputs.train, origin.materialize(config, source, mesh)
+def _evaluate(config: RunConfig, request: Request, result: SavedRun | None, mesh: Mesh) -> None:
+    source = origin.open_model(config, request.folder)
+    inputs = _inputs(config, source, request, result)
+    examples, source = inputs.held_out or inputs.train, origin.materialize(config, request.folder, source, mesh)
     if result:
         restoring.check_base(result, source)
     if config.eval:
@@ -41,7 +46,8 @@ def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
     judged = f"{result.folder.path} at step {result.step}" if result else f"{config.model.name}, as it is"
     note("model", judged)
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
-    config, model, params = setup.make_model(config, source, mesh, inputs)
+    plan, model, params = setup.make_model(config, source, mesh, inputs)
+    config = plan.config
     objective = setup.make_objective(config, inputs, model, params, mesh)
     state = setup.state_to_evaluate(config, model, params, objective, mesh, result.checkpoint if result else None)
     del params  # unless the objective keeps them as its reference
@@ -52,19 +58,27 @@ def _evaluate(config: RunConfig, result: SavedRun | None, mesh: Mesh) -> None:
         print(json.dumps({"step": state.step, **row}, indent=2))
 
 
-def _inputs(config: RunConfig, source: Pretrained, result: SavedRun | None) -> Inputs:
+def _inputs(config: RunConfig, source: Pretrained, request: Request, result: SavedRun | None) -> Inputs:
     """With `eval.path`, the training rows are not read."""
     if config.eval and config.eval.path:
         rows = replace(config.data, path=config.eval.path)
-        return read_inputs(
-            replace(config, data=rows, eval=None, checkpoint=CheckpointConfig()), source, Given(), "eval.path"
+        only_eval = replace(config, data=rows, eval=None, checkpoint=CheckpointConfig())
+        return read_inputs(only_eval, source, request, key="eval.path")
+    past = result.record if result else None
+    inputs = read_inputs(config, source, request, past)
+    if past and inputs.held_out and inputs.train.fingerprint != past.fingerprints["data"]:
+        then = past.plan.config
+        is_same_split = (config.eval and config.eval.fraction, config.seed) == (
+            then.eval and then.eval.fraction,
+            then.seed,
         )
-    inputs = read_inputs(config, source, Given())
-    if result and inputs.held_out and inputs.train.fingerprint != result.record.fingerprints["data"]:
-        raise InputError(
-            f"These are not the rows that {result.folder.path} held out: the data or eval.fraction has changed. "
-            "Restore it, or give eval.path."
-        )
+        origins = {READER: reader_digest(), "data": inputs.train.origin_digest}
+        if not (is_same_split and past.is_read_differently("data", origins)):
+            raise InputError(
+                f"These are not the rows that {request.folder.path} held out: the data or eval.fraction has changed. "
+                "Restore it, or give eval.path."
+            )
+        note("warning", "this fstep reads some rows better than the one that trained on them, so figures may differ.")
     if not config.eval:
         note("note", "there is no [eval] section, so these are the rows of data.path. For others, give eval.path=FILE.")
     return inputs

@@ -21,8 +21,6 @@ from fstep.models.execution import Execution, find_precision
 from fstep.models.sampler import sample
 from fstep.objectives.rl import rollout
 from fstep.run import restoring
-from fstep.run import restoring as prompting
-from fstep.run.config.parsing import to_config
 from fstep.run.console import note
 from fstep.run.folder import RunFolder
 from fstep.run.saved_run import SavedRun
@@ -45,9 +43,9 @@ def generate(
     """Print each prompt's completion. Every prompt stands alone."""
     path = Path(name).expanduser().resolve()
     folder = result.folder if result else RunFolder(path.parent if path.name == "export" else path)
-    record, trained = folder.record(), prompting.read(folder)
-    config = to_config(record.config) if record else None
-    pins = record.pins if record else UNPINNED
+    record, trained = folder.record, restoring.read_prompting(folder)
+    config = record.plan.config if record else None
+    pins = record.plan.pins if record else UNPINNED
     if result and result.checkpoint:
         source = restoring.base_of(result)
     else:

@@ -21,10 +21,11 @@ from fstep.cli.arguments import parsers
 from fstep.errors import InputError
 from fstep.hf.config import check_name
 from fstep.run import console, history, saved_run, tracking
-from fstep.run.config.parsing import read_config, refuse_flags
-from fstep.run.config.sections import ExportConfig, RunConfig
+from fstep.run.config.parsing import refuse_flags
+from fstep.run.config.sections import ExportConfig
 from fstep.run.console import lossy, note
 from fstep.run.folder import RunFolder
+from fstep.run.request import Request, from_file
 
 
 class _LostRankError(Exception):
@@ -74,26 +75,25 @@ def _init(arguments: Namespace) -> None:
 
 
 def _preview(arguments: Namespace) -> None:
-    config = read_config(arguments.config, arguments.overrides)
+    request = from_file(arguments.config, arguments.overrides)
     process.import_libraries()
     process.quieten_libraries()
     from fstep.cli.preview import show
 
-    show(config, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
+    show(request, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
 
 
 def _train(arguments: Namespace) -> int:
-    config = read_config(arguments.config, arguments.overrides)
-    tracking.check(config.log)
+    request = from_file(arguments.config, arguments.overrides)
+    tracking.check(request.config.log)
     if _first_rank():  # the run takes the folder itself, but only once torch is imported
-        folder = RunFolder.of(config)
-        folder.check()
-        with folder.locked():
+        request.folder.check()
+        with request.folder.locked():
             pass
     with _computing():
         from fstep.cli.train import train
 
-        return train(config, arguments.stop_after)
+        return train(request, arguments.stop_after)
 
 
 def _plot(arguments: Namespace) -> None:
@@ -110,31 +110,31 @@ def _eval(arguments: Namespace) -> None:
             raise InputError(
                 f"{name} has no checkpoint left. For its export: fstep eval {name}/config.json model.name={name}"
             )
-        config = _run_config(found, overrides)
+        request = _run_request(found, overrides)
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
-        config = read_config(name, overrides)
+        request = from_file(name, overrides)
     else:
-        config = _model_config(name, overrides)
+        request = _model_request(name, overrides)
     with _computing():
         from fstep.cli.eval import evaluate
 
-        evaluate(config, found)
+        evaluate(request, found)
 
 
 def _replay(arguments: Namespace) -> None:
     with settings.using_path(arguments.config, "RUN"):
-        record = (folder := RunFolder(Path(arguments.config).expanduser())).record()
+        record = (folder := RunFolder(Path(arguments.config).expanduser())).record
     if record is None:
         raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
     losses = history.losses(folder, arguments.step)
-    config = _run_config(saved_run.SavedRun(folder, record, 0, None), arguments.overrides)
+    request = _run_request(saved_run.SavedRun(folder, record, 0, None), arguments.overrides)
     with _computing():
         from fstep.cli.replay import show
 
-        show(config, arguments.step, losses, arguments.json)
+        show(request, arguments.step, losses, arguments.json)
 
 
-def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
+def _run_request(found: saved_run.SavedRun, overrides: list[str]) -> Request:
     run = found.folder.path
     keys = {"output": str(run), "model.trust_remote_code": False} | (
         {} if found.branched else {"model.name": found.base}
@@ -142,17 +142,17 @@ def _run_config(found: saved_run.SavedRun, overrides: list[str]) -> RunConfig:
     splits = "tensor_parallel=1", "context_parallel=1", "shard_group=null"
     alone = [] if "RANK" in os.environ else [f"execution.{key}" for key in splits]
     own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
-    return read_config(str(run / "config.json"), [*own, *alone, *overrides])
+    return from_file(str(run / "config.json"), [*own, *alone, *overrides], found.folder)
 
 
-def _model_config(name: str, overrides: list[str]) -> RunConfig:
+def _model_request(name: str, overrides: list[str]) -> Request:
     check_name(name, "fstep eval")
     if not any(override.startswith("data.path=") for override in overrides):
         raise InputError(f"{name} is not a run or a config. To evaluate it as a model, add eval.path=FILE.")
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "config.json")).write_text(json.dumps({"output": scratch, "model": {"name": name}}))
         try:
-            return read_config(str(path), overrides)
+            return from_file(str(path), overrides)
         except InputError as error:
             raise InputError(str(error).removeprefix(f"{path}: ")) from None
 
@@ -212,12 +212,12 @@ def _check_destination(path: Path) -> None:
 
 
 def _verify(arguments: Namespace) -> int:
-    config = read_config(arguments.config, arguments.overrides)
+    request = from_file(arguments.config, arguments.overrides)
     if "RANK" in os.environ:
         raise InputError("fstep verify launches its own processes. Run it without torchrun, and give --ranks.")
     from fstep.cli.verify import verify
 
-    return verify(config, arguments.steps, arguments.ranks)
+    return verify(request.config, arguments.steps, arguments.ranks)
 
 
 def _check_gpu(arguments: Namespace) -> int:
@@ -244,7 +244,7 @@ def _computing() -> Iterator[None]:
             yield
         except (RuntimeError, MemoryError) as error:
             if memory.exhausted(error):
-                raise InputError(f"Out of memory, where no smaller microbatch would help. {memory.SMALLER}") from None
+                raise InputError(f"Out of memory, where no smaller microbatch would help. {memory.ADVICE}") from None
             if re.search("Connection (closed|reset) by peer|remote process exited", str(error)):
                 raise _LostRankError from None
             raise

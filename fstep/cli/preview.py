@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from fstep.data.preview import preview
 from fstep.errors import InputError
 from fstep.parallel.mesh import Axes
-from fstep.run import origin
-from fstep.run.config.sections import RunConfig
-from fstep.run.folder import RunFolder
-from fstep.run.memory import USABLE
-from fstep.run.planning import Planner
+from fstep.run import origin, recipe
+from fstep.run.forecast import Planner
+from fstep.run.memory import LAST_RESORT, USABLE
+from fstep.run.request import Request
 
 
-def show(config: RunConfig, examples: int, card: float | None, ranks: int | None) -> None:
+def show(request: Request, examples: int, card: float | None, ranks: int | None) -> None:
     """Without `ranks`, the plan is for the fewest that the layout can have."""
-    asked, source, adapter = config.execution, origin.open_model(config), None
+    config = recipe.settle(request, request.folder.past()).config
+    asked = config.execution
+    source = origin.open_model(config, request.folder)
+    adapter = None
     ranks = ranks or asked.fewest_ranks
     Axes.of(ranks, **asked.splits)  # it refuses a layout that these ranks cannot have
     if config.lora:
@@ -32,8 +34,7 @@ def show(config: RunConfig, examples: int, card: float | None, ranks: int | None
         context_length=planner.context,
         examples=examples,
         colour=colour,
-        conventions=source.conventions,
-        output=RunFolder.of(config).path,
+        output=request.folder.path,
     )
     print(text)
     if adapter:
@@ -63,4 +64,4 @@ def _plan(planner: Planner) -> Iterator[str]:
         host = f", and {plan.estimate.host / 1e9:.1f} GB on the host" * bool(plan.estimate.host)
         yield f"  It takes {plan.estimate.peak / 1e9:.1f} GB{host}, with {keys}"
     if not remedies:
-        yield "  Lower data.max_length, split each example with execution.context_parallel, or use a smaller model."
+        yield f"  {LAST_RESORT}"

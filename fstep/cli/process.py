@@ -57,7 +57,7 @@ def import_libraries() -> None:
 
 def quieten_libraries() -> None:
     """fstep reports what matters of their loading itself."""
-    from transformers.utils import logging
+    from transformers import logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -11,15 +11,16 @@ from tqdm import tqdm
 
 from fstep.errors import printable
 from fstep.run import setup
-from fstep.run.config.sections import RunConfig
 from fstep.run.console import note, number
 from fstep.run.replay import Replay, Share, replay
+from fstep.run.request import Request
 
 
-def show(config: RunConfig, step: int, losses: Mapping[int, float | None], as_json: bool) -> None:
+def show(request: Request, step: int, losses: Mapping[int, float | None], as_json: bool) -> None:
+    config = request.config
     mesh = setup.make_mesh(config.execution)
     with setup.determinism(config.execution):
-        found = replay(config, step, losses, mesh, _progress)
+        found = replay(request, step, losses, mesh, _progress)
     if found.first_difference:
         note(
             "warning",

@@ -45,9 +45,9 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
         recipe.write_bytes(msgspec.json.encode(msgspec.structs.replace(config, log=LogConfig())))  # no trackers
         if problem := _run(first, recipe, baseline, steps):
             raise InputError(f"The recipe does not run as it is: {problem[1]}")
-        record = baseline.record()
+        record = baseline.record
         assert record is not None
-        (tolerance, drift), failed, refused = TOLERANCES[record.layout["precision"]], 0, 0
+        (tolerance, drift), failed, refused = TOLERANCES[record.plan.config.execution.precision], 0, 0
         others.insert(1, _in_chunks(first, baseline))
         unmoved = RunFolder(Path(scratch, "unmoved"))
         _run(first, recipe, unmoved, 1, 'optimizer={"kind": "sgd", "lr": 0}')  # the user's own may refuse that rate
@@ -105,10 +105,11 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
 
 def _in_chunks(first: Trial, baseline: RunFolder) -> Trial:
     """With a budget that cuts a typical example in three, and with offload."""
-    record, row = baseline.record(), next(row for row in history.read(baseline) if row["step"])
+    record, row = baseline.record, next(row for row in history.read(baseline) if row["step"])
     assert record is not None
-    third = row["computed_tokens"] // (3 * record.config["train"]["batch_size"] * record.layout["context_parallel"])
-    budget = max(1, min(third, record.layout["microbatch_tokens"] // 2))
+    config = record.plan.config
+    third = row["computed_tokens"] // (3 * config.train.batch_size * config.execution.context_parallel)
+    budget = max(1, min(third, (config.execution.microbatch_tokens or 0) // 2))
     return Trial(
         "in chunks, with offload", first.ranks, {"microbatch_tokens": budget, "chunked": True, "offload": True}
     )
@@ -140,7 +141,7 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *changes: st
         if done.returncode:
             lines = done.stderr.splitlines() or [f"status {done.returncode}"]
             if refusal := next((line for line in lines if line.startswith("error: ")), None):
-                unable = not folder.record() or "out of memory" in refusal.lower()
+                unable = not (folder.path / "run.json").is_file() or "out of memory" in refusal.lower()
                 return "refused" if unable else "FAILED", refusal.removeprefix("error: ")
             return "FAILED", next((line for line in lines if "Error: " in line), lines[-1])
     return None

@@ -1,11 +1,16 @@
-"""Every rank must pass the same window. The ranks compare its fingerprint as they add up their sums."""
+"""The checks that catch a loss function, or a program on several ranks, that would train wrongly in silence.
+
+They stand beside the reducer: `Checked` wraps the user's functions before the reducer gets them, and judges its result.
+"""
 
 import dataclasses
+import inspect
 import math
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -13,32 +18,217 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fstep.core import rng
 from fstep.core.autograd import leaves_under
-from fstep.core.ranks import Ranks
-from fstep.core.state import tensors_in
-from fstep.core.sums import Loss
-from fstep.errors import InputError
+from fstep.core.ranks import Microbatch, Ranks
+from fstep.core.reducer import MeasureCall, Tally
+from fstep.core.state import Params, tensors_in
+from fstep.core.sums import Context, Loss, Sum, Value, has_gradient
+from fstep.errors import InputError, SplitWarning
 
+Function = Callable[..., Any]
+_RESERVED = ("loss", "step", "lr", "grad_norm", "skipped")
 _PRIME = 2**31 - 1
 _SAMPLES = 1021  # of each tensor's values
 
 
-def fingerprint(batches: Sequence[object], ranks: Ranks) -> Tensor:
-    """A whole number in float64. It stays on the batches' device, so the host does not wait for it."""
+class StrayWarning(UserWarning):
+    """A tensor outside params gets a gradient. It has a class of its own so that the test kit can make it an error."""
+
+
+class Checked:
+    """A user's loss function and `measure` on one window, in the form that the reducer calls."""
+
+    def __init__(
+        self, loss_fn: Function, measure: Function | None, window: Sequence[object], ranks: Ranks, step: int = 0
+    ) -> None:
+        self._loss_fn = loss_fn
+        self._window = window
+        self._ranks = ranks
+        self._strays = _Strays(looking=step < 8 or step % 32 == 0)  # walking a large graph takes milliseconds
+        self._has_gradient: dict[str, bool] = {}
+        self.measure: MeasureCall | None = measure and (lambda *arguments: as_stats(call(measure, *arguments)))
+
+    def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Loss:
+        """Call the loss function, and check what it returns."""
+        loss = as_loss(call(self._loss_fn, params, microbatch, context))
+        if torch.is_grad_enabled():
+            _check_depends_on_params(loss)
+            self._strays.look(loss, params, microbatch.batch)
+            for name, term in loss.terms.items():
+                self._has_gradient[name] = self._has_gradient.get(name, False) or has_gradient(term)
+        return loss
+
+    def tallies(self) -> dict[str, Value]:
+        """The numbers that `judge` needs to have added over the ranks."""
+        trained = {f"has_gradient/{name}": float(seen) for name, seen in self._has_gradient.items()}
+        return {"window": _fingerprint(self._window, self._ranks), **trained}
+
+    def judge(self, total: Loss, tallies: Mapping[str, Tally]) -> None:
+        """Raise or warn, given the sums of the whole window."""
+        self._strays.warn()
+        _check_same_window(tallies["window"], self._ranks)
+        for name, term in total.terms.items():
+            if count := tallies.get(f"count/{name}"):
+                _check_count(name, float(term.count), count.own)
+        for name in self._has_gradient:
+            term = total.terms[name]
+            if term.total and term.count and not tallies[f"has_gradient/{name}"].total:
+                warnings.warn(
+                    f"The term {name!r} has no gradient, so it is logged and trains nothing. Compute it from params "
+                    "without detaching it, or move it to the metrics.",
+                    stacklevel=2,
+                )
+
+
+def with_context(function: Function) -> Callable[[Any, Any, Context], Any]:
+    """Give `function` a third argument, the context, if it has none.
+
+    It has one if its third positional parameter is required or is called `context`.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if any(p.default is p.empty or p.name == "context" for p in positional[2:3]):
+        return function
+    return lambda params, batch, context: function(params, batch)
+
+
+def call(function: Function, params: Params, microbatch: Microbatch, context: Context) -> Any:
+    """Run a user's function on one microbatch. Whatever it draws from torch's global generators is repeatable."""
+    with rng.seeded((context.key or rng.Key(0)).fold("microbatch", microbatch.index)):
+        before = [generator.get_state() for generator in rng.global_generators()]
+        with watching_modules(True):
+            result = with_context(function)(dict(params), microbatch.batch, context)
+        after = [generator.get_state() for generator in rng.global_generators()]
+    if microbatch.index and not all(map(torch.equal, before, after)):
+        warnings.warn(
+            "The loss function draws from torch's global generator. The run still resumes exactly, but the draws "
+            "depend on the split into microbatches. Use context.key, with fstep.dropout or fstep.functional.",
+            SplitWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+@contextmanager
+def watching_modules(on: bool) -> Iterator[None]:
+    """Within this block, turn the warning about BatchNorm on or off."""
+    # Registering the hook would give it a new id each time, and `torch.compile` would compile again for each.
+    hooks = nn.modules.module._global_forward_pre_hooks
+    hook = {-1: _warn_of_batch_statistics}
+    before = hooks.pop(-1, None)
+    hooks.update(hook if on else {})
+    try:
+        yield
+    finally:
+        hooks.pop(-1, None)
+        hooks.update(hook if before else {})
+
+
+def _warn_of_batch_statistics(module: nn.Module, _: object) -> None:
+    if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None):
+        warnings.warn(
+            f"{type(module).__name__} takes its statistics from each microbatch, so the result depends on the split. "
+            "Put it in eval mode with running statistics, or use GroupNorm or LayerNorm.",
+            SplitWarning,
+            stacklevel=2,
+        )
+
+
+def as_loss(result: object) -> Loss:
+    """Check what a loss function returned. A lone `Sum` becomes the term "loss"."""
+    loss = Loss({"loss": result}) if isinstance(result, Sum) else result
+    if not isinstance(loss, Loss):
+        raise TypeError(
+            f"The loss function returned a {type(result).__name__}. Return Sum(total, count), without dividing, "
+            "or a Loss of several."
+        )
+    if not loss.terms:
+        raise ValueError("The loss function returned a Loss with no terms.")
+    if taken := [name for name in loss.metrics if name in _RESERVED or name.startswith("loss/")]:
+        raise ValueError(f"The step itself reports {taken[0]!r}. Give your metric another name.")
+    for name, part in (*loss.terms.items(), *loss.metrics.items()):
+        if not isinstance(part, Sum):
+            raise TypeError(f"{name!r} is a {type(part).__name__}. Terms and metrics are each a Sum(total, count).")
+        if any(isinstance(value, Tensor) and value.ndim for value in (part.total, part.count)):
+            raise ValueError(f"The total and the count of {name!r} must be scalars. Add them up with .sum().")
+    return loss
+
+
+def as_stats(result: object) -> dict[str, Sum]:
+    """Check what `measure` returned. A bare count becomes a `Sum` of nothing."""
+    if not isinstance(result, Mapping):
+        raise TypeError(f"measure returned a {type(result).__name__}. Return a dict of counts and Sums, by name.")
+    return {name: value if isinstance(value, Sum) else Sum(0.0, value) for name, value in result.items()}
+
+
+def _check_depends_on_params(loss: Loss) -> None:
+    terms = loss.terms.values()
+    if not any(map(has_gradient, terms)) and any(term.count and term.total for term in terms):
+        raise ValueError(
+            "The loss does not depend on params. Compute it from the params argument, not from a module's own "
+            "weights (see fstep.functional), and do not detach it or call .item() on it."
+        )
+
+
+def _check_count(name: str, counted: float, expected: float) -> None:
+    if not math.isclose(expected, counted, rel_tol=1e-6):
+        raise ValueError(
+            f"The term {name!r} counted {counted:g}, but the first pass over the window counted "
+            f"{expected:g}. measure and the loss function must take their counts from the same mask."
+        )
+
+
+class _Strays:
+    """The tensors outside params that get a gradient.
+
+    One that the loss function made itself, such as the input of a gradient penalty, dies with its graph and is no
+    mistake. So they are only watched, and judged when the graphs are gone.
+    """
+
+    def __init__(self, looking: bool) -> None:
+        self._looking = looking
+        self._watched: list[weakref.ref[Tensor]] = []
+        self._parameters: list[Tensor] = []  # these are meant to train wherever they were made, so they are kept alive
+
+    def look(self, loss: Loss, params: Params, batch: object) -> None:
+        if not self._looking:
+            return
+        known = {id(leaf) for leaf in leaves_under(params.values())}
+        totals = (term.total for term in loss.terms.values() if isinstance(term.total, Tensor))
+        if strays := [leaf for leaf in leaves_under(totals) if id(leaf) not in known]:
+            inputs = {id(tensor) for _, tensor in tensors_in(batch)}
+            self._watched += [weakref.ref(leaf) for leaf in strays if id(leaf) not in inputs]
+            self._parameters += [leaf for leaf in strays if isinstance(leaf, nn.Parameter)]
+
+    def warn(self) -> None:
+        alive = {id(leaf): list(leaf.shape) for watched in self._watched if (leaf := watched()) is not None}
+        if shapes := list(alive.values()):
+            more = f" (and {len(shapes) - 1} more)" if len(shapes) > 1 else ""
+            warnings.warn(
+                f"A tensor of shape {shapes[0]}{more} gets a gradient but is not in params, so it does not train and "
+                "is not saved. Add it to the params of fstep.init, or of fstep.objectives.objective(..., params=), "
+                "and read it from there. If it is meant to stay fixed, detach it.",
+                StrayWarning,
+                stacklevel=2,
+            )
+
+
+def _fingerprint(batches: Sequence[object], ranks: Ranks) -> Tensor:
+    """Hash a window to a whole number in float64. It stays on the device, so the host does not wait for it."""
     listed = isinstance(batches, list | tuple)
     if ranks.size == 1 or (listed and any(batch is None for batch in batches)):
         return torch.zeros((), dtype=torch.float64)
     # A sequence of another kind may read each microbatch only when it is asked for.
     parts = _parts(batches) if listed or hasattr(batches, "fingerprint") else [len(batches)]
     total = torch.zeros((), dtype=torch.long)
-    for place, part in enumerate(parts, 1):
-        total = total + part % _PRIME * place % _PRIME
+    for index, part in enumerate(parts, 1):
+        total = total + part % _PRIME * index % _PRIME
     return (total % _PRIME).double()
 
 
-def check(own: float, total: float, ranks: Ranks) -> None:
-    """`total` is the sum of all ranks' fingerprints."""
-    if total != own * ranks.size:
+def _check_same_window(fingerprint: Tally, ranks: Ranks) -> None:
+    if fingerprint.total != fingerprint.own * ranks.size:
         raise InputError(
             "The ranks passed different microbatches to one step. Each rank runs only its share of the list, so the "
             "others' rows would never be seen. Pass the same whole window on every rank, with no DistributedSampler "
@@ -47,8 +237,8 @@ def check(own: float, total: float, ranks: Ranks) -> None:
 
 
 def _parts(tree: Any) -> Iterator[Tensor | int]:
-    if isinstance(own := getattr(tree, "fingerprint", None), int):
-        yield own
+    if isinstance(fingerprint := getattr(tree, "fingerprint", None), int):
+        yield fingerprint
     elif isinstance(tree, Tensor):
         if type(tree) is Tensor and tree.layout == torch.strided and not (tree.is_nested or tree.is_complex()):
             bits = tree.detach().flatten()[:: tree.numel() // _SAMPLES + 1].float().view(torch.int32)
@@ -67,9 +257,6 @@ def _parts(tree: Any) -> Iterator[Tensor | int]:
         yield from _parts(attrs.astuple(tree, recurse=False))
     elif dataclasses.is_dataclass(tree):
         yield from _parts([getattr(tree, field.name) for field in dataclasses.fields(tree)])
-
-
-# Comparing a window's sums in two splits, for the test kit and for the check before a run's first step.
 
 
 def named(loss: Loss) -> dict[str, tuple[float, float]]:
@@ -100,58 +287,3 @@ def dependence(whole: Loss, parts: Loss, sizes: Sequence[int], tolerance: float)
 
 def _differ(found: float, wanted: float, most: float) -> bool:
     return math.isfinite(found) != math.isfinite(wanted) or abs(found - wanted) > most
-
-
-# Warnings about what looks as if it trains and does not: a tensor outside params, and a term without a gradient.
-
-
-class StrayWarning(UserWarning):
-    """It has a class of its own so that the test kit can make it an error."""
-
-
-class Strays:
-    """The tensors outside params that get a gradient.
-
-    One that the loss function made itself, such as the input of a gradient penalty, dies with its graph and is no
-    mistake. So they are only watched, and judged when the graphs are gone.
-    """
-
-    def __init__(self, params: Iterable[Tensor], step: int) -> None:
-        self._params, self._found = {id(param) for param in params}, list[weakref.ref[Tensor]]()
-        self._parameters: list[Tensor] = []  # these are meant to train, wherever they were made
-        self._looking = step < 8 or not step % 32  # walking a large graph takes milliseconds
-
-    def look(self, loss: Loss, batch: object) -> None:
-        if self._looking:
-            leaves = leaves_under(term.total for term in loss.terms.values() if isinstance(term.total, Tensor))
-            if strays := [leaf for leaf in leaves if id(leaf) not in self._params]:
-                inputs = {id(tensor) for _, tensor in tensors_in(batch)}
-                self._found += [weakref.ref(leaf) for leaf in strays if id(leaf) not in inputs]
-                self._parameters += [leaf for leaf in strays if isinstance(leaf, nn.Parameter)]
-
-    def warn(self) -> None:
-        alive = {id(leaf): list(leaf.shape) for found in self._found if (leaf := found()) is not None}
-        if shapes := list(alive.values()):
-            which = f"A tensor of shape {shapes[0]}" + f" (and {len(shapes) - 1} more)" * (len(shapes) > 1)
-            warnings.warn(
-                f"{which} gets a gradient but is not in params, so it does not train and is not saved. Add it to the "
-                "params of fstep.init, or of fstep.objectives.objective(..., params=), and read it from there. If it "
-                "is meant to stay fixed, detach it.",
-                StrayWarning,
-                stacklevel=2,
-            )
-
-
-def has_gradient(total: Tensor | float) -> bool:
-    return isinstance(total, Tensor) and total.requires_grad
-
-
-def warn_of_constant_terms(sums: Loss, trained: Mapping[str, float]) -> None:
-    """`trained` has, for each term, the number of ranks on which it had a gradient."""
-    for name, term in sums.terms.items():
-        if term.total and term.count and not trained[name]:
-            warnings.warn(
-                f"The term {name!r} has no gradient, so it is logged and trains nothing. Compute it from params "
-                "without detaching it, or move it to the metrics.",
-                stacklevel=2,
-            )

@@ -4,13 +4,18 @@ The reducer multiplies the loss by the scale before backward, and the update div
 overflows is computed again at a lower scale, so no window is skipped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 import attrs
 
+from fstep.core.ranks import Ranks
 from fstep.errors import InputError
+
+if TYPE_CHECKING:
+    from fstep.core.reducer import Gradient
 
 FIRST = 2.0**10
 """The reducer scales a total and not a mean, so a token's gradient starts near 1 whatever the batch size."""
@@ -75,6 +80,30 @@ def factor() -> float:
     """What the reducer will multiply the loss by, for code that takes a gradient before backward."""
     attempt = running()
     return attempt.factor if attempt else 1.0
+
+
+def without_overflow(compute: Callable[[Attempt], "Gradient"], scale: LossScale | None, ranks: Ranks) -> "Gradient":
+    """Compute a gradient, and in fp16 compute it again at a lower loss scale for as long as it overflows.
+
+    All ranks see the same norm and loss, so they all make the same attempts.
+    """
+    attempt = Attempt(scale)
+    while True:
+        with attempt.running():
+            gradient = compute(attempt)
+        if attempt.needs_scale and not attempt.scale:
+            attempt = Attempt(LossScale())
+        elif not attempt.scale or gradient.skipped in (None, "no targets"):
+            return gradient
+        elif gradient.metrics["loss"] is not None and (lower := attempt.scale.lowered()):
+            attempt = Attempt(lower)
+        elif attempt.overflows is None:  # no scale helps, so look for the cause
+            attempt = Attempt(attempt.scale, overflows=[])
+        elif layers := [name for names in ranks.all_gather_json(attempt.overflows) for name in names]:
+            raise overflow_error(layers[0])
+        else:
+            return gradient  # fp16 is not the cause, and the update is skipped as in any precision
+        del gradient
 
 
 def overflow_error(part: str) -> InputError:

@@ -1,14 +1,18 @@
 """The processes that share a step. This is the case of one; `fstep.parallel.Mesh` is the case of several."""
 
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import attrs
 import torch
 from torch import Tensor
 
+from fstep.core.rank_group import RankGroup
 from fstep.errors import InputError
 
 Region = tuple[slice, ...]
@@ -57,15 +61,10 @@ class Ranks:
     context_size = 1
     """How many ranks split the tokens of one part."""
 
-    def turns(self, microbatches: int) -> list[tuple[int, bool]]:
-        """The index of each microbatch that this rank runs, and whether it is its own.
-
-        All ranks run equally many, so that their collectives match. One that has run out repeats a microbatch, which
-        then counts for nothing.
-        """
-        rounds = -(-microbatches // self.data_size)
-        indices = range(self.data_rank, rounds * self.data_size, self.data_size)
-        return [(i, True) if i < microbatches else (self.data_rank % microbatches, False) for i in indices]
+    @property
+    def group(self) -> RankGroup:
+        """All the ranks, for exchanging plain values."""
+        return RankGroup(self.rank, self.size, self.all_gather_json)
 
     def all_reduce_sum(
         self, sums: Sequence[Tensor | float], each: Sequence[Tensor | float] = ()
@@ -103,8 +102,8 @@ class Ranks:
         """The part of the tensor that this rank holds."""
         return tuple(slice(0, size) for size in sharding.shape)
 
-    def owners(self, sharding: Sharding, turn: int = 0) -> dict[int, Region]:
-        """One rank for each distinct piece. `turn` rotates among the ranks that hold copies."""
+    def owners(self, sharding: Sharding, rotation: int = 0) -> dict[int, Region]:
+        """One rank for each distinct piece. `rotation` chooses among the ranks that hold copies."""
         return {0: self.region(sharding)}
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
@@ -124,3 +123,57 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+class Microbatch(NamedTuple):
+    """A microbatch as one rank runs it."""
+
+    index: int  # type: ignore[assignment]
+    """Its index in the whole window, which keys its randomness."""
+    batch: Any
+    counts: bool
+    """False for a filler, which only keeps this rank in step with the others' collectives."""
+
+
+@runtime_checkable
+class Dealt(Protocol):
+    """A window that is already dealt to the ranks, so that each need build only its own microbatches."""
+
+    def hand_of(self, ranks: Ranks) -> Sequence[Any] | None:
+        """This rank's microbatches, as many as every other's, or None if it was not dealt so. Every rank must ask."""
+
+
+@attrs.frozen(eq=False)
+class Share:
+    """The microbatches of a window that this rank runs. Each is read from the window only when its turn comes."""
+
+    ranks: Ranks
+    _window: Sequence[Any] | Mapping[int, Any]
+    _indices: Sequence[tuple[int, bool]]
+    """Each one's index in the window, and whether it is this rank's own."""
+
+    @classmethod
+    def of(cls, window: Sequence[Any], ranks: Ranks) -> "Share":
+        """Deal the window to the ranks in turn, unless it is dealt already.
+
+        All ranks run equally many microbatches, so that their collectives match. One that has run out repeats a
+        microbatch, which then counts for nothing.
+        """
+        first, stride = ranks.data_rank, ranks.data_size
+        if isinstance(window, Dealt) and (hand := window.hand_of(ranks)) is not None:
+            by_index = dict(zip(itertools.count(first, stride), hand))
+            return cls(ranks, by_index, [(index, True) for index in by_index])
+        size = len(window)
+        indices = range(first, math.ceil(size / stride) * stride, stride)
+        return cls(ranks, window, [(index, True) if index < size else (first % size, False) for index in indices])
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, span: slice) -> "Share":
+        return Share(self.ranks, self._window, self._indices[span])
+
+    def __iter__(self) -> Iterator[Microbatch]:
+        for index, is_own in self._indices:
+            batch = self._window[index]
+            yield Microbatch(index, batch, is_own and getattr(batch, "filler", False) is not True)

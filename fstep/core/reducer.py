@@ -1,25 +1,28 @@
-"""The one reducer: adds sums and gradients over microbatches and ranks, and divides once."""
+"""The reducer, which turns the sums of many microbatches into one gradient.
+
+A loss function returns a total and a count, and never divides. For each microbatch the reducer gets those sums and runs
+backward on the total. It then adds the sums and the gradients over the ranks, and the gradient is divided once, by the
+count of the whole window. So the result does not depend on how the window was cut.
+
+The checks on the user's code are in `checks.py`, and fp16's retries in `loss_scale.py`. `Step` puts them together.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import checks as same_window
-from fstep.core import checks as untrained
-from fstep.core import loss_call
-from fstep.core import sums as totals
-from fstep.core.autograd import params_held_constant
-from fstep.core.loss_scale import Attempt, LossScale, overflow_error
-from fstep.core.module import BufferLedger
-from fstep.core.ranks import ALONE, Ranks
+from fstep.core import sums
+from fstep.core.loss_scale import LossScale
+from fstep.core.ranks import ALONE, Microbatch, Ranks, Share
 from fstep.core.state import LocalState, Params, TrainState, TreePath, working_dtype
-from fstep.core.sums import Context, Loss, Sum
+from fstep.core.sums import Context, Loss, Sum, Value
 
-Function = Callable[..., Any]
+LossCall = Callable[[Params, Microbatch, Context], Loss]
+MeasureCall = Callable[[Params, Microbatch, Context], Mapping[str, Sum]]
 
 
 @attrs.frozen(eq=False)
@@ -43,14 +46,15 @@ class Gradient:
     grads: Params
     norm: float
     sums: Loss = attrs.field(repr=False)
+    """The totals and counts of the whole window."""
     divisor: float = attrs.field(default=1.0, repr=False)
     """What `grads` have yet to be divided by. It is 1 in every gradient that a user sees."""
-    buffers: Mapping[TreePath, Tensor] = attrs.field(factory=dict, repr=False)
-    """The new values of the modules' buffers, by their place in the state's `extra`."""
-    measured: Mapping[str, tuple[Tensor, object]] = attrs.field(factory=dict, repr=False)
-    """The `grads` that `norm` is of, each with its version then."""
     loss_scale: LossScale | None = attrs.field(default=None, repr=False)
-    """The scale at which it did not overflow."""
+    """In fp16, the scale at which it was computed."""
+    buffers: Mapping[TreePath, Tensor] = attrs.field(factory=dict, repr=False)
+    """The new values of the modules' buffers, by their path in the state's `extra`."""
+    versions: Mapping[str, tuple[Tensor, object]] = attrs.field(factory=dict, repr=False)
+    """The tensors and their versions when `norm` was computed, to detect later edits."""
 
     @property
     def skipped(self) -> str | None:
@@ -59,245 +63,226 @@ class Gradient:
             return "no targets"
         if not math.isfinite(self.norm):
             return "non-finite gradient"
-        return None if totals.means(self.sums)["loss"] is not None else "non-finite loss"
+        if sums.means(self.sums)["loss"] is None:
+            return "non-finite loss"
+        return None
 
     @property
     def metrics(self) -> dict[str, Any]:
         skipped = self.skipped
-        norm = self.norm if math.isfinite(self.norm) and skipped != "no targets" else None
-        return {**totals.means(self.sums), "grad_norm": norm, **({"skipped": skipped} if skipped else {})}
+        has_norm = math.isfinite(self.norm) and skipped != "no targets"
+        metrics = {**sums.means(self.sums), "grad_norm": self.norm if has_norm else None}
+        if skipped:
+            metrics["skipped"] = skipped
+        return metrics
 
 
-@runtime_checkable
-class Balanced(Protocol):
-    """Microbatches of which a rank need build only its own."""
+class Tally(NamedTuple):
+    """A number that each rank gave: this rank's, and the sum of them all."""
 
-    def seen_from(self, ranks: Ranks) -> Sequence[object]:
-        """The whole window, in which this rank's turns are real. Every rank asks, to agree on its length."""
-
-
-@attrs.frozen(eq=False)
-class Turns:
-    """One update's microbatches, of which this rank runs its turns."""
-
-    batches: Sequence[object]
-    ranks: Ranks
-
-    @classmethod
-    def of(cls, batches: Sequence[object], ranks: Ranks) -> "Turns":
-        return cls(batches.seen_from(ranks) if isinstance(batches, Balanced) else batches, ranks)
-
-    def turns(self, start: int = 0) -> Iterator[tuple[int, object, bool]]:
-        """Each microbatch's index, itself, and whether it counts on this rank."""
-        for index, own in self.ranks.turns(len(self.batches))[start:]:
-            batch = self.batches[index]
-            yield index, batch, own and getattr(batch, "filler", False) is not True
-
-    def across_ranks(self, sums: Loss) -> Loss:
-        return totals.unflatten(sums, iter(self.ranks.all_reduce_sum(totals.flatten(sums))))
-
-    @torch.no_grad()
-    def measured(self, measure: Function | None, params: Params, context: Context) -> Context:
-        """The first pass: `context` with the statistics of the whole window."""
-        if measure is None:
-            return context
-        found = ((loss_call.call(measure, params, batch, context, i), own) for i, batch, own in self.turns())
-        stats = totals.add_named(totals.detached(loss_call.as_stats(result), own) for result, own in found)
-        return attrs.evolve(context, stats=self.across_ranks(Loss(stats)).terms)
-
-    @torch.no_grad()
-    def forward(self, loss_fn: Function, params: Params, context: Context, done: Sequence[Loss] = ()) -> Loss:
-        """The window's sums, without gradients. `done` holds those of the turns that were already run."""
-        results = ((loss_call.call(loss_fn, params, batch, context, i), own) for i, batch, own in self.turns(len(done)))
-        rest = [_detached(loss_call.as_loss(result), own) for result, own in results]
-        return self.across_ranks(totals.add([*done, *rest]))
+    own: float
+    total: float
 
 
-@params_held_constant()
 def gradient(
-    loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
-) -> Gradient:
+    loss_fn: LossCall,
+    measure: MeasureCall | None,
+    state: TrainState,
+    share: Share,
+    context: Context,
+    loss_scale: LossScale | None = None,
+    tallies: Callable[[], Mapping[str, Value]] = dict,
+) -> tuple[Gradient, dict[str, Tally]]:
     """Add up the gradients of all microbatches and ranks. The caller divides them by `divisor`.
 
-    In fp16, a gradient that overflows is computed again at a lower loss scale. All ranks see the same norm and loss,
-    so they all take the same turns here.
+    Args:
+        loss_fn: Gives the sums of one microbatch.
+        measure: Gives a microbatch's part of `context.stats`, in a first pass.
+        state: It is only read.
+        share: The microbatches that this rank runs.
+        context: What both functions are given.
+        loss_scale: In fp16, what the loss is multiplied by before backward.
+        tallies: Gives the caller's own numbers after the last microbatch. They are added over the ranks in the same
+            collective as the sums, and are the second result. A tally "count/TERM" has the count that divided TERM.
     """
-    attempt = Attempt(state.loss_scale)
-    while True:
-        with attempt.running():
-            found = _summed(loss_fn, measure, state, batches, context, attempt)
-        if attempt.needs_scale and not attempt.scale:
-            attempt = Attempt(LossScale())
-        elif not attempt.scale or found.skipped in (None, "no targets"):
-            return found
-        elif totals.means(found.sums)["loss"] is not None and (lower := attempt.scale.lowered()):
-            attempt = Attempt(lower)
-        elif attempt.overflows is None:  # no scale helps, so look for the cause
-            attempt = Attempt(attempt.scale, overflows=[])
-        elif layers := [name for names in state.local().ranks.all_gather_json(attempt.overflows) for name in names]:
-            raise overflow_error(layers[0])
-        else:
-            return found  # fp16 is not the cause, and the update is skipped as in any precision
-        del found
+    leaves = Leaves(state)
+    context = first_pass(measure, leaves.params(), share, context)
+
+    # For each microbatch, the sums and the backward pass.
+    parts: list[Loss] = []
+    counts: dict[str, Value] = {}
+    for microbatch in share:
+        loss = loss_fn(leaves.params(), microbatch, context)
+        parts.append(sums.detached_loss(loss, microbatch.counts))
+        loss = Loss(loss.terms)  # a metric's graph may hold much that backward would otherwise free
+        if len(loss.terms) > 1 and not counts:
+            counts = _window_counts(loss_fn, leaves, share, context, done=parts)
+        if len(parts) == len(share):
+            leaves.reduce_during_backward()
+        weight = microbatch.counts / share.ranks.context_size  # each rank of a context group has the whole loss
+        leaves.backward(loss, counts, weight * _loss_factor(loss_scale, counts))
+        del loss
+
+    # One reduction.
+    grads = leaves.reduced_gradients()
+    numbers = {"squares": _squared_norm(grads, state.local(), share.ranks), **tallies()}
+    numbers |= {f"count/{name}": count for name, count in counts.items()}
+    total, tallied = reduce(sums.add(parts), numbers, share.ranks)
+
+    # One division, by the count of the whole window. Several terms were each divided by their own before backward.
+    divisor = float(_loss_factor(loss_scale, {name: tallied[f"count/{name}"].own for name in counts}))
+    if len(total.terms) == 1:
+        (term,) = total.terms.values()
+        divisor *= float(term.count or 1)
+    norm = math.sqrt(tallied["squares"].total) / abs(divisor)
+    return Gradient(state.local().joined(grads), norm, total, divisor, loss_scale), tallied
 
 
-def _summed(
-    loss_fn: Function,
-    measure: Function | None,
-    state: TrainState,
-    batches: Sequence[object],
-    context: Context,
-    attempt: Attempt,
-) -> Gradient:
-    held, params = state.local(), state.params
-    window = Turns.of(batches, held.ranks)
-    leaves = {name: held.params[name].detach().requires_grad_() for name in held.slots}
-    for leaf in leaves.values():
-        leaf.grad_dtype = working_dtype(leaf)
-    ledger, strays = BufferLedger(state.extra), untrained.Strays(leaves.values(), state.step)
-    counts: dict[str, Tensor | float] = {}
-    parts, finish, trained = [], None, set[str]()
-    with ledger.opened(), torch.enable_grad():
-        # Every pass gets the leaves, so that all share one bf16 copy of each.
-        context = window.measured(measure, params := {**params, **held.joined(leaves)}, context)
-        last = len(held.ranks.turns(len(window.batches)))
-        for index, batch, own in window.turns():
-            with ledger.opened(index if own else None):
-                result = loss_call.call(loss_fn, {**params, **held.joined(leaves)}, batch, context, index)
-            parts.append(_detached(loss := loss_call.as_loss(result), own))
-            # With one term the division can come last. With several, each needs its count before backward.
-            if len(loss.terms) > 1 and not counts:
-                measured = loss.terms.keys() <= context.stats.keys()
-                known = context.stats if measured else window.forward(loss_fn, params, context, done=parts).terms
-                counts = {name: known[name].count for name in loss.terms}
-            if len(parts) == last:
-                finish = held.ranks.reduce_as_ready(leaves, held.shardings)
-            strays.look(loss, batch)
-            trained.update(name for name, term in loss.terms.items() if untrained.has_gradient(term.total))
-            result = loss = Loss(loss.terms)  # a metric's graph may hold much that backward would otherwise free
-            share = own / held.ranks.context_size  # each rank of a context group has the whole loss
-            _backward(loss, counts, share * _scale(attempt, counts))
-            _separate(leaves.values())
-            del result, loss
-    strays.warn()
-
-    if finish:
-        finish()
-    grads = {n: torch.zeros_like(p, dtype=working_dtype(p)) if p.grad is None else p.grad for n, p in leaves.items()}
-    if not finish:
-        held.ranks.all_reduce_gradients(grads, held.shardings)
-    sums, mark = totals.add(parts), same_window.fingerprint(batches, held.ranks)
-    flags = [ledger.used, attempt.needs_scale, *(name in trained for name in sorted(sums.terms))]
-    each: list[Tensor | float] = [_squares(grads, held, held.ranks), mark, *flags]
-    host = totals.to_host([mark, *counts.values(), *held.ranks.all_reduce_sum(totals.flatten(sums), each)])
-    own_mark, expected = next(host), {name: next(host) for name in counts}
-    sums, (squares, marks, buffered, in_fp16, *ranks_trained) = totals.unflatten(sums, host), host
-    attempt.needs_scale = bool(in_fp16)
-    same_window.check(own_mark, marks, held.ranks)
-    _check_counts(sums, expected)
-    untrained.warn_of_constant_terms(sums, dict(zip(sorted(sums.terms), ranks_trained, strict=True)))
-    divisor = float(next(iter(sums.terms.values())).count or 1) if len(sums.terms) == 1 else 1.0
-    divisor *= float(_scale(attempt, expected))
-    buffers = ledger.results(held.ranks) if buffered else {}
-    norm = math.sqrt(squares) / abs(divisor)
-    return Gradient(held.joined(grads), norm, sums, divisor, buffers, loss_scale=attempt.scale)
+@torch.no_grad()
+def first_pass(measure: MeasureCall | None, params: Params, share: Share, context: Context) -> Context:
+    """Run `measure` on every microbatch, and return `context` with the statistics of the whole window."""
+    if measure is None:
+        return context
+    parts = (sums.detached(measure(params, microbatch, context), microbatch.counts) for microbatch in share)
+    stats = _over_ranks(Loss(sums.add_named(parts)), share.ranks)
+    return attrs.evolve(context, stats=stats.terms)
 
 
-def _scale(attempt: Attempt, counts: Mapping[str, Tensor | float]) -> Tensor | float:
-    """What multiplies the loss. Several terms are each divided before backward, so their counts are put back."""
-    if not attempt.scale:
+@torch.no_grad()
+def forward(loss_fn: LossCall, params: Params, share: Share, context: Context, done: Sequence[Loss] = ()) -> Loss:
+    """Add up this rank's sums, without gradients. `done` has those of the microbatches that have already run."""
+    parts = list(done)
+    for microbatch in share[len(done) :]:
+        parts.append(sums.detached_loss(loss_fn(params, microbatch, context), microbatch.counts))
+    return sums.add(parts)
+
+
+def reduce(own: Loss, numbers: Mapping[str, Value], ranks: Ranks) -> tuple[Loss, dict[str, Tally]]:
+    """Add this rank's sums and `numbers` to the other ranks', in one collective and one read of the device."""
+    names = sorted(numbers)
+    values = [numbers[name] for name in names]
+    on_host = sums.to_host([*values, *ranks.all_reduce_sum(sums.flatten(own), values)])
+    own_values = [next(on_host) for _ in names]
+    total = sums.unflatten(own, on_host)
+    return total, {name: Tally(value, next(on_host)) for name, value in zip(names, own_values, strict=True)}
+
+
+def _over_ranks(own: Loss, ranks: Ranks) -> Loss:
+    """The sums of all ranks, which stay on the device."""
+    return sums.unflatten(own, iter(ranks.all_reduce_sum(sums.flatten(own))))
+
+
+def _window_counts(
+    loss_fn: LossCall, leaves: "Leaves", share: Share, context: Context, done: Sequence[Loss]
+) -> dict[str, Value]:
+    """Each term's count over the whole window: from `measure` if it gave them, and else by a forward pass."""
+    names = done[0].terms.keys()
+    known = context.stats
+    if not names <= known.keys():
+        known = _over_ranks(forward(loss_fn, leaves.params(), share, context, done), share.ranks).terms
+    return {name: known[name].count for name in names}
+
+
+def _loss_factor(loss_scale: LossScale | None, counts: Mapping[str, Value]) -> Value:
+    """What multiplies the loss in fp16. Several terms are each divided before backward, so their counts go back in."""
+    if loss_scale is None:
         return 1.0
     total: Any = 1.0
     for name in sorted(counts):
         total = total + abs(counts[name])
-    scale: Tensor | float = attempt.factor * total
-    return scale
+    factor: Value = loss_scale.value * total
+    return factor
 
 
-@torch.no_grad()
-def remeasured(gradient: Gradient, held: LocalState) -> Gradient:
-    """With the norm of its `grads` as they are now, since a user may have edited them.
+class Leaves:
+    """Autograd's leaves for the params that train, on which the gradients of all microbatches add up."""
 
-    On a GPU that makes the host wait, so there it is done only after an edit that autograd's version counter saw.
-    """
-    now = {name: (id(grad), _version(grad, held.ranks)) for name, grad in gradient.grads.items()}
-    untouched = now == {name: (id(grad), version) for name, (grad, version) in gradient.measured.items()}
-    if untouched and not any(grad.is_cpu for grad in gradient.grads.values()):
-        return gradient
-    ranks = held.ranks if any(sharding.is_split for sharding in held.shardings.values()) else ALONE
-    pieces = {name: held.ranks.split(gradient.grads[name])[0] for name in held.slots}
-    norm = math.sqrt(next(totals.to_host(ranks.all_reduce_sum([], [_squares(pieces, held, ranks)]))))
-    # Untouched, it keeps the very norm that a whole step would clip by.
-    return gradient if math.isclose(norm, gradient.norm, rel_tol=1e-6) else attrs.evolve(gradient, norm=norm)
+    def __init__(self, state: TrainState) -> None:
+        self._local = state.local()
+        self._all_params = state.params
+        self._leaves = {name: self._local.params[name].detach().requires_grad_() for name in self._local.slots}
+        for leaf in self._leaves.values():
+            leaf.grad_dtype = working_dtype(leaf)
+        self._finish_reduction: Callable[[], None] | None = None
 
+    def params(self) -> Params:
+        """The params as a loss function gets them. Every pass gets the same leaves, so all share one bf16 copy."""
+        return {**self._all_params, **self._local.joined(self._leaves)}
 
-@torch.no_grad()
-def divided(gradient: Gradient, ranks: Ranks) -> Gradient:
-    """In place."""
-    if gradient.divisor != 1:
-        torch._foreach_div_([ranks.split(grad)[0] for grad in gradient.grads.values()], gradient.divisor)
-    measured = {name: (grad, _version(grad, ranks)) for name, grad in gradient.grads.items()}
-    return attrs.evolve(gradient, divisor=1.0, measured=measured)
+    def backward(self, loss: Loss, counts: Mapping[str, Value], factor: Value) -> None:
+        """Add the gradient of `factor` times each term's total, over its entry in `counts` if it has one."""
+        roots = [
+            Sum(term.total * factor, counts.get(name, 1)).mean
+            for name, term in loss.terms.items()
+            if sums.has_gradient(term)
+        ]
+        if roots:
+            torch.autograd.backward(roots)  # type: ignore[arg-type]
+        _unalias(self._leaves.values())
 
+    def reduce_during_backward(self) -> None:
+        """Where the ranks can, send each gradient as soon as the next backward pass has completed it."""
+        self._finish_reduction = self._local.ranks.reduce_as_ready(self._leaves, self._local.shardings)
 
-@params_held_constant()
-def evaluate(
-    loss_fn: Function, measure: Function | None, state: TrainState, batches: Sequence[object], context: Context
-) -> Loss:
-    """The reduced sums, with no gradient."""
-    window, params = Turns.of(batches, state.local().ranks), state.params
-    with BufferLedger(state.extra, evaluating=True).opened():
-        sums = window.forward(loss_fn, params, window.measured(measure, params, context))
-    mark = same_window.fingerprint(batches, window.ranks)
-    host = totals.to_host([mark, *window.ranks.all_reduce_sum([], [mark]), *totals.flatten(sums)])
-    same_window.check(next(host), next(host), window.ranks)
-    return totals.unflatten(sums, host)
-
-
-def _backward(loss: Loss, counts: Mapping[str, Tensor | float], share: Tensor | float) -> None:
-    roots = [
-        Sum(term.total * share, counts.get(name, 1)).mean
-        for name, term in loss.terms.items()
-        if untrained.has_gradient(term.total)
-    ]
-    if roots:
-        torch.autograd.backward(roots)  # type: ignore[arg-type]
-    elif any(term.count and term.total for term in loss.terms.values()):
-        raise ValueError(
-            "The loss does not depend on params. Compute it from the params argument, not from a module's own "
-            "weights (see fstep.functional), and do not detach it or call .item() on it."
-        )
+    def reduced_gradients(self) -> dict[str, Tensor]:
+        """This rank's pieces of the gradients, added over the ranks. A param that was not used gets zeros."""
+        if self._finish_reduction:
+            self._finish_reduction()
+        grads = {
+            name: torch.zeros_like(leaf, dtype=working_dtype(leaf)) if leaf.grad is None else leaf.grad
+            for name, leaf in self._leaves.items()
+        }
+        if not self._finish_reduction:
+            self._local.ranks.all_reduce_gradients(grads, self._local.shardings)
+        return grads
 
 
-def _separate(leaves: Iterable[Tensor]) -> None:
-    """Autograd may give two leaves views of one gradient, which adding and dividing in place would then hit twice."""
+def _unalias(leaves: Iterable[Tensor]) -> None:
+    """Copy gradients that share memory. Adding and dividing in place would otherwise hit those elements twice."""
+    with_grads = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
     end = 0
-    for leaf, grad in sorted(((p, p.grad) for p in leaves if p.grad is not None), key=lambda pair: pair[1].data_ptr()):
+    for leaf, grad in sorted(with_grads, key=lambda pair: pair[1].data_ptr()):
         if grad.data_ptr() < end:
             leaf.grad = grad.clone()
         end = max(end, grad.data_ptr() + grad.nbytes)
 
 
-def _detached(loss: Loss, own: bool) -> Loss:
-    return Loss(totals.detached(loss.terms, own), totals.detached(loss.metrics, own))
+def _squared_norm(grads: Params, local: LocalState, ranks: Ranks) -> Tensor:
+    """This rank's part of the squared norm. Each element counts once, however many ranks hold it."""
+    rows = []
+    for index, (name, grad) in enumerate(grads.items()):
+        if ranks.rank in ranks.owners(local.shardings[name], index):
+            # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
+            rows.append((torch.linalg.vector_norm(grad, dim=-1) if grad.ndim > 1 else grad).flatten())
+    return torch.cat(rows or [torch.zeros(0)]).double().square().sum()
 
 
-def _check_counts(sums: Loss, expected: Mapping[str, float]) -> None:
-    for name, count in expected.items():
-        if not math.isclose(count, sums.terms[name].count, rel_tol=1e-6):
-            raise ValueError(
-                f"The term {name!r} counted {sums.terms[name].count:g}, but the first pass over the window counted "
-                f"{count:g}. measure and the loss function must take their counts from the same mask."
-            )
+@torch.no_grad()
+def divided(gradient: Gradient, ranks: Ranks) -> Gradient:
+    """Divide the gradient in place, for a user to see. A whole step leaves this to the update, which can fuse it."""
+    if gradient.divisor != 1:
+        torch._foreach_div_([ranks.split(grad)[0] for grad in gradient.grads.values()], gradient.divisor)
+    versions = {name: (grad, _version(grad, ranks)) for name, grad in gradient.grads.items()}
+    return attrs.evolve(gradient, divisor=1.0, versions=versions)
+
+
+@torch.no_grad()
+def with_current_norm(gradient: Gradient, local: LocalState) -> Gradient:
+    """Compute the norm again, since a user may have edited the `grads`.
+
+    On a GPU that makes the host wait, so there it is done only after an edit that autograd's version counter saw.
+    """
+    now = {name: (id(grad), _version(grad, local.ranks)) for name, grad in gradient.grads.items()}
+    before = {name: (id(grad), version) for name, (grad, version) in gradient.versions.items()}
+    if now == before and not any(grad.is_cpu for grad in gradient.grads.values()):
+        return gradient
+    ranks = local.ranks if any(sharding.is_split for sharding in local.shardings.values()) else ALONE
+    pieces = {name: local.ranks.split(gradient.grads[name])[0] for name in local.slots}
+    (squares,) = sums.to_host(ranks.all_reduce_sum([], [_squared_norm(pieces, local, ranks)]))
+    if math.isclose(math.sqrt(squares), gradient.norm, rel_tol=1e-6):
+        return gradient  # it keeps the very norm that a whole step would clip by
+    return attrs.evolve(gradient, norm=math.sqrt(squares))
 
 
 def _version(grad: Tensor, ranks: Ranks) -> tuple[int, int]:
     return grad._version, ranks.split(grad)[0]._version
-
-
-def _squares(grads: Params, held: LocalState, ranks: Ranks) -> Tensor:
-    """This rank's part of the squared norm. Each element counts once, however many ranks hold it."""
-    own = [g for turn, (n, g) in enumerate(grads.items()) if ranks.rank in ranks.owners(held.shardings[n], turn)]
-    # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
-    rows = [torch.linalg.vector_norm(grad, dim=-1).flatten() if grad.ndim > 1 else grad.flatten() for grad in own]
-    return torch.cat(rows or [torch.zeros(0)]).double().square().sum()

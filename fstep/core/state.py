@@ -148,6 +148,8 @@ class TrainState:
     cursor: Cursor = attrs.field(factory=Cursor)
     extra: Any = attrs.field(default=None, repr=False)
     loss_scale: LossScale | None = attrs.field(default=None, repr=False)
+    progress: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """What `fstep train` keeps, apart from the user's `extra`: the tokens so far, and a stream's position."""
 
     @property
     def params(self) -> Params:

@@ -1,149 +1,24 @@
-"""`accumulate`: from a loss function to a training step."""
+"""`accumulate`: from a loss function to a training step, which is the reducer and then the update."""
 
-import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import reducer
-from fstep.core import sums as totals
-from fstep.core.loss_scale import LossScale
-from fstep.core.reducer import Gradient, remeasured
-from fstep.core.rng import seeded
-from fstep.core.state import Cursor, LocalState, Params, TrainState, copy_tree, map_tree, working_dtype
-from fstep.core.sums import Context, Loss, Sum
-from fstep.optim.optimizers import AdamW, Optimizer, Slots, is_elementwise
-from fstep.optim.rule import Group, group_of
-from fstep.optim.torch_adapter import ParamGroup, Torch
-
-# Applying a gradient: the only place that writes to parameters, and the only donor.
-
-
-def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
-    """The state one step on: clipped and updated, unless the gradient is skipped.
-
-    Args:
-        state: The state that the gradient was taken at.
-        gradient: From `Step.gradient`. If you have edited its `grads`, they are clipped by their new norm.
-        donate: Let the new state take over the old one's tensors. Any later use of the old one raises.
-        cursor: The new state's cursor. Default: the next window of the same epoch.
-
-    Example:
-        >>> step = fstep.accumulate(lambda params, x: fstep.Sum((params["w"] * x).sum(), len(x)))
-        >>> state = fstep.init({"w": torch.tensor(1.0)}, fstep.optim.SGD(lr=0.5))
-        >>> fstep.apply(state, step.gradient(state, [torch.tensor([4.0])])).params
-        {'w': tensor(-1.)}
-    """
-    own = state.local()
-    if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
-        raise ValueError("This gradient was computed for other parameters than the state's.")
-    return advance(update(state, remeasured(gradient, own), donate), cursor)
-
-
-def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
-    cursor = Cursor(state.cursor.epoch, state.cursor.window + 1) if cursor is None else cursor
-    return attrs.evolve(state, step=state.step + 1, cursor=cursor)
-
-
-@torch.no_grad()
-def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
-    """With `spend`, nothing else holds the gradient, and it is clipped in place."""
-    own, rule = state.local(), state.rule
-    params, slots = (own.params, own.slots) if donate else copy_tree((own.params, own.slots))
-    state = attrs.evolve(state, local=attrs.evolve(own, params=params, slots=slots))
-    own.donated = donate
-    if gradient.skipped:
-        return state
-
-    scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
-    clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
-    with seeded(state.key.fold("optimizer", state.updates)):  # for one that rounds or projects at random
-        for optimizer, parts in _staged(state.local(), _calls(state)):
-            step: Callable[..., None] = optimizer.update
-            grads = {name: own.ranks.split(gradient.grads[name])[0] for _, names in parts for name in names}
-            if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:  # a CPU has them in cache
-                step = functools.partial(optimizer.update, divisor=gradient.divisor / min(scale, 1))
-            else:
-                if gradient.divisor != 1:
-                    torch._foreach_div_(list(grads.values()), gradient.divisor)
-                grads = {name: clip(grad, scale) if scale < 1 else grad for name, grad in grads.items()}
-            with ExitStack() as stack:
-                groups = [
-                    ParamGroup(
-                        *stack.enter_context(_operands(state.local(), names, grads, is_elementwise(optimizer))),
-                        rule.lr(state.step, group),
-                        rule.weight_decay(group),
-                    )
-                    for group, names in parts
-                ]
-                if isinstance(optimizer, Torch):
-                    optimizer.update_groups(groups)
-                else:
-                    step(*groups[0])
-    extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
-    loss_scale = state.loss_scale
-    if gradient.loss_scale:
-        loss_scale = (loss_scale or LossScale()).after_update(gradient.loss_scale)
-    return attrs.evolve(state, updates=state.updates + 1, extra=extra, loss_scale=loss_scale)
-
-
-@contextmanager
-def _operands(
-    own: LocalState, names: list[str], grads: Params, elementwise: bool
-) -> Iterator[tuple[list[Tensor], list[Tensor], list[Slots]]]:
-    """The params, gradients and slots as an optimizer takes them. What it writes to a copy is then taken back."""
-    params = {name: own.params[name].to(working_dtype(own.params[name])) for name in names}
-    grads, slots = {name: grads[name] for name in names}, {name: own.slots[name] for name in names}
-    gathered = [] if elementwise else [name for name in names if own.shardings[name].is_split]
-    for name in gathered:
-        params[name], grads[name] = own.whole(name, params[name]), own.whole(name, grads[name].contiguous())
-        slots[name] = {key: own.ranks.whole(x) if isinstance(x, Tensor) else x for key, x in slots[name].items()}
-    # The fused kernels silently misread a gradient that is not contiguous.
-    yield list(params.values()), [grad.contiguous() for grad in grads.values()], list(slots.values())
-    for name in gathered:
-        params[name], own.slots[name] = params[name][own.ranks.region(own.shardings[name])], own.cut(name, slots[name])
-    for name, param in params.items():
-        if param is not own.params[name]:
-            own.params[name].copy_(param)
-
-
-_BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
-_Call = tuple[Optimizer, list[tuple[Group, list[str]]]]
-
-
-def _staged(own: LocalState, calls: list[_Call]) -> Iterable[_Call]:
-    named = [(call, [name for _, names in call[1] for name in names]) for call in calls]
-    return own.offload.staged(own.slots, own.params, named) if own.offload else calls
-
-
-def _calls(state: TrainState) -> list[_Call]:
-    """Each call of an optimizer, with the names that it updates by group. Calls that gather are alike on all ranks.
-
-    A call takes so few that a clipped gradient costs little memory, and stays in cache, unless it needs them all.
-    """
-    own, rule = state.local(), state.rule
-    calls: dict[object, tuple[Optimizer, dict[int, tuple[Group, list[str]]]]] = {}
-    elements = Counter[object]()
-    for name in own.slots:
-        param, group = own.params[name], group_of(name, rule.groups)
-        optimizer = rule.optimizer_of(name, param.ndim)
-        kind = id(group), type(optimizer)
-        bucket = kind, elements[kind] // _BUCKET_ELEMENTS[param.is_cpu]
-        elements[kind] += param.numel() if is_elementwise(optimizer) else math.prod(own.shardings[name].shape)
-        joint = isinstance(optimizer, Torch) and optimizer.joint
-        parts = calls.setdefault(id(optimizer) if joint else bucket, (optimizer, {}))[1]
-        parts.setdefault(id(group), (group, []))[1].append(name)
-    return [(optimizer, list(parts.values())) for optimizer, parts in calls.values()]
-
+from fstep.core import reducer, sums
+from fstep.core.autograd import params_held_constant
+from fstep.core.checks import Checked
+from fstep.core.loss_scale import Attempt, without_overflow
+from fstep.core.module import BufferLedger
+from fstep.core.ranks import Microbatch, Share
+from fstep.core.reducer import Gradient
+from fstep.core.state import Cursor, Params, TrainState
+from fstep.core.sums import Context, Loss, Sum, Value
+from fstep.core.update import advance, update
 
 Batch = TypeVar("Batch")
-T = TypeVar("T")
 Stats = Mapping[str, Sum | Tensor | float]
 LossFn = Callable[[dict[str, Tensor], Batch], Sum | Loss] | Callable[[dict[str, Tensor], Batch, Context], Sum | Loss]
 Measure = Callable[[dict[str, Tensor], Batch], Stats] | Callable[[dict[str, Tensor], Batch, Context], Stats]
@@ -181,27 +56,14 @@ class Step(Generic[Batch]):
 
         Each update is normalized by its own counts. The metrics cover them all, and `grad_norm` is the largest.
         """
-        return self.with_sums(state, updates, cursor, self.gradient_of_update)[:2]
-
-    def with_sums(
-        self,
-        state: TrainState,
-        updates: Iterable[Iterable[T]],
-        cursor: Cursor | None,
-        find: Callable[[TrainState, Iterable[T], int], Gradient],
-    ) -> tuple[TrainState, dict[str, Any], Loss]:
-        """`several`, and the totals and counts behind its metrics. `find` gives the gradient of each update."""
-        start, done = state, []
+        start = state
+        gradients = []
         for index, microbatches in enumerate(list(updates) or [[]]):
-            gradient = find(state, microbatches, index)
+            gradient = self.gradient_of_update(state, microbatches, index)
             state = update(state, gradient, donate=self._donate or index > 0, spend=True)
-            done.append(gradient := attrs.evolve(gradient, grads={}))
-        applied = [gradient for gradient in done if not gradient.skipped] or done[-1:]
-        whole = Gradient({}, max(g.norm for g in applied), totals.add([g.sums for g in applied]))
-        metrics = {"step": start.step + 1, **whole.metrics, "lr": start.rule.lr(start.step)}
-        if applied[-1].loss_scale:
-            metrics["loss_scale"] = applied[-1].loss_scale.value
-        return advance(state, cursor), metrics, whole.sums
+            gradient = attrs.evolve(gradient, grads={})  # frees them before the next update's are computed
+            gradients.append(gradient)
+        return advance(state, cursor), summary(start, gradients)[0]
 
     def gradient(self, state: TrainState, microbatches: Iterable[Batch]) -> Gradient:
         """The gradient of these `microbatches` at `state`. It changes nothing; `fstep.apply` makes the update."""
@@ -209,13 +71,64 @@ class Step(Generic[Batch]):
 
     def evaluate(self, state: TrainState, microbatches: Iterable[Batch]) -> dict[str, Any]:
         """The loss and metrics of `state` over these `microbatches`, with no gradient and no key."""
+        window = _listed(microbatches)
+        ranks = state.local().ranks
+        checked = Checked(self._loss_fn, self._measure, window, ranks)
+        share = Share.of(window, ranks)
         context = Context(None, extra=state.extra, step=state.step)
-        sums = reducer.evaluate(self._loss_fn, self._measure, state, _listed(microbatches), context)
-        return totals.means(sums)
+        params = state.params
+        with torch.no_grad(), params_held_constant(), BufferLedger(state.extra, evaluating=True).opened():
+            context = reducer.first_pass(checked.measure, params, share, context)
+            own_sums = reducer.forward(checked.loss, params, share, context)
+        total, tallies = reducer.reduce(own_sums, checked.tallies(), ranks)
+        checked.judge(total, tallies)
+        return sums.means(total)
 
     def gradient_of_update(self, state: TrainState, microbatches: Iterable[Batch], index: int) -> Gradient:
+        """The gradient of the step's update number `index`. It has yet to be divided by its `divisor`."""
+        window = _listed(microbatches)
         context = Context(state.key.fold("update", index), extra=state.extra, step=state.step)
-        return reducer.gradient(self._loss_fn, self._measure, state, _listed(microbatches), context)
+        with params_held_constant():
+            return without_overflow(
+                lambda attempt: self._gradient(state, window, context, attempt), state.loss_scale, state.local().ranks
+            )
+
+    def _gradient(self, state: TrainState, window: Sequence[Batch], context: Context, attempt: Attempt) -> Gradient:
+        """Run the reducer once, with the checks around the user's functions and a record of the modules' buffers."""
+        ranks = state.local().ranks
+        checked = Checked(self._loss_fn, self._measure, window, ranks, state.step)
+        buffers = BufferLedger(state.extra)
+
+        def loss_fn(params: Params, microbatch: Microbatch, context: Context) -> Loss:
+            trains = microbatch.counts and torch.is_grad_enabled()
+            with buffers.opened(microbatch.index if trains else None):
+                return checked.loss(params, microbatch, context)
+
+        def tallies() -> dict[str, Value]:
+            return {**checked.tallies(), "buffers": buffers.used, "fp16": attempt.needs_scale}
+
+        share = Share.of(window, ranks)
+        with buffers.opened(), torch.enable_grad():
+            gradient, tallied = reducer.gradient(
+                loss_fn, checked.measure, state, share, context, attempt.scale, tallies
+            )
+        checked.judge(gradient.sums, tallied)
+        attempt.needs_scale = bool(tallied["fp16"].total)
+        return attrs.evolve(gradient, buffers=buffers.results(ranks)) if tallied["buffers"].total else gradient
+
+
+def summary(start: TrainState, gradients: Sequence[Gradient]) -> tuple[dict[str, Any], Loss]:
+    """The metrics of the step from `start` that had these gradients, and the totals and counts behind them.
+
+    A skipped update is left out, unless all were skipped.
+    """
+    applied = [gradient for gradient in gradients if not gradient.skipped] or gradients[-1:]
+    total = sums.add([gradient.sums for gradient in applied])
+    combined = Gradient({}, max(gradient.norm for gradient in applied), total)
+    metrics = {"step": start.step + 1, **combined.metrics, "lr": start.rule.lr(start.step)}
+    if applied[-1].loss_scale:
+        metrics["loss_scale"] = applied[-1].loss_scale.value
+    return metrics, total
 
 
 def _listed(microbatches: Iterable[Batch]) -> Sequence[Batch]:

@@ -107,15 +107,23 @@ class Context:
 Value = Tensor | float
 
 
-def detached(sums: Mapping[str, Sum], own: bool = True) -> dict[str, Sum]:
-    """In float64, which holds counts exactly. A microbatch that is not this rank's `own` adds nothing."""
+def has_gradient(term: Sum) -> bool:
+    return isinstance(term.total, Tensor) and term.total.requires_grad
 
-    def widen(value: Value) -> Value:
+
+def detached_loss(loss: Loss, counts: bool) -> Loss:
+    return Loss(detached(loss.terms, counts), detached(loss.metrics, counts))
+
+
+def detached(sums: Mapping[str, Sum], counts: bool = True) -> dict[str, Sum]:
+    """Detach the sums, in float64, which holds counts exactly. Those of a microbatch that does not count become 0."""
+
+    def in_float64(value: Value) -> Value:
         if isinstance(value, Tensor):
-            return value.detach().double() if own else torch.zeros_like(value, dtype=torch.float64)
-        return float(value) if own else 0.0
+            return value.detach().double() if counts else torch.zeros_like(value, dtype=torch.float64)
+        return float(value) if counts else 0.0
 
-    return {name: Sum(widen(part.total), widen(part.count)) for name, part in sums.items()}
+    return {name: Sum(in_float64(part.total), in_float64(part.count)) for name, part in sums.items()}
 
 
 def add_named(parts: Iterable[Mapping[str, Sum]]) -> dict[str, Sum]:

@@ -17,6 +17,7 @@ import numpy as np
 from attrs import frozen
 from msgspec import Struct
 
+from fstep.core.rank_group import RankGroup
 from fstep.data.config import DataConfig, Kind
 from fstep.data.dataset import key_of, permute
 from fstep.data.prepare import Ledger, Prepared, Preparer
@@ -24,7 +25,6 @@ from fstep.data.read.json_rows import parsed
 from fstep.data.read.rows import Bookmark, Count, Remark, Row, RowError, damaged_position
 from fstep.data.read.shards import Input, Shard, bytes_of
 from fstep.data.report import Report
-from fstep.data.windows import Team
 from fstep.errors import InputError, check_format
 
 # A stream's position, as a checkpoint stores it. It says where rows lie, and holds none. docs/formats.md has it.
@@ -32,7 +32,7 @@ from fstep.errors import InputError, check_format
 
 FORMAT = 1
 KEY = "stream"
-"""Its name in a state's `extra`."""
+"""Its name in a state's `progress`."""
 
 
 class Lane(Struct, frozen=True):
@@ -297,7 +297,7 @@ class Chunks:
     homes: Sequence[tuple[int, int]]
     batch_size: int
 
-    def slices(self, spot: Spot | None, tokenizing: Tokenizing, team: Team) -> Iterator[bytes]:
+    def slices(self, spot: Spot | None, tokenizing: Tokenizing, group: RankGroup) -> Iterator[bytes]:
         """This rank's of every chunk from `spot` on. After a fault, each is that fault."""
         first, expected = (spot.chunk, spot.digest) if spot else (0, None)
         try:
@@ -306,7 +306,7 @@ class Chunks:
                     raise InputError(f"data.path: {CHANGED}. Restore them, or choose a new output folder.")
                 for number, chunk in list(enumerate(self._cut(rows)))[first:]:
                     here = Spot(start, digest, number)
-                    own = _share(chunk, (team.rank + _turn(here)) % team.size, team.size)
+                    own = _share(chunk, (group.rank + _turn(here)) % group.size, group.size)
                     yield _ENCODER.encode(tokenizing.slice(here, own, self.homes))
                 first, expected = 0, None
         except InputError as error:

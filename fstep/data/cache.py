@@ -37,10 +37,10 @@ def digest_of(value: object) -> str:
 
 
 @functools.cache
-def _code() -> object:
-    """The code that fills the cache: no entry outlives a change to it."""
+def reader_digest() -> str:
+    """Hash the code and the libraries that turn rows into examples. No cache entry outlives a change to them."""
     sources = [file_digest(file) for file in sorted(_PACKAGE.rglob("*.py"))]
-    return sources, [version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    return digest_of((sources, [version(name) for name in ("transformers", "tokenizers", "jinja2")]))
 
 
 def file_digest(path: Path) -> str:
@@ -71,7 +71,7 @@ def _hash(path: Path) -> str:
 
 def cached(identity: object, build: Callable[[Path], None], open_entry: Callable[[Path], T | None]) -> T:
     """Open the entry for `identity`, first building it where `open_entry` finds it missing or damaged."""
-    entry = cache_folder() / digest_of((identity, _code()))[:32]
+    entry = cache_folder() / digest_of((identity, reader_digest()))[:32]
     with contextlib.suppress(OSError):
         os.utime(entry)  # an entry's time is that of its last use
     if (found := open_entry(entry)) is not None:

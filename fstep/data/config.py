@@ -142,6 +142,12 @@ class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.shuffle_buffer and not (self.stream and self.shuffle):
             raise InputError("data.shuffle_buffer is only for a shuffled stream, with data.stream = true. Remove it.")
 
+    def with_defaults(self) -> "DataConfig":
+        """Fill in the keys whose default follows from other keys."""
+        if self.stream and self.shuffle:
+            return replace(self, shuffle_buffer=self.shuffle_buffer or SHUFFLE_BUFFER)
+        return self
+
 
 def is_paths(source: object) -> bool:
     """Whether it is a path or a table, or a list of those, rather than rows."""

@@ -4,8 +4,8 @@ import bisect
 import hashlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 from attrs import evolve, frozen
@@ -24,6 +24,8 @@ from fstep.errors import InputError, printable
 _MASK = 2**64 - 1
 _ROUNDS = 8
 
+Members = list[list[int]]
+"""Some examples of a dataset: for each corpus, their indices in its store."""
 Bits = TypeVar("Bits", int, NDArray[Any])
 
 
@@ -116,12 +118,15 @@ class Dataset(Sequence[Example]):
         parts: Sequence[StoredCorpus],
         weights: Sequence[float],
         max_length: int | None,
-        conventions: int,
+        origin_digest: str,
         splits: Sequence[Any] = (),
         trained: "Dataset | None" = None,
     ) -> None:
         self._trained = trained
-        self._parts, self._conventions, self._splits = parts, conventions, splits
+        self._parts = parts
+        self._splits = splits
+        self.origin_digest = origin_digest
+        """A hash of what the user gave, which stays as it is when fstep reads that in another way."""
         manifests = [part.store.manifest for part in parts]
         self.kind: Kind = manifests[0].kind
         self.max_length = max_length
@@ -200,27 +205,64 @@ class Dataset(Sequence[Example]):
         All the examples of one row lie on one side. Where each corpus is a single document, its end is held out. Both
         sides keep their order.
         """
+        return self.split_at(self.draw(fraction, seed, "row"), seed)
+
+    def draw(self, fraction: float, seed: int, unit: Literal["example", "row"]) -> Members:
+        """Choose about `fraction` of each corpus's examples or rows to hold out."""
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
-        indices = [part.own(np.arange(len(part.store))) for part in self._parts]
-        # Conventions 1 drew examples. A row is known by its first example, so most corpora are split as they were.
-        homes = indices if self._conventions == 1 else [part.own(part.store.rows) for part in self._parts]
-        rows = [np.unique(home) for home in homes]
-        if by_end := max(map(len, rows)) < 2 and len(self) > len(rows):
-            homes = rows = indices
-        counts = _held_out_counts(fraction, [len(own) for own in rows])
-        train, held_out = [], []
-        for number, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
-            draws = mix(rows[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits))))
+        indices = self._indices()
+        by_end = unit == "row" and self._is_one_document()
+        # Each example's unit is known by the first example in it.
+        units = indices if unit == "example" or by_end else [part.own(part.store.rows) for part in self._parts]
+        distinct = [np.unique(of_corpus) for of_corpus in units]
+        counts = _held_out_counts(fraction, [len(of_corpus) for of_corpus in distinct])
+        members = []
+        for number, count in enumerate(counts):
+            draws = mix(
+                distinct[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits)))
+            )
             # The draws are distinct, so any sort gives the same order.
-            ranked = rows[number][::-1] if by_end else rows[number][np.argsort(draws)]
-            held = np.isin(homes[number], ranked[:count])
-            train.append(evolve(part, kept=indices[number][~held]))
-            held_out.append(evolve(part, kept=indices[number][held]))
-        sizes, settings = list(map(len, held_out)), (self.max_length, self._conventions)
-        side = "to train on" + ". There is only one document, so its end is held out" * by_end
-        trained = Dataset(train, self.weights, *settings, [*self._splits, (side, sizes, seed)])
-        return trained, Dataset(held_out, (), *settings, [*self._splits, ("held out", sizes, seed)], trained)
+            ranked = distinct[number][::-1] if by_end else distinct[number][np.argsort(draws)]
+            members.append(indices[number][np.isin(units[number], ranked[:count])].tolist())
+        return members
+
+    def split_at(self, members: Members, seed: int) -> tuple["Dataset", "Dataset"]:
+        """The examples to train on, and the held-out `members`, which `seed` chose."""
+        train, held_out = [], []
+        for part, indices, of_corpus in zip(self._parts, self._indices(), members, strict=True):
+            is_held = np.isin(indices, of_corpus)
+            train.append(evolve(part, kept=indices[~is_held]))
+            held_out.append(evolve(part, kept=indices[is_held]))
+        sizes = list(map(len, held_out))
+        side = "to train on"
+        if self._is_one_document():
+            side += ". There is only one document, so its end is held out"
+        shared = self.max_length, self.origin_digest
+        trained = Dataset(train, self.weights, *shared, [*self._splits, (side, sizes, seed)])
+        return trained, Dataset(held_out, (), *shared, [*self._splits, ("held out", sizes, seed)], trained)
+
+    def rows_of(self, members: Members) -> list[list[str]]:
+        """For each corpus, the names of the rows that these examples come from."""
+        return [
+            list(dict.fromkeys(map(part.store.row_name, of_corpus)))
+            for part, of_corpus in zip(self._parts, members, strict=True)
+        ]
+
+    def members_of(self, rows: Sequence[Collection[str]]) -> Members:
+        """The inverse of `rows_of`: all the examples of these rows. It looks at every example."""
+        return [
+            [index for index in indices.tolist() if part.store.row_name(index) in names]
+            for part, indices, names in zip(self._parts, self._indices(), map(set, rows), strict=True)
+        ]
+
+    def _indices(self) -> list[NDArray[np.int64]]:
+        return [part.own(np.arange(len(part.store))) for part in self._parts]
+
+    def _is_one_document(self) -> bool:
+        """Whether each corpus is a single row, and some row has several examples."""
+        rows = (part.own(part.store.rows) for part in self._parts)
+        return len(self) > len(self._parts) and all((of_corpus == of_corpus[:1]).all() for of_corpus in rows)
 
 
 def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:

@@ -11,8 +11,7 @@ import msgspec
 from attrs import evolve
 from msgspec.structs import asdict, replace
 
-from fstep.conventions import CONVENTIONS
-from fstep.data.cache import cached
+from fstep.data.cache import cached, digest_of
 from fstep.data.config import (
     COLUMNS,
     Corpus,
@@ -107,7 +106,16 @@ def dataset_of(config: DataConfig, inputs: Sequence[Input], tokenizer: Any, kind
         parts.append(_first_usable(corpus, part) if config.stream else part(corpus))
         kinds = (parts[-1].store.manifest.kind,)
     weights = [corpus.weight or 1.0 for corpus in inputs] if any(corpus.weight for corpus in inputs) else ()
-    return Dataset(parts, weights, config.max_length, inputs[0].conventions)
+    return Dataset(parts, weights, config.max_length, _origin(config, inputs, settings[0]))
+
+
+def _origin(config: DataConfig, inputs: Sequence[Input], tokenizer: str) -> str:
+    """Hash what the user gave: the rows as they lie, their function and the tokenizer.
+
+    A stream's rows are left out, since its position checks those that it has read.
+    """
+    corpora = [corpus.identity()[1:] if config.stream else corpus.identity() for corpus in inputs]
+    return digest_of((corpora, tokenizer))
 
 
 def _first_usable(corpus: Input, part: Callable[[Input], StoredCorpus]) -> StoredCorpus:
@@ -129,7 +137,6 @@ def resolve(
     context_length: int | None,
     key: str,
     options: Mapping[str, Any],
-    conventions: int = CONVENTIONS,
     output: Path | None = None,
 ) -> tuple[DataConfig, list[Input]]:
     """The checked config, with its `max_length` filled in, and the corpora that it names. `output` is never data."""
@@ -151,14 +158,14 @@ def resolve(
     def corpus_of(corpus: Corpus, name: str) -> Input:
         columns = config.columns if corpus.columns is None else corpus.columns
         known = {name for names in COLUMNS.values() for name in names} | set(map(plain, columns.values()))
-        reading = reading_of(config, corpus)._replace(known=known, conventions=conventions)
+        reading = reading_of(config, corpus)._replace(known=known)
         if rows is None:
             shards, notes = from_path(corpus, reading, key, config.stream, output)
         else:
-            shards, notes = from_rows(rows, "the given", conventions), []
+            shards, notes = from_rows(rows, "the given"), []
         sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(whole, shards))
         function = corpus.function or config.function
-        return Input(name, sources, columns, function, conventions, corpus.weight, notes, shards)
+        return Input(name, sources, columns, function, corpus.weight, notes, shards)
 
     if rows is None:
         check_paths(config, key)

@@ -85,7 +85,7 @@ class Preparer:
     ) -> None:
         """`names` are those of the sources that rows will come from, if not the corpus's own."""
         self._function = corpus.row_function()
-        self._forms = Forms(kinds, corpus.columns, config.chat, corpus.conventions)
+        self._forms = Forms(kinds, corpus.columns, config.chat)
         self._tokenizer, self._config = tokenizer, config
         self._encoder: Encoder | None = None
         names = names or [source.name for source in corpus.sources]
@@ -97,8 +97,8 @@ class Preparer:
 
     @property
     def is_divisible(self) -> bool:
-        """Whether `finish` may now take batches in any order. Under conventions 1, a row can depend on earlier ones."""
-        return self.kind is not None and self._forms.respells
+        """Whether `finish` may now take batches in any order."""
+        return self.kind is not None
 
     def prepare(self, rows: Iterable[tuple[int, Row]]) -> list[Prepared]:
         """One result for each row, which comes with the number of its source. A bad row raises nothing."""

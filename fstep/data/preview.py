@@ -10,7 +10,6 @@ import numpy as np
 from attrs import define, field
 from msgspec.structs import replace
 
-from fstep.conventions import CONVENTIONS
 from fstep.data.config import DataConfig, Kind, Truncation
 from fstep.data.dataset import Dataset
 from fstep.data.encode.encoder import Encoder, count_targets
@@ -38,11 +37,10 @@ def preview(
     context_length: int | None = None,
     examples: int = 3,
     colour: bool = False,
-    conventions: int = CONVENTIONS,
     output: Path | None = None,
 ) -> str:
-    """It fills the cache too, so the run that follows starts at once. `conventions` and `output` are that run's."""
-    config, corpora = resolve(config, context_length, "data.path", {}, conventions, output)
+    """It fills the cache too, so the run that follows starts at once. `output` is that run's folder."""
+    config, corpora = resolve(config, context_length, "data.path", {}, output)
     dataset = dataset_of(config, corpora, tokenizer, kinds, "data.path")
     stride = -(-len(dataset) // SAMPLE_EXAMPLES)
     survey = _survey(corpora, Tokenizer(tokenizer), config, dataset.kind, stride)

@@ -234,10 +234,17 @@ class Store:
 
     def read(self, index: int, sources: Sequence[str]) -> tuple[tuple[Tokens, ...], dict[str, Any], int, str]:
         """An example's sequences and fields, the number of its source, and its place there."""
-        content, source, place = _RECORD.decode(
-            self._records[self._ends[index - 1] if index else 0 : self._ends[index]]
-        )
+        content, source, place = self._record(index)
         return *unpack(content, sources[source]), source, place
+
+    def row_name(self, index: int) -> str:
+        """Name an example's row by its source's number and its line, which do not depend on how rows are read."""
+        _, source, place = self._record(index)
+        return f"{source}/{place}"
+
+    def _record(self, index: int) -> tuple[msgspec.Raw, int, str]:
+        start = self._ends[index - 1] if index else 0
+        return _RECORD.decode(self._records[start : self._ends[index]])
 
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """Those of these examples' sequences, example after example."""

@@ -5,8 +5,6 @@ A node comes after its ancestors, so a chunk is a range of nodes, and depends on
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.data.batch import Forest, to_device
 
 SMALLEST = 8
@@ -22,21 +21,12 @@ SMALLEST = 8
 _Ints = NDArray[np.int64]
 
 
-class Group(NamedTuple):
-    """The ranks that share a forest."""
-
-    rank: int = 0
-    size: int = 1
-    all_gather: Callable[[Tensor], Tensor] = lambda rows: rows
-    """Every rank's rows, of which each has equally many. Backward adds the ranks' gradients."""
-
-
 @attrs.frozen(eq=False, slots=False)
 class Dealt:
     """Rows of which each lies on one rank of a group, in order."""
 
     owners: _Ints
-    group: Group
+    group: RankGroup
     device: torch.device
 
     @functools.cached_property
@@ -59,7 +49,8 @@ class Dealt:
         if self.group.size == 1:
             return rows
         padded = functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, self._most - len(rows)))
-        return self.group.all_gather(padded).index_select(0, self._indices[1])
+        everyone: Tensor = self.group.all_gather(padded)
+        return everyone.index_select(0, self._indices[1])
 
     @functools.cached_property
     def _most(self) -> int:
@@ -110,10 +101,10 @@ class Split:
         return dealt.gather(own)
 
 
-def split(forest: Forest, budget: int | None, group: Group) -> Split | None:
+def split(forest: Forest, budget: int | None, group: RankGroup) -> Split | None:
     """No rank gets more than `budget` nodes of a chunk. It is None where the forest runs whole, on every rank."""
     nodes, device, budget = len(forest.tokens), forest.tokens.device, budget and max(budget, SMALLEST)
-    group = group if nodes >= group.size else Group()
+    group = group if nodes >= group.size else SINGLE
     count = -(-nodes // (budget * group.size)) if budget else 1
     if count == 1 == group.size:
         return None

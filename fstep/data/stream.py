@@ -14,6 +14,7 @@ from attrs import frozen
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.core.state import Cursor
 from fstep.data.buffers import Buffers, Chunks, Item, Position, RowChunk, Spot, Tokenizing, from_stored, stamp_of
 from fstep.data.cache import digest_of
@@ -24,7 +25,7 @@ from fstep.data.read.rows import damaged_position
 from fstep.data.read.shards import Input
 from fstep.data.records import unpack
 from fstep.data.report import Change, Report
-from fstep.data.windows import ALONE, Place, Read, Team, Window
+from fstep.data.windows import Place, Read, Window
 from fstep.errors import InputError, printable
 
 # Chunks to one example after another, with the next chunks being tokenized meanwhile.
@@ -45,12 +46,12 @@ class Feed:
         chunks: Chunks,
         spot: Spot | None,
         tokenizing: Tokenizing,
-        team: Team,
+        group: RankGroup,
         worker: Executor,
         entered: Callable[[RowChunk], None],
     ) -> None:
-        self._chunks, self._team, self._worker, self._entered = chunks, team, worker, entered
-        self._slices: Iterator[bytes] = chunks.slices(spot, tokenizing, team)
+        self._chunks, self._group, self._worker, self._entered = chunks, group, worker, entered
+        self._slices: Iterator[bytes] = chunks.slices(spot, tokenizing, group)
         self._ahead = deque(worker.submit(self._slices.__next__) for _ in range(_AHEAD))
         self._next: RowChunk | None = None
         self._chunk, self._taken = (self._advance(), spot.taken) if spot else (RowChunk(), 0)
@@ -80,7 +81,7 @@ class Feed:
         if self._next is None:
             own = self._ahead.popleft()
             self._ahead.append(self._worker.submit(self._slices.__next__))
-            self._next = self._chunks.joined(self._team.all_gather(own.result()))
+            self._next = self._chunks.joined(self._group.all_gather(own.result()))
         return self._next
 
     def _advance(self) -> RowChunk:
@@ -132,10 +133,10 @@ class Stream:
             self.feeds.append(Chunks(Buffers(shards, config.shuffle_buffer or SHUFFLE_BUFFER, key), homes, batch_size))
 
     @contextmanager
-    def reading(self, team: Team = ALONE) -> Iterator[Read]:
+    def reading(self, group: RankGroup = SINGLE) -> Iterator[Read]:
         worker = ThreadPoolExecutor(1, "fstep-stream")
         try:
-            yield _Reading(self, team, worker)
+            yield _Reading(self, group, worker)
         finally:
             worker.shutdown(cancel_futures=True)
 
@@ -178,8 +179,8 @@ class Stream:
 class _Reading:
     """It goes on from the place that it last gave, and starts afresh at any other."""
 
-    def __init__(self, stream: Stream, team: Team, worker: Executor) -> None:
-        self._stream, self._team, self._worker = stream, team, worker
+    def __init__(self, stream: Stream, group: RankGroup, worker: Executor) -> None:
+        self._stream, self._group, self._worker = stream, group, worker
         self._tokenizing = Tokenizing(stream.corpora, stream.tokenizer, stream.config, stream.first.kind)
         self._last: Place | None = None
 
@@ -213,7 +214,7 @@ class _Reading:
         fresh = Position(spots=[None] * count, drawn=[0] * count, reports=[Report() for _ in stream.corpora])
         self._position = fresh if stored is None else stream.position(stored)
         self._feeds = [
-            Feed(chunks, spot, self._tokenizing, self._team, self._worker, self._count)
+            Feed(chunks, spot, self._tokenizing, self._group, self._worker, self._count)
             for chunks, spot in zip(stream.feeds, self._position.spots, strict=True)
         ]
 

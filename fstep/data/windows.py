@@ -11,6 +11,7 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.core.state import Cursor
 from fstep.data.dataset import Dataset, ExampleSizes, key_of, permute
 from fstep.data.example import Example
@@ -176,17 +177,8 @@ class Place(NamedTuple):
     """What a stream needs beside the cursor, as plain values. It is None at the start, and for stored data."""
 
 
-class Team(NamedTuple):
-    """The ranks that read the same windows, and may share the work."""
-
-    rank: int = 0
-    size: int = 1
-    all_gather: Callable[[bytes], list[bytes]] = lambda own: [own]
-
-
-ALONE = Team()
 Read = Callable[[Place], tuple[Window, Place]]
-"""Its result depends only on the place. Every rank of the team must ask for the same places, in the same order."""
+"""Its result depends only on the place. Every rank of the group must ask for the same places, in the same order."""
 
 
 class Windows(Protocol):
@@ -194,7 +186,7 @@ class Windows(Protocol):
     def fingerprint(self) -> str:
         """What a resume may not change."""
 
-    def reading(self, team: Team = ALONE) -> AbstractContextManager[Read]: ...
+    def reading(self, group: RankGroup = SINGLE) -> AbstractContextManager[Read]: ...
 
     def epochs(self, cursor: Cursor) -> float:
         """How many lie before the cursor."""
@@ -211,7 +203,7 @@ class StoredWindows:
     def fingerprint(self) -> str:
         return self.dataset.fingerprint
 
-    def reading(self, team: Team = ALONE) -> AbstractContextManager[Read]:
+    def reading(self, group: RankGroup = SINGLE) -> AbstractContextManager[Read]:
         return nullcontext(self.read)
 
     def read(self, place: Place) -> tuple[Window, Place]:

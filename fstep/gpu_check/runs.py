@@ -22,9 +22,10 @@ from fstep.gpu_check.jobs import Result, verdict
 from fstep.kernels import choice
 from fstep.kernels import choice as timing
 from fstep.kernels.fp8 import has_fp8
-from fstep.run import given, setup
+from fstep.run import setup
 from fstep.run.callbacks import Stopper
 from fstep.run.preflight import preflight
+from fstep.run.request import from_python
 from fstep.run.run import Run
 
 
@@ -84,7 +85,7 @@ def out_of_memory(simulated: bool) -> Iterator[Result]:
         wanted = fstep.train(config | {"output": f"{name}/free"}, callbacks=[measure]).metrics
         gc.collect()
         held = fstep.train(config | {"output": f"{name}/held"}, callbacks=[lambda i: limit(i) if i.step == 1 else None])
-        budget = json.loads((held.output / "run.json").read_text())["layout"]["microbatch_tokens"]
+        budget = json.loads((held.output / "run.json").read_text())["plan"]["config"]["execution"]["microbatch_tokens"]
         gap = max(abs(held.metrics[key] / wanted[key] - 1) for key in ("loss", "grad_norm"))
         yield {"status": verdict(budget < 2**16 and gap < 0.01), "microbatch_tokens": budget, "error": gap}
 
@@ -128,9 +129,6 @@ def describe() -> Iterator[Result]:
 # fstep's side of each timed work. One more step is profiled.
 
 
-_NOT_GIVEN = ("data", "eval_data", "model", "tokenizer", "objective")
-
-
 def prepare(folder: Path, shape_name: str, names: list[str]) -> Iterator[Result]:
     """Write the model, and each work's rows."""
     shape = models.SHAPES[shape_name]
@@ -148,9 +146,10 @@ def ours(folder: Path, name: str, execution: dict[str, Any]) -> Iterator[Result]
     os.environ["FSTEP_CACHE"] = str(folder / "alone")  # the checks timed kernels while they shared the card
     config = works.read(name, folder)["config"]
     config["execution"] |= execution
-    settings, objects = given.configure(config, **dict.fromkeys(_NOT_GIVEN))
+    request = from_python(config)
+    settings = request.config
     mesh = setup.make_mesh(settings.execution)
-    with preflight(settings, mesh, objects) as ready:
+    with preflight(request, mesh) as ready:
         (run := Run(ready)).begin()
         with closing(run.steps(Stopper(settings.train, mesh))) as steps:  # type: ignore[type-var]  # so nothing is saved
             rows = [dict(next(steps).metrics) for _ in range(works.STEPS)]

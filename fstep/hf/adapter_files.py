@@ -48,7 +48,7 @@ def load(model: Any, source: Pretrained, config: Any, weights: dict[str, Tensor]
             own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
             weights |= {name: weight for name, weight in own.items() if ".score." in name}
         for name, parameter in adapted.named_parameters():  # loading rounds to the dtype that is there
-            wider = source.conventions > 1 and weights.get(name, parameter).dtype != parameter.dtype
+            wider = weights.get(name, parameter).dtype != parameter.dtype
             if parameter.requires_grad or wider:
                 parameter.data = parameter.data.float()
         report = peft.set_peft_model_state_dict(adapted, weights)
@@ -60,11 +60,10 @@ def load(model: Any, source: Pretrained, config: Any, weights: dict[str, Tensor]
     missed = {name: name.replace(".default", "") for name in trained & {*report.missing_keys} if ".lora_" in name}
     if absent := {*missed.values()} - weights.keys():
         raise _misfit(source, f"has no weight {min(absent)}")
-    if source.conventions > 1:
-        # peft's renaming of old keys garbles some new ones.
-        adapted.load_state_dict({name: weights[key] for name, key in missed.items()}, strict=False)
-        if len(report.unexpected_keys) > len(missed) and not new_head:
-            raise _misfit(source, f"has a weight that the model has no place for, {min(report.unexpected_keys)}")
+    # peft's renaming of old keys garbles some new ones.
+    adapted.load_state_dict({name: weights[key] for name, key in missed.items()}, strict=False)
+    if len(report.unexpected_keys) > len(missed) and not new_head:
+        raise _misfit(source, f"has a weight that the model has no place for, {min(report.unexpected_keys)}")
     return adapted
 
 
@@ -72,7 +71,7 @@ def read(model: Any, source: Pretrained, reward: bool) -> tuple[Any, dict[str, T
     """The adapter's config and weights, under the names that `model` has."""
     config = peft.LoraConfig.from_pretrained(str(source.adapter_folder))
     # The first switches on at given tokens of a padded row, and the second adds layers that share weights.
-    for field in ("alora_invocation_tokens", "layer_replication") if source.conventions > 1 else ():
+    for field in ("alora_invocation_tokens", "layer_replication"):
         if getattr(config, field, None):
             raise InputError(f"{source.key}: {source.adapter} has {field}, which fstep cannot train. Give plain LoRA.")
     if config.task_type == "SEQ_CLS" and not reward:
@@ -82,8 +81,7 @@ def read(model: Any, source: Pretrained, reward: bool) -> tuple[Any, dict[str, T
     except Exception as error:  # safetensors has an error class of its own
         raise InputError(f"{source.key}: cannot read the weights of the adapter {source.adapter}. ({error})") from error
     config.lora_dropout, config.inference_mode = 0.0, False
-    if source.conventions > 1:
-        weights = _moved(model, config, weights)
+    weights = _moved(model, config, weights)
     if reward:
         config.task_type = "SEQ_CLS"
         if isinstance(rows := config.trainable_token_indices, dict):  # a language model's head is not here
@@ -146,7 +144,7 @@ def _same_places(source: Pretrained, lora: LoraConfig, hollow: Any, field: str) 
     """Whether the field names what the adapter has, in other words."""
     model = meta_model.inner(hollow_adapter(hollow, source, hasattr(hollow, "score")))
     if field == "targets":
-        ours, theirs = targets.choose(hollow, lora), set(adapted_places(model))
+        ours, theirs = targets.choose(hollow, lora).names, set(adapted_places(model))
     else:
         ours = set(targets.trained_whole(hollow, lora)) - {"score"}
         theirs = {name for name, part in model.named_modules() if "modules_to_save" in dict(part.named_children())}

@@ -7,6 +7,7 @@ from typing import Any
 
 import peft
 import torch
+from msgspec.structs import replace
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from fstep.hf import experts as expert_lora
 from fstep.hf import lora_targets as targets
 from fstep.hf import lora_targets as tokens
 from fstep.hf import meta_model, vision
-from fstep.hf.config import LoraConfig
+from fstep.hf.config import DEFAULT_RANK, LoraConfig, ResolvedAdapter
 from fstep.hf.pretrained import Pretrained
 from fstep.hf.vision import Parts, towers
 from fstep.hf.weights import hollow_model
@@ -129,12 +130,11 @@ def attach(model: Any, source: Pretrained, lora: LoraConfig | None, key: Key, re
     saving.note_changes(adapted, rewritten, weights)
     _add_dropout(adapted, lora.dropout)
     adapted.summary = describe(adapted, seeing)  # while the towers still have their weights
-    if source.conventions > 1:
-        expert_lora.install(adapted)
-        for name, parameter in model.named_parameters():
-            # A stored adapter may lie there, and weight decay would wear it down.
-            if targets.inside(name, on_towers) and not seeing.hold(name):
-                parameter.requires_grad = False
+    expert_lora.install(adapted)
+    for name, parameter in model.named_parameters():
+        # A stored adapter may lie there, and weight decay would wear it down.
+        if targets.inside(name, on_towers) and not seeing.hold(name):
+            parameter.requires_grad = False
     return adapted
 
 
@@ -145,7 +145,7 @@ def check(source: Pretrained, lora: LoraConfig | None, hollow: Any) -> None:
     if source.adapter:
         stored.check(source, lora, hollow)
         return
-    targets.for_peft(hollow, lora, source.conventions)
+    targets.choose(hollow, lora)
     tokens.check_tie(hollow, source, lora)
 
 
@@ -167,21 +167,28 @@ def on_hollow(hollow: Any, source: Pretrained, lora: LoraConfig, reward: bool) -
 
 
 def _new(model: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
-    rank, matched = lora.rank or 8, targets.for_peft(model, lora, source.conventions, source.train_vision)
+    """Add a new adapter. The result's `resolved` says what it took for all that `lora` leaves open."""
+    chosen = targets.choose(model, lora)
+    rank = lora.rank or DEFAULT_RANK
+    lora = replace(lora, rank=rank, alpha=lora.alpha or 2 * rank, targets=chosen.ends)
+    rows = tokens.trained_rows(model, source, lora)
+    assert lora.alpha is not None
     config = peft.LoraConfig(
         task_type="SEQ_CLS" if reward else "CAUSAL_LM",
         r=rank,
-        lora_alpha=lora.alpha or 2 * rank,
+        lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         use_dora=bool(lora.dora),
         use_rslora=bool(lora.rslora),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=tokens.trained_rows(model, source, lora),
-        **matched,
+        trainable_token_indices=rows,
+        **targets.for_peft(model, lora, chosen, source.train_vision),
     )
     try:
-        return stored.inject(model, config)
+        adapted = stored.inject(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(f"lora: peft refuses these settings for this model. Change lora.targets. ({error})") from error
+    adapted.resolved = ResolvedAdapter(lora, {name.rpartition(".")[2]: len(ids) for name, ids in (rows or {}).items()})
+    return adapted
 
 
 def _widen_magnitudes(adapted: Any) -> None:

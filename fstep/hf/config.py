@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, field
 
@@ -13,6 +13,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 HeadKind = Literal["lm", "reward", "value"]
 Rounding = Literal["stochastic", "nearest"]
 Dtype = Literal["source", "fp32", "bf16", "fp16"]
+DEFAULT_RANK = 8
 
 
 class ModelConfig(Section, frozen=True, kw_only=True):
@@ -69,6 +70,14 @@ class LoraConfig(Section, frozen=True, kw_only=True):
     """Learn each row's magnitude apart from its direction (DoRA). Default: false."""
     rslora: bool | None = None
     """Scale the update by alpha / sqrt(rank), so that high ranks learn as fast (rsLoRA). Default: false."""
+
+
+class ResolvedAdapter(NamedTuple):
+    """What a new adapter took for all that its config leaves open."""
+
+    lora: LoraConfig
+    token_rows: dict[str, int]
+    """How many rows of each table train beside it, by the last part of the table's name."""
 
 
 def check_revision(name: str, revision: str | None) -> None:

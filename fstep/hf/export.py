@@ -88,7 +88,7 @@ def write_config(
         name for name in source.config.sub_configs if getattr(source.config, name) is source.config.get_text_config()
     ]
     text = settings.setdefault(parts[0], {}) if parts else settings
-    whole = text if parts and not before.config.sub_configs else settings  # conventions 1 loaded only the text class
+    whole = text if parts and not before.config.sub_configs else settings  # a model for text has only that part
     _carry(before.config.to_dict(), after.config.to_dict(), whole)
     for table in _tables(settings):
         table.pop("quantization_config", None)

@@ -12,7 +12,6 @@ import attrs
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from fstep.conventions import CONVENTIONS
 from fstep.errors import InputError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -193,9 +192,12 @@ def _first_line(error: BaseException) -> str:
 
 @attrs.frozen
 class Pins:
-    conventions: int = CONVENTIONS
+    """What a run fixes when it begins, so that a name gives the same model for as long as the run goes on."""
+
     commits: Mapping[str, str] = attrs.field(factory=dict)
     """Of each model on the hub, by `label`."""
+    token_rows: Mapping[str, int] | None = None
+    """How many rows of each table train beside the adapter, by the last part of the table's name."""
 
 
 UNPINNED = Pins()

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -118,16 +118,20 @@ def new_rows(model: Any, source: Pretrained) -> dict[str, set[int]]:
 
 def trained_rows(model: Any, source: Pretrained, lora: LoraConfig) -> dict[str, list[int]] | None:
     """peft's `trainable_token_indices`. It leaves out a head that is tied, and the tables that train whole."""
-    rows = new_rows(model, source) if source.conventions > 1 else {name: set() for name in tables(model)}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     found = {}
-    for name, new in rows.items():
+    for name, new in new_rows(model, source).items():
         table = model.get_submodule(name)
         tied = table is head and head.weight is embedding.weight
-        ids = sorted(token for token in {*new, *source.trained_tokens} if token < len(table.weight))
+        # The config's own tokens come first, where the run has fixed how many rows train.
+        ids = [*source.trained_tokens, *sorted(new.difference(source.trained_tokens))]
+        ids = [token for token in ids if token < len(table.weight)]
+        if source.token_rows is not None:
+            ids = ids[: source.token_rows.get(name.rpartition(".")[2], 0)]
+        ids.sort()
         if ids and not tied and not name.endswith(lora.train or ()):
             found[name] = ids
-        if ids and source.conventions > 1 and not name.endswith(lora.train or ()) and not _is_plain(model, name):
+        if ids and not name.endswith(lora.train or ()) and not _is_plain(model, name):
             raise InputError(
                 f"model.add_tokens: peft cannot train single rows of this model's {name}. To train it whole, set "
                 f"lora.train = {json.dumps(tables(model))}."
@@ -158,8 +162,17 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """peft refuses their out_proj, whose weight a fused kernel reads directly."""
 
 
-def choose(model: Any, lora: LoraConfig) -> set[str]:
-    """The whole names of the modules and the stacks of experts that `lora` adapts. `model` needs no weights."""
+class Targets(NamedTuple):
+    """The modules and the stacks of experts that an adapter lies on."""
+
+    names: set[str]
+    """Their whole names."""
+    ends: tuple[str, ...]
+    """A value of `lora.targets` that chooses just these."""
+
+
+def choose(model: Any, lora: LoraConfig) -> Targets:
+    """Find what `lora` adapts. `model` needs no weights."""
     whole = trained_whole(model, lora)
     modules = [name for name, module in model.named_modules() if isinstance(module, LINEAR | nn.Embedding)]
     stacks = expert_stacks(model)
@@ -200,7 +213,14 @@ def choose(model: Any, lora: LoraConfig) -> set[str]:
         if not chosen:
             why = next((f": {name} {obstacle(name)}" for name in linear if not inside(name, on_towers)), "")
             raise InputError(f"lora: no linear layer of this model is left to adapt{why}. Train it without [lora].")
-    return chosen
+    if lora.targets:
+        return Targets(chosen, lora.targets)
+    # An end may also match a module that has an obstacle, since such a module is passed over.
+    rivals = [name for name in modules if not obstacle(name)]
+    aliases = [alias for name in stacks for alias in _aliases(name)]
+    module_part = shortest_ends(chosen.difference(stacks), [*rivals, *aliases])
+    stack_part = shortest_ends(chosen.intersection(stacks), [*rivals, *stacks], 2)
+    return Targets(chosen, (*module_part, *stack_part))
 
 
 def trained_whole(model: Any, lora: LoraConfig) -> list[str]:
@@ -215,27 +235,15 @@ def trained_whole(model: Any, lora: LoraConfig) -> list[str]:
     return [name for name in names if any(ends_with(name, end) for end in lora.train or ())]
 
 
-def for_peft(model: Any, lora: LoraConfig, conventions: int, train_vision: str | None = None) -> dict[str, Any]:
-    """The fields of a peft config that match what `lora` chooses in `model`, and nothing else."""
-    if conventions == 1:
-        return {"target_modules": _first_convention(model, lora), "modules_to_save": list(lora.train or ()) or None}
+def for_peft(model: Any, lora: LoraConfig, targets: Targets, train_vision: str | None = None) -> dict[str, Any]:
+    """The fields of a peft config that match `targets` and `lora.train` in `model`, and nothing else."""
     adapted, whole = vision.for_adapter(model, vision.trained_parts(model, train_vision))
-    chosen, stacks = choose(model, lora).union(adapted), expert_stacks(model)
+    chosen, stacks = targets.names.union(adapted), expert_stacks(model)
     return {
         "target_modules": module_ends(model, chosen.difference(stacks)),
         "target_parameters": shortest_ends(chosen.intersection(stacks), dict(model.named_parameters()), 2) or None,
         "modules_to_save": shortest_ends(trained_whole(model, lora) + whole, dict(model.named_modules())) or None,
     }
-
-
-def _first_convention(model: Any, lora: LoraConfig) -> list[str]:
-    """The names go to peft as they are, and the default is the last part of every linear layer's but the head's."""
-    if lora.targets:
-        return list(lora.targets)
-    head = meta_model.head_of(model)
-    names = [name for name, module in model.named_modules() if isinstance(module, LINEAR) and module is not head]
-    ends = {name if name.rpartition(".")[2].isdigit() else name.rpartition(".")[2] for name in names}
-    return sorted(ends - set(lora.train or ()))
 
 
 def module_ends(model: Any, chosen: Collection[str]) -> list[str]:

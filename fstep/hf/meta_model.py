@@ -18,7 +18,6 @@ LINEAR = nn.Linear | Conv1D
 BUILDING = threading.RLock()
 """Held while transformers builds a model. It patches its classes meanwhile, so two threads at once could leave the
 tying of weights off for the whole process."""
-_WIDE = "fstep_wide_experts"
 
 
 @attrs.frozen(eq=False)
@@ -113,17 +112,10 @@ def experts(model: Any) -> dict[str, nn.Parameter]:
     return {
         f"{name}.{place}": weight
         for name, module in model.named_modules()
-        if hasattr(module, "has_gate") and not hasattr(module, _WIDE)  # has_gate marks its interface for experts
+        if hasattr(module, "has_gate")  # has_gate marks its interface for experts
         for place, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3 and not any(size % 8 for size in weight.shape[1:])  # grouped_mm's alignment in bf16
     }
-
-
-def keep_experts_wide(model: Any) -> None:
-    """For conventions 1, under which they multiplied in fp32 at any precision."""
-    for module in model.modules():
-        if hasattr(module, "has_gate"):
-            setattr(module, _WIDE, True)
 
 
 def head_of(model: Any) -> Any:

@@ -18,7 +18,6 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto import modeling_auto
 
-from fstep.conventions import CONVENTIONS
 from fstep.data.cache import file_digest
 from fstep.data.processor import Processor
 from fstep.errors import InputError
@@ -158,8 +157,8 @@ class Pretrained:
     """The dtype that the model was published in, where these files are a wider copy."""
     trust: bool = False
     """Whether code that comes with the model may run. Only `open_pretrained` sets it, so a stored config cannot."""
-    conventions: int = CONVENTIONS
-    """The rules that turn these files into a model. A stopped run resumes under those that it began with."""
+    token_rows: Mapping[str, int] | None = None
+    """As in `Pins`."""
     commits: Mapping[str, str] = attrs.field(factory=dict)
     """As in `Pins`: those that it was opened with, and its own."""
     repositories: Mapping[str, Repository] = attrs.field(factory=dict)
@@ -170,7 +169,7 @@ class Pretrained:
     @property
     def pins(self) -> Pins:
         """What opens this model again as it is, and the run's other models with it."""
-        return Pins(self.conventions, self.commits)
+        return Pins(self.commits, self.token_rows)
 
     @property
     def files(self) -> Repository:
@@ -284,12 +283,11 @@ def open_pretrained(
 def _with_processor(source: Pretrained, options: Mapping[str, Any] = {}, template: Any = None) -> Pretrained:
     """If the model takes pictures, its tokenizer is given its processor."""
     if is_multimodal(source.config) and getattr(source.config, "image_token_id", None) is not None:
-        if source.conventions > 1:
-            files = source.processor_files
-            loading = {**files.options, "trust_remote_code": source.trust}
-            digests = functools.partial(_processor_digests, files)
-            refusal = why_no_pictures(source.config)
-            Processor(files.name, loading, digests, options, template, refusal).give_to(source.tokenizer)
+        files = source.processor_files
+        loading = {**files.options, "trust_remote_code": source.trust}
+        digests = functools.partial(_processor_digests, files)
+        refusal = why_no_pictures(source.config)
+        Processor(files.name, loading, digests, options, template, refusal).give_to(source.tokenizer)
     elif options:
         raise InputError(f"model.processor is for pictures, and {source.base} takes none. Remove it.")
     return source
@@ -327,7 +325,7 @@ def _open_model(files: Repository, trust: bool, pins: Pins) -> Pretrained:
     config = AutoConfig.from_pretrained(files.name, trust_remote_code=trust, **files.options)
     check_config(config, files.name, files.key, trust)
     source = described(files, config, _tokenizer(files, trust), trust)
-    return attrs.evolve(source, conventions=pins.conventions, commits=pins.commits)
+    return attrs.evolve(source, token_rows=pins.token_rows, commits=pins.commits)
 
 
 def _tokenizer(files: Repository, trust: bool) -> Any:

@@ -35,24 +35,22 @@ class FourBit:
     """What a published weight is rounded to."""
     transposed: bool = False
     """transformers stores GPT-2's matrices as those of `nn.Linear`."""
-    own_rows: bool = False
-    """For conventions 1, whose runs trained on what bitsandbytes reads in the weight's own shape."""
 
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if (count := shape.numel()) <= _MOST_ELEMENTS:
-            weight = self._decode(codes, scales, count, shape[-1], dtype)
+            weight = self._decode(codes, scales, count, dtype)
         else:
             weight = scales.new_empty(count, dtype=self.dtype or dtype)
             sizes = _MOST_ELEMENTS, _MOST_ELEMENTS // 2, _MOST_ELEMENTS // self.block
             pieces = (x.flatten().split(size) for x, size in zip((weight, codes, scales), sizes, strict=True))
             for piece, *stored in zip(*pieces, strict=True):
-                piece.copy_(self._decode(stored[0], stored[1], len(piece), shape[-1], dtype).flatten())
+                piece.copy_(self._decode(stored[0], stored[1], len(piece), dtype).flatten())
         return weight.view(shape[::-1]).T.contiguous() if self.transposed else weight.view(shape)
 
-    def _decode(self, codes: Tensor, scales: Tensor, count: int, row: int, dtype: torch.dtype) -> Tensor:
+    def _decode(self, codes: Tensor, scales: Tensor, count: int, dtype: torch.dtype) -> Tensor:
         library = bitsandbytes()
         # With AVX-512, bitsandbytes 0.50 assumes that each row starts a block, and takes the wrong scales otherwise.
-        width = row if self.own_rows else count if count % self.block else self.block
+        width = count if count % self.block else self.block
         options = {"blocksize": self.block, "quant_type": self.kind, "dtype": self.dtype or dtype}
         state = library.QuantState(scales.flatten(), torch.Size((count // width, width)), **options)
         weight: Tensor = library.dequantize_4bit(codes.reshape(-1, 1), state)
@@ -152,8 +150,8 @@ def bitsandbytes(needed_by: str = "model.quantize") -> Any:
     return library
 
 
-def quantize(weight: Tensor, own_rows: bool = False) -> Quantized:
-    form = FourBit(own_rows=own_rows)
+def quantize(weight: Tensor) -> Quantized:
+    form = FourBit()
     codes, scales = [], []
     for piece in weight.flatten().split(_MOST_ELEMENTS):
         packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=form.block, quant_type=form.kind)

@@ -21,8 +21,7 @@ def grow(model: Any, source: Pretrained) -> None:
             model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
         except (AttributeError, NotImplementedError) as error:
             raise InputError(_CANNOT_GROW.format("transformers cannot resize its embedding")) from error
-        if source.conventions > 1:
-            _check_grown(model)
+        _check_grown(model)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for weight in (weight for weight in table.parameters() if len(weight) == len(table.weight)):
             weight[list(source.new_tokens)] = weight[: min(source.new_tokens)].float().mean(0).to(weight.dtype)

@@ -142,11 +142,11 @@ def usual_dtype(source: Pretrained) -> torch.dtype:
     return named if isinstance(named, torch.dtype) else source.dtypes()[0]
 
 
-def auto_class(source: Pretrained, reward: bool, exported: bool = False) -> str:
-    """The name of transformers' Auto class that builds the model. A whole export always has its base's."""
+def auto_class(source: Pretrained, reward: bool) -> str:
+    """The name of transformers' Auto class that builds the model."""
     if reward:
         return supported.CLASSIFIER
-    return supported.auto_class(source.config, source.trust) if source.conventions > 1 or exported else supported.CAUSAL
+    return supported.auto_class(source.config, source.trust)
 
 
 def _auto(source: Pretrained, reward: bool) -> Any:

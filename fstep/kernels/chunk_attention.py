@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.core.rank_group import RankGroup
 from fstep.data.batch import Forest
-from fstep.data.split import Chunk, Dealt, Group
+from fstep.data.split import Chunk, Dealt
 from fstep.kernels.attention import ATTENTION, Planned, Sizes, triton_candidate
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 from fstep.kernels.reference import Kernel, drop_weights, ungrouped
@@ -226,7 +227,7 @@ def _reference(
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """Attention's own, with the queries of one rank of two, and with gradients that later chunks have left."""
     _, kernel, q, k, v, sinks, planned = ATTENTION.example(shapes)
-    dealt = Dealt(np.arange(len(q)) // 70 % 2, Group(1, 2), shapes.device)
+    dealt = Dealt(np.arange(len(q)) // 70 % 2, RankGroup(1, 2), shapes.device)
     sums = [shapes.random(*x.shape, dtype=torch.float32, scale=0.1).detach() for x in (k, v)]
     chunk = Chunk(0, len(q), dealt, slice(len(dealt.own)))
     return kernel, dealt.keep(q.detach()).requires_grad_(), k, v, sinks, Past(len(k), sums=sums), chunk, planned

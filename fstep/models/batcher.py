@@ -134,13 +134,12 @@ class Microbatches(UserList[Forest]):
     def __copy__(self) -> "Microbatches":
         return self.copy()
 
-    def seen_from(self, ranks: Ranks) -> Sequence[object]:
-        """See `fstep.core.reducer.Balanced`."""
+    def hand_of(self, ranks: Ranks) -> list[Forest] | None:
+        """This rank's forests. See `fstep.core.ranks.Dealt`."""
         shares = self._shares
         if shares is None or (ranks.data_rank, ranks.data_size) != (shares.ranks.data_rank, shares.ranks.data_size):
-            return self.data
-        turns = shares.turns()  # even if it is listed here, since it may not be on the other ranks
-        if "data" in vars(self):
-            return self.data
-        # The reducer takes every data_size-th microbatch.
-        return [batch for batch in shares.padded(ranks.data_rank, turns) for _ in range(ranks.data_size)]
+            return None
+        turns = shares.turns()  # even if the list is built here, since it may not be on the other ranks
+        if "data" in vars(self):  # the user may have edited the list
+            return None
+        return shares.padded(ranks.data_rank, turns)

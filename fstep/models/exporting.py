@@ -81,7 +81,7 @@ def export(
         Key(seed).fold("export") if rounding == "stochastic" else None,
         model.meta_model.prefix and not merge,
     )
-    with owned.write_folder(path, ranks.rank == 0, ranks.all_gather_json) as folder:
+    with owned.write_folder(path, ranks.group) as folder:
         # What is gathered, restored or merged goes by way of the disk, unless the model is small.
         size = 4 * sum(weight.shape.numel() for weight in model.weights(params).values())
         roomy = not (model.placement.sharded or model.placement.splits_blocks) and size < device_memory(_HOST) / 8
@@ -104,9 +104,7 @@ def export(
             module = adapters.merge(module, keep) if model.meta_model.prefix else module
             _write_whole(source, module, _DTYPES.get(dtype), key, shard_size, published, folder)
         own_params.own_params_write(model.own_params(params), folder)
-        owned.describe(
-            folder, loader=weights.auto_class(source, reward, exported=not adapter_only), own_code=source.trust
-        )
+        owned.describe(folder, loader=weights.auto_class(source, reward), own_code=source.trust)
 
 
 def _write_whole(

@@ -293,5 +293,7 @@ class _SplitPrediction:
 
     def token_totals(self) -> dict[str, Tensor]:
         own = self._own.token_totals()
-        loss, accuracy = self._dealt.group.all_gather(torch.stack([own["loss"], own["accuracy"]])[None]).sum(0)
+        totals = torch.stack([own["loss"], own["accuracy"]])
+        group = self._dealt.group
+        loss, accuracy = group.all_gather(totals[None]).sum(0) if group.size > 1 else totals
         return {"loss": loss, "cross_entropy": loss, "accuracy": accuracy.detach()}

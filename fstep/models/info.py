@@ -4,7 +4,6 @@ from typing import Any
 
 import attrs
 
-from fstep.conventions import CONVENTIONS
 from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.hf.config import HeadKind
@@ -21,7 +20,6 @@ class ModelInfo:
         vocab_size: How many of the logits are real tokens. A head may be padded beyond them.
         stop_ids: The tokens that end a generation: the tokenizer's EOS, and those of the generation config.
         router_balance: The weight of a mixture of experts' balancing term, or 0.
-        conventions: The version of the rules that its run began with. docs/formats.md lists them.
 
     Example:
         >>> info = fstep.testing.tiny_model()[0].info
@@ -36,7 +34,6 @@ class ModelInfo:
     _width: int = attrs.field(repr=False)
     _tokenizer: Any = attrs.field(repr=False)
     _generation_config: Any = attrs.field(repr=False)
-    conventions: int = attrs.field(default=CONVENTIONS, kw_only=True, repr=False)
 
     @property
     def vocab_size(self) -> int:

@@ -127,10 +127,8 @@ def build(
     key, reward, execution = Key(seed).fold("model"), head == "reward", execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
         module, on_towers, for_pictures = _assemble(source, config, lora, reward, key, mesh)
-    if source.conventions == 1:
-        meta_model.keep_experts_wide(module)
     placement = mesh.placement(meta_model.inner(module)) if mesh else Placement()
-    compressed = _compressed(meta_model.inner(module), source.conventions) if config.quantize else set()
+    compressed = _compressed(meta_model.inner(module)) if config.quantize else set()
     narrow = _kept_in_16_bits(meta_model.inner(module), execution.dtype)
     meta, parameters = meta_model.strip(module, on_towers)
     for parameter in module.parameters():  # not by `module.to`, in which a tower of timm's reads its emptied buffers
@@ -151,7 +149,7 @@ def build(
         whole = parameter.quantized if isinstance(parameter, quantized.StandIn) else None
         if id(parameter) in compressed and not trains and (not whole or isinstance(whole.format, quantized.BlockFp8)):
             dense = whole.restore(torch.float32) if whole else parameter.detach()
-            whole = quantized.quantize(dense.to(device), own_rows=source.conventions == 1)
+            whole = quantized.quantize(dense.to(device))
         if whole:
             codes, scales = (placement.piece(name, part, device, part.dtype) for part in quantized.stored(whole))
             frozen[name] = attrs.evolve(whole, codes=codes, scales=scales)
@@ -172,7 +170,6 @@ def build(
         probe.check_split_blocks(capabilities, placed, device)
     generation = getattr(capabilities.plain.template, "generation_config", None)
     info = ModelInfo(source.base, head, source.context_length, 0.0, capabilities.width, source.tokenizer, generation)
-    info = attrs.evolve(info, conventions=source.conventions)
     model = Model(info, device, source, meta, frozen, capabilities, placement, execution, lossless)
     if head == "value":
         params |= _value_head(model, key.fold("value"))
@@ -243,7 +240,7 @@ def _assemble(
     if supported.is_multimodal(inner.config) and inner.base_model not in (inner, inner.get_decoder()):
         inner.base_model.training = False  # it has no dropout of its own, and Molmo's would refuse text in training
     for_pictures = vision.take_weights(inner, vision.trained_parts(hollow, source.train_vision)) if seeing else {}
-    return module, towers.remove(inner, stored) if source.conventions > 1 else {}, for_pictures
+    return module, towers.remove(inner, stored), for_pictures
 
 
 def _vision(
@@ -261,7 +258,7 @@ def _vision(
 
 
 def _without_towers(hollow: Any, source: Pretrained) -> Any:
-    if source.conventions > 1 and towers.towers(hollow):
+    if towers.towers(hollow):
         towers.remove(hollow := meta_model.clone(hollow), {})
     return hollow
 
@@ -289,16 +286,15 @@ def _value_head(model: Model, key: Key) -> dict[str, Tensor]:
     return dict(zip(VALUE_HEAD, (weight.to(model.device), torch.zeros(1, device=model.device)), strict=True))
 
 
-def _compressed(model: Any, conventions: int) -> set[int]:
+def _compressed(model: Any) -> set[int]:
     """The identities of the frozen matrices in the layers: linear maps, and stacks of experts."""
-    # Conventions 1 took every weight of three dimensions, such as a convolution's.
     return {
         id(parameter)
         for layer in meta_model.layers(model).values()
         for module in layer.modules()
         for parameter in module.parameters(recurse=False)
         if (parameter.ndim == 2 and isinstance(module, meta_model.LINEAR))
-        or (parameter.ndim == 3 and (conventions == 1 or meta_model.holds_experts(module)))
+        or (parameter.ndim == 3 and meta_model.holds_experts(module))
     }
 
 

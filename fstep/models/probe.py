@@ -10,11 +10,12 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from fstep.core.rank_group import SINGLE
 from fstep.core.rng import Key, global_generators, seeded
 from fstep.core.state import Params
 from fstep.data.batch import Forest, forest
 from fstep.data.example import Example, Tokens
-from fstep.data.split import SMALLEST, Group, Split, split
+from fstep.data.split import SMALLEST, Split, split
 from fstep.errors import InputError
 from fstep.hf import meta_model
 from fstep.hf.quantized import Weights
@@ -431,7 +432,7 @@ def obstacle(model: "Model", params: Params, longest: int = 0) -> str:
         batch = probe_batch(can.packed.template.get_input_embeddings().weight.shape[0], model.device)
         weights = model.meta_model.placed(model.weights(params))
         with torch.no_grad(), true_fp32():
-            trials = Trials(can, weights, model.placement, batch, split(batch, SMALLEST, Group()))
+            trials = Trials(can, weights, model.placement, batch, split(batch, SMALLEST, SINGLE))
             can.splitting.append(trials.fault(can.packed)[0])
     return can.splitting[0] and f"this {model.config.model_type} model fails the check in chunks ({can.splitting[0]})"
 

@@ -18,7 +18,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
 from fstep.core import autograd as constancy
-from fstep.core import loss_call
+from fstep.core import checks
 from fstep.core.module import KeyedDropout
 from fstep.data.batch import Forest
 from fstep.errors import InputError
@@ -67,7 +67,7 @@ def compiled(layer: nn.Module, on: bool) -> Iterator[nn.Module]:
         vars(layer)["_fstep_compiled"] = twin  # not by setattr, which would make it a child
     # Recomputation must meet the graph that forward met, and backward has no module hook.
     with (
-        loss_call.watching_modules(False),
+        checks.watching_modules(False),
         torch._dynamo.config.patch(recompile_limit=_VARIANTS),
         # Or sizes that were equal by chance in the first call would share a symbol.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fstep.core.autograd import Copies
+from fstep.core.rank_group import SINGLE
 from fstep.core.ranks import ALONE, Ranks
-from fstep.data.split import Group
 from fstep.hf.quantized import Quantized, Weights, restored
 from fstep.kernels import fp8
 from fstep.kernels.choice import HALF
@@ -36,7 +36,7 @@ def spill(tensor: Tensor, folder: Path | None) -> Tensor:
 
 class Placement:
     ranks: Ranks = ALONE
-    context = Group()
+    context = SINGLE
     """The ranks that split a microbatch's tokens."""
     sharded = False
     splits_blocks = False

@@ -9,12 +9,13 @@ from fstep.core.state import Params, TrainState
 from fstep.data.dataset import overlap
 from fstep.kernels import choice
 from fstep.models.model import Model
-from fstep.run import layout
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import Record, RunFolder
+from fstep.run.folder import RunFolder
+from fstep.run.plan import layout
 from fstep.run.preflight import Preflight
 from fstep.run.publishing import say_how_to_load
+from fstep.run.record import Plan, Record
 
 
 def describe_data(ready: Preflight) -> None:
@@ -26,8 +27,10 @@ def describe_data(ready: Preflight) -> None:
         note("eval", f"{account}\n{overlap(held_out, ready.inputs.train)}{checked}")
 
 
-def announce(ready: Preflight, model: Model, state: TrainState, record: Record) -> None:
-    config, past, steps, now = ready.config, ready.past, ready.inputs.steps, record.layout
+def announce(ready: Preflight, plan: Plan, model: Model, state: TrainState) -> None:
+    """Say what trains, how, and what has changed since the run last ran."""
+    config, past, steps = plan.config, ready.past, ready.inputs.steps
+    now = layout(plan)
     note("model", f"{config.model.name}: {_sizes(model, state.params)}")
     if config.lora:
         note("adapter", model.meta_model.module.summary)
@@ -54,13 +57,8 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
         "run",
         f"{config.objective.kind}, {steps:,} step{'s' * (steps > 1)} of {config.train.batch_size} examples{resumed}",
     )
-    then = layout.of(past) if past else now
-    changed = [key for key in now if then.get(key) != now[key]]
-    moved = [f"{key} {then.get(key)} -> {now[key]}" for key in changed if key != "kernels"]
-    if then.get("kernels", {}).items() - now.get("kernels", {}).items():
-        moved.append("other kernels")
-    if moved:
-        note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
+    if past:
+        _say_what_changed(past, plan, model)
     decay = config.optimizer.schedule != "constant" and config.optimizer.decay_steps
     if decay and steps > decay and not config.optimizer.final_lr_ratio:
         note(
@@ -75,6 +73,17 @@ def announce(ready: Preflight, model: Model, state: TrainState, record: Record) 
             f"the terminator {text} looks untrained and its row is frozen, so the result may never stop generating. "
             f"To train that row beside an adapter, set model.add_tokens = [{text!r}].",
         )
+
+
+def _say_what_changed(past: Record, plan: Plan, model: Model) -> None:
+    then, now = layout(past.plan), layout(plan)
+    moved = [f"{key} {then[key]} -> {now[key]}" for key in now if then[key] != now[key]]
+    if past.plan.kernels.items() - plan.kernels.items():
+        moved.append("other kernels")
+    if moved:
+        note("note", f"the layout has changed ({', '.join(moved)}), so the result will be equal to rounding.")
+    if corrections := past.corrections(model):
+        note("warning", "\n".join(["an earlier fstep began this run. From here on:", *corrections]))
 
 
 def already_finished(ready: Preflight) -> None:

@@ -12,12 +12,13 @@ import attrs
 from fstep.core.state import TrainState
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.run import announcement, console, given, history, setup, tracking
+from fstep.run import announcement, console, history, setup, tracking
 from fstep.run import callbacks as user
-from fstep.run import recovery as signals
 from fstep.run.callbacks import DIVERGED, Callback, Stopper
 from fstep.run.preflight import Preflight, preflight
+from fstep.run.request import from_python
 from fstep.run.run import Run
+from fstep.run.run import train as train_run
 
 
 @attrs.frozen(eq=False)
@@ -78,28 +79,20 @@ def train(
         >>> fstep.train(config, data=rows).state.step
         3
     """
-    settings, objects = given.configure(
-        config, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, objective=objective
-    )
+    request = from_python(config, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, objective=objective)
     callbacks = user.listed(callbacks)
-    tracking.check(settings.log)
+    tracking.check(request.config.log)
     # The mesh stays open: the result's tensors may lie on it, and torchrun's group cannot be made a second time.
-    mesh = setup.make_mesh(settings.execution)
-    stopper = Stopper(settings.train, mesh)
-    with console.showing() if mesh.rank == 0 else nullcontext(), preflight(settings, mesh, objects) as ready:
+    mesh = setup.make_mesh(request.config.execution)
+    stopper = Stopper(request.config.train, mesh)
+    with console.showing() if mesh.rank == 0 else nullcontext(), preflight(request, mesh) as ready:
         if ready.finished:
             return _reopened(ready)
-        announcement.describe_data(ready)
-        run, row = Run(ready), None
-        run.begin()
-        bar = console.ProgressBar(ready.done, ready.inputs.steps) if mesh.rank == 0 else None
-        with signals.listening(stopper, signal.default_int_handler) as heard:
-            for info in run.steps(stopper, callbacks, bar):
-                row = info.metrics
+        run, row, signals = train_run(ready, stopper, signal.default_int_handler, callbacks)
         if stopper.reason == DIVERGED:
             raise InputError(f"The run stopped {stopper.explain(run.state.step, ready.inputs.steps)}")
         result = _result(ready, run, run.finish(stopper), row)
-    for number in dict.fromkeys(heard):  # the run is saved, so each now does what it does in this program
+    for number in dict.fromkeys(signals):  # the run is saved, so each now does what it does in this program
         signal.raise_signal(number)
     return result
 

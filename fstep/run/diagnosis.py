@@ -9,11 +9,10 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from fstep.core import sums as totals
-from fstep.core.checks import dependence
-from fstep.core.loss_call import as_loss
-from fstep.core.ranks import ALONE
-from fstep.core.reducer import Gradient, Turns
+from fstep.core import reducer
+from fstep.core.checks import Checked, as_loss, dependence
+from fstep.core.ranks import ALONE, Share
+from fstep.core.reducer import Gradient
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState
 from fstep.core.step import Step, accumulate
@@ -135,9 +134,11 @@ def _compare(model: Model, objective: Objective, state: TrainState, window: list
         return None
 
     def sums(groups: list[list[Example]]) -> Loss:
-        turns = Turns([model.batch(group) for group in groups], ALONE)
-        found = turns.forward(objective, params, turns.measured(objective.measure, params, context))
-        return totals.unflatten(found, totals.to_host(totals.flatten(found)))
+        batches = [model.batch(group) for group in groups]
+        checked = Checked(objective, objective.measure, batches, ALONE)
+        share = Share.of(batches, ALONE)
+        measured = reducer.first_pass(checked.measure, params, share, context)
+        return reducer.reduce(reducer.forward(checked.loss, params, share, measured), {}, ALONE)[0]
 
     # Rounding alone can flip a metric such as an accuracy.
     whole, parts = (attrs.evolve(sums(groups), metrics={}) for groups in ([update], [[e] for e in update]))

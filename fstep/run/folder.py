@@ -1,30 +1,27 @@
 """A run's folder: its record, metrics, checkpoints and export."""
 
-import fcntl
 import itertools
 import json
 import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Any
 
-import attrs
+import filelock
 import msgspec
 
-from fstep.conventions import CONVENTIONS
 from fstep.errors import InputError, check_format
 from fstep.hf.hub import UNPINNED, Pins
-from fstep.run.config.sections import RunConfig
+from fstep.run import migrate
+from fstep.run.config.parsing import to_config
+from fstep.run.record import FORMAT, Record
 from fstep.secrets import scrub
-from fstep.storage import files as atomic
-from fstep.storage import files as checksums
-from fstep.storage import owned
+from fstep.storage import files, manifest, owned
 
-FORMAT = 3
-"""A record of format 1 lacks the keys that have defaults here. It is written as format 2 once its run goes on."""
+_UNREAD = object()
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # What a run leaves before it has a run.json, and what file systems add to an empty folder.
 _HARMLESS = re.compile(
@@ -34,64 +31,16 @@ _HARMLESS = re.compile(
 _ROW = re.compile(rb'\{"step": ?(\d+).*\}\r?\n')
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """run.json: what a resume is checked against."""
-
-    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
-    config: dict[str, Any]
-    """With every automatic value filled in."""
-    fingerprints: dict[str, str]
-    """Of what the config only names: weights and encoded data."""
-    sources: dict[str, str]
-    """Of the files that hold the user's functions."""
-    layout: dict[str, Any]
-    base: str
-    """The absolute folder, or hub name, of the model that the run started from."""
-    dtype: Annotated[str, msgspec.Meta(pattern="^(float32|float16|bfloat16)$")]
-    """The dtype that model was published in."""
-    conventions: Annotated[int, msgspec.Meta(ge=1)] = 1
-    """The rules by which its models were loaded. A run of format 1 has the first."""
-    commits: dict[str, Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40}$")]] = {}
-    """Of its models on the hub, as `Pins` has them."""
-    exported: dict[str, Any] | None = None
-    """The step and settings of the export, once it is whole."""
-
-    @property
-    def pins(self) -> Pins:
-        return Pins(self.conventions, self.commits)
-
-
-class _Model(msgspec.Struct):
-    name: str
-
-
-class _Choice(msgspec.Struct, frozen=True):
-    lowest: str | None = None
-    highest: str | None = None
-
-
-class _Outline(msgspec.Struct):
-    """What the folder itself reads of a stored config."""
-
-    model: _Model
-    checkpoint: _Choice = _Choice()
-
-
-class _Evaluation(msgspec.Struct):
-    """What it reads of a checkpoint's manifest."""
-
-    metrics: dict[str, float | None]
-
-
-@attrs.frozen
 class RunFolder:
-    path: Path
-    failures: list[InputError] = attrs.field(factory=list, init=False, eq=False, repr=False)
-    """Of `log`. Only the first rank logs, so they wait here until the ranks can stop together."""
+    """A run's folder. It reads `run.json` once, so a command opens it once and passes it on."""
 
-    @classmethod
-    def of(cls, config: RunConfig) -> "RunFolder":
-        return cls(Path(config.output).expanduser())
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.failures: list[InputError] = []
+        """The errors of `log`. Only the first rank logs, so they wait here until the ranks can stop together."""
+        self._record: Record | None = None
+        self._read_at: object = _UNREAD
+        """What the file system said of `run.json` when it was read."""
 
     @property
     def start(self) -> Path:
@@ -110,95 +59,111 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"output: cannot use {self.path} ({error.strerror}). Choose another folder.") from None
         ours = {"start"} if (self.start / owned.LIST).is_file() else set()
-        if not self.record() and (others := sorted(n for n in set(names) - ours if not _HARMLESS.fullmatch(n))):
+        if not self.record and (others := sorted(n for n in set(names) - ours if not _HARMLESS.fullmatch(n))):
             raise InputError(
                 f"output: {self.path} holds files that are not an fstep run, such as {others[0]}. Choose a new folder."
             )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel drops the lock with the process. A folder that was made only to be locked is removed again."""
-        fresh = not self.path.exists()
-        with self._lock() as lock:
-            os.register_at_fork(after_in_child=lock.close)  # or an orphan would keep it
+        """Hold the folder's lock, which ends with the process. A folder that was made only for it is removed again."""
+        is_new = not self.path.exists()
+        lock = self.path / ".lock"
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.open("a").close()  # so that a folder which cannot be written is not taken for one without locks
+            except OSError as error:
+                raise InputError(
+                    f"output: cannot write to {self.path} ({error.strerror}). Choose another folder."
+                ) from None
+            try:
+                # A soft lock would outlive a host that crashed, and keep its run from resuming.
+                stack.enter_context(filelock.FileLock(lock, blocking=False, fallback_to_soft=False))
+            except (filelock.Timeout, FileNotFoundError):
+                raise InputError(
+                    f"output: another run is using {self.path}. Wait for it, or choose a new folder."
+                ) from None
+            except OSError as error:  # some cluster file systems have no locks
+                why = error.strerror
+                warnings.warn(f"{self.path} cannot be locked ({why}). Start no second run in it.", stacklevel=1)
             try:
                 yield
             finally:
                 with suppress(OSError):
-                    if fresh and [entry.name for entry in self.path.iterdir()] == [".lock"]:
-                        (self.path / ".lock").unlink()
+                    if is_new and list(self.path.iterdir()) == [lock]:
+                        lock.unlink()
                         self.path.rmdir()
 
-    def _lock(self) -> IO[bytes]:
-        path = self.path / ".lock"
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = path.open("ab", buffering=0)
-        except OSError as error:
-            raise InputError(
-                f"output: cannot write to {self.path} ({error.strerror}). Choose another folder."
-            ) from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # its last holder may have removed it
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        except OSError as error:  # some cluster file systems have no locks
-            warnings.warn(f"{self.path} cannot be locked ({error.strerror}). Start no second run in it.", stacklevel=1)
-            ours = True
-        if not ours:
-            lock.close()
-            raise InputError(f"output: another run is using {self.path}. Wait for it, or choose a new folder.")
-        return lock
-
+    @property
     def record(self) -> Record | None:
+        """The content of `run.json`, in today's format. None if this is not a run."""
+        if self._read_at is _UNREAD:
+            status = self._record_status()
+            self._record = self._read_record() if status else None
+            self._read_at = status
+        return self._record
+
+    def refresh(self) -> None:
+        """Forget the record if another run has replaced it since, as one may have before the lock was taken."""
+        if self._read_at != self._record_status():
+            self._read_at = _UNREAD
+
+    def _record_status(self) -> object:
         path = self.path / "run.json"
-        if not path.is_file():
-            return None
+        status = path.stat() if path.is_file() else None
+        return status and (status.st_ino, status.st_mtime_ns, status.st_size)
+
+    def _read_record(self) -> Record:
+        path = self.path / "run.json"
+        damaged = f"{path} is damaged, or not fstep's ({{}}). Restore it, or choose a new output folder."
         try:
-            content = path.read_bytes()
-            check_format(msgspec.json.decode(content), FORMAT, path)
-            record = msgspec.json.decode(content, type=Record)
-            msgspec.convert(record.config, _Outline)
-        except InputError:
-            raise
+            stored = msgspec.json.decode(path.read_bytes())
         except (ValueError, RecursionError, OSError) as error:
-            raise InputError(
-                f"{path} is damaged, or not fstep's ({error}). Restore it, or choose a new output folder."
-            ) from None
-        if record.conventions > CONVENTIONS:
-            raise InputError(f"{path} is of a later fstep, which loads models by other conventions. Upgrade fstep.")
+            raise InputError(damaged.replace("{}", str(error))) from None
+        check_format(stored, FORMAT, path)
+        try:
+            kind, stored = migrate.record(stored, self.checkpoints)
+            stored["plan"]["config"] = to_config(stored["plan"]["config"])
+            record = msgspec.convert(stored, kind)
+            to_config(record.config)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(damaged.replace("{}", str(error).rstrip("."))) from None
         return record
 
     def past(self) -> Record | None:
         """The record, if the folder holds work that a new start would lose."""
-        return self.record() if self.checkpoints() or self.export.is_dir() else None
+        return self.record if self.checkpoints() or self.export.is_dir() else None
 
     def pins(self) -> Pins:
-        """Those that a run in this folder goes on with."""
-        return past.pins if (past := self.past()) else UNPINNED
+        """The pins that a run in this folder goes on with."""
+        return past.plan.pins if (past := self.past()) else UNPINNED
 
     def branched_from(self, name: str) -> Record | None:
         """The record, if this run has begun and `start/` holds the checkpoint `name`."""
         record = self.past() if self.start.is_dir() else None
-        return record if record and record.config["model"]["name"] == name else None
+        return record if record and record.plan.config.model.name == name else None
 
     def holds_base(self, record: Record) -> bool:
         """Whether the run has the weights that it started from in `start/`, and so may have moved with them."""
-        return Path(record.base).name == self.start.name and self.start.is_dir()
+        return Path(record.plan.base).name == self.start.name and self.start.is_dir()
 
     def write_record(self, record: Record) -> None:
-        """config.json is a copy of its config, which the user may have edited."""
-        earlier, record = self.record(), msgspec.structs.replace(record, format=FORMAT, config=scrub(record.config))
-        known = [msgspec.json.decode(_formatted(each.config)) for each in (earlier, record) if each]
+        """Write `run.json`, and `config.json` as a copy of its config. One that the user has edited is kept aside."""
+        stored = msgspec.to_builtins(record)
+        stored["config"] = scrub(stored["config"])
+        stored["plan"]["config"] = scrub(stored["plan"]["config"])
+        known = [to_config(config) for config in (stored["config"], self.record and self.record.config) if config]
 
         def is_known(content: bytes) -> bool:
-            with suppress(ValueError, RecursionError):
-                return msgspec.json.decode(content) in known
+            with suppress(ValueError, TypeError, RecursionError):
+                return to_config(msgspec.json.decode(content)) in known
             return False
 
-        atomic.write_file(self.path / "run.json", _formatted(record))
-        owned.replace_file(self.path / "config.json", _formatted(record.config), is_known)
+        files.write_file(self.path / "run.json", _formatted(stored))
+        self._record = msgspec.structs.replace(record, config=stored["config"])
+        self._read_at = self._record_status()
+        owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
@@ -210,20 +175,16 @@ class RunFolder:
 
     def best(self) -> Path | None:
         """The checkpoint that `checkpoint.lowest` or `checkpoint.highest` chose, if the run has one."""
-        choice = msgspec.convert(record.config, _Outline).checkpoint if (record := self.record()) else _Choice()
-        metric, sign = choice.lowest or choice.highest or "", -1 if choice.highest else 1
-        values = {step: metrics.get(metric) for step, metrics in self.evaluations().items()}
-        ranked = sorted((sign * value, step) for step, value in values.items() if value is not None)
-        return self.checkpoints()[ranked[0][1]] if ranked else None
+        step = self.record.plan.config.checkpoint.best(self.evaluations()) if self.record else None
+        return None if step is None else self.checkpoints()[step]
 
     def evaluations(self) -> dict[int, dict[str, float | None]]:
         """By step, the metrics of each checkpoint whose step evaluated."""
-        found = {}
+        evaluations = {}
         for step, path in self.checkpoints().items():
             with suppress(OSError, ValueError, RecursionError):
-                content = checksums.plain_file(path / "manifest.json").read_bytes()
-                found[step] = msgspec.json.decode(content, type=_Evaluation).metrics
-        return {step: metrics for step, metrics in found.items() if metrics}
+                evaluations[step] = manifest.outline(path).metrics
+        return {step: metrics for step, metrics in evaluations.items() if metrics}
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Give a damaged checkpoint a name that is neither resumed nor pruned."""
@@ -241,7 +202,7 @@ class RunFolder:
         """Add a row to NAME.jsonl. As with a buffered file, a failure shows when it is flushed."""
         path = self.path / f"{name}.jsonl"
         try:
-            with atomic.writing(path), path.open("a") as stream:
+            with files.writing(path), path.open("a") as stream:
                 stream.write(json.dumps(row, default=str) + "\n")
         except InputError as error:
             self.failures.append(error)
@@ -252,13 +213,13 @@ class RunFolder:
         lines = path.read_bytes().splitlines(True) if path.is_file() else []
         match = _ROW.match(lines[-1]) if lines else None
         earlier = json.loads(lines.pop()) if match and int(match[1]) == row["step"] else {}
-        atomic.write_file(path, b"".join(lines) + json.dumps({**earlier, **row}, default=str).encode() + b"\n")
+        files.write_file(path, b"".join(lines) + json.dumps({**earlier, **row}, default=str).encode() + b"\n")
 
     def flush_logs(self) -> None:
         if self.failures:
             raise self.failures[0]
         for path in self._logs():
-            atomic.flush(path)
+            files.flush(path)
 
     def _logs(self) -> list[Path]:
         return [self.path / name for name in _LOGS if (self.path / name).is_file()]

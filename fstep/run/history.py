@@ -9,7 +9,8 @@ import msgspec
 
 from fstep.errors import InputError
 from fstep.run.config.sections import RunConfig
-from fstep.run.folder import Record, RunFolder
+from fstep.run.folder import RunFolder
+from fstep.run.record import Record
 
 
 def read(folder: RunFolder) -> list[dict[str, Any]]:
@@ -44,7 +45,8 @@ class Patience:
 
     def __init__(self, config: RunConfig, rows: Iterable[Mapping[str, Any]]) -> None:
         self.metric = config.checkpoint.metric or ""
-        self._sign, self._config = config.checkpoint.sign, config.eval
+        self._score = config.checkpoint.score
+        self._config = config.eval
         self._best, self.waited = math.inf, 0
         for row in rows:
             self.see(row)
@@ -56,9 +58,9 @@ class Patience:
     def see(self, row: Mapping[str, Any]) -> None:
         """The baseline of step 0 has no checkpoint, so it does not compete."""
         if self._config and self.metric in row and row["step"]:
-            value = row[self.metric]
-            if isinstance(value, int | float) and self._sign * value < self._best - self._config.min_delta:
-                self._best, self.waited = self._sign * value, 0
+            if self._score(row) < self._best - self._config.min_delta:
+                self._best = self._score(row)
+                self.waited = 0
             else:
                 self.waited += 1
 
@@ -73,6 +75,5 @@ def is_exported(config: RunConfig, steps: int, past: Record | None) -> bool:
     """Whether the run has written the export that this config asks for."""
     if not (past and past.exported):
         return False
-    # An export from before there was a choice of rounding is not written again on that account.
-    exported = {"rounding": "stochastic", **past.exported}
-    return exported == export_record(config, steps, past.exported["step"] if "ends" in exported else steps)
+    step = past.exported.get("step", 0) if "ends" in past.exported else steps
+    return past.exported == export_record(config, steps, step)

@@ -23,8 +23,8 @@ from fstep.objectives.interface import Preview
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder
-from fstep.run.given import Given
+from fstep.run.record import HeldOut, Record
+from fstep.run.request import Request
 
 # Whether a run takes pictures, and whether all of its parts can. It is settled before any weights load.
 
@@ -71,13 +71,20 @@ class Inputs:
     steps: int
     pictures: bool = False
     """Whether its models need their towers."""
+    held_out_members: HeldOut | None = None
+    """What `eval.fraction` held out."""
 
 
-def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = "data.path") -> Inputs:
-    """`source` is the model that trains, and `key` is what messages call `config.data.path`."""
+def read_inputs(
+    config: RunConfig, source: Pretrained, request: Request, past: Record | None = None, key: str = "data.path"
+) -> Inputs:
+    """Read the data, and open the objective's functions and other models.
+
+    `source` is the model that trains, `past` is the run that goes on, and `key` is what messages call `data.path`.
+    """
     chosen = config.objective
-    in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in given.functions}
-    functions = {**given.functions, **user_code.load_functions(in_files)}
+    in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in request.functions}
+    functions = {**request.functions, **user_code.load_functions(in_files)}
     others = open_others(config, source)
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
     chosen.check(preview)
@@ -87,9 +94,9 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
 
     def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> tuple[Dataset, Stream | None]:
         settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
-        rows = given.rows.get(key, settings)
+        rows = request.rows.get(key, settings)
         options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
-        settings, corpora = resolve(rows, context, key, options, source.conventions, RunFolder.of(config).path)
+        settings, corpora = resolve(rows, context, key, options, request.folder.path)
         dataset = dataset_of(settings, corpora, source.tokenizer, kinds, key)
         files[key] = {file.resolve() for corpus in corpora for shard in corpus.shards for file in shard.files}
         if not settings.stream:
@@ -97,10 +104,11 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         return dataset, Stream(settings, corpora, dataset, source.tokenizer, config.train.batch_size, config.seed)
 
     (train, stream), held_out = load(config.data, chosen.kinds, key), None
+    members = None
     if settings := eval_data(config):
         held_out, _ = load(settings, (train.kind,), "eval.path")
     elif config.eval and config.eval.fraction:
-        train, held_out = train.split(config.eval.fraction, config.seed)
+        train, held_out, members = _hold_out(train, config.eval.fraction, config.seed, past)
     for dataset in filter(None, (train, held_out)):
         _check_vocabulary(dataset, source)
     chosen.check(attrs.evolve(preview, examples=train))
@@ -121,7 +129,16 @@ def read_inputs(config: RunConfig, source: Pretrained, given: Given, key: str = 
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, seeing)
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, seeing, members)
+
+
+def _hold_out(dataset: Dataset, fraction: float, seed: int, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:
+    """Split off the examples that the run has held out so far, or else draw them."""
+    earlier = past.plan.config if past else None
+    is_same_split = earlier and earlier.eval and (earlier.eval.fraction, earlier.seed) == (fraction, seed)
+    members = past.held_out_members(dataset) if past and is_same_split else None
+    members = members or dataset.draw(fraction, seed, "row")
+    return *dataset.split_at(members, seed), HeldOut.store(dataset, members)
 
 
 def longest_example(config: DataConfig, examples: Dataset) -> int:

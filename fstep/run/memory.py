@@ -1,59 +1,130 @@
-"""The automatic values of `[execution]`: the fastest that the estimate says will fit."""
+"""What to try when memory is short. The plan, the preview and the retry all follow the one order of `remedies`."""
 
 import bisect
 import gc
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
 
-from fstep.core.ranks import Ranks
-from fstep.core.state import Params
+from fstep.core.ranks import Ranks, device_memory
 from fstep.data.example import Example
 from fstep.data.split import SMALLEST
 from fstep.errors import InputError, out_of_host_memory
-from fstep.hf.config import Precision
-from fstep.models import probe as splitting
+from fstep.hf.config import LoraConfig, Precision
+from fstep.hf.pretrained import Pretrained
 from fstep.models.decoding import CPU_SHARE
 from fstep.models.execution import Execution
-from fstep.models.model import Model
-from fstep.run.config.sections import ExecutionConfig
+from fstep.parallel import Mesh
+from fstep.run import estimate
+from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
 from fstep.run.estimate import Job, Microbatch
 
+T = TypeVar("T")
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
 USABLE = 0.85
 """The share of a device that tensors may fill. CUDA itself and the allocator's fragments take the rest."""
-_FEWEST, _SPARE = 256, 1 / 3
+_FEWEST_TOKENS = 256
 _LEAST_CHUNK = 1024  # below it, chunks cost much time and save little
+_SPARE = 1 / 3
+_LEAST_SAMPLING_GB = 0.1
 
 
-def settings(job: Job, precision: Precision, memory: float, longest: int) -> Execution:
-    """For a device of `memory` bytes and examples of up to `longest` tokens. What the config sets is kept."""
-    asked, parts, room = job.config.execution, job.axes.context, USABLE * memory
-    how = Execution(precision, compile=asked.compile, chunked=False, offload=asked.offload)
+class Remedy(NamedTuple):
+    """A change of the config that saves memory."""
+
+    section: str
+    """Empty where the key is a section itself."""
+    key: str
+    value: object
+
+    def __str__(self) -> str:
+        """As an override on the command line."""
+        if not self.section:
+            return f"{self.key}={{}}"
+        return f"{self.section}.{self.key}={self.value if isinstance(self.value, str) else json.dumps(self.value)}"
+
+
+AT_THE_START = (
+    Remedy("execution", "shard", True),
+    Remedy("execution", "offload", True),
+    Remedy("optimizer", "moments", "bf16"),
+    Remedy("optimizer", "moments", "8bit"),
+    Remedy("", "lora", LoraConfig()),
+    Remedy("model", "quantize", "nf4"),
+)
+"""What comes after `remedies`, since only a new command can do it. Those that leave the result as it is are first."""
+LAST_RESORT = "Lower data.max_length, split each example with execution.context_parallel, or use a smaller model."
+ADVICE = f"Try {', '.join(map(str, AT_THE_START))}, or several of them. {LAST_RESORT}"
+
+
+def remedies(
+    how: Execution, longest: int, at_once: int, may_recompute: bool = True, may_chunk: bool = True
+) -> Iterator[Execution]:
+    """Ever smaller settings: fewer examples at once, then recomputation, and then smaller chunks of one example.
+
+    Args:
+        how: The settings that take too much memory.
+        longest: The tokens that a rank has of the longest example.
+        at_once: The tokens that a rank ran at once under `how`.
+        may_recompute: Whether recomputation may be turned on.
+        may_chunk: Whether an example may run in chunks.
+    """
+    while at_once > longest:
+        at_once = max(longest, at_once // 2)
+        how = attrs.evolve(how, microbatch_tokens=at_once)
+        yield how
+    in_chunks = how.chunked and may_chunk and at_once < longest
+    if may_recompute and not (how.recompute or in_chunks):  # chunks recompute by themselves
+        how = attrs.evolve(how, recompute=True)
+        yield how
+    chunk = at_once if in_chunks else longest
+    while may_chunk and chunk > SMALLEST:
+        chunk = max(SMALLEST, min(at_once, chunk // 2))
+        yield attrs.evolve(how, microbatch_tokens=chunk, chunked=True)
+
+
+def fastest_that_fits(job: Job, precision: Precision, memory: float, longest: int) -> Execution:
+    """Choose the automatic values by the estimate. What the config sets is kept.
+
+    Args:
+        job: The run.
+        precision: The dtype of its matmuls.
+        memory: The bytes of a rank's device.
+        longest: The most tokens in an example.
+    """
+    asked, ranks, room = job.config.execution, job.axes.context, USABLE * memory
+    longest = max(longest, _FEWEST_TOKENS * ranks)
 
     def peak(how: Execution, tokens: int) -> float:
         return job.estimate(how, Microbatch(tokens, tokens)).peak
 
-    longest = max(longest, _FEWEST * parts)
+    # First, how the longest example runs by itself.
+    alone = math.ceil(longest / ranks)
     offloads = asked.offload and job.device != "cpu"
-    recompute = offloads or peak(how, longest) > room if asked.recompute == "auto" else asked.recompute
-    how = attrs.evolve(how, recompute=recompute)
-    whole = peak(how, longest) <= room
-    chunked = not whole or asked.microbatch_tokens is not None if asked.chunked == "auto" else asked.chunked
-    how = attrs.evolve(how, chunked=chunked)
+    recompute = offloads if asked.recompute == "auto" else asked.recompute
+    how = Execution(precision, recompute, alone, asked.compile, chunked=False, offload=asked.offload)
+    for smaller in remedies(how, alone, alone, may_recompute=asked.recompute == "auto"):
+        if how.chunked or peak(how, longest) <= room:
+            break
+        how = smaller
+    fits_whole = not how.chunked
+    chunked = not fits_whole or asked.microbatch_tokens is not None
+    how = attrs.evolve(how, chunked=chunked if asked.chunked == "auto" else asked.chunked)
 
+    # Then the budget. A larger one gains little, and a rank that runs out stops all the others, so some room is left.
     def peak_at(budget: int) -> float:
-        return peak(attrs.evolve(how, microbatch_tokens=budget), budget * parts if whole else longest)
+        return peak(attrs.evolve(how, microbatch_tokens=budget), budget * ranks if fits_whole else longest)
 
-    # A larger budget gains little, and a rank that runs out of memory stops all the others, so some room is left.
-    fewest = _FEWEST if whole or not chunked else _LEAST_CHUNK
-    budgets, least = range(fewest, MOST_TOKENS[job.device] + 1, _FEWEST), peak_at(fewest)
-    at = bisect.bisect_right(budgets, least + (1 - _SPARE) * (room - least), key=peak_at)
-    how = attrs.evolve(how, microbatch_tokens=asked.microbatch_tokens or budgets[max(at - 1, 0)])
+    fewest = _LEAST_CHUNK if how.chunked and not fits_whole else _FEWEST_TOKENS
+    budgets = range(fewest, MOST_TOKENS[job.device] + 1, _FEWEST_TOKENS)
+    least = peak_at(fewest)
+    fitting = bisect.bisect_right(budgets, least + (1 - _SPARE) * (room - least), key=peak_at)
+    how = attrs.evolve(how, microbatch_tokens=asked.microbatch_tokens or budgets[max(fitting - 1, 0)])
     if not job.config.objective.room:
         return how
     return attrs.evolve(how, sampling_gb=asked.sampling_gb or _sampling_gb(job, how, memory))
@@ -61,7 +132,7 @@ def settings(job: Job, precision: Precision, memory: float, longest: int) -> Exe
 
 def _sampling_gb(job: Job, how: Execution, memory: float) -> float:
     """Most of what is free between two updates, when there are neither gradients nor activations."""
-    parts = job.estimate(how, Microbatch(_FEWEST, _FEWEST)).parts
+    parts = job.estimate(how, Microbatch(_FEWEST_TOKENS, _FEWEST_TOKENS)).parts
     held = parts["weights"] + parts["optimizer"] + parts["other models"] + parts["copies of weights"]
     free = max(0.9 * (USABLE * memory - held), 0.01 * memory)
     if job.device == "cpu":
@@ -69,44 +140,32 @@ def _sampling_gb(job: Job, how: Execution, memory: float) -> float:
     return float(f"{free / 1e9:.2g}")
 
 
-# Whether a run's long examples go in chunks.
-
-
-def chunked(asked: ExecutionConfig, fallback: ExecutionConfig, model: Model, params: Params, longest: int) -> bool:
-    """`fallback` is the run's last layout, or the automatic one. The release's layouts have no such key."""
-    budget = asked.microbatch_tokens or fallback.microbatch_tokens
-    assert budget is not None
-    if asked.context_parallel > 1:
-        splitting.require("execution.context_parallel", model, params, longest)
-    on = asked.chunked if asked.chunked != "auto" else fallback.chunked is True or budget != fallback.microbatch_tokens
-    if not on or longest <= budget * asked.context_parallel:
-        return on
-    if asked.chunked is True:
-        splitting.require("execution.chunked", model, params, longest)
-    elif why := splitting.obstacle(model, params, longest):
-        note("note", f"an example of more than {budget:,} tokens runs whole, since {why}.")
-        return False
-    return True
-
-
-# Running out of memory. Work that only reads the state is cut finer and tried again, so no step is lost.
-
-
-T = TypeVar("T")
-LONGER = (
-    "Try execution.offload = true or execution.context_parallel. Else start a run with a lower data.max_length, or "
-    "smaller weights."
-)
-SMALLER = 'Use [lora], model.quantize = "nf4" or optimizer.moments = "bf16", or more ranks with execution.shard = true.'
-_LEAST_SAMPLING_GB = 0.1
+def check_host(config: RunConfig, source: Pretrained, longest: int, mesh: Mesh, precision: Precision) -> None:
+    """Refuse an offload that the host cannot hold, before the weights load. On a CPU nothing moves."""
+    if not config.execution.offload or mesh.device.type == "cpu":
+        return
+    sizes = estimate.without_loading(source, config.model, config.lora, config.objective.head)
+    job = Job(config, sizes, (), mesh.axes, mesh.device.type)
+    how = fastest_that_fits(job, precision, device_memory(mesh.device), longest)
+    needed = job.estimate(how, Microbatch(longest, longest)).host
+    if needed > (room := device_memory(torch.device("cpu"))):
+        first = "Lower data.max_length" if how.recompute else "Set execution.recompute = true"
+        raise InputError(
+            f"execution.offload needs about {needed / 1e9:,.1f} GB of host memory on each rank, for the optimizer's "
+            f"state and an example of {longest:,} tokens, and a rank has {room / 1e9:,.1f} GB. {first}, use "
+            'optimizer.moments = "8bit", or spread the run over more hosts with execution.shard or context_parallel.'
+        )
 
 
 def exhausted(error: BaseException) -> bool:
+    """Whether this error says that memory has run out, on the host or on a GPU."""
     return out_of_host_memory(error) or isinstance(error, torch.OutOfMemoryError)
 
 
 @attrs.frozen(eq=False)
 class Retry:
+    """Runs work that only reads the state, and again with the next remedy whenever it runs out of memory."""
+
     loaded: Execution
     """The settings that the run's models were loaded with."""
     ranks: Ranks
@@ -116,7 +175,7 @@ class Retry:
     def __call__(
         self, work: Callable[[], T], execution: Execution, window: Iterable[Example], room: int = 0
     ) -> tuple[T, Execution]:
-        """Its result, and the settings under which it fitted: `execution`, or smaller ones.
+        """Returns the work's result, and the settings under which it fitted: `execution`, or smaller ones.
 
         `work` must cut the window afresh each time. `room` is the tokens that it may sample for an example.
         """
@@ -132,31 +191,26 @@ class Retry:
             execution = self._smaller(execution, list(window), room)
 
     def _smaller(self, how: Execution, window: Sequence[Example], room: int) -> Execution:
-        """Fewer examples at once, then recomputation, and then ever smaller chunks of one example."""
-        sizes, parts = [sum(map(len, example.sequences)) + room for example in window], self.ranks.context_size
-        longest, budget = -(-max(sizes) // parts), how.microbatch_tokens
-        used = budget if room else min(budget, -(-sum(sizes) // parts))
-        in_chunks = how.chunked and self.may_chunk and used < longest
-        change: dict[str, Any] = {}
-        if used > longest:
-            change = {"microbatch_tokens": max(longest, used // 2)}
-        elif not (how.recompute or in_chunks):
-            change = {"recompute": True}
-        elif self.may_chunk and (at_once := used if in_chunks else longest) > SMALLEST:
-            change = {"microbatch_tokens": max(SMALLEST, min(used, at_once // 2))} | (
-                {} if how.chunked else {"chunked": True}
-            )
-        fits_alone = "microbatch_tokens" in change
+        """Take the next remedy, or raise with advice where this run cannot."""
+        sizes = [sum(map(len, example.sequences)) + room for example in window]
+        longest = math.ceil(max(sizes) / self.ranks.context_size)
+        at_once = how.microbatch_tokens
+        if not room:
+            at_once = min(at_once, math.ceil(sum(sizes) / self.ranks.context_size))
+        smaller = next(remedies(how, longest, at_once, may_chunk=self.may_chunk), how)
         if room and how.sampling_gb and how.sampling_gb > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
-            change["sampling_gb"] = float(f"{how.sampling_gb / 2:.2g}")
-        keys = " ".join(f"execution.{key}={json.dumps(value)}" for key, value in change.items())
-        advice = f"Run again with {keys}." if change else f"{LONGER} {SMALLER}"
-        if not fits_alone:
+            smaller = attrs.evolve(smaller, sampling_gb=float(f"{how.sampling_gb / 2:.2g}"))
+        changes: dict[str, Any] = {
+            key: value for key, value in attrs.asdict(smaller).items() if value != getattr(how, key)
+        }
+        keys = " ".join(str(Remedy("execution", key, value)) for key, value in changes.items())
+        advice = f"Run again with {keys}." if changes else ADVICE
+        if not changes.keys() & {"microbatch_tokens", "chunked"}:
             origin = window[sizes.index(max(sizes))].origin
             advice = f"{origin} does not fit alone, with its {max(sizes):,} tokens. {advice}"
         if self.ranks.size > 1:
             raise InputError(f"Rank {self.ranks.rank} ran out of memory. {advice}")
-        if not change or ("recompute" in change and not self.may_recompute):
+        if not changes or ("recompute" in changes and not self.may_recompute):
             raise InputError(f"Out of memory: {advice}")
         note("memory", f"ran out, so the work is done again with {keys}. The result is the same, to rounding.")
-        return attrs.evolve(how, **change)
+        return smaller

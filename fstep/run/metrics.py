@@ -179,13 +179,12 @@ class Meter:
         }
         if self._peak:
             rates["mfu"] = work / seconds / devices / self._peak
-        so_far = {"total_tokens": (state.extra or {}).get("total_tokens", 0) + counts["input_tokens"]}
+        so_far = {"total_tokens": state.progress.get("total_tokens", 0) + counts["input_tokens"]}
         levels = {"epoch": self._inputs.windows.epochs(state.cursor), **so_far}
         if self._memory:
             levels["peak_memory_bytes"] = self._ranks.all_reduce_max(peak_memory(self._device), everyone=True)
-        return state.with_extra((state.extra or {}) | so_far), Standard(
-            levels, {**counts, "step_seconds": seconds}, rates
-        )
+        state = attrs.evolve(state, progress={**state.progress, **so_far})
+        return state, Standard(levels, {**counts, "step_seconds": seconds}, rates)
 
     def _counts(self, window: Window, updates: Sequence[Sequence[Example]]) -> dict[str, int]:
         examples: Sequence[Example] = window

@@ -14,7 +14,6 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from fstep.conventions import CONVENTIONS
 from fstep.core.rng import Key, seeded
 from fstep.errors import InputError
 from fstep.hf import loaded as modules
@@ -24,58 +23,61 @@ from fstep.hf.pretrained import Pretrained, customize, described, open_pretraine
 from fstep.models import exporting as exporter
 from fstep.parallel import Mesh
 from fstep.run import recipe, restoring, saved_run
-from fstep.run import restoring as prompting
-from fstep.run.agreement import on_first_rank
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.console import note
-from fstep.run.folder import Record, RunFolder
-from fstep.run.given import Given
+from fstep.run.folder import RunFolder
+from fstep.run.record import Record
+from fstep.run.request import Request
 from fstep.storage import owned
 
 
-def open_model(config: RunConfig) -> Pretrained:
+def open_model(config: RunConfig, folder: RunFolder) -> Pretrained:
     """The tokenizer and config that the run will have. No weights are read."""
-    if record := RunFolder.of(config).branched_from(config.model.name):
-        return open_start(config, record)
-    if parent := _parent(config):
+    if record := folder.branched_from(config.model.name):
+        return open_start(config, folder, record)
+    if parent := _parent(config, folder):
         # The branch is a new run, with pins of its own.
-        base = attrs.evolve(restoring.base_of(parent), trained_tokens=(), conventions=CONVENTIONS, commits={})
+        base = attrs.evolve(restoring.base_of(parent), trained_tokens=(), token_rows=None, commits={})
         return customize(base, config.model)
-    return customize(open_named(config), config.model)
+    return customize(open_named(config, folder), config.model)
 
 
-def open_named(config: RunConfig) -> Pretrained:
-    """`model.name`, as the run in the config's output folder began on it."""
-    model, pins = config.model, RunFolder.of(config).pins()
+def open_named(config: RunConfig, folder: RunFolder) -> Pretrained:
+    """`model.name`, as the run in `folder` began on it."""
+    model, pins = config.model, folder.pins()
     return open_pretrained(model.name, trust=model.trust_remote_code, revision=model.revision, pins=pins)
 
 
-def materialize(config: RunConfig, source: Pretrained, mesh: Mesh) -> Pretrained:
+def materialize(config: RunConfig, folder: RunFolder, source: Pretrained, mesh: Mesh) -> Pretrained:
     """`source`, with weights that can be read."""
-    if (parent := _parent(config)) is None:
+    if (parent := _parent(config, folder)) is None:
         return source
     model, params = restoring.restore(parent, mesh.device, mesh)[:2]
-    stops = prompting.read(parent.folder).stop_tokens
-    exporter.export(model, params, RunFolder.of(config).start, dtype="fp32", stop_tokens=stops)
-    return open_start(config, parent.record)
+    stops = restoring.read_prompting(parent.folder).stop_tokens
+    exporter.export(model, params, folder.start, dtype="fp32", stop_tokens=stops)
+    return open_start(config, folder, parent.record)
 
 
-def branch_point(config: RunConfig) -> Path | None:
+def branch_point(config: RunConfig, folder: RunFolder) -> Path | None:
     """The checkpoint that `model.name` gives, if it has yet to be exported."""
     path = Path(config.model.name).expanduser()
-    exported = RunFolder.of(config).branched_from(config.model.name)
+    exported = folder.branched_from(config.model.name)
     return path if saved_run.is_checkpoint(path) and not exported else None
 
 
-def open_start(config: RunConfig, record: Record | None = None) -> Pretrained:
+def open_start(config: RunConfig, folder: RunFolder, record: Record | None = None) -> Pretrained:
     """`record` has the dtype that the model was published in, where `start/` is a wider copy."""
-    folder, trust = RunFolder.of(config), config.model.trust_remote_code
+    trust = config.model.trust_remote_code
     source = customize(open_pretrained(str(folder.start), trust=trust, pins=folder.pins()), config.model)
-    return attrs.evolve(source, dtype=getattr(torch, record.dtype)) if record else source
+    return attrs.evolve(source, dtype=getattr(torch, record.plan.dtype)) if record else source
 
 
-def _parent(config: RunConfig) -> saved_run.SavedRun | None:
-    return saved_run.find(config.model.name, trust=config.model.trust_remote_code) if branch_point(config) else None
+def _parent(config: RunConfig, folder: RunFolder) -> saved_run.SavedRun | None:
+    return (
+        saved_run.find(config.model.name, trust=config.model.trust_remote_code)
+        if branch_point(config, folder)
+        else None
+    )
 
 
 # A run that starts from a model, or a tokenizer, that the program has already loaded.
@@ -97,46 +99,52 @@ class Unstored:
         source = described(Repository("the loaded model", "model"), settings, self.tokenizer, trust)
         return customize(source, config.model)
 
-    def store(self, config: RunConfig, mesh: Mesh) -> Pretrained:
+    def store(self, config: RunConfig, folder: RunFolder, mesh: Mesh) -> Pretrained:
         """The first rank's is written."""
-        start = RunFolder.of(config).start
+        start = folder.start
         note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
-        with owned.write_folder(start, mesh.rank == 0, mesh.all_gather_json) as folder:
+        with owned.write_folder(start, mesh.group) as draft:
             if mesh.rank == 0:
-                modules.save(self.model, self.tokenizer, folder)
-        return open_start(config)
+                modules.save(self.model, self.tokenizer, draft)
+        return open_start(config, folder)
 
 
-def adopt(config: RunConfig, given: Given, folder: RunFolder, mesh: Mesh) -> tuple[RunConfig, Unstored | None]:
-    """The config with `model.name` set to where the given model is read from, and the model if it is not there yet."""
-    if given.model is None and given.tokenizer is None:
-        return config, None
+def adopt(request: Request, mesh: Mesh) -> tuple[Request, Unstored | None]:
+    """Set `model.name` to where a program's model is read from. Also returns that model, if no files hold it."""
+    config, folder = request.config, request.folder
+    if request.model is None and request.tokenizer is None:
+        return request, None
     trust = config.model.trust_remote_code
-    if given.model is None:
-        source = _named(config)
-        if modules.same_tokenizer(modules.stored_form(given.tokenizer, trust), source):
-            return config, None
+    if request.model is None:
+        source = _named(config, folder)
+        if modules.same_tokenizer(modules.stored_form(request.tokenizer, trust), source):
+            return request, None
         model, frozen = _read(source), []
     else:
-        model, frozen = given.model, modules.check(given.model, trust)
-    tokenizer = modules.stored_form(_own_tokenizer(model, trust) if given.tokenizer is None else given.tokenizer, trust)
+        model, frozen = request.model, modules.check(request.model, trust)
+    tokenizer = modules.stored_form(
+        _own_tokenizer(model, trust) if request.tokenizer is None else request.tokenizer, trust
+    )
 
     name = place = model.name_or_path
     if past := folder.past():
         own = folder.holds_base(past)
-        name, place = (past.config["model"]["name"], str(folder.start)) if own else (past.base, past.base)
-    found = on_first_rank(mesh, lambda: bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
-    stored = mesh.all_gather_json([name, found])[0]
-    if past and not stored[1]:
+        name, place = (past.plan.config.model.name, str(folder.start)) if own else (past.plan.base, past.plan.base)
+    name, is_stored = mesh.group.from_first_rank(
+        lambda: (name, bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
+    )
+    if past and not is_stored:
         recipe.refuse([f"model: it, or its tokenizer, is not the one in {place} that the run started from"], folder)
     # With an adapter the base is frozen anyway.
     freeze = (*config.model.freeze, *map(glob.escape, () if config.lora else frozen))
-    settings = replace(config.model, name=stored[0] if stored[1] else IN_MEMORY, freeze=tuple(dict.fromkeys(freeze)))
-    return replace(config, model=settings), None if stored[1] else Unstored(model, tokenizer)
+    settings = replace(config.model, name=name if is_stored else IN_MEMORY, freeze=tuple(dict.fromkeys(freeze)))
+    written = {**request.written, "model.freeze": list(settings.freeze)} if settings.freeze else request.written
+    request = attrs.evolve(request, config=replace(config, model=settings), written=written)
+    return request, None if is_stored else Unstored(model, tokenizer)
 
 
-def _named(config: RunConfig) -> Pretrained:
-    source = None if branch_point(config) else open_named(config)
+def _named(config: RunConfig, folder: RunFolder) -> Pretrained:
+    source = None if branch_point(config, folder) else open_named(config, folder)
     if source is None or source.adapter:
         raise InputError("tokenizer: model.name is a checkpoint or an adapter, which has its own. Leave tokenizer out.")
     return source

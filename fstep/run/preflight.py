@@ -1,138 +1,206 @@
 """Before the weights load: take the run's folder, read the inputs, and decide whether the run may go on."""
 
+import json
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import attrs
+from msgspec.structs import replace
 
+from fstep.data.cache import reader_digest
 from fstep.errors import InputError
 from fstep.hf.pretrained import Pretrained
 from fstep.parallel import Mesh
-from fstep.run import evaluation, origin, recipe, saving, setup, streaming, tracking
-from fstep.run import history as ending
-from fstep.run import origin as loaded_model
-from fstep.run import setup as optimizers
-from fstep.run.agreement import agree, check_shared, on_first_rank
-from fstep.run.config.parsing import to_config
+from fstep.run import evaluation, history, origin, recipe, saving, setup, streaming, tracking
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import Record, RunFolder
-from fstep.run.given import Given
+from fstep.run.folder import RunFolder
 from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.record import READER, Record
+from fstep.run.request import Request
+from fstep.storage import files
+
+
+class Hashes(NamedTuple):
+    """What a resume is checked by, as `Record` describes them."""
+
+    fingerprints: dict[str, str]
+    origins: dict[str, str]
+    sources: dict[str, str]
 
 
 @attrs.frozen(eq=False)
 class Preflight:
+    """A run that has passed every check that needs no weights."""
+
     config: RunConfig
+    stated: RunConfig
+    """These two are as in `Recipe`."""
+    written: dict[str, Any]
+    """As in `Record`."""
     folder: RunFolder
     mesh: Mesh
     inputs: Inputs
     source: Pretrained
     trackers: tracking.Factories
-    record: Record
-    """Without its config and layout, which the model settles."""
+    hashes: Hashes
     past: Record | None
-    """The folder's own, if it holds work."""
+    """The folder's record, if it holds work."""
     done: int
+    """The steps that the run has taken."""
     latest: Path | None
     """The checkpoint of step `done`."""
 
     @property
     def finished(self) -> bool:
-        return ending.is_exported(self.config, self.inputs.steps, self.past) and self.folder.export.is_dir()
+        return history.is_exported(self.config, self.inputs.steps, self.past) and self.folder.export.is_dir()
 
 
 @contextmanager
-def preflight(config: RunConfig, mesh: Mesh, given: Given, stop_after: int | None = None) -> Iterator[Preflight]:
-    """Within it, the first rank holds the folder's lock. That rank alone logs and prunes."""
-    folder = RunFolder.of(config)
-    agree(mesh, {**recipe.flat(config), "--stop-after": stop_after})
+def preflight(request: Request, mesh: Mesh, stop_after: int | None = None) -> Iterator[Preflight]:
+    """Check a run. Within the block, the first rank holds the folder's lock. That rank alone logs and prunes."""
+    folder = request.folder
+    _agree(mesh, {**recipe.portable(request.config), "--stop-after": stop_after})
     with ExitStack() as stack:
-        on_first_rank(mesh, folder.check)
-        on_first_rank(mesh, lambda: stack.enter_context(folder.locked()))
-        check_shared(folder, mesh)
-        stack.enter_context(setup.determinism(config.execution))
-        yield _checked(config, folder, mesh, given)
+        mesh.group.on_first_rank(folder.check)
+        mesh.group.on_first_rank(lambda: stack.enter_context(folder.locked()))
+        folder.refresh()
+        _check_shared(folder, mesh)
+        yield _checked(request, mesh, stack)
     mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
 
 
-def to_replay(config: RunConfig, mesh: Mesh, done: int, checkpoint: Path | None) -> Preflight:
-    """The run as it was at `checkpoint`, if it can be trained again as it was. It takes no lock and writes nothing."""
-    folder, config = RunFolder.of(config), recipe.with_defaults(config)
-    past = folder.record()
-    assert past is not None
-    if not (changes := recipe.differences(to_config(past.config), config)):
-        source = origin.open_model(config)
-        inputs = read_inputs(config, source, Given())
-        record = _record(config, inputs, source, Given())
-        trained_on = {name: digest for name, digest in record.fingerprints.items() if name != "eval"}
-        changes = recipe.changed_inputs(config, past.fingerprints, trained_on)
-    if changes:
-        listed = "".join(f"  {change}\n" for change in changes)
-        raise InputError(f"{folder.path} cannot be replayed, because its recipe has changed:\n{listed}Undo that first.")
-    _warn_of_changed_code(past, record)
-    streaming.check_replay(inputs.windows, past, folder)
-    return Preflight(config, folder, mesh, inputs, source, {}, record, past, done, checkpoint)
-
-
-def _checked(config: RunConfig, folder: RunFolder, mesh: Mesh, given: Given) -> Preflight:
+def _checked(request: Request, mesh: Mesh, stack: ExitStack) -> Preflight:
+    folder = request.folder
     done, latest = saving.latest(folder, mesh)
     past = folder.past()
-    earlier = to_config(past.config) if past else None
-    config, unstored = loaded_model.adopt(recipe.with_defaults(config), given, folder, mesh)
-    if earlier:
-        other = [f"model.name: was {earlier.model.name}, now {config.model.name}"] * bool(origin.branch_point(config))
-        recipe.refuse(recipe.differences(earlier, config) + other, folder)
-    trackers = on_first_rank(mesh, lambda: tracking.factories(config.log)) or {}
-    optimizers.check(config.optimizer, mesh.device)
-    source = unstored.described(config) if unstored else origin.open_model(config)
-    inputs = read_inputs(config, source, given)
-    config = recipe.with_length(config, inputs.steps, earlier)
+
+    # The recipe.
+    request, unstored = origin.adopt(request, mesh)
+    stated, config, changes = recipe.settle(request, past)
+    if past and origin.branch_point(config, folder):
+        changes.append(f"model.name: was {past.plan.config.model.name}, now {config.model.name}")
+    recipe.refuse(changes, folder)
+    stack.enter_context(setup.determinism(config.execution))
+    trackers = mesh.group.on_first_rank(lambda: tracking.factories(config.log)) or {}
+    setup.check_optimizers(config.optimizer, mesh.device)
+
+    # The model's files, and the data.
+    source = unstored.described(config) if unstored else origin.open_model(config, folder)
+    inputs = read_inputs(config, source, request, past)
+    config = _with_length(config, inputs.steps)
     if config.eval:
         evaluation.new_tokens(config.eval, source.context_length)
-    source = unstored.store(config, mesh) if unstored else origin.materialize(config, source, mesh)
+    source = unstored.store(config, folder, mesh) if unstored else origin.materialize(config, folder, source, mesh)
     if inputs.train.chat_template:
         source.tokenizer.chat_template = inputs.train.chat_template  # the export must render as training did
-    record = _record(config, inputs, source, given)
-    contents = record.fingerprints | record.sources
-    agree(mesh, {f"the content of {name}": digest[:12] for name, digest in contents.items()})
+
+    # Whether they are those of the other ranks, and of the run so far.
+    hashes = _hashes(config, inputs, source, request)
+    contents = hashes.fingerprints | hashes.sources
+    _agree(mesh, {f"the content of {name}": digest[:12] for name, digest in contents.items()})
     if past:
-        _check_resume(config, past, record, folder, done, inputs.steps)
-    record = on_first_rank(mesh, lambda: streaming.checked(inputs.windows, record, past, latest, folder)) or record
-    ready = Preflight(config, folder, mesh, inputs, source, trackers, record, past, done, latest)
+        # The held-out rows may change, unless their scores choose the best checkpoint.
+        eval_is_bound = bool(config.checkpoint.metric) and "eval" in past.fingerprints
+        recipe.refuse(_changed_inputs(config, past, hashes, eval_is_bound), folder)
+        if inputs.steps < done:
+            recipe.refuse([f"the run's length: it has taken {done} steps, and would now end at {inputs.steps}"], folder)
+    hashes.sources.update(mesh.group.from_first_rank(lambda: streaming.stamp(inputs.windows, past, latest, folder)))
+
+    written = recipe.written(request, past)
+    ready = Preflight(config, stated, written, folder, mesh, inputs, source, trackers, hashes, past, done, latest)
     if past and not latest and not ready.finished:
         recipe.refuse(["its length or export, and it has no checkpoint left to go on from"], folder)
     return ready
 
 
-def _record(config: RunConfig, inputs: Inputs, source: Pretrained, given: Given) -> Record:
+def to_replay(request: Request, mesh: Mesh, done: int, checkpoint: Path | None) -> Preflight:
+    """The run as it was at `checkpoint`, if it can be trained again as it was. It takes no lock and writes nothing."""
+    folder, past = request.folder, request.folder.record
+    assert past is not None
+    stated, config, changes = recipe.settle(request, past)
+    if not changes:
+        source = origin.open_model(config, folder)
+        inputs = read_inputs(config, source, request, past)
+        hashes = _hashes(config, inputs, source, request)
+        changes = _changed_inputs(config, past, hashes, eval_is_bound=False)
+    if changes:
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise InputError(f"{folder.path} cannot be replayed, because its recipe has changed:\n{listed}Undo that first.")
+    streaming.check_replay(inputs.windows, past, folder)
+    return Preflight(config, stated, past.written, folder, mesh, inputs, source, {}, hashes, past, done, checkpoint)
+
+
+def _with_length(config: RunConfig, steps: int) -> RunConfig:
+    """Let the decay last the whole run. A resume inherits that length, so more steps leave past rates as they were."""
+    if not config.optimizer.needs_length or config.optimizer.decay_steps:
+        return config
+    return replace(config, optimizer=replace(config.optimizer, decay_steps=steps))
+
+
+def _hashes(config: RunConfig, inputs: Inputs, source: Pretrained, request: Request) -> Hashes:
     fingerprints = {"model": source.fingerprint(), "data": inputs.windows.fingerprint}
     fingerprints |= {name: other.fingerprint() for name, other in inputs.others.items()}
-    fingerprints |= {"eval": inputs.held_out.fingerprint} if inputs.held_out else {}
-    base, dtype = source.adapter or source.base, str(source.dtype or source.dtypes()[0]).removeprefix("torch.")
-    return Record(
-        config={},
-        fingerprints=fingerprints,
-        sources=recipe.sources(config, given.functions),
-        layout={},
-        base=base,
-        dtype=dtype,
-        conventions=source.conventions,
-        commits={label: commit for each in (*inputs.others.values(), source) for label, commit in each.commits.items()},
-    )
+    origins = {READER: reader_digest(), "data": inputs.train.origin_digest}
+    if inputs.held_out:
+        fingerprints["eval"] = inputs.held_out.fingerprint
+        origins["eval"] = inputs.held_out.origin_digest
+    return Hashes(fingerprints, origins, recipe.sources(config, request.functions))
 
 
-def _check_resume(config: RunConfig, past: Record, record: Record, folder: RunFolder, done: int, steps: int) -> None:
-    shortened = [f"the run's length: it has taken {done} steps, and would now end at {steps}"] if steps < done else []
-    # The held-out rows may change, unless their scores choose the best checkpoint.
-    ranked = config.checkpoint.metric and "eval" in past.fingerprints
-    bound = {name: digest for name, digest in record.fingerprints.items() if name != "eval" or ranked}
-    recipe.refuse(recipe.changed_inputs(config, past.fingerprints, bound) or shortened, folder)
-    _warn_of_changed_code(past, record)
-
-
-def _warn_of_changed_code(past: Record, record: Record) -> None:
-    for name, digest in record.sources.items():
+def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bound: bool) -> list[str]:
+    """The changes of the models and the data that a run may not go on with. It warns of the others."""
+    bound = {name: digest for name, digest in hashes.fingerprints.items() if name != "eval" or eval_is_bound}
+    reread = [
+        name
+        for name in ("data", "eval")
+        if name in bound and bound[name] != past.fingerprints.get(name)
+        if past.is_read_differently(name, hashes.origins)
+    ]
+    changes = recipe.changed_inputs(config, past.fingerprints, {n: d for n, d in bound.items() if n not in reread})
+    if changes:
+        return changes
+    if reread:
+        note(
+            "warning",
+            "the examples are not quite those that the run began with, since this fstep reads some rows better. The "
+            "run goes on with them, and fstep preview shows them. If you have edited the rows yourself, restore them.",
+        )
+    for name, digest in hashes.sources.items():
         if past.sources.get(name, digest) != digest:
             note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")
+    return []
+
+
+def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
+    """Refuse a folder that some rank does not see. Otherwise the first save would be the first to find out."""
+    if mesh.size == 1:
+        return
+
+    def leave_token() -> str:
+        name = f".{uuid.uuid4().hex}"
+        with files.writing(folder.path):
+            (folder.path / name).touch()
+        return name
+
+    token = folder.path / mesh.group.from_first_rank(leave_token)
+    seen = mesh.all_gather_json(token.exists())
+    mesh.group.on_first_rank(token.unlink)
+    if not all(seen):
+        raise InputError(
+            f"output: rank {seen.index(False)} does not see the first rank's {folder.path}. Use a shared folder."
+        )
+
+
+def _agree(mesh: Mesh, facts: dict[str, Any]) -> None:
+    """Refuse to start if any rank has other facts than the first."""
+    first, *others = mesh.all_gather_json(facts)
+    for rank, theirs in enumerate(others, 1):
+        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {keys[0]}: {json.dumps(first.get(keys[0]))} and "
+                f"{json.dumps(theirs.get(keys[0]))}. Give every host the same command, config and files."
+            )

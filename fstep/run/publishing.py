@@ -24,7 +24,6 @@ from fstep.models.exporting import Ids
 from fstep.models.model import Model
 from fstep.run import history, restoring
 from fstep.run import metrics as hardware
-from fstep.run import restoring as prompting
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note, number
 from fstep.run.folder import RunFolder
@@ -45,7 +44,7 @@ def loader(path: Path, reward: bool) -> str:
 
 def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:
     """The recipe is run.json's, which holds no secret."""
-    record, adapter = folder.record(), (path / "adapter_config.json").is_file()
+    record, adapter = folder.record, (path / "adapter_config.json").is_file()
     assert record is not None
     kind, on_hub = record.config["objective"]["kind"], not Path(base).is_absolute()
     task = "image-text-to-text" if record.config["model"].get("pictures") else "text-generation"
@@ -135,7 +134,7 @@ def _sequences_of(examples: Iterable[Example]) -> Ids:
     return [ids for ids in found if len(ids) > 1][:SEQUENCES]
 
 
-def store(found: Baseline, folder: RunFolder) -> None:
+def store_baseline(found: Baseline, folder: RunFolder) -> None:
     """So that `fstep export` needs none of the run's data, and a resume no pass of the starting model."""
     start = found.start.tolist() if found.start is not None and found.start.isfinite().all() else None
     content = msgspec.json.encode(_Stored(FORMAT, [list(ids) for ids in found.sequences], start)) + b"\n"
@@ -218,16 +217,15 @@ def publish(
     params: Params,
     folder: RunFolder,
     step: int,
+    seed: int,
     path: Path,
     options: ExportConfig,
     evidence: Evidence,
     original_base: bool = False,
 ) -> None:
     """On a mesh every rank calls it. With `original_base`, `model` has the weights that the run quantized."""
-    record, stops = folder.record(), prompting.read(folder).stop_tokens
-    exporter.export(
-        model, params, path, stop_tokens=stops, seed=record.config["seed"] if record else 0, **asdict(options)
-    )
+    stops = restoring.read_prompting(folder).stop_tokens
+    exporter.export(model, params, path, stop_tokens=stops, seed=seed, **asdict(options))
     if model.ranks.rank:
         return
     base, quantized, remark = model.pretrained.base, quantized_by_us(model), None
@@ -258,7 +256,7 @@ def export(result: SavedRun, path: Path, options: ExportConfig, original_base: b
     if original_base:
         del model, params
         model, params = restoring.restore(result, device, quantized=False)[:2]
-    publish(model, params, result.folder, result.step, path, options, evidence, original_base)
+    publish(model, params, result.folder, result.step, result.config.seed, path, options, evidence, original_base)
     note("exported", f"step {result.step} of {result.folder.path} to {path}")
     say_how_to_load(path, model.info.head == "reward", path)
 

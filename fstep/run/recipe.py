@@ -1,8 +1,8 @@
-"""The recipe is what decides a run's result. Its automatic values are settled once, and a resume may not change it."""
+"""The recipe: the keys that decide a run's result. A resume inherits them, and may not change them."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -10,19 +10,28 @@ from msgspec.structs import replace
 from fstep import user_code
 from fstep.data.config import corpora
 from fstep.errors import InputError
+from fstep.run.config.parsing import KeyPath, by_path, dotted, to_config
 from fstep.run.config.sections import RunConfig
+from fstep.run.console import note
 from fstep.run.folder import RunFolder
+from fstep.run.record import Record
+from fstep.run.request import Request
 from fstep.secrets import HIDDEN, scrub
 
-# These are known by a fingerprint of what they name.
-_PLACES = ("model.name", "model.revision", "data.path", "eval.path")
-_NOT_RECIPE = (
+_DATA_PATHS = ("data.path", "eval.path")
+_LOCATIONS = ("model.name", "model.revision", *_DATA_PATHS)
+"""What these name is known by its fingerprint, so it may move."""
+_MAY_CHANGE = (
     *("output", "model.trust_remote_code", "model.pictures", "execution", "checkpoint", "export", "log"),
     "data.bad_rows",  # a stream that a bad row has stopped goes on without it. Stored examples have a fingerprint.
     *("train.epochs", "train.steps", "train.max_minutes", "train.max_non_finite"),
     *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
 )
-_NAMED = {
+AUTOMATIC = ("microbatch_tokens", "sampling_gb", "precision", "matmul", "recompute", "chunked")
+"""The keys of `[execution]` that are chosen for a machine. `plan.py` inherits them, and only on such a machine."""
+_NEVER_INHERITED = (*_LOCATIONS, "output", "model.trust_remote_code", *(f"execution.{key}" for key in AUTOMATIC))
+_FILLED_BY_THE_RUN = ("optimizer.decay_steps", "model.pictures")
+_CHANGED_INPUTS = {
     "model": "model.name: the model's weights or config are not those that the run started from (on the hub, "
     "model.revision chooses an earlier commit)",
     "data": "data.path: the examples have changed (the rows, their pictures or order, the tokenizer or the template)",
@@ -30,11 +39,68 @@ _NAMED = {
 }
 
 
-def with_defaults(config: RunConfig) -> RunConfig:
-    """Fill in the defaults that follow from other keys. A secret that a stored config lacks has none."""
-    for key, value in _dotted(msgspec.to_builtins(config), "", ()):
-        if key.startswith("objective.") and HIDDEN in json.dumps(value):
-            raise InputError(f"{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override.")
+class Recipe(NamedTuple):
+    """A request's config, with what it inherits from the run in its folder."""
+
+    stated: RunConfig
+    """As `config.json` shows it: a default that follows from the model, or from another key, is left open."""
+    config: RunConfig
+    """With the plan's answers. This is what runs."""
+    changes: list[str]
+    """How the request differs from that run's recipe. A section that differs inherits nothing."""
+
+
+def settle(request: Request, past: Record | None) -> Recipe:
+    """Fill in the request's defaults, from the run that it goes on with if there is one."""
+    stated = _with_objectives_defaults(request.config)
+    if past is None:
+        return Recipe(stated, with_defaults(stated), [])
+    now, then = _values(stated), _values(to_config(past.config))
+    planned = _values(past.plan.config)
+    kept: dict[KeyPath, Any] = {}
+    changes: dict[KeyPath, str] = {}
+    for path in then | now:
+        key = ".".join(path)
+        if now.get(path) == then.get(path) or _is_under(key, _NEVER_INHERITED):
+            continue
+        # Where the user wrote the same then and now, or nothing, it is a default that has changed.
+        is_default = request.written.get(key) == past.written.get(key) and getattr(stated, path[0]) is not None
+        if is_default and path in then and _may_inherit(then[path]):
+            kept[path] = then[path]
+        elif not _is_recipe(key, stated):
+            continue
+        elif now.get(path) == planned.get(path) or (key in _FILLED_BY_THE_RUN and now.get(path) is None):
+            kept[path] = then.get(path)
+        else:
+            changes[path] = f"{key}: was {json.dumps(then.get(path))}, now {json.dumps(now.get(path))}"
+    if ("objective", "kind") in changes:  # its other keys would only add noise
+        changes = {path: text for path, text in changes.items() if path[0] != "objective" or path[1] == "kind"}
+    changed_sections = {path[0] for path in changes}
+    kept = {path: value for path, value in kept.items() if path[0] not in changed_sections}
+    for path, value in kept.items():
+        if (key := ".".join(path)) not in _FILLED_BY_THE_RUN and now.get(path) != planned.get(path) and not changes:
+            note("note", f"{key} stays {json.dumps(value)}, as this run has it.")
+    stated = _with_values(stated, kept)
+
+    # The plan then answers for the recipe, and for the data's paths if those have not moved.
+    config = with_defaults(stated)
+    filled = _values(config)
+    answers = {
+        path: value
+        for path, value in planned.items()
+        if value not in (None, filled.get(path)) and path[0] not in changed_sections and _may_inherit(value)
+        if _is_recipe(key := ".".join(path), stated) or (key in _DATA_PATHS and now.get(path) == then.get(path))
+    }
+    return Recipe(stated, with_defaults(_with_values(config, answers)), list(changes.values()))
+
+
+def _with_objectives_defaults(config: RunConfig) -> RunConfig:
+    """Fill in the dropout and the rate. A secret that a stored config lacks has no default."""
+    for key, value in dotted(msgspec.to_builtins(config.objective)).items():
+        if HIDDEN in json.dumps(value):
+            raise InputError(
+                f"objective.{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override."
+            )
     model, optimizer = config.model, config.optimizer
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
@@ -43,16 +109,65 @@ def with_defaults(config: RunConfig) -> RunConfig:
     return replace(config, model=model, optimizer=optimizer)
 
 
-def with_length(config: RunConfig, steps: int, earlier: RunConfig | None) -> RunConfig:
-    """The decay keeps the run's first length, so that more steps leave the past rates as they were."""
-    if not config.optimizer.needs_length or config.optimizer.decay_steps:
+def with_defaults(config: RunConfig) -> RunConfig:
+    """Fill in every default that follows from other keys."""
+    config = _with_objectives_defaults(config)
+    return replace(
+        config,
+        data=config.data.with_defaults(),
+        objective=config.objective.with_defaults(),
+        optimizer=config.optimizer.with_defaults(),
+    )
+
+
+def _values(config: RunConfig) -> dict[KeyPath, Any]:
+    """The config's values as they are stored. Its secrets are hidden, so they are no part of the recipe."""
+    return by_path(json.loads(json.dumps(scrub(msgspec.to_builtins(config)))), whole=_DATA_PATHS)
+
+
+def _with_values(config: RunConfig, values: Mapping[KeyPath, Any]) -> RunConfig:
+    if not values:
         return config
-    first = earlier and earlier.optimizer.decay_steps
-    return replace(config, optimizer=replace(config.optimizer, decay_steps=first or steps))
+    tree = msgspec.to_builtins(config)
+    for (*sections, name), value in values.items():
+        table = tree
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    return to_config(tree)
+
+
+def _is_under(key: str, names: tuple[str, ...]) -> bool:
+    return f"{key}.".startswith(tuple(f"{name}." for name in names))
+
+
+def _is_recipe(key: str, config: RunConfig) -> bool:
+    movable = tuple(f"objective.{name}" for name in config.objective.movable)
+    return not _is_under(key, _LOCATIONS + _MAY_CHANGE + movable)
+
+
+def _may_inherit(value: Any) -> bool:
+    """A stored file never names code for a command to run, and it has lost its secrets."""
+    text = json.dumps(value)
+    return ".py:" not in text and HIDDEN not in text
+
+
+def written(request: Request, past: Record | None) -> dict[str, Any]:
+    """The keys that the user wrote: those of the recipe when the run began, and the others in this request."""
+    first = past.written if past else request.written
+    recipe = {key: value for key, value in first.items() if _is_recipe(key, request.config)}
+    return recipe | {key: value for key, value in request.written.items() if not _is_recipe(key, request.config)}
+
+
+def portable(config: RunConfig) -> dict[str, Any]:
+    """The config by dotted key, without the keys that may differ between the hosts of one job."""
+    movable = tuple(f"objective.{name}" for name in config.objective.movable)
+    values = {".".join(path): value for path, value in _values(config).items()}
+    return {key: value for key, value in values.items() if not _is_under(key, _LOCATIONS + movable)}
 
 
 def sources(config: RunConfig, given: Mapping[str, Callable[..., Any]]) -> dict[str, str]:
-    """A hash of the file behind each of the user's functions, or of the source of one that was `given` itself."""
+    """Hash the file behind each of the user's functions, or the source of one that was `given` itself."""
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
     named |= (config.objective.functions() | config.optimizer.functions()).items()
     return {
@@ -62,53 +177,27 @@ def sources(config: RunConfig, given: Mapping[str, Callable[..., Any]]) -> dict[
     }
 
 
-def differences(earlier: RunConfig, config: RunConfig) -> list[str]:
-    old, new = flat(earlier, _NOT_RECIPE), flat(config, _NOT_RECIPE)
-    if config.optimizer.decay_steps is None:
-        del old["optimizer.decay_steps"], new["optimizer.decay_steps"]
-    if earlier.objective.kind != config.objective.kind:  # its other keys would only add noise
-        old, new = (
-            {k: v for k, v in side.items() if k == "objective.kind" or "objective." not in k} for side in (old, new)
-        )
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return [f"{key}: was {json.dumps(old.get(key))}, now {json.dumps(new.get(key))}" for key in changed]
-
-
-def changed_inputs(config: RunConfig, earlier: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
-    others = config.objective.models().items()
-    named = _NAMED | {
-        label: f"{other.key}: the weights or config of the {label} have changed" for label, other in others
-    }
-    return [named[name] for name, digest in fingerprints.items() if earlier.get(name) != digest]
+def changed_inputs(config: RunConfig, earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
+    """Say which of the models and the data are not those that the run had."""
+    texts = dict(_CHANGED_INPUTS)
+    for label, other in config.objective.models().items():
+        texts[label] = f"{other.key}: the weights or config of the {label} have changed"
+    return [texts[name] for name, digest in fingerprints.items() if earlier.get(name) != digest]
 
 
 def refuse(changes: list[str], folder: RunFolder) -> None:
-    if changes:
-        run, checkpoint = folder.path, max(folder.checkpoints().items(), default=(0, folder.path))[1]
-        revision = (record := folder.record()) and record.config["model"].get("revision")
-        branch = f"model.name={checkpoint}" + " model.revision=null" * bool(revision)
-        raise InputError(
-            f"{run} cannot resume, because its recipe has changed:\n"
-            + "".join(f"  {change}\n" for change in changes)
-            + "To go on with it, undo the change. Otherwise change these keys:\n"
-            f"  to start afresh:            output={run}-2\n"
-            f"  to branch from its weights: output={run}-2 {branch}"
-        )
-
-
-def flat(config: RunConfig, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The config by dotted key. Its secrets are hidden, so they are no part of the recipe."""
-    without += (*_PLACES, *(f"objective.{key}" for key in config.objective.movable))
-    return dict(_dotted(scrub(msgspec.to_builtins(config)), "", without))
-
-
-def _dotted(tree: Any, path: str, without: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    if path in without:
+    """Refuse a resume with these changes, if there are any, and say how to start afresh or to branch."""
+    if not changes:
         return
-    if not isinstance(tree, dict):
-        yield path, tree
-        return
-    if path == "lora":  # its presence matters even when it holds no key
-        yield path, True
-    for key, value in tree.items():
-        yield from _dotted(value, f"{path}.{key}".lstrip("."), without)
+    run = folder.path
+    checkpoint = max(folder.checkpoints().items(), default=(0, run))[1]
+    branch = f"model.name={checkpoint}"
+    if folder.record and folder.record.plan.config.model.revision:
+        branch += " model.revision=null"
+    raise InputError(
+        f"{run} cannot resume, because its recipe has changed:\n"
+        + "".join(f"  {change}\n" for change in changes)
+        + "To go on with it, undo the change. Otherwise change these keys:\n"
+        f"  to start afresh:            output={run}-2\n"
+        f"  to branch from its weights: output={run}-2 {branch}"
+    )

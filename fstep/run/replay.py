@@ -12,10 +12,10 @@ import torch
 from fstep.data.example import Example
 from fstep.parallel import Mesh
 from fstep.run import preflight
-from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
 from fstep.run.diagnosis import Contribution, PendingUpdate
 from fstep.run.folder import RunFolder
+from fstep.run.request import Request
 from fstep.run.run import Run
 from fstep.storage import checkpoint
 
@@ -66,12 +66,12 @@ class _Seen(NamedTuple):
     worst: list[Token]
 
 
-def replay(config: RunConfig, step: int, losses: Mapping[int, float | None], mesh: Mesh, progress: Progress) -> Replay:
+def replay(request: Request, step: int, losses: Mapping[int, float | None], mesh: Mesh, progress: Progress) -> Replay:
     """`losses` are the logged ones, by step."""
-    start, path = _nearest(RunFolder.of(config), step, mesh)
-    run = Run(preflight.to_replay(config, mesh, start, path))
+    start, path = _nearest(request.folder, step, mesh)
+    run = Run(preflight.to_replay(request, mesh, start, path))
     note("replay", f"step {step}, from {f'the checkpoint of step {start}' if path else 'the start'}")
-    state, seen, differing = run.state, list[_Seen](), []
+    seen, differing = list[_Seen](), []
 
     def watch(update: PendingUpdate) -> None:
         faulty = set(update.at_fault())
@@ -82,8 +82,8 @@ def replay(config: RunConfig, step: int, losses: Mapping[int, float | None], mes
 
     with run.loop() as loop:
         for number in progress(range(start + 1, step + 1), step - start, "step"):
-            info = loop.step(state, watch if number == step else None)
-            state, loss = info.state, info.metrics.get("loss")
+            info = loop.step(watch if number == step else None)
+            loss = info.metrics.get("loss")
             if number in losses and not _agree(loss, losses[number], run.model.execution.precision):
                 differing.append(number)
     shares = _shares(seen, run.model.tokenizer)
@@ -92,7 +92,7 @@ def replay(config: RunConfig, step: int, losses: Mapping[int, float | None], mes
 
 def _nearest(folder: RunFolder, step: int, mesh: Mesh) -> tuple[int, Path | None]:
     """The last whole checkpoint before `step`."""
-    for earlier in mesh.all_gather_json([each for each in folder.checkpoints() if each < step])[0][::-1]:
+    for earlier in mesh.group.from_first_rank(lambda: [each for each in folder.checkpoints() if each < step])[::-1]:
         with suppress(checkpoint.DamageError):
             checkpoint.verify(path := folder.checkpoint(earlier), mesh, earlier)
             return earlier, path

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from fstep.core.state import Params
 from fstep.data.dataset import Dataset
-from fstep.data.encode.template import upgraded
+from fstep.data.encode.template import FIRST_PREAMBLE, PARTS_PREAMBLE
 from fstep.data.encode.tokenizer import shared_length
 from fstep.errors import InputError, check_format
 from fstep.hf import export as own_params
+from fstep.hf import meta_model, vision
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.hub import UNPINNED, Pins
 from fstep.hf.pretrained import Pretrained, customize, open_pretrained
@@ -24,6 +25,8 @@ from fstep.models import loading as loader
 from fstep.models.execution import Execution
 from fstep.models.model import Model
 from fstep.parallel import Mesh
+from fstep.run import migrate
+from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.recipe import changed_inputs
 from fstep.run.saved_run import SavedRun
@@ -45,31 +48,32 @@ class Prompting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The terminators that were trained."""
 
 
-def of(train: Dataset, tokenizer: Any, options: dict[str, Any]) -> Prompting:
+def prompting_of(config: RunConfig, train: Dataset, tokenizer: Any) -> Prompting:
     starts = list(itertools.accumulate(train.sizes, initial=0))
     firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
-    header = _header(tokenizer, options)
+    header = _header(tokenizer, config.data.template_options)
     chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
-    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(train.terminators))
+    stops = {*train.terminators, *tokenizer.convert_tokens_to_ids(list(config.objective.stop_tokens))}
+    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(stops))
 
 
-def write(prompting: Prompting, folder: RunFolder) -> None:
+def write_prompting(prompting: Prompting, folder: RunFolder) -> None:
     """It follows from the recipe, which only a run with no work in it may change."""
     past = folder.past()
-    if past and past.config["data"].get("stream") and (folder.path / _FILE).is_file():
+    if past and past.plan.config.data.stream and (folder.path / _FILE).is_file():
         return  # it may have been extended
 
     def is_ours(_: bytes) -> bool:
         with suppress(InputError):
-            return not past or read(folder) == prompting
+            return not past or read_prompting(folder) == prompting
         return False
 
     owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
 
 
-def extend(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
+def extend_prompting(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
     """Add what a stream's later rows have trained."""
-    held = read(folder)
+    held = read_prompting(folder)
     stops, template = sorted({*held.stop_tokens, *stop_tokens}), chat_template or held.chat_template
     if (wanted := msgspec.structs.replace(held, stop_tokens=stops, chat_template=template)) != held:
         owned.replace_file(folder.path / _FILE, _formatted(wanted), lambda _: True)
@@ -79,7 +83,7 @@ def _formatted(prompting: Prompting) -> bytes:
     return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
 
 
-def read(folder: RunFolder) -> Prompting:
+def read_prompting(folder: RunFolder) -> Prompting:
     if not (path := folder.path / _FILE).is_file():
         return Prompting()
     try:
@@ -88,7 +92,9 @@ def read(folder: RunFolder) -> Prompting:
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
     if isinstance(stored.chat_template, str):
-        return msgspec.structs.replace(stored, chat_template=upgraded(stored.chat_template))
+        return replace(
+            stored, chat_template=migrate.chat_template(stored.chat_template, FIRST_PREAMBLE, PARTS_PREAMBLE)
+        )
     return stored
 
 
@@ -108,19 +114,19 @@ def _header(tokenizer: Any, options: dict[str, Any]) -> str:
 
 def base_of(result: SavedRun) -> Pretrained:
     """The model that the run started from, with the tokens and the template that it trained with."""
-    settings, template = result.config.model, read(result.folder).chat_template
+    settings, template = result.config.model, read_prompting(result.folder).chat_template
     if Path(result.base).is_absolute() and not Path(result.base).exists():
         raise InputError(
             f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
             "generate, give its new place as --base."
         )
     revision = settings.revision if result.base == settings.name else None
-    base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.pins)
+    base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.plan.pins)
     own = template if settings.chat_template and isinstance(template, str) else None  # the processor gets it too
     source = customize(base, replace(settings, chat_template=own) if template else settings)
     if template:
         source.tokenizer.chat_template = template
-    return attrs.evolve(source, dtype=getattr(torch, result.record.dtype))
+    return attrs.evolve(source, dtype=getattr(torch, result.record.plan.dtype))
 
 
 def check_base(result: SavedRun, base: Pretrained) -> None:
@@ -128,6 +134,16 @@ def check_base(result: SavedRun, base: Pretrained) -> None:
         raise InputError(
             f"{result.checkpoint} cannot be used, because in its run: {changes[0]}. Restore that model, {result.base}."
         )
+
+
+def upgrade(path: Path, model: Model, like: Params) -> checkpoint.Upgrade:
+    """The function that fits a run's checkpoint to this model and its params, `like`."""
+    return migrate.checkpoint(path, like.keys(), vision.towers(meta_model.inner(model.meta_model.module)))
+
+
+def read_params(path: Path, model: Model, like: Params) -> Params:
+    """Read a checkpoint's params onto the model's device, split as those in `like` are."""
+    return checkpoint.load_params(path, model.device, model.ranks, like, upgrade(path, model, like))
 
 
 def restore(
@@ -149,18 +165,18 @@ def restore(
     if result.checkpoint is None:
         export = str(result.folder.export)
         return *published(
-            export, device, settings.quantize, result.trust, how, result.record.pins, settings.pictures
+            export, device, settings.quantize, result.trust, how, result.record.plan.pins, settings.pictures
         ), None
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
-    params = None if mesh and mesh.size > 1 else checkpoint.load_params(result.checkpoint, "cpu")
+    alone = not mesh or mesh.size == 1
+    params = checkpoint.load_params(result.checkpoint, "cpu") if alone else {}
     check_base(result, base := base_of(result))
     head = config.objective.head
     model, like = loader.build(
         base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
     )
-    if params is None:
-        assert mesh is not None
-        params = checkpoint.load_params(result.checkpoint, device, mesh, like)
+    if params.keys() != like.keys() and (not alone or result.checkpoint.is_dir()):
+        params = read_params(result.checkpoint, model, like)  # by the names that this model has
     own = model.own_params(params)
     if differing := {(n, p.shape) for n, p in params.items() if n not in own} ^ {(n, p.shape) for n, p in like.items()}:
         raise InputError(

@@ -1,6 +1,5 @@
 """Finding the weights that a run has saved. It takes no lock, writes nothing, and runs no code that the run names."""
 
-import json
 from pathlib import Path
 
 import attrs
@@ -8,10 +7,11 @@ from msgspec.structs import replace
 
 from fstep.errors import InputError
 from fstep.hf.config import check_name
-from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
-from fstep.run.folder import Record, RunFolder
+from fstep.run.folder import RunFolder
+from fstep.run.record import Record
 from fstep.settings import using_path
+from fstep.storage import manifest
 
 
 @attrs.frozen
@@ -26,7 +26,7 @@ class SavedRun:
 
     @property
     def config(self) -> RunConfig:
-        return to_config(self.record.config)
+        return self.record.plan.config
 
     @property
     def branched(self) -> bool:
@@ -35,11 +35,11 @@ class SavedRun:
     @property
     def base(self) -> str:
         """The model that the run started from."""
-        return str(self.folder.start) if self.branched else self.record.base
+        return str(self.folder.start) if self.branched else self.record.plan.base
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / "manifest.json").is_file() and not (path / "config.json").exists()
+    return (path / manifest.FILE).is_file() and not (path / "config.json").exists()
 
 
 def rebased(found: SavedRun | None, base: str | None) -> SavedRun | None:
@@ -49,7 +49,7 @@ def rebased(found: SavedRun | None, base: str | None) -> SavedRun | None:
     if found is None or found.checkpoint is None or found.branched:
         raise InputError("--base is for a run whose checkpoints need the model that it started from. Leave it out.")
     check_name(base, "--base")
-    return attrs.evolve(found, record=replace(found.record, base=base))
+    return attrs.evolve(found, record=replace(found.record, plan=replace(found.record.plan, base=base)))
 
 
 def find(name: str, step: int | str | None = None, trust: bool = False) -> SavedRun | None:
@@ -62,13 +62,13 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Saved
         alone = is_checkpoint(path)
     if alone:
         folder = RunFolder(path.resolve().parent.parent)
-        if (record := folder.record()) is None:
+        if (record := folder.record) is None:
             raise InputError(f"The checkpoint {name} is not in its run's folder, which says what model it is.")
         if step is not None:
             raise InputError(f"{name} is already one checkpoint. Leave out --step, or give the run's folder.")
         return SavedRun(folder, record, _step(path), path, trust)
     folder = RunFolder(path)
-    if (record := folder.record()) is None:
+    if (record := folder.record) is None:
         if step is not None:
             raise InputError(f"--step chooses among a run's checkpoints, and {name} is not a run. Leave it out.")
         return None
@@ -90,6 +90,8 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Saved
 
 def _step(checkpoint: Path) -> int:
     try:
-        return int(json.loads((checkpoint / "manifest.json").read_bytes())["step"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+        return manifest.outline(checkpoint).step
+    except InputError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"The checkpoint {checkpoint} is damaged ({error}). Use another.") from None

@@ -1,5 +1,6 @@
 """When a run saves, what it keeps, and which checkpoint it goes on from. The ranks agree on each of these."""
 
+import functools
 import math
 import os
 import threading
@@ -15,7 +16,7 @@ import torch
 from fstep.core.state import TrainState, tensors_in
 from fstep.errors import InputError, suggest
 from fstep.parallel import Mesh
-from fstep.parallel.mesh import side_exchange
+from fstep.parallel.mesh import side_group
 from fstep.run import metrics as hardware
 from fstep.run.callbacks import StepInfo
 from fstep.run.config.sections import CheckpointConfig
@@ -32,20 +33,18 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     damaged: dict[Path, str] = {}
     for replaced in folder.path.glob("checkpoints/.step-*.old") if mesh.rank == 0 else ():
         atomic.recover(replaced.with_name(replaced.stem[1:]))
-    for name in mesh.all_gather_json([path.name for path in folder.checkpoints().values()])[0][::-1]:
+    for name in mesh.group.from_first_rank(lambda: [path.name for path in folder.checkpoints().values()])[::-1]:
         step, path = int(name.removeprefix("step-")), folder.path / "checkpoints" / name
         try:
             checkpoint.verify(path, mesh, step)
         except checkpoint.DamageError as error:
             damaged[path] = error.reason
             continue
-        with atomic.writing(path.parent, mesh.all_gather_json):
-            for bad, reason in damaged.items() if mesh.rank == 0 else ():
-                note("warning", f"{bad} is damaged ({reason}). It is now {folder.set_aside(bad).name}; using {name}.")
+        mesh.group.on_first_rank(functools.partial(_set_aside, damaged, folder, name))
         return step, path
     if damaged:
         listed = "".join(f"\n  {path}: {reason}" for path, reason in damaged.items())
-        if not ((record := folder.record()) and record.exported and folder.export.is_dir()):
+        if not ((record := folder.record) and record.exported and folder.export.is_dir()):
             raise InputError(
                 f"Every checkpoint of {folder.path} is damaged, and nothing has been changed:{listed}\n"
                 "Restore one from a copy, or choose a new output folder to start afresh."
@@ -54,31 +53,39 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     return 0, None
 
 
+def _set_aside(damaged: Mapping[Path, str], folder: RunFolder, instead: str) -> None:
+    for path, reason in damaged.items():
+        with atomic.writing(path.parent):
+            note("warning", f"{path} is damaged ({reason}). It is now {folder.set_aside(path).name}; using {instead}.")
+
+
 class Saver(ExitStack):
     """Every save that was asked for is on the disk once its context is left. One is under way at a time."""
 
     def __init__(self, config: CheckpointConfig, folder: RunFolder, mesh: Mesh) -> None:
         super().__init__()
         self._config, self._folder, self._mesh = config, folder, mesh
-        self._metric, self._sign = config.metric, config.sign
+        self._metric = config.metric
         self._write: Future[None] | None = None
         self._evaluated: dict[str, float | None] = {}
         self._evaluated_step = self._best_step = self._saved_step = -1
-        self._best, self._metric_exists = math.inf, False
+        self._best: dict[str, float | None] = {}
+        self._metric_exists = False
         self._room: bool | None = None
         self._spared: set[Path] = set()
         self._starting = threading.RLock()
 
     def __enter__(self) -> Self:
-        folder, first = self._folder, self._mesh.rank == 0
-        found = [list(folder.checkpoints()), list(folder.evaluations().items())] if first else None
-        steps, evaluations = self._mesh.all_gather_json(found)[0]
+        folder = self._folder
+        steps, evaluations = self._mesh.group.from_first_rank(
+            lambda: (list(folder.checkpoints()), list(folder.evaluations().items()))
+        )
         self._saved_step, self._saved_at = max(steps, default=-1), time.monotonic()
         for step, metrics in evaluations:
             self._judge(step, metrics)
         self._check_metric()
         self._prune(self._best_step)
-        self._exchange = self.enter_context(side_exchange(self._mesh))
+        self._group = self.enter_context(side_group(self._mesh))
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-save"))
         self.push(self._finish)
         return self
@@ -143,10 +150,10 @@ class Saver(ExitStack):
 
     def _commit(self, snapshot: checkpoint.Snapshot, step: int, best: int) -> None:
         """On the writing thread. A checkpoint must never be ahead of the metrics."""
-        with atomic.writing(self._folder.path / "metrics.jsonl", self._exchange):
+        with atomic.writing(self._folder.path / "metrics.jsonl", self._group):
             if self._mesh.rank == 0:
                 self._folder.flush_logs()
-        snapshot.write(self._folder.checkpoint(step), self._exchange)
+        snapshot.write(self._folder.checkpoint(step), self._group)
         self._prune(best)
 
     def _prune(self, best: int) -> None:
@@ -182,10 +189,10 @@ class Saver(ExitStack):
         """Whether this evaluation is the best so far. Of equals, the first stays."""
         self._evaluated_step, self._evaluated = step, metrics
         self._metric_exists |= self._metric in metrics
-        value = metrics.get(self._metric or "")
-        if value is None or self._sign * value >= self._best:
+        if self._config.best({self._best_step: self._best, step: metrics}) != step:
             return False
-        self._best_step, self._best = step, self._sign * value
+        self._best_step = step
+        self._best = metrics
         return True
 
     def _metric_missing(self) -> bool:

@@ -21,20 +21,18 @@ from fstep.hf import export as own_params
 from fstep.hf import meta_model
 from fstep.hf.config import ModelConfig
 from fstep.hf.pretrained import Pretrained
-from fstep.kernels import backends
+from fstep.kernels import backends, choice
 from fstep.models import loading as loader
-from fstep.models.execution import Execution, find_precision
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.optim.rule import Rule
 from fstep.parallel import Mesh
-from fstep.run import layout
-from fstep.run import memory as long_examples
+from fstep.run import memory, plan, restoring
 from fstep.run.config.sections import ExecutionConfig, OptimizerConfig, OptimizerKeys, RunConfig
 from fstep.run.console import note
 from fstep.run.inputs import Inputs
+from fstep.run.record import Plan, Record
 from fstep.storage import checkpoint
-from fstep.storage import tensors as trees
 
 # From a config's `[optimizer]` section to the optimizers, the groups and the schedule.
 
@@ -49,7 +47,7 @@ def make_rule(config: OptimizerConfig, model: Model, params: Params) -> Rule:
     return Rule(optimizer, _schedule(config), groups, config.clip_norm)
 
 
-def check(config: OptimizerConfig, device: torch.device) -> None:
+def check_optimizers(config: OptimizerConfig, device: torch.device) -> None:
     """Refuse a user's optimizer that cannot work, before the weights load."""
     optimizer, groups = _optimizers(config, {})
     for made in (optimizer, *(group.optimizer for group in groups)):
@@ -72,14 +70,14 @@ def _optimizers(config: OptimizerConfig, muon: dict[str, Any]) -> tuple[optim.Op
 def _optimizer(
     kind: str, keys: OptimizerKeys, lr: float, decay: float, muon: dict[str, Any], table: str
 ) -> optim.Optimizer:
-    betas, eps = keys.betas or (0.9, 0.999), keys.eps or 1e-8
     if kind == "adamw":
-        return optim.AdamW(lr, betas, eps, decay, keys.moments or "fp32")
+        assert keys.betas and keys.eps and keys.moments
+        return optim.AdamW(lr, keys.betas, keys.eps, decay, keys.moments)
     if kind == "sgd":
         return optim.SGD(lr, keys.momentum, decay)
     if kind == "muon":
-        scale = keys.adjust_lr or "match_rms_adamw"
-        return optim.Muon(lr, keys.momentum or 0.95, decay, scale, betas=betas, eps=eps, **muon)
+        assert keys.betas and keys.eps and keys.adjust_lr
+        return optim.Muon(lr, keys.momentum, decay, keys.adjust_lr, betas=keys.betas, eps=keys.eps, **muon)
     function = user_code.load_function(kind, f"{table}.kind")
     try:
         made = _call(function, lr, decay, keys.options)
@@ -127,7 +125,8 @@ def _schedule(config: OptimizerConfig) -> optim.Schedule:
     if config.schedule == "constant" or not length:
         return optim.Constant(warmup_steps=warmup)
     if config.schedule == "wsd":
-        cooldown = _share(config.cooldown_ratio or 0.2, length)
+        assert config.cooldown_ratio is not None
+        cooldown = _share(config.cooldown_ratio, length)
         return optim.WarmupStableDecay(length, final, warmup_steps=warmup, cooldown_steps=cooldown)
     return (optim.Cosine if config.schedule == "cosine" else optim.Linear)(length, final, warmup_steps=warmup)
 
@@ -160,23 +159,21 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
         for label, other in config.objective.models().items()
     }
     # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
-    with seeded(Key(config.seed).fold("objective")) if model.pretrained.conventions > 1 else nullcontext():
+    with seeded(Key(config.seed).fold("objective")):
         return config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
 
 
 def make_model(
-    config: RunConfig, source: Pretrained, mesh: Mesh, inputs: Inputs, earlier: ExecutionConfig | None = None
-) -> tuple[RunConfig, Model, Params]:
-    """The config with the automatic values of `[execution]` filled in, the model that runs so, and its params.
-
-    `earlier` is this run's last layout, if it was on such a machine.
-    """
+    config: RunConfig, source: Pretrained, mesh: Mesh, inputs: Inputs, past: Record | None = None
+) -> tuple[Plan, Model, Params]:
+    """Load the model and make the plan. Returns the plan, the model that runs by it, and the starting params."""
     if inputs.pictures:
         config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, pictures=True))
-    asked, longest = config.execution, inputs.longest + config.objective.room
-    precision = earlier.precision if earlier and asked.precision == "auto" else asked.precision
-    how = Execution(find_precision(precision, mesh.device), compile=asked.compile, offload=asked.offload)
-    layout.check_host_memory(config, source, inputs, mesh, how.precision)
+    if past:
+        choice.adopt(past.plan.kernels)
+    machine = plan.machine_of(mesh)
+    execution = plan.before_loading(config, past, machine, mesh.device)
+    memory.check_host(config, source, inputs.longest + config.objective.room, mesh, execution.precision)
     model, params = loader.build(
         source,
         config.model,
@@ -184,22 +181,12 @@ def make_model(
         head=config.objective.head,
         seed=config.seed,
         device=mesh.device,
-        execution=how,
-        packed=asked.packed,
+        execution=execution,
+        packed=config.execution.packed,
         mesh=mesh,
     )
-    fallback = earlier or layout.from_memory(config, model, inputs, mesh)
-    assert fallback.microbatch_tokens is not None
-    how = attrs.evolve(
-        how,
-        microbatch_tokens=asked.microbatch_tokens or fallback.microbatch_tokens,
-        sampling_gb=asked.sampling_gb or fallback.sampling_gb,
-        recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
-        matmul=layout.matmul_of(asked, earlier, model),
-        chunked=long_examples.chunked(asked, fallback, model, params, longest),
-    )
-    execution = msgspec.structs.replace(asked, **trees.unstructure(how))
-    return msgspec.structs.replace(config, execution=execution), attrs.evolve(model, execution=how), params
+    resolved = plan.resolve(config, past, machine, plan.Loaded(inputs, model, params, mesh))
+    return resolved, attrs.evolve(model, execution=plan.execution_of(resolved)), params
 
 
 def make_state(
@@ -208,11 +195,30 @@ def make_state(
     """The first state, or the one in the checkpoint `saved`, whose checksums the caller has verified."""
     params = _with_own(model, params, objective, fresh=saved is None)
     rule = make_rule(config.optimizer, model, params)
-    both: dict[str, Any] = {"groups": rule.groups, "mesh": mesh, "offload": config.execution.offload}
+    offload = config.execution.offload
     if saved is None:
-        state = init(params, rule.optimizer, seed=config.seed, schedule=rule.schedule, clip_norm=rule.clip_norm, **both)
+        state = init(
+            params,
+            rule.optimizer,
+            seed=config.seed,
+            schedule=rule.schedule,
+            groups=rule.groups,
+            clip_norm=rule.clip_norm,
+            mesh=mesh,
+            offload=offload,
+        )
     else:
-        state = checkpoint.load(saved, optimizer=rule.optimizer, device=mesh.device, like=params, check=False, **both)
+        state = checkpoint.restore(
+            saved,
+            optimizer=rule.optimizer,
+            groups=rule.groups,
+            device=mesh.device,
+            mesh=mesh,
+            like=params,
+            check=False,
+            offload=offload,
+            upgrade=restoring.upgrade(saved, model, params),
+        )
     in_fp16 = model.execution.precision == "fp16"  # a resume may change the precision
     return attrs.evolve(state, loss_scale=(state.loss_scale or LossScale()) if in_fp16 else None)
 
@@ -224,7 +230,15 @@ def state_to_evaluate(
     params, idle = _with_own(model, params, objective, fresh=saved is None), optim.SGD(0.0)
     if saved is None:
         return init(params, idle, seed=config.seed, mesh=mesh)
-    return checkpoint.load(saved, optimizer=idle, groups=(), device=mesh.device, mesh=mesh, like=params)
+    return checkpoint.restore(
+        saved,
+        optimizer=idle,
+        groups=(),
+        device=mesh.device,
+        mesh=mesh,
+        like=params,
+        upgrade=restoring.upgrade(saved, model, params),
+    )
 
 
 def _with_own(model: Model, params: Params, objective: Objective, fresh: bool) -> Params:

@@ -1,35 +1,31 @@
 """What a run does only for a stream: check its files on a resume, and follow what its later rows bring."""
 
-import json
 from pathlib import Path
 from typing import Any
-
-import torch
-from msgspec.structs import replace
 
 from fstep.core.state import TrainState
 from fstep.data.buffers import CHANGED, KEY, Position, from_stored
 from fstep.data.stream import Stream
 from fstep.data.windows import Windows
 from fstep.errors import InputError
-from fstep.run import recipe
-from fstep.run import restoring as prompting
+from fstep.run import migrate, recipe, restoring
 from fstep.run.callbacks import StepInfo
 from fstep.run.config.sections import IN_MEMORY
 from fstep.run.console import note
-from fstep.run.folder import Record, RunFolder
-from fstep.storage import tensors as trees
+from fstep.run.folder import RunFolder
+from fstep.run.record import Record
+from fstep.storage import checkpoint
 
 _STAMP = "data.path"
 
 
-def checked(windows: Windows, record: Record, past: Record | None, latest: Path | None, folder: RunFolder) -> Record:
-    """The record, with the stamp of a stream's files.
+def stamp(windows: Windows, past: Record | None, latest: Path | None, folder: RunFolder) -> dict[str, str]:
+    """Check a stream's files, and return their stamp as an entry for `Record.sources`.
 
     What the run has read of them may not change. The rest may, so that a file that was cut short can be fetched again.
     """
     if not isinstance(windows, Stream):
-        return record
+        return {}
     stamp = windows.stamp()
     if past and latest and not (stamp and stamp == past.sources.get(_STAMP)):
         if not windows.is_unchanged(_position(latest)):
@@ -40,23 +36,22 @@ def checked(windows: Windows, record: Record, past: Record | None, latest: Path 
                 "the files of data.path were written, or copied, since the run last ran. What it has read of them "
                 "looks the same, so it goes on, and reads the rest as it is now.",
             )
-    return replace(record, sources=record.sources | {_STAMP: stamp}) if stamp else record
+    return {_STAMP: stamp} if stamp else {}
 
 
 def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
     """The run's fingerprint is of a stream's first rows alone, so its last checkpoint answers for the rest."""
     if not isinstance(windows, Stream) or windows.stamp() == past.sources.get(_STAMP):
         return
-    if past.config["data"]["path"] == IN_MEMORY:
+    if past.plan.config.data.path == IN_MEMORY:
         raise InputError(f"{folder.path} cannot be replayed, because it streamed rows from Python and not from a file.")
     if (saved := folder.checkpoints()) and not windows.is_unchanged(_position(saved[max(saved)])):
         raise InputError(f"{folder.path} cannot be replayed. data.path: {CHANGED}. Restore them first.")
     note("warning", "the files of data.path were written, or copied, since the run last ran, so its rows may differ.")
 
 
-def _position(checkpoint: Path) -> Any:
-    extra = json.loads((checkpoint / "manifest.json").read_bytes())["extra"]
-    return trees.decode(extra, lambda _: torch.empty(0))[KEY]
+def _position(path: Path) -> Any:
+    return checkpoint.load_progress(path, migrate.checkpoint(path))[KEY]
 
 
 class Follower:
@@ -71,14 +66,14 @@ class Follower:
         self._told: set[tuple[int, str]] = set()
         self._kept: object = None
         if self._stream and state.step:
-            position = from_stored(state.extra[KEY])
+            position = from_stored(state.progress[KEY])
             self._told = {(corpus, name) for corpus, report in enumerate(position.reports) for name in report.tallies}
             self._keep(position)
 
     def __call__(self, info: StepInfo) -> None:
         if not (stream := self._stream):
             return
-        self._keep(position := from_stored(info.state.extra[KEY]))
+        self._keep(position := from_stored(info.state.progress[KEY]))
         for corpus, report in enumerate(position.reports):
             if info.stop:
                 note("data", f"so far, {stream.describe(corpus, report)}")
@@ -95,4 +90,4 @@ class Follower:
             if position.chat_template:
                 self._tokenizer.chat_template = position.chat_template
             if self._folder:
-                prompting.extend(self._folder, *found)
+                restoring.extend_prompting(self._folder, *found)

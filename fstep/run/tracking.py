@@ -118,7 +118,7 @@ class Tracked:
 
 def start(made_by: Factories, folder: RunFolder, step: int) -> list[Tracked]:
     """A tracker that cannot start refuses a new run. A resumed run, which nobody may be watching, goes on without."""
-    identity, record = folder.path / "tracker-id", folder.record()
+    identity, record = folder.path / "tracker-id", folder.record
     assert record is not None
     if not step:
         identity.unlink(missing_ok=True)  # a new start may have a new recipe

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,21 +18,24 @@ from torch import Tensor
 
 from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
+from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.state import Cursor, LocalState, Params, TrainState
-from fstep.errors import InputError, check_format
+from fstep.errors import InputError
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
 from fstep.optim.optimizers import is_elementwise
 from fstep.optim.rule import Rule
 from fstep.storage import files as atomic
 from fstep.storage import files as checksums
+from fstep.storage import manifest as manifests
 from fstep.storage import owned
 from fstep.storage import tensors as shards
 from fstep.storage import tensors as trees
+from fstep.storage.manifest import FILE as MANIFEST
+from fstep.storage.manifest import FORMAT
 
-FORMAT = 3
-"""Each format only adds to the one before, so an earlier manifest is read as it is."""
-MANIFEST = "manifest.json"
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""Rewrites a manifest as it is read."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -79,6 +82,7 @@ class _Manifest(_Record, frozen=True):
     extra: Any
     tensors: dict[str, shards.Stored]
     loss_scale: LossScale | None = None
+    progress: Any = None
 
 
 @attrs.frozen(eq=False)
@@ -87,18 +91,17 @@ class Snapshot:
 
     _manifest: _Manifest
     _writer: shards.ShardWriter
-    _first: bool
 
-    def write(self, path: Path, exchange: atomic.Exchange) -> None:
-        """Every rank calls it, and they meet only through `exchange`."""
-        with atomic.writing(path, exchange):
-            if self._first and path.exists() and not replaceable(path):
+    def write(self, path: Path, group: RankGroup) -> None:
+        """Write the checkpoint. Every rank calls it, and they meet only through `group`."""
+        with atomic.writing(path, group):
+            if group.rank == 0 and path.exists() and not replaceable(path):
                 raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-        with atomic.write_folder(path, self._first, exchange, _discard) as folder:
-            with atomic.writing(path, exchange):
+        with atomic.write_folder(path, group, _discard) as folder:
+            with atomic.writing(path, group):
                 own = self._writer.write(folder)
-            digests = {name: digest for written in exchange(own) for name, digest in written.items()}
-            if self._first:
+            digests = {name: digest for written in group.all_gather(own) for name, digest in written.items()}
+            if group.rank == 0:
                 (folder / MANIFEST).write_bytes(msgspec.json.encode(self._manifest))
                 checksums.write(folder, digests | {MANIFEST: checksums.digest(folder / MANIFEST)})
 
@@ -115,7 +118,7 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
         >>> sorted(os.listdir("checkpoint"))
         ['SHA256SUMS', 'manifest.json', 'tensors-0.safetensors']
     """
-    snapshot(state, {}, copy=False).write(Path(path), state.local().ranks.all_gather_json)
+    snapshot(state, {}, copy=False).write(Path(path), state.local().ranks.group)
 
 
 def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
@@ -140,8 +143,9 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
         trees.encode(state.extra, "extra", writer.add_first),
         writer.stored,
         state.loss_scale,
+        trees.encode(state.progress, "progress", writer.add_first),
     )
-    return Snapshot(manifest, writer, ranks.rank == 0)
+    return Snapshot(manifest, writer)
 
 
 def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
@@ -193,7 +197,42 @@ def load(
         >>> fstep.load("checkpoint").params
         {'w': tensor([1., 1.])}
     """
-    with _opened(Path(path), mesh, check) as (manifest, reader):
+    state = restore(
+        Path(path),
+        optimizer=optimizer,
+        schedule=schedule,
+        groups=groups,
+        device=device,
+        mesh=mesh,
+        like=like,
+        check=check,
+        offload=offload,
+    )
+    if extra_type is None:
+        return state
+    try:
+        return attrs.evolve(state, extra=trees.structure(state.extra, extra_type))
+    except InputError as error:
+        raise InputError(
+            f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
+        ) from None
+
+
+def restore(
+    path: Path,
+    *,
+    optimizer: Optimizer | None,
+    schedule: Schedule | None = None,
+    groups: Iterable[Group] | None,
+    device: torch.device | str | None,
+    mesh: Ranks,
+    like: Params | None,
+    check: bool = True,
+    offload: bool = False,
+    upgrade: Upgrade = dict,
+) -> TrainState:
+    """`load`, for a run, which may also `upgrade` the manifest."""
+    with _opened(path, mesh, check, upgrade) as (manifest, reader):
         if optimizer is None:
             optimizer = _built_in(manifest.optimizer, path, "optimizer")
         if schedule is None:
@@ -223,26 +262,28 @@ def load(
             else:
                 local.keep(name, local.cut(name, trees.decode(tree, partial(reader.read, device=device))))
         extra = trees.decode(manifest.extra, reader.read)
-    if extra_type is not None:
-        try:
-            extra = trees.structure(extra, extra_type)
-        except InputError as error:
-            raise InputError(
-                f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
-            ) from None
+        progress = trees.decode(manifest.progress, reader.read) or {}
     counters = manifest.step, manifest.updates, manifest.cursor
-    return TrainState(local, rule, manifest.seed, *counters, extra, manifest.loss_scale)
+    return TrainState(local, rule, manifest.seed, *counters, extra, manifest.loss_scale, progress)
 
 
-def load_params(path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None) -> Params:
-    """The parameters alone, split as those in `like` are. The others are whole."""
-    with _opened(path, mesh) as (manifest, reader):
+def load_params(
+    path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None, upgrade: Upgrade = dict
+) -> Params:
+    """Read the parameters alone, split as those in `like` are. The others are whole."""
+    with _opened(path, mesh, upgrade=upgrade) as (manifest, reader):
         params = {}
         for name, key in _names(manifest.params).items():
             sharding = Sharding(tuple(manifest.tensors[key].shape))
             sharding = mesh.split(like[name])[1] if like and name in like else sharding
             params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
         return params
+
+
+def load_progress(path: Path, upgrade: Upgrade = dict) -> dict[str, Any]:
+    """Read the state's `progress` alone, without verifying the checksums."""
+    with _opened(path, ALONE, False, upgrade) as (manifest, reader):
+        return trees.decode(manifest.progress, reader.read) or {}
 
 
 def _names(params: Any) -> dict[str, str]:
@@ -261,24 +302,24 @@ def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: obje
 
 
 @contextmanager
-def _opened(path: Path, ranks: Ranks, check: bool = True) -> Iterator[tuple[_Manifest, shards.ShardReader]]:
+def _opened(
+    path: Path, ranks: Ranks, check: bool = True, upgrade: Upgrade = dict
+) -> Iterator[tuple[_Manifest, shards.ShardReader]]:
     atomic.recover(path)
     if not any((path / name).exists() for name in (MANIFEST, checksums.FILE)):
         raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
     if check:
         verify(path, ranks)
     with _reading(path):
-        manifest = _manifest(path)
+        manifest = _manifest(path, upgrade)
         with shards.ShardReader(path, manifest.tensors) as reader:
             yield manifest, reader
 
 
-def _manifest(path: Path) -> _Manifest:
-    content = checksums.plain_file(path / MANIFEST).read_bytes()
+def _manifest(path: Path, upgrade: Upgrade = dict) -> _Manifest:
     try:
-        check_format(msgspec.json.decode(content), FORMAT, path)
-        return msgspec.json.decode(content, type=_Manifest)
-    except (msgspec.DecodeError, UnicodeError) as error:
+        return msgspec.convert(upgrade(manifests.read(path)), _Manifest)
+    except msgspec.ValidationError as error:
         raise ValueError(f"{MANIFEST}: {error}") from None
 
 

@@ -8,12 +8,10 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.errors import InputError
 
-Exchange = Callable[[Any], list[Any]]
-"""Gives every rank's value, as `Ranks.all_gather_json` does."""
 Discard = Callable[[Path, Path], None]
 """Disposes of a replaced folder, given its hidden name and its former one. After a crash it is called again."""
 
@@ -22,25 +20,21 @@ class WriteError(InputError, OSError):
     """The system refused a write. It is an OSError still, for callers that have better advice."""
 
 
-def alone(value: Any) -> list[Any]:
-    return [value]
-
-
 @contextmanager
-def writing(path: Path, exchange: Exchange = alone) -> Iterator[None]:
+def writing(path: Path, group: RankGroup = SINGLE) -> Iterator[None]:
     """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
     try:
         yield
     except InputError as error:
-        exchange(str(error))
+        group.all_gather(str(error))
         raise
     except Exception as error:
         if (reason := _refusal(error)) is None:
             raise
         message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
-        exchange(message)
+        group.all_gather(message)
         raise WriteError(message) from error
-    for rank, problem in enumerate(exchange(None)):
+    for rank, problem in enumerate(group.all_gather(None)):
         if problem:
             raise InputError(f"On rank {rank}: {problem}")
 
@@ -81,25 +75,24 @@ def remove(old: Path, path: Path) -> None:
 
 
 @contextmanager
-def write_folder(
-    path: Path, first: bool = True, exchange: Exchange = alone, discard: Discard = remove
-) -> Iterator[Path]:
+def write_folder(path: Path, group: RankGroup = SINGLE, discard: Discard = remove) -> Iterator[Path]:
     """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
 
-    Several processes may fill it together: each flushes its own files, and the `first` one commits.
+    Several processes may fill it together: each flushes its own files, and the first one commits.
     """
+    first = group.rank == 0
     target = path.resolve()
     partial = _beside(target, "partial")
     try:
-        with writing(path, exchange):
+        with writing(path, group):
             if first:
                 recover(target)
                 _clear(target, discard)
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
-        with writing(path, exchange):
+        with writing(path, group):
             yield partial
-        with writing(path, exchange):
+        with writing(path, group):
             if first:
                 _commit(partial, target)
                 _clear(target, discard)

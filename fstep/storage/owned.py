@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.errors import InputError, check_format
 from fstep.storage import files as atomic
 from fstep.storage import files as checksums
@@ -25,11 +26,11 @@ _DECISIVE = re.compile(r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)
 
 
 @contextmanager
-def write_folder(path: Path, first: bool = True, exchange: atomic.Exchange = atomic.alone) -> Iterator[Path]:
-    """As `atomic.write_folder`, and the folder lists its files. The `first` process must be the last to write."""
-    with atomic.write_folder(path, first, exchange, _discard) as folder:
+def write_folder(path: Path, group: RankGroup = SINGLE) -> Iterator[Path]:
+    """As `atomic.write_folder`, and the folder lists its files. The first rank must be the last to write."""
+    with atomic.write_folder(path, group, _discard) as folder:
         yield folder
-        if first:
+        if group.rank == 0:
             files, mode = _files(folder), folder.stat().st_mode & 0o666  # the folder was made with the umask
             for file in files.values():
                 with suppress(OSError):  # some file systems have no modes

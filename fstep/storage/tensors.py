@@ -54,7 +54,7 @@ class ShardWriter:
     def add(self, name: str, tensor: Tensor, sharding: Sharding | None = None) -> str:
         """With a `sharding`, `tensor` is this rank's piece."""
         piece, sharding = (tensor.detach(), sharding) if sharding else self._ranks.split(tensor.detach())
-        return self._add(name, piece, sharding, self._ranks.owners(sharding, turn=len(self.stored)))
+        return self._add(name, piece, sharding, self._ranks.owners(sharding, rotation=len(self.stored)))
 
     def add_first(self, name: str, tensor: Tensor) -> str:
         """A tensor that may differ between ranks, unless it is split among them."""

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fstep import optim
-from fstep.core import loss_call, reducer
+from fstep.core import checks, reducer
 from fstep.core.checks import named
 from fstep.core.module import BufferLedger
-from fstep.core.ranks import ALONE
+from fstep.core.ranks import ALONE, Microbatch, Share
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState, init
 from fstep.core.step import Step, accumulate
@@ -47,19 +47,21 @@ class Case:
     def context(self) -> Context:
         context = Context(self.state.key, extra=self.state.extra)
         with BufferLedger(self.state.extra).opened():
-            return reducer.Turns([self.collate(self.window)], ALONE).measured(self.measure, self.state.params, context)
+            window = [self.collate(self.window)]
+            measure = checks.Checked(self.loss_fn, self.measure, window, ALONE).measure
+            return reducer.first_pass(measure, self.state.params, Share.of(window, ALONE), context)
 
     @torch.no_grad()
     def call(self, params: Params, batch: Any, context: Context) -> Loss:
         """The function itself, without the reducer's care for the global generators."""
         with BufferLedger(self.state.extra).opened():
-            return loss_call.as_loss(loss_call.with_context(self.loss_fn)(dict(params), batch, context))
+            return checks.as_loss(checks.with_context(self.loss_fn)(dict(params), batch, context))
 
     def only(self, name: str) -> "Case":
         """This case, with the gradient of one term alone."""
 
         def loss_fn(params: Params, batch: Any, context: Context) -> Sum:
-            return loss_call.as_loss(loss_call.with_context(self.loss_fn)(params, batch, context)).terms[name]
+            return checks.as_loss(checks.with_context(self.loss_fn)(params, batch, context)).terms[name]
 
         return attrs.evolve(self, loss_fn=loss_fn)
 
@@ -273,8 +275,8 @@ def _disagreement(value: Callable[[Params, float], float], grads: Params) -> tup
 def _gradient(case: Case, name: str) -> Params:
     leaves = {key: param.detach().requires_grad_() for key, param in case.state.params.items()}
     with BufferLedger(case.state.extra).opened():
-        loss = loss_call.call(case.loss_fn, leaves, case.collate(case.window), case.context(), 0)
-    total = loss_call.as_loss(loss).terms[name].total
+        loss = checks.call(case.loss_fn, leaves, Microbatch(0, case.collate(case.window), True), case.context())
+    total = checks.as_loss(loss).terms[name].total
     if isinstance(total, torch.Tensor) and total.requires_grad:
         total.backward()
     return {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fstep.core import loss_call
+from fstep.core import checks
 from fstep.errors import InputError
 from fstep.objectives.config import CustomConfig
 from fstep.objectives.interface import Objective, Preview, Resources
@@ -32,7 +32,7 @@ def build(config: CustomConfig, resources: Resources) -> Objective:
         raise InputError(
             f"model.router_balance: {config.kind} must return fstep.objectives.objective(...) to be balanced."
         )
-    return Objective(loss_call.with_context(made), getattr(made, "measure", None))
+    return Objective(checks.with_context(made), getattr(made, "measure", None))
 
 
 def _arguments(factory: Callable[..., Any], config: CustomConfig, reference: object) -> dict[str, Any]:

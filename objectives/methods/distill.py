@@ -38,7 +38,8 @@ def divergence(student: Tensor, teacher: Tensor, config: DistillOptions) -> Tens
         return kl(teacher, student)
     if config.divergence == "reverse_kl":
         return kl(student, teacher)
-    share = config.jsd_weight or 0.5
+    share = config.jsd_weight
+    assert share is not None
     mixture = torch.logaddexp(teacher + math.log(share), student + math.log(1 - share))
     return share * kl(teacher, mixture) + (1 - share) * kl(student, mixture)
 
@@ -88,7 +89,7 @@ def distill(
         >>> 0 < float(loss.metrics["divergence"].mean) < math.log(2)
         True
     """
-    config = settings.convert(options, DistillOptions, "objective.")
+    config = settings.convert(options, DistillOptions, "objective.").with_defaults()
     check_token_maps(model.tokenizer, teacher.tokenizer)
     # Heads are padded to different sizes, and the padding is no token.
     real = min(model.info.vocab_size, teacher.info.vocab_size)

@@ -51,7 +51,8 @@ def _exo(r: ImplicitRewards, c: DpoConfig) -> Tensor:
 
 def _discopop(r: ImplicitRewards, c: DpoConfig) -> Tensor:
     """Lu et al., 2024: the logistic loss for pairs that are wrong, the exponential one for those that are right."""
-    return torch.lerp(-logsigmoid(r.margin), torch.exp(-r.margin), sigmoid(r.margin / (c.tau or 0.05)))
+    assert c.tau is not None
+    return torch.lerp(-logsigmoid(r.margin), torch.exp(-r.margin), sigmoid(r.margin / c.tau))
 
 
 def _orpo(r: ImplicitRewards, c: DpoConfig) -> Tensor:
@@ -74,7 +75,7 @@ LOSSES: dict[str, Callable[[ImplicitRewards, DpoConfig], Tensor]] = {
     "apo_zero": lambda r, c: sigmoid(-r.chosen) + sigmoid(r.rejected),
     "apo_down": lambda r, c: sigmoid(r.chosen) + sigmoid(-r.margin),
     "discopop": _discopop,
-    "simpo": lambda r, c: _logistic(r.margin - (0.5 if c.gamma is None else c.gamma), c.label_smoothing),
+    "simpo": lambda r, c: _logistic(r.margin - (c.gamma or 0.0), c.label_smoothing),
     "orpo": _orpo,
 }
 PER_TOKEN = ("ipo", "sigmoid_norm", "simpo", "orpo")
@@ -105,11 +106,11 @@ def dpo(model: Model, reference: Params | None = None, **options: Unpack[DpoKeyw
         >>> round(fstep.accumulate(objective).evaluate(state, batches)["loss"], 3)
         0.693
     """
-    config = settings.convert(options, DpoConfig, "objective.")
+    config = settings.convert(options, DpoConfig, "objective.").with_defaults()
     if (reference is None) != config.reference_free:
         advice = "takes no reference" if reference else "needs a reference: pass the params that load returned"
         raise InputError(f"The {config.loss} loss {advice}.")
-    sft_weight = float(config.loss == "orpo") if config.sft_weight is None else config.sft_weight
+    sft_weight = config.sft_weight
 
     def counts(params: Params, batch: Forest, context: Context) -> Stats:
         return {

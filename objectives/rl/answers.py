@@ -72,13 +72,5 @@ class Answers:
         return self.decode([*tail, *_said(reply)]).removeprefix(self.decode(tail))
 
 
-class FirstAnswers(Answers):
-    """Those of a run of conventions 1."""
-
-    def completion(self, prompt: Any, context: Sequence[int], reply: Reply) -> str | list[Message]:
-        text: str = self._tokenizer.decode(reply.ids, skip_special_tokens=True)
-        return [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text
-
-
 def _said(reply: Reply) -> list[int]:
     return reply.ids[:-1] if reply.finished else reply.ids

@@ -92,14 +92,4 @@ def length(completion_ids: list[list[int]], target: int) -> list[float]:
     return [1 - abs(len(ids) - target) / target for ids in completion_ids]
 
 
-def _final_digits(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    def read(text: str) -> Decimal | None:
-        numbers = re.findall(r"(?<![\w.])-?(?:\d[\d,]*(?:\.\d+)?|\.\d+)", text)
-        return Decimal(numbers[-1].replace(",", "")) if numbers else None
-
-    return _same(read, completions, answer)
-
-
 CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length)}
-FIRST_CHECKS = CHECKS | {"final_number": _final_digits}
-"""Those of a run of conventions 1."""

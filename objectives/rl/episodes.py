@@ -271,7 +271,8 @@ class Player:
         ]
 
     def _results(self, workspace: Workspace, asked: dict[int, Any]) -> list[list[tuple[str, bool]]]:
-        limit = self.config.max_result_tokens or max(1, self.config.max_new_tokens // 2)
+        limit = self.config.max_result_tokens
+        assert limit is not None
         return from_first_rank(
             self.ranks,
             lambda: [

@@ -56,7 +56,7 @@ def configure(options: Mapping[str, Any], kind: type[Options]) -> tuple[Options,
         functions[name := f"{user_code.name_of(value)} {len(functions)}"] = value
         return name
 
-    config = settings.convert({key: named(value) for key, value in options.items()}, kind, "objective.")
+    config = settings.convert({key: named(value) for key, value in options.items()}, kind, "objective.").with_defaults()
     files = {name: key for name, key in config.functions().items() if name not in functions}
     return config, functions | user_code.load_functions(files)
 

@@ -25,7 +25,7 @@ from fstep.models.model import Model
 from fstep.models.sampler import from_first_rank
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources
-from fstep.objectives.rl.checks import CHECKS, FIRST_CHECKS
+from fstep.objectives.rl.checks import CHECKS
 from fstep.objectives.rl.episodes import Episode
 from fstep.objectives.rl.rollout import for_each_example
 from fstep.objectives.rl.tools import Workspace, accepted
@@ -80,10 +80,9 @@ class RewardModel:
     def _encoded(self, episode: Episode) -> list[int]:
         tokenizer, prompt, completion = self.model.tokenizer, episode.prompt, episode.completion
         if not isinstance(prompt, list):
-            continuing = self.model.info.conventions > 1  # the completion then has its own first space
             return [
                 *tokenizer.encode(prompt),
-                *self._tokenizer.ids([completion], continuing)[0],
+                *self._tokenizer.ids([completion], True)[0],  # it has its own first space
                 tokenizer.eos_token_id,
             ]
         messages = prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + completion
@@ -132,7 +131,7 @@ class Reward:
 
 def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     """The rewards that a config names."""
-    functions = {**resources.functions, **(CHECKS if resources.model.info.conventions > 1 else FIRST_CHECKS)}
+    functions = {**resources.functions, **CHECKS}
     return [
         Reward(resources.others[entry.label], entry.weight, entry.name or Path(entry.source).name)
         if entry.is_model

@@ -19,7 +19,7 @@ from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.sampler import Decoding, Generate, Request
-from fstep.objectives.rl.answers import Answers, FirstAnswers
+from fstep.objectives.rl.answers import Answers
 from fstep.objectives.rl.episodes import Episode, Turn
 
 NO_DATA = DataConfig(path="-")
@@ -36,16 +36,16 @@ def decoding(model: Model, max_new_tokens: int, stop: Sequence[str] = (), **opti
 
 
 class Prompter:
-    """Sampling from a window's prompts, by the conventions of the model's run."""
+    """Sampling from a window's prompts."""
 
     def __init__(self, model: Model, data: DataConfig, **sampling: Any) -> None:
         self._model, self._data, self._plain = model, data, decoding(model, **sampling)
-        self.answers = (Answers if model.info.conventions > 1 else FirstAnswers)(model.tokenizer)
+        self.answers = Answers(model.tokenizer)
 
     def decoding(self, window: Sequence[Example]) -> Decoding:
         """A conversation also stops where its template ends a turn, as it does in `fstep generate`."""
         chats = any(isinstance(example.fields.get("prompt"), list) for example in window)
-        return self._chat if chats and self._model.info.conventions > 1 else self._plain
+        return self._chat if chats else self._plain
 
     @functools.cached_property
     def _chat(self) -> Decoding:

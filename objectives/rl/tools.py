@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from transformers.utils import get_json_schema
 
 from fstep import user_code as waiting
 from fstep.data.example import Example
 from fstep.errors import InputError
+from fstep.hf import internals
 from fstep.objectives.rl.call_formats import Call, Definitions
 
 # Calling a user's function with only the keywords that it takes.
@@ -149,6 +149,7 @@ def _name(function: Any) -> str:
 
 
 def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
+    get_json_schema = internals.required("transformers.utils:get_json_schema", "objective.tools")
     try:
         definition: dict[str, Any] = get_json_schema(tool)
     except Exception as error:  # transformers has several classes for these

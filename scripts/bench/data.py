@@ -40,7 +40,7 @@ def write_rows(path: Path, form: str, count: int) -> None:
 
 
 def with_fstep(path: Path, tokenizer: Any) -> Work:
-    from fstep.cursor import Cursor
+    from fstep.core.state import Cursor
     from fstep.data import Order, load
 
     def work() -> int:

@@ -23,9 +23,10 @@ from msgspec.structs import replace
 
 from fstep.cli import process
 from fstep.run import origin, recipe
-from fstep.run.config.parsing import read_config
 from fstep.run.config.sections import RunConfig
-from fstep.run.planning import Planner
+from fstep.run.folder import RunFolder
+from fstep.run.forecast import Planner
+from fstep.run.request import from_file
 from tests.simulator import full_size
 
 CARD, TOLERANCE = 24e9, 0.15
@@ -37,7 +38,7 @@ def cases(path: Path, overrides: list[str], folder: Path) -> Iterator[tuple[str,
         overrides = [*overrides, f"data.path={folder}/shapes.jsonl", "eval=null"]
     if path.stem == "calculator":  # it starts from an earlier run, which has this model's shape
         overrides = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *overrides]
-    config = recipe.with_defaults(full_size.stood_in(read_config(str(path), overrides), folder))
+    config = recipe.with_defaults(full_size.stood_in(from_file(str(path), overrides).config, folder))
     yield "its own", config
     if length := config.data.max_length:
         fields = ("chosen", "rejected") if config.objective.kind == "dpo" else ("completion",)
@@ -54,11 +55,11 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     arguments, worst = parser.parse_args(), 0.0
     process.quieten_libraries()
-    print("| config | rows | `microbatch_tokens` | plan, GB | traced, GB | error |\n" + "|---" * 6 + "|")
+    print("| config | rows | `microbatch_tokens` | estimate, GB | traced, GB | error |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for path in arguments.configs:
             for rows, config in cases(path, arguments.overrides, Path(folder)):
-                plan = Planner(config, origin.open_model(config), CARD, 1).plan()
+                plan = Planner(config, origin.open_model(config, RunFolder(Path(config.output))), CARD, 1).plan()
                 ran, peak = full_size.traced(config, CARD, arguments.steps)
                 gc.collect()
                 budget = f"{ran.execution.microbatch_tokens:,}" + ", recomputing" * bool(ran.execution.recompute)

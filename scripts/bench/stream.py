@@ -94,6 +94,7 @@ def move_to_the_end(config: Config, tokenized_megabytes: float) -> list[float]:
 
     Only the first megabytes are tokenized. The rest are read into buffers, which is all that the position needs.
     """
+    import attrs
     import msgspec
 
     import fstep
@@ -101,13 +102,12 @@ def move_to_the_end(config: Config, tokenized_megabytes: float) -> list[float]:
     from fstep.data.stream import Stream
     from fstep.data.windows import Place
     from fstep.run import origin
-    from fstep.run.config.parsing import to_config
-    from fstep.run.given import Given
     from fstep.run.inputs import read_inputs
+    from fstep.run.request import from_tree
 
-    settings = to_config(config)
+    request = from_tree(config)
     with tempfile.TemporaryDirectory() as os.environ["FSTEP_CACHE"]:
-        stream = read_inputs(settings, origin.open_model(settings), Given()).windows
+        stream = read_inputs(request.config, origin.open_model(request.config, request.folder), request).windows
     assert isinstance(stream, Stream)
     memory, place = [], Place()
     with stream.reading() as read:
@@ -120,8 +120,8 @@ def move_to_the_end(config: Config, tokenized_megabytes: float) -> list[float]:
     memory.append(resident("VmHWM"))
     (checkpoint,) = Path(config["output"], "checkpoints").glob("step-*")
     state = fstep.load(checkpoint)
-    position = state.extra["stream"] | {"spots": [msgspec.to_builtins(last)]}
-    fstep.save(state.with_extra(state.extra | {"stream": position}), checkpoint)
+    position = state.progress["stream"] | {"spots": [msgspec.to_builtins(last)]}
+    fstep.save(attrs.evolve(state, progress={**state.progress, "stream": position}), checkpoint)
     return memory
 
 

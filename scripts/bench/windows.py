@@ -20,7 +20,7 @@ from fstep.cli import process
 from fstep.core.ranks import Ranks
 from fstep.data import Example, Order, Tokens
 from fstep.data.windows import Place, StoredWindows
-from fstep.run.loop import make_ready
+from fstep.run.loop import read_window
 
 
 def side_by_side(label: str, works: Mapping[int, Callable[[int], object]], rounds: int) -> None:
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
         ranks = Ranks()
         ranks.size = ranks.data_size = size
         order, batcher = Order(dataset, arguments.rows * size), attrs.evolve(model.batcher, ranks=ranks)
-        return make_ready(StoredWindows(dataset, order).read, Place(fstep.Cursor(epoch, 0)), batcher, 2048)
+        return read_window(StoredWindows(dataset, order).read, Place(fstep.Cursor(epoch, 0)), batcher, 2048)
 
     def one_example(sequences: int) -> Callable[[int], object]:
         prompt = tokens(256)

@@ -5,9 +5,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fstep.hf import weights
-from fstep.run.config.parsing import read_config
 from tests.families import save_model
-from tests.runs import fstep, make_config, make_rows, write_rows
+from tests.runs import fstep, make_config, make_rows, read_config, write_rows
 from tests.tokenizer import small_tokenizer
 
 

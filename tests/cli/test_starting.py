@@ -146,7 +146,7 @@ def test_plot_explains_bad_input(arguments, message, tmp_path, monkeypatch, caps
 
 def test_init_and_plot_import_no_torch(tmp_path):
     made_up(tmp_path / "run", 2)
-    code = "import sys; from fstep.run.cli import main; print(main(['init', 'sft']), main(['plot', 'run']), "
+    code = "import sys; from fstep.cli.main import main; print(main(['init', 'sft']), main(['plot', 'run']), "
     code += "'torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.split() == ["0", "0", "False"], done.stderr

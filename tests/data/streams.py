@@ -2,10 +2,11 @@
 
 import json
 
+from fstep.core.rank_group import SINGLE
 from fstep.data.loader import dataset_of, resolve
 from fstep.data.read.columns import KINDS
 from fstep.data.stream import Stream
-from fstep.data.windows import ALONE, Place
+from fstep.data.windows import Place
 from tests.data.examples import TOKENIZER
 
 
@@ -21,7 +22,7 @@ def plain(example):
     return sequences, example.id, dict(example.fields), example.corpus, example.origin
 
 
-def walk(windows, steps, place=Place(), team=ALONE):  # noqa: B008
+def walk(windows, steps, place=Place(), team=SINGLE):  # noqa: B008
     """Each step's examples and the place after it, which has been through JSON as a checkpoint's has."""
     found = []
     with windows.reading(team) as read:

@@ -198,9 +198,9 @@ def test_processes_that_ask_together_hash_a_large_file_once(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("module", ["read/files.py", "encode/encoder.py", "records.py", "loader.py"])
 def test_no_entry_outlives_a_change_to_the_code_that_made_it(module, folder, monkeypatch, request):
-    request.addfinalizer(cache._code.cache_clear)
+    request.addfinalizer(cache.reader_digest.cache_clear)
     load(ROWS, TOKENIZER)
-    cache._code.cache_clear()
+    cache.reader_digest.cache_clear()
     plain = cache.file_digest
     monkeypatch.setattr(cache, "file_digest", lambda path: "edited" if path.match(f"data/{module}") else plain(path))
     load(ROWS, TOKENIZER)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fstep.cursor import Cursor
+from fstep.core.state import Cursor
 from fstep.data import Corpus, Order, load
 from fstep.data.dataset import mix, permute
 from fstep.errors import InputError

@@ -18,7 +18,8 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from fstep.cursor import Cursor
+from fstep.core.rank_group import RankGroup
+from fstep.core.state import Cursor
 from fstep.data import Corpus, DataConfig, Order, load, loader
 from fstep.data import buffers as chunks
 from fstep.data import stream as feed
@@ -26,7 +27,7 @@ from fstep.data.buffers import from_stored
 from fstep.data.prepare import Preparer
 from fstep.data.preview import preview
 from fstep.data.read import files, json_rows
-from fstep.data.windows import Place, StoredWindows, Team
+from fstep.data.windows import Place, StoredWindows
 from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, write_jsonl
 from tests.data.streams import one_epoch, plain, stream_of, walk
@@ -215,7 +216,7 @@ def in_team(stream, size, steps, place=Place()):  # noqa: B008
             barrier.wait()
             return everyone
 
-        return walk(stream, steps, place, Team(number, size, all_gather))
+        return walk(stream, steps, place, RankGroup(number, size, all_gather))
 
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(rank, range(size)))

@@ -81,7 +81,7 @@ def test_a_run_goes_on_with_the_commits_that_it_began_on(hub, tmp_path, capsys):
     runs.train(config, *keys, f"output={tmp_path}/unbroken")
     runs.train(config, *keys, "--stop-after=1")
     commits = {f"{NAME}@main": hub.first, "owner/teacher@main": teacher}
-    assert json.loads((run / "run.json").read_text())["commits"] == commits
+    assert json.loads((run / "run.json").read_text())["plan"]["commits"] == commits
     for name in (NAME, "owner/teacher"):
         move_on(hub, tmp_path, name)
     shutil.rmtree(tmp_path / "cache")  # as on another machine
@@ -96,7 +96,8 @@ def test_a_run_goes_on_with_the_commits_that_it_began_on(hub, tmp_path, capsys):
 def test_a_run_that_recorded_no_commit_resumes_once_it_is_given_one(hub, tmp_path, capsys):
     config = runs.make_config(tmp_path)
     runs.train(config, f"model.name={NAME}", "--stop-after=1")
-    edit_json(tmp_path / "run/run.json", commits={})
+    plan = json.loads((tmp_path / "run/run.json").read_text())["plan"]
+    edit_json(tmp_path / "run/run.json", plan=plan | {"commits": {}})
     move_on(hub, tmp_path)
     assert runs.fstep("train", config, f"model.name={NAME}") == 2
     assert "model.revision" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fstep.core.rank_group import RankGroup
 from fstep.data import Example, Tokens, split
 from fstep.data.batch import forest
 from fstep.kernels import chunk_attention
@@ -62,7 +63,7 @@ def test_chunks_among_ranks_attend_to_exactly_the_ancestors(sequences, window, r
         """Each rank in turn. A chunk's queries depend on the last one's output, which orders backward."""
         output, planned = torch.zeros_like(q), lambda plan: plan(batch)
         for rank in range(ranks):
-            if not (found := split.split(batch, 1, split.Group(rank, ranks))):
+            if not (found := split.split(batch, 1, RankGroup(rank, ranks))):
                 return by_node(batch, q, k, v, window)
             past = chunk_attention.Past(len(q))
             for chunk in found.chunks:

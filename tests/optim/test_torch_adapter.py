@@ -12,7 +12,7 @@ from pytorch_optimizer import MADGRAD, SOAP, Lamb, Lion, Lookahead, ScheduleFree
 
 import fstep
 from fstep import Sum, accumulate, optim
-from fstep.core import step as update
+from fstep.core import update
 
 X = torch.randn(32, 6, generator=torch.Generator().manual_seed(1))
 CLASSES = [cls for _, cls in inspect.getmembers(torch.optim, inspect.isclass) if issubclass(cls, torch.optim.Optimizer)]

@@ -17,7 +17,7 @@ from fstep.data import Example, Tokens
 from fstep.data.batch import balance, costs
 from fstep.models.sampler import from_first_rank
 from fstep.parallel import Mesh, collectives
-from fstep.parallel.mesh import side_exchange
+from fstep.parallel.mesh import side_group
 from tests.cases import full
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 
@@ -149,7 +149,7 @@ def enter_beside_a_slow_rank(folder):
         (folder / f"connected-{mesh.rank}").touch()
         return group
 
-    with mock.patch.object(dist, "new_group", slowly), side_exchange(mesh):
+    with mock.patch.object(dist, "new_group", slowly), side_group(mesh):
         return len(list(folder.glob("connected-*")))
 
 

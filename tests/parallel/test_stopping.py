@@ -27,7 +27,7 @@ def sft(model):
 """
 PIPED = """
 import os, sys
-from fstep.run.cli import main
+from fstep.cli.main import main
 
 if "SIG" in os.environ["FAULT"]:
     reader, writer = os.pipe()

@@ -13,9 +13,8 @@ import torch
 import fstep
 from fstep.parallel import Mesh
 from fstep.run.callbacks import Stopper
-from fstep.run.config.parsing import to_config
-from fstep.run.given import Given
 from fstep.run.preflight import preflight
+from fstep.run.request import from_tree
 from fstep.run.run import Run
 from tests.runs import (
     assert_same_run,
@@ -236,9 +235,9 @@ def test_bad_input_is_raised_before_a_folder_is_made(changes, arguments, message
 
 
 def test_a_run_by_itself_prints_nothing_and_handles_no_signal(made, tmp_path, capfd):
-    config, mesh = to_config(settings(made.file, str(tmp_path))), Mesh()
-    handler, stopper = signal.getsignal(signal.SIGINT), Stopper(config.train, mesh)
-    with preflight(config, mesh, Given()) as ready:
+    request, mesh = from_tree(settings(made.file, str(tmp_path))), Mesh()
+    handler, stopper = signal.getsignal(signal.SIGINT), Stopper(request.config.train, mesh)
+    with preflight(request, mesh) as ready:
         run = Run(ready)
         run.begin()
         assert [signal.getsignal(signal.SIGINT) for _ in run.steps(stopper)] == [handler] * 3

@@ -92,7 +92,7 @@ def test_early_stopping_keeps_its_patience_across_a_resume_and_exports_the_best(
     train(*arguments, "eval.patience=3")
     assert "already finished at step 5" in capsys.readouterr().err
     train(*arguments, "eval.patience=4")
-    assert (history(tmp_path)[-1]["step"], RunFolder(tmp_path).record().exported["step"]) == (9, 6)
+    assert (history(tmp_path)[-1]["step"], RunFolder(tmp_path).record.exported["step"]) == (9, 6)
 
 
 def test_a_metric_that_should_rise_and_an_undefined_one(folder):

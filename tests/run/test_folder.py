@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 
 from fstep import InputError
-from fstep.run import recipe
-from fstep.run.config.parsing import to_config
+from fstep.run import recipe, request
 from fstep.run.folder import RunFolder
 from tests.damage import files, mutated
 from tests.runs import ROOT, assert_same_run, fstep, make_config, train
@@ -90,17 +89,20 @@ def stopped(tmp_path_factory):
 
 @pytest.mark.parametrize("examples", [100, pytest.param(2000, marks=pytest.mark.full)])
 def test_any_record_is_read_or_refused(examples, stopped):
-    _, path, record = stopped
+    (config, *overrides, _, _), path, record = stopped
+    asked = request.from_file(config, overrides)
 
     def read(stored):
         (path / "run.json").write_text(json.dumps(stored))
         folder = RunFolder(path)
         folder.check()
         found = folder.best(), folder.branched_from("x")
-        return *found, recipe.differences(to_config(folder.past().config), to_config(record["config"]))
+        return *found, recipe.settle(asked, folder.past()).changes
 
     assert read(record) == (None, None, [])
-    assert read(record | {"config": record["config"] | {"seed": 4}})[2] == ["seed: was 4, now 0"]
+    seeded = {"config": record["config"] | {"seed": 4}, "written": record["written"] | {"seed": 4}}
+    plan = record["plan"] | {"config": record["plan"]["config"] | {"seed": 4}}
+    assert read(record | seeded | {"plan": plan})[2] == ["seed: was 4, now 0"]
 
     @settings(max_examples=examples)
     @given(mutated(record))

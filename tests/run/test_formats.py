@@ -7,54 +7,177 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from fstep import optim
-from fstep.models import loading as loader
-from fstep.run.folder import FORMAT, Record, RunFolder
-from fstep.storage import checkpoint
-from tests import nf4
+from fstep import Key, optim
+from fstep.run.folder import RunFolder
+from fstep.run.record import FORMAT, Plan, Record
+from fstep.storage import checkpoint, manifest
+from fstep.storage import files as storage
 from tests.damage import files
 from tests.families import assert_same_tensors
 from tests.remote import edit_json
-from tests.runs import ROOT, exported, fstep, history, make_config, train
+from tests.runs import ROOT, assert_same_run, exported, fstep, history, train, write_rows
 
 FIXTURES = ROOT / "tests/fixtures"
-# These depend on how a model is loaded: what its adapter lies on, its class, and its 4-bit weights.
-BY_CONVENTIONS = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
+# Format 1 loaded these by other rules: what the adapter lies on, the class, and the 4-bit weights.
+LOADED_OTHERWISE = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
 OF_FORMAT_2 = ["muon", "stream", "pictures", "tools", "ppo", "new-tokens", "shared-prompts"]
 LATER_FORMATS = dict.fromkeys(OF_FORMAT_2, 2) | {"fp16": 3}
 
 
 @pytest.fixture
 def folder(kind, tmp_path, monkeypatch):
-    if kind == "four-bit":
-        nf4.as_with_avx512(monkeypatch)
     stored = FIXTURES / f"format-{LATER_FORMATS.get(kind, 1)}" / kind
     monkeypatch.chdir(folder := shutil.copytree(stored, tmp_path / kind))
     return folder
+
+
+def without_language_model(name):
+    return name.replace("model.language_model.", "model.") if isinstance(name, str) else name
+
+
+def as_in_format_1(tensors):
+    """Without the towers, and without the part of the names that format 1 left out for some families."""
+    named = {without_language_model(name): tensor for name, tensor in tensors.items()}
+    return {name: tensor for name, tensor in named.items() if not re.search("visual|vision_tower", name)}
 
 
 @pytest.mark.parametrize(
     "kind",
     [
         pytest.param(kind, marks=[pytest.mark.full] * (kind == "tools"))
-        for kind in ("full", "lora", "two-ranks", *BY_CONVENTIONS, *LATER_FORMATS)
+        for kind in ("full", "lora", "two-ranks", *LOADED_OTHERWISE, *LATER_FORMATS)
+        if kind != "four-bit"
     ],
 )
-def test_a_stored_run_resumes_and_ends_as_it_did_then(kind, folder):
+def test_a_stored_run_exports_resumes_and_ends_as_it_did_then(kind, folder, monkeypatch):
+    if kind == "text-class":  # a layer's name keys its dropout, and the name is all that has changed
+        fold = Key.fold
+        monkeypatch.setattr(Key, "fold", lambda key, *names: fold(key, *map(without_language_model, names)))
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
     assert len(list(run.glob("checkpoints/*/tensors-*"))) == (2 if kind == "two-ranks" else 1)
+    before = files(run)
+    assert fstep("export", "run", "out") == 0
+    assert files(run) == before
     train("config.toml")
     assert history(run, without=())[:2] == stored, "it started afresh"
     expected = map(json.loads, (folder / "expected.jsonl").read_text().splitlines())
     tolerance = 1e-2 if kind == "fp16" else 1e-3  # CPUs round fp16's matmuls in different ways
     for row, then in zip(history(run), expected, strict=True):
         assert {key: row[key] for key in then} == pytest.approx(then, rel=tolerance)
+    assert history(run)[-1]["total_tokens"] == sum(row["input_tokens"] for row in history(run))
     expected, found = load_file(folder / "expected.safetensors"), exported(run)
-    if kind == "text-class-full":  # the export may hold the tower too
-        found = {name: tensor for name, tensor in found.items() if ".visual." not in name}
+    if kind in LOADED_OTHERWISE:
+        expected, found = as_in_format_1(expected), as_in_format_1(found)
     assert_same_tensors(found, expected, tolerance=tolerance)
-    assert RunFolder(run).record().conventions == (2 if kind in LATER_FORMATS else 1)
+
+
+@pytest.mark.parametrize("kind", ["tower"])
+def test_the_adapters_on_a_tower_had_learned_nothing_and_are_left_out(kind, folder):
+    stored = checkpoint.load_params(folder / "run/checkpoints/step-000002", "cpu")
+    on_tower = [tensor for name, tensor in stored.items() if "vision_tower" in name and "lora_B" in name]
+    assert on_tower and not any(tensor.any() for tensor in on_tower)
+    train("config.toml")
+    assert not [name for name in exported(folder / "run") if "vision_tower" in name]
+
+
+@pytest.mark.parametrize("kind", ["four-bit"])
+def test_a_4_bit_run_goes_on_with_the_right_scales_and_says_so_once(kind, folder, capsys):
+    """Its expected result had the wrong scales, so a new run on its export is the reference here."""
+    assert fstep("export", "run", "adapter") == 0
+    train("config.toml", "--stop-after=4")
+    assert "each gets its own scales" in capsys.readouterr().err
+    train("config.toml")
+    assert "an earlier fstep" not in capsys.readouterr().err
+    expected = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
+    for key in ("step", "lr", "examples", "input_tokens", "target_tokens"):
+        assert [row[key] for row in history(folder / "run")] == pytest.approx([row[key] for row in expected])
+    assert exported(folder / "run").keys() == load_file(folder / "expected.safetensors").keys()
+    assert fstep("eval", "config.toml", "model.name=run", "output=new") == 0
+    as_a_new_run_loads_it = json.loads(capsys.readouterr().out)["eval/loss"]
+    assert history(folder / "run")[-1]["eval/loss"] == pytest.approx(as_a_new_run_loads_it, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["text-class-full"])
+def test_patterns_follow_the_weights_to_their_new_names(kind, folder):
+    group = {"pattern": "model.layers.0.*", "lr": 0.0}
+    stored = json.loads((folder / "run/run.json").read_text())
+    stored["config"]["optimizer"]["groups"] = [group]
+    (folder / "run/run.json").write_text(json.dumps(stored))
+    start = checkpoint.load_params(folder / "run/checkpoints/step-000002", "cpu")
+    for stop in (3, 4):
+        train("config.toml", f"optimizer.groups={json.dumps([group])}", f"--stop-after={stop}")
+    end = as_in_format_1(checkpoint.load_params(folder / "run/checkpoints/step-000004", "cpu"))
+    assert {name for name in start if start[name].equal(end[name])} == {name for name in start if ".layers.0." in name}
+
+
+def as_of_conventions_1(run):
+    edit_json(run / "run.json", conventions=1)
+
+
+@pytest.mark.parametrize("kind", ["new-tokens"])
+def test_a_run_of_the_first_rules_keeps_its_count_of_rows_for_new_tokens(kind, folder):
+    as_of_conventions_1(folder / "run")
+    assert RunFolder(folder / "run").record.plan.token_rows == {"embed_tokens": 2}
+    train("config.toml")
+    assert_same_tensors(exported(folder / "run"), load_file(folder / "expected.safetensors"), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["full"])
+def test_rows_that_are_now_read_differently_go_on_with_one_warning(kind, folder, capsys):
+    rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
+    write_rows(folder / "rows.jsonl", [row | {"completion": row["completion"] + "."} for row in rows])
+    train("config.toml", "--stop-after=3")
+    assert "reads some rows better" in capsys.readouterr().err
+    train("config.toml", "--stop-after=4")
+    assert "reads some rows better" not in capsys.readouterr().err
+    write_rows(folder / "rows.jsonl", rows)
+    assert fstep("train", "config.toml") == 2, "from now on it has a hash of its rows"
+
+
+@pytest.mark.parametrize("kind", ["full"])
+def test_a_folder_of_several_splits_is_still_read_whole(kind, folder):
+    lines = (folder / "rows.jsonl").read_text().splitlines(True)
+    (folder / "rows").mkdir()
+    (folder / "rows/test.jsonl").write_text("".join(lines[:5]))
+    (folder / "rows/train.jsonl").write_text("".join(lines[5:]))
+    stored = json.loads((folder / "run/run.json").read_text())
+    stored["config"]["data"]["path"] = "rows"
+    (folder / "run/run.json").write_text(json.dumps(stored))
+    train("config.toml", "data.path=rows", "--stop-after=4")
+    train("config.toml", "data.path=rows")
+    assert_same_tensors(exported(folder / "run"), load_file(folder / "expected.safetensors"), tolerance=1e-3)
+    assert fstep("train", "config.toml", "data.path=rows", "output=new") == 2
+
+
+@pytest.mark.parametrize("kind", ["text-class"])
+@pytest.mark.parametrize("writes", range(3))
+def test_a_migration_that_is_killed_after_any_write_loses_nothing(kind, writes, folder, monkeypatch):
+    shutil.copytree("run", "unbroken")
+    train("config.toml", "output=unbroken")
+    write_file, done = storage.write_file, []
+
+    def dying(path, content):
+        if len(done) == writes:
+            path.with_name(f".{path.name}.partial").write_bytes(content[:20])
+            raise KeyboardInterrupt
+        done.append(write_file(path, content))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "write_file", dying)
+        assert fstep("train", "config.toml") == 130
+    train("config.toml")
+    assert_same_run(folder / "run", folder / "unbroken")
+
+
+@pytest.mark.parametrize("kind", ["lora"])
+def test_a_run_of_a_later_format_is_refused_and_left_as_it_is(kind, folder, capsys):
+    edit_json(folder / "run/run.json", format=FORMAT + 1)
+    before = files(folder / "run")
+    for command in (("train", "config.toml"), ("eval", "run"), ("export", "run", "out"), ("generate", "run", "a")):
+        assert fstep(*command) == 2
+        assert "Upgrade fstep" in capsys.readouterr().err
+    assert files(folder / "run") == before
 
 
 @pytest.mark.parametrize("kind", ["lora"])
@@ -64,6 +187,7 @@ def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_the_
         return [json.loads(file.read_text())["format"] for path in paths for file in sorted(folder.glob(f"run/{path}"))]
 
     before = files(folder / "run")
+    assert fstep("eval", "run") == fstep("generate", "run", "a") == 0
     assert fstep("export", "run", "out") == fstep("replay", "run", "--step=2") == 0
     assert (files(folder / "run"), formats()) == (before, [1, 1])
     train("config.toml", "checkpoint.keep=9")
@@ -87,7 +211,12 @@ def test_a_stored_checkpoint_of_format_2_has_its_optimizers_and_its_schedule():
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind != "four-bit")) for kind in BY_CONVENTIONS]
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.full] * (kind != "text-class"))
+        for kind in LOADED_OTHERWISE
+        if kind != "four-bit"
+    ],
 )
 def test_a_released_run_is_evaluated_sampled_exported_and_branched_as_it_was_trained(kind, folder, capsys):
     loss = pytest.approx(history(folder / "run")[-1]["eval/loss"], rel=1e-4)
@@ -99,50 +228,27 @@ def test_a_released_run_is_evaluated_sampled_exported_and_branched_as_it_was_tra
     assert json.loads(printed("eval", "run"))["eval/loss"] == loss
     ((prompt, answer),) = json.loads((folder / "expected.json").read_text()).items()
     assert printed("generate", "run", prompt, "--max-new-tokens=8") == answer
-    whole = "output=other", "lora=null", "model.quantize=null"
+    whole = "output=other", "lora=null"
     printed("export", "run", "merged", *["--merge"] * (kind != "text-class-full"))
     assert json.loads(printed("eval", "config.toml", "model.name=merged", *whole))["eval/loss"] == loss
-    if kind != "four-bit":  # a new run quantizes by its own conventions
-        branch = "output=other", "model.name=run/checkpoints/step-000002"
-        assert json.loads(printed("eval", "config.toml", *branch))["eval/loss"] == loss
-
-
-def test_every_model_of_a_run_is_loaded_by_the_conventions_that_it_began_with(tmp_path, monkeypatch, capsys):
-    config, record, used = make_config(tmp_path, kind="distill"), tmp_path / "run/run.json", []
-    build = loader.build
-    monkeypatch.setattr(
-        loader, "build", lambda source, *a, **k: used.append(source.conventions) or build(source, *a, **k)
-    )
-
-    def conventions(*arguments):
-        used.clear()
-        assert fstep(*arguments) == 0
-        return used
-
-    assert conventions("train", config, "--stop-after=1") == [2, 2]
-    assert conventions("eval", tmp_path / "run") == [2, 2]
-    stored = json.loads(record.read_text())
-    record.write_text(json.dumps({key: stored[key] for key in stored.keys() - {"conventions", "commits"}}))
-    assert conventions("eval", tmp_path / "run") == [1, 1]
-    assert conventions("train", config, "--stop-after=2") == [1, 1]
-    branch = f"output={tmp_path}/branch", f"model.name={tmp_path}/run/checkpoints/step-000002"
-    assert conventions("train", config, *branch, "--stop-after=1") == [1, 2, 2]
-    edit_json(record, conventions=3)
-    assert fstep("train", config) == 2
-    assert "Upgrade fstep" in capsys.readouterr().err
+    branch = "output=other", "model.name=run/checkpoints/step-000002"
+    assert json.loads(printed("eval", "config.toml", *branch))["eval/loss"] == loss
 
 
 @pytest.mark.parametrize(
     ("title", "file", "written", "version"),
     [
-        ("manifest key", "checkpoints/step-000002/manifest.json", checkpoint._Manifest, checkpoint.FORMAT),
+        ("manifest key", "checkpoints/step-000002/manifest.json", checkpoint._Manifest, manifest.FORMAT),
         ("`run.json` key", "run.json", Record, FORMAT),
+        ("`plan` key", "run.json", Plan, None),
     ],
 )
 def test_what_is_written_has_the_keys_of_the_latest_fixture_and_the_docs_list_them(title, file, written, version):
     table = (ROOT / "docs/formats.md").read_text().partition(f"| {title} |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
     stored = json.loads((FIXTURES / "format-3/fp16/run" / file).read_text())
-    assert sorted(written.__struct_fields__) == sorted(stored) == sorted(listed), "a new key needs a new format"
-    assert stored["format"] == version, "a new format needs a fixture"
-    assert f"| `format` | {version} |" in table
+    keys = stored if version else stored["plan"]
+    assert sorted(written.__struct_fields__) == sorted(keys) == sorted(listed), "a new key needs a new format"
+    if version:
+        assert stored["format"] == version, "a new format needs a fixture"
+        assert f"| `format` | {version} |" in table

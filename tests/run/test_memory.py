@@ -53,15 +53,17 @@ def test_the_window_is_cut_finer_and_no_step_changes(options, kept, tmp_path, ca
 
 @pytest.mark.parametrize("released", [False, True])
 def test_an_example_that_does_not_fit_whole_goes_on_in_chunks(released, tmp_path, capsys, monkeypatch):
-    """The release recorded no `chunked`. Its runs take a long example whole, as they did, until memory runs out."""
+    """Format 1 recorded no `chunked`. Its runs take a long example whole, as they did, until memory runs out."""
     config, gate = make_config(tmp_path, rows=long_rows("sft")), torch.nn.functional.silu
     keys = *SGD, "train.steps=3", *["execution.microbatch_tokens=20"] * released
     train(config, *keys, "execution.chunked=false", f"output={tmp_path / 'roomy'}")
     train(config, *keys, *["execution.chunked=false"] * released, "--stop-after", 1)
     if released:
         record = json.loads((file := tmp_path / "run/run.json").read_text())
-        del record["layout"]["chunked"], record["config"]["execution"]["chunked"]
-        file.write_text(json.dumps(record))
+        del record["config"]["execution"]["chunked"]
+        kept = {key: record[key] for key in ("config", "fingerprints", "sources")}
+        layout = record["config"]["execution"] | record["plan"]["machine"]
+        file.write_text(json.dumps(kept | {"layout": layout, "base": record["plan"]["base"], "dtype": "float32"}))
         train(config, *keys, "--stop-after", 2)
         assert history(tmp_path / "run") == history(tmp_path / "roomy")[:2]
         assert "layout has changed" not in capsys.readouterr().err

@@ -1,119 +1,146 @@
-"""The plan of `fstep preview` and the automatic values. scripts/bench/peaks.py checks its peaks."""
+"""A run stores its answers, and a resume inherits them."""
 
 import json
-import re
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 
-from fstep.run import layout, planning
-from tests.cases import full
-from tests.families import save_model
-from tests.runs import ROOT, fstep, make_config, train, write_rows
-from tests.simulator import full_size
+from fstep.cli.main import main
+from fstep.data import cache, dataset
+from fstep.data.encode import row_forms
+from fstep.hf import adapters, lora_targets
+from fstep.objectives.config import SftConfig
+from fstep.run import preflight
+from fstep.run.config import parsing, sections
+from fstep.run.folder import RunFolder
+from tests.runs import assert_same_run, exported, fstep, history, make_config, make_rows, train, write_rows
 
-WEIGHTS = 8_190_735_360  # of Qwen3-8B
-ROWS = [{"prompt": f"{n}:", "completion": "a" * 2000} for n in range(16)]
+
+def default_of_a_key(patch):
+    """As if the field's own default had been edited."""
+    to_config = parsing.to_config
+
+    def with_another_default(tree):
+        return to_config(tree | {"optimizer": {"clip_norm": 0.01, **tree.get("optimizer", {})}})
+
+    patch.setattr(parsing, "to_config", with_another_default)
+
+
+def default_of_the_objective(patch):
+    patch.setattr(SftConfig, "default_rates", (0.5, 0.5))
+
+
+def default_that_follows_from_a_key(patch):
+    fill = sections.OptimizerKeys.with_defaults
+    patch.setattr(
+        sections.OptimizerKeys, "with_defaults", lambda self: fill(sections.replace(self, eps=self.eps or 0.1))
+    )
+
+
+def default_rank(patch):
+    patch.setattr(adapters, "DEFAULT_RANK", 3)
+
+
+def default_targets(patch):
+    patch.setattr(lora_targets, "_is_router", lambda model, name: "mlp" in name)
+
+
+def rule_for_holding_out(patch):
+    draw = dataset.Dataset.draw
+    patch.setattr(dataset.Dataset, "draw", lambda self, fraction, seed, unit: draw(self, fraction, seed + 1, unit))
 
 
 @pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """Qwen3-8B's config, with no weights to read."""
+def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
-    model = full_size.zeros("Qwen/Qwen3-8B", folder)
-    next(folder.glob("*/model.safetensors")).unlink()
-    config = {
-        "output": str(folder / "run"),
-        "model": {"name": model},
-        "data": {"path": write_rows(folder / "r.jsonl", ROWS)},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder / "config.json"
-
-
-def planned(capsys, *arguments):
-    assert fstep("preview", *arguments) == 0
-    text = capsys.readouterr().out.partition("Estimated peak memory")[2]
-    return {name: float(size) for name, size in re.findall(r"^  (\w[\w ]*?) +([\d.]+) GB$", text, re.MULTILINE)}, text
+    arguments = make_config(folder), "optimizer.lr=null", "lora={}", "eval.fraction=0.3", "train.steps=3"
+    train(*arguments)
+    return arguments, folder / "run"
 
 
 @pytest.mark.parametrize(
-    ("keys", "bytes_each"),
+    "change",
     [
-        ((), {"weights": 4, "gradients": 4, "optimizer": 8}),
-        (("optimizer.moments=8bit", "objective.kind=distill"), {"optimizer": 2}),
-        (("data.stream=true", "train.steps=9"), {"weights": 4}),
-        (("--ranks=16", "execution.shard_group=8"), {"weights": 4 / 8, "optimizer": 1}),
+        default_of_a_key,
+        default_of_the_objective,
+        default_that_follows_from_a_key,
+        default_rank,
+        default_targets,
+        rule_for_holding_out,
     ],
 )
-def test_the_state_takes_its_bytes_for_each_weight(keys, bytes_each, large, capsys):
-    teacher = [f"objective.teacher={json.loads(large.read_text())['model']['name']}"] * (
-        "objective.kind=distill" in keys
-    )
-    parts, _ = planned(capsys, large, "--card=80", *keys, *teacher)
-    for name, size in bytes_each.items():
-        assert parts[name] == pytest.approx(size * WEIGHTS / 1e9, abs=0.06)
-    assert parts.get("other models", 0) == pytest.approx(17.6 * bool(teacher), abs=0.06)  # its embedding stays fp32
-    assert parts.pop("in all") == pytest.approx(sum(parts.values()), abs=0.3)
+def test_a_stopped_run_keeps_its_own_value_when_a_default_changes(change, unbroken, tmp_path, monkeypatch):
+    arguments, expected = unbroken
+    train(*arguments, f"output={tmp_path}/run", "--stop-after=1")
+    change(monkeypatch)
+    train(*arguments, f"output={tmp_path}/run", "--stop-after=2")
+    train(*arguments, f"output={tmp_path}/run")
+    assert_same_run(tmp_path / "run", expected)
+    assert main(["train", *arguments, f"output={tmp_path}/new"]) == 0  # it may not share another run's probe
+    assert history(tmp_path / "new") != history(expected), "the change should reach a new run"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "remedy"),
-    [
-        (("--card=80", "--ranks=8"), "execution.shard=true"),
-        (("--card=100",), "execution.offload=true"),
-        (("--card=40",), "lora={}"),
-        full(("--card=16",), "lora={} model.quantize=nf4"),
-        full(
-            (
-                "--card=40",
-                "lora={}",
-                "execution.recompute=false",
-                "execution.chunked=false",
-                "execution.microbatch_tokens=16000",
-            ),
-            "execution.microbatch_tokens=null",
-        ),
-    ],
-)
-def test_a_run_that_does_not_fit_is_told_the_cheapest_keys_and_fits_with_them(arguments, remedy, large, capsys):
-    _, text = planned(capsys, large, *arguments)
-    assert re.search(r"does not fit.*\n.* with (.*)", text)[1] == remedy
-    assert "does not fit" not in planned(capsys, large, *arguments, *remedy.split())[1]
+def test_the_plan_leaves_nothing_to_choose(unbroken):
+    config = RunFolder(unbroken[1]).record.plan.config
+    assert "auto" not in json.loads((unbroken[1] / "run.json").read_text())["plan"]["config"]["execution"].values()
+    assert (config.lora.rank, config.lora.alpha, config.optimizer.lr) == (8, 16, 2e-4)
+    assert (config.optimizer.betas, config.optimizer.eps, config.optimizer.decay_steps) == ((0.9, 0.999), 1e-8, 3)
+    assert set(config.lora.targets) == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
 
 
-def test_ranks_that_the_layout_does_not_divide_are_refused(large, capsys):
-    assert fstep("preview", large, "--ranks=6", "execution.shard_group=4") == 2
-    assert "Choose from 1, 2, 3, 6" in capsys.readouterr().err
+def test_a_resume_may_spell_out_a_default_and_may_not_drop_a_key(unbroken, tmp_path, capsys):
+    arguments = *unbroken[0], f"output={tmp_path}/run"
+    train(*arguments, "optimizer.weight_decay=0.1", "--stop-after=1")
+    assert fstep("train", *arguments) == 2
+    assert "optimizer.weight_decay: was 0.1, now 0.0" in capsys.readouterr().err
+    train(*arguments, "optimizer.weight_decay=0.1", "lora.rank=8", "optimizer.eps=1e-8", "--stop-after=2")
+    train(*arguments, "optimizer.weight_decay=0.1")
 
 
-def test_a_run_takes_the_automatic_values_that_its_plan_shows(tmp_path, capsys, monkeypatch):
-    config, found = make_config(tmp_path, rows=[{"text": "one two " * 200}] * 2, max_position_embeddings=512), []
-    for megabytes in (1000, 4, 2.5):
-        for module in (layout, planning):
-            monkeypatch.setattr(module, "device_memory", lambda _, size=megabytes * 1e6: size)
-        _, text = planned(capsys, config)
-        train(config, f"output={tmp_path / str(megabytes)}")
-        how = json.loads((tmp_path / str(megabytes) / "config.json").read_text())["execution"]
-        assert f"up to {how['microbatch_tokens']:,} tokens" in text
-        assert how["recompute"] == ("recomputing" in text)
-        found.append((how["microbatch_tokens"], how["recompute"]))
-    assert len(set(found)) > 1, found
+def test_a_stored_run_cannot_name_code_for_a_resume_to_run(unbroken, tmp_path):
+    arguments = *unbroken[0], f"output={tmp_path}/run"
+    train(*arguments, "--stop-after=1")
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef rows(row): return row\n")
+    stored = json.loads((tmp_path / "run/run.json").read_text())
+    for config in (stored["plan"]["config"], stored["config"]):
+        config["data"]["function"] = f"{tmp_path}/code.py:rows"
+        (tmp_path / "run/run.json").write_text(json.dumps(stored))
+        fstep("train", *arguments, "--stop-after=2")
+        assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.full
-def test_the_plan_is_within_15_percent_of_the_traced_peak_for_each_shipped_config():
-    done = subprocess.run([sys.executable, "scripts/bench/peaks.py"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_a_resume_reads_its_record_once(unbroken, tmp_path, monkeypatch):
+    arguments = *unbroken[0], f"output={tmp_path}/run"
+    train(*arguments, "--stop-after=1")
+    read_bytes, read = Path.read_bytes, []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+    train(*arguments)
+    assert read.count("run.json") == 1
 
 
-def test_the_preview_cuts_rows_to_a_teachers_context_and_shows_them_without_a_teacher(tmp_path, capsys):
-    config = make_config(tmp_path, kind="distill", rows=[{"prompt": "a", "completion": "b c " * 15}])
-    short = save_model(tmp_path / "short", max_position_embeddings=16)
-    assert fstep("preview", config, f"objective.teacher={short}") == 0
-    assert "1 cut, 0 dropped, 0 skipped; 1 example, 16 tokens" in capsys.readouterr().out
-    (tmp_path / "short/config.json").unlink()
-    assert fstep("preview", config, f"objective.teacher={short}") == 0
-    shown = capsys.readouterr().out
-    assert "0 cut" in shown and "no estimate of memory: objective.teacher" in shown
+def test_a_better_reader_goes_on_with_the_same_rows_held_out_and_changed_rows_do_not(tmp_path, monkeypatch, capsys):
+    rows = make_rows(count=20)
+    arguments = make_config(tmp_path, rows=rows), "eval.fraction=0.25", "train.steps=3", "data.bad_rows=drop"
+    train(*arguments, "--stop-after=1")
+    before = RunFolder(tmp_path / "run").record.plan.held_out
+    lines = [int(name.rpartition(":")[2]) for name in before.rows[0].split(",")]
+    dropped = rows[next(line for line in range(1, 21) if line not in lines) - 1]
+    parse = row_forms.Forms.parse
+
+    def stricter(self, row):
+        if row == dropped:
+            raise row_forms.RowError("a later fstep finds a fault in it")
+        return parse(self, row)
+
+    monkeypatch.setattr(row_forms.Forms, "parse", stricter)
+    for module in (cache, preflight):
+        monkeypatch.setattr(module, "reader_digest", lambda: "later")
+    write_rows(tmp_path / "rows.jsonl", [*rows, rows[0]])
+    assert fstep("train", *arguments) == 2
+    assert "the examples have changed" in capsys.readouterr().err
+    write_rows(tmp_path / "rows.jsonl", rows)
+    train(*arguments)
+    assert "reads some rows better" in capsys.readouterr().err
+    after = RunFolder(tmp_path / "run").record.plan.held_out
+    assert after.rows == before.rows and after.examples != before.examples
+    assert exported(tmp_path / "run")

@@ -83,6 +83,7 @@ def test_a_metric_that_evaluation_lacks_is_reported_at_once_and_no_step_is_lost(
     assert "evaluation gives no eval/los. Did you mean eval/loss?" in capsys.readouterr().err
     assert (kept(folder.path), folder.best()) == (["1"], None)
     train(*arguments, "checkpoint.highest=eval/loss")
+    folder.refresh()
     best = max(history(folder.path), key=lambda row: row["eval/loss"])["step"]
     assert (folder.best(), kept(folder.path)) == (folder.checkpoint(best), [str(best), "6"])
 

@@ -67,7 +67,7 @@ def test_a_signal_finishes_the_step_and_saves(signals, status, reason, made, tmp
 
 def test_ctrl_c_saves_when_the_outputs_pipe_has_closed(made, forks, tmp_path):
     (script := tmp_path / "piped.py").write_text(
-        "import os, sys\nfrom fstep.run.cli import main\n"
+        "import os, sys\nfrom fstep.cli.main import main\n"
         "reader, writer = os.pipe()\nos.close(reader), os.dup2(writer, 1), os.dup2(writer, 2)\n"
         "sys.stdout, sys.stderr = (open(number, 'w', closefd=False) for number in (1, 2))\n"
         "sys.exit(main(sys.argv[1:]))\n"

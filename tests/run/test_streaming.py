@@ -101,7 +101,7 @@ def test_train_takes_an_iterable_dataset(unbroken, tmp_path):
     rows = datasets.Dataset.from_list(make_rows(count=22)).to_iterable_dataset(num_shards=3)
     sections = {"data": {"stream": True, "shuffle_buffer": 6}, "train": {"batch_size": 4, "steps": 4}}
     whole, broken = (settings(unbroken[0][0], tmp_path / name, **sections) for name in ("whole", "broken"))
-    assert call(whole, data=rows).state.extra["stream"]["format"] == 1
+    assert call(whole, data=rows).state.progress["stream"]["format"] == 1
     call(broken, data=rows, callbacks=[stop_at(2)])
     with pytest.raises(ValueError, match="changed where the run has read them"):
         call(broken, data=rows.map(lambda row, n: {"prompt": "no"} if n > 1 else row, with_indices=True))

@@ -96,15 +96,3 @@ def test_preview_needs_no_weights_and_writes_no_run(tmp_path, capsys):
     assert fstep("preview", config, "--examples", 1, "data.max_length=9") == 0
     assert "rows.jsonl:1" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
-
-
-def test_preview_shows_a_stopped_run_its_rows_by_the_conventions_that_it_began_with(tmp_path, capsys):
-    config, record = make_config(tmp_path), tmp_path / "run/run.json"
-    turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
-    write_rows(tmp_path / "rows.jsonl", [{"messages": [turns[0], turns[1] | {"loss_mask": 0}, *turns]}] * 8)
-    train(config, "--stop-after=1")
-    for conventions, trained_turns in ((2, 1), (1, 2)):  # the release did not read loss_mask
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"conventions": conventions}))
-        capsys.readouterr()
-        assert fstep("preview", config, "--examples", 1) == 0
-        assert capsys.readouterr().out.partition("rows.jsonl:1:")[2].count("⟦") == trained_turns

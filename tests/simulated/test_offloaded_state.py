@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fstep
-from fstep.core import step as update
+from fstep.core import update
 from tests.simulator.trace import tracing
 
 OPTIMIZERS = {

@@ -82,7 +82,7 @@ def test_a_resume_on_another_machine_keeps_the_runs_kernels(new_process, monkeyp
     config = runs.small_run(tmp_path, "dense", "sft", True) | {"output": str(tmp_path / "run")}
     clock(monkeypatch, "flash")
     fstep.train(config, callbacks=[lambda info: fstep.Control(stop=True)])
-    assert "triton" in json.loads((tmp_path / "run/run.json").read_text())["layout"]["kernels"].values()
+    assert "triton" in json.loads((tmp_path / "run/run.json").read_text())["plan"]["kernels"].values()
     new_process("second")
     clock(monkeypatch, "_by_keys")
     fstep.train(config)

@@ -26,10 +26,11 @@ from fstep.models import probe, sampler
 from fstep.models import probe as splitting
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.runner import Runner
-from fstep.run import layout, setup
+from fstep.run import memory, setup
 from fstep.run.config.sections import RunConfig
-from fstep.run.given import Given
+from fstep.run.folder import RunFolder
 from fstep.run.preflight import preflight
+from fstep.run.request import Request
 from fstep.run.run import Run
 from tests.simulator.trace import NOW
 
@@ -91,19 +92,19 @@ def traced(config: RunConfig, card: float, steps: int = 2) -> tuple[RunConfig, i
     start = heap.used()
     heap.reset_peak()
     with _dry(), mock.patch.object(properties, "total_memory", card):
-        with preflight(config, setup.make_mesh(config.execution), Given()) as ready:
+        with preflight(Request(config, {}, RunFolder(Path(config.output))), setup.make_mesh(config.execution)) as ready:
             run = Run(ready)
             with run.loop() as loop:
                 for _ in range(steps):
-                    run.state = loop.step(run.state).state
-        return run.config, heap.peak() - start
+                    loop.step()
+        return run.plan.config, heap.peak() - start
 
 
 @contextmanager
 def _dry() -> Iterator[None]:
     """What compares values passes. bitsandbytes' kernels, which the device lacks, allocate only their results."""
 
-    def quantize(weight: torch.Tensor, own_rows: bool) -> quantized.Quantized:
+    def quantize(weight: torch.Tensor) -> quantized.Quantized:
         wide, count = weight.float(), weight.numel()
         codes = wide.new_empty(math.ceil(count / 2), 1, dtype=torch.uint8)
         return quantized.Quantized(codes, wide.new_empty(math.ceil(count / 64)), weight.shape, quantized.FourBit())
@@ -120,7 +121,7 @@ def _dry() -> Iterator[None]:
             (choice, "difference", lambda *_: 0.0),
             (probe, "find_capabilities", capabilities),
             (splitting, "obstacle", lambda *_: ""),
-            (layout, "check_host_memory", lambda *_: None),  # its pinned memory is never touched
+            (memory, "check_host", lambda *_: None),  # its pinned memory is never touched
             (sampler, "draw", lambda _, __, ___, slots: 3 + slots % 200),  # or all samples would share their tokens
             (Pretrained, "fingerprint", lambda _: "zeros"),
             (quantized, "quantize", quantize),

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from fstep.conventions import CONVENTIONS
 from fstep.data.config import COLUMNS, Kind
 from fstep.data.encode import spellings as spelling
 from fstep.data.encode.messages import (
@@ -63,12 +62,8 @@ class _Reading(NamedTuple):
 class Forms:
     """Reads one corpus's rows. The first row that fits settles their kind."""
 
-    def __init__(
-        self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool, conventions: int = CONVENTIONS
-    ) -> None:
+    def __init__(self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool) -> None:
         self.kinds, self.columns, self.chat = list(kinds), columns, chat
-        self.respells = conventions > 1
-        """Whether rows go through `spellings/`."""
         self._readings: dict[object, _Reading] = {}
 
     def parse(self, row: Any) -> Parsed:
@@ -88,7 +83,7 @@ class Forms:
             _add_setting(content, self._take(fields, layout.chat_keys, notes))
         others = {name: value for name, value in fields.items() if value is not None and not is_blank(value)}
         parsed = Parsed(content, fields, form, (), notes)
-        if self.respells and (others or layout.kind == "prompt"):
+        if others or layout.kind == "prompt":
             _add_others(parsed, row, values, others, layout.kind)
         parsed.carried = tuple(map(str, others))
         if layout.kind == "labelled":
@@ -99,15 +94,12 @@ class Forms:
 
     def _take(self, fields: dict[str, Any], keys: Mapping[str, str], notes: set[str]) -> dict[str, Any]:
         values = {role: fields.pop(name) for role, name in keys.items()}
-        return spelling.respelt_values(values, keys, notes) if self.respells else values
+        return spelling.respelt_values(values, keys, notes)
 
     def _reading(self, row: dict[str, Any]) -> _Reading:
-        if self.respells:
-            shape: object = tuple([(name, value is None, is_blank(value)) for name, value in row.items()])
-        else:
-            shape = tuple([name for name, value in row.items() if value is not None])
+        shape = tuple([(name, value is None, is_blank(value)) for name, value in row.items()])
         if (reading := self._readings.get(shape)) is None:
-            reading = self._learn_respelt(row) if self.respells else self._learn(row, self.columns)
+            reading = self._learn_respelt(row)
             self.kinds = [reading.layout.kind]
             if len(self._readings) > 1000:  # rows whose keys are all different must not fill the memory
                 self._readings.clear()

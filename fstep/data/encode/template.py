@@ -15,6 +15,7 @@ from fstep.data.encode.messages import REASONING_KEYS, RESPONSE, Message
 from fstep.data.encode.tokenizer import Tokenizer, shared_length
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError, brief
+from fstep.hf import internals
 
 # Jinja preambles that let a chat template take what it cannot write itself, such as tools.
 #
@@ -22,13 +23,13 @@ from fstep.errors import InputError, brief
 # also run in llama.cpp's Jinja, which has no `dict`, and in which a namespace is a message like any other.
 
 
-_FIRST = """\
+FIRST_PREAMBLE = """\
   {%- if dict is defined -%}{%- set fstep.first = dict(messages[0], content=fstep.text) -%}
   {%- else -%}{%- set fstep.first = {"role": messages[0].role, "content": fstep.text} -%}{%- endif -%}
   {%- set messages = [fstep.first] + messages[1:] -%}
 """
 
-_WITH_PARTS = """\
+PARTS_PREAMBLE = """\
   {%- if dict is defined -%}{%- set copy = dict(message, content=parts) -%}{%- else -%}
     {%- set copy = namespace(role=message.role, content=parts) -%}
     {%- if message.name -%}{%- set copy.name = message.name -%}{%- endif -%}
@@ -38,12 +39,6 @@ _WITH_PARTS = """\
   {%- endif -%}
   {%- set fstep.messages = fstep.messages + [copy] -%}
 """
-
-# What runs and exports of conventions 1 hold in their place. In transformers both write the same text.
-_EARLIER = {
-    "  {%- set messages = [dict(messages[0], content=fstep.text)] + messages[1:] -%}\n": _FIRST,
-    "  {%- set fstep.messages = fstep.messages + [dict(message, content=parts)] -%}\n": _WITH_PARTS,
-}
 
 _DEFINITIONS = """
 {%- if tools -%}
@@ -58,7 +53,7 @@ _DEFINITIONS = """
 <first>
   {%- set tools = none -%}
 {%- endif -%}
-""".replace("<first>\n", _FIRST)
+""".replace("<first>\n", FIRST_PREAMBLE)
 
 _CALLS = """
 {%- set fstep = namespace(messages=[], text="") -%}
@@ -92,7 +87,7 @@ _PARTS = """
 <with parts>
 {%- endfor -%}
 {%- set messages = fstep.messages -%}
-""".replace("<with parts>\n", _WITH_PARTS)
+""".replace("<with parts>\n", PARTS_PREAMBLE)
 
 
 def with_preamble(template: str, *, definitions: bool = False, calls: bool = False, parts: bool = False) -> str:
@@ -100,13 +95,6 @@ def with_preamble(template: str, *, definitions: bool = False, calls: bool = Fal
     steps = [_DEFINITIONS] * definitions + [_CALLS] * calls + [_PARTS] * parts
     # The last tag must not swallow white space that the template begins with.
     return "".join(step.strip() for step in steps).removesuffix("-%}") + "%}\n" + template if steps else template
-
-
-def upgraded(template: str) -> str:
-    """`template` with today's preambles in place of earlier ones."""
-    for earlier, today in _EARLIER.items():
-        template = template.replace(earlier, today)
-    return template
 
 
 STAND_IN = "Zq7Reply"
@@ -202,9 +190,8 @@ class Template:
         The shortcut rests on a private function, so it is taken only where that exists and gives the same text.
         """
         with contextlib.suppress(Exception):
-            from transformers.utils.chat_template_utils import _compile_jinja_template
-
-            compiled = _remembering(_compile_jinja_template(self.plain.text).environment).from_string(self.plain.text)
+            compile_template = internals.optional("transformers.utils.chat_template_utils:_compile_jinja_template")
+            compiled = _remembering(compile_template(self.plain.text).environment).from_string(self.plain.text)
             specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
             fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
 

@@ -18,18 +18,15 @@ Restore = Callable[[Any, bool], Any]
 """Takes a value, and whether it lies where a null would be trained."""
 
 
-def restorer(schema: Any, conventions: int, decoded: bool) -> Callable[[Any], Any]:
+def restorer(schema: Any, decoded: bool) -> Callable[[Any], Any]:
     """The function for each row. It may raise RowError.
 
     Args:
         schema: The rows' Arrow schema, or None where it is not known.
-        conventions: The run's.
         decoded: Whether JSON columns are values already, as `datasets` gives them.
     """
-    if conventions == 1:
-        return lambda row: _untyped(row, False, False)
     if schema is None:
-        return lambda row: _untyped(row, False, True)
+        return lambda row: _untyped(row, False)
     restore = _for_fields(schema, decoded)
     return lambda row: restore(row, False) if isinstance(row, dict) else row
 
@@ -38,13 +35,13 @@ def _is_message(value: dict[str, Any]) -> bool:
     return ("role" in value or "from" in value) and ("content" in value or "value" in value)
 
 
-def _untyped(value: Any, strip: bool, in_messages: bool) -> Any:
+def _untyped(value: Any, strip: bool) -> Any:
     if isinstance(value, dict):
-        strip = strip or (in_messages and _is_message(value))
+        strip = strip or _is_message(value)
         kept = ((key, item) for key, item in value.items() if item is not None or not strip)
-        return {key: _untyped(item, strip or key in _TOOL_FIELDS, in_messages) for key, item in kept}
+        return {key: _untyped(item, strip or key in _TOOL_FIELDS) for key, item in kept}
     if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
-        return [_untyped(item, strip, in_messages) for item in value]
+        return [_untyped(item, strip) for item in value]
     return value
 
 
@@ -82,7 +79,7 @@ BATCH_ROWS = 256
 _UNCONVERTIBLE = (OverflowError, LookupError, ValueError)
 
 
-def parquet_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
+def parquet_values(stream: Any, skip: int) -> Iterator[Any]:
     """The rows but the first `skip`, whose whole row groups are not read. One that cannot be read is a RowError."""
     from pyarrow import parquet
 
@@ -90,29 +87,29 @@ def parquet_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
     while first < file.num_row_groups and skip >= (rows := file.metadata.row_group(first).num_rows):
         first, skip = first + 1, skip - rows
     batches = (b for group in range(first, file.num_row_groups) for b in file.iter_batches(BATCH_ROWS, [group]))
-    return _values(batches, conventions, skip)
+    return _values(batches, skip)
 
 
-def arrow_values(stream: Any, conventions: int, skip: int) -> Iterator[Any]:
+def arrow_values(stream: Any, skip: int) -> Iterator[Any]:
     """The same for Arrow's own two formats: a file, which Feather is too, and a stream, which `datasets` writes."""
     from pyarrow import ipc
 
     if not stream.peek(6).startswith(b"ARROW1"):
-        return _values(ipc.open_stream(stream), conventions, skip)
+        return _values(ipc.open_stream(stream), skip)
     file = ipc.open_file(stream)
-    return _values(map(file.get_batch, range(file.num_record_batches)), conventions, skip)
+    return _values(map(file.get_batch, range(file.num_record_batches)), skip)
 
 
-def dataset_values(rows: Any, conventions: int, skip: int) -> Iterator[Any]:
+def dataset_values(rows: Any, skip: int) -> Iterator[Any]:
     """The same for a `datasets` set."""
     rest = _with_picture_files(rows.select(range(skip, len(rows))) if skip else rows)
-    restore = restorer(rows.features.arrow_schema, conventions, decoded=True)
+    restore = restorer(rows.features.arrow_schema, decoded=True)
     return _restored(_converted(rest.__iter__, rest.__getitem__, len(rest)), restore)
 
 
-def iterable_values(rows: Any, conventions: int) -> Iterator[Any]:
+def iterable_values(rows: Any) -> Iterator[Any]:
     """All those of an `IterableDataset`."""
-    restore = restorer(rows.features.arrow_schema if rows.features else None, conventions, decoded=True)
+    restore = restorer(rows.features.arrow_schema if rows.features else None, decoded=True)
     return _restored(rows, restore)
 
 
@@ -132,9 +129,9 @@ def _with_picture_files(rows: Any) -> Any:
     return rows
 
 
-def _values(batches: Iterable[Any], conventions: int, skip: int) -> Iterator[Any]:
+def _values(batches: Iterable[Any], skip: int) -> Iterator[Any]:
     for batch in batches:
-        restore = restorer(batch.schema, conventions, decoded=False)
+        restore = restorer(batch.schema, decoded=False)
         for start in range(skip, len(batch), BATCH_ROWS):
             yield from _restored(_batch_rows(batch.slice(start, BATCH_ROWS)), restore)
         skip = max(skip - len(batch), 0)

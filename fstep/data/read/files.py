@@ -66,7 +66,7 @@ def _rows(stream: Any, path: Path, reading: Reading, bookmark: Bookmark) -> Iter
     if (form := format_of(path)) in ("parquet", "arrow"):
         pyarrow, values = require("pyarrow", f"Reading {path}"), parquet_values if form == "parquet" else arrow_values
         try:
-            yield from numbered(partial(values, stream, reading.conventions), bookmark)
+            yield from numbered(partial(values, stream), bookmark)
         except pyarrow.ArrowException as error:
             raise InputError(printable(f"{path} is not a whole {form.title()} file: {error}")) from None
         return
@@ -75,7 +75,7 @@ def _rows(stream: Any, path: Path, reading: Reading, bookmark: Bookmark) -> Iter
         if reading.encoding and text.read(1) != "\ufeff":  # a named encoding may leave the byte-order mark in
             text.seek(0)
         if form == "json":
-            yield from read_json(text, bookmark, reading.conventions)
+            yield from read_json(text, bookmark)
         elif form == "text":
             yield from _read_text(text, bookmark)
         else:

@@ -119,9 +119,7 @@ class Listing(NamedTuple):
     """For the summary."""
 
 
-def choose(
-    found: list[Found], pattern: str, split: str | None, key: str, conventions: int, output: Path | None
-) -> Listing:
+def choose(found: list[Found], pattern: str, split: str | None, key: str, output: Path | None) -> Listing:
     """`found` is what `pattern` stands for, and `output` is the folder of the run that reads it."""
     path = Path(pattern).expanduser()
     if found == [Found(path, None)]:
@@ -131,18 +129,16 @@ def choose(
     root = (
         path if path.is_dir() else Path(*itertools.takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts))
     )
-    kind_of = functools.cache(functools.partial(_kind_of, conventions=conventions, output=output))
+    kind_of = functools.cache(functools.partial(_kind_of, output=output))
     kept, left = dict[Path, None](), dict[Path, str]()
     for file, folder in found:
-        swept = root if conventions > 1 and is_everything(pattern) else folder
-        if why := _why_left(file, root, swept, conventions, kind_of):
+        swept = root if is_everything(pattern) else folder
+        if why := _why_left(file, root, swept, kind_of):
             left.setdefault(*why)
         else:
             kept[file] = None
-    files = list(kept)
-    if conventions > 1:
-        files = _of_split(files, root, pattern, split, key)
-        left |= dict.fromkeys(sorted(kept.keys() - files), f"not of the split {split}")
+    files = _of_split(list(kept), root, pattern, split, key)
+    left |= dict.fromkeys(sorted(kept.keys() - files), f"not of the split {split}")
     chosen = set(files)
     passed = [(file, why) for file, why in left.items() if file not in chosen]
     notes = [f"left out ({why}): {names}" for why, names in _grouped(passed, root)]
@@ -155,27 +151,27 @@ def choose(
 
 
 def _why_left(
-    file: Path, root: Path, swept: Path | None, conventions: int, kind_of: Callable[[Path], str | None]
+    file: Path, root: Path, swept: Path | None, kind_of: Callable[[Path], str | None]
 ) -> tuple[Path, str] | None:
     """The file or a folder above it, and why it is left out. Names are judged only below `swept`."""
     path, unjudged = root, len((swept or file).parts)
     for part in file.parts[len(root.parts) :]:
         path /= part
-        named = _BESIDE_DATA.fullmatch(part) or (conventions > 1 and _OF_A_PROJECT.fullmatch(part))
+        named = _BESIDE_DATA.fullmatch(part) or _OF_A_PROJECT.fullmatch(part)
         if named and len(path.parts) > unjudged:
             return path, "not data, by its name"
         if path != file and (kind := kind_of(path)):
             return path, kind
     form = format_of(file)
-    if form is None or (conventions == 1 and (form == "arrow" or file.suffix.lower() in (".zst", ".bz2", ".xz"))):
+    if form is None:
         return file, "a link to a folder" if file.is_dir() else "a format that is not read"
     return None if file.is_file() else (file, "not a regular file")
 
 
-def _kind_of(folder: Path, conventions: int, output: Path | None) -> str | None:
+def _kind_of(folder: Path, output: Path | None) -> str | None:
     if output and folder.resolve() == output.resolve():
         return "a run's output"
-    for kind, signs in _FOLDERS.items() if conventions > 1 else ():
+    for kind, signs in _FOLDERS.items():
         if any(all((folder / name).is_file() for name in names) for names in signs):
             return kind
     return None

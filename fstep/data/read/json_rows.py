@@ -72,29 +72,18 @@ def parsed(row: Row) -> Row:
         return Row(row.place, error)
 
 
-def read_json(file: TextIO, bookmark: Bookmark, conventions: int) -> Iterator[Row]:
+def read_json(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
     if bookmark.start:
         return _lines(file, bookmark) if bookmark.start[0] == "lines" else _Scanner(file).rows(bookmark)
     start = file.tell()
     head = file.read(_CHUNK).lstrip(_BLANK)
     file.seek(start)
-    wrapper = _Scanner(file).find_wrapper() if conventions > 1 else None
+    wrapper = _Scanner(file).find_wrapper()
     file.seek(start)
     first, _, rest = head.partition("\n")
     indented = first.rstrip().endswith(("{", "[", ",")) and (first.strip() == "{" or not rest.startswith("{"))
     scanned = wrapper or head.startswith("[") or indented
-    rows = _Scanner(file, wrapper).rows(bookmark) if scanned else _lines(file, bookmark)
-    return rows if conventions > 1 else _unwrapped_whole(map(parsed, rows))
-
-
-def _unwrapped_whole(rows: Iterator[Row]) -> Iterator[Row]:
-    """The first conventions read {"data": [...]} as one row, which the limit or a fault in any part of it drops."""
-    start = list(itertools.islice(rows, 2))
-    if len(start) == 1 and isinstance(only := start[0].value, dict):
-        lists = [only[name] for name in _WRAPPERS if isinstance(only.get(name), list)]
-        if len(lists) == 1 and lists[0] and all(isinstance(value, dict) for value in lists[0]):
-            start = [Row(f" row {number}", value) for number, value in enumerate(lists[0], 1)]
-    return itertools.chain(start, rows)
+    return _Scanner(file, wrapper).rows(bookmark) if scanned else _lines(file, bookmark)
 
 
 def _lines(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, NamedTuple, TextIO
 
 import msgspec
 
-from fstep.conventions import CONVENTIONS
 from fstep.errors import InputError, brief, printable
 
 MAX_CHARACTERS = 64 * 2**20
@@ -53,7 +52,6 @@ class Reading(NamedTuple):
     header_line: int | None = None
     quotes: bool | None = None
     encoding: str | None = None
-    conventions: int = CONVENTIONS
 
 
 class Bookmark:

@@ -43,22 +43,18 @@ def from_path(
     corpus: Corpus, reading: Reading, key: str, streamed: bool, output: Path | None
 ) -> tuple[list[Shard], list[str]]:
     """With what the summary should say of them. `output` is the folder of the run that reads them."""
-    conventions, split = reading.conventions, corpus.split or "train"
+    split = corpus.split or "train"
     if name := hub_name(corpus.path):
         with _datasets(corpus, key) as datasets:
             if streamed:
-                return _from_hub(
-                    datasets.load_dataset_builder(name, corpus.subset), corpus.path, split, conventions
-                ), []
-            return from_rows(
-                datasets.load_dataset(name, corpus.subset, split=split), corpus.path, conventions, split
-            ), []
+                return _from_hub(datasets.load_dataset_builder(name, corpus.subset), corpus.path, split), []
+            return from_rows(datasets.load_dataset(name, corpus.subset, split=split), corpus.path, split), []
     if corpus.subset:
         raise InputError(f"{key}: {corpus.path} is not on the hub and has no subsets. Remove `subset`.")
     found = find_files(corpus.path, key)
     if is_saved_set(found[0].file):
-        return from_rows(_saved(found[0].file, corpus, key), corpus.path, conventions, split), []
-    files, notes = choose(found, corpus.path, corpus.split, key, conventions, output)
+        return from_rows(_saved(found[0].file, corpus, key), corpus.path, split), []
+    files, notes = choose(found, corpus.path, corpus.split, key, output)
     return [_from_file(file, reading) for file in files], notes
 
 
@@ -90,15 +86,15 @@ def _saved(folder: Path, corpus: Corpus, key: str) -> Any:
     return rows[split]
 
 
-def _from_hub(builder: Any, path: str, split: str, conventions: int) -> list[Shard]:
+def _from_hub(builder: Any, path: str, split: str) -> list[Shard]:
     """A set's shards are usually its files. They are then named by them, and known by what the hub says of them."""
     rows, urls = builder.as_streaming_dataset(split), (builder.config.data_files or {}).get(split, ())
     if len(urls) != rows.num_shards:
-        return _from_iterable(rows, path, conventions)
+        return _from_iterable(rows, path)
 
     def shard(index: int, url: str) -> Shard:
         name = f"{path} ({url.rpartition('/')[2]})"
-        read = partial(_iterated, rows, index, name, conventions, cut=True)
+        read = partial(_iterated, rows, index, name, cut=True)
         if Path(url).is_absolute():
             return Shard(name, read, lambda of: of(Path(url)), (Path(url),))
         system, place = require("fsspec", path).url_to_fs(url)
@@ -112,16 +108,13 @@ def is_iterable_set(rows: object) -> bool:
     return "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].IterableDataset)
 
 
-def _from_iterable(rows: Any, name: str, conventions: int) -> list[Shard]:
+def _from_iterable(rows: Any, name: str) -> list[Shard]:
     names = [f"{name} (shard {index + 1})" for index in range(rows.num_shards)]
-    return [
-        Shard(own, partial(_iterated, rows, n, own, conventions, cut=False), lambda _: "")
-        for n, own in enumerate(names)
-    ]
+    return [Shard(own, partial(_iterated, rows, n, own, cut=False), lambda _: "") for n, own in enumerate(names)]
 
 
 def _iterated(
-    rows: Any, index: int, name: str, conventions: int, bookmark: Bookmark, progress: OnProgress | None, *, cut: bool
+    rows: Any, index: int, name: str, bookmark: Bookmark, progress: OnProgress | None, *, cut: bool
 ) -> Iterator[Row]:
     """`datasets` can only skip rows by reading them. So a file is `cut` where it can be: Parquet, into row groups."""
     number, cut_into, part, before = bookmark.parts(*[Count] * 4) if bookmark.start else (0, 0, 0, 0)
@@ -133,7 +126,7 @@ def _iterated(
         bookmark.tell = lambda: [number, parts.num_shards, part, before]
         while part < parts.num_shards:
             reached = before
-            for reached, value in enumerate(iterable_values(_shard(parts, part), conventions), before + 1):
+            for reached, value in enumerate(iterable_values(_shard(parts, part)), before + 1):
                 if reached > number:
                     number = reached
                     yield Row(f" row {number}", value)
@@ -147,15 +140,15 @@ def _shard(rows: Any, index: int) -> Any:
     return rows.shard(rows.num_shards, index) if rows.num_shards > 1 else rows
 
 
-def from_rows(rows: Any, name: str, conventions: int, split: str | None = None) -> list[Shard]:
+def from_rows(rows: Any, name: str, split: str | None = None) -> list[Shard]:
     """A sequence, or a `datasets` set. Given its `split`, a set is known by that and its Arrow files."""
     if is_iterable_set(rows):
-        return _from_iterable(rows.with_format(None), name, conventions)
+        return _from_iterable(rows.with_format(None), name)
     files = tuple(Path(file["filename"]) for file in rows.cache_files) if split else ()
 
     def values(skip: int) -> Iterable[Any]:
         if "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].Dataset):
-            return dataset_values(rows.with_format(None), conventions, skip)
+            return dataset_values(rows.with_format(None), skip)
         return itertools.islice(rows, skip, None)
 
     def read(bookmark: Bookmark, progress: OnProgress | None) -> Iterator[Row]:
@@ -227,21 +220,20 @@ class Input:
     sources: list[RowSource]
     columns: dict[str, str]
     function: str | None
-    conventions: int
     weight: float | None = None
     notes: Sequence[str] = ()
     """What the summary says of its files."""
     shards: Sequence[Shard] = ()
     """All of it. For a stream, `sources` hold only the first rows."""
 
-    def identity(self) -> object:
+    def identity(self) -> tuple[object, ...]:
         """All that the rows depend on. A row function may import its neighbours, so they count too."""
         code = None
         if self.function:
             file, name = locate(self.function, "data.function")
             neighbours = sorted(path for path in file.parent.glob("*.py") if path.is_file())
             code = name, file_digest(file), [file_digest(path) for path in neighbours]
-        return [source.digest for source in self.sources], self.columns, code, self.conventions
+        return [source.digest for source in self.sources], self.columns, code
 
     def row_function(self) -> Callable[[Any], Any] | None:
         return load_function(self.function, "data.function") if self.function else None

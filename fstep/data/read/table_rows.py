@@ -40,7 +40,7 @@ def read_table(file: TextIO, usual_separator: str, reading: Reading, bookmark: B
         yield from remarks
     bookmark.tell = lambda: [str(file.tell()), records.line]
     # Files with these separators are often written with no quoting at all.
-    in_doubt = reading.quotes is None and separator in "\t|" and reading.conventions > 1
+    in_doubt = reading.quotes is None and separator in "\t|"
     named = len(names)
     for cells in records:
         place = f":{records.began}"

@@ -5,28 +5,25 @@ import functools
 import json
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
-from fstep import settings, user_code
-from fstep.data.config import DataConfig, check_paths
+from fstep import settings
+from fstep.data.config import DataConfig
 from fstep.data.read.json_rows import parse_json
 from fstep.errors import InputError, brief, printable, suggest
-from fstep.hf.config import check_name, check_revision
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
-from fstep.run.config.sections import IN_MEMORY, Config, RunConfig
-from fstep.run.folder import RunFolder
-from fstep.settings import using_path
+from fstep.run.config.sections import Config, RunConfig
 
 # A TOML, YAML or JSON file as a tree of plain values, within limits that no file can use to exhaust the machine.
 
 
+KeyPath = tuple[str, ...]
 MAX_BYTES = 2**18
 MAX_VALUES = 50_000
 """In YAML, with its aliases written out."""
@@ -123,14 +120,6 @@ def check_plain(value: Any, key: str = "", depth: int = 0) -> None:
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
 
 
-def read_config(path: str, overrides: Iterable[str] = ()) -> RunConfig:
-    """The config, with the files that it names checked to exist."""
-    tree = read_settings(path)
-    for override in overrides:
-        _override(tree, override)
-    return checked(tree, path)
-
-
 def read_settings(path: str) -> dict[str, Any]:
     try:
         tree = read_tree(Path(path))
@@ -139,30 +128,7 @@ def read_settings(path: str) -> dict[str, Any]:
     if Path(path).suffix.lower() != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
         sections = {key.partition(".")[0] for key in known_keys() if "." in key}
         tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
-    return _in_its_run(tree, Path(path))
-
-
-def _in_its_run(tree: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A run's own config.json means the folder that it lies in, which may be a copy, unless its output was edited."""
-    record = RunFolder(path.parent).record() if path.name == "config.json" and "output" in tree else None
-    if record and tree["output"] == record.config.get("output"):
-        with suppress(OSError, TypeError, ValueError, RuntimeError):
-            if path.parent.samefile(Path(tree["output"]).expanduser()):
-                return tree
-        return tree | {"output": str(path.parent)}
     return tree
-
-
-def checked(tree: dict[str, Any], origin: str, at_hand: Collection[str] = ()) -> RunConfig:
-    """`origin` is what messages call the config. The keys and functions in `at_hand` need no file."""
-    try:
-        check_plain(tree)
-        refuse_foreign(tree, known_keys())
-        config = to_config(tree)
-        _check_files(config, at_hand)
-    except InputError as error:
-        raise InputError(printable(f"{origin}: {error}")) from None
-    return config
 
 
 @functools.cache
@@ -172,25 +138,23 @@ def known_keys() -> set[str]:
     return {key for config in configs for key, _ in settings.keys(config)}
 
 
-def _check_files(config: RunConfig, at_hand: Collection[str]) -> None:
-    def on_disk(key: str, path: object) -> bool:
-        if path == IN_MEMORY and key not in at_hand:
-            raise InputError(f"{key}: this run got it from Python. Pass it to fstep.train again, or set {key}.")
-        return key not in at_hand
+def by_path(tree: Mapping[str, Any], whole: Collection[str] = (), path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """Flatten a config. The tables under the dotted keys in `whole` stay as they are."""
+    values: dict[KeyPath, Any] = {}
+    for name, value in tree.items():
+        inner = (*path, name)
+        if not isinstance(value, dict) or ".".join(inner) in whole:
+            values[inner] = value
+            continue
+        if inner == ("lora",):  # its presence matters even when it holds no key
+            values[inner] = True
+        values |= by_path(value, whole, inner)
+    return values
 
-    with using_path(config.output, "output"):
-        branched = RunFolder.of(config).branched_from(config.model.name)
-    if not branched and on_disk("model.name", config.model.name):
-        check_name(config.model.name, "model.name")
-        check_revision(config.model.name, config.model.revision)
-    for key, rows in (("data.path", config.data), ("eval.path", eval_data(config))):
-        if rows and on_disk(key, rows.path):
-            check_paths(rows, key)
-    for other in config.objective.models().values():
-        check_name(other.name, other.key)
-    for reference, key in config.objective.functions().items():
-        if reference not in at_hand:
-            user_code.locate(reference, key)
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten a config, by dotted key."""
+    return {".".join(path): value for path, value in by_path(tree).items()}
 
 
 def to_config(tree: dict[str, Any]) -> RunConfig:
@@ -227,7 +191,8 @@ def refuse_flags(arguments: Iterable[str]) -> None:
         raise InputError(f"{flags[0]!r:.80} is not an option. A setting is written section.key=value, with no dashes.")
 
 
-def _override(tree: dict[str, Any], override: str) -> None:
+def override(tree: dict[str, Any], override: str) -> None:
+    """Apply a command line's `section.key=value` to a config's tree."""
     key, equals, text = override.partition("=")
     if key.startswith("-"):
         refuse_flags([override])

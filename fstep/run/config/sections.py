@@ -1,9 +1,11 @@
 """A run's config. Nothing heavy is imported, so mistakes are reported at once."""
 
 import math
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from fstep.data.config import Corpus, DataConfig
 from fstep.errors import InputError, suggest
@@ -44,6 +46,14 @@ class OptimizerKeys(Section, frozen=True, kw_only=True):
     """For muon: how a matrix's shape scales its update. Default: match_rms_adamw, with which AdamW's rates suit it."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for your own optimizer."""
+
+    def with_defaults(self) -> Self:
+        """Fill in the keys that this kind of optimizer takes."""
+        takes = KINDS.get(self.kind or "", ())
+        defaults = {"betas": (0.9, 0.999), "eps": 1e-8, "moments": "fp32", "adjust_lr": "match_rms_adamw"}
+        if self.kind == "muon":
+            defaults["momentum"] = 0.95
+        return replace(self, **{key: getattr(self, key) or value for key, value in defaults.items() if key in takes})
 
     def _check(self, table: str) -> None:
         """Refuse an unknown kind, and the keys that this one would ignore."""
@@ -103,6 +113,13 @@ class OptimizerConfig(OptimizerKeys, frozen=True, kw_only=True):
         for key in used:
             if getattr(self, key) and not used[key]:
                 raise InputError(f"optimizer.{key} is not used by the {self.schedule} schedule. Leave it out.")
+
+    def with_defaults(self) -> Self:
+        return replace(
+            super().with_defaults(),
+            groups=tuple(group.with_defaults() for group in self.groups),
+            cooldown_ratio=self.cooldown_ratio or (0.2 if self.schedule == "wsd" else None),
+        )
 
     @property
     def needs_length(self) -> bool:
@@ -218,10 +235,17 @@ class CheckpointConfig(Section, frozen=True, kw_only=True):
         """The one that chooses the best checkpoint."""
         return self.lowest or self.highest
 
-    @property
-    def sign(self) -> int:
-        """The metric times this should fall."""
-        return -1 if self.highest else 1
+    def score(self, metrics: Mapping[str, Any]) -> float:
+        """Rank an evaluation by that metric: lower is better, and one without a value is infinite."""
+        value = metrics.get(self.metric or "")
+        if not isinstance(value, int | float):
+            return math.inf
+        return -value if self.highest else value
+
+    def best(self, evaluations: Mapping[int, Mapping[str, Any]]) -> int | None:
+        """The step of the best of these evaluations, if any has the metric. Of equals, it is the first."""
+        score, step = min(((self.score(row), step) for step, row in evaluations.items()), default=(math.inf, 0))
+        return step if score < math.inf else None
 
 
 class ExportConfig(Section, frozen=True, kw_only=True):

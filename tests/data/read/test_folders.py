@@ -19,8 +19,8 @@ def fill(folder, names):
     return folder
 
 
-def files_of(source, folder, conventions=2, output=None):
-    _, (corpus,) = resolve(source, None, "data.path", {}, conventions, output)
+def files_of(source, folder, output=None):
+    _, (corpus,) = resolve(source, None, "data.path", {}, output)
     return [source.name.removeprefix(f"{folder}/") for source in corpus.sources]
 
 
@@ -45,7 +45,6 @@ def test_a_folder_or_glob_of_several_splits_is_refused_until_one_is_chosen(train
         assert files_of(Corpus(path=path, split="train"), tmp_path) == [train_name]
         assert files_of(Corpus(path=path, split=split), tmp_path) == [held_out]
         assert files_of(Corpus(path=path, split="all"), tmp_path) == sorted([train_name, held_out])
-        assert files_of(path, tmp_path, conventions=1) == sorted([train_name, held_out])
     summary = load(Corpus(path=str(tmp_path), split="train"), TOKENIZER).summary()
     assert f"left out (not of the split train): {held_out}" in summary
 
@@ -86,22 +85,8 @@ def test_the_summary_names_the_files_that_are_read_and_left(tmp_path):
         assert set(said["left out (not data, by its name)"].split(", ")) == named
         assert said.get("left out (a link to a folder)") == (None if linked else "more/")
     assert files_of(folder / "old/metrics.jsonl", folder) == ["old/metrics.jsonl"]
-    assert files_of(f"{folder}/**/m*.jsonl", folder, conventions=1) == ["old/metrics.jsonl"]
     with pytest.raises(InputError, match=r"holds no data files.*a run's output\): old/"):
         load(f"{folder}/**/m*.jsonl", TOKENIZER)
-
-
-def test_the_first_conventions_read_the_files_that_they_always_did_but_the_runs_own(tmp_path):
-    kept = [
-        "a.jsonl",
-        "b.jsonl.gz",
-        "config.json",
-        "model/merges.txt",
-        "model/tokenizer_config.json",
-        "requirements.txt",
-    ]
-    fill(tmp_path, [*kept, "c.jsonl.zst", "d.arrow", "e.csv.xz", "README.md", "_f.jsonl", "run/metrics.jsonl"])
-    assert files_of(tmp_path, tmp_path, conventions=1, output=tmp_path / "run") == kept
 
 
 @pytest.mark.parametrize("pattern", ["", "/**/*.jsonl"])

@@ -92,7 +92,7 @@ def test_quotes_that_would_join_whole_rows_are_asked_about(lines, separator, tmp
     with pytest.raises(InputError, match=rf"a.tsv:2: a quote opens here and closes on line {len(lines) + 1}.*quotes"):
         load(path, TOKENIZER, bad_rows="drop")
     assert read(path, quotes=False) == [dict(zip(ROWS[0], cells, strict=True)) for cells in lines]
-    assert len(read(path, quotes=True)) == len(read(path, conventions=1)) == 1
+    assert len(read(path, quotes=True)) == 1
 
 
 def test_a_quote_that_is_text_and_closes_nothing_names_the_key(tmp_path):
@@ -141,12 +141,16 @@ def test_rows_inside_one_object_are_read_however_large_it_is(key, indent, tmp_pa
     ids=str,
 )
 @pytest.mark.parametrize("chunk", [3, 5, 1000])
-def test_an_object_is_a_wrapper_just_where_it_always_was(content, chunk, tmp_path, monkeypatch):
+def test_an_object_is_a_wrapper_only_if_it_is_alone_and_has_one_list_of_rows(content, chunk, tmp_path, monkeypatch):
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
     (path := tmp_path / "a.json").write_text(json.dumps(content))
-    assert read(path) == read(path, conventions=1)
+    assert read(path) == (ROWS if content in ({"data": ROWS}, [{"version": 1.25, "rows": ROWS}]) else listed(content))
     write_jsonl(path, [content, content])
-    assert read(path) == read(path, conventions=1)
+    assert read(path) == listed(content) * 2
+
+
+def listed(content):
+    return content if isinstance(content, list) else [content]
 
 
 def test_a_bad_row_inside_one_object_is_named_alone(tmp_path):

@@ -81,11 +81,6 @@ def test_a_conversation_stops_at_its_templates_end_of_turn_unless_the_run_began_
     said = [{"role": "assistant", "content": "yes"}]
     assert stops(model, [ask("go")]) == ({0, 2}, 0, said)
     assert stops(model, [{"prompt": "go"}]) == ({0}, 1, "yes")
-    assert stops(attrs.evolve(model, info=attrs.evolve(model.info, conventions=1)), [ask("go")]) == (
-        {0},
-        1,
-        said,
-    )
 
 
 def test_generate_and_the_export_stop_where_training_did(tmp_path, capsys):

@@ -8,8 +8,8 @@ import transformers
 
 from fstep.errors import InputError
 from fstep.run.config.equivalents import EQUIVALENTS, TRAINERS
-from fstep.run.config.parsing import known_keys, read_config
-from tests.runs import ROOT, fstep
+from fstep.run.config.parsing import known_keys
+from tests.runs import ROOT, fstep, read_config
 
 ROWS = [row for rows in EQUIVALENTS.values() for row in rows]
 

@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from fstep.errors import InputError
-from fstep.run.config.parsing import MAX_BYTES, known_keys, read_config, to_config
+from fstep.run.config.parsing import MAX_BYTES, known_keys, to_config
 from tests.fuzzing import ODD_VALUES, damaged_bytes, damaged_value, read_or_refused
+from tests.runs import read_config
 
 TOML = b"""output = "run"
 lora = { rank = 4, targets = ["q_proj"] }

@@ -1,8 +1,8 @@
-"""The plan that `fstep preview` shows: whether a config fits a card, and if not, what would."""
+"""The forecast that `fstep preview` shows: whether a config fits a card, and if not, what would."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import attrs
@@ -16,47 +16,33 @@ from fstep.data.dataset import Dataset
 from fstep.data.example import Example
 from fstep.data.loader import dataset_of, resolve
 from fstep.errors import InputError
-from fstep.hf.config import LoraConfig, Precision
+from fstep.hf.config import Precision
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.mesh import Axes
 from fstep.run import estimate as sizes
 from fstep.run import inputs as pictures
-from fstep.run import memory as automatic
+from fstep.run import memory
 from fstep.run.config.sections import RunConfig
 from fstep.run.estimate import Estimate, Job, Microbatch
-from fstep.run.folder import RunFolder
 from fstep.run.inputs import longest_example, open_others, row_context
+from fstep.run.memory import Remedy
 
 _MOST_RANKS = 1024
 
 
-class MemoryPlan(NamedTuple):
+class Forecast(NamedTuple):
     how: Execution
     estimate: Estimate
     fits: bool
 
 
-class _Change(NamedTuple):
-    cost: int
-    """Those that leave the result as it is are cheapest, and each outweighs all before it."""
-    section: str
-    key: str
-    value: object
-    spelling: str
-
-
-_CHANGES = (
-    _Change(1, "execution", "microbatch_tokens", None, "execution.microbatch_tokens=null"),
-    _Change(2, "execution", "recompute", "auto", "execution.recompute=auto"),
-    _Change(4, "execution", "chunked", "auto", "execution.chunked=auto"),
-    _Change(8, "execution", "shard", True, "execution.shard=true"),
-    _Change(16, "execution", "offload", True, "execution.offload=true"),
-    _Change(32, "optimizer", "moments", "bf16", "optimizer.moments=bf16"),
-    _Change(64, "optimizer", "moments", "8bit", "optimizer.moments=8bit"),
-    _Change(128, "", "lora", LoraConfig(), "lora={}"),
-    _Change(256, "model", "quantize", "nf4", "model.quantize=nf4"),
+_UNSET = (
+    Remedy("execution", "microbatch_tokens", None),
+    Remedy("execution", "recompute", "auto"),
+    Remedy("execution", "chunked", "auto"),
 )
+"""These leave a setting to `memory.remedies` again."""
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -77,7 +63,7 @@ class Planner:
     def memory(self) -> float:
         return self.card or device_memory(self.device) / (self.ranks if self.device.type == "cpu" else 1)
 
-    def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> MemoryPlan:
+    def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> Forecast:
         config, asked = config or self.config, (config or self.config).execution
         axes = Axes.of(ranks or self.ranks, **asked.splits)
         if self._has_pictures:
@@ -87,18 +73,21 @@ class Planner:
         job = Job(config, self._sizes[key], self._others, axes, self.device.type)
         on_card: Precision = "bf16" if asked.precision == "auto" else asked.precision
         precision = on_card if self.card else find_precision(asked.precision, self.device)
-        how = automatic.settings(job, precision, self.memory, self._longest + config.objective.room)
+        how = memory.fastest_that_fits(job, precision, self.memory, self._longest + config.objective.room)
         estimates = (job.estimate(how, batch) for batch in self._microbatches(how, axes))
         estimate = max(estimates, key=lambda estimate: estimate.peak)
-        return MemoryPlan(how, estimate, estimate.peak <= automatic.USABLE * self.memory)
+        return Forecast(how, estimate, estimate.peak <= memory.USABLE * self.memory)
 
-    def remedies(self) -> Iterator[tuple[str, MemoryPlan]]:
+    def remedies(self) -> Iterator[tuple[str, Forecast]]:
         """The cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""
-        useful = [change for change in _CHANGES if _changed(self.config, [change]) != self.config]
-        choices = itertools.chain(*(itertools.combinations(useful, count + 1) for count in range(len(useful))))
-        for changes in sorted(choices, key=lambda changes: sum(change.cost for change in changes)):
+        useful = [
+            remedy for remedy in (*_UNSET, *memory.AT_THE_START) if _changed(self.config, [remedy]) != self.config
+        ]
+        # Counting in binary tries every set of remedies, and each one only after all sets of those before it.
+        for number in range(1, 2 ** len(useful)):
+            changes = [remedy for bit, remedy in enumerate(useful) if number >> bit & 1]
             if (config := _changed(self.config, changes)) and (plan := self.plan(config)).fits:
-                yield " ".join(change.spelling for change in changes), plan
+                yield " ".join(map(str, changes)), plan
                 break
         execution, ranks = replace(self.config.execution, shard=True, shard_group=None), 2 * self.ranks
         while self.device.type == "cuda" and ranks <= _MOST_RANKS:
@@ -128,8 +117,8 @@ class Planner:
     @functools.cached_property
     def examples(self) -> Dataset:
         """From the cache that the preview has filled. Of a stream, its first rows."""
-        output = RunFolder.of(self.config).path
-        found = resolve(self.config.data, self.context, "data.path", {}, self.source.conventions, output)
+        output = Path(self.config.output).expanduser()
+        found = resolve(self.config.data, self.context, "data.path", {}, output)
         return dataset_of(*found, self.source.tokenizer, self.config.objective.kinds, "data.path")
 
     @functools.cached_property
@@ -163,10 +152,10 @@ class Planner:
             yield Microbatch(held, min(held, targets + sampled * len(group)), len(groups) > 1 or held < tokens)
 
 
-def _changed(config: RunConfig, changes: Sequence[_Change]) -> RunConfig | None:
+def _changed(config: RunConfig, changes: Sequence[Remedy]) -> RunConfig | None:
     """None where a config may not be so."""
     try:
-        for _, section, key, value, _ in changes:
+        for section, key, value in changes:
             new = replace(getattr(config, section), **{key: value}) if section else getattr(config, key) or value
             config = replace(config, **{section or key: new})
     except InputError:

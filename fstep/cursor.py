@@ -1,5 +1,0 @@
-"""Released programs import `Cursor` from here."""
-
-from fstep.core.state import Cursor
-
-__all__ = ["Cursor"]

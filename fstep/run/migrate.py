@@ -1,0 +1,275 @@
+"""Upgrading what earlier releases stored. No other code knows of a past.
+
+Everything is upgraded in memory, as it is read. Only `fstep train` writes, and it replaces `run.json` in one rename,
+so a migration that is killed loses nothing. Old checkpoints are never rewritten.
+
+Formats 1 and 2 stored a run's questions, and a number, `conventions`, for the rules that answered them. A run of format
+1 that was resumed has format 2 and still conventions 1. Here those rules become the answers of a plan where they can,
+and give way to the corrected rule where they were wrong.
+"""
+
+import copy
+import functools
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import huggingface_hub
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from fstep.data.read.folders import find_files, format_of, hub_name, is_saved_set
+from fstep.errors import InputError
+from fstep.run.config.parsing import dotted, to_config
+from fstep.run.record import FORMAT, Machine, Record
+from fstep.storage import manifest
+
+if TYPE_CHECKING:
+    from fstep.data.dataset import Dataset, Members
+    from fstep.models.model import Model
+
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
+
+
+class _Format2(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """`run.json` in formats 1 and 2."""
+
+    format: int = 1
+    config: dict[str, Any]
+    fingerprints: dict[str, str]
+    sources: dict[str, str]
+    layout: dict[str, Any]
+    base: str
+    dtype: str
+    conventions: int = 1
+    commits: dict[str, str] = {}
+    exported: dict[str, Any] | None = None
+
+
+class OldRecord(Record, frozen=True, kw_only=True):
+    """A record of format 1 or 2. It answers by its rules what it did not store, until `train` writes a new one."""
+
+    conventions: int
+    lost: list[str]
+    """What its checkpoint holds that no longer trains, or has another name."""
+
+    def held_out_members(self, dataset: "Dataset") -> "Members | None":
+        config = self.plan.config
+        if not (config.eval and config.eval.fraction):
+            return None
+        return dataset.draw(config.eval.fraction, config.seed, "example" if self.conventions == 1 else "row")
+
+    def is_read_differently(self, name: str, origins: Mapping[str, str]) -> bool:
+        return self.conventions == 1  # it has no hash of its rows, and many rules for reading them have changed since
+
+    def corrections(self, model: "Model") -> list[str]:
+        if self.conventions > 1:
+            return []
+        config = self.plan.config
+        has_experts = any(hasattr(module, "has_gate") for module in model.meta_model.module.modules())
+        rules = {
+            "Only linear maps and experts are in 4 bits, and each gets its own scales on every CPU.": (
+                config.model.quantize
+            ),
+            "Stacked experts multiply in bf16, and no longer in fp32.": (
+                has_experts and model.execution.precision != "fp32"
+            ),
+            "Sampling from a conversation also stops where the template ends a turn.": config.objective.room,
+            "A reward gets the answer with its first space and without reasoning. final_number also reads fractions "
+            "and LaTeX.": config.objective.kind in ("grpo", "ppo"),
+            "Random draws in the function that makes your objective follow the seed.": ":" in config.objective.kind,
+        }
+        return [*self.lost, *(rule for rule, applies in rules.items() if applies)]
+
+
+def record(stored: Any, checkpoints: Callable[[], Mapping[int, Path]]) -> tuple[type[Record], Any]:
+    """Upgrade the content of a `run.json`. Returns the class to read it as, and the content in today's format."""
+    if not isinstance(stored, dict) or stored.get("format", 1) not in (1, 2):
+        return Record, stored
+    old = msgspec.convert(stored, _Format2)
+    config = msgspec.to_builtins(to_config(old.config))
+    planned = json.loads(json.dumps(config))
+    planned["execution"] |= {
+        "chunked": old.layout.get("chunked", False),
+        "matmul": old.layout.get("matmul", "torch"),
+    }
+    lost, token_rows = list[str](), None
+    if old.conventions == 1:
+        _keep_files(planned)
+        for checkpoint in list(checkpoints().values())[::-1]:
+            with suppress(*_DAMAGE):  # the run itself sets a damaged checkpoint aside
+                planned, lost, token_rows = _keep_weights(planned, old.base, checkpoint)
+                break
+    plan = {
+        "config": planned,
+        "machine": {key: old.layout.get(key) for key in Machine.__struct_fields__},
+        "base": old.base,
+        "dtype": old.dtype,
+        "commits": old.commits,
+        "token_rows": token_rows,
+    }
+    return OldRecord, {
+        "format": FORMAT,
+        "config": config,
+        "written": _written(config),
+        "plan": plan,
+        "fingerprints": old.fingerprints,
+        "sources": old.sources,
+        # An export from before there was a choice of rounding is not written again on that account.
+        "exported": old.exported and {"rounding": "stochastic", **old.exported},
+        "conventions": old.conventions,
+        "lost": lost,
+    }
+
+
+def _written(config: dict[str, Any]) -> dict[str, Any]:
+    """Guess the keys that the user wrote. The rest, which is most of the recipe, is inherited where it is left out."""
+    may_change = ("execution.", "checkpoint.", "export.", "log.", "train.", "eval.", "data.bad_rows")
+    return {
+        key: value
+        for key, value in dotted(config).items()
+        if value is not None and key != "train.batch_size"
+        if key.startswith(may_change) or key in ("lora", "objective.kind")
+    }
+
+
+def _keep_files(config: dict[str, Any]) -> None:
+    """Conventions 1 read every split in a folder, and let quotes join the rows of any table. Say so in each corpus."""
+
+    def corpus_of(given: Any) -> Any:
+        corpus = {"path": given} if isinstance(given, str) else given
+        path, added = corpus["path"], dict[str, Any]()
+        with suppress(InputError, OSError, ValueError):
+            files = [] if hub_name(path) else [found.file for found in find_files(path, "data.path")]
+            if len(files) > 1 and not is_saved_set(files[0]):
+                added["split"] = "all"
+            if any(format_of(file) in ("csv", "tsv") for file in files):
+                added["quotes"] = True
+        return corpus | added if added else given
+
+    for section in (config["data"], config["eval"]):
+        if section and (given := section["path"]):
+            section["path"] = list(map(corpus_of, given)) if isinstance(given, list) else corpus_of(given)
+
+
+def _keep_weights(
+    config: dict[str, Any], base: str, checkpoint: Path
+) -> tuple[dict[str, Any], list[str], dict[str, int] | None]:
+    """Make the config choose the weights that a checkpoint of conventions 1 holds.
+
+    Returns the config, the sentences of `OldRecord.lost`, and the plan's `token_rows`.
+    """
+    config, lost = copy.deepcopy(config), []
+    stored = manifest.read(checkpoint)
+    keys = {name: entry["tensor"] for name, entry in stored["params"]["dict"]}
+    lora = config["lora"]
+    trained = _trained_adapters(checkpoint, stored)
+    if lora and trained:
+        if lora["targets"]:
+            ends = [end for end in lora["targets"] if any(f".{name}".endswith(f".{end}") for name in trained)]
+            experts = ["experts"] if any(".experts." in f"{name}." for name in trained) else []
+            lora["targets"] = lora["targets"] if experts else ends or lora["targets"]
+        else:
+            lora["targets"] = sorted({_end_of(name) for name in trained})
+    base_config = _base_config(base)
+    if "vision_config" in base_config and any("language_model." in name for name in keys):
+        lost.append("The model's towers, which text never reached, are left out. They stay as the base has them.")
+    elif "vision_config" in base_config:  # only its class for text was loaded
+        prefix = "language_model.model." if base_config["model_type"] == "llama4" else "model.language_model."
+        _rename_patterns(config, prefix)
+        lost.append(f"The weights' names begin with {prefix!r}, as in the base. Dropout's masks follow the new names.")
+    token_rows = {
+        name.partition(".token_adapter.")[0].rpartition(".")[2]: stored["tensors"][key]["shape"][0]
+        for name, key in keys.items()
+        if ".trainable_tokens_delta" in name
+    }
+    return config, lost, token_rows if lora else None
+
+
+def _trained_adapters(checkpoint: Path, stored: dict[str, Any]) -> set[str]:
+    """The modules whose adapter has moved. Its `lora_B` starts at zero, and stays so where text never reaches."""
+    trained = set()
+    opened = functools.cache(lambda file: safe_open(checkpoint / Path(file).name, "numpy"))
+    for name, entry in stored["params"]["dict"]:
+        module, adapted, factor = name.partition(".lora_")
+        if adapted and factor.startswith(("B", "embedding_A")):
+            files = (piece["file"] for piece in stored["tensors"][entry["tensor"]]["slices"])
+            if any(opened(file).get_tensor(entry["tensor"]).any() for file in files):
+                trained.add(module.replace(".base_layer", ""))
+    return trained
+
+
+def _end_of(module: str) -> str:
+    """The end of a module's name that stands for it in every layer, and for no stack of experts beside it."""
+    *parents, name = module.split(".")
+    if not parents or parents[-1].isdigit() or parents[-1] == "model":
+        return name
+    return f"{parents[-1]}.{name}"
+
+
+def _base_config(base: str) -> dict[str, Any]:
+    """The base's config.json, or that of an adapter's base. Empty if it is not on this machine."""
+
+    def read(name: str, file: str) -> dict[str, Any]:
+        with suppress(*_DAMAGE):
+            path = Path(name, file) if Path(name).is_dir() else huggingface_hub.try_to_load_from_cache(name, file)
+            return dict(json.loads(Path(str(path)).read_bytes()))
+        return {}
+
+    return read(read(base, "adapter_config.json").get("base_model_name_or_path") or base, "config.json")
+
+
+def _rename_patterns(config: dict[str, Any], prefix: str) -> None:
+    def renamed(pattern: str) -> str:
+        return prefix + pattern.removeprefix("model.") if pattern.startswith("model.") else pattern
+
+    config["model"]["freeze"] = list(map(renamed, config["model"]["freeze"]))
+    for group in config["optimizer"]["groups"]:
+        group["pattern"] = renamed(group["pattern"])
+    for key in ("targets", "train"):
+        if config["lora"] and config["lora"][key]:
+            config["lora"][key] = list(map(renamed, config["lora"][key]))
+
+
+def checkpoint(
+    path: Path, names: Collection[str] = (), towers: Collection[str] = ()
+) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """The function that upgrades the manifest of a run's checkpoint, for a model whose params have these `names`."""
+
+    def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+        if stored.get("format") not in (1, 2):
+            return stored
+        # A run kept its own count of tokens, and a stream's position, in the user's `extra`.
+        upgraded = stored | {"progress": stored["extra"], "extra": None}
+        if not names:
+            return upgraded
+        new_names = dict(_new_names(path, stored, set(names), tuple(f"{tower}." for tower in towers)))
+        for tree in ("params", "opt_state"):
+            entries = stored[tree]["dict"]
+            upgraded[tree] = {"dict": [[new_names[name], value] for name, value in entries if name in new_names]}
+        return upgraded
+
+    return upgrade
+
+
+def _new_names(
+    path: Path, stored: dict[str, Any], names: set[str], towers: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    """Each stored param that goes on, with its name in today's model. One that fits no rule keeps its name."""
+    trained = functools.cache(lambda: _trained_adapters(path, stored))
+    for name, _ in stored["params"]["dict"]:
+        spellings = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
+        module, adapted, _ = name.partition(".lora_")
+        if new_name := next((spelling for spelling in spellings if spelling in names), None):
+            yield name, new_name
+        elif not f"{name}.".startswith(towers) and (not adapted or module.replace(".base_layer", "") in trained()):
+            yield name, name
+
+
+def chat_template(template: str, first: str, with_parts: str) -> str:
+    """Replace two preambles of conventions 1, which llama.cpp cannot run, with today's. They write the same text."""
+    return template.replace(
+        "  {%- set messages = [dict(messages[0], content=fstep.text)] + messages[1:] -%}\n", first
+    ).replace("  {%- set fstep.messages = fstep.messages + [dict(message, content=parts)] -%}\n", with_parts)

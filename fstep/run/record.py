@@ -1,0 +1,111 @@
+"""What `run.json` holds: the user's config, the plan that was made of it, and the hashes that a resume checks."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from fstep.hf.hub import Pins
+from fstep.run.config.sections import RunConfig
+
+if TYPE_CHECKING:
+    from fstep.data.dataset import Dataset, Members
+    from fstep.models.model import Model
+
+FORMAT = 3
+READER = "reader"
+"""The key in `Record.origins` of the hash of fstep's own code for reading rows."""
+
+
+class _Stored(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Machine(_Stored, frozen=True, kw_only=True):
+    """What a run ran on. It changes only speed and rounding."""
+
+    device: str
+    ranks: int
+    threads: int
+    torch: str
+    transformers: str
+
+
+class HeldOut(_Stored, frozen=True, kw_only=True):
+    """The members that `eval.fraction` held out. Each list has an entry for each corpus."""
+
+    of: str
+    """The fingerprint of the examples that they were drawn from."""
+    examples: list[Annotated[str, msgspec.Meta(pattern=r"^[0-9 ]*$")]]
+    """Their indices, between spaces."""
+    rows: list[str]
+    """The names of their rows, between commas."""
+
+    @classmethod
+    def store(cls, dataset: "Dataset", members: "Members") -> "HeldOut":
+        examples = [" ".join(map(str, indices)) for indices in members]
+        return cls(of=dataset.fingerprint, examples=examples, rows=list(map(",".join, dataset.rows_of(members))))
+
+    def members(self, dataset: "Dataset") -> "Members | None":
+        """Find them again: by their indices, or by their rows if the examples are no longer the same.
+
+        None if that would leave nothing on one side.
+        """
+        if not len(self.examples) == len(self.rows) == len(dataset.corpora):
+            return None
+        if dataset.fingerprint == self.of:
+            members = [list(map(int, indices.split())) for indices in self.examples]
+        else:
+            members = dataset.members_of([names.split(",") for names in self.rows])
+        return members if 0 < sum(map(len, members)) < len(dataset) else None
+
+
+class Plan(_Stored, frozen=True, kw_only=True):
+    """Every answer that a run has found. A resume inherits them, so a later default never changes a stopped run."""
+
+    config: RunConfig
+    """With its defaults and its automatic values filled in."""
+    machine: Machine
+    kernels: dict[str, str] = {}
+    """On a GPU, the kernels that were picked by timing."""
+    base: str
+    """The absolute folder, or the hub name, of the model that the run started from."""
+    dtype: Annotated[str, msgspec.Meta(pattern="^(float32|float16|bfloat16)$")]
+    """The dtype that this model was published in."""
+    commits: dict[str, Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40}$")]] = {}
+    token_rows: dict[str, Annotated[int, msgspec.Meta(ge=0)]] | None = None
+    """These two are as in `Pins`."""
+    held_out: HeldOut | None = None
+
+    @property
+    def pins(self) -> Pins:
+        return Pins(self.commits, self.token_rows)
+
+
+class Record(_Stored, frozen=True, kw_only=True):
+    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
+    config: dict[str, Any]
+    """The user's config with the keys that it left out, as `config.json` has it."""
+    written: dict[str, Any]
+    """The keys that the user wrote, by their dotted names. A resume inherits the others."""
+    plan: Plan
+    fingerprints: dict[str, str]
+    """Hashes of what the config only names: the models' weights, and the examples."""
+    origins: dict[str, str] = {}
+    """Hashes of what the examples were made from: the user's rows and tokenizer, and fstep's `READER`."""
+    sources: dict[str, str]
+    """Hashes of the files that hold the user's functions."""
+    exported: dict[str, Any] | None = None
+    """The step and the settings of the export, once it is whole."""
+
+    def held_out_members(self, dataset: "Dataset") -> "Members | None":
+        """The examples of `dataset` that this run holds out, if they are known."""
+        return self.plan.held_out.members(dataset) if self.plan.held_out else None
+
+    def is_read_differently(self, name: str, origins: Mapping[str, str]) -> bool:
+        """Whether it is fstep that has changed, and not the rows, where the examples "data" or "eval" differ."""
+        return self.origins.get(name) == origins[name] and self.origins.get(READER) != origins[READER]
+
+    def corrections(self, model: "Model") -> list[str]:
+        """The corrected rules under which this run goes on from here."""
+        return []

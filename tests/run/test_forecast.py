@@ -1,0 +1,119 @@
+"""The plan of `fstep preview` and the automatic values. scripts/bench/peaks.py checks its peaks."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from fstep.run import forecast, plan
+from tests.cases import full
+from tests.families import save_model
+from tests.runs import ROOT, fstep, make_config, train, write_rows
+from tests.simulator import full_size
+
+WEIGHTS = 8_190_735_360  # of Qwen3-8B
+ROWS = [{"prompt": f"{n}:", "completion": "a" * 2000} for n in range(16)]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Qwen3-8B's config, with no weights to read."""
+    folder = tmp_path_factory.mktemp("plan")
+    model = full_size.zeros("Qwen/Qwen3-8B", folder)
+    next(folder.glob("*/model.safetensors")).unlink()
+    config = {
+        "output": str(folder / "run"),
+        "model": {"name": model},
+        "data": {"path": write_rows(folder / "r.jsonl", ROWS)},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "config.json"
+
+
+def planned(capsys, *arguments):
+    assert fstep("preview", *arguments) == 0
+    text = capsys.readouterr().out.partition("Estimated peak memory")[2]
+    return {name: float(size) for name, size in re.findall(r"^  (\w[\w ]*?) +([\d.]+) GB$", text, re.MULTILINE)}, text
+
+
+@pytest.mark.parametrize(
+    ("keys", "bytes_each"),
+    [
+        ((), {"weights": 4, "gradients": 4, "optimizer": 8}),
+        (("optimizer.moments=8bit", "objective.kind=distill"), {"optimizer": 2}),
+        (("data.stream=true", "train.steps=9"), {"weights": 4}),
+        (("--ranks=16", "execution.shard_group=8"), {"weights": 4 / 8, "optimizer": 1}),
+    ],
+)
+def test_the_state_takes_its_bytes_for_each_weight(keys, bytes_each, large, capsys):
+    teacher = [f"objective.teacher={json.loads(large.read_text())['model']['name']}"] * (
+        "objective.kind=distill" in keys
+    )
+    parts, _ = planned(capsys, large, "--card=80", *keys, *teacher)
+    for name, size in bytes_each.items():
+        assert parts[name] == pytest.approx(size * WEIGHTS / 1e9, abs=0.06)
+    assert parts.get("other models", 0) == pytest.approx(17.6 * bool(teacher), abs=0.06)  # its embedding stays fp32
+    assert parts.pop("in all") == pytest.approx(sum(parts.values()), abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (("--card=80", "--ranks=8"), "execution.shard=true"),
+        (("--card=100",), "execution.offload=true"),
+        (("--card=40",), "lora={}"),
+        full(("--card=16",), "lora={} model.quantize=nf4"),
+        full(
+            (
+                "--card=40",
+                "lora={}",
+                "execution.recompute=false",
+                "execution.chunked=false",
+                "execution.microbatch_tokens=16000",
+            ),
+            "execution.microbatch_tokens=null",
+        ),
+    ],
+)
+def test_a_run_that_does_not_fit_is_told_the_cheapest_keys_and_fits_with_them(arguments, remedy, large, capsys):
+    _, text = planned(capsys, large, *arguments)
+    assert re.search(r"does not fit.*\n.* with (.*)", text)[1] == remedy
+    assert "does not fit" not in planned(capsys, large, *arguments, *remedy.split())[1]
+
+
+def test_ranks_that_the_layout_does_not_divide_are_refused(large, capsys):
+    assert fstep("preview", large, "--ranks=6", "execution.shard_group=4") == 2
+    assert "Choose from 1, 2, 3, 6" in capsys.readouterr().err
+
+
+def test_a_run_takes_the_automatic_values_that_its_plan_shows(tmp_path, capsys, monkeypatch):
+    config, found = make_config(tmp_path, rows=[{"text": "one two " * 200}] * 2, max_position_embeddings=512), []
+    for megabytes in (1000, 4, 2.5):
+        for module in (plan, forecast):
+            monkeypatch.setattr(module, "device_memory", lambda _, size=megabytes * 1e6: size)
+        _, text = planned(capsys, config)
+        train(config, f"output={tmp_path / str(megabytes)}")
+        how = json.loads((tmp_path / str(megabytes) / "config.json").read_text())["execution"]
+        assert f"up to {how['microbatch_tokens']:,} tokens" in text
+        assert how["recompute"] == ("recomputing" in text)
+        found.append((how["microbatch_tokens"], how["recompute"]))
+    assert len(set(found)) > 1, found
+
+
+@pytest.mark.full
+def test_the_plan_is_within_15_percent_of_the_traced_peak_for_each_shipped_config():
+    done = subprocess.run([sys.executable, "scripts/bench/peaks.py"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_preview_cuts_rows_to_a_teachers_context_and_shows_them_without_a_teacher(tmp_path, capsys):
+    config = make_config(tmp_path, kind="distill", rows=[{"prompt": "a", "completion": "b c " * 15}])
+    short = save_model(tmp_path / "short", max_position_embeddings=16)
+    assert fstep("preview", config, f"objective.teacher={short}") == 0
+    assert "1 cut, 0 dropped, 0 skipped; 1 example, 16 tokens" in capsys.readouterr().out
+    (tmp_path / "short/config.json").unlink()
+    assert fstep("preview", config, f"objective.teacher={short}") == 0
+    shown = capsys.readouterr().out
+    assert "0 cut" in shown and "no estimate of memory: objective.teacher" in shown
