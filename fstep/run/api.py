@@ -13,8 +13,7 @@ from fstep.core.state import TrainState
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.run import announcement, console, history, setup, tracking
-from fstep.run import callbacks as user
-from fstep.run.callbacks import DIVERGED, Callback, Stopper
+from fstep.run.callbacks import DIVERGED, Callback, Stopper, listed
 from fstep.run.preflight import Preflight, preflight
 from fstep.run.request import from_python
 from fstep.run.run import Run
@@ -80,7 +79,7 @@ def train(
         3
     """
     request = from_python(config, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, objective=objective)
-    callbacks = user.listed(callbacks)
+    callbacks = listed(callbacks)
     tracking.check(request.config.log)
     # The mesh stays open: the result's tensors may lie on it, and torchrun's group cannot be made a second time.
     mesh = setup.make_mesh(request.config.execution)

@@ -219,7 +219,8 @@ class RunFolder:
         if self.failures:
             raise self.failures[0]
         for path in self._logs():
-            files.flush(path)
+            with files.writing(path):
+                files.flush(path)
 
     def _logs(self) -> list[Path]:
         return [self.path / name for name in _LOGS if (self.path / name).is_file()]

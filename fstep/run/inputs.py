@@ -7,13 +7,13 @@ from typing import Any
 import attrs
 from msgspec.structs import asdict
 
-from fstep import data, user_code
+from fstep import user_code
 from fstep.data.config import DataConfig, Kind, stored
 from fstep.data.dataset import Dataset, first_beyond, has_pictures
 from fstep.data.loader import dataset_of, resolve
 from fstep.data.processor import Processor
 from fstep.data.stream import Stream
-from fstep.data.windows import StoredWindows, Windows
+from fstep.data.windows import Order, StoredWindows, Windows
 from fstep.errors import InputError
 from fstep.hf.config import ModelConfig
 from fstep.hf.pretrained import Pretrained, customize, open_pretrained
@@ -26,38 +26,11 @@ from fstep.run.console import note
 from fstep.run.record import HeldOut, Record
 from fstep.run.request import Request
 
-# Whether a run takes pictures, and whether all of its parts can. It is settled before any weights load.
-
-
-def wanted(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
-    found = any(map(has_pictures, datasets))
-    if found and config.model.pictures is False:
-        raise InputError("The rows have pictures, and model.pictures is false. Remove that key.")
-    if not (found or config.model.pictures or config.model.train_vision):
-        if config.model.processor:
-            raise InputError("model.processor is for pictures, and the rows have none. Remove it.")
-        return False
-    if config.model.train_vision and not (found or config.data.stream):
-        raise InputError("model.train_vision needs pictures to train on, and the rows have none. Remove it.")
-    config.objective.check_pictures()
-    return True
-
-
-def for_pictures(config: RunConfig, others: Mapping[str, Pretrained]) -> dict[str, Pretrained]:
-    """The objective's other models. A teacher reads the run's own tokens, so its processor gets the same options."""
-    found = dict(others)
-    for label, other in config.objective.models().items():
-        if Processor.of(others[label].tokenizer) is None:
-            raise InputError(
-                f"{other.key}: {other.name} takes no pictures, and the rows have them. Give one that does."
-            )
-        if other.head == "lm":
-            found[label] = customize(others[label], ModelConfig(name=other.name, processor=config.model.processor))
-    return found
-
 
 @attrs.frozen(eq=False)
 class Inputs:
+    """A run's data, and what its objective names."""
+
     others: dict[str, Pretrained]
     """The objective's other models, by label."""
     functions: dict[str, Callable[..., Any]]
@@ -82,12 +55,12 @@ def read_inputs(
 
     `source` is the model that trains, `past` is the run that goes on, and `key` is what messages call `data.path`.
     """
-    chosen = config.objective
-    in_files = {name: its_key for name, its_key in chosen.functions().items() if name not in request.functions}
+    objective = config.objective
+    in_files = {name: named_by for name, named_by in objective.functions().items() if name not in request.functions}
     functions = {**request.functions, **user_code.load_functions(in_files)}
     others = open_others(config, source)
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
-    chosen.check(preview)
+    objective.check(preview)
     context = row_context(config, source, others)
 
     files: dict[str, set[Path]] = {}
@@ -103,25 +76,25 @@ def read_inputs(
             return dataset, None
         return dataset, Stream(settings, corpora, dataset, source.tokenizer, config.train.batch_size, config.seed)
 
-    (train, stream), held_out = load(config.data, chosen.kinds, key), None
-    members = None
+    train, stream = load(config.data, objective.kinds, key)
+    held_out = members = None
     if settings := eval_data(config):
         held_out, _ = load(settings, (train.kind,), "eval.path")
     elif config.eval and config.eval.fraction:
         train, held_out, members = _hold_out(train, config.eval.fraction, config.seed, past)
     for dataset in filter(None, (train, held_out)):
         _check_vocabulary(dataset, source)
-    chosen.check(attrs.evolve(preview, examples=train))
-    if seeing := wanted(config, filter(None, (train, held_out))):
-        others = for_pictures(config, others)
+    objective.check(attrs.evolve(preview, examples=train))
+    if pictures := wanted(config, filter(None, (train, held_out))):
+        others = _for_pictures(config, others)
     longest = longest_example(config.data, train)
     if stream:
         assert config.train.steps
         if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
             note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
-        return Inputs(others, functions, train, held_out, stream, longest, config.train.steps, seeing)
+        return Inputs(others, functions, train, held_out, stream, longest, config.train.steps, pictures)
 
-    order = data.Order(
+    order = Order(
         train,
         config.train.batch_size,
         seed=config.seed,
@@ -129,7 +102,7 @@ def read_inputs(
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
-    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, seeing, members)
+    return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, pictures, members)
 
 
 def _hold_out(dataset: Dataset, fraction: float, seed: int, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:
@@ -148,7 +121,7 @@ def longest_example(config: DataConfig, examples: Dataset) -> int:
 
 
 def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:
-    """A model grows to its tokenizer's size only for new tokens."""
+    """Refuse a token that the model has no row for. A model grows to its tokenizer's size only for new tokens."""
     rows = getattr(source.config.get_text_config(), "vocab_size", None)
     if rows and max(source.new_tokens, default=0) < rows and (example := first_beyond(dataset, rows)):
         check_ids(example, rows, source.tokenizer)
@@ -156,7 +129,9 @@ def _check_vocabulary(dataset: Dataset, source: Pretrained) -> None:
 
 def row_context(config: RunConfig, source: Pretrained, others: Mapping[str, Pretrained]) -> int | None:
     """The most tokens that a row may have. A teacher reads the rows too."""
-    needed, room, max_length = config.objective.models(), config.objective.room, config.data.max_length
+    needed = config.objective.models()
+    room = config.objective.room
+    max_length = config.data.max_length
     models = [source, *(other for label, other in others.items() if needed[label].head == "lm")]
     context = min((model.context_length for model in models if model.context_length), default=None)
     if context and room and room + (max_length or 2) > context:
@@ -168,7 +143,7 @@ def row_context(config: RunConfig, source: Pretrained, others: Mapping[str, Pret
 
 
 def open_others(config: RunConfig, source: Pretrained) -> dict[str, Pretrained]:
-    """The objective's other models, by label."""
+    """Open the objective's other models, by label."""
     return {label: _open(other, source) for label, other in config.objective.models().items()}
 
 
@@ -177,3 +152,31 @@ def _open(other: OtherModel, trained: Pretrained) -> Pretrained:
     if other.head == "reward" and not source.scores:
         raise InputError(f'{other.key}: {other.name} is not a reward model. Train one with objective.kind = "reward".')
     return source
+
+
+def wanted(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
+    """Whether the run takes pictures. It refuses the keys that do not fit the answer."""
+    in_rows = any(map(has_pictures, datasets))
+    if in_rows and config.model.pictures is False:
+        raise InputError("The rows have pictures, and model.pictures is false. Remove that key.")
+    if not (in_rows or config.model.pictures or config.model.train_vision):
+        if config.model.processor:
+            raise InputError("model.processor is for pictures, and the rows have none. Remove it.")
+        return False
+    if config.model.train_vision and not (in_rows or config.data.stream):
+        raise InputError("model.train_vision needs pictures to train on, and the rows have none. Remove it.")
+    config.objective.check_pictures()
+    return True
+
+
+def _for_pictures(config: RunConfig, others: Mapping[str, Pretrained]) -> dict[str, Pretrained]:
+    """Check that the other models take pictures. A teacher reads the run's tokens, so it gets the same processor."""
+    opened = dict(others)
+    for label, other in config.objective.models().items():
+        if Processor.of(others[label].tokenizer) is None:
+            raise InputError(
+                f"{other.key}: {other.name} takes no pictures, and the rows have them. Give one that does."
+            )
+        if other.head == "lm":
+            opened[label] = customize(others[label], ModelConfig(name=other.name, processor=config.model.processor))
+    return opened

@@ -1,7 +1,8 @@
 """The model that a run starts from.
 
-A checkpoint of another run is first exported to `start/`. From then on the run reads only that, so the other run may
-prune it.
+A run must be able to read that model again, to resume and to export. So it keeps a copy in `start/` where no other
+files can be relied on: of another run's checkpoint, which that run may prune, and of a model that a program has
+loaded, unless the files that it came from hold that very model.
 """
 
 import copy
@@ -12,15 +13,13 @@ from typing import Any
 import attrs
 import torch
 from msgspec.structs import replace
-from transformers import AutoTokenizer
 
 from fstep.core.rng import Key, seeded
 from fstep.errors import InputError
-from fstep.hf import loaded as modules
-from fstep.hf import weights
+from fstep.hf import internals, loaded, weights
 from fstep.hf.hub import Repository
 from fstep.hf.pretrained import Pretrained, customize, described, open_pretrained
-from fstep.models import exporting as exporter
+from fstep.models import exporting
 from fstep.parallel import Mesh
 from fstep.run import recipe, restoring, saved_run
 from fstep.run.config.sections import IN_MEMORY, RunConfig
@@ -32,7 +31,7 @@ from fstep.storage import owned
 
 
 def open_model(config: RunConfig, folder: RunFolder) -> Pretrained:
-    """The tokenizer and config that the run will have. No weights are read."""
+    """Open the tokenizer and the config that the run will have. No weights are read."""
     if record := folder.branched_from(config.model.name):
         return open_start(config, folder, record)
     if parent := _parent(config, folder):
@@ -43,18 +42,18 @@ def open_model(config: RunConfig, folder: RunFolder) -> Pretrained:
 
 
 def open_named(config: RunConfig, folder: RunFolder) -> Pretrained:
-    """`model.name`, as the run in `folder` began on it."""
-    model, pins = config.model, folder.pins()
-    return open_pretrained(model.name, trust=model.trust_remote_code, revision=model.revision, pins=pins)
+    """Open `model.name`, at the commit that the run in `folder` began on."""
+    model = config.model
+    return open_pretrained(model.name, trust=model.trust_remote_code, revision=model.revision, pins=folder.pins())
 
 
 def materialize(config: RunConfig, folder: RunFolder, source: Pretrained, mesh: Mesh) -> Pretrained:
-    """`source`, with weights that can be read."""
+    """Make the weights of `source` readable, by exporting a checkpoint that the run branches from to `start/`."""
     if (parent := _parent(config, folder)) is None:
         return source
     model, params = restoring.restore(parent, mesh.device, mesh)[:2]
     stops = restoring.read_prompting(parent.folder).stop_tokens
-    exporter.export(model, params, folder.start, dtype="fp32", stop_tokens=stops)
+    exporting.export(model, params, folder.start, dtype="fp32", stop_tokens=stops)
     return open_start(config, folder, parent.record)
 
 
@@ -66,24 +65,16 @@ def branch_point(config: RunConfig, folder: RunFolder) -> Path | None:
 
 
 def open_start(config: RunConfig, folder: RunFolder, record: Record | None = None) -> Pretrained:
-    """`record` has the dtype that the model was published in, where `start/` is a wider copy."""
+    """Open `start/`. Where that is a copy in fp32, `record` has the dtype that the model was published in."""
     trust = config.model.trust_remote_code
     source = customize(open_pretrained(str(folder.start), trust=trust, pins=folder.pins()), config.model)
     return attrs.evolve(source, dtype=getattr(torch, record.plan.dtype)) if record else source
 
 
 def _parent(config: RunConfig, folder: RunFolder) -> saved_run.SavedRun | None:
-    return (
-        saved_run.find(config.model.name, trust=config.model.trust_remote_code)
-        if branch_point(config, folder)
-        else None
-    )
-
-
-# A run that starts from a model, or a tokenizer, that the program has already loaded.
-#
-# A run must be able to read its starting model again, to resume and to export. So it uses the files that the model came
-# from if they hold that very model, and else a copy in `start/`.
+    if branch_point(config, folder) is None:
+        return None
+    return saved_run.find(config.model.name, trust=config.model.trust_remote_code)
 
 
 @attrs.frozen(eq=False)
@@ -94,18 +85,18 @@ class Unstored:
     tokenizer: Any
 
     def described(self, config: RunConfig) -> Pretrained:
-        """All but its weights."""
-        settings, trust = copy.deepcopy(self.model.config), config.model.trust_remote_code
+        """Open all of it but its weights."""
+        settings = copy.deepcopy(self.model.config)
+        trust = config.model.trust_remote_code
         source = described(Repository("the loaded model", "model"), settings, self.tokenizer, trust)
         return customize(source, config.model)
 
     def store(self, config: RunConfig, folder: RunFolder, mesh: Mesh) -> Pretrained:
-        """The first rank's is written."""
-        start = folder.start
-        note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
-        with owned.write_folder(start, mesh.group) as draft:
+        """Save the first rank's model to `start/`, and open that."""
+        note("model", f"no files hold this model with this tokenizer, so they are saved to {folder.start}")
+        with owned.write_folder(folder.start, mesh.group) as draft:
             if mesh.rank == 0:
-                modules.save(self.model, self.tokenizer, draft)
+                loaded.save(self.model, self.tokenizer, draft)
         return open_start(config, folder)
 
 
@@ -117,24 +108,24 @@ def adopt(request: Request, mesh: Mesh) -> tuple[Request, Unstored | None]:
     trust = config.model.trust_remote_code
     if request.model is None:
         source = _named(config, folder)
-        if modules.same_tokenizer(modules.stored_form(request.tokenizer, trust), source):
+        if loaded.same_tokenizer(loaded.stored_form(request.tokenizer, trust), source):
             return request, None
         model, frozen = _read(source), []
     else:
-        model, frozen = request.model, modules.check(request.model, trust)
-    tokenizer = modules.stored_form(
-        _own_tokenizer(model, trust) if request.tokenizer is None else request.tokenizer, trust
-    )
+        model, frozen = request.model, loaded.check(request.model, trust)
+    tokenizer = _tokenizer_of(model, trust) if request.tokenizer is None else request.tokenizer
+    tokenizer = loaded.stored_form(tokenizer, trust)
 
-    name = place = model.name_or_path
-    if past := folder.past():
-        own = folder.holds_base(past)
-        name, place = (past.plan.config.model.name, str(folder.start)) if own else (past.plan.base, past.plan.base)
+    past = folder.past()
+    name = location = past.plan.base if past else model.name_or_path
+    if past and folder.holds_base(past):
+        name = past.plan.config.model.name
+        location = str(folder.start)
     name, is_stored = mesh.group.from_first_rank(
-        lambda: (name, bool(place) and modules.is_stored_in(place, model, tokenizer, trust))
+        lambda: (name, bool(location) and loaded.is_stored_in(location, model, tokenizer, trust))
     )
     if past and not is_stored:
-        recipe.refuse([f"model: it, or its tokenizer, is not the one in {place} that the run started from"], folder)
+        recipe.refuse([f"model: it, or its tokenizer, is not the one in {location} that the run started from"], folder)
     # With an adapter the base is frozen anyway.
     freeze = (*config.model.freeze, *map(glob.escape, () if config.lora else frozen))
     settings = replace(config.model, name=name if is_stored else IN_MEMORY, freeze=tuple(dict.fromkeys(freeze)))
@@ -155,8 +146,10 @@ def _read(source: Pretrained) -> Any:
         return weights.read_model(source, weights.hollow_model(source, source.scores), source.scores, Key(0))
 
 
-def _own_tokenizer(model: Any, trust: bool) -> Any:
+def _tokenizer_of(model: Any, trust: bool) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)
+        return internals.optional("transformers:AutoTokenizer").from_pretrained(
+            model.name_or_path, trust_remote_code=trust
+        )
     except Exception:  # it raises many kinds
         raise InputError("model was not loaded from a place that has a tokenizer. Pass tokenizer= too.") from None

@@ -1,4 +1,4 @@
-"""From a run's saved weights to a model and its params, with none of the run's data or code."""
+"""Using what a run has saved without its data or code: its model and params, and how they were prompted."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,12 +16,11 @@ from fstep.data.dataset import Dataset
 from fstep.data.encode.template import FIRST_PREAMBLE, PARTS_PREAMBLE
 from fstep.data.encode.tokenizer import shared_length
 from fstep.errors import InputError, check_format
-from fstep.hf import export as own_params
-from fstep.hf import meta_model, vision
+from fstep.hf import export, meta_model, vision
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.hub import UNPINNED, Pins
 from fstep.hf.pretrained import Pretrained, customize, open_pretrained
-from fstep.models import loading as loader
+from fstep.models import loading
 from fstep.models.execution import Execution
 from fstep.models.model import Model
 from fstep.parallel import Mesh
@@ -32,14 +31,13 @@ from fstep.run.recipe import changed_inputs
 from fstep.run.saved_run import SavedRun
 from fstep.storage import checkpoint, owned
 
-# How a run's rows were put to its model. It is stored, so that using the result needs no data or code.
-
-
 FORMAT = 1
 _FILE = "prompting.json"
 
 
 class Prompting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`prompting.json`: how a run's rows were put to its model."""
+
     format: int = FORMAT
     chat: bool | None = None
     """Whether the rows went through the chat template, where that is known."""
@@ -48,73 +46,76 @@ class Prompting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The terminators that were trained."""
 
 
-def prompting_of(config: RunConfig, train: Dataset, tokenizer: Any) -> Prompting:
-    starts = list(itertools.accumulate(train.sizes, initial=0))
-    firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
-    header = _header(tokenizer, config.data.template_options)
-    chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
-    stops = {*train.terminators, *tokenizer.convert_tokens_to_ids(list(config.objective.stop_tokens))}
-    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(stops))
+def restore(
+    result: SavedRun,
+    device: torch.device,
+    mesh: Mesh | None = None,
+    *,
+    quantized: bool = True,
+    how: Execution | None = None,
+    pictures: bool | None = None,
+) -> tuple[Model, Params, Params | None]:
+    """Load a run. Returns the model, its params, and those that it began with, unless only its export is left.
 
-
-def write_prompting(prompting: Prompting, folder: RunFolder) -> None:
-    """It follows from the recipe, which only a run with no work in it may change."""
-    past = folder.past()
-    if past and past.plan.config.data.stream and (folder.path / _FILE).is_file():
-        return  # it may have been extended
-
-    def is_ours(_: bytes) -> bool:
-        with suppress(InputError):
-            return not past or read_prompting(folder) == prompting
-        return False
-
-    owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
-
-
-def extend_prompting(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
-    """Add what a stream's later rows have trained."""
-    held = read_prompting(folder)
-    stops, template = sorted({*held.stop_tokens, *stop_tokens}), chat_template or held.chat_template
-    if (wanted := msgspec.structs.replace(held, stop_tokens=stops, chat_template=template)) != held:
-        owned.replace_file(folder.path / _FILE, _formatted(wanted), lambda _: True)
-
-
-def _formatted(prompting: Prompting) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
-
-
-def read_prompting(folder: RunFolder) -> Prompting:
-    if not (path := folder.path / _FILE).is_file():
-        return Prompting()
-    try:
-        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
-        stored = msgspec.json.decode(path.read_bytes(), type=Prompting)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
-    if isinstance(stored.chat_template, str):
-        return replace(
-            stored, chat_template=migrate.chat_template(stored.chat_template, FIRST_PREAMBLE, PARTS_PREAMBLE)
+    Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights.
+    """
+    config = result.config
+    settings = config.model if quantized else replace(config.model, quantize=None)
+    settings = settings if pictures is None else replace(settings, pictures=pictures)
+    if result.checkpoint is None:
+        name, pins = str(result.folder.export), result.record.plan.pins
+        model, params = published(name, device, settings.quantize, result.trust, how, pins, settings.pictures)
+        return model, params, None
+    # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
+    alone = not mesh or mesh.size == 1
+    params = checkpoint.load_params(result.checkpoint, "cpu") if alone else {}
+    base = base_of(result)
+    check_base(result, base)
+    head = config.objective.head
+    model, like = loading.build(
+        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
+    )
+    if params.keys() != like.keys() and (not alone or result.checkpoint.is_dir()):
+        params = read_params(result.checkpoint, model, like)  # by the names that this model has
+    of_objective = model.own_params(params)
+    stored = {(name, param.shape) for name, param in params.items() if name not in of_objective}
+    if differing := stored ^ {(name, param.shape) for name, param in like.items()}:
+        raise InputError(
+            f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
+            "transformers and peft that wrote it."
         )
-    return stored
+    return model, {name: param.to(device) for name, param in params.items()}, like
 
 
-def _header(tokenizer: Any, options: dict[str, Any]) -> str:
-    """What the template writes between a question and its answer, without white space."""
-    turns = [{"role": "user", "content": "Zq7Ask"}, {"role": "assistant", "content": "Zq7Reply"}]
-    try:
-        texts = [
-            tokenizer.apply_chat_template(turns[:n], tokenize=False, add_generation_prompt=n == 1, **options)
-            for n in (1, 2)
-        ]
-    except Exception:  # there is no template, or one that these rows did not use: a template can fail in any way
-        return ""
-    prompt, whole = (text.rpartition("Zq7Ask")[2] for text in texts)
-    return "".join(prompt[: shared_length(prompt, whole)].split())
+def published(
+    name: str,
+    device: torch.device,
+    quantize: str | None = None,
+    trust: bool = False,
+    how: Execution | None = None,
+    pins: Pins = UNPINNED,
+    pictures: bool | None = None,
+) -> tuple[Model, Params]:
+    """Load a model or an adapter as transformers or peft has it."""
+    source = open_pretrained(name, "the model", trust=trust, pins=pins)
+    head: HeadKind = "reward" if source.scores else "lm"
+    settings = ModelConfig(
+        name=name,
+        quantize="nf4" if quantize and source.adapter else None,
+        router_balance=0.0,
+        dropout=False,
+        pictures=pictures,
+    )
+    model, params = loading.build(
+        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
+    )
+    return model, {**params, **model.own_params(export.read(source))}
 
 
 def base_of(result: SavedRun) -> Pretrained:
-    """The model that the run started from, with the tokens and the template that it trained with."""
-    settings, template = result.config.model, read_prompting(result.folder).chat_template
+    """Open the model that the run started from, with the tokens and the template that it trained with."""
+    settings = result.config.model
+    template = read_prompting(result.folder).chat_template
     if Path(result.base).is_absolute() and not Path(result.base).exists():
         raise InputError(
             f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
@@ -122,8 +123,8 @@ def base_of(result: SavedRun) -> Pretrained:
         )
     revision = settings.revision if result.base == settings.name else None
     base = open_pretrained(result.base, trust=result.trust, revision=revision, pins=result.record.plan.pins)
-    own = template if settings.chat_template and isinstance(template, str) else None  # the processor gets it too
-    source = customize(base, replace(settings, chat_template=own) if template else settings)
+    given = template if settings.chat_template and isinstance(template, str) else None  # the processor gets it too
+    source = customize(base, replace(settings, chat_template=given) if template else settings)
     if template:
         source.tokenizer.chat_template = template
     return attrs.evolve(source, dtype=getattr(torch, result.record.plan.dtype))
@@ -146,66 +147,65 @@ def read_params(path: Path, model: Model, like: Params) -> Params:
     return checkpoint.load_params(path, model.device, model.ranks, like, upgrade(path, model, like))
 
 
-def restore(
-    result: SavedRun,
-    device: torch.device,
-    mesh: Mesh | None = None,
-    *,
-    quantized: bool = True,
-    how: Execution | None = None,
-    pictures: bool | None = None,
-) -> tuple[Model, Params, Params | None]:
-    """The model, its params, and those that the run began with, unless it has only its export left.
-
-    Without `quantized`, an adapter that trained on a 4-bit base is put on that base's original weights.
-    """
-    config = result.config
-    settings = config.model if quantized else replace(config.model, quantize=None)
-    settings = settings if pictures is None else replace(settings, pictures=pictures)
-    if result.checkpoint is None:
-        export = str(result.folder.export)
-        return *published(
-            export, device, settings.quantize, result.trust, how, result.record.plan.pins, settings.pictures
-        ), None
-    # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
-    alone = not mesh or mesh.size == 1
-    params = checkpoint.load_params(result.checkpoint, "cpu") if alone else {}
-    check_base(result, base := base_of(result))
-    head = config.objective.head
-    model, like = loader.build(
-        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
-    )
-    if params.keys() != like.keys() and (not alone or result.checkpoint.is_dir()):
-        params = read_params(result.checkpoint, model, like)  # by the names that this model has
-    own = model.own_params(params)
-    if differing := {(n, p.shape) for n, p in params.items() if n not in own} ^ {(n, p.shape) for n, p in like.items()}:
-        raise InputError(
-            f"{result.checkpoint} and the model disagree on the weight {min(differing)[0]}. Use the versions of "
-            "transformers and peft that wrote it."
-        )
-    return model, {name: param.to(device) for name, param in params.items()}, like
+def prompting_of(config: RunConfig, train: Dataset, tokenizer: Any) -> Prompting:
+    starts = list(itertools.accumulate(train.sizes, initial=0))
+    firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
+    header = _header(tokenizer, config.data.template_options)
+    chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
+    stops = {*train.terminators, *tokenizer.convert_tokens_to_ids(list(config.objective.stop_tokens))}
+    return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(stops))
 
 
-def published(
-    name: str,
-    device: torch.device,
-    quantize: str | None = None,
-    trust: bool = False,
-    how: Execution | None = None,
-    pins: Pins = UNPINNED,
-    pictures: bool | None = None,
-) -> tuple[Model, Params]:
-    """A model or an adapter as transformers or peft has it."""
-    source = open_pretrained(name, "the model", trust=trust, pins=pins)
-    head: HeadKind = "reward" if source.scores else "lm"
-    settings = ModelConfig(
-        name=name,
-        quantize="nf4" if quantize and source.adapter else None,
-        router_balance=0.0,
-        dropout=False,
-        pictures=pictures,
-    )
-    model, params = loader.build(
-        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
-    )
-    return model, {**params, **model.own_params(own_params.read(source))}
+def write_prompting(prompting: Prompting, folder: RunFolder) -> None:
+    """Write `prompting.json`. It follows from the recipe, so one that differs in a begun run was edited by hand."""
+    past = folder.past()
+    if past and past.plan.config.data.stream and (folder.path / _FILE).is_file():
+        return  # it may have been extended
+
+    def is_ours(_: bytes) -> bool:
+        with suppress(InputError):
+            return not past or read_prompting(folder) == prompting
+        return False
+
+    owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
+
+
+def extend_prompting(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
+    """Add what a stream's later rows have trained."""
+    stored = read_prompting(folder)
+    stops = sorted({*stored.stop_tokens, *stop_tokens})
+    extended = replace(stored, stop_tokens=stops, chat_template=chat_template or stored.chat_template)
+    if extended != stored:
+        owned.replace_file(folder.path / _FILE, _formatted(extended), lambda _: True)
+
+
+def _formatted(prompting: Prompting) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
+
+
+def read_prompting(folder: RunFolder) -> Prompting:
+    if not (path := folder.path / _FILE).is_file():
+        return Prompting()
+    try:
+        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
+        stored = msgspec.json.decode(path.read_bytes(), type=Prompting)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
+    if isinstance(stored.chat_template, str):
+        template = migrate.chat_template(stored.chat_template, FIRST_PREAMBLE, PARTS_PREAMBLE)
+        return replace(stored, chat_template=template)
+    return stored
+
+
+def _header(tokenizer: Any, options: dict[str, Any]) -> str:
+    """What the template writes between a question and its answer, without white space."""
+    turns = [{"role": "user", "content": "Zq7Ask"}, {"role": "assistant", "content": "Zq7Reply"}]
+    try:
+        texts = [
+            tokenizer.apply_chat_template(turns[:n], tokenize=False, add_generation_prompt=n == 1, **options)
+            for n in (1, 2)
+        ]
+    except Exception:  # there is no template, or one that these rows did not use: a template can fail in any way
+        return ""
+    prompt, whole = (text.rpartition("Zq7Ask")[2] for text in texts)
+    return "".join(prompt[: shared_length(prompt, whole)].split())

@@ -16,6 +16,8 @@ from fstep.storage import manifest
 
 @attrs.frozen
 class SavedRun:
+    """A run's weights at one step."""
+
     folder: RunFolder
     record: Record
     step: int
@@ -42,20 +44,20 @@ def is_checkpoint(path: Path) -> bool:
     return (path / manifest.FILE).is_file() and not (path / "config.json").exists()
 
 
-def rebased(found: SavedRun | None, base: str | None) -> SavedRun | None:
-    """`found`, with the model that it started from at another place. Its fingerprint is checked on loading."""
+def rebased(run: SavedRun | None, base: str | None) -> SavedRun | None:
+    """Point a run at another location of the model that it started from. Its fingerprint is checked on loading."""
     if base is None:
-        return found
-    if found is None or found.checkpoint is None or found.branched:
+        return run
+    if run is None or run.checkpoint is None or run.branched:
         raise InputError("--base is for a run whose checkpoints need the model that it started from. Leave it out.")
     check_name(base, "--base")
-    return attrs.evolve(found, record=replace(found.record, plan=replace(found.record.plan, base=base)))
+    return attrs.evolve(run, record=replace(run.record, plan=replace(run.record.plan, base=base)))
 
 
 def find(name: str, step: int | str | None = None, trust: bool = False) -> SavedRun | None:
-    """`name` is a run or one of its checkpoints, and `step` a number, "best", or None for the latest.
+    """Find the weights in a run or one of its checkpoints. `step` is a number, "best", or None for the latest.
 
-    None if `name` is something else, such as a model.
+    Returns None if `name` is something else, such as a model.
     """
     with using_path(name, "the run"):
         path = Path(name).expanduser()

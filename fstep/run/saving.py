@@ -17,13 +17,12 @@ from fstep.core.state import TrainState, tensors_in
 from fstep.errors import InputError, suggest
 from fstep.parallel import Mesh
 from fstep.parallel.mesh import side_group
-from fstep.run import metrics as hardware
 from fstep.run.callbacks import StepInfo
 from fstep.run.config.sections import CheckpointConfig
 from fstep.run.console import note
 from fstep.run.folder import RunFolder
-from fstep.storage import checkpoint
-from fstep.storage import files as atomic
+from fstep.run.metrics import free_host_memory
+from fstep.storage import checkpoint, files
 
 _GO_ON, _SAVE, _FAIL = range(3)
 
@@ -32,7 +31,7 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     """The step and the checkpoint to go on from: the newest that is whole. Damaged ones after it are set aside."""
     damaged: dict[Path, str] = {}
     for replaced in folder.path.glob("checkpoints/.step-*.old") if mesh.rank == 0 else ():
-        atomic.recover(replaced.with_name(replaced.stem[1:]))
+        files.recover(replaced.with_name(replaced.stem[1:]))
     for name in mesh.group.from_first_rank(lambda: [path.name for path in folder.checkpoints().values()])[::-1]:
         step, path = int(name.removeprefix("step-")), folder.path / "checkpoints" / name
         try:
@@ -55,16 +54,18 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
 
 def _set_aside(damaged: Mapping[Path, str], folder: RunFolder, instead: str) -> None:
     for path, reason in damaged.items():
-        with atomic.writing(path.parent):
+        with files.writing(path.parent):
             note("warning", f"{path} is damaged ({reason}). It is now {folder.set_aside(path).name}; using {instead}.")
 
 
 class Saver(ExitStack):
-    """Every save that was asked for is on the disk once its context is left. One is under way at a time."""
+    """The callback that saves and prunes, one save at a time. All are on the disk once its context is left."""
 
     def __init__(self, config: CheckpointConfig, folder: RunFolder, mesh: Mesh) -> None:
         super().__init__()
-        self._config, self._folder, self._mesh = config, folder, mesh
+        self._config = config
+        self._folder = folder
+        self._mesh = mesh
         self._metric = config.metric
         self._write: Future[None] | None = None
         self._evaluated: dict[str, float | None] = {}
@@ -80,7 +81,8 @@ class Saver(ExitStack):
         steps, evaluations = self._mesh.group.from_first_rank(
             lambda: (list(folder.checkpoints()), list(folder.evaluations().items()))
         )
-        self._saved_step, self._saved_at = max(steps, default=-1), time.monotonic()
+        self._saved_step = max(steps, default=-1)
+        self._saved_at = time.monotonic()
         for step, metrics in evaluations:
             self._judge(step, metrics)
         self._check_metric()
@@ -91,10 +93,12 @@ class Saver(ExitStack):
         return self
 
     def __call__(self, info: StepInfo) -> None:
-        """The step is already logged."""
-        state, metrics = info.state, _evaluation(info.metrics, self._metric) if info.evaluated else {}
+        """Save if it is due on any rank. The step is already logged."""
+        state = info.state
+        metrics = _evaluation(info.metrics, self._metric) if info.evaluated else {}
         improved = bool(metrics) and self._judge(state.step, metrics)
-        minutes, busy = self._config.minutes or math.inf, self._write and not self._write.done()
+        minutes = self._config.minutes or math.inf
+        busy = self._write and not self._write.done()
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
         failed = self._folder.failures or (self._write and self._write.done() and self._write.exception())
         due = info.save or improved or aged or state.step % self._config.every == 0
@@ -106,7 +110,7 @@ class Saver(ExitStack):
             self._start(state, self._config.background and self._room_for_copy(state))
 
     def save(self, state: TrainState) -> None:
-        """It returns once the checkpoint is on the disk."""
+        """Save, and return once the checkpoint is on the disk."""
         self._start(state, background=False)
 
     def has_evaluation(self, step: int) -> bool:
@@ -127,11 +131,11 @@ class Saver(ExitStack):
             self._wait()
 
     def _room_for_copy(self, state: TrainState) -> bool:
-        """Decided once, since the allocator keeps the first copy's memory for the next."""
+        """Whether the host can hold a copy of the state. It is decided once, since the allocator keeps that memory."""
         if self._room is None:
             size = sum(t.numel() * t.element_size() for _, t in tensors_in((state.params, state.opt_state)))
             share = size * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / self._mesh.size
-            self._room = share < 0.8 * hardware.free_host_memory()
+            self._room = share < 0.8 * free_host_memory()
             if not self._room:
                 note("note", f"this host has no room for a copy of {share / 1e9:.1f} GB, so training waits for saves.")
         return self._room
@@ -141,7 +145,8 @@ class Saver(ExitStack):
             self._wait()
             if state.step == self._saved_step:
                 return
-            self._saved_step, self._saved_at = state.step, time.monotonic()
+            self._saved_step = state.step
+            self._saved_at = time.monotonic()
             metrics = self._evaluated if state.step == self._evaluated_step else {}
             snapshot = checkpoint.snapshot(state, metrics, copy=background)
             self._write = self._thread.submit(self._commit, snapshot, state.step, self._best_step)
@@ -149,10 +154,8 @@ class Saver(ExitStack):
                 self._wait()
 
     def _commit(self, snapshot: checkpoint.Snapshot, step: int, best: int) -> None:
-        """On the writing thread. A checkpoint must never be ahead of the metrics."""
-        with atomic.writing(self._folder.path / "metrics.jsonl", self._group):
-            if self._mesh.rank == 0:
-                self._folder.flush_logs()
+        """Write a checkpoint, on the writing thread. The logs go first, since it must never be ahead of them."""
+        self._group.on_first_rank(self._folder.flush_logs)
         snapshot.write(self._folder.checkpoint(step), self._group)
         self._prune(best)
 
@@ -165,11 +168,11 @@ class Saver(ExitStack):
             try:
                 if not checkpoint.unchanged(path):
                     raise OSError("its files are not those that fstep wrote")
-                atomic.remove_folder(path)
+                files.remove_folder(path)
             except OSError as error:
                 self._spared.add(path)
                 note("warning", f"{path} is old, but stays: {error.strerror or error}.")
-        atomic.sweep(self._folder.path / "checkpoints", r"step-\d+")
+        files.sweep(self._folder.path / "checkpoints", r"step-\d+")
 
     def _wait(self) -> None:
         write, self._write = self._write, None
@@ -177,7 +180,7 @@ class Saver(ExitStack):
             write.result()
 
     def _finish(self, kind: object, raised: BaseException | None, traceback: object) -> None:
-        """It uses no collective of training's, since the other ranks may be anywhere after a failure."""
+        """Wait for the last save. It uses no collective of training's, since after a failure the ranks may be apart."""
         try:
             self._wait()
         except Exception as error:
@@ -187,7 +190,8 @@ class Saver(ExitStack):
 
     def _judge(self, step: int, metrics: dict[str, float | None]) -> bool:
         """Whether this evaluation is the best so far. Of equals, the first stays."""
-        self._evaluated_step, self._evaluated = step, metrics
+        self._evaluated_step = step
+        self._evaluated = metrics
         self._metric_exists |= self._metric in metrics
         if self._config.best({self._best_step: self._best, step: metrics}) != step:
             return False
@@ -207,7 +211,7 @@ class Saver(ExitStack):
 
 
 def _evaluation(row: Mapping[str, Any], judged: str | None) -> dict[str, float | None]:
-    """Without the time that it took, so that equal runs have equal checkpoints."""
+    """A row's `eval/` metrics, without the time that they took, so that equal runs have equal checkpoints."""
     names = (name for name in row if name.startswith("eval/") and (name != "eval/sampling_seconds" or name == judged))
     return {name: _finite(row[name]) for name in names}
 

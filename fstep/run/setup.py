@@ -1,4 +1,4 @@
-"""From a config's sections to a model, an objective and a first state."""
+"""From a config's sections to the objects that a run trains with: its model, objective, optimizer and state."""
 
 import glob
 import inspect
@@ -17,12 +17,11 @@ from fstep.core.loss_scale import LossScale
 from fstep.core.rng import Key, seeded
 from fstep.core.state import Params, TrainState, init
 from fstep.errors import InputError
-from fstep.hf import export as own_params
-from fstep.hf import meta_model
+from fstep.hf import export, meta_model
 from fstep.hf.config import ModelConfig
 from fstep.hf.pretrained import Pretrained
 from fstep.kernels import backends, choice
-from fstep.models import loading as loader
+from fstep.models import loading
 from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.optim.rule import Rule
@@ -34,13 +33,132 @@ from fstep.run.inputs import Inputs
 from fstep.run.record import Plan, Record
 from fstep.storage import checkpoint
 
-# From a config's `[optimizer]` section to the optimizers, the groups and the schedule.
-
-
 _PROTOCOL = ("lr", "weight_decay", "init", "update")
 
 
+def make_mesh(config: ExecutionConfig) -> Mesh:
+    return Mesh(**config.splits, device=config.device)
+
+
+def determinism(config: ExecutionConfig) -> AbstractContextManager[None]:
+    return backends.deterministic() if config.deterministic else nullcontext()
+
+
+def make_model(
+    config: RunConfig, source: Pretrained, mesh: Mesh, inputs: Inputs, past: Record | None = None
+) -> tuple[Plan, Model, Params]:
+    """Load the model and make the plan. Returns the plan, the model that runs by it, and the starting params."""
+    if inputs.pictures:
+        config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, pictures=True))
+    if past:
+        choice.adopt(past.plan.kernels)
+    machine = plan.machine_of(mesh)
+    execution = plan.before_loading(config, past, machine, mesh.device)
+    memory.check_host(config, source, inputs.longest + config.objective.room, mesh, execution.precision)
+    model, params = loading.build(
+        source,
+        config.model,
+        config.lora,
+        head=config.objective.head,
+        seed=config.seed,
+        device=mesh.device,
+        execution=execution,
+        packed=config.execution.packed,
+        mesh=mesh,
+    )
+    resolved = plan.resolve(config, past, machine, plan.Loaded(inputs, model, params, mesh))
+    return resolved, attrs.evolve(model, execution=plan.execution_of(resolved)), params
+
+
+def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:
+    """Load the objective's frozen models, such as a teacher, and build it. `start` are the starting params."""
+    others = {
+        label: loading.build(
+            inputs.others[label],
+            # Frozen weights that were published in bf16 stay in it, where the matmuls are.
+            ModelConfig(name=other.name, freeze=("*",), dropout=False, router_balance=0.0, pictures=inputs.pictures),
+            head=other.head,
+            device=mesh.device,
+            execution=model.execution,
+            packed=config.execution.packed,
+            mesh=mesh,
+        )
+        for label, other in config.objective.models().items()
+    }
+    # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
+    with seeded(Key(config.seed).fold("objective")):
+        return config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
+
+
+def make_state(
+    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None = None
+) -> TrainState:
+    """Make the first state, or load the one in the checkpoint `saved`, whose checksums the caller has verified."""
+    params = _all_params(model, params, objective, fresh=saved is None)
+    rule = make_rule(config.optimizer, model, params)
+    offload = config.execution.offload
+    if saved is None:
+        state = init(
+            params,
+            rule.optimizer,
+            seed=config.seed,
+            schedule=rule.schedule,
+            groups=rule.groups,
+            clip_norm=rule.clip_norm,
+            mesh=mesh,
+            offload=offload,
+        )
+    else:
+        state = checkpoint.restore(
+            saved,
+            optimizer=rule.optimizer,
+            groups=rule.groups,
+            device=mesh.device,
+            mesh=mesh,
+            like=params,
+            check=False,
+            offload=offload,
+            upgrade=restoring.upgrade(saved, model, params),
+        )
+    in_fp16 = model.execution.precision == "fp16"  # a resume may change the precision
+    return attrs.evolve(state, loss_scale=(state.loss_scale or LossScale()) if in_fp16 else None)
+
+
+def state_to_evaluate(
+    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None
+) -> TrainState:
+    """As `make_state`, for evaluation alone, so the config's optimizer is not built."""
+    params = _all_params(model, params, objective, fresh=saved is None)
+    idle = optim.SGD(0.0)
+    if saved is None:
+        return init(params, idle, seed=config.seed, mesh=mesh)
+    return checkpoint.restore(
+        saved,
+        optimizer=idle,
+        groups=(),
+        device=mesh.device,
+        mesh=mesh,
+        like=params,
+        upgrade=restoring.upgrade(saved, model, params),
+    )
+
+
+def _all_params(model: Model, params: Params, objective: Objective, fresh: bool) -> Params:
+    """Join the model's params and the objective's. A `fresh` start reads those that lie beside the model."""
+    added = dict(objective.params)
+    if not params and not added:
+        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
+    stored = export.read(model.pretrained) if fresh else {}
+    fitting = [name for name in stored if name in added and added[name].shape == stored[name].shape]
+    if fitting:
+        note("params", f"{', '.join(fitting)}: read from the model's {export.FILE}")
+    if unused := [name for name in stored if name not in fitting]:
+        note("note", f"the objective has no params that fit {', '.join(unused)} in the model's {export.FILE}.")
+    return {**params, **added, **{name: stored[name].to(added[name]) for name in fitting}}
+
+
 def make_rule(config: OptimizerConfig, model: Model, params: Params) -> Rule:
+    """Build the optimizers, the groups and the schedule of an `[optimizer]` section that has its defaults."""
     precision = "bf16" if model.execution.precision in ("bf16", "fp8") else "fp32"
     muon = {"adamw": _left_to_adamw(model, params), "precision": precision}
     optimizer, groups = _optimizers(config, muon)
@@ -56,14 +174,14 @@ def check_optimizers(config: OptimizerConfig, device: torch.device) -> None:
 
 
 def _optimizers(config: OptimizerConfig, muon: dict[str, Any]) -> tuple[optim.Optimizer, tuple[optim.Group, ...]]:
-    """`muon` has those of Muon's arguments that depend on the model."""
+    """Build the main optimizer and the groups. `muon` has those of Muon's arguments that depend on the model."""
     assert config.lr is not None
     groups = []
     for group in config.groups:
         lr = config.lr if group.lr is None else group.lr
         decay = config.weight_decay if group.weight_decay is None else group.weight_decay
-        own = _optimizer(group.kind, group, lr, decay, muon, "optimizer.groups") if group.kind else None
-        groups.append(optim.Group(group.pattern, group.lr, group.weight_decay, optimizer=own))
+        optimizer = _optimizer(group.kind, group, lr, decay, muon, "optimizer.groups") if group.kind else None
+        groups.append(optim.Group(group.pattern, group.lr, group.weight_decay, optimizer=optimizer))
     return _optimizer(config.kind, config, config.lr, config.weight_decay, muon, "optimizer"), tuple(groups)
 
 
@@ -103,16 +221,18 @@ def _optimizer(
 
 
 def _call(function: Any, lr: float, decay: float, options: dict[str, Any]) -> Any:
-    """One that takes `params` first, as torch's classes do, is adapted. It gets a decay if it has a use for one."""
+    """Call a user's optimizer factory. One that takes `params` first, as torch's classes do, is adapted."""
     names = list(inspect.signature(function).parameters)
     if names[:1] == ["params"] or torch.optim.Optimizer in getattr(function, "__mro__", ()):
         made = optim.Torch(function, lr, **options)
         return made if made.weight_decay == decay else optim.Torch(function, lr, weight_decay=decay, **options)
-    return function(lr=lr, **({"weight_decay": decay} if decay or "weight_decay" in names else {}), **options)
+    if decay or "weight_decay" in names:
+        return function(lr=lr, weight_decay=decay, **options)
+    return function(lr=lr, **options)
 
 
 def _left_to_adamw(model: Model, params: Params) -> tuple[str, ...]:
-    """Muon is for the linear maps inside the layers: not embeddings, heads, or a user's own params."""
+    """The patterns of the matrices that Muon leaves to AdamW: all but the linear maps inside the layers."""
     layers = meta_model.layers(model.capabilities.plain.template).items()
     parts = (part for prefix, layer in layers for part in layer.named_modules(prefix=prefix))
     maps = {f"{name}.weight" for name, module in parts if isinstance(module, meta_model.LINEAR)}
@@ -120,7 +240,8 @@ def _left_to_adamw(model: Model, params: Params) -> tuple[str, ...]:
 
 
 def _schedule(config: OptimizerConfig) -> optim.Schedule:
-    length, final = config.decay_steps or 0, config.final_lr_ratio
+    length = config.decay_steps or 0
+    final = config.final_lr_ratio
     warmup = config.warmup_steps or _share(config.warmup_ratio, length)
     if config.schedule == "constant" or not length:
         return optim.Constant(warmup_steps=warmup)
@@ -132,124 +253,5 @@ def _schedule(config: OptimizerConfig) -> optim.Schedule:
 
 
 def _share(ratio: float, steps: int) -> int:
-    """Of the ratio as it was typed: in floats, 0.07 of 100 would round up to 8."""
+    """Round up a share of the steps, by the ratio as it was typed. In floats, 0.07 of 100 would round up to 8."""
     return math.ceil(Fraction(str(ratio)) * steps)
-
-
-def make_mesh(config: ExecutionConfig) -> Mesh:
-    return Mesh(**config.splits, device=config.device)
-
-
-def determinism(config: ExecutionConfig) -> AbstractContextManager[None]:
-    return backends.deterministic() if config.deterministic else nullcontext()
-
-
-def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Params, mesh: Mesh) -> Objective:
-    others = {
-        label: loader.build(
-            inputs.others[label],
-            # Frozen weights that were published in bf16 stay in it, where the matmuls are.
-            ModelConfig(name=other.name, freeze=("*",), dropout=False, router_balance=0.0, pictures=inputs.pictures),
-            head=other.head,
-            device=mesh.device,
-            execution=model.execution,
-            packed=config.execution.packed,
-            mesh=mesh,
-        )
-        for label, other in config.objective.models().items()
-    }
-    # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
-    with seeded(Key(config.seed).fold("objective")):
-        return config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
-
-
-def make_model(
-    config: RunConfig, source: Pretrained, mesh: Mesh, inputs: Inputs, past: Record | None = None
-) -> tuple[Plan, Model, Params]:
-    """Load the model and make the plan. Returns the plan, the model that runs by it, and the starting params."""
-    if inputs.pictures:
-        config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, pictures=True))
-    if past:
-        choice.adopt(past.plan.kernels)
-    machine = plan.machine_of(mesh)
-    execution = plan.before_loading(config, past, machine, mesh.device)
-    memory.check_host(config, source, inputs.longest + config.objective.room, mesh, execution.precision)
-    model, params = loader.build(
-        source,
-        config.model,
-        config.lora,
-        head=config.objective.head,
-        seed=config.seed,
-        device=mesh.device,
-        execution=execution,
-        packed=config.execution.packed,
-        mesh=mesh,
-    )
-    resolved = plan.resolve(config, past, machine, plan.Loaded(inputs, model, params, mesh))
-    return resolved, attrs.evolve(model, execution=plan.execution_of(resolved)), params
-
-
-def make_state(
-    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None = None
-) -> TrainState:
-    """The first state, or the one in the checkpoint `saved`, whose checksums the caller has verified."""
-    params = _with_own(model, params, objective, fresh=saved is None)
-    rule = make_rule(config.optimizer, model, params)
-    offload = config.execution.offload
-    if saved is None:
-        state = init(
-            params,
-            rule.optimizer,
-            seed=config.seed,
-            schedule=rule.schedule,
-            groups=rule.groups,
-            clip_norm=rule.clip_norm,
-            mesh=mesh,
-            offload=offload,
-        )
-    else:
-        state = checkpoint.restore(
-            saved,
-            optimizer=rule.optimizer,
-            groups=rule.groups,
-            device=mesh.device,
-            mesh=mesh,
-            like=params,
-            check=False,
-            offload=offload,
-            upgrade=restoring.upgrade(saved, model, params),
-        )
-    in_fp16 = model.execution.precision == "fp16"  # a resume may change the precision
-    return attrs.evolve(state, loss_scale=(state.loss_scale or LossScale()) if in_fp16 else None)
-
-
-def state_to_evaluate(
-    config: RunConfig, model: Model, params: Params, objective: Objective, mesh: Mesh, saved: Path | None
-) -> TrainState:
-    """Its optimizer is never used, so the config's is not built."""
-    params, idle = _with_own(model, params, objective, fresh=saved is None), optim.SGD(0.0)
-    if saved is None:
-        return init(params, idle, seed=config.seed, mesh=mesh)
-    return checkpoint.restore(
-        saved,
-        optimizer=idle,
-        groups=(),
-        device=mesh.device,
-        mesh=mesh,
-        like=params,
-        upgrade=restoring.upgrade(saved, model, params),
-    )
-
-
-def _with_own(model: Model, params: Params, objective: Objective, fresh: bool) -> Params:
-    """The model's params and the objective's. A `fresh` start takes those that an earlier run left beside the model."""
-    own = dict(objective.params)
-    if not params and not own:
-        raise InputError("model.freeze leaves no weight to train. Freeze fewer of them.")
-    stored = own_params.read(model.pretrained) if fresh else {}
-    fitting = [name for name in stored if name in own and own[name].shape == stored[name].shape]
-    if fitting:
-        note("params", f"{', '.join(fitting)}: read from the model's {own_params.FILE}")
-    if unused := [name for name in stored if name not in fitting]:
-        note("note", f"the objective has no params that fit {', '.join(unused)} in the model's {own_params.FILE}.")
-    return {**params, **own, **{name: stored[name].to(own[name]) for name in fitting}}

@@ -40,7 +40,7 @@ def stamp(windows: Windows, past: Record | None, latest: Path | None, folder: Ru
 
 
 def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
-    """The run's fingerprint is of a stream's first rows alone, so its last checkpoint answers for the rest."""
+    """Refuse to replay a stream whose rows have changed. The last checkpoint answers for those after the first."""
     if not isinstance(windows, Stream) or windows.stamp() == past.sources.get(_STAMP):
         return
     if past.plan.config.data.path == IN_MEMORY:
@@ -62,7 +62,8 @@ class Follower:
 
     def __init__(self, windows: Windows, state: TrainState, tokenizer: Any, folder: RunFolder | None) -> None:
         self._stream = windows if isinstance(windows, Stream) else None
-        self._tokenizer, self._folder = tokenizer, folder
+        self._tokenizer = tokenizer
+        self._folder = folder
         self._told: set[tuple[int, str]] = set()
         self._kept: object = None
         if self._stream and state.step:
@@ -73,7 +74,8 @@ class Follower:
     def __call__(self, info: StepInfo) -> None:
         if not (stream := self._stream):
             return
-        self._keep(position := from_stored(info.state.progress[KEY]))
+        position = from_stored(info.state.progress[KEY])
+        self._keep(position)
         for corpus, report in enumerate(position.reports):
             if info.stop:
                 note("data", f"so far, {stream.describe(corpus, report)}")
@@ -85,9 +87,10 @@ class Follower:
                         note("data", stream.describe_change(corpus, tally.first[0]))
 
     def _keep(self, position: Position) -> None:
-        if self._kept != (found := (position.terminators, position.chat_template)):
-            self._kept = found
+        trained = position.terminators, position.chat_template
+        if self._kept != trained:
+            self._kept = trained
             if position.chat_template:
                 self._tokenizer.chat_template = position.chat_template
             if self._folder:
-                restoring.extend_prompting(self._folder, *found)
+                restoring.extend_prompting(self._folder, *trained)

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from fstep import Key, optim
+from fstep import Key, data, optim
 from fstep.run.folder import RunFolder
 from fstep.run.record import FORMAT, Plan, Record
 from fstep.storage import checkpoint, manifest
@@ -133,6 +135,17 @@ def test_rows_that_are_now_read_differently_go_on_with_one_warning(kind, folder,
     assert "reads some rows better" not in capsys.readouterr().err
     write_rows(folder / "rows.jsonl", rows)
     assert fstep("train", "config.toml") == 2, "from now on it has a hash of its rows"
+
+
+def test_a_run_of_the_first_rules_holds_out_the_examples_that_it_did():
+    """Commit 3c66f3c printed these ids. It drew examples, so a long row lay on both sides."""
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    dataset = data.load([{"text": f"{n} " * 30} for n in range(9)], tokenizer, max_length=16)
+    record = RunFolder(FIXTURES / "format-1/full/run").record  # it has seed 3, and holds out a fifth
+    assert record.held_out_members(dataset) == [[2, 5, 14, 20, 21, 33, 35]]
 
 
 @pytest.mark.parametrize("kind", ["full"])

@@ -238,7 +238,7 @@ def test_an_error_in_evaluation_loses_no_step(tmp_path):
 
 
 def test_a_host_with_no_room_for_a_copy_saves_in_the_foreground(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fstep.run.metrics.free_host_memory", lambda: 1000)
+    monkeypatch.setattr("fstep.run.saving.free_host_memory", lambda: 1000)
     train(make_config(tmp_path), "checkpoint.every=1", "checkpoint.keep=3")
     assert capsys.readouterr().err.count("no room for a copy") == 1
     assert kept(tmp_path / "run") == ["1", "2", "3"]
