@@ -7,10 +7,7 @@ import msgspec
 
 from fstep.data import DataConfig, load
 from fstep.data.config import COLUMNS
-from fstep.data.encode import spellings as messages
-from fstep.data.encode import spellings as parts
-from fstep.data.encode import spellings as rows
-from fstep.data.encode import spellings as weights
+from fstep.data.encode import row_forms, spellings
 from fstep.data.encode.messages import REASONING_KEYS
 from tests.data.examples import TOKENIZER, chat, shown, write_jsonl
 
@@ -46,15 +43,8 @@ def test_the_page_lists_every_column():
 
 def test_the_page_on_other_tools_lists_every_spelling_and_its_rows_train_what_it_says():
     page = (Path(__file__).parents[2] / "docs/rows.md").read_text(encoding="utf-8")
-    groups = [
-        messages.MESSAGES_ROLES,
-        parts.TEXT_KEYS,
-        parts.RESULT_KEYS,
-        *parts.TYPES.values(),
-        *rows.PAIRS,
-        REASONING_KEYS,
-    ]
-    groups += [weights.WEIGHTS, weights.DETAILS, [weights.MASKED]]
+    groups = [spellings.ROLES, spellings.TEXT_KEYS, spellings.RESULT_KEYS, *spellings.TYPES.values(), REASONING_KEYS]
+    groups += [spellings.WEIGHTS, spellings.DETAILS, [spellings.MASKED], *row_forms.PAIRS]
     assert [name for names in groups for name in names if f"`{name}`" not in page] == []
     first, *others = (json.loads(line) for line in page.splitlines() if line.startswith('{"'))
     assert re.search(r"(?s)```text\n(.*?)\n```", page)[1] in load([first], TOKENIZER).summary()

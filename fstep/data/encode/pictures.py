@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fstep.data.encode.cells import decoded_if_possible, is_blank
 from fstep.data.encode.messages import Caution, Chat, Message, Strings
 from fstep.data.encode.row_forms import Forms, Parsed
-from fstep.data.encode.spellings import decoded_if_possible, is_blank, text_or_messages
+from fstep.data.encode.spellings import text_or_messages
 from fstep.data.encode.template import Template
 from fstep.data.encode.tokenizer import Encoded
 from fstep.data.encode.turns import Conversation

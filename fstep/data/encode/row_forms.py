@@ -1,36 +1,37 @@
-"""A row of any form as the content to encode, and the fields that it carries along."""
+"""A row of any form, and of any trainer's spelling, as the content to encode and the fields that it carries along.
+
+The fields' names say which column each one is. `spellings.py` reads the messages and the tools among them.
+"""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from fstep.data.config import COLUMNS, Kind
-from fstep.data.encode import spellings as spelling
-from fstep.data.encode.messages import (
-    OWN_KEYS,
-    Chat,
-    Content,
-    Ids,
-    Message,
-    Segments,
-    Strings,
-    Unused,
-    read_messages,
-    read_tools,
-    structured,
-)
-from fstep.data.encode.spellings import is_blank, refuse_media
+from fstep.data.encode import spellings
+from fstep.data.encode.cells import decoded, decoded_if_possible, from_array, is_blank, without_nulls
+from fstep.data.encode.messages import INTERNAL_KEYS, Caution, Chat, Content, Ids, Message, Segments, Strings, Unused
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, check_depth, check_text
 from fstep.errors import brief
 
-IGNORED = -100
+PAIRS = (
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+    ("messages", "rejected_messages"),
+    ("messages", "rejected_response"),
+    ("response", "rejected_response"),
+)
+"""Other names of a chosen and a rejected field."""
+_IGNORED = -100
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_CHAT_FIELDS = ("system", "system_prompt", "tools", "functions", "history")
+_CONTINUE_KEYS = ("prefix", "partial")
 
 
 class Parsed(Struct):
@@ -63,7 +64,9 @@ class Forms:
     """Reads one corpus's rows. The first row that fits settles their kind."""
 
     def __init__(self, kinds: Sequence[Kind], columns: Mapping[str, str], chat: bool) -> None:
-        self.kinds, self.columns, self.chat = list(kinds), columns, chat
+        self.kinds = list(kinds)
+        self._columns = columns
+        self._chat = chat
         self._readings: dict[object, _Reading] = {}
 
     def parse(self, row: Any) -> Parsed:
@@ -76,128 +79,143 @@ class Forms:
         if verdict is not None and str(row[verdict]).lower() == "false":
             advice = 'use objective.kind = "kto", or name the fields in data.columns to train on it all the same'
             raise RowError("the row is a labelled completion, and its label is false", advice)
-        fields, notes = dict(row), set[str]()
-        values = self._take(fields, layout.keys, notes)
-        content = _content(values, layout, self.chat, notes)
+        fields = dict(row)
+        notes: set[str] = set()
+        values = _pop_columns(fields, layout.keys, notes)
+        content = _content(values, layout, self._chat, notes)
         if isinstance(content, Chat) and layout.chat_keys:
-            _add_setting(content, self._take(fields, layout.chat_keys, notes))
+            _add_settings(content, _pop_columns(fields, layout.chat_keys, notes))
         others = {name: value for name, value in fields.items() if value is not None and not is_blank(value)}
-        parsed = Parsed(content, fields, form, (), notes)
-        if others or layout.kind == "prompt":
-            _add_others(parsed, row, values, others, layout.kind)
-        parsed.carried = tuple(map(str, others))
+        if others:
+            spellings.refuse_media(others, "it", row, document=isinstance(content, Strings) and content.prompt is None)
+            others = _apply_others(content, others, layout.kind, notes)
+        parsed = Parsed(content, fields, form, tuple(map(str, others)), notes)
+        if others and isinstance(content, Ids):
+            parsed.per_token = _per_token(others, values)
+            fields |= parsed.per_token
         if layout.kind == "labelled":
             fields["label"] = _label(values["label"])
-        elif layout.kind == "prompt" and isinstance(content, Strings | Chat):
-            parsed.fields = {**row, "prompt": _as_asked(content)}  # reward functions read the whole row
+        elif layout.kind == "prompt" and isinstance(content, Strings):
+            parsed.fields = {**row, "prompt": content.prompt}  # reward functions read the whole row
+        elif layout.kind == "prompt" and isinstance(content, Chat):
+            _continue_prompt(content, values, notes)
+            parsed.fields = {**row, "prompt": _as_asked(content)}
         return parsed
-
-    def _take(self, fields: dict[str, Any], keys: Mapping[str, str], notes: set[str]) -> dict[str, Any]:
-        values = {role: fields.pop(name) for role, name in keys.items()}
-        return spelling.respelt_values(values, keys, notes)
 
     def _reading(self, row: dict[str, Any]) -> _Reading:
         shape = tuple([(name, value is None, is_blank(value)) for name, value in row.items()])
         if (reading := self._readings.get(shape)) is None:
-            reading = self._learn_respelt(row)
+            reading = self._choose_reading(row)
             self.kinds = [reading.layout.kind]
             if len(self._readings) > 1000:  # rows whose keys are all different must not fill the memory
                 self._readings.clear()
             self._readings[shape] = reading
         return reading
 
-    def _learn(self, row: dict[str, Any], columns: Mapping[str, str]) -> _Reading:
+    def _choose_reading(self, row: dict[str, Any]) -> _Reading:
+        """Take blank cells for empty text, or for nulls where they are other forms' fields in a mixed table."""
+        nulled = {name: None if is_blank(value) else value for name, value in row.items()}
+        filled = without_nulls(nulled)
+        columns = self._columns or self._implied_columns(filled)
+        if columns and not self._columns:
+            row = nulled = filled
+        try:
+            reading = self._reading_by(row, columns)
+        except RowError:
+            with contextlib.suppress(RowError):
+                return self._reading_by(nulled, columns)
+            raise
+        keys = reading.layout.keys
+        if any(name not in filled for column, name in keys.items() if column not in ("input", "history")):
+            with contextlib.suppress(RowError):
+                other = self._reading_by(nulled, columns)
+                if filled.keys() & keys.values() <= set(other.layout.keys.values()):
+                    return other
+        return reading
+
+    def _implied_columns(self, names: Collection[str]) -> dict[str, str]:
+        """What `data.columns` would say for another trainer's names."""
+        usual_names_fit = any(kind in self.kinds for kind in kinds_of(names, {}))
+        written = {plain(name): name for name in names}
+        if ("pair" in self.kinds or not usual_names_fit) and not {"chosen", "rejected"} <= written.keys():
+            for chosen, rejected in PAIRS:
+                if chosen in written and rejected in written:
+                    return {"chosen": written[chosen], "rejected": written[rejected]}
+        return {"text": written["segments"]} if "segments" in written and not usual_names_fit else {}
+
+    def _reading_by(self, row: dict[str, Any], columns: Mapping[str, str]) -> _Reading:
         offered = kinds_of(row, columns)
         kinds = [kind for kind in offered if kind in self.kinds]
         if not kinds:
             raise mismatch(row, columns, self.kinds)
-        labels = (name for name, value in row.items() if value is not None and plain(name) in COLUMNS["label"])
-        label = next(labels, None)
+        label = next((name for name in without_nulls(row) if plain(name) in COLUMNS["label"]), None)
         if kinds[0] == "labelled" and kinds[1:] and label and str(row[label]).strip().lower() not in _LABELS:
             del kinds[0]  # a class name, not a verdict
         layout = layout_of(row, columns, kinds[0])
-        unwanted = layout.kind == "sequence" and "labelled" in offered and not columns
-        return _Reading(layout, ", ".join(map(str, layout.keys.values())), label if unwanted else None)
-
-    def _learn_respelt(self, row: dict[str, Any]) -> _Reading:
-        """A table that mixes forms has empty cells for the other forms' fields. Any other empty cell is empty text."""
-        nulled = {name: None if is_blank(value) else value for name, value in row.items()}
-        names = [name for name, value in nulled.items() if value is not None]
-        has_form = bool(set(kinds_of(names, {})) & set(self.kinds))
-        columns = self.columns or spelling.implied_columns(names, "pair" in self.kinds, has_form)
-        if columns and not self.columns:
-            row = nulled = {name: row[name] for name in names}
-        try:
-            reading = self._learn(row, columns)
-        except RowError:
-            with contextlib.suppress(RowError):
-                return self._learn(nulled, columns)
-            raise
-        keys = reading.layout.keys
-        if any(name not in names for role, name in keys.items() if role not in ("input", "history")):
-            with contextlib.suppress(RowError):
-                other = self._learn(nulled, columns)
-                if set(keys.values()).intersection(names) <= set(other.layout.keys.values()):
-                    return other
-        return reading
+        may_be_rejected = layout.kind == "sequence" and "labelled" in offered and not columns
+        return _Reading(layout, ", ".join(map(str, layout.keys.values())), label if may_be_rejected else None)
 
 
-def _add_others(
-    parsed: Parsed, row: dict[str, Any], values: dict[str, Any], others: dict[str, Any], kind: Kind
-) -> None:
-    """Read what the fields beside the form's own have to say, and take those that are used out of `others`."""
-    content = parsed.content
-    refuse_media(others, "it", row, document=isinstance(content, Strings) and content.prompt is None)
-    for name in spelling.read_others(content, others, parsed.notes):
-        del others[name]
-    if kind != "prompt":
-        spelling.warn_of_weights(others, isinstance(content, Ids), parsed.notes)
-    elif isinstance(content, Chat):
-        spelling.continue_prompt(content, values, parsed.notes)
-    if isinstance(content, Ids):
-        parsed.per_token = spelling.per_token(others, values)
-        parsed.fields |= parsed.per_token
+def _pop_columns(fields: dict[str, Any], keys: Mapping[str, str], notes: set[str]) -> dict[str, Any]:
+    """Take each column's value out of `fields`, and decode it. `keys` has the row's own name for each column."""
+    return {column: _read_column(column, fields.pop(name), name, notes) for column, name in keys.items()}
 
 
-def _as_asked(content: Strings | Chat) -> str | list[Message] | None:
-    if isinstance(content, Strings):
-        return content.prompt
-    messages = [*content.prompt, *filter(None, [content.first_words])]
-    return [{key: value for key, value in message.items() if key not in OWN_KEYS} for message in messages]
+def _read_column(column: str, value: Any, name: str, notes: set[str]) -> Any:
+    if column == "messages":
+        return spellings.read_messages(value, name, notes)
+    if column in ("prompt", "completion", "chosen", "rejected"):
+        given = spellings.text_or_messages(value, name)
+        if column == "prompt" and isinstance(given, dict) and "messages" in given:  # OpenAI's preference form
+            notes.update(Unused.of(name, key) for key in without_nulls(given) if key not in ("messages", "tools"))
+            messages = spellings.read_messages(given["messages"], name, notes)
+            return Chat(messages, (), spellings.read_tools(given.get("tools")))
+        return spellings.read_messages(given, name, notes) if isinstance(given, (list, tuple, dict)) else value
+    if column == "text" and (plain(name) == "segments" or isinstance(value, list)):
+        return _segments(decoded(value, name), name, notes) or value
+    if column in ("text", "instruction", "label"):
+        return value
+    if column in ("input", "system"):
+        return "" if is_blank(value) else value
+    return spellings.read_tools(value) if column == "tools" else decoded(value, name)
 
 
 def _content(values: dict[str, Any], layout: RowLayout, chat: bool, notes: set[str]) -> Content:
+    """What the columns' values come to. With `chat`, strings become a user's and an assistant's turn."""
     keys = layout.keys
     if "input_ids" in values:
         return _ids(values)
     if "text" in values:
         text = values["text"]
         return text if isinstance(text, Segments) else Strings(None, (_text(text, keys["text"]),))
-    answers = {keys[role]: values[role] for role in ("completion", "chosen", "rejected") if role in values}
-    prompt, tools = values.get("prompt"), None
-    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference form
-        prompt, tools = prompt["messages"], read_tools(prompt.get("tools"))
-    if "messages" in values:
-        prompt = read_messages(values["messages"], keys["messages"])
-    elif "instruction" in values:
-        prompt = _alpaca(values, keys)
-    elif isinstance(prompt, (list, tuple, dict)):
-        prompt = read_messages(prompt, keys["prompt"])
-    elif prompt is not None:
-        prompt = _text(prompt, keys["prompt"])
-    if not isinstance(prompt, list) and not any(isinstance(a, (list, tuple, dict)) for a in answers.values()):
-        texts = tuple([_text(answer, name) for name, answer in answers.items()])
-        if prompt is None and chat:
-            raise RowError("data.chat needs a prompt beside chosen and rejected")
-        if not chat:
-            return _shared_start(*texts) if prompt is None else Strings(prompt, texts)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
-    found = _chat(messages, [_reply(answer, name) for name, answer in answers.items()], layout.kind, tools)
-    if layout.kind == "pair" and found.prompt is not messages:
-        texts = tuple(message["content"] for message in (*found.prompt, *found.completions[0]))
-        if any(message["content"] not in texts for message in messages):
-            notes.add(Unused(f"{next(iter(keys.values()))}, since chosen and rejected are whole conversations"))
-    return found
+    if "rejected" in values and plain(keys["rejected"]) == "rejected_response":
+        values["rejected"] = _after_chosens_prompt(values["chosen"], values["rejected"], keys["rejected"], notes)
+    answers = {keys[column]: values[column] for column in ("completion", "chosen", "rejected") if column in values}
+    prompt = _alpaca(values, keys) if "instruction" in values else values.get("messages", values.get("prompt"))
+    tools = None
+    if isinstance(prompt, Chat):
+        prompt, tools = prompt.prompt, prompt.tools
+    elif not isinstance(prompt, list):
+        prompt = prompt if prompt is None else _text(prompt, keys["prompt"])
+        if not any(isinstance(answer, list) for answer in answers.values()):
+            texts = tuple([_text(answer, name) for name, answer in answers.items()])
+            if not chat:
+                return _shared_start(*texts) if prompt is None else Strings(prompt, texts)
+            if prompt is None:
+                raise RowError("data.chat needs a prompt beside chosen and rejected")
+        prompt = [] if prompt is None else [{"role": "user", "content": prompt}]
+    replies = [
+        answer if isinstance(answer, list) else [{"role": "assistant", "content": _text(answer, name)}]
+        for name, answer in answers.items()
+    ]
+    if layout.kind != "pair" or (prompt and all(reply[0]["role"] == "assistant" for reply in replies)):
+        return Chat(*_prompt_and_completions(prompt, replies, layout.kind), tools)
+    # Each side is a whole conversation, whatever else the row has.
+    chosen, rejected = replies
+    shared = _shared_messages(chosen, rejected)
+    if not {message["content"] for message in prompt} <= {message["content"] for message in chosen}:
+        notes.add(Unused(f"{next(iter(keys.values()))}, since chosen and rejected are whole conversations"))
+    return Chat(chosen[:shared], (chosen[shared:], rejected[shared:]), tools)
 
 
 def _text(value: Any, name: str) -> str:
@@ -206,63 +224,154 @@ def _text(value: Any, name: str) -> str:
     return check_text(value)
 
 
-def _reply(value: Any, name: str) -> list[Message]:
-    if isinstance(value, (list, tuple, dict)):
-        return read_messages(value, name)
-    return [{"role": "assistant", "content": _text(value, name)}]
+def _label(value: Any) -> bool:
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise RowError("the label is not true or false", f"it is {brief(value)}")
+    return label
+
+
+def _ids(lists: dict[str, Any]) -> Ids:
+    for column, items in lists.items():
+        allowed = {int} if column in ("input_ids", "labels") else {int, bool, float}
+        if not isinstance(items, (list, tuple)) or not set(map(type, items)) <= allowed:
+            raise RowError(f"{column} is not a list of whole numbers", f"it is {brief(items)}")
+        if len(items) != len(lists["input_ids"]):
+            raise RowError(f"{column} and input_ids differ in length", f"{len(items)} and {len(lists['input_ids'])}")
+    ids = lists["input_ids"]
+    weights = lists.get("loss_mask")
+    if weights is not None and not all(0 <= weight <= 1e30 for weight in weights):
+        raise RowError("the loss mask is not made of finite numbers from 0 up")
+    mask = lists.get("attention_mask") or [1] * len(ids)
+    if not set(mask) <= {0, 1}:
+        raise RowError("attention_mask holds more than 0 and 1", "give each packed document its own row")
+    if (labels := lists.get("labels")) is not None:
+        if any(kept and label not in (_IGNORED, token) for token, label, kept in zip(ids, labels, mask, strict=True)):
+            raise RowError(f"labels has a value that is neither {_IGNORED} nor its input id", "do not shift labels")
+        weights = [(label != _IGNORED) * scale for label, scale in zip(labels, weights or [1] * len(ids), strict=True)]
+    return Ids(list(itertools.compress(ids, mask)), weights and list(itertools.compress(weights, mask)))
+
+
+def _segments(items: Any, name: str, notes: set[str]) -> Segments | None:
+    """Read Axolotl's form without a template, or return None for anything else."""
+    if not isinstance(items, list) or not items or not all(isinstance(item, Mapping) for item in items):
+        return None
+    segments = Segments([], [])
+    for number, item in enumerate(items, 1):
+        keys = {"train" if key == "label" else key: value for key, value in without_nulls(item).items()}
+        text = keys.pop("text", None)
+        weight = spellings.pop_weight(keys, f"segment {number} of {name}")
+        if not isinstance(text, str) or weight is None:
+            raise RowError("a segment is not a text and a true or false label", f"segment {number} is {brief(item)}")
+        notes.update(Unused.of("a segment", key) for key in keys)
+        segments.texts.append(check_text(text))
+        segments.weights.append(weight)
+    return segments
 
 
 def _alpaca(values: dict[str, Any], keys: Mapping[str, str]) -> list[Message]:
-    history = structured(values.get("history"), "history") or []
-    if not isinstance(history, list) or not all(isinstance(old, (list, tuple)) and len(old) == 2 for old in history):
+    history = values.get("history") or []
+    history = list(map(from_array, history)) if isinstance(history, list) else history
+    if not isinstance(history, list) or not all(map(_is_exchange, history)):
         raise RowError("history is not a list of [instruction, response] pairs", f"it is {brief(history)}")
-    parts = [_text(values[role], keys[role]) for role in ("instruction", "input") if role in values]
-    texts = [*(_text(text, "history") for old in history for text in old), "\n\n".join(filter(None, parts))]
-    turns = zip(itertools.cycle(("user", "assistant")), texts)
-    return read_messages([{"role": role, "content": text} for role, text in turns], "history")
+    parts = [_text(values[column], keys[column]) for column in ("instruction", "input") if column in values]
+    texts = [_text(text, "history") for exchange in history for text in exchange]
+    texts.append("\n\n".join(filter(None, parts)))
+    spellings.check_count(texts, "history")
+    return _alternating(texts)
+
+
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and len(value) == 2
+
+
+def _alternating(texts: Iterable[str]) -> list[Message]:
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
+
+
+def _after_chosens_prompt(chosen: Any, rejected: Any, name: str, notes: set[str]) -> Any:
+    """Make ms-swift's `rejected_response` a whole conversation, if the chosen side is one."""
+    if not isinstance(chosen, list) or chosen[0]["role"] == "assistant":
+        return rejected
+    if not isinstance(rejected, list):
+        rejected = spellings.read_messages({"role": "assistant", "content": rejected}, name, notes)
+    messages = chosen[: _prompt_length(chosen)] + rejected
+    spellings.check_count(messages, name)
+    return messages
+
+
+def _prompt_length(messages: list[Message]) -> int:
+    """How many messages there are up to the user's last."""
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def _shared_start(chosen: str, rejected: str) -> Strings:
-    """The prompt of two whole texts: the words that both begin with."""
+    """Find the prompt of two whole texts: the words that both begin with."""
     shared = chosen[: shared_length(chosen, rejected)]
     ends = [len(shared)] if all(text[len(shared) :][:1].isspace() for text in (chosen, rejected)) else []
-    end = max([found.start() for found in re.finditer(r"\s+", shared)] + ends, default=0) or len(shared)
+    end = max([space.start() for space in re.finditer(r"\s+", shared)] + ends, default=0) or len(shared)
     if not end:
         raise RowError("the pair has no prompt", "chosen and rejected begin differently; name one in data.columns")
     return Strings(chosen[:end], (chosen[end:], rejected[end:]))
 
 
-def _chat(prompt: list[Message], replies: list[list[Message]], kind: Kind, tools: Any) -> Chat:
-    if kind == "pair" and (not prompt or any(reply[0]["role"] != "assistant" for reply in replies)):
-        # Each side is a whole conversation, whatever else the row has.
-        chosen, rejected = replies
-        last = min(len(chosen), len(rejected)) - 1
-        shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
-        if not shared or any(reply[shared]["role"] != "assistant" for reply in replies):
-            raise RowError(
-                "the pair has no shared prompt", "chosen and rejected must first differ in an assistant turn"
-            )
-        return Chat(chosen[:shared], (chosen[shared:], rejected[shared:]), tools)
+def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
+    """How many messages make the prompt of two whole conversations."""
+    last = min(len(chosen), len(rejected)) - 1
+    shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
+    if not shared or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
+        raise RowError("the pair has no shared prompt", "chosen and rejected must first differ in an assistant turn")
+    return shared
+
+
+def _prompt_and_completions(
+    messages: list[Message], replies: list[list[Message]], kind: Kind
+) -> tuple[list[Message], tuple[list[Message], ...]]:
+    """The replies are the completions. Where there are none, the kind says where the prompt ends in `messages`."""
     if replies:
-        repeats = bool(prompt) and all(reply[: len(prompt)] == prompt for reply in replies)
-        return Chat(prompt, tuple(reply[len(prompt) :] if repeats else reply for reply in replies), tools)
-    if kind == "sequence":
-        return Chat([], (prompt,), tools)
-    if kind == "labelled":
-        asked = max((index + 1 for index, message in enumerate(prompt) if message["role"] == "user"), default=0)
-        return Chat(prompt[:asked], (prompt[asked:],), tools)
-    while prompt and prompt[-1]["role"] == "assistant":
-        prompt = prompt[:-1]
-    if not prompt:
+        repeats_prompt = all(reply[: len(messages)] == messages for reply in replies)
+        return messages, tuple(reply[len(messages) :] if repeats_prompt else reply for reply in replies)
+    if kind != "prompt":
+        end = _prompt_length(messages) if kind == "labelled" else 0
+        return messages[:end], (messages[end:],)
+    if not (end := _last_answer_start(messages)):
         raise RowError("the row has no prompt", "all of its messages are the assistant's")
-    return Chat(prompt, (), tools)
+    return messages[:end], ()
 
 
-def _add_setting(chat: Chat, values: dict[str, Any]) -> None:
-    chat.tools = read_tools(values.get("tools")) or chat.tools
-    chat.options = structured(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(chat.options, dict):
-        raise RowError("chat_template_kwargs is not an object", f"it is {brief(chat.options)}")
+def _last_answer_start(messages: list[Message]) -> int:
+    """The index at which the assistant's messages at the end begin."""
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] != "assistant"), default=0)
+
+
+def _continue_prompt(chat: Chat, values: Mapping[str, Any], notes: set[str]) -> None:
+    """Put back the assistant's first words. In `messages` its last turn is the answer, unless marked as a start."""
+    given = values.get("messages", values.get("prompt"))
+    given = given.prompt if isinstance(given, Chat) else given
+    if not isinstance(given, list) or given[-1]["role"] != "assistant":
+        return
+    *before, last = given[_last_answer_start(given) :]
+    if "tool_calls" in last:
+        notes.add("the prompt ends in a tool call with no result, which is left out")
+    elif "messages" in values and not any(last.get(key) is True for key in _CONTINUE_KEYS):
+        advice = "in a field named prompt, it is continued"
+        notes.add(f"the assistant's last turn is taken for the answer and left out; {advice}")
+    else:
+        chat.prompt += before
+        chat.first_words = {key: value for key, value in last.items() if key not in _CONTINUE_KEYS}
+
+
+def _as_asked(chat: Chat) -> list[Message]:
+    messages = [*chat.prompt, chat.first_words] if chat.first_words else chat.prompt
+    return [{key: value for key, value in message.items() if key not in INTERNAL_KEYS} for message in messages]
+
+
+def _add_settings(chat: Chat, values: dict[str, Any]) -> None:
+    """Give a conversation its row's tools, template options and system prompt."""
+    chat.tools = values.get("tools") or chat.tools
+    options = values.get("chat_template_kwargs") or {}
+    if not isinstance(options, dict):
+        raise RowError("chat_template_kwargs is not an object", f"it is {brief(options)}")
+    chat.options = without_nulls(options)
     if system := _text(values.get("system", ""), "system"):
         messages = chat.prompt or chat.completions[0]
         if messages[0]["role"] != "system":
@@ -271,28 +380,50 @@ def _add_setting(chat: Chat, values: dict[str, Any]) -> None:
             raise RowError("the row has a system field and a different system message", "keep one")
 
 
-def _label(value: Any) -> bool:
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
-        raise RowError("the label is not true or false", f"it is {brief(value)}")
-    return label
+def _apply_others(content: Content, others: dict[str, Any], kind: Kind, notes: set[str]) -> dict[str, Any]:
+    """Apply the fields that no column took, and warn of those that seem meant to train. Returns the unused ones."""
+    has_prompt_string = isinstance(content, Strings) and content.prompt is not None
+    advice = "a loss_mask beside input_ids" if isinstance(content, Ids) else "a weight on each assistant message"
+    unused = {}
+    for name, value in others.items():
+        if isinstance(content, Chat) and _apply_to_chat(content, plain(name), value):
+            continue
+        unused[name] = value
+        if has_prompt_string and plain(name) in _CHAT_FIELDS and decoded_if_possible(value):
+            notes.add(Caution(f"{name} is left out, since the row is strings; data.chat = true would read it"))
+        if kind != "prompt" and spellings.looks_like_weight(str(name)) and _is_numeric(decoded_if_possible(value)):
+            notes.add(Caution(f"the field {brief(name)} does not mask or weigh the loss; fstep reads {advice}"))
+    return unused
 
 
-def _ids(values: dict[str, Any]) -> Ids:
-    lists = {role: structured(value, role) for role, value in values.items()}
-    for role, items in lists.items():
-        allowed = {int} if role in ("input_ids", "labels") else {int, bool, float}
-        if not isinstance(items, (list, tuple)) or not set(map(type, items)) <= allowed:
-            raise RowError(f"{role} is not a list of whole numbers", f"it is {brief(items)}")
-        if len(items) != len(lists["input_ids"]):
-            raise RowError(f"{role} and input_ids differ in length", f"{len(items)} and {len(lists['input_ids'])}")
-    ids, weights = list(lists["input_ids"]), lists.get("loss_mask")
-    if weights is not None and not all(0 <= weight <= 1e30 for weight in weights):
-        raise RowError("the loss mask is not made of finite numbers from 0 up")
-    real = lists.get("attention_mask") or [1] * len(ids)
-    if not set(real) <= {0, 1}:
-        raise RowError("attention_mask holds more than 0 and 1", "give each packed document its own row")
-    if (labels := lists.get("labels")) is not None:
-        if any(kept and label not in (IGNORED, token) for token, label, kept in zip(ids, labels, real, strict=True)):
-            raise RowError(f"labels has a value that is neither {IGNORED} nor its input id", "do not shift labels")
-        weights = [(label != IGNORED) * w for label, w in zip(labels, weights or [1] * len(ids), strict=True)]
-    return Ids(list(itertools.compress(ids, real)), weights and list(itertools.compress(weights, real)))
+def _apply_to_chat(chat: Chat, name: str, value: Any) -> bool:
+    """Apply `enable_thinking`, or ms-swift's `history` beside a query and its response. Returns whether it did."""
+    if name == "enable_thinking" and str(value).lower() in ("true", "false"):
+        chat.options = {"enable_thinking": str(value).lower() == "true", **chat.options}
+        return True
+    if name != "history" or not isinstance(history := decoded_if_possible(value), list):
+        return False
+    history = list(map(from_array, history))
+    is_one_query = [message["role"] for message in chat.prompt] in (["user"], ["system", "user"])
+    if not is_one_query or not all(_is_exchange(pair) and set(map(type, pair)) == {str} for pair in history):
+        return False
+    chat.prompt[-1:-1] = _alternating(itertools.chain(*history))
+    return True
+
+
+def _is_numeric(value: Any) -> bool:
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    if isinstance(first, str):  # a table's cell
+        return first.lower() in ("true", "false") or first.replace(".", "", 1).isdigit()
+    return isinstance(first, (int, float))
+
+
+def _per_token(others: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The fields of a row of token ids that have a value for each, without those of the padding."""
+    count = len(values["input_ids"])
+    lists = {name: decoded_if_possible(value) for name, value in others.items()}
+    return {
+        name: list(itertools.compress(items, values.get("attention_mask") or [1] * count))
+        for name, items in lists.items()
+        if isinstance(items, (list, tuple)) and len(items) == count
+    }

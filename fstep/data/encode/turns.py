@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fstep.data.encode.messages import (
-    OWN_KEYS,
+    INTERNAL_KEYS,
     PIECES,
     REASONING,
     REASONING_KEYS,
@@ -290,7 +290,7 @@ def _holds(text: str, start: int, content: str) -> bool:
 # Which of a row's keys the chat template makes nothing of. A template may read any key, so each is tried.
 
 
-_READ = {"role", "content", "weight", "tool_calls", *OWN_KEYS}
+_READ = {"role", "content", "weight", "tool_calls", *INTERNAL_KEYS}
 
 
 def note_unused(conversation: Conversation) -> None:
