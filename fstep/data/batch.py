@@ -1,4 +1,7 @@
-"""Microbatches. Each is a forest of token prefixes: no padding, and a prefix that sequences share appears once."""
+"""Microbatches. Each is a forest of token prefixes: no padding, and a prefix that sequences share appears once.
+
+A window's examples are balanced over the ranks by `balance`, cut to a budget by `pack`, and merged by `forest`.
+"""
 
 import bisect
 import heapq
@@ -17,134 +20,10 @@ from fstep.core import rng
 from fstep.data.example import Example
 from fstep.data.windows import sequence_lengths
 
-# Finding the prefixes that sequences share, and cutting a window into groups that fit a budget.
-
-
 Sharing = Literal["all", "long", "example", "none"]
 """Which sequences may share a prefix. "long" is all, but that two examples share none that is shorter than `LONG`."""
 LONG = 16
-
-
-class Match(NamedTuple):
-    """The longest prefix that a sequence has in common with an earlier one, and that one's number."""
-
-    shared: int
-    earlier: int
-
-
-class Trie:
-    """Sequences in sorted order: a new one shares the most with one of its two neighbours."""
-
-    def __init__(self, sharing: Sharing) -> None:
-        self._sharing = sharing
-        self._sorted: list[tuple[bytes, int]] = []
-        self._ids: list[NDArray[np.int64]] = []
-        self._pictures: set[bytes] = set()
-        self.nodes = self._longest = 0
-        self.picture_tokens = 0
-        """Those of its distinct pictures."""
-
-    @property
-    def padded(self) -> int:
-        """The positions that its sequences take as rows of one length."""
-        return len(self._ids) * self._longest
-
-    def add(self, example: Example) -> list[Match]:
-        """One match for each of its sequences."""
-        matches = []
-        first = len(self._ids)  # the number of its first sequence
-        for branch, sequence in enumerate(example.sequences):
-            if self._sharing == "none" or (self._sharing == "example" and branch == 0):
-                self._sorted.clear()
-            keys = sequence.keys
-            entry = keys.tobytes(), len(self._ids)
-            at = bisect.bisect(self._sorted, entry)
-            neighbours = self._sorted[max(0, at - 1) : at + 1]
-            found = (Match(_common(self._ids[number], keys), number) for _, number in neighbours)
-            match = max(found, default=Match(0, 0))
-            if self._sharing == "long" and match.shared < LONG:
-                own = (Match(_common(self._ids[number], keys), number) for number in range(first, len(self._ids)))
-                match = max(own, default=Match(0, 0))
-            matches.append(match)
-            self.nodes += len(sequence) - matches[-1].shared
-            self._longest = max(self._longest, len(sequence))
-            self._sorted.insert(at, entry)
-            self._ids.append(keys)
-            for start, end, picture in sequence.media:
-                self.picture_tokens += 0 if picture.digest in self._pictures else end - start
-                self._pictures.add(picture.digest)
-        return matches
-
-
-def _common(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    at = int(differs.argmax())
-    return at if differs[at] else length
-
-
-def pack(
-    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False, tower: float = 0.0
-) -> list[list[Example]]:
-    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own.
-
-    With `padded`, each sequence counts as much as its group's longest. Each token of a distinct picture counts for
-    `tower` more, which is the tower's work.
-    """
-    groups: list[list[Example]] = []
-    trie = Trie(sharing)
-    # Sorted, examples that share a prefix are neighbours.
-    for example in sorted(examples, key=lambda example: example.sequences[0].keys.tobytes()):
-        trie.add(example)
-        if not groups or (trie.padded if padded else trie.nodes) + tower * trie.picture_tokens > budget:
-            groups.append([])
-            trie = Trie(sharing)
-            trie.add(example)
-        groups[-1].append(example)
-    return groups
-
-
-# Balancing a window's examples over the ranks, by what they cost.
-
-
 _WORTH_A_ROUND = 16
-
-
-def costs(examples: Sequence[Example], width: int) -> NDArray[np.float64]:
-    """In tokens. A token takes about 24 width^2 FLOPs in a layer's matmuls, and 4 width for each that it attends to."""
-    lengths, counts = sequence_lengths(examples)
-    each = lengths * (1 + lengths / (12 * width))
-    return np.bincount(np.repeat(np.arange(len(counts)), counts), each, len(counts)).astype(np.float64)
-
-
-def balance(cost: NDArray[np.float64], ranks: int) -> list[NDArray[np.intp]]:
-    """Each rank's indices: the costliest example first, each to the rank that has least so far."""
-    order = np.argsort(-cost, kind="stable")
-    loads, homes = np.zeros(ranks), np.empty(len(order), np.intp)
-    done = _in_rounds(cost[order], loads, homes)
-    heap = sorted(zip(loads.tolist(), range(ranks), strict=True))
-    for at, more in enumerate(cost[order[done:]].tolist(), done):
-        load, homes[at] = heap[0]
-        heapq.heapreplace(heap, (load + more, heap[0][1]))
-    return np.split(order[np.argsort(homes, kind="stable")], np.cumsum(np.bincount(homes, minlength=ranks))[:-1])
-
-
-def _in_rounds(cost: NDArray[np.float64], loads: NDArray[np.float64], homes: NDArray[np.intp]) -> int:
-    """Place the first examples many at a time, as one at a time would, and say how many.
-
-    The ranks take one each, least loaded first, until one that has taken its turn is the least loaded again.
-    """
-    done, count = 0, len(loads)
-    while count >= _WORTH_A_ROUND and done < len(cost):
-        turns = np.argsort(loads, kind="stable")[: len(cost) - done]
-        after = loads[turns] + cost[done : done + len(turns)]
-        overtaken = np.minimum.accumulate(after)[:-1] <= loads[turns[1:]]
-        count = int(overtaken.argmax()) + 1 if overtaken.any() else len(turns)
-        loads[turns[:count]], homes[done : done + count] = after[:count], turns[:count]
-        done += count
-    return done
-
-
 _Ints = NDArray[np.int64]
 
 
@@ -204,14 +83,16 @@ class Forest:
     budget: int | None = None
     """What it was cut to. If it has more nodes than that, the model runs it in chunks."""
     trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
-    """It may hold the same without the tails, which no prediction depends on. An altered copy starts without."""
+    """At most one: this forest without the tails, which no prediction depends on. An altered copy has none."""
     original: list["Forest"] = field(factory=list, init=False, repr=False)
     """Likewise, the forest on the host that this is a copy of."""
 
     @property
     def on_host(self) -> "Forest":
-        """For planning, which should not wait for the device."""
-        return self if self.tokens.is_cpu else self.original[0] if self.original else self._moved("cpu")
+        """This forest on the host, for planning, which should not wait for the device."""
+        if self.tokens.is_cpu:
+            return self
+        return self.original[0] if self.original else self._moved("cpu")
 
     @property
     def computed(self) -> "Forest":
@@ -220,7 +101,7 @@ class Forest:
 
     @property
     def fingerprint(self) -> int:
-        """See `fstep.core.checks`."""
+        """A checksum of its tokens, for `fstep.core.checks`."""
         return checksum(self.examples)
 
     def to(self, device: torch.device | str) -> "Forest":
@@ -246,7 +127,8 @@ class Forest:
 
     def parents(self) -> _Ints:
         """The node before each node, or -1. They are on the host."""
-        paths, parents = self.on_host.paths.numpy(), np.empty(len(self.tokens), np.int64)
+        paths = self.on_host.paths.numpy()
+        parents = np.empty(len(self.tokens), np.int64)
         parents[paths] = np.roll(paths, 1)
         return np.where(self.on_host.depth.numpy() > 0, parents, -1)
 
@@ -254,17 +136,6 @@ class Forest:
         """The weighted sum, for each sequence, of `values`, which has one for each target."""
         parts = (values * self.targets.weight).split([span.targets for span in self.spans])
         return torch.stack([part.sum() for part in parts]) if self.spans else values
-
-
-def checksum(examples: Iterable[Example]) -> int:
-    """Of their tokens, in order."""
-    return zlib.crc32(b"".join(tokens.ids.tobytes() for example in examples for tokens in example.sequences))
-
-
-def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """From pinned memory, so that the host need not wait for the work that the device still has."""
-    cuda = torch.device(device).type == "cuda"
-    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
 
 
 def forest(
@@ -296,26 +167,27 @@ def forest(
         identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
     label = np.arange(len(token)) if sharing == "none" else prefix
 
-    def of(kept: _Ints) -> Forest:
+    def forest_of(kept: _Ints) -> Forest:
         """The forest of these entries, with its nodes numbered as they first appear."""
         first = np.full(len(token), len(token))
         np.minimum.at(first, label[kept], kept)
-        nodes, number = kept[first[label[kept]] == kept], np.empty_like(label)
+        nodes = kept[first[label[kept]] == kept]
+        number = np.empty_like(label)
         number[label[nodes]] = np.arange(len(nodes))
         paths = number[label[kept]]
-        length, own, trained = (np.bincount(sequence[at], minlength=len(lengths)) for at in (kept, nodes, targets))
-        records = number[label[targets - 1]], token[targets], sequence[targets], weight[targets]
+        length, added, trained = (np.bincount(sequence[at], minlength=len(lengths)) for at in (kept, nodes, targets))
+        spans = tuple(map(Span, length.tolist(), (length - added).tolist(), trained.tolist()))
+        per_target = number[label[targets - 1]], token[targets], sequence[targets], weight[targets]
+        records = Targets(*map(torch.from_numpy, per_target))
         columns = token[nodes], depth[nodes], np.bincount(paths), identity[nodes], paths
         tokens, depths, multiplicity, ids, all_paths = map(torch.from_numpy, columns)
-        spans = tuple(map(Span, length.tolist(), (length - own).tolist(), trained.tolist()))
-        found = Targets(*map(torch.from_numpy, records))
-        return Forest(examples, found, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget)
+        return Forest(examples, records, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget)
 
-    whole = of(np.arange(len(token)))
+    whole = forest_of(np.arange(len(token)))
     if trim:  # a sequence ends just before its last target, and one without targets keeps a token
         ends = np.ones_like(lengths)
         np.maximum.at(ends, sequence[targets], depth[targets])
-        whole.trimmed.append(of(np.flatnonzero(depth < ends[sequence])))
+        whole.trimmed.append(forest_of(np.flatnonzero(depth < ends[sequence])))
     return whole
 
 
@@ -323,10 +195,142 @@ def _prefixes(
     examples: Sequence[Example], sharing: Sharing, lengths: _Ints, sequence: _Ints, depth: _Ints
 ) -> tuple[_Ints, NDArray[np.bool_]]:
     """For each token, the number of the prefix that ends in it, and whether that prefix first appears there."""
-    trie, starts = Trie(sharing), (np.cumsum(lengths) - lengths).tolist()
+    trie = Trie(sharing)
     matches = [match for example in examples for match in trie.add(example)]
     new = depth >= np.array([match.shared for match in matches], np.int64)[sequence]
     prefix = np.cumsum(new) - 1
+    starts = (np.cumsum(lengths) - lengths).tolist()
     for start, (shared, earlier) in zip(starts, matches, strict=True):
         prefix[start : start + shared] = prefix[starts[earlier] : starts[earlier] + shared]
     return prefix, new
+
+
+class Match(NamedTuple):
+    """The longest prefix that a sequence has in common with an earlier one, and that one's number."""
+
+    shared: int
+    earlier: int
+
+
+class Trie:
+    """Finds shared prefixes. It keeps sequences sorted, so a new one shares the most with one of its two neighbours."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+        self._sorted: list[tuple[bytes, int]] = []
+        self._keys: list[_Ints] = []
+        self._pictures: set[bytes] = set()
+        self._longest = 0
+        self.nodes = 0
+        self.picture_tokens = 0
+        """The tokens of its distinct pictures."""
+
+    @property
+    def padded(self) -> int:
+        """The positions that its sequences take as rows of one length."""
+        return len(self._keys) * self._longest
+
+    def add(self, example: Example) -> list[Match]:
+        """Add an example, and return a match for each of its sequences."""
+        matches = []
+        first = len(self._keys)  # the number of its first sequence
+        for branch, sequence in enumerate(example.sequences):
+            if self._sharing == "none" or (self._sharing == "example" and branch == 0):
+                self._sorted.clear()
+            keys = sequence.keys
+            entry = keys.tobytes(), len(self._keys)
+            at = bisect.bisect(self._sorted, entry)
+            match = self._best_match(keys, [number for _, number in self._sorted[max(0, at - 1) : at + 1]])
+            if self._sharing == "long" and match.shared < LONG:
+                match = self._best_match(keys, range(first, len(self._keys)))
+            matches.append(match)
+            self.nodes += len(sequence) - match.shared
+            self._longest = max(self._longest, len(sequence))
+            self._sorted.insert(at, entry)
+            self._keys.append(keys)
+            for start, end, picture in sequence.media:
+                self.picture_tokens += 0 if picture.digest in self._pictures else end - start
+                self._pictures.add(picture.digest)
+        return matches
+
+    def _best_match(self, keys: _Ints, numbers: Iterable[int]) -> Match:
+        return max((Match(_common(self._keys[number], keys), number) for number in numbers), default=Match(0, 0))
+
+
+def _common(first: _Ints, second: _Ints) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    at = int(differs.argmax())
+    return at if differs[at] else length
+
+
+def pack(
+    examples: Iterable[Example], budget: int, sharing: Sharing = "all", padded: bool = False, tower: float = 0.0
+) -> list[list[Example]]:
+    """Cut a window into groups of at most `budget` nodes. An example over the budget gets a group of its own.
+
+    With `padded`, each sequence counts as much as its group's longest. Each token of a distinct picture counts for
+    `tower` more, which is the tower's work.
+    """
+    groups: list[list[Example]] = []
+    trie = Trie(sharing)
+    # Sorted, examples that share a prefix are neighbours.
+    for example in sorted(examples, key=lambda example: example.sequences[0].keys.tobytes()):
+        trie.add(example)
+        if not groups or (trie.padded if padded else trie.nodes) + tower * trie.picture_tokens > budget:
+            groups.append([])
+            trie = Trie(sharing)
+            trie.add(example)
+        groups[-1].append(example)
+    return groups
+
+
+def costs(examples: Sequence[Example], width: int) -> NDArray[np.float64]:
+    """What each example costs to run, in tokens."""
+    lengths, counts = sequence_lengths(examples)
+    # A token takes about 24 width^2 FLOPs in a layer's matmuls, and 4 width for each that it attends to.
+    by_sequence = lengths * (1 + lengths / (12 * width))
+    return np.bincount(np.repeat(np.arange(len(counts)), counts), by_sequence, len(counts)).astype(np.float64)
+
+
+def balance(cost: NDArray[np.float64], ranks: int) -> list[NDArray[np.intp]]:
+    """Each rank's indices: the costliest example first, each to the rank that has least so far."""
+    order = np.argsort(-cost, kind="stable")
+    loads = np.zeros(ranks)
+    owners = np.empty(len(order), np.intp)
+    done = _in_rounds(cost[order], loads, owners)
+    heap = sorted(zip(loads.tolist(), range(ranks), strict=True))
+    for at, example_cost in enumerate(cost[order[done:]].tolist(), done):
+        load, rank = heap[0]
+        owners[at] = rank
+        heapq.heapreplace(heap, (load + example_cost, rank))
+    return np.split(order[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners, minlength=ranks))[:-1])
+
+
+def _in_rounds(cost: NDArray[np.float64], loads: NDArray[np.float64], owners: NDArray[np.intp]) -> int:
+    """Place the first examples many at a time, as one at a time would, and say how many.
+
+    The ranks take one each, least loaded first, until one that has taken its turn is the least loaded again.
+    """
+    done = 0
+    count = len(loads)
+    while count >= _WORTH_A_ROUND and done < len(cost):
+        ranks = np.argsort(loads, kind="stable")[: len(cost) - done]
+        after = loads[ranks] + cost[done : done + len(ranks)]
+        overtaken = np.minimum.accumulate(after)[:-1] <= loads[ranks[1:]]
+        count = int(overtaken.argmax()) + 1 if overtaken.any() else len(ranks)
+        loads[ranks[:count]] = after[:count]
+        owners[done : done + count] = ranks[:count]
+        done += count
+    return done
+
+
+def checksum(examples: Iterable[Example]) -> int:
+    """The CRC of their tokens, in order."""
+    return zlib.crc32(b"".join(tokens.ids.tobytes() for example in examples for tokens in example.sequences))
+
+
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Copy a tensor through pinned memory, so that the host need not wait for the work that the device still has."""
+    cuda = torch.device(device).type == "cuda"
+    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)

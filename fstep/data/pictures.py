@@ -1,7 +1,6 @@
 """A picture as an example holds it: a reference and a digest. Its pixels are decoded only when they are needed."""
 
 import base64
-import binascii
 import hashlib
 import io
 import os
@@ -20,6 +19,7 @@ from fstep.errors import InputError, brief, printable
 MAX_PIXELS = 250_000_000
 """The largest phone cameras make 200 million."""
 INSTALL = "pip install pillow"
+_INSIDE = "the one inside the row"
 # Pillow would hand some of its other formats to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -51,16 +51,15 @@ class Picture(msgspec.Struct, frozen=True, array_like=True):
         return msgspec.structs.replace(self, folder=str(folder))
 
     def open(self) -> Any:
-        """As a PIL image, upright and in RGB."""
+        """Decode it to a PIL image, upright and in RGB."""
         try:
-            content = file if isinstance(file := self.file, bytes) else _read(file)
+            content = _read(self.file)
             if _digest(content) != self.digest:
                 raise RowError("the picture has changed since the rows were read")
             return _decoded(content, self.name)
         except RowError as error:
-            raise InputError(
-                f"{path_of(self.name, Path(self.folder))} cannot be used: {error.reason}. Put it back."
-            ) from None
+            path = path_of(self.name, Path(self.folder))
+            raise InputError(f"{path} cannot be used: {error.reason}. Put it back.") from None
 
 
 class Media(NamedTuple):
@@ -71,26 +70,12 @@ class Media(NamedTuple):
     picture: Picture
 
 
-def pillow() -> Any:
-    try:
-        from PIL import Image
-    except ImportError:
-        raise InputError(f"Pictures need Pillow: {INSTALL}") from None
-    return Image
-
-
-def is_image(value: object) -> bool:
-    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
-
-
-def folder_of(source: str) -> Path:
-    """Where the paths in a source's rows start: beside a file, inside a saved set, or else in the working folder."""
-    path = Path(source).absolute()
-    return path.parent if path.is_file() else path if path.is_dir() else Path.cwd()
-
-
-def path_of(written: str, folder: Path) -> Path:
-    return folder / (Path.home() / written[2:] if written.startswith("~/") else written)
+def read_picture(source: str | bytes, folder: Path) -> Picture:
+    """Measure and hash a picture. It is decoded once here, so that a damaged one is found before training."""
+    file = path_of(source, folder) if isinstance(source, str) else source
+    content = _read(file)
+    width, height = _decoded(content, str(file) if isinstance(file, Path) else _INSIDE).size
+    return Picture(_digest(content), width, height, source, str(folder))
 
 
 def source_of(value: Any) -> str | bytes:
@@ -115,16 +100,32 @@ def source_of(value: Any) -> str | bytes:
     return check_text(path)
 
 
-def read_picture(source: str | bytes, folder: Path) -> Picture:
-    """It is decoded once here, so that a damaged one is found before training."""
-    name = str(path_of(source, folder)) if isinstance(source, str) else "the one inside the row"
-    content = _read(Path(name)) if isinstance(source, str) else source
-    width, height = _decoded(content, name).size
-    return Picture(_digest(content), width, height, source, str(folder))
+def pillow() -> Any:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise InputError(f"Pictures need Pillow: {INSTALL}") from None
+    return Image
+
+
+def is_image(value: object) -> bool:
+    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def folder_of(source: str) -> Path:
+    """Where the paths in a source's rows start: beside a file, inside a saved set, or else in the working folder."""
+    path = Path(source).absolute()
+    if path.is_file():
+        return path.parent
+    return path if path.is_dir() else Path.cwd()
+
+
+def path_of(written: str, folder: Path) -> Path:
+    return folder / (Path.home() / written[2:] if written.startswith("~/") else written)
 
 
 def drawn() -> Picture:
-    """A wide one, which a processor cuts into few tiles."""
+    """Draw a picture to try a model on. It is wide, so that a processor cuts it into few tiles."""
     library = pillow()
     from PIL import ImageDraw
 
@@ -140,11 +141,13 @@ def _digest(content: bytes) -> bytes:
 def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RowError("a picture is damaged", f"{brief(text)} is not base64") from None
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path | bytes) -> bytes:
+    if isinstance(path, bytes):
+        return path
     try:
         if not path.is_file():
             raise RowError("a picture is missing", f"there is no file {path}; a path starts at the data file's folder")
@@ -154,9 +157,9 @@ def _read(path: Path) -> bytes:
 
 
 def _as_file(image: Any) -> bytes:
-    """Without loss."""
+    """Encode a PIL image, without loss."""
     file = io.BytesIO()
-    _upright(image, "the one inside the row").save(file, "PNG", compress_level=1)
+    _upright(image, _INSIDE).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -168,8 +171,8 @@ def _decoded(content: bytes, name: str) -> Any:
         try:
             image = library.open(io.BytesIO(content), formats=[kind for kind in _FORMATS if kind in library.OPEN])
         except Exception:  # its readers raise many kinds
-            known = f"{name} is not whole, or in none of the formats {', '.join(_FORMATS)}"
-            raise RowError("a picture is damaged", known) from None
+            detail = f"{name} is not whole, or in none of the formats {', '.join(_FORMATS)}"
+            raise RowError("a picture is damaged", detail) from None
         finally:
             library.MAX_IMAGE_PIXELS = limit
     return _upright(image, name)

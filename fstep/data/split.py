@@ -23,7 +23,7 @@ _Ints = NDArray[np.int64]
 
 @attrs.frozen(eq=False, slots=False)
 class Dealt:
-    """Rows of which each lies on one rank of a group, in order."""
+    """Rows that are dealt among a group's ranks. `owners` has each row's rank, and a rank keeps its rows in order."""
 
     owners: _Ints
     group: RankGroup
@@ -34,11 +34,12 @@ class Dealt:
         return np.flatnonzero(self.owners == self.group.rank)
 
     @functools.cached_property
-    def places(self) -> _Ints:
-        """Where each row lies among those of its rank."""
-        order, places = np.argsort(self.owners, kind="stable"), np.empty_like(self.owners)
-        places[order] = np.arange(len(order)) - np.searchsorted(self.owners[order], self.owners[order])
-        return places
+    def local_indices(self) -> _Ints:
+        """Each row's index among those of its rank."""
+        order = np.argsort(self.owners, kind="stable")
+        indices = np.empty_like(self.owners)
+        indices[order] = np.arange(len(order)) - np.searchsorted(self.owners[order], self.owners[order])
+        return indices
 
     def keep(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's rows."""
@@ -48,17 +49,19 @@ class Dealt:
         """All the rows, from this rank's. Every rank must ask."""
         if self.group.size == 1:
             return rows
-        padded = functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, self._most - len(rows)))
+        padded = functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, self._padded_length - len(rows)))
         everyone: Tensor = self.group.all_gather(padded)
         return everyone.index_select(0, self._indices[1])
 
     @functools.cached_property
-    def _most(self) -> int:
-        return int(self.places.max(initial=0)) + 1
+    def _padded_length(self) -> int:
+        return int(self.local_indices.max(initial=0)) + 1
 
     @functools.cached_property
     def _indices(self) -> list[Tensor]:
-        return [to_device(torch.from_numpy(x), self.device) for x in (self.own, self.owners * self._most + self.places)]
+        """On the device: this rank's rows, and each row's index in what `all_gather` returns."""
+        gathered = self.owners * self._padded_length + self.local_indices
+        return [to_device(torch.from_numpy(indices), self.device) for indices in (self.own, gathered)]
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +76,7 @@ class Chunk:
 
     @property
     def nodes(self) -> _Ints:
-        """This rank's."""
+        """The nodes that this rank runs."""
         return self.start + self.dealt.own
 
 
@@ -82,7 +85,7 @@ class Split:
     budget: int | None
     chunks: tuple[Chunk, ...]
     dealt: Dealt
-    """All the nodes."""
+    """How all the nodes are dealt."""
 
     @property
     def rows(self) -> int:
@@ -92,28 +95,31 @@ class Split:
     def pick(self, rows: Tensor, nodes: Tensor) -> tuple[Tensor, Dealt]:
         """Of this rank's `rows`, those for its own among `nodes`, which are on the host, and how those are dealt."""
         dealt = attrs.evolve(self.dealt, owners=self.dealt.owners[nodes.numpy()])
-        places = torch.from_numpy(self.dealt.places[nodes.numpy()[dealt.own]])
-        return rows.index_select(0, to_device(places, rows.device)), dealt
+        indices = torch.from_numpy(self.dealt.local_indices[nodes.numpy()[dealt.own]])
+        return rows.index_select(0, to_device(indices, rows.device)), dealt
 
     def rows_of(self, rows: Tensor, nodes: Tensor) -> Tensor:
-        """The same from every rank, in the order of `nodes`. Every rank must ask."""
-        own, dealt = self.pick(rows, nodes)
-        return dealt.gather(own)
+        """Gather the rows of `nodes` from all ranks, in that order. Every rank must ask."""
+        picked, dealt = self.pick(rows, nodes)
+        return dealt.gather(picked)
 
 
 def split(forest: Forest, budget: int | None, group: RankGroup) -> Split | None:
-    """No rank gets more than `budget` nodes of a chunk. It is None where the forest runs whole, on every rank."""
-    nodes, device, budget = len(forest.tokens), forest.tokens.device, budget and max(budget, SMALLEST)
+    """Cut a forest so that no rank gets over `budget` nodes of a chunk. None where it runs whole, on every rank."""
+    nodes = len(forest.tokens)
+    budget = budget and max(budget, SMALLEST)
     group = group if nodes >= group.size else SINGLE
     count = -(-nodes // (budget * group.size)) if budget else 1
     if count == 1 == group.size:
         return None
-    depth, chunks, row = forest.on_host.depth.numpy(), [], 0
+    depth = forest.on_host.depth.numpy()
+    chunks: list[Chunk] = []
     for start, stop in itertools.pairwise(-(-nodes * number // count) for number in range(count + 1)):
-        dealt = Dealt(_deal(depth[start:stop], group.size), group, device)
-        chunks.append(Chunk(start, stop, dealt, slice(row, row := row + len(dealt.own))))
+        dealt = Dealt(_deal(depth[start:stop], group.size), group, forest.tokens.device)
+        first_row = chunks[-1].rows.stop if chunks else 0
+        chunks.append(Chunk(start, stop, dealt, slice(first_row, first_row + len(dealt.own))))
     owners = np.concatenate([chunk.dealt.owners for chunk in chunks])
-    return Split(budget, tuple(chunks), Dealt(owners, group, device))
+    return Split(budget, tuple(chunks), Dealt(owners, group, forest.tokens.device))
 
 
 def _deal(depth: _Ints, ranks: int) -> _Ints:
@@ -122,12 +128,13 @@ def _deal(depth: _Ints, ranks: int) -> _Ints:
     The nodes are sorted by depth, and dealt in runs to the ranks forwards and then backwards. One such lap is exact
     for one sequence. Sequences of unlike length may need more laps, of shorter runs.
     """
-    owners, order = np.zeros_like(depth), np.argsort(depth, kind="stable")
+    owners = np.zeros_like(depth)
+    order = np.argsort(depth, kind="stable")
     counts = (len(depth) + np.arange(ranks)[::-1]) // ranks
-    for turns in (2, 4, 8, 16):
-        turn, rank = np.divmod(np.arange(turns * ranks), ranks)
-        rank = np.where(turn % 2, ranks - 1 - rank, rank)
-        owners[order] = np.repeat(rank, (counts[rank] + turn) // turns)
+    for runs in (2, 4, 8, 16):
+        run, rank = np.divmod(np.arange(runs * ranks), ranks)
+        rank = np.where(run % 2, ranks - 1 - rank, rank)
+        owners[order] = np.repeat(rank, (counts[rank] + run) // runs)
         work = np.bincount(owners, depth + 1)
         if work.max() <= 1.02 * work.mean():
             break

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,15 +12,12 @@ from typing import Any
 from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
-from fstep.data.encode import pictures as picture_rows
-from fstep.data.encode import pictures as picture_turns
-from fstep.data.encode import truncation
+from fstep.data.encode import pictures, truncation
 from fstep.data.encode.messages import Caution, Chat, Content, Ids, Message, Segments, Strings
 from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.template import GIVE_ONE, Template
-from fstep.data.encode.tokenizer import Encoded, TargetSpan, Text, Tokenizer
-from fstep.data.encode.truncation import Sequences, longest
-from fstep.data.encode.turns import EMPTY_ANSWER, Conversation, note_unused
+from fstep.data.encode.tokenizer import Encoded, Sequences, TargetSpan, Text, Tokenizer
+from fstep.data.encode.turns import EMPTY_ANSWER, Conversation
 from fstep.data.example import Tokens
 from fstep.data.pictures import read_picture
 from fstep.data.processor import Processor
@@ -34,6 +30,7 @@ _NO_TEMPLATE = Caution(
     "the model has a chat template, and these strings do not go through it; to make them a user's and an "
     "assistant's turn, set data.chat = true"
 )
+_NO_TERMINATOR = "a turn does not end in a special token, so generation may not stop; see model.add_tokens"
 
 
 class Outcome(Struct):
@@ -56,10 +53,97 @@ class Encoder:
             )
         if kind != "sequence" and config.targets == "all":
             raise InputError(f'data.targets = "all" is for SFT and has no meaning for {kind} rows. Remove it.')
-        self.tokenizer, self.config, self.kind = tokenizer, config, kind
+        self.tokenizer = tokenizer
+        self.config = config
+        self.kind = kind
         self.limit = config.max_length or sys.maxsize
         self.terminators: set[int] = set()
         self._processor = Processor.of(tokenizer.source)
+
+    def encode(self, contents: Sequence[Content]) -> list[Outcome]:
+        """Encode rows, and return an outcome for each. All of the batch's text is tokenized together."""
+        outcomes = [Outcome() for _ in contents]
+        strings = [content for content in contents if isinstance(content, Strings)]
+        first_texts = [row.completions[0] if row.prompt is None else row.prompt for row in strings]
+        openings = iter(self.tokenizer.ids(first_texts))
+        answers = [text for row in strings if row.prompt for text in row.completions]
+        continuations = iter(self.tokenizer.ids(answers, continuing=True))
+        drafts: dict[int, list[Text]] = {}
+        for index, content in enumerate(contents):
+            if isinstance(content, Chat):
+                try:
+                    conversation = self._conversation(content, outcomes[index].notes)
+                    drafts[index] = self._draft(conversation)
+                    conversation.note_unused()
+                except RowError as error:
+                    outcomes[index].error = error
+        tokenized = iter(self._tokenize([text for texts in drafts.values() for text in texts]))
+        for index, (content, outcome) in enumerate(zip(contents, outcomes, strict=True)):
+            try:
+                if isinstance(content, Strings):
+                    completions = [next(continuations) for _ in content.completions] if content.prompt else []
+                    sequences = self._from_strings(content, next(openings), completions, outcome.notes)
+                elif isinstance(content, Segments):
+                    sequences = self._from_ids(self._joined(content))
+                elif isinstance(content, Ids):
+                    sequences = self._from_ids(content)
+                else:
+                    sequences = self._finish(content, [next(tokenized) for _ in drafts.get(index, ())], outcome.notes)
+                self._fit(content, sequences, outcome)
+            except RowError as error:
+                outcome.error = error
+        return outcomes
+
+    def _from_strings(self, row: Strings, prompt: list[int], answers: list[list[int]], notes: set[str]) -> Sequences:
+        """Join a prompt's tokens to each answer's. It was tokenized alone, as for generation, so none spans both."""
+        bos, eos = self.tokenizer.bos, self.tokenizer.eos
+        if row.prompt is None:
+            if not row.completions[0].strip():
+                return []
+            prompt, answers = [], [prompt]
+        elif not row.prompt:
+            answers = self.tokenizer.ids(row.completions)
+            notes.add("the prompt is empty")
+        elif self.tokenizer.has_template and self.tokenizer.markers.isdisjoint(prompt):  # else it was applied by hand
+            notes.add(_NO_TEMPLATE)
+        if bos and (prompt or next(iter(answers), []))[: len(bos)] != bos:
+            prompt = bos + prompt
+        self.terminators.add(eos)
+        if self.kind == "prompt":
+            return [Encoded(prompt, [])] if row.prompt and prompt else []
+        start = 0 if self.config.targets == "all" else len(prompt)
+        sequences = []
+        for answer in answers:
+            if not answer:
+                notes.add(EMPTY_ANSWER)
+            ids = prompt + answer if answer and answer[-1] == eos else [*prompt, *answer, eos]
+            sequences.append(Encoded(ids, [(start, len(ids), 1.0)]))
+        return sequences
+
+    def _joined(self, row: Segments) -> Ids:
+        """Tokenize each segment alone, so that no token has two weights."""
+        parts = self.tokenizer.ids(row.texts[:1]) + self.tokenizer.ids(row.texts[1:], continuing=True)
+        weights = [weight for part, weight in zip(parts, row.weights, strict=True) for _ in part]
+        return Ids([token for part in parts for token in part], weights)
+
+    def _from_ids(self, row: Ids) -> Sequences:
+        if not row.ids:
+            return []
+        size = self.tokenizer.size
+        if min(row.ids) < 0 or max(row.ids) >= size:
+            wrong = next(token for token in row.ids if not 0 <= token < size)
+            detail = f"{wrong} is not from 0 to {size - 1}; tokenize the rows with this model's tokenizer"
+            raise RowError("a token id is not in the vocabulary", detail)
+        spans: list[TargetSpan] = [(0, len(row.ids), 1.0)]
+        if row.weights is not None and self.config.targets != "all":
+            edges = [i for i, weight in enumerate(row.weights) if not i or weight != row.weights[i - 1]]
+            runs = zip(edges, [*edges[1:], len(row.ids)], strict=True)
+            spans = [(start, end, float(row.weights[start])) for start, end in runs if row.weights[start]]
+            if self.config.targets == "last":
+                gaps = [i for i in range(1, len(spans)) if spans[i - 1][1] < spans[i][0]]
+                spans = spans[max(gaps, default=0) :]
+        self.terminators.update(self.tokenizer.markers.intersection(row.ids[end - 1] for _, end, _ in spans))
+        return [Encoded(row.ids, spans)]
 
     @cached_property
     def template(self) -> Template:
@@ -74,132 +158,48 @@ class Encoder:
         self._processor.sample  # noqa: B018 - it refuses a processor that cannot be followed
         source = copy.copy(self.tokenizer.source)
         source.chat_template = self._processor.source.chat_template
-        same = source.chat_template == self.tokenizer.source.chat_template
-        return Template(self.tokenizer if same else Tokenizer(source), self.config.template_options)
+        is_same = source.chat_template == self.tokenizer.source.chat_template
+        return Template(self.tokenizer if is_same else Tokenizer(source), self.config.template_options)
 
     def forget(self) -> None:
-        """Let nothing that earlier rows showed about the template bear on the next."""
+        """Forget what earlier rows showed about the template, so that it has no bearing on the next."""
         if "template" in vars(self):
             self.template.written.clear()
-
-    def encode(self, contents: Sequence[Content]) -> list[Outcome]:
-        """One outcome a row. All of the batch's text is tokenized together."""
-        outcomes = [Outcome() for _ in contents]
-        strings = [content for content in contents if isinstance(content, Strings)]
-        openings = iter(self.tokenizer.ids([s.completions[0] if s.prompt is None else s.prompt for s in strings]))
-        answers = [text for s in strings if s.prompt for text in s.completions]
-        continuations = iter(self.tokenizer.ids(answers, continuing=True))
-        drafts: dict[int, list[Text]] = {}
-        for index, content in enumerate(contents):
-            if isinstance(content, Chat):
-                try:
-                    conversation = self._conversation(content, outcomes[index].notes)
-                    drafts[index] = self._draft(conversation)
-                    note_unused(conversation)
-                except RowError as error:
-                    outcomes[index].error = error
-        marked = iter(self._tokenize([text for texts in drafts.values() for text in texts]))
-        for index, (content, outcome) in enumerate(zip(contents, outcomes, strict=True)):
-            try:
-                if isinstance(content, Strings):
-                    ends = [next(continuations) for _ in content.completions] if content.prompt else None
-                    sequences = self._strings(content, next(openings), ends, outcome.notes)
-                elif isinstance(content, Segments):
-                    sequences = self._ids(self._joined(content))
-                elif isinstance(content, Ids):
-                    sequences = self._ids(content)
-                else:
-                    sequences = self._closed(content, [next(marked) for _ in drafts.get(index, ())], outcome.notes)
-                self._fit(content, sequences, outcome)
-            except RowError as error:
-                outcome.error = error
-        return outcomes
-
-    def _strings(self, row: Strings, prompt: list[int], ends: list[list[int]] | None, notes: set[str]) -> Sequences:
-        """The prompt is tokenized alone, as it is for generation, so no token spans the join."""
-        bos, eos = self.tokenizer.bos, self.tokenizer.eos
-        if row.prompt is None:
-            if not row.completions[0].strip():
-                return []
-            prompt, ends = [], [prompt]
-        elif ends is None:
-            ends = self.tokenizer.ids(row.completions)
-            notes.add("the prompt is empty")
-        elif self.tokenizer.has_template and self.tokenizer.markers.isdisjoint(prompt):  # else it was applied by hand
-            notes.add(_NO_TEMPLATE)
-        if bos and (prompt or next(iter(ends), []))[: len(bos)] != bos:
-            prompt = bos + prompt
-        self.terminators.add(eos)
-        if self.kind == "prompt":
-            return [Encoded(prompt, [])] if row.prompt and prompt else []
-        start = 0 if self.config.targets == "all" else len(prompt)
-        sequences = []
-        for end in ends:
-            if not end:
-                notes.add(EMPTY_ANSWER)
-            ids = prompt + end if end and end[-1] == eos else [*prompt, *end, eos]
-            sequences.append(Encoded(ids, [(start, len(ids), 1.0)]))
-        return sequences
-
-    def _joined(self, row: Segments) -> Ids:
-        """Each segment is tokenized alone, so that no token has two weights."""
-        parts = self.tokenizer.ids(row.texts[:1]) + self.tokenizer.ids(row.texts[1:], continuing=True)
-        weights = [weight for part, weight in zip(parts, row.weights, strict=True) for _ in part]
-        return Ids([token for part in parts for token in part], weights)
-
-    def _ids(self, row: Ids) -> Sequences:
-        if not row.ids:
-            return []
-        if min(row.ids) < 0 or max(row.ids) >= self.tokenizer.size:
-            wrong = next(token for token in row.ids if not 0 <= token < self.tokenizer.size)
-            detail = (
-                f"{wrong} is not from 0 to {self.tokenizer.size - 1}; tokenize the rows with this model's tokenizer"
-            )
-            raise RowError("a token id is not in the vocabulary", detail)
-        spans: list[TargetSpan] = [(0, len(row.ids), 1.0)]
-        if row.weights is not None and self.config.targets != "all":
-            edges = [i for i, weight in enumerate(row.weights) if not i or weight != row.weights[i - 1]]
-            runs = zip(edges, [*edges[1:], len(row.ids)], strict=True)
-            spans = [(start, end, float(row.weights[start])) for start, end in runs if row.weights[start]]
-            if self.config.targets == "last":
-                gaps = [i for i in range(1, len(spans)) if spans[i - 1][1] < spans[i][0]]
-                spans = spans[max(gaps, default=0) :]
-        self.terminators.update(self.tokenizer.markers.intersection(row.ids[end - 1] for _, end, _ in spans))
-        return [Encoded(row.ids, spans)]
 
     def _conversation(self, chat: Chat, notes: set[str]) -> Conversation:
         as_text = self.config.tool_format == "auto"
         if chat.pictures and self._processor:
-            return picture_turns.PictureConversation(self._picture_template, chat, as_text, notes, self._processor)
+            return pictures.PictureConversation(self._picture_template, chat, as_text, notes, self._processor)
         return Conversation(self.template, chat, as_text, notes)
 
     def _draft(self, conversation: Conversation) -> list[Text]:
+        """Render the texts of a conversation's sequences, with their targets marked."""
         chat = conversation.chat
         if self.kind == "prompt":
-            self.terminators.update(self._closers)
+            self.terminators.update(self._closing_tokens)
             return [conversation.prompt()]
         texts = []
         for completion in chat.completions:
             messages = chat.prompt + completion
             if self.config.targets == "all":
                 return [conversation.everything(messages)]
-            turns = conversation.trained(messages, self.config.targets == "last")
+            turns = conversation.trained_turns(messages, self.config.targets == "last")
             if len(turns) > _MANY_TURNS and self.kind == "sequence":
                 turns = self._worth_finding(conversation, messages, turns)
-            found = conversation.sequences(messages, turns)
-            if not found:
+            sequences = conversation.sequences(messages, turns)
+            if not sequences:
                 return []
-            if len(found) > 1 and self.kind != "sequence":
+            if len(sequences) > 1 and self.kind != "sequence":
                 advice = f'set data.targets = "last", or {GIVE_ONE}'
                 raise RowError("the chat template rewrites earlier turns, so the answer is not one sequence", advice)
-            texts += found
+            texts += sequences
         return texts
 
     def _worth_finding(self, conversation: Conversation, messages: list[Message], turns: list[int]) -> list[int]:
-        """Finding every turn is quadratic work, and wasted on those that a cut will take away or move."""
+        """Leave out the turns that a cut will take away or move, since finding every turn is quadratic work."""
 
         def overflows(turn: int) -> bool:
-            return longest(self._tokenize(conversation.sequences(messages, [turn]))) > self.limit
+            return truncation.longest(self._tokenize(conversation.sequences(messages, [turn]))) > self.limit
 
         if self.config.max_length is None or not overflows(turns[-1]):
             return turns
@@ -208,12 +208,12 @@ class Encoder:
         return turns[-1:]  # enough to show that the row is too long
 
     @cached_property
-    def _closers(self) -> list[int]:
+    def _closing_tokens(self) -> list[int]:
         closing = self.template.shape.closing or self.template.stops[0]
-        return [i for text, i in self.tokenizer.added.items() if closing.endswith(text)]
+        return [token for text, token in self.tokenizer.added.items() if closing.endswith(text)]
 
     def _tokenize(self, texts: list[Text]) -> Sequences:
-        """Very long texts are first measured in blocks: of one that is too long, at most the start is ever used."""
+        """Tokenize texts with their spans. Of a very long one over the limit, only the start is marked or ever used."""
         if all(len(text.text) < _LONG_TEXT for text in texts):
             return self.tokenizer.marked(texts)
         sequences = []
@@ -230,11 +230,11 @@ class Encoder:
                 for part in (text.spans, text.pieces)
             )
             head = self.tokenizer.marked([Text(text.text[:size], spans, pieces)])[0]
-            head.spans = [(start, len(ids) if end == len(head.ids) else end, w) for start, end, w in head.spans]
-            sequences.append(Encoded(head.ids[: self.limit] + ids[self.limit :], head.spans, head.pieces))
+            spans = [(start, len(ids) if end == len(head.ids) else end, weight) for start, end, weight in head.spans]
+            sequences.append(Encoded(head.ids[: self.limit] + ids[self.limit :], spans, head.pieces))
         return sequences
 
-    def _closed(self, chat: Chat, sequences: Sequences, notes: set[str]) -> Sequences:
+    def _finish(self, chat: Chat, sequences: Sequences, notes: set[str]) -> Sequences:
         """Record the tokens that end the turns, and then let the turns' pieces override them."""
         for sequence in sequences:
             for _, end, weight in sequence.spans:
@@ -243,39 +243,36 @@ class Encoder:
                 if sequence.ids[end - 1] in self.tokenizer.markers:
                     self.terminators.add(sequence.ids[end - 1])
                 elif weight and self.config.targets != "all":
-                    notes.add(
-                        "a turn does not end in a special token, so generation may not stop; see model.add_tokens"
-                    )
+                    notes.add(_NO_TERMINATOR)
             sequence.spans += sequence.pieces
         if chat.pictures and self._processor:
-            picture_turns.place(chat, sequences, self._processor)
+            pictures.add_media(chat, sequences, self._processor)
         return sequences
 
     def _fit(self, content: Content, sequences: Sequences, outcome: Outcome) -> None:
-        outcome.length = longest(sequences)
+        """Put a row's sequences into its outcome, cut to the limit if they are over it."""
+        outcome.length = truncation.longest(sequences)
         if outcome.length <= self.limit:
-            if self._keep([sequences], outcome):
-                if (
-                    self.kind == "pair"
-                    and sequences[0].ids == sequences[1].ids
-                    and sequences[0].media == sequences[1].media
-                ):
-                    outcome.notes.add("chosen and rejected are the same")
-            else:
+            if not self._keep([sequences], outcome):
                 outcome.change = "skipped", "empty" if self.kind == "prompt" else "no token is a target"
+            elif self.kind == "pair":
+                chosen, rejected = sequences
+                if chosen.ids == rejected.ids and chosen.media == rejected.media:
+                    outcome.notes.add("chosen and rejected are the same")
             return
-        plain = isinstance(content, Strings) and content.prompt is None
-        method = self.config.truncation or ("split" if plain else "left")
+        is_document = isinstance(content, Strings) and content.prompt is None
+        method = self.config.truncation or ("split" if is_document else "left")
         over = f"over {self.limit:,} tokens"
-        examples, how = self._cut(content, sequences, method, outcome.notes)
+        examples, description = self._cut(content, sequences, method, outcome.notes)
         if not examples:
             outcome.change = "dropped", over if method == "drop" else f"{over}, and no cut makes it fit"
         elif self._keep(examples, outcome):
-            outcome.change = "cut", f"{over}, so {how}"
+            outcome.change = "cut", f"{over}, so {description}"
         else:
             outcome.change = "skipped", f"{over}, and no target is left after the cut"
 
     def _cut(self, content: Content, sequences: Sequences, method: str, notes: set[str]) -> tuple[list[Sequences], str]:
+        """The examples that are left after a cut, and what the summary says of it."""
         if method == "drop" or (method == "right" and self.kind == "prompt" and isinstance(content, Chat)):
             return [], ""
         if method == "right":
@@ -283,22 +280,25 @@ class Encoder:
         if isinstance(content, Chat):
 
             def encode(chat: Chat) -> Sequences:
-                return self._closed(chat, self._tokenize(self._draft(self._conversation(chat, notes))), notes)
+                return self._finish(chat, self._tokenize(self._draft(self._conversation(chat, notes))), notes)
 
             split = method == "split" and not content.prompt
-            how = "it is split between exchanges, less any that is too long alone" if split else "old exchanges are cut"
-            return truncation.keep_exchanges(content, self.limit, encode, split), how
-        first, bos = sequences[0], self.tokenizer.bos or [self.tokenizer.source.bos_token_id]
-        head = len(bos) if first.ids[: len(bos)] == bos else 0
+            examples = truncation.keep_exchanges(content, self.limit, encode, split)
+            if split:
+                return examples, "it is split between exchanges, less any that is too long alone"
+            return examples, "old exchanges are cut"
+        first = sequences[0]
+        bos = self.tokenizer.bos or [self.tokenizer.source.bos_token_id]
+        bos_length = len(bos) if first.ids[: len(bos)] == bos else 0
         if method == "split":
-            return truncation.split_tokens(first, self.limit, head), "it is split into pieces"
-        prompt = first.spans[0][0] if self.kind in ("pair", "labelled") else None
-        return truncation.keep_end(sequences, self.limit, head, prompt), "the start is cut off"
+            return truncation.split_tokens(first, self.limit, bos_length), "it is split into pieces"
+        prompt_length = first.spans[0][0] if self.kind in ("pair", "labelled") else None
+        return truncation.keep_end(sequences, self.limit, bos_length, prompt_length), "the start is cut off"
 
     def _keep(self, examples: list[Sequences], outcome: Outcome) -> bool:
-        """Keep what has targets. A pair needs them on both sides."""
+        """Keep the sequences that have targets, and say whether any did. A pair needs them on both sides."""
         for sequences in examples:
-            useful = sequences if self.kind == "prompt" else [s for s in sequences if count_targets(s)]
+            useful = sequences if self.kind == "prompt" else list(filter(count_targets, sequences))
             if useful and (self.kind == "sequence" or len(useful) == len(sequences)):
                 outcome.examples.append(useful)
         return bool(outcome.examples)
@@ -315,14 +315,14 @@ def count_targets(sequence: Encoded) -> int:
     return trained.count(1, 1)
 
 
-# One row to its tokens, outside any data set, by the encoder that training uses.
-
-
 def encode_row(encoder: Encoder, row: dict[str, Any]) -> Tokens:
-    """Its last sequence, without targets. A bad row raises a `RowError`."""
-    forms, read = Forms([encoder.kind], {}, False), functools.partial(read_picture, folder=Path.cwd())
-    seeing = row.get("images") and Processor.of(encoder.tokenizer.source)
-    (outcome,) = encoder.encode([(picture_rows.parse(forms, row, read) if seeing else forms.parse(row)).content])
+    """Encode one row outside any data set. Returns its last sequence, without targets, or raises a `RowError`."""
+    forms = Forms([encoder.kind], {}, chat=False)
+    if row.get("images") and Processor.of(encoder.tokenizer.source):
+        parsed = pictures.parse(forms, row, lambda source: read_picture(source, Path.cwd()))
+    else:
+        parsed = forms.parse(row)
+    (outcome,) = encoder.encode([parsed.content])
     if outcome.error or not outcome.examples:
         raise outcome.error or RowError(outcome.change[1] if outcome.length and outcome.change else "it is empty")
     last = outcome.examples[-1][-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,67 +14,17 @@ from fstep.data.encode.messages import Caution, Chat, Message, Strings
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.spellings import text_or_messages
 from fstep.data.encode.template import Template
-from fstep.data.encode.tokenizer import Encoded
+from fstep.data.encode.tokenizer import Sequences
 from fstep.data.encode.turns import Conversation
 from fstep.data.pictures import Picture, is_image, source_of
 from fstep.data.processor import Processor
 from fstep.data.read.columns import plain
 from fstep.data.read.rows import RowError, check_depth
 
-# A conversation with pictures. Its messages mark where each lies, and its text has the processor's tokens there.
-
-
-MISCOUNTED = "the counts of markers and pictures differ"
-MARK = re.compile("\ufdd0(\\d+)\ufdd1")
-"""A picture's number, between two code points that Unicode keeps out of text."""
-
-
-def mark(number: int) -> str:
-    return f"\ufdd0{number}\ufdd1"
-
-
-class PictureConversation(Conversation):
-    def __init__(
-        self, template: Template, chat: Chat, tools_as_text: bool, notes: set[str], processor: Processor
-    ) -> None:
-        super().__init__(template, chat, tools_as_text, notes)
-        self._processor = processor
-
-    def render(self, messages: list[Message], prompt: bool = False) -> str:
-        text = super().render([message | {"content": _parts(message["content"])} for message in messages], prompt)
-        token, shown = self._processor.token, _shown(messages, self.chat.pictures)
-        if len(shown) > 1 and len(self._processor.sample.media) == 1:
-            why = "its processor treats several in another way than one, and fstep cannot follow it"
-            raise RowError("this model takes one picture a row here", why)
-        if (count := text.count(token)) != len(shown):
-            advice = "take that token out of the row's text" if count > len(shown) else "put them in a user's turn"
-            detail = f"the chat template writes {token} {count} time(s) for {len(shown)} picture(s); {advice}"
-            raise RowError(MISCOUNTED, detail)
-        return self._processor.expanded(text, shown)
-
-
-def place(chat: Chat, sequences: list[Encoded], processor: Processor) -> None:
-    """Give each sequence the pictures that lie in it. Their tokens are never targets."""
-    sides = chat.completions if len(chat.completions) > 1 else (chat.completions or ([],)) * len(sequences)
-    for sequence, completion in zip(sequences, sides, strict=False):
-        sequence.media = processor.locate(sequence.ids, _shown(chat.prompt + completion, chat.pictures))
-        trained = sequence.spans
-        sequence.spans = trained + [
-            (start, end, 0.0) for start, end, _ in sequence.media if any(a < end and start < b for a, b, _ in trained)
-        ]
-
-
-def _shown(messages: list[Message], pictures: Sequence[Picture]) -> list[Picture]:
-    return [pictures[int(number)] for message in messages for number in MARK.findall(message["content"])]
-
-
-def _parts(content: str) -> str | list[dict[str, Any]]:
-    if len(pieces := MARK.split(content)) == 1:
-        return content
-    return [{"type": "image"} if at % 2 else {"type": "text", "text": text} for at, text in enumerate(pieces) if text]
-
-
 MARKER = "<image>"
+_MARK = re.compile("\ufdd0(\\d+)\ufdd1")
+"""A picture's number, between two code points that Unicode keeps out of text."""
+_MISCOUNTED = "the counts of markers and pictures differ"
 _FIELD = re.compile(r"(image|img)(_url|_path|_file)?s?")
 _TYPES = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path", "value", "source", "bytes")
@@ -86,15 +37,14 @@ def parse(forms: Forms, row: Any, read: Callable[[Source], Picture]) -> Parsed:
     """`forms.parse`, for a model that takes pictures."""
     if not isinstance(row, Mapping):
         return forms.parse(row)
-    check_depth(row := dict(row))
+    row = dict(row)
+    check_depth(row)
     sources: list[Source] = []
-    lifted = {name: value if _is_field(name) else _lifted(value, sources) for name, value in row.items()}
-    names = [name for name in filter(_is_field, row) if _holds_pictures(row[name], lifted)]
-    parsed = forms.parse({name: value for name, value in lifted.items() if name not in names})
-    content, parsed.carried = (
-        parsed.content,
-        tuple(n for n in parsed.carried if not _is_field(n) or _listed(row.get(n))),
-    )
+    marked = {name: value if _is_field(name) else _with_marks(value, sources) for name, value in row.items()}
+    names = [name for name in filter(_is_field, row) if _holds_pictures(row[name], marked)]
+    parsed = forms.parse({name: value for name, value in marked.items() if name not in names})
+    parsed.carried = tuple(name for name in parsed.carried if not _is_field(name) or _listed(row.get(name)))
+    content = parsed.content
     if isinstance(content, Strings) and content.prompt is None and MARKER not in content.completions[0]:
         parsed.notes.update(Caution(f"the row is plain text, so it trains without its {name}") for name in names)
         parsed.fields |= {name: row[name] for name in names if isinstance(row[name], str)}
@@ -105,13 +55,14 @@ def parse(forms: Forms, row: Any, read: Callable[[Source], Picture]) -> Parsed:
     if isinstance(content, Strings) and content.prompt is not None and listed:
         replies = tuple([{"role": "assistant", "content": text}] for text in content.completions)
         content = Chat([{"role": "user", "content": content.prompt}], replies)
-        parsed.fields |= {"prompt": content.prompt} if forms.kinds == ["prompt"] else {}
+        if forms.kinds == ["prompt"]:
+            parsed.fields["prompt"] = content.prompt
         parsed.notes.add("strings beside a picture are taken for a user's turn and its answer")
     if not isinstance(content, Chat):
         if listed:
             raise RowError("the row has pictures and no prompt", "give messages, or a prompt and its completion")
         return parsed
-    if not (listed or sources or any(map(_markers, (content.prompt, *content.completions)))):
+    if not (listed or sources or any(map(_count_markers, (content.prompt, *content.completions)))):
         return parsed
     parsed.content = _numbered(content, sources, listed, read, parsed.notes)
     parsed.fields = {name: _unmarked(value) for name, value in parsed.fields.items()}
@@ -127,7 +78,7 @@ def _is_field(name: object) -> bool:
 
 
 def _holds_pictures(value: Any, row: dict[str, Any]) -> bool:
-    """An `image` may be a mere name, such as a container's, or a number."""
+    """Whether the field has pictures. An `image` may be a mere name, such as a container's, or a number."""
     items = _listed(value)
     if items and items[0] is value and isinstance(value, (str, int, float)):
         return bool(_LIKE_A_PICTURE.search(str(value))) or MARKER in repr(row)
@@ -135,6 +86,7 @@ def _holds_pictures(value: Any, row: dict[str, Any]) -> bool:
 
 
 def _listed(value: Any) -> list[Any]:
+    """The pictures that a value gives, whether it is one or a list."""
     value = decoded_if_possible(value) if isinstance(value, str) else value
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, memoryview) else value
     items = value if isinstance(value, (list, tuple)) else [value]
@@ -142,18 +94,18 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _is_nothing(item: Any) -> bool:
-    return (
-        all(value is None for value in item.values()) if isinstance(item, Mapping) else item is None or is_blank(item)
-    )
+    if isinstance(item, Mapping):
+        return all(value is None for value in item.values())
+    return item is None or is_blank(item)
 
 
-def _lifted(value: Any, sources: list[Source]) -> Any:
+def _with_marks(value: Any, sources: list[Source]) -> Any:
     """`value`, with text in place of each part that is a picture. Those that hold their picture go to `sources`."""
 
     def marked(given: Any) -> str:
         if (source := source_of(given)) not in sources:
             sources.append(source)
-        return mark(sources.index(source))
+        return _mark(sources.index(source))
 
     def part(item: Any) -> Any:
         if not isinstance(item, Mapping) or item.get("type") not in _TYPES:
@@ -163,63 +115,68 @@ def _lifted(value: Any, sources: list[Source]) -> Any:
         return {"type": "text", "text": MARKER if given is None else marked(given)}
 
     def walk(item: Any) -> Any:
-        if isinstance(item := _as_list(item), (list, tuple)):
+        item = _as_list(item)
+        if isinstance(item, (list, tuple)):
             return list(map(walk, item)) if item and isinstance(item[0], Mapping) else item
         if not isinstance(item, Mapping):
             return item
         if "role" not in item and "from" not in item:
             return {**item, "messages": walk(item["messages"])} if "messages" in item else item
-        message, key = dict(item), "content" if "content" in item else "value"
-        if isinstance(content := _as_list(item.get(key)), (list, tuple)):
-            message[key] = list(map(part, content))
-        elif isinstance(content, str) and (own := _listed(item.get("images"))):  # Ollama's form
-            message |= {key: "".join(map(marked, own)) + content, "images": None}
-        return message
+        key = "content" if "content" in item else "value"
+        content = _as_list(item.get(key))
+        if isinstance(content, (list, tuple)):
+            return {**item, key: list(map(part, content))}
+        if isinstance(content, str) and (images := _listed(item.get("images"))):  # Ollama's form
+            return {**item, key: "".join(map(marked, images)) + content, "images": None}
+        return dict(item)
 
-    if not isinstance(value, str):
-        return walk(value)
-    if "image" in value:  # a table's cell may hold the messages as JSON
+    if isinstance(value, str) and "image" in value:  # a table's cell may hold the messages as JSON
         with contextlib.suppress(RowError):
             value = text_or_messages(value, "a field")
     return value if isinstance(value, str) else walk(value)
 
 
 def _as_list(value: Any) -> Any:
-    """pandas holds lists as arrays of objects."""
+    """A list in place of an array of objects, which is how pandas holds one."""
     return value.tolist() if str(getattr(value, "dtype", "")) == "object" else value
 
 
-def _markers(messages: Sequence[Message]) -> int:
+def _mark(number: int) -> str:
+    return f"\ufdd0{number}\ufdd1"
+
+
+def _count_markers(messages: Sequence[Message]) -> int:
     return sum(message["content"].count(MARKER) for message in messages if message["role"] != "assistant")
 
 
 def _numbered(
     chat: Chat, sources: list[Source], listed: list[Source], read: Callable[[Source], Picture], notes: set[str]
 ) -> Chat:
-    """The markers take the listed pictures in turn. Each side of a pair goes on from the prompt's."""
-    counts = {_markers([*chat.prompt, *completion]) for completion in chat.completions or [[]]}
+    """Give the markers the listed pictures in order, and read all. Each side of a pair goes on from the prompt's."""
+    counts = {_count_markers([*chat.prompt, *completion]) for completion in chat.completions or [[]]}
     if counts == {0} and listed == sources:  # some sets give each picture in both ways
         listed = []
     elif counts == {0} and len(listed) == 1 and not sources:
-        chat, counts = _with_marker(chat), {1}
+        chat = _with_marker(chat)
+        counts = {1}
         notes.add("the picture has no marker, so it opens the first user turn")
     if wrong := counts - {len(listed)}:
         detail = f"{max(wrong)} marker(s), {MARKER} or parts of the type image, and {len(listed)} in an images field"
-        raise RowError(MISCOUNTED, detail)
+        raise RowError(_MISCOUNTED, detail)
 
     def numbered(messages: list[Message], first: int) -> list[Message]:
-        numbers, found = iter(range(len(sources) + first, len(sources) + len(listed))), []
+        numbers = itertools.count(len(sources) + first)
+        result = []
         for message in messages:
             if message["role"] != "assistant":
-                message = message | {"content": re.sub(MARKER, lambda _: mark(next(numbers)), message["content"])}
-            elif MARK.search(message["content"]):
-                raise RowError(
-                    "an assistant message has a picture", "the model writes only text; move it to the user's"
-                )
-            found.append(message)
-        return found
+                message = message | {"content": re.sub(MARKER, lambda _: _mark(next(numbers)), message["content"])}
+            elif _MARK.search(message["content"]):
+                advice = "the model writes only text; move it to the user's"
+                raise RowError("an assistant message has a picture", advice)
+            result.append(message)
+        return result
 
-    completions = tuple(numbered(completion, _markers(chat.prompt)) for completion in chat.completions)
+    completions = tuple(numbered(completion, _count_markers(chat.prompt)) for completion in chat.completions)
     pictures = [read(source) for source in (*sources, *listed)]
     return replace(chat, prompt=numbered(chat.prompt, 0), completions=completions, pictures=pictures)
 
@@ -229,9 +186,8 @@ def _with_marker(chat: Chat) -> Chat:
         first = next((message for message in messages if message["role"] == "user"), None)
         if first is None:
             raise RowError("the picture has no marker, and the row no user turn", f"put {MARKER} where it belongs")
-        return [
-            message | {"content": MARKER + message["content"]} if message is first else message for message in messages
-        ]
+        opened = first | {"content": MARKER + first["content"]}
+        return [opened if message is first else message for message in messages]
 
     if chat.prompt:
         return replace(chat, prompt=marked(chat.prompt))
@@ -243,4 +199,49 @@ def _unmarked(value: Any) -> Any:
         return list(map(_unmarked, value))
     if isinstance(value, dict):
         return {key: _unmarked(item) for key, item in value.items()}
-    return MARK.sub(MARKER, value) if isinstance(value, str) else value
+    return _MARK.sub(MARKER, value) if isinstance(value, str) else value
+
+
+class PictureConversation(Conversation):
+    """A conversation whose messages mark where each picture lies. Its text has the processor's tokens there."""
+
+    def __init__(
+        self, template: Template, chat: Chat, tools_as_text: bool, notes: set[str], processor: Processor
+    ) -> None:
+        super().__init__(template, chat, tools_as_text, notes)
+        self._processor = processor
+
+    def render(self, messages: list[Message], prompt: bool = False) -> str:
+        text = super().render([message | {"content": _parts(message["content"])} for message in messages], prompt)
+        token = self._processor.token
+        shown = _shown(messages, self.chat.pictures)
+        if len(shown) > 1 and len(self._processor.sample.media) == 1:
+            why = "its processor treats several in another way than one, and fstep cannot follow it"
+            raise RowError("this model takes one picture a row here", why)
+        if (count := text.count(token)) != len(shown):
+            advice = "take that token out of the row's text" if count > len(shown) else "put them in a user's turn"
+            detail = f"the chat template writes {token} {count} time(s) for {len(shown)} picture(s); {advice}"
+            raise RowError(_MISCOUNTED, detail)
+        return self._processor.expanded(text, shown)
+
+
+def add_media(chat: Chat, sequences: Sequences, processor: Processor) -> None:
+    """Give each sequence the pictures that lie in it. Their tokens are never targets."""
+    sides = chat.completions if len(chat.completions) > 1 else (chat.completions or ([],)) * len(sequences)
+    for sequence, completion in zip(sequences, sides, strict=False):
+        sequence.media = processor.locate(sequence.ids, _shown(chat.prompt + completion, chat.pictures))
+        trained = list(sequence.spans)
+        for start, end, _ in sequence.media:
+            if any(first < end and start < last for first, last, _ in trained):
+                sequence.spans.append((start, end, 0.0))
+
+
+def _shown(messages: list[Message], pictures: Sequence[Picture]) -> list[Picture]:
+    return [pictures[int(number)] for message in messages for number in _MARK.findall(message["content"])]
+
+
+def _parts(content: str) -> str | list[dict[str, Any]]:
+    pieces = _MARK.split(content)  # texts, with a picture's number between each two
+    if len(pieces) == 1:
+        return content
+    return [{"type": "image"} if at % 2 else {"type": "text", "text": text} for at, text in enumerate(pieces) if text]

@@ -189,12 +189,13 @@ def _content(values: dict[str, Any], layout: RowLayout, chat: bool, notes: set[s
         text = values["text"]
         return text if isinstance(text, Segments) else Strings(None, (_text(text, keys["text"]),))
     if "rejected" in values and plain(keys["rejected"]) == "rejected_response":
-        values["rejected"] = _after_chosens_prompt(values["chosen"], values["rejected"], keys["rejected"], notes)
+        values["rejected"] = _as_whole_conversation(values["chosen"], values["rejected"], keys["rejected"], notes)
     answers = {keys[column]: values[column] for column in ("completion", "chosen", "rejected") if column in values}
     prompt = _alpaca(values, keys) if "instruction" in values else values.get("messages", values.get("prompt"))
     tools = None
     if isinstance(prompt, Chat):
-        prompt, tools = prompt.prompt, prompt.tools
+        tools = prompt.tools
+        prompt = prompt.prompt
     elif not isinstance(prompt, list):
         prompt = prompt if prompt is None else _text(prompt, keys["prompt"])
         if not any(isinstance(answer, list) for answer in answers.values()):
@@ -288,7 +289,7 @@ def _alternating(texts: Iterable[str]) -> list[Message]:
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
 
 
-def _after_chosens_prompt(chosen: Any, rejected: Any, name: str, notes: set[str]) -> Any:
+def _as_whole_conversation(chosen: Any, rejected: Any, name: str, notes: set[str]) -> Any:
     """Make ms-swift's `rejected_response` a whole conversation, if the chosen side is one."""
     if not isinstance(chosen, list) or chosen[0]["role"] == "assistant":
         return rejected

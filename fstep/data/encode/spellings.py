@@ -271,7 +271,8 @@ def _read_call(call: Any, where: str, notes: set[str]) -> _Part:
     call = decoded(call, "a tool call")
     keys = without_nulls(call) if isinstance(call, Mapping) else {}
     weight = pop_weight(keys, where)
-    if is_nested := "function" in keys:
+    is_nested = "function" in keys
+    if is_nested:
         inner = decoded(keys.pop("function"), "a tool call")
         function = without_nulls(inner) if isinstance(inner, Mapping) else {}
     else:
@@ -281,13 +282,12 @@ def _read_call(call: Any, where: str, notes: set[str]) -> _Part:
             keys["id"] = call_id
     name = function.pop("name", None)
     arguments = decoded(_pop_first(function, ("arguments", "parameters", "input", "args")), "a tool call's arguments")
-    if name == "":  # such a call is taken as it is written, and only in OpenAI's spelling
+    if not isinstance(name, str) or (not name and not isinstance(call.get("function", call), dict)):
+        raise RowError("a tool call has no name", f"{where} has {brief(call)}")
+    if not name:  # a call with an empty name is taken as it is written, and only in OpenAI's spelling
         written = call.get("function", call)
-        name, written = (name, written) if isinstance(written, dict) else (None, {})
         arguments = decoded(written.get("arguments", written.get("parameters")), "a tool call's arguments")
         keys = {key: value for key, value in call.items() if is_nested or key == "id"} | {"type": "function"}
-    if not isinstance(name, str):
-        raise RowError("a tool call has no name", f"{where} has {brief(call)}")
     if not isinstance(arguments, dict | None):
         raise RowError("a tool call's arguments are not an object", f"{where} has {brief(arguments)}")
     notes.update(Unused.of("a tool call's function" if is_nested else "a tool call", key) for key in function)

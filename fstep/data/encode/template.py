@@ -1,4 +1,9 @@
-"""A chat template, and what trying it on small conversations shows about how it writes a turn."""
+"""A chat template, and what trying it on small conversations shows about how it writes a turn.
+
+Jinja preambles let a template take what it cannot write itself, such as tools. They are part of the template, not of
+the encoder, so that the exported model is prompted as it was trained. They must also run in llama.cpp's Jinja, which
+has no `dict`, and in which a namespace is a message like any other.
+"""
 
 import contextlib
 import itertools
@@ -16,12 +21,6 @@ from fstep.data.encode.tokenizer import Tokenizer, shared_length
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError, brief
 from fstep.hf import internals
-
-# Jinja preambles that let a chat template take what it cannot write itself, such as tools.
-#
-# They are part of the template, not of the encoder, so that the exported model is prompted as it was trained. They must
-# also run in llama.cpp's Jinja, which has no `dict`, and in which a namespace is a message like any other.
-
 
 FIRST_PREAMBLE = """\
   {%- if dict is defined -%}{%- set fstep.first = dict(messages[0], content=fstep.text) -%}
@@ -89,42 +88,23 @@ _PARTS = """
 {%- set messages = fstep.messages -%}
 """.replace("<with parts>\n", PARTS_PREAMBLE)
 
-
-def with_preamble(template: str, *, definitions: bool = False, calls: bool = False, parts: bool = False) -> str:
-    """`template`, made to write tool definitions or calls and results as text, or to take strings as parts."""
-    steps = [_DEFINITIONS] * definitions + [_CALLS] * calls + [_PARTS] * parts
-    # The last tag must not swallow white space that the template begins with.
-    return "".join(step.strip() for step in steps).removesuffix("-%}") + "%}\n" + template if steps else template
-
-
 STAND_IN = "Zq7Reply"
 GIVE_ONE = "give one with model.chat_template (a Jinja file, the template's text, or another model's name)"
-
 # Markers are kept whole, so that "<think>" and "</think>" do not seem to share a "<".
 MARKER = re.compile(r"<[^<>\n]{1,40}>|\[/?[A-Z_]{1,40}\]")
-
 THINK_BLOCKS = ("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]")
 
 Tools = list[dict[str, Any]] | None
 
 _ASK: Message = {"role": "user", "content": "Zq7Ask"}
-_REPLY: Message = {"role": "assistant", "content": STAND_IN}
-_CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"id": "a1b2c3d4e", "type": "function", "function": {"name": "zq7_tool", "arguments": {"key": "Zq7Value"}}}
-    ],
-}
+REPLY: Message = {"role": "assistant", "content": STAND_IN}
+_FUNCTION = {"name": "zq7_tool", "arguments": {"key": "Zq7Value"}}
+_TOOL_CALLS = [{"id": "a1b2c3d4e", "type": "function", "function": _FUNCTION}]
+_CALL: Message = {"role": "assistant", "content": "", "tool_calls": _TOOL_CALLS}
 _RESULT: Message = {"role": "tool", "tool_call_id": "a1b2c3d4e", "name": "zq7_tool", "content": "Zq7Result"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
-    "required": ["key"],
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": "zq7_tool", "description": "Zq7Purpose", "parameters": _PARAMETERS}}
-]
+_PROPERTIES = {"key": {"type": "string", "description": "A key."}}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": "zq7_tool", "description": "Zq7Purpose", "parameters": _SCHEMA}}]
 _RESERVED = {"messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt"}
 
 
@@ -157,7 +137,8 @@ class Template:
             raise InputError(f"The rows are conversations, and the model has no chat template: {GIVE_ONE}.")
         if reserved := _RESERVED.intersection(options):
             raise InputError(f"data.template_options cannot set {min(reserved)}: fstep sets it. Remove it.")
-        self.tokenizer, self.options = tokenizer, options
+        self.tokenizer = tokenizer
+        self.options = options
         self.written: set[tuple[str, bool, bool]] = set()
         """The messages that it has been seen to write, by role, by whether they lead, and by dialect."""
         self._direct_for: Dialect | None = None
@@ -166,44 +147,18 @@ class Template:
         for name in options:
             if not self.mentions(name):
                 raise InputError(f"data.template_options.{name} does not appear in the chat template. Remove it.")
-        self._parts = not self._writes(Dialect(text), [_ASK, _REPLY], None, _ASK["content"], STAND_IN)
-        self.plain = Dialect(with_preamble(text, parts=self._parts))
+        self._needs_parts = not self._writes(Dialect(text), [_ASK, REPLY], None, _ASK["content"], STAND_IN)
+        self.plain = Dialect(with_preamble(text, parts=self._needs_parts))
         try:
-            if self._parts and not self._writes(self.plain, [_ASK, _REPLY], None, _ASK["content"], STAND_IN):
-                self.render(Dialect(text), [_ASK, _REPLY])
+            if self._needs_parts and not self._writes(self.plain, [_ASK, REPLY], None, _ASK["content"], STAND_IN):
+                self.render(Dialect(text), [_ASK, REPLY])
                 raise RowError("it leaves out their text")
             self.shape = self._shape()
             self.dated = "strftime_now" in text and time.strftime("%Y") in self.render(self.plain, [_ASK])
             self._try_direct()
         except RowError as error:
-            raise InputError(
-                f"The chat template cannot write a question and its answer ({error}): {GIVE_ONE}."
-            ) from None
-
-    def mentions(self, name: object) -> bool:
-        """Whether it might read a variable or a key of this name."""
-        return self._words.issuperset(re.findall(r"\w+", str(name)))
-
-    def _try_direct(self) -> None:
-        """Most of `apply_chat_template`'s time goes to copying its input, which bare role and content do not need.
-
-        The shortcut rests on a private function, so it is taken only where that exists and gives the same text.
-        """
-        with contextlib.suppress(Exception):
-            compile_template = internals.optional("transformers.utils.chat_template_utils:_compile_jinja_template")
-            compiled = _remembering(compile_template(self.plain.text).environment).from_string(self.plain.text)
-            specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
-            fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
-
-            compiled.globals = {}  # they are in `fixed`, and every render would list them again
-
-            def direct(messages: list[Message], prompt: bool) -> str:
-                variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
-                return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
-
-            trials = ([_ASK], True), ([_ASK, _REPLY], False)
-            if all(direct(turns, prompt) == self.render(self.plain, turns, prompt=prompt) for turns, prompt in trials):
-                self._direct, self._direct_for = direct, self.plain
+            message = f"The chat template cannot write a question and its answer ({error}): {GIVE_ONE}."
+            raise InputError(message) from None
 
     def render(
         self,
@@ -214,7 +169,7 @@ class Template:
         prompt: bool = False,
     ) -> str:
         if dialect.json_arguments or dialect.null_content:
-            messages = [_respell(message, dialect) if "tool_calls" in message else message for message in messages]
+            messages = [_in_dialect(message, dialect) if "tool_calls" in message else message for message in messages]
         if dialect is not self._direct_for and not dialect.as_text and "tool_responses" in self._words:
             messages = _with_responses(messages)
         try:
@@ -234,7 +189,34 @@ class Template:
             raise RowError("the chat template rejects the row", brief(str(error), 300)) from None
         return text
 
+    def mentions(self, name: object) -> bool:
+        """Whether it might read a variable or a key of this name."""
+        return self._words.issuperset(re.findall(r"\w+", str(name)))
+
+    def _try_direct(self) -> None:
+        """Set up rendering without `apply_chat_template`, for messages that are just a role and a text.
+
+        Most of its time goes to copying its input, which those do not need. The shortcut rests on a private function,
+        so it is taken only where that exists and gives the same text.
+        """
+        with contextlib.suppress(Exception):
+            compile_template = internals.optional("transformers.utils.chat_template_utils:_compile_jinja_template")
+            compiled = _caching_sandbox(compile_template(self.plain.text).environment).from_string(self.plain.text)
+            specials = {name: str(token) for name, token in self.tokenizer.source.special_tokens_map.items()}
+            fixed = {**compiled.globals, "tools": None, "documents": None, **specials, **self.options}
+            compiled.globals = {}  # they are in `fixed`, and every render would list them again
+
+            def direct(messages: list[Message], prompt: bool) -> str:
+                variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
+                return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
+
+            trials = ([_ASK], True), ([_ASK, REPLY], False)
+            if all(direct(turns, prompt) == self.render(self.plain, turns, prompt=prompt) for turns, prompt in trials):
+                self._direct = direct
+                self._direct_for = self.plain
+
     def _writes(self, dialect: Dialect, messages: list[Message], tools: Tools, *parts: str) -> bool:
+        """Whether the text of these messages has all of `parts`."""
         try:
             text = self.render(dialect, messages, tools)
         except RowError:
@@ -245,20 +227,20 @@ class Template:
     def shared(self, first: str, second: str) -> int:
         """The length of the start that two texts share, short of a marker that only begins alike."""
         end = shared_length(first, second)
-        markers = (found for text in (first, second) for found in MARKER.finditer(text, max(end - 42, 0), end + 42))
-        return min((found.start() for found in markers if found.start() < end < found.end()), default=end)
+        markers = (marker for text in (first, second) for marker in MARKER.finditer(text, max(end - 42, 0), end + 42))
+        return min((marker.start() for marker in markers if marker.start() < end < marker.end()), default=end)
 
     def _shape(self) -> Shape:
         prompt = self.render(self.plain, [_ASK], prompt=True)
-        whole = self.render(self.plain, [_ASK, _REPLY])
+        whole = self.render(self.plain, [_ASK, REPLY])
         before, _, tail = whole.rpartition(STAND_IN)
         header, written = (text.rpartition(_ASK["content"])[2] for text in (prompt, before))
         start = self.shared(header, written)
         closing = tail
         if header.strip() and tail.endswith(header) and (marker := MARKER.search(tail)):
             closing = tail[: marker.end()]  # the template opens a next turn even when it is not asked to
-        elif (end := self.shared(tail, self._between([_ASK, _REPLY, _ASK]))) and tail[:end].strip():
-            closing = tail[:end]  # the rest ends the document, not the turn
+        elif (between_turns := tail[: self.shared(tail, self._between([_ASK, REPLY, _ASK]))]).strip():
+            closing = between_turns  # the rest ends the document, not the turn
         closing = closing.rstrip()
         return Shape(header[start:], written[start:], closing, tail[len(closing) :])
 
@@ -270,7 +252,7 @@ class Template:
             continued = self.render(dialect, messages)
         except RowError:
             return ""
-        if messages[-2] is _REPLY:
+        if messages[-2] is REPLY:
             return continued.rpartition(STAND_IN)[2]
         return continued[len(ended.rstrip()) :] if continued.startswith(ended.rstrip()) else ""
 
@@ -278,7 +260,7 @@ class Template:
     def stops(self) -> tuple[str, str]:
         """For a template with no terminator, what ends a reply and what ends a call: the next role's token, or EOS."""
         stops = []
-        for following in self._between([_ASK, _REPLY, _ASK]), self._between([_ASK, _CALL, _RESULT], self.for_tools):
+        for following in self._between([_ASK, REPLY, _ASK]), self._between([_ASK, _CALL, _RESULT], self.for_tools):
             marker = MARKER.match(following)
             if marker and marker[0] in self.tokenizer.added and marker[0] != self.tokenizer.source.bos_token:
                 stops.append(marker[0])
@@ -290,9 +272,9 @@ class Template:
     def reasoning_key(self) -> str | None:
         """The key of a message from which it writes reasoning, at least beside a tool call."""
         for key in filter(self.mentions, REASONING_KEYS):
-            trials = (self.plain, _REPLY, None), (self.for_tools, _CALL, _TOOLS)
-            if any(self._writes(d, [_ASK, {**turn, key: "Zq7Thought"}], t, "Zq7Thought") for d, turn, t in trials):
-                return key
+            for dialect, turn, tools in (self.plain, REPLY, None), (self.for_tools, _CALL, _TOOLS):
+                if self._writes(dialect, [_ASK, {**turn, key: "Zq7Thought"}], tools, "Zq7Thought"):
+                    return key
         return None
 
     @cached_property
@@ -304,19 +286,26 @@ class Template:
     def for_tools(self) -> Dialect:
         """The way to give this template tools, with a preamble for whatever it would leave out."""
         text = self.tokenizer.source.get_chat_template(tools=_TOOLS)
-        spellings = [(False, False), (True, False), (False, True), (True, True)]
-        for calls, definitions, spelling in itertools.product((False, True), (False, True), spellings):
-            extended = with_preamble(text, definitions=definitions, calls=calls, parts=self._parts)
-            dialect = Dialect(extended, *spelling, as_text=calls or definitions)
-            if self._writes(dialect, [_ASK, _CALL], _TOOLS, "Zq7Purpose", "Zq7Value") and self._writes(
-                dialect, [_ASK, _CALL, _RESULT, _REPLY], _TOOLS, "Zq7Value", "Zq7Result", STAND_IN
-            ):
+        for calls, definitions, null_content, json_arguments in itertools.product((False, True), repeat=4):
+            extended = with_preamble(text, definitions=definitions, calls=calls, parts=self._needs_parts)
+            dialect = Dialect(extended, json_arguments, null_content, as_text=calls or definitions)
+            if not self._writes(dialect, [_ASK, _CALL], _TOOLS, "Zq7Purpose", "Zq7Value"):
+                continue
+            if self._writes(dialect, [_ASK, _CALL, _RESULT, REPLY], _TOOLS, "Zq7Value", "Zq7Result", STAND_IN):
                 return dialect
-        return Dialect(with_preamble(text, definitions=True, calls=True, parts=self._parts), as_text=True)
+        return Dialect(with_preamble(text, definitions=True, calls=True, parts=self._needs_parts), as_text=True)
 
 
-def _remembering(sandbox: Any) -> Any:
-    """The same sandbox, which judges an attribute of a type once and not at every use."""
+def with_preamble(template: str, *, definitions: bool = False, calls: bool = False, parts: bool = False) -> str:
+    """`template`, made to write tool definitions or calls and results as text, or to take strings as parts."""
+    steps = itertools.compress((_DEFINITIONS, _CALLS, _PARTS), (definitions, calls, parts))
+    preamble = "".join(map(str.strip, steps))
+    # The last tag must not swallow white space that the template begins with.
+    return preamble.removesuffix("-%}") + "%}\n" + template if preamble else template
+
+
+def _caching_sandbox(sandbox: Any) -> Any:
+    """A copy of a Jinja sandbox, which judges an attribute of a type once and not at every use."""
     verdicts: dict[tuple[type, str], bool] = {}
 
     def is_safe_attribute(owner: object, name: str, value: object) -> bool:
@@ -330,7 +319,7 @@ def _remembering(sandbox: Any) -> Any:
 
 
 def _with_responses(messages: list[Message]) -> list[Message]:
-    """Results that came in `tool_responses` go back there, for a template that writes those in its own way."""
+    """Put results that came in `tool_responses` back there, for a template that writes those in its own way."""
     joined: list[Message] = []
     for message in messages:
         if RESPONSE not in message or not joined or "tool_calls" not in joined[-1]:
@@ -344,9 +333,11 @@ def _with_responses(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def _respell(message: Message, dialect: Dialect) -> Message:
-    calls = message["tool_calls"]
-    if dialect.json_arguments:
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str) for call in calls]
-        calls = [{**c, "function": {**c["function"], "arguments": t}} for c, t in zip(calls, texts, strict=True)]
+def _in_dialect(message: Message, dialect: Dialect) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        if dialect.json_arguments:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+            call = {**call, "function": {**call["function"], "arguments": arguments}}
+        calls.append(call)
     return {**message, "tool_calls": calls, "content": message["content"] or (None if dialect.null_content else "")}

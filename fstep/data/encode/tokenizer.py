@@ -44,24 +44,7 @@ class Encoded(Struct):
     media: tuple[Media, ...] = ()
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the start that two texts, or two lists, have in common."""
-    ends = range(1, min(len(first), len(second)) + 1)
-    return bisect.bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
-
-
-def tokenizer_digest(tokenizer: Any) -> str:
-    """A hash of all that decides which ids a text or a conversation gets."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        model = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs, getattr(tokenizer, "bpe_ranks", 0)))
-    else:
-        model = backend.to_str()
-        # A call with padding or truncation leaves its setting behind, ahead of the parts that matter.
-        model = model[model.index('"added_tokens"') :]
-    specials = sorted((name, str(token)) for name, token in tokenizer.special_tokens_map.items())
-    settings = type(tokenizer).__name__, specials, tokenizer.chat_template, tokenizer.split_special_tokens
-    return hashlib.sha256((model + ascii(settings)).encode()).hexdigest()
+Sequences = list[Encoded]
 
 
 class Tokenizer:
@@ -72,8 +55,8 @@ class Tokenizer:
         self.added: dict[str, int] = {text: i for text, i in tokenizer.get_added_vocab().items() if text.strip()}
         self.markers = {*self.added.values(), *tokenizer.all_special_ids} - {tokenizer.unk_token_id}
         self.markers |= {tokenizer.eos_token_id} - {None}
-        bare, dressed = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
-        self.bos: list[int] = dressed[: dressed.index(bare[0])] if bare else []
+        bare, framed = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
+        self.bos: list[int] = framed[: framed.index(bare[0])] if bare else []
         """What the tokenizer puts before every text; often nothing."""
 
     @cached_property
@@ -94,8 +77,9 @@ class Tokenizer:
         """A private copy of the Rust tokenizer that pads, cuts and adds nothing; None for a Python tokenizer."""
         if (backend := getattr(self.source, "backend_tokenizer", None)) is None:
             return None
-        steps = [json.loads(step.__getstate__()) if step is not None else None for step in _steps(backend)]
-        if continuing and _without_prefix(steps) == steps:
+        steps = backend.normalizer, backend.pre_tokenizer
+        states = [None if step is None else json.loads(step.__getstate__()) for step in steps]
+        if continuing and _without_prefix(states) == states:
             return self._opening
         copy = type(backend).from_str(backend.to_str())
         copy.no_padding()
@@ -104,8 +88,8 @@ class Tokenizer:
         if getattr(copy.model, "dropout", None):
             copy.model.dropout = None
         if continuing:
-            normalizer, pre_tokenizer = _steps(copy)
-            for step, state in zip((normalizer, pre_tokenizer), _without_prefix(steps), strict=True):
+            normalizer, pre_tokenizer = copy.normalizer, copy.pre_tokenizer
+            for step, state in zip((normalizer, pre_tokenizer), _without_prefix(states), strict=True):
                 if state:
                     step.__setstate__(json.dumps(state).encode())
             copy.normalizer, copy.pre_tokenizer = normalizer, pre_tokenizer
@@ -113,13 +97,15 @@ class Tokenizer:
         return copy
 
     def ids(self, texts: Sequence[str], continuing: bool = False) -> list[list[int]]:
-        """Each text alone. One that continues another gets none of the space that SentencePiece puts first."""
-        if not texts or max(map(len, texts)) <= 2 * _BLOCK:
+        """Tokenize each text alone. One that continues another lacks the space that SentencePiece puts first."""
+        if not texts:
+            return []
+        if max(map(len, texts)) <= 2 * _BLOCK:
             return self._ids(texts, continuing)
         return [self._ids_in_blocks(text, continuing) for text in texts]
 
     def _ids_in_blocks(self, text: str, continuing: bool) -> list[int]:
-        """The library needs hundreds of bytes a character, so a long text goes in blocks that end between words."""
+        """Tokenize in blocks that end between words, since the library needs hundreds of bytes a character."""
         first, *rest = _blocks(text)
         (ids,) = self._ids([first], continuing)
         for start in range(0, len(rest), _BLOCKS_AT_ONCE):
@@ -127,14 +113,13 @@ class Tokenizer:
         return ids
 
     def _ids(self, texts: Sequence[str], continuing: bool) -> list[list[int]]:
-        if not texts:
-            return []
-        if (backend := self._continuing if continuing else self._opening) is None:
+        backend = self._continuing if continuing else self._opening
+        if backend is None:
             return [self.source.encode(text, add_special_tokens=False, verbose=False) for text in texts]
         return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def marked(self, texts: Sequence[Text]) -> list[Encoded]:
-        """Each text whole. A token that holds any part of a span belongs to it."""
+    def marked(self, texts: Sequence[Text]) -> Sequences:
+        """Tokenize each text whole, with its spans. A token that holds any part of a span belongs to it."""
         if not texts:
             return []
         if self._opening is None:
@@ -147,8 +132,8 @@ class Tokenizer:
                     (sequences[index],) = self._marked_from(0, [], [texts[index]])
         return sequences
 
-    def _marked_from(self, skipped: int, head: list[int], texts: Sequence[Text]) -> list[Encoded]:
-        """`head` holds the tokens of the first `skipped` characters of each."""
+    def _marked_from(self, skipped: int, head: list[int], texts: Sequence[Text]) -> Sequences:
+        """`marked`, given in `head` the tokens of the first `skipped` characters of every text."""
         encodings = self._opening.encode_batch([text.text[skipped:] for text in texts], add_special_tokens=False)
         return [
             Encoded(
@@ -166,18 +151,19 @@ class Tokenizer:
         """
         if len(texts) < _MANY_TEXTS:
             return 0, [], 0
-        whole = [text.text for text in texts]
+        strings = [text.text for text in texts]
         starts = [start for text in texts for start, _, _ in text.spans]
-        shared = min([shared_length(min(whole), max(whole)), *starts])
-        first = self._opening.encode(whole[0], add_special_tokens=False)
+        shared = min([shared_length(min(strings), max(strings)), *starts])
+        first = self._opening.encode(strings[0], add_special_tokens=False)
         ids = first.ids
         cuts = [(i, start) for i, (start, end) in enumerate(first.offsets) if end <= shared and ids[i] in self.markers]
         count, skipped = cuts[-1] if cuts else (0, 0)
-        if count and self._opening.encode(whole[0][skipped:], add_special_tokens=False).ids == ids[count:]:
+        if count and self._opening.encode(strings[0][skipped:], add_special_tokens=False).ids == ids[count:]:
             return skipped, ids[:count], ids[count]
         return 0, [], 0
 
     def _marked_by_prefix(self, text: Text) -> Encoded:
+        """`marked` for a Python tokenizer, which gives no offsets: the text is tokenized up to each edge."""
         ids = self.ids([text.text])[0]
         spans = []
         for start, end, weight in text.spans + text.pieces:
@@ -186,17 +172,33 @@ class Tokenizer:
         return Encoded(ids, spans[: len(text.spans)], spans[len(text.spans) :])
 
 
-def _steps(backend: Any) -> tuple[Any, Any]:
-    return backend.normalizer, backend.pre_tokenizer
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the start that two texts, or two lists, have in common."""
+    ends = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """A hash of all that decides which ids a text or a conversation gets."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        model = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs, getattr(tokenizer, "bpe_ranks", 0)))
+    else:
+        model = backend.to_str()
+        # A call with padding or truncation leaves its setting behind, ahead of the parts that matter.
+        model = model[model.index('"added_tokens"') :]
+    specials = sorted((name, str(token)) for name, token in tokenizer.special_tokens_map.items())
+    settings = type(tokenizer).__name__, specials, tokenizer.chat_template, tokenizer.split_special_tokens
+    return hashlib.sha256((model + ascii(settings)).encode()).hexdigest()
 
 
 def _token_spans(encoding: Any, spans: list[TargetSpan], skipped: int, head: int) -> list[TargetSpan]:
-    """The encoding lacks the text's first `skipped` characters, which make `head` tokens."""
-    found = []
+    """Spans of characters as spans of tokens. The encoding lacks the first `skipped`, which make `head` tokens."""
+    token_spans = []
     for start, end, weight in spans:
         first, last = _token_span(encoding, start - skipped, end - skipped)
-        found.append((head + first, head + last, weight))
-    return found
+        token_spans.append((head + first, head + last, weight))
+    return token_spans
 
 
 def _token_span(encoding: Any, start: int, end: int) -> tuple[int, int]:

@@ -6,31 +6,20 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from fstep.data.encode.messages import Chat, is_trained
-from fstep.data.encode.tokenizer import Encoded
-
-Sequences = list[Encoded]
+from fstep.data.encode.tokenizer import Encoded, Sequences
 
 
 def longest(sequences: Sequences) -> int:
     return max([len(sequence.ids) for sequence in sequences], default=0)
 
 
-def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
-    """The first `head` tokens, untrained, and then those from `start` to `end`."""
-    spans = [
-        (max(first, start) - start + head, min(last, end) - start + head, weight)
-        for first, last, weight in sequence.spans
-        if first < end and last > start
-    ]
-    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans, kept=(head, start, end))
-
-
 def keep_start(sequences: Sequences, limit: int) -> list[Sequences]:
-    """A picture stays whole or goes."""
+    """Cut the end off each sequence. A picture stays whole or goes."""
     kept = []
     for sequence in sequences:
         end = next((min(start, limit) for start, end, _ in sequence.media if end > limit), limit)
-        kept.append(replace(_part(sequence, 0, 0, end), media=tuple(m for m in sequence.media if m.end <= end)))
+        whole_pictures = tuple(media for media in sequence.media if media.end <= end)
+        kept.append(replace(_part(sequence, 0, 0, end), media=whole_pictures))
     return [kept] if all(sequence.ids for sequence in kept) else []
 
 
@@ -43,7 +32,7 @@ def keep_end(sequences: Sequences, limit: int, bos: int, prompt: int | None) -> 
 
 
 def split_tokens(sequence: Encoded, limit: int, bos: int) -> list[Sequences]:
-    """Nothing predicts a first token, so each piece opens with BOS, or else with the last token of the one before."""
+    """Cut into pieces. Nothing predicts a first token, so each opens with BOS, or else the last token before it."""
     if bos >= limit:
         return []
     size = limit - (bos or 1)
@@ -51,34 +40,8 @@ def split_tokens(sequence: Encoded, limit: int, bos: int) -> list[Sequences]:
     return [[_part(sequence, bos, start, start + limit - bos)] for start in starts]
 
 
-def _exchanges(chat: Chat) -> tuple[int, list[int]]:
-    """How many system messages lead, and where each exchange starts: at a user turn that no tool's result awaits."""
-    messages = chat.prompt or chat.completions[0]
-    roles = [message["role"] for message in messages]
-    system = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
-    starts, result_follows, answered = [], False, bool(chat.prompt)
-    for index in range(len(roles) - 1, system, -1):
-        if roles[index] in ("tool", "assistant"):
-            result_follows = roles[index] == "tool"
-            answered |= roles[index] == "assistant" and is_trained(messages[index])
-        elif roles[index] == "user" and roles[index - 1] != "user" and answered and not result_follows:
-            starts.append(index)
-    return system, [system, *starts[::-1]]
-
-
-def _between(chat: Chat, system: int, start: int, end: int | None) -> Chat:
-    if chat.prompt:
-        return replace(chat, prompt=chat.prompt[:system] + chat.prompt[start:])
-    return replace(chat, completions=(chat.completions[0][:system] + chat.completions[0][start:end],))
-
-
-def _lost_pictures(chat: Chat, sequences: Sequences) -> bool:
-    """Questions about a picture must not train without it."""
-    return bool(chat.pictures) and not any(sequence.media for sequence in sequences)
-
-
 def keep_exchanges(chat: Chat, limit: int, encode: Callable[[Chat], Sequences], split: bool) -> list[Sequences]:
-    """The most recent exchanges that fit beside the system turn. To split, do the same with the ones left over."""
+    """Keep the newest exchanges that fit beside the system turn. To split, do the same with the ones left over."""
     system, starts = _exchanges(chat)
     examples: list[Sequences] = []
     end = None
@@ -94,10 +57,44 @@ def keep_exchanges(chat: Chat, limit: int, encode: Callable[[Chat], Sequences], 
         while reach < len(starts) and fits(starts[-reach]):
             reach *= 2
         first = bisect.bisect_left(starts, True, max(len(starts) - reach, 0), len(starts) - reach // 2, key=fits)
-        if first < len(starts) and not _lost_pictures(chat, tried[starts[first]]):
+        # Questions about a picture must not train without it.
+        if first < len(starts) and (not chat.pictures or any(sequence.media for sequence in tried[starts[first]])):
             examples.append(tried[starts[first]])
         if not split or chat.prompt:
             break
         first = min(first, len(starts) - 1)
         starts, end = starts[:first], starts[first]
     return examples[::-1]
+
+
+def _exchanges(chat: Chat) -> tuple[int, list[int]]:
+    """How many system messages lead, and where each exchange starts: at a user turn that no tool's result awaits."""
+    messages = chat.prompt or chat.completions[0]
+    roles = [message["role"] for message in messages]
+    system = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+    starts = []
+    result_follows = False
+    answered = bool(chat.prompt)
+    for index in range(len(roles) - 1, system, -1):
+        if roles[index] in ("tool", "assistant"):
+            result_follows = roles[index] == "tool"
+            answered |= roles[index] == "assistant" and is_trained(messages[index])
+        elif roles[index] == "user" and roles[index - 1] != "user" and answered and not result_follows:
+            starts.append(index)
+    return system, [system, *starts[::-1]]
+
+
+def _between(chat: Chat, system: int, start: int, end: int | None) -> Chat:
+    if chat.prompt:
+        return replace(chat, prompt=chat.prompt[:system] + chat.prompt[start:])
+    return replace(chat, completions=(chat.completions[0][:system] + chat.completions[0][start:end],))
+
+
+def _part(sequence: Encoded, head: int, start: int, end: int) -> Encoded:
+    """The first `head` tokens, untrained, and then those from `start` to `end`."""
+    spans = [
+        (max(first, start) - start + head, min(last, end) - start + head, weight)
+        for first, last, weight in sequence.spans
+        if first < end and last > start
+    ]
+    return Encoded(sequence.ids[:head] + sequence.ids[start:end], spans, kept=(head, start, end))
