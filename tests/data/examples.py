@@ -35,7 +35,8 @@ def shown(source, tokenizer=TOKENIZER, **options):
 def chatml(*turns):
     """What ChatML makes of alternating roles and contents. A content that starts with « is a trained turn."""
     pairs = zip(turns[::2], turns[1::2], strict=True)
-    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>{'»' * text.startswith('«')}\n" for role, text in pairs)
+    ends = {True: "<|im_end|>»\n", False: "<|im_end|>\n"}
+    return "".join(f"<|im_start|>{role}\n{text}{ends[text.startswith('«')]}" for role, text in pairs)
 
 
 def write_jsonl(path, rows):

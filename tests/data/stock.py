@@ -141,7 +141,8 @@ def judge(name, shape):
 def judge_first_words(tokenizer):
     """The peer is transformers' `continue_final_message`."""
     (sequence,), _, dialect = encode(tokenizer, FIRST_WORDS, "prompt")
-    text, options = tokenizer.decode(sequence.ids), {"chat_template": dialect.text, "tokenize": False}
+    text = tokenizer.decode(sequence.ids)
+    options = {"chat_template": dialect.text, "tokenize": False}
     if text == tokenizer.apply_chat_template(FIRST_WORDS["prompt"], continue_final_message=True, **options):
         return "own"
     asked = tokenizer.apply_chat_template(FIRST_WORDS["prompt"][:1], add_generation_prompt=True, **options)
@@ -151,34 +152,28 @@ def judge_first_words(tokenizer):
 
 def judge_respelt(tokenizer, row, turns):
     sequences, notes, dialect = encode(tokenizer, row)
-    found = []
+    special = tokenizer.added_tokens_decoder
+    trained = []
     for sequence in sequences:
         (tokens,), _ = unpack(pack([sequence], b"").content)
-        ends = {
-            end
-            for _, end, weight in sequence.spans
-            if weight and sequence.ids[end - 1] in tokenizer.added_tokens_decoder
-        }
+        ends = {end for _, end, weight in sequence.spans if weight and sequence.ids[end - 1] in special}
         for start, end, _ in (span for span in sequence.spans if span[1] in ends):
-            target = [
-                token
-                for token, weight in zip(sequence.ids[start:end], tokens.weights[start:end], strict=True)
-                if weight
-            ]
-            found.append((tokenizer.decode(sequence.ids[:start]), tokenizer.decode(target)))
-    found.sort(key=lambda turn: len(turn[0]))
+            target = [sequence.ids[index] for index in range(start, end) if tokens.weights[index]]
+            trained.append((tokenizer.decode(sequence.ids[:start]), tokenizer.decode(target)))
+    trained.sort(key=lambda turn: len(turn[0]))
     left_out = any("leaves out a message's reasoning" in note for note in notes)
-    assert len(found) == len(turns), found
-    for (context, target), (before, mine) in zip(found, turns, strict=True):
-        assert set(re.findall(r"MINE\d|OTHER\d", target)) == set(mine.split()[-1:] if left_out else mine.split()), (
-            target
-        )
+    assert len(trained) == len(turns), trained
+    for (context, target), (before, mine) in zip(trained, turns, strict=True):
+        wanted = mine.split()[-1:] if left_out else mine.split()
+        assert set(re.findall(r"MINE\d|OTHER\d", target)) == set(wanted), target
         assert re.search(".*".join(before.split()), context, re.DOTALL), context
         if mine.startswith(("MINE5", "MINE6")) and not left_out:
             assert re.search(r"MINE[56]\s*[^\sM].*MINE[12]", target, re.DOTALL), f"glued: {target!r}"
     if left_out:
         return "noted"
-    return "as text" if dialect.as_text else "inference" if any("as written" in note for note in notes) else "own"
+    if dialect.as_text:
+        return "as text"
+    return "inference" if any("as written" in note for note in notes) else "own"
 
 
 def judge_as_given(tokenizer, row):
@@ -198,17 +193,15 @@ def judge_as_given(tokenizer, row):
         ((ids, start, end),) = [span for span in spans if mine[-1] in tokenizer.decode(span[0][span[1] : span[2]])]
         context, target = tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:end])
         assert set(re.findall(r"MINE\d|OTHER\d", target)) == set(mine), target
-        assert set(re.findall(r"OTHER\d", json.dumps([messages[:index], row.get("tools")]))) <= set(
-            re.findall(r"OTHER\d", context)
-        ), context
+        others = re.findall(r"OTHER\d", json.dumps([messages[:index], row.get("tools")]))
+        assert set(others) <= set(re.findall(r"OTHER\d", context)), context
         assert ids[end - 1] in tokenizer.added_tokens_decoder, f"no terminator in {target!r}"
         assert tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False) == ids
         prompt, finished = render(index, prompt=True), render(index + 1)
         # Nothing that inference supplies is trained, but for white space that shares a token with the reply.
         assert not (context + target).startswith(prompt) or len(context) >= len(prompt.rstrip()), target
-        if not finished.startswith(context + target) and finished.rstrip() != context + tokenizer.decode(
-            ids[start : end - 1]
-        ):
+        without_terminator = context + tokenizer.decode(ids[start : end - 1])
+        if not finished.startswith(context + target) and finished.rstrip() != without_terminator:
             assert prompt.startswith(context), context
             assert notes
             verdict = "inference" if verdict == "own" else verdict
@@ -217,7 +210,8 @@ def judge_as_given(tokenizer, row):
 
 def twin_disagreement(name, shape):
     """Text that the `_training` twin marks and fstep does not, and the reverse; None where they render differently."""
-    tokenizer, twin = tokenizer_for(name), FOLDER / f"{name}_training.jinja"
+    tokenizer = tokenizer_for(name)
+    twin = FOLDER / f"{name}_training.jinja"
     row = ROWS[shape]
     try:
         sequences, _, _ = encode(tokenizer, row)
@@ -229,11 +223,10 @@ def twin_disagreement(name, shape):
     ids = marked["input_ids"]
     if len(sequences) > 1 or sequences[0].ids[: len(ids)] != ids:
         return None
-    ours = {place for start, end, _ in sequences[0].spans for place in range(start, end)}
-    theirs = {place for place, flag in enumerate(marked["assistant_masks"]) if flag}
-    return tuple(
-        tokenizer.decode([sequences[0].ids[place] for place in sorted(only)]) for only in (theirs - ours, ours - theirs)
-    )
+    ours = {index for start, end, _ in sequences[0].spans for index in range(start, end)}
+    theirs = {index for index, flag in enumerate(marked["assistant_masks"]) if flag}
+    differences = theirs - ours, ours - theirs
+    return tuple(tokenizer.decode([sequences[0].ids[index] for index in sorted(only)]) for only in differences)
 
 
 if __name__ == "__main__":

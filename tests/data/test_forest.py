@@ -2,8 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import Example, Tokens
-from fstep.data import batch as trie
-from fstep.data.batch import forest, pack
+from fstep.data.batch import _common, forest, pack
 
 sequences = st.lists(st.tuples(st.sampled_from([0, 1, 256]), st.sampled_from([0, 1, 0.5])), min_size=1, max_size=7)
 windows = st.lists(st.lists(sequences, min_size=1, max_size=2), max_size=7).map(
@@ -44,10 +43,10 @@ def test_the_trimmed_form_has_the_same_targets_and_nothing_after_the_last_of_the
         return texts, [texts[sequence][: paths[sequence].index(node) + 1] for sequence, node in targets]
 
     whole = forest(examples, sharing=sharing, trim=True)
-    own = [(list(s.ids), [n for n in range(1, len(s)) if s.weights[n]]) for e in examples for s in e.sequences]
+    written = [(list(s.ids), [n for n in range(1, len(s)) if s.weights[n]]) for e in examples for s in e.sequences]
     texts, contexts = reached(whole.computed)
-    assert texts == [ids[: max(places, default=1)] for ids, places in own]
-    assert contexts == reached(whole)[1] == [ids[:n] for ids, places in own for n in places]
+    assert texts == [ids[: max(targets, default=1)] for ids, targets in written]
+    assert contexts == reached(whole)[1] == [ids[:n] for ids, targets in written for n in targets]
     assert set(whole.computed.paths.tolist()) == set(range(len(whole.computed.tokens)))
 
 
@@ -60,16 +59,16 @@ def test_packing_keeps_every_example_and_only_a_lone_one_exceeds_the_budget(exam
 
 
 def test_neither_a_first_token_nor_the_next_documents_start_is_a_target():
-    assert (
-        len(forest([Example((Tokens([1, 2, 3], [1, 1, 1]),)), Example((Tokens([4, 5, 6], [1, 1, 1]),))]).targets) == 4
-    )
+    examples = [Example((Tokens(ids, [1, 1, 1]),)) for ids in ([1, 2, 3], [4, 5, 6])]
+    assert len(forest(examples).targets) == 4
 
 
 def test_the_sequences_of_one_example_are_each_compared_with_at_most_two_others(monkeypatch):
-    compared, common = [], trie._common
-    monkeypatch.setattr(trie, "_common", lambda *pair: compared.append(1) or common(*pair))
+    compared = []
+    monkeypatch.setattr("fstep.data.batch._common", lambda *pair: compared.append(1) or _common(*pair))
     batch = forest([Example(tuple(Tokens([*range(n), 999], [0] * n + [1]) for n in range(1, 101)))], trim=True)
-    assert (len(batch.tokens), len(compared) <= 200) == (200, True)
+    assert len(batch.tokens) == 200
+    assert len(compared) <= 200
 
 
 def test_only_a_long_prefix_is_shared_between_examples_where_that_is_asked():

@@ -162,11 +162,10 @@ def test_a_picture_is_decoded_as_transformers_decodes_it(kind, tmp_path):
     (tmp_path / "picture").write_bytes(KINDS[kind])
     wanted = load_image(str(tmp_path / "picture"))
     for given in str(tmp_path / "picture"), Image.open(tmp_path / "picture"):
-        ((tokens,),) = (
-            e.sequences for e in fstep.data.load([{"messages": chat("<image>"), "image": given}], tokenizer())
-        )
-        found = tokens.media[0].picture
-        assert ((found.width, found.height), found.open().tobytes()) == (wanted.size, wanted.tobytes())
+        (example,) = fstep.data.load([{"messages": chat("<image>"), "image": given}], tokenizer())
+        (tokens,) = example.sequences
+        picture = tokens.media[0].picture
+        assert ((picture.width, picture.height), picture.open().tobytes()) == (wanted.size, wanted.tobytes())
 
 
 def png_claiming(width, height):
@@ -283,8 +282,9 @@ def test_a_processor_that_does_not_open_suggests_torchvision_only_where_it_is_mi
 @pytest.mark.parametrize("truncation", ["left", "right", "split"])
 def test_no_cut_goes_through_a_picture_or_keeps_its_questions_without_it(truncation):
     rows = [{"messages": chat("<image>A?", "B.") + chat("<image>C?", "D.") + chat("E?", "F."), "images": [CAT, CAT]}]
-    whole, kept = fstep.data.load(rows, tokenizer("gemma3"))[0].sequences[0], set()
-    own = whole.ids[slice(*whole.media[0][:2])].tolist()
+    whole = fstep.data.load(rows, tokenizer("gemma3"))[0].sequences[0]
+    kept = set()
+    picture_ids = whole.ids[slice(*whole.media[0][:2])].tolist()
     for limit in range(30, len(whole), 3):
         try:
             examples = fstep.data.load(rows, tokenizer("gemma3"), max_length=limit, truncation=truncation)
@@ -292,8 +292,8 @@ def test_no_cut_goes_through_a_picture_or_keeps_its_questions_without_it(truncat
             continue
         for (tokens,) in (example.sequences for example in examples):
             assert len(tokens) <= limit
-            assert all(tokens.ids[start:end].tolist() == own for start, end, _ in tokens.media)
-            assert np.isin(tokens.ids, own).sum() == len(own) * len(tokens.media)
+            assert all(tokens.ids[start:end].tolist() == picture_ids for start, end, _ in tokens.media)
+            assert np.isin(tokens.ids, picture_ids).sum() == len(picture_ids) * len(tokens.media)
             kept.add(len(tokens.media))
     assert min(kept) == 1
 

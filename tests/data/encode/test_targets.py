@@ -84,9 +84,8 @@ def test_targets_are_every_assistant_turn_the_last_or_everything():
 
     rows = [{"messages": TWO}]
     assert shown(rows) == [expected("«yes", "«no")]
-    assert (
-        shown(rows, targets="last") == shown([{"prompt": TWO[:4], "completion": TWO[4:]}]) == [expected("yes", "«no")]
-    )
+    assert shown(rows, targets="last") == [expected("yes", "«no")]
+    assert shown([{"prompt": TWO[:4], "completion": TWO[4:]}]) == [expected("yes", "«no")]
     assert shown(rows, targets="all") == ["<|im_start|>«" + expected("yes", "no")[len("<|im_start|>") : -1] + "»\n"]
     assert shown([{"prompt": "a two", "completion": " yes"}], targets="all") == ["a« two yes<|im_end|>»"]
 
@@ -150,9 +149,8 @@ def test_tools_are_written_as_text_by_a_template_that_can_be_exported():
     assert shown(rows) == [expected]
     assert "written as text" in dataset.summary()
     exported = small_tokenizer(dataset.chat_template)
-    assert (
-        exported.apply_chat_template(messages, tools=TOOLS, return_dict=False) == dataset[0].sequences[0].ids.tolist()
-    )
+    ids = dataset[0].sequences[0].ids.tolist()
+    assert exported.apply_chat_template(messages, tools=TOOLS, return_dict=False) == ids
     assert exported.apply_chat_template(TWO) == TOKENIZER.apply_chat_template(TWO)
     assert load([{"messages": TWO}], TOKENIZER).chat_template is None
     with pytest.raises(InputError, match=r"does not write tools.*model.chat_template"):
@@ -199,7 +197,6 @@ def test_what_is_left_out_of_a_conversation_is_reported():
     ]
     changes = [(action, reason) for _, action, reason in load(rows, TOKENIZER).changes()]
     assert [action for action, _ in changes] == ["note", "note", "note", "skipped"]
-    for (_, reason), word in zip(
-        changes, ["after the last", "opens the conversation", "reasoning", "no token"], strict=True
-    ):
+    words = ["after the last", "opens the conversation", "reasoning", "no token"]
+    for (_, reason), word in zip(changes, words, strict=True):
         assert word in reason
