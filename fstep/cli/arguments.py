@@ -3,6 +3,8 @@
 import argparse
 import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from fstep import __version__
@@ -10,72 +12,60 @@ from fstep.cli.init import KINDS
 from fstep.gpu_check.plan import SECTIONS
 from fstep.gpu_check.works import WORKS
 
+AddArgument = Callable[..., argparse.Action]
 _CONFIG = "a TOML, YAML or JSON file with output, model.name and data.path"
 _KEYS = "docs/config.md has every key, and so has the schema that `fstep init` writes."
+_SHAPES = ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b")
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the main parser, and each command's own parser by its name."""
     parser = argparse.ArgumentParser(prog="fstep", description="Fine-tune a language model: one recipe, one result.")
     parser.add_argument("--version", action="version", version=f"fstep {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str, config: tuple[str, str] | None = None) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=purpose, description=purpose, epilog=config and _KEYS)
+    def command(name: str, purpose: str, config: str = "", config_help: str = _CONFIG) -> AddArgument:
+        """Add a command. With `config`, the name of its first argument, it also takes overrides."""
+        add = commands.add_parser(name, help=purpose, description=purpose, epilog=config and _KEYS).add_argument
         if config:
-            sub.add_argument("config", metavar=config[0], help=config[1])
-            sub.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help="replaces a value")
-        return sub
+            add("config", metavar=config, help=config_help)
+            add("overrides", nargs="*", default=[], metavar="section.key=value", help="replaces a value")
+        return add
 
-    def step(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint of a run (default: the latest)")
-
-    def base(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
-        sub.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-
-    add = command("init", "Write a short config to begin from.").add_argument
+    add = command("init", "Write a short config to begin from.")
     add("kind", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
     add("file", nargs="?", type=Path, metavar="FILE", help="default: KIND.toml")
 
-    add = command(
-        "preview",
-        "Show exactly what would be trained and the memory that it needs, without loading weights.",
-        ("CONFIG", _CONFIG),
-    ).add_argument
+    purpose = "Show exactly what would be trained and the memory that it needs, without loading weights."
+    add = command("preview", purpose, "CONFIG")
     add("--examples", type=_count, default=3, metavar="N", help="how many to show (default: 3)")
     add("--card", type=_gigabytes, metavar="GB", help="plan for a GPU with so much memory (default: this machine)")
-    add(
-        "--ranks", type=_count, metavar="N", help="plan for so many processes (default: the fewest that the layout has)"
-    )
+    meaning = "plan for so many processes (default: the fewest that the layout has)"
+    add("--ranks", type=_count, metavar="N", help=meaning)
 
-    add = command(
-        "train", "Train, or go on with the run in the config's output folder.", ("CONFIG", _CONFIG)
-    ).add_argument
+    add = command("train", "Train, or go on with the run in the config's output folder.", "CONFIG")
     add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
 
-    add = command("plot", "Draw the curves of one run, or of several together.").add_argument
+    add = command("plot", "Draw the curves of one run, or of several together.")
     add("runs", nargs="+", metavar="RUN", help="a run's folder")
     add("-o", "--output", type=Path, default=Path("plot.png"), metavar="FILE", help="PNG or SVG (default: plot.png)")
     add("--keys", type=lambda text: text.split(","), default=[], metavar="A,B", help="the metrics to draw")
     add("--x", choices=("step", "epoch", "total_tokens"), default="step", help="the horizontal axis (default: step)")
 
-    judged = (
-        "WHAT",
-        "a run or a checkpoint; a config, for the model that it starts from; or a model, with eval.path=FILE",
-    )
-    step(command("eval", "Evaluate a run, or any model, and print the metrics as JSON.", judged))
+    meaning = "a run or a checkpoint; a config, for the model that it starts from; or a model, with eval.path=FILE"
+    add = command("eval", "Evaluate a run, or any model, and print the metrics as JSON.", "WHAT", meaning)
+    _add_step(add)
 
     purpose = "Train one step of a run again, and list its examples by their share of the loss and the gradient."
-    add = command("replay", purpose, ("RUN", "a run's folder")).add_argument
+    add = command("replay", purpose, "RUN", "a run's folder")
     add("--step", type=_count, required=True, metavar="N", help="the step, as metrics.jsonl numbers it")
     add("--json", action="store_true", help="print it as JSON")
 
-    sub = command("generate", "Answer prompts with a run, or any model.")
-    add = sub.add_argument
+    add = command("generate", "Answer prompts with a run, or any model.")
     add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")
     add("prompts", nargs="*", default=[], metavar="PROMPT", help="default: each line of the standard input")
-    step(sub)
-    base(sub)
+    _add_step(add)
+    _add_base(add)
     add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
     add("--image", action="append", default=[], metavar="FILE", help="a picture for each prompt; it may be repeated")
     add("--system", metavar="TEXT", help="a system turn before each prompt")
@@ -84,12 +74,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--seed", type=_seed, metavar="N", help="for a temperature above 0 (default: 0)")
     add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
 
-    sub = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
-    add = sub.add_argument
+    add = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
     add("run", metavar="RUN", help="a run, finished or not, or a checkpoint")
     add("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
-    step(sub)
-    base(sub)
+    _add_step(add)
+    _add_base(add)
     add("--merge", action=argparse.BooleanOptionalAction, help="write the whole model with the adapter added in")
     add("--dtype", choices=("source", "fp32", "bf16", "fp16"))
     add("--rounding", choices=("stochastic", "nearest"), help="of trained weights to 16 bits")
@@ -97,28 +86,27 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--original-base", action="store_true", help="merge QLoRA into the original weights, not the 4-bit ones")
 
     purpose = "Check that a few steps give one result in several splits and layouts, and across a resume."
-    add = command("verify", purpose, ("CONFIG", _CONFIG)).add_argument
+    add = command("verify", purpose, "CONFIG")
     add("--steps", type=_count, default=3, metavar="N", help="the steps to compare (default: 3)")
     add("--ranks", type=_count, metavar="N", help="the processes to use (default: 2, where there is room)")
 
-    add = command("check-gpu", "Check and time fstep on this machine's GPU, without a network.").add_argument
+    add = command("check-gpu", "Check and time fstep on this machine's GPU, without a network.")
     add("--json", type=Path, metavar="FILE", help="write the results there as they come, with any tracebacks")
     add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the parts to run, which docs/gpu.md describes")
-    add(
-        "--works",
-        nargs="+",
-        choices=WORKS,
-        default=[*WORKS][:5],
-        help="what to time (default: all but even, which is SFT on rows of one length)",
-    )
-    add(
-        "--shape",
-        choices=("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b"),
-        default="qwen3-1.7b",
-        help="of the timed model (default: qwen3-1.7b)",
-    )
+    meaning = "what to time (default: all but even, which is SFT on rows of one length)"
+    add("--works", nargs="+", choices=WORKS, default=[*WORKS][:5], help=meaning)
+    add("--shape", choices=_SHAPES, default="qwen3-1.7b", help="of the timed model (default: qwen3-1.7b)")
     add("--minutes", type=_count, metavar="N", help="what has not ended by then has failed (default: 15)")
     return parser, commands.choices
+
+
+def _add_step(add: AddArgument) -> None:
+    add("--step", type=_step, metavar="N|best", help="which checkpoint of a run (default: the latest)")
+
+
+def _add_base(add: AddArgument) -> None:
+    add("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
 def _count(text: str) -> int:
@@ -138,16 +126,15 @@ def _seed(text: str) -> int:
 
 
 def _temperature(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
 
 
 def _gigabytes(text: str) -> float:
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?", size := text.upper().removesuffix("GB")) or not float(size):
+    size = text.upper().removesuffix("GB")
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", size) or not float(size):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes, such as 24")
     return float(size)
 

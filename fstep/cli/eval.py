@@ -13,6 +13,7 @@ from fstep.errors import InputError
 from fstep.hf.pretrained import Pretrained
 from fstep.parallel import Mesh
 from fstep.run import evaluation, origin, recipe, restoring, setup
+from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.console import note, show_answers
 from fstep.run.folder import RunFolder
@@ -22,34 +23,33 @@ from fstep.run.request import Request
 from fstep.run.saved_run import SavedRun
 
 
-def evaluate(request: Request, result: SavedRun | None) -> None:
-    """Print the metrics as JSON. Nothing is written to the run."""
-    config = recipe.settle(request, result.record if result else None).config
+def evaluate(request: Request, saved: SavedRun | None) -> None:
+    """Evaluate, and print the metrics as JSON. Nothing is written to the run."""
+    config = recipe.settle(request, saved.record if saved else None).config
     mesh = setup.make_mesh(config.execution)
-    with ExitStack() as stack:
-        stack.enter_context(setup.determinism(config.execution))
+    with setup.determinism(config.execution), ExitStack() as stack:
         if origin.branch_point(config, request.folder):  # its copy must not land in the config's output
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
             request = attrs.evolve(request, folder=RunFolder(Path(mesh.group.from_first_rank(lambda: scratch))))
-        _evaluate(config, request, result, mesh)
+        _evaluate(config, request, saved, mesh)
     mesh.close()
 
 
-def _evaluate(config: RunConfig, request: Request, result: SavedRun | None, mesh: Mesh) -> None:
+def _evaluate(config: RunConfig, request: Request, saved: SavedRun | None, mesh: Mesh) -> None:
     source = origin.open_model(config, request.folder)
-    inputs = _inputs(config, source, request, result)
-    examples, source = inputs.held_out or inputs.train, origin.materialize(config, request.folder, source, mesh)
-    if result:
-        restoring.check_base(result, source)
+    inputs = _inputs(config, source, request, saved)
+    examples = inputs.held_out or inputs.train
+    source = origin.materialize(config, request.folder, source, mesh)
+    if saved:
+        restoring.check_base(saved, source)
     if config.eval:
-        evaluation.new_tokens(config.eval, source.context_length)
-    judged = f"{result.folder.path} at step {result.step}" if result else f"{config.model.name}, as it is"
-    note("model", judged)
+        evaluation.new_tokens(config.eval, source.context_length)  # it refuses a limit that leaves no room
+    note("model", f"{saved.folder.path} at step {saved.step}" if saved else f"{config.model.name}, as it is")
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
     plan, model, params = setup.make_model(config, source, mesh, inputs)
     config = plan.config
     objective = setup.make_objective(config, inputs, model, params, mesh)
-    state = setup.state_to_evaluate(config, model, params, objective, mesh, result.checkpoint if result else None)
+    state = setup.state_to_evaluate(config, model, params, objective, mesh, saved.checkpoint if saved else None)
     del params  # unless the objective keeps them as its reference
     row = evaluation.evaluate(model, objective, state, examples)
     if config.eval:
@@ -58,26 +58,20 @@ def _evaluate(config: RunConfig, request: Request, result: SavedRun | None, mesh
         print(json.dumps({"step": state.step, **row}, indent=2))
 
 
-def _inputs(config: RunConfig, source: Pretrained, request: Request, result: SavedRun | None) -> Inputs:
-    """With `eval.path`, the training rows are not read."""
-    if config.eval and config.eval.path:
-        rows = replace(config.data, path=config.eval.path)
+def _inputs(config: RunConfig, source: Pretrained, request: Request, saved: SavedRun | None) -> Inputs:
+    """Read the rows to evaluate. With `eval.path`, the training rows are not read."""
+    if rows := eval_data(config):
         only_eval = replace(config, data=rows, eval=None, checkpoint=CheckpointConfig())
         return read_inputs(only_eval, source, request, key="eval.path")
-    past = result.record if result else None
+    past = saved.record if saved else None
     inputs = read_inputs(config, source, request, past)
     if past and inputs.held_out and inputs.train.fingerprint != past.fingerprints["data"]:
         then = past.plan.config
-        is_same_split = (config.eval and config.eval.fraction, config.seed) == (
-            then.eval and then.eval.fraction,
-            then.seed,
-        )
+        is_same_fraction = (config.eval and config.eval.fraction) == (then.eval and then.eval.fraction)
         origins = {READER: reader_digest(), "data": inputs.train.origin_digest}
-        if not (is_same_split and past.is_read_differently("data", origins)):
-            raise InputError(
-                f"These are not the rows that {request.folder.path} held out: the data or eval.fraction has changed. "
-                "Restore it, or give eval.path."
-            )
+        if not (is_same_fraction and config.seed == then.seed and past.is_read_differently("data", origins)):
+            cause = "the data or eval.fraction has changed. Restore it, or give eval.path."
+            raise InputError(f"These are not the rows that {request.folder.path} held out: {cause}")
         note("warning", "this fstep reads some rows better than the one that trained on them, so figures may differ.")
     if not config.eval:
         note("note", "there is no [eval] section, so these are the rows of data.path. For others, give eval.path=FILE.")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from fstep.errors import InputError
 from fstep.storage import owned
 
-SCHEMA = "fstep.schema.json"
-
 
 class Starter(NamedTuple):
+    """The parts of `_CONFIG` that differ between the kinds."""
+
     purpose: str
     rows: str
     lr: str
@@ -18,6 +18,7 @@ class Starter(NamedTuple):
     model: str = "\n# [lora]   # train an adapter, not all weights, at about ten times the rate\n"
 
 
+SCHEMA = "fstep.schema.json"
 _ANSWERS = "messages, prompt and completion, Alpaca, ShareGPT or text"
 _PAIRS = "prompt, chosen and rejected"
 _PROMPTS = "prompt, and what the rewards read, such as answer"
@@ -107,6 +108,5 @@ def write(kind: str, path: Path) -> None:
             stream.write(_CONFIG.format(schema=SCHEMA, output=output, **KINDS[kind]._asdict()))
         owned.replace_file(path.with_name(SCHEMA), json.dumps(schema(), indent=1).encode() + b"\n")
     except OSError as error:
-        raise InputError(
-            f"Cannot write {error.filename} ({error.strerror}). Give another name: fstep init {kind} NAME.toml"
-        ) from None
+        advice = f"Give another name: fstep init {kind} NAME.toml"
+        raise InputError(f"Cannot write {error.filename} ({error.strerror}). {advice}") from None

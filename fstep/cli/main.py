@@ -23,25 +23,26 @@ from fstep.hf.config import check_name
 from fstep.run import console, history, saved_run, tracking
 from fstep.run.config.parsing import refuse_flags
 from fstep.run.config.sections import ExportConfig
-from fstep.run.console import lossy, note
 from fstep.run.folder import RunFolder
 from fstep.run.request import Request, from_file
 
 
 class _LostRankError(Exception):
-    pass
+    """A collective has failed because another rank has ended."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     parser, commands = parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
-    name, (arguments, unknown) = argv[0], commands[argv[0]].parse_known_intermixed_args(argv[1:])
+    name = argv[0]
+    arguments, unknown = commands[name].parse_known_intermixed_args(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if name == "train":  # for good, since Python flushes them once more as it exits
-        sys.stdout, sys.stderr = lossy(sys.stdout), lossy(sys.stderr)
+        sys.stdout, sys.stderr = console.lossy(sys.stdout), console.lossy(sys.stderr)
     process.label_warnings()
     try:
         if "overrides" in arguments:
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error: another rank has ended, and its own message says why.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = " The same command goes on from the last checkpoint." * (name == "train")
+        resumes = " The same command goes on from the last checkpoint." if name == "train" else ""
         print(f"\nInterrupted.{resumes}", file=sys.stderr)
         return 130
 
@@ -67,20 +68,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _init(arguments: Namespace) -> None:
     path = arguments.file or Path(f"{arguments.kind}.toml")
     init.write(arguments.kind, path)
-    note("wrote", f"{path}, and {init.SCHEMA} for editors")
-    note(
-        "next",
-        "set data.path in it, then\n" + "\n".join(f"fstep {c} {shlex.quote(str(path))}" for c in ("preview", "train")),
-    )
+    console.note("wrote", f"{path}, and {init.SCHEMA} for editors")
+    quoted = shlex.quote(str(path))
+    console.note("next", f"set data.path in it, then\nfstep preview {quoted}\nfstep train {quoted}")
 
 
 def _preview(arguments: Namespace) -> None:
     request = from_file(arguments.config, arguments.overrides)
     process.import_libraries()
     process.quieten_libraries()
-    from fstep.cli.preview import show
+    from fstep.run.forecast import show_preview
 
-    show(request, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
+    show_preview(request, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
 
 
 def _train(arguments: Namespace) -> int:
@@ -98,19 +97,20 @@ def _train(arguments: Namespace) -> int:
 
 def _plot(arguments: Namespace) -> None:
     plot.plot(arguments.runs, arguments.output, arguments.keys, arguments.x)
-    note("wrote", str(arguments.output))
+    console.note("wrote", str(arguments.output))
 
 
 def _eval(arguments: Namespace) -> None:
-    name, overrides = arguments.config, arguments.overrides
+    name = arguments.config
     # Rows that are named here are all that is read, so the training rows need not be at hand.
-    overrides = [f"data.{key[5:]}" for key in overrides if re.match("eval.path=(?!null$)", key)] + overrides
-    if found := saved_run.find(name, arguments.step):
-        if found.checkpoint is None:
-            raise InputError(
-                f"{name} has no checkpoint left. For its export: fstep eval {name}/config.json model.name={name}"
-            )
-        request = _run_request(found, overrides)
+    eval_paths = [override for override in arguments.overrides if re.match("eval.path=(?!null$)", override)]
+    overrides = [f"data.{override[len('eval.') :]}" for override in eval_paths] + arguments.overrides
+    saved = saved_run.find(name, arguments.step)
+    if saved and saved.checkpoint is None:
+        advice = f"For its export: fstep eval {name}/config.json model.name={name}"
+        raise InputError(f"{name} has no checkpoint left. {advice}")
+    if saved:
+        request = _run_request(saved, overrides)
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
         request = from_file(name, overrides)
     else:
@@ -118,39 +118,42 @@ def _eval(arguments: Namespace) -> None:
     with _computing():
         from fstep.cli.eval import evaluate
 
-        evaluate(request, found)
+        evaluate(request, saved)
 
 
 def _replay(arguments: Namespace) -> None:
     with settings.using_path(arguments.config, "RUN"):
-        record = (folder := RunFolder(Path(arguments.config).expanduser())).record
+        folder = RunFolder(Path(arguments.config).expanduser())
+        record = folder.record
     if record is None:
         raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
     losses = history.losses(folder, arguments.step)
     request = _run_request(saved_run.SavedRun(folder, record, 0, None), arguments.overrides)
     with _computing():
-        from fstep.cli.replay import show
+        from fstep.cli.replay import replay
 
-        show(request, arguments.step, losses, arguments.json)
+        replay(request, arguments.step, losses, arguments.json)
 
 
-def _run_request(found: saved_run.SavedRun, overrides: list[str]) -> Request:
-    run = found.folder.path
-    keys = {"output": str(run), "model.trust_remote_code": False} | (
-        {} if found.branched else {"model.name": found.base}
-    )
-    splits = "tensor_parallel=1", "context_parallel=1", "shard_group=null"
-    alone = [] if "RANK" in os.environ else [f"execution.{key}" for key in splits]
-    own = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
-    return from_file(str(run / "config.json"), [*own, *alone, *overrides], found.folder)
+def _run_request(saved: saved_run.SavedRun, overrides: list[str]) -> Request:
+    """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process."""
+    keys = {"output": str(saved.folder.path), "model.trust_remote_code": False}
+    if not saved.branched:
+        keys["model.name"] = saved.base
+    implied = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    if "RANK" not in os.environ:
+        implied += ["execution.tensor_parallel=1", "execution.context_parallel=1", "execution.shard_group=null"]
+    return from_file(str(saved.folder.path / "config.json"), implied + overrides, saved.folder)
 
 
 def _model_request(name: str, overrides: list[str]) -> Request:
+    """Make a config for evaluating a model that comes with none."""
     check_name(name, "fstep eval")
     if not any(override.startswith("data.path=") for override in overrides):
         raise InputError(f"{name} is not a run or a config. To evaluate it as a model, add eval.path=FILE.")
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "config.json")).write_text(json.dumps({"output": scratch, "model": {"name": name}}))
+        path = Path(scratch, "config.json")
+        path.write_text(json.dumps({"output": scratch, "model": {"name": name}}))
         try:
             return from_file(str(path), overrides)
         except InputError as error:
@@ -158,55 +161,55 @@ def _model_request(name: str, overrides: list[str]) -> Request:
 
 
 def _generate(arguments: Namespace) -> None:
-    _alone("generate")
+    _refuse_torchrun("generate")
     check_name(arguments.model, "fstep generate")
     if arguments.seed is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
-    trust = arguments.trust_remote_code
-    found = saved_run.rebased(saved_run.find(arguments.model, arguments.step, trust), arguments.base)
-    options = {
-        key: getattr(arguments, key) for key in ("chat", "system", "image", "device", "max_new_tokens", "temperature")
-    }
+    saved = _find_run(arguments.model, arguments)
     with _computing():
         from fstep.cli.generate import generate
 
-        generate(arguments.model, found, arguments.prompts, seed=arguments.seed or 0, trust=trust, **options)
+        generate(arguments, saved)
 
 
 def _export(arguments: Namespace) -> None:
-    _alone("export")
-    found = saved_run.rebased(
-        saved_run.find(arguments.run, arguments.step, arguments.trust_remote_code), arguments.base
-    )
-    if found is None:
+    _refuse_torchrun("export")
+    saved = _find_run(arguments.run, arguments)
+    if saved is None:
         raise InputError(f"{arguments.run} is not a run or a checkpoint. Give the folder that a config's output names.")
-    config = found.config
+    config = saved.config
     given = {key: value for key in ExportConfig.__struct_fields__ if (value := getattr(arguments, key)) is not None}
     options = settings.convert(asdict(config.export) | given, ExportConfig, "export.")
-    adapter = config.lora is not None and (found.checkpoint or (found.folder.export / "adapter_config.json").is_file())
-    if given.get("merge") is not None and not adapter:
+    adapter = config.lora is not None and (saved.checkpoint or (saved.folder.export / "adapter_config.json").is_file())
+    if "merge" in given and not adapter:
         raise InputError(f"--merge and --no-merge are for an adapter, and {arguments.run} holds none. Leave it out.")
     if "shard_size" in given and adapter and not options.merge:
         raise InputError("--shard-size is for a whole model, and an adapter is one file. Add --merge, or leave it out.")
     if arguments.original_base and not (config.model.quantize and adapter and options.merge):
         raise InputError("--original-base is for a run with model.quantize, and needs --merge. Leave it out.")
     with settings.using_path(str(arguments.output), "OUTPUT"):
-        _check_destination(path := arguments.output.expanduser())
+        path = arguments.output.expanduser()
+        _check_destination(path)
     with _computing():
-        from fstep.run.publishing import export
+        from fstep.run.publishing import export_run
 
-        export(found, path, options, arguments.original_base)
+        export_run(saved, path, options, arguments.original_base)
+
+
+def _find_run(name: str, arguments: Namespace) -> saved_run.SavedRun | None:
+    return saved_run.rebased(saved_run.find(name, arguments.step, arguments.trust_remote_code), arguments.base)
 
 
 def _check_destination(path: Path) -> None:
-    for place in (path.resolve(), *path.resolve().parents):
-        if place.name in ("export", "start", "checkpoints") and (place.parent / "run.json").is_file():
-            raise InputError(f"{place} is written by its run. Export to another folder.")
+    resolved = path.resolve()
+    for folder in (resolved, *resolved.parents):
+        if folder.name in ("export", "start", "checkpoints") and (folder.parent / "run.json").is_file():
+            raise InputError(f"{folder} is written by its run. Export to another folder.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Export to a new or empty folder.")
-    if path.resolve() == Path.cwd() or path.is_mount():  # the export is renamed into place
+    if resolved == Path.cwd() or path.is_mount():  # the export is renamed into place
         raise InputError(f"{path} is the working directory or a mount point. Export to a new folder inside it.")
-    nearest = next(place for place in path.resolve().parents if place.exists())
+    nearest = next(folder for folder in resolved.parents if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write in {nearest}. Export to another folder.")
 
@@ -221,7 +224,7 @@ def _verify(arguments: Namespace) -> int:
 
 
 def _check_gpu(arguments: Namespace) -> int:
-    _alone("check-gpu")
+    _refuse_torchrun("check-gpu")
     process.avoid_gpu_fragments()  # as for `fstep train`, and for the peers too
     from fstep.gpu_check.check import check
 
@@ -230,7 +233,7 @@ def _check_gpu(arguments: Namespace) -> int:
 
 @contextmanager
 def _computing() -> Iterator[None]:
-    """The process's settings for work on a model. Only the first rank speaks."""
+    """Set up the process for work on a model, and explain its failures. Only the first rank writes to stderr."""
     with ExitStack() as stack:
         if not _first_rank():
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
@@ -254,7 +257,7 @@ def _first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _alone(command: str) -> None:
+def _refuse_torchrun(command: str) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(f"fstep {command} is one process, whatever layout the run had. Run it without torchrun.")
 

@@ -14,7 +14,10 @@ from fstep.settings import using_path
 from fstep.storage import owned
 
 Rows = list[dict[str, Any]]
-_SMOOTHED_FROM = 60
+Style = dict[str, Any]
+_USUAL_KEYS = ("loss", "eval/loss", "reward", "eval/reward", "lr", "tokens_per_second")
+_LINE_STYLES = ("-", "--", "-.", ":")
+_SMOOTHED_FROM = 60  # points in a curve
 _MARKED_UP_TO = 25
 _MAKER = "drawn by fstep plot"
 
@@ -24,16 +27,17 @@ def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> Non
         raise InputError(f"--output: {output} must end in .png or .svg.")
     runs = [_rows(name) for name in names]
     drawn = figure(dict(zip(_labels(names), runs, strict=True)), keys, x)
-    drawn.savefig(picture := io.BytesIO(), format=output.suffix[1:].lower(), dpi=130, metadata={"Creator": _MAKER})
+    picture = io.BytesIO()
+    drawn.savefig(picture, format=output.suffix[1:].lower(), dpi=130, metadata={"Creator": _MAKER})
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        owned.replace_file(output, picture.getvalue(), lambda held: _MAKER.encode() in held)
+        owned.replace_file(output, picture.getvalue(), lambda content: _MAKER.encode() in content)
     except OSError as error:
         raise InputError(f"--output: cannot write {output} ({error.strerror}). Choose another file.") from None
 
 
 def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
-    """A panel for each key, and a colour for each run."""
+    """Draw a matplotlib figure with a panel for each key, and a colour for each run."""
     keys = _keys(runs, keys)
     try:
         from matplotlib.figure import Figure
@@ -41,15 +45,12 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
         from matplotlib.ticker import MaxNLocator
     except ImportError as error:
         raise InputError("fstep plot needs matplotlib. Install it: pip install matplotlib") from error
-    columns = len(keys) if len(keys) < 4 else 2 if len(keys) == 4 else 3
-    lines = -(-len(keys) // columns)
-    drawn, first = Figure(figsize=(max(4.8 * columns, 6.4), 3.2 * lines + 0.4), layout="constrained"), None
-    styles: list[dict[str, Any]] = [
-        {"color": f"C{n % 10}", "linestyle": ("-", "--", "-.", ":")[n % 4]} for n in range(len(runs))
-    ]
-    for place, key in enumerate(keys, 1):
-        axes = drawn.add_subplot(lines, columns, place, sharex=first)
-        first = first or axes
+    columns = 2 if len(keys) == 4 else min(len(keys), 3)
+    lines = math.ceil(len(keys) / columns)
+    drawn = Figure(figsize=(max(4.8 * columns, 6.4), 3.2 * lines + 0.4), layout="constrained")
+    styles: list[Style] = [{"color": f"C{n % 10}", "linestyle": _LINE_STYLES[n % 4]} for n in range(len(runs))]
+    for index, key in enumerate(keys, 1):
+        axes = drawn.add_subplot(lines, columns, index, sharex=drawn.axes[0] if drawn.axes else None)
         for rows, style in zip(runs.values(), styles, strict=True):
             # The baseline of step 0 comes before any epoch or token.
             points = [(row.get(x, 0), row[key]) for row in rows if key in row and (x in row or not row["step"])]
@@ -68,9 +69,10 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
     return drawn
 
 
-def _curve(axes: Any, points: list[tuple[float, Any]], style: dict[str, str], key: str) -> None:
-    """A long, noisy curve is drawn faintly under its running mean. An undefined value leaves a gap."""
-    xs, ys = [x for x, _ in points], [y if isinstance(y, int | float) else math.nan for _, y in points]
+def _curve(axes: Any, points: list[tuple[float, Any]], style: Style, key: str) -> None:
+    """Draw one run's curve. A long one is drawn faintly under its running mean. An undefined value leaves a gap."""
+    xs = [x for x, _ in points]
+    ys = [y if isinstance(y, int | float) else math.nan for _, y in points]
     if len(xs) >= _SMOOTHED_FROM and key not in ("lr", "epoch", "total_tokens") and not key.startswith("eval/"):
         axes.plot(xs, ys, color=style["color"], alpha=0.2, linewidth=0.8)
         ys = _running_mean(ys, len(xs) // _SMOOTHED_FROM + 1)
@@ -78,37 +80,36 @@ def _curve(axes: Any, points: list[tuple[float, Any]], style: dict[str, str], ke
 
 
 def _running_mean(values: list[float], reach: int) -> list[float]:
-    """Over `reach` values on each side, and fewer near the ends, so that the mean neither lags nor leads."""
+    """Average `reach` values on each side, and fewer near the ends, so that the mean neither lags nor leads."""
     import numpy as np  # matplotlib needs it too
 
-    at, known = np.arange(len(values)), np.isfinite(values)
-    sides = np.minimum(reach, np.minimum(at, at[::-1]))
+    index = np.arange(len(values))
+    sides = np.minimum(reach, np.minimum(index, index[::-1]))
+    known = np.isfinite(values)
     sums = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(known, values, 0), known))
-    total, count = (running[at + sides + 1] - running[at - sides] for running in sums)
+    total, count = (running[index + sides + 1] - running[index - sides] for running in sums)
     return list(np.where(count > 0, total / np.maximum(count, 1), np.nan))
 
 
 def _keys(runs: dict[str, Rows], asked: Sequence[str]) -> list[str]:
-    logged = {
-        key for rows in runs.values() for row in rows for key, value in row.items() if isinstance(value, int | float)
-    }
+    """Choose the metrics to draw: those asked for, or else the usual ones that were logged."""
+    logged = {key for rows in runs.values() for row in rows for key in row if isinstance(row[key], int | float)}
     for key in asked:
         if key not in logged:
             raise InputError(f"--keys: no run has logged {key}. {suggest(key, logged)}")
-    usual = ("loss", "eval/loss", "reward", "eval/reward", "lr", "tokens_per_second")
-    return list(asked) or [key for key in usual if key in logged] or ["step"]
+    return list(asked) or [key for key in _USUAL_KEYS if key in logged] or ["step"]
 
 
 def _rows(name: str) -> Rows:
     with using_path(name, "the run"):
         rows = history.read(RunFolder(Path(name).expanduser()))
-    if rows:
-        return rows
-    raise InputError(f"{name} has no metrics.jsonl with a step in it. Give the folder of a run that has begun.")
+    if not rows:
+        raise InputError(f"{name} has no metrics.jsonl with a step in it. Give the folder of a run that has begun.")
+    return rows
 
 
 def _labels(names: Sequence[str]) -> list[str]:
-    """Each run's path, less the folders that they all share."""
+    """Label each run by its path, less the folders that they all share."""
     paths = [Path(os.path.abspath(Path(name).expanduser())) for name in names]  # noqa: PTH100 (a link keeps its name)
     if len(set(paths)) < len(paths):
         raise InputError("A run is given twice. Give each once.")

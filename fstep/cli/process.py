@@ -13,11 +13,11 @@ from fstep.run.console import labelled, say
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and faulting them in again can cost a fifth of a CPU step.
+    """Make the heap keep what is freed. Call it before importing torch, which reads the huge pages' setting once.
 
-    The heap keeps what is freed. Only the largest blocks, such as logits, stay out of it: their holes get split, and it
-    would grow with each chunk. Huge pages make their faults few. torch reads that setting once, so this comes before
-    it is imported.
+    glibc gives large blocks back to the kernel, and faulting them in again can cost a fifth of a CPU step. Only the
+    largest blocks, such as logits, stay out of the heap: their holes get split, and it would grow with each chunk. Huge
+    pages make their faults few.
 
     oneDNN, which does a CPU's bf16 matmuls, and torch's wrapper of it each keep 1,024 kernels, one for each shape. Over
     ragged lengths those grow by gigabytes, so both caches are cut to what the layers of one microbatch need.
@@ -56,7 +56,7 @@ def import_libraries() -> None:
 
 
 def quieten_libraries() -> None:
-    """fstep reports what matters of their loading itself."""
+    """Silence transformers and peft. fstep itself reports what matters of their loading."""
     from transformers import logging
 
     logging.set_verbosity_error()

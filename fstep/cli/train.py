@@ -10,13 +10,12 @@ from fstep.run.preflight import Preflight, preflight
 from fstep.run.request import Request
 
 _STATUS: dict[str | None, int] = {DIVERGED: 3, STOP_AFTER: 0, "SIGINT": 130}
-"""Any other reason asks to be run again."""
+"""The exit status, by the reason for a stop. Any other reason gives EX_TEMPFAIL, which asks to be run again."""
 
 
 def train(request: Request, stop_after: int | None) -> int:
-    config = request.config
-    mesh = setup.make_mesh(config.execution)
-    stopper = Stopper(config.train, mesh, stop_after)
+    mesh = setup.make_mesh(request.config.execution)
+    stopper = Stopper(request.config.train, mesh, stop_after)
     with preflight(request, mesh, stop_after) as ready:
         status = _train(ready, stopper, stop_after)
     mesh.close()

@@ -3,16 +3,15 @@
 The widths that a layer saves were read from traces of Llama and Qwen3 layers. Other kinds of layer count as those.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 
-from fstep.hf import meta_model, weights
-from fstep.hf import pretrained as supported
-from fstep.hf import vision as towers
+from fstep.hf import meta_model, pretrained, vision, weights
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution
@@ -21,22 +20,22 @@ from fstep.objectives.config import ObjectiveConfig
 from fstep.parallel.mesh import Axes
 from fstep.run.config.sections import OptimizerConfig, RunConfig
 
-# The numbers of a model that decide its memory. They come from a module without weights.
-
-
-_FOUR_BIT, _FP8 = 4.5 / 8, 1.0
+_FOUR_BIT_BYTES = 4.5 / 8  # of a weight, with its share of the scales
+_MOMENT_BYTES = {None: 8, "fp32": 8, "bf16": 4, "8bit": 2}
+_STAGED = 3 * 2**26  # the elements whose offloaded state is on the device at once
+_CHUNK_COPIES = 4  # of a chunk of logits in fp32, in a loss that is written in plain torch
 
 
 @attrs.frozen
 class Weights:
-    """Numbers of elements, by how they are held."""
+    """Numbers of weights, by how they are stored."""
 
     trained_matrices: int = 0
     trained_others: int = 0
-    narrow: int = 0
-    """Frozen matrices that were published in bf16, and stay so where matmuls are."""
+    bf16: int = 0
+    """Frozen matrices that were published in bf16, and stay in 16 bits if the matmuls are."""
     quantized: int = 0
-    wide: int = 0
+    fp32: int = 0
 
     @property
     def trained(self) -> int:
@@ -44,124 +43,32 @@ class Weights:
 
     @property
     def total(self) -> int:
-        return self.trained + self.narrow + self.quantized + self.wide
+        return self.trained + self.bf16 + self.quantized + self.fp32
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class ModelSizes:
+    """The numbers of a model that decide its memory."""
+
     in_layers: Weights
-    outside: Weights
-    """The embedding, the head and the like."""
+    outside: Weights  # the embedding, the head and the like
     quantized_bytes: float
-    published_narrow: bool
+    published_in_bf16: bool
     layers: int
     width: int
-    queries: int
-    keys: int
-    """These two are the widths of all the heads together."""
-    inner: int
-    """The MLP's hidden units that one token uses."""
+    queries: int  # the width of all the heads together
+    keys: int  # likewise
+    inner: int  # the MLP's hidden units that one token uses
     normed_heads: bool
-    vocabulary: int
-    """The head's outputs."""
+    vocabulary: int  # the head's outputs
     head_trains: bool
-
-
-def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> ModelSizes:
-    """`module` has its adapter, if there is one. With `frozen`, none of it trains."""
-    model, published = meta_model.inner(module), supported.quantization(source.config)
-    text, head = model.config.get_text_config(), meta_model.head_of(model)
-    adapted, is_narrow = model is not module, bool(published) or source.config.dtype == torch.bfloat16
-    counts: list[dict[str, int]] = [dict.fromkeys(attrs.fields_dict(Weights), 0) for _ in range(2)]
-    on_towers = tuple(f"{name}." for name in towers.towers(model))
-    layers = tuple(f"{name}." for name in meta_model.layers(model) if not f"{name}.".startswith(on_towers))
-    embedding, head_trains = model.get_input_embeddings().weight, False
-    for place, weight in model.named_parameters():
-        if place.startswith(on_towers) and not config.pictures:
-            continue
-        inside, matrix = place.startswith(layers), weight.ndim > 1
-        still = frozen or (place.startswith(on_towers) and not source.train_vision)
-        trains = weight.requires_grad and not still and not any(fnmatchcase(place, each) for each in config.freeze)
-        head_trains |= trains and any(weight is own for own in head.parameters() if own.numel() >= head.weight.numel())
-        if trains:
-            multiplied = matrix and (weight is not embedding or weight is head.weight)
-            kind = "trained_matrices" if multiplied else "trained_others"
-        elif matrix and inside and adapted and (config.quantize or published):
-            kind = "quantized"
-        else:
-            kind = "narrow" if matrix and is_narrow and weight is not embedding else "wide"
-        counts[inside][kind] += weight.numel()
-    width = embedding.shape[1]
-    heads = _first(text, ("num_attention_heads",), 1)
-    each = _first(text, ("head_dim",), width // heads)
-    fp8 = published and supported.method(published) == "fp8" and not config.quantize
-    return ModelSizes(
-        Weights(**counts[True]),
-        Weights(**counts[False]),
-        _FP8 if fp8 else _FOUR_BIT,
-        is_narrow,
-        max(len(layers), 1),
-        width,
-        heads * each,
-        _first(text, ("num_key_value_heads",), heads) * each,
-        _inner(text, width),
-        any(name.endswith("q_norm") for name, _ in model.named_modules()),
-        len(head.weight),
-        head_trains,
-    )
-
-
-def without_loading(
-    source: Pretrained, config: ModelConfig, lora: LoraConfig | None, head: HeadKind, frozen: bool = False
-) -> ModelSizes:
-    hollow = weights.hollow_model(source, head == "reward")
-    if lora is None:
-        return of(hollow, source, config, frozen)
-    from fstep.hf import adapters  # peft takes seconds to import
-
-    return of(adapters.on_hollow(hollow, source, lora, head == "reward"), source, config)
-
-
-def of_others(objective: ObjectiveConfig, sources: Mapping[str, Pretrained]) -> list[ModelSizes]:
-    """`sources` are those of the objective's `models()`, by label."""
-    return [
-        without_loading(sources[label], ModelConfig(name=other.name), None, other.head, frozen=True)
-        for label, other in objective.models().items()
-    ]
-
-
-def _inner(config: Any, width: int) -> int:
-    """An expert also keeps its own copies of the token and of its output."""
-    dense = _first(config, ("intermediate_size", "n_inner", "ffn_dim"), 4 * width)
-    if not (taken := _first(config, ("num_experts_per_tok", "top_k_experts"), 0)):
-        return dense
-    expert = _first(config, ("moe_intermediate_size",), dense)
-    shared = _first(config, ("shared_expert_intermediate_size",), expert * _first(config, ("n_shared_experts",), 0))
-    return taken * (expert + width) + shared
-
-
-def _first(config: Any, names: Iterable[str], default: int) -> int:
-    """Of a size that differs among the layers, as Gemma 4's heads do, the largest."""
-    varying = getattr(config, "per_layer_attributes", None) or ()
-    values = (
-        max(getattr(layer, name) or 0 for layer in config.per_layer_config)
-        if name in varying
-        else getattr(config, name, None)
-        for name in names
-    )
-    return next((value for value in values if isinstance(value, int) and value), default)
-
-
-_MOMENTS = {None: 8, "fp32": 8, "bf16": 4, "8bit": 2}
-_STAGED = 3 * 2**26  # the elements whose offloaded state is on the device at once
-_CHUNK_COPIES = 4  # of a chunk of logits in fp32, in a loss that is written in plain torch
 
 
 class Microbatch(NamedTuple):
     tokens: int
     targets: int
-    several: bool = True
-    """Whether an update has others before it, whose gradients are then held beside its activations."""
+    follows_others: bool = True
+    """Whether its update has others before it, whose gradients are then held beside its activations."""
 
 
 class Estimate(NamedTuple):
@@ -176,100 +83,205 @@ class Estimate(NamedTuple):
 
 @attrs.frozen
 class Job:
+    """A run on one kind of device and one mesh, whose memory can be estimated under any execution settings."""
+
     config: RunConfig
     sizes: ModelSizes
-    others: Sequence[ModelSizes]
-    """Of a teacher and of reward models."""
+    others: Sequence[ModelSizes]  # of a teacher and of reward models
     axes: Axes
     device: str
 
-    def estimate(self, how: Execution, batch: Microbatch) -> Estimate:
-        sizes, size = self.sizes, how.dtype.itemsize
-        trained = self._share(sizes.in_layers.trained, sizes.outside.trained)
-        state, offloads = _slot_bytes(self.config.optimizer), how.offload and self.device != "cpu"
-        saved, working, keeps_copies = self._activations(how, batch)
-        host = saved * (1 + 1 / sizes.layers) + state * trained if offloads else 0.0  # with the last norm's input
-        saved = 0 if offloads else saved
+    def estimate(self, execution: Execution, batch: Microbatch) -> Estimate:
+        """Estimate the bytes that a rank holds at its peak, while it runs `batch`."""
+        sizes = self.sizes
+        itemsize = execution.dtype.itemsize
+        trained = self._on_one_rank(sizes.in_layers.trained, sizes.outside.trained)
+        slot_bytes = _slot_bytes(self.config.optimizer)
+        saved, working, keeps_copies = self._activations(execution, batch)
+        optimizer = slot_bytes * trained
+        host = 0.0
+        if execution.offload and self.device != "cpu":
+            host = saved * (1 + 1 / sizes.layers) + optimizer  # with the last norm's input
+            saved = 0
+            optimizer = slot_bytes * min(trained, _STAGED)
+        # With one microbatch, each layer's activations have gone by the time that its gradients come.
+        activations = saved if batch.follows_others else max(0, saved - 4 * trained)
+        # The export's check casts the head and the towers to fp32, at a time when there are no activations.
+        checking = 4 * sizes.outside.bf16 if itemsize == 2 else 0
         parts = {
-            "weights": self._held(sizes, size),
+            "weights": self._weights(sizes, itemsize),
             "gradients": 4 * trained,
-            "optimizer": state * (min(trained, _STAGED) if offloads else trained),
-            "other models": self._reference(size) + sum(self._held(other, size) for other in self.others),
-            "copies of weights": self._copies(size, keeps_copies),
-            # With one microbatch, each layer's activations have gone by the time that its gradients come.
-            "activations": saved if batch.several else max(0, saved - 4 * trained),
-            "working memory": max(working, self._head(how, batch, keeps_copies)),
+            "optimizer": optimizer,
+            "other models": self._reference(itemsize) + sum(self._weights(other, itemsize) for other in self.others),
+            "copies of weights": self._copies(itemsize, keeps_copies),
+            "activations": activations,
+            "working memory": max(working, self._head(execution, batch, keeps_copies), checking - activations),
         }
-        # The export's check widens the head and the towers, at a time when there are no activations.
-        checking = 4 * sizes.outside.narrow * (size == 2)
-        parts["working memory"] = max(parts["working memory"], checking - parts["activations"])
         return Estimate(parts, host)
 
-    def _share(self, in_layers: float, outside: float) -> float:
+    def _on_one_rank(self, in_layers: float, outside: float) -> float:
         return (in_layers / self.axes.tensor + outside) / self.axes.shard
 
-    def _held(self, sizes: ModelSizes, size: int) -> float:
-        def bytes_of(weights: Weights) -> float:
-            wide = weights.trained + weights.wide
-            return 4 * wide + size * weights.narrow + sizes.quantized_bytes * weights.quantized
+    def _weights(self, sizes: ModelSizes, itemsize: int) -> float:
+        def bytes_of(part: Weights) -> float:
+            return 4 * (part.trained + part.fp32) + itemsize * part.bf16 + sizes.quantized_bytes * part.quantized
 
-        return self._share(bytes_of(sizes.in_layers), bytes_of(sizes.outside))
+        return self._on_one_rank(bytes_of(sizes.in_layers), bytes_of(sizes.outside))
 
-    def _reference(self, size: int) -> float:
+    def _reference(self, itemsize: int) -> float:
         if not self.config.objective.keeps_reference:
             return 0
-        inside, outside = self.sizes.in_layers, self.sizes.outside
-        narrow = size if self.sizes.published_narrow and not self.config.lora else 4
-        return self._share(narrow * inside.trained, 4 * outside.trained)
+        layer_itemsize = itemsize if self.sizes.published_in_bf16 and not self.config.lora else 4
+        return self._on_one_rank(layer_itemsize * self.sizes.in_layers.trained, 4 * self.sizes.outside.trained)
 
-    def _copies(self, size: int, kept: bool) -> float:
-        """In bf16, gathered from other ranks, or restored from 4 bits."""
+    def _copies(self, itemsize: int, keeps_copies: bool) -> float:
+        """The bytes of weights that are cast to bf16, gathered from other ranks, or restored from 4 bits."""
         inside, outside = self.sizes.in_layers, self.sizes.outside
-        layer = inside.total / self.sizes.layers / self.axes.tensor
+        layer = itemsize * (inside.total / self.sizes.layers / self.axes.tensor)
         if self.axes.shard > 1:
-            return 3 * outside.total + 2 * outside.trained + 2 * size * layer
-        if kept and size == 2:
-            own = 2 * (inside.trained_matrices / self.axes.tensor + outside.trained_matrices)
-            return own + size * layer * bool(inside.quantized)
-        return size * layer * bool(inside.quantized or (size == 2 and not inside.narrow))
+            return 3 * outside.total + 2 * outside.trained + 2 * layer
+        if keeps_copies and itemsize == 2:
+            cast = 2 * (inside.trained_matrices / self.axes.tensor + outside.trained_matrices)
+            return cast + layer if inside.quantized else cast
+        return layer if inside.quantized or (itemsize == 2 and not inside.bf16) else 0.0
 
-    def _activations(self, how: Execution, batch: Microbatch) -> tuple[float, float, bool]:
+    def _activations(self, execution: Execution, batch: Microbatch) -> tuple[float, float, bool]:
         """What forward leaves for backward, what one layer's backward adds, and whether the graph keeps the weights."""
-        sizes, tokens = self.sizes, -(-batch.tokens // self.axes.context)
-        size = how.dtype.itemsize if self.device != "cpu" else 4  # a CPU's autocast keeps most of them in fp32
+        sizes = self.sizes
+        tokens = -(-batch.tokens // self.axes.context)
+        itemsize = execution.dtype.itemsize if self.device != "cpu" else 4  # a CPU's autocast keeps most in fp32
         heads = (3 if sizes.normed_heads else 2) * (sizes.queries + sizes.keys)
-        layer = size * (4 * sizes.width + (3 * sizes.inner + heads) / self.axes.tensor)
-        if (self.device, how.precision) == ("cpu", "fp32"):  # the norms' outputs and the gate's are computed again
-            layer -= size * (2 * sizes.width + sizes.inner / self.axes.tensor)
-        backward = size * (sizes.inner / self.axes.tensor + 3 * sizes.width)
+        layer = itemsize * (4 * sizes.width + (3 * sizes.inner + heads) / self.axes.tensor)
+        if self.device == "cpu" and execution.precision == "fp32":  # the norms' and the gate's outputs are recomputed
+            layer -= itemsize * (2 * sizes.width + sizes.inner / self.axes.tensor)
+        backward = itemsize * (sizes.inner / self.axes.tensor + 3 * sizes.width)
         inputs = 4 * sizes.width * sizes.layers * tokens
-        chunked = how.chunked and tokens > how.microbatch_tokens
+        chunked = execution.chunked and tokens > execution.microbatch_tokens
         if chunked or self.axes.context > 1:
-            keys = 2 * sizes.keys / self.axes.tensor * (size + 4) * batch.tokens
-            at_once = min(tokens, how.microbatch_tokens) if chunked else tokens
+            keys = 2 * sizes.keys / self.axes.tensor * (itemsize + 4) * batch.tokens
+            at_once = execution.microbatch_tokens if chunked else tokens
             return inputs, keys + 16 * sizes.width * tokens + (layer + backward) * at_once, False
-        if how.recompute:
+        if execution.recompute:
             return inputs, (layer + backward) * tokens, False
         return layer * sizes.layers * tokens, (backward + 3 * sizes.width) * tokens, True
 
-    def _head(self, how: Execution, batch: Microbatch, keeps_copies: bool) -> float:
-        """A chunk of logits, and the head's own gradient on its way to the sum."""
-        sizes, size, reads = self.sizes, how.dtype.itemsize, self.config.objective.reads
-        logits, most = batch.targets // self.axes.context * sizes.vocabulary, CHUNK_LOGITS[self.device]
-        if how.chunked:
-            logits = min(logits, how.microbatch_tokens * sizes.vocabulary)
-        fused = reads != "logits"
-        chunk = size * min(logits, most * (4 if size == 2 else 1)) if fused else 4 * _CHUNK_COPIES * min(logits, most)
-        elements = sizes.vocabulary * sizes.width
-        gradient = 4 * elements * sizes.head_trains
-        cast = 2 * elements * (size == 2 and sizes.head_trains and not keeps_copies)
+    def _head(self, execution: Execution, batch: Microbatch, keeps_copies: bool) -> float:
+        """The bytes of a chunk of logits, and of the head's own gradient on its way to the sum."""
+        sizes = self.sizes
+        itemsize = execution.dtype.itemsize
+        logits = batch.targets // self.axes.context * sizes.vocabulary
+        if execution.chunked:
+            logits = min(logits, execution.microbatch_tokens * sizes.vocabulary)
+        if self.config.objective.reads == "logits":
+            chunk = 4 * _CHUNK_COPIES * min(logits, CHUNK_LOGITS[self.device])
+        else:  # a fused head
+            chunk = itemsize * min(logits, CHUNK_LOGITS[self.device] * (4 if itemsize == 2 else 1))
+        trained = sizes.vocabulary * sizes.width if sizes.head_trains else 0
+        gradient = 4 * trained
+        working = chunk + (2 * trained if itemsize == 2 and not keeps_copies else 0)  # with the head in bf16
+        if self.config.objective.reads == "cross_entropy":
+            # It takes the gradient in forward and scales it in backward, by when the chunk has gone.
+            working = max(working, gradient)
         features = 12 * sizes.width * batch.tokens // self.axes.context
-        # The fused cross-entropy takes the gradient in forward and scales it in backward, by when the chunk has gone.
-        return features + (max(chunk + cast, gradient) if reads == "cross_entropy" else chunk + cast) + gradient
+        return features + working + gradient
 
 
 def _slot_bytes(config: OptimizerConfig) -> int:
-    """For each trained weight. An optimizer of your own counts as Adam."""
+    """The bytes of optimizer state for each trained weight. A user's own optimizer counts as Adam."""
     if config.kind == "sgd":
-        return 4 * bool(config.momentum)
-    return 4 if config.kind == "muon" else _MOMENTS[config.moments]
+        return 4 if config.momentum else 0
+    return 4 if config.kind == "muon" else _MOMENT_BYTES[config.moments]
+
+
+def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> ModelSizes:
+    """Read the sizes of a module, with its adapter if it has one. With `frozen`, none of it trains."""
+    model = meta_model.inner(module)
+    head = meta_model.head_of(model)
+    head_matrices = [weight for weight in head.parameters() if weight.numel() >= head.weight.numel()]
+    embedding = model.get_input_embeddings().weight
+    quantization = pretrained.quantization(source.config)
+    is_quantized = model is not module and (config.quantize or quantization)  # only under an adapter
+    is_bf16 = bool(quantization) or source.config.dtype == torch.bfloat16
+    towers = tuple(f"{name}." for name in vision.towers(model))
+    layers = tuple(f"{name}." for name in meta_model.layers(model) if not f"{name}.".startswith(towers))
+
+    inside, outside = Counter[str](), Counter[str]()
+    head_trains = False
+    for name, weight in model.named_parameters():
+        if name.startswith(towers) and not config.pictures:
+            continue
+        is_matrix = weight.ndim > 1
+        is_frozen = frozen or not weight.requires_grad or (name.startswith(towers) and not source.train_vision)
+        if not is_frozen and not any(fnmatchcase(name, pattern) for pattern in config.freeze):
+            head_trains |= any(weight is matrix for matrix in head_matrices)
+            is_multiplied = is_matrix and (weight is not embedding or weight is head.weight)
+            kind = "trained_matrices" if is_multiplied else "trained_others"
+        elif is_matrix and is_quantized and name.startswith(layers):
+            kind = "quantized"
+        else:
+            kind = "bf16" if is_matrix and is_bf16 and weight is not embedding else "fp32"
+        counts = inside if name.startswith(layers) else outside
+        counts[kind] += weight.numel()
+
+    text_config = model.config.get_text_config()
+    width = embedding.shape[1]
+    heads = _size(text_config, "num_attention_heads") or 1
+    head_dim = _size(text_config, "head_dim") or width // heads
+    is_fp8 = quantization and pretrained.method(quantization) == "fp8" and not config.quantize
+    return ModelSizes(
+        in_layers=Weights(**inside),
+        outside=Weights(**outside),
+        quantized_bytes=1.0 if is_fp8 else _FOUR_BIT_BYTES,
+        published_in_bf16=is_bf16,
+        layers=max(len(layers), 1),
+        width=width,
+        queries=heads * head_dim,
+        keys=(_size(text_config, "num_key_value_heads") or heads) * head_dim,
+        inner=_mlp_units(text_config, width),
+        normed_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
+        vocabulary=len(head.weight),
+        head_trains=head_trains,
+    )
+
+
+def without_loading(
+    source: Pretrained, config: ModelConfig, lora: LoraConfig | None, head: HeadKind, frozen: bool = False
+) -> ModelSizes:
+    """Read a model's sizes from a copy on the meta device."""
+    module = weights.hollow_model(source, head == "reward")
+    if lora is not None:
+        from fstep.hf import adapters  # peft takes seconds to import
+
+        module = adapters.on_hollow(module, source, lora, head == "reward")
+    return of(module, source, config, frozen)
+
+
+def of_others(objective: ObjectiveConfig, sources: Mapping[str, Pretrained]) -> list[ModelSizes]:
+    """Read the sizes of the objective's `models()`, whose `sources` are given by label."""
+    return [
+        without_loading(sources[label], ModelConfig(name=other.name), None, other.head, frozen=True)
+        for label, other in objective.models().items()
+    ]
+
+
+def _mlp_units(config: Any, width: int) -> int:
+    """Count the MLP's hidden units that one token uses. An expert also keeps copies of the token and of its output."""
+    dense = _size(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * width
+    experts_per_token = _size(config, "num_experts_per_tok", "top_k_experts")
+    if not experts_per_token:
+        return dense
+    expert = _size(config, "moe_intermediate_size") or dense
+    shared = _size(config, "shared_expert_intermediate_size") or expert * _size(config, "n_shared_experts")
+    return experts_per_token * (expert + width) + shared
+
+
+def _size(config: Any, *names: str) -> int:
+    """Return the first of these sizes that the config has, or 0. Of one that differs among the layers, the largest."""
+    for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):  # such as Gemma 4's heads
+            value: Any = max(getattr(layer, name) or 0 for layer in config.per_layer_config)
+        else:
+            value = getattr(config, name, None)
+        if isinstance(value, int) and value:
+            return value
+    return 0

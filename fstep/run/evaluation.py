@@ -21,28 +21,29 @@ from fstep.run.metrics import MetricsRow, with_perplexity
 
 
 def evaluate(model: Model, objective: Objective, state: TrainState, examples: Dataset) -> MetricsRow:
-    """The metrics of all the examples, and where they are of several sets, those of each.
+    """Compute the metrics of all the examples and, where they come from several sets, those of each set.
 
     A set is a window of its own, since an objective may take statistics over its window.
     """
     everything = np.arange(len(examples))
-    row = _of_window(model, objective, state, Window(examples, everything))
-    parts = zip(examples.corpora, np.split(everything, np.cumsum(examples.sizes)[:-1]), strict=True)
-    for name, indices in parts if len(examples.corpora) > 1 else ():
-        own = _of_window(model, objective, state, Window(examples, indices)) if len(indices) else {}
-        row |= {f"{name}/{key}": value for key, value in own.items() if f"{name}/{key}" not in row}
+    row = _evaluate_window(model, objective, state, Window(examples, everything))
+    if len(examples.corpora) > 1:
+        for name, indices in zip(examples.corpora, np.split(everything, np.cumsum(examples.sizes)[:-1]), strict=True):
+            of_set = _evaluate_window(model, objective, state, Window(examples, indices)) if len(indices) else {}
+            row |= {f"{name}/{key}": value for key, value in of_set.items() if f"{name}/{key}" not in row}
     return {f"eval/{name}": value for name, value in row.items()}
 
 
-def _of_window(model: Model, objective: Objective, state: TrainState, window: Window) -> MetricsRow:
-    """An objective that prepares no update from it has no loss."""
+def _evaluate_window(model: Model, objective: Objective, state: TrainState, window: Window) -> MetricsRow:
     prepared = updates_of(objective, state.params, window, None)
     rows = prepared.updates[0] if len(prepared.updates) == 1 else [example for update in prepared for example in update]
+    # An objective that prepares no update from the window has no loss.
     means = with_perplexity(accumulate(objective).evaluate(state, model.microbatches(rows))) if rows else {}
     return {**means, **prepared.metrics}
 
 
 def new_tokens(config: EvalConfig, context: int | None) -> int:
+    """Return the most tokens in a sample answer, and refuse a limit that leaves no room for a prompt."""
     if context and config.max_new_tokens and config.max_new_tokens >= context:
         raise InputError(f"eval.max_new_tokens leaves no room for a prompt in a context of {context:,}. Lower it.")
     return config.max_new_tokens or min(64, (context or 128) // 2)
@@ -51,46 +52,44 @@ def new_tokens(config: EvalConfig, context: int | None) -> int:
 def answers(
     model: Model, params: Params, examples: Sequence[Example], config: EvalConfig, terminators: Iterable[int]
 ) -> list[dict[str, Any]]:
-    """Greedy completions of the first examples' prompts, beside the rows' own."""
+    """Complete the first examples' prompts greedily, and return each completion beside the row's own answer."""
     if not config.samples:
         return []
     context = model.info.context_length
-    how = rollout.decoding(
-        model, new_tokens(config, context), model.tokenizer.convert_ids_to_tokens(list(terminators)), temperature=0
-    )
-    parted = (_parted(e.sequences[0], context and context - how.max_new_tokens) for e in examples[: config.samples])
-    parts = [part for part in parted if part]
-    prompts = [prompt for prompt, _ in parts]
+    stops = model.tokenizer.convert_ids_to_tokens(list(terminators))
+    decoding = rollout.decoding(model, new_tokens(config, context), stops, temperature=0)
+    room = context and context - decoding.max_new_tokens
+    pairs = [pair for example in examples[: config.samples] if (pair := _prompt_and_answer(example.sequences[0], room))]
+    completions = sample(model, params, [prompt for prompt, _ in pairs], 1, decoding, Key(0))
     decode = model.tokenizer.decode
     return [
-        {
-            "held_out": True,
-            "prompt": _shown(prompt, decode),
-            "completion": decode(tokens),
-            "reference": decode(reference),
-        }
-        for prompt, (tokens,), (_, reference) in zip(
-            prompts, sample(model, params, prompts, 1, how, Key(0)), parts, strict=True
-        )
+        {"held_out": True, "prompt": _text(prompt, decode), "completion": decode(tokens), "reference": decode(answer)}
+        for (prompt, answer), (tokens,) in zip(pairs, completions, strict=True)
     ]
 
 
-def _parted(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
-    """The last `room` tokens before the last answer, and that answer. Text that is all targets is parted in the middle.
-
-    A prompt with pictures is not cut, so there may be none.
-    """
-    targets, ids = tokens.targets, tokens.ids.tolist()
+def _prompt_and_answer(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
+    """Split a sequence into its last run of targets, and a prompt of at most `room` tokens before that."""
+    ids = tokens.ids.tolist()
+    targets = tokens.targets
     start = end = len(ids)
     if len(targets):
-        start, end = int(targets[np.flatnonzero(np.diff(targets, prepend=-1) > 1)[-1]]), targets[-1] + 1
-        start = len(ids) // 2 if start == 1 and len(targets) == len(ids) - 1 else start
-    prompt, media = ids[:start][-(room or start) :], tuple(m for m in tokens.media if m.end <= start)
-    return None if media and len(prompt) < start else (Tokens(prompt, [0] * len(prompt), media), ids[start:end])
+        start = int(targets[np.flatnonzero(np.diff(targets, prepend=-1) > 1)[-1]])
+        end = targets[-1] + 1
+        if start == 1 and len(targets) == len(ids) - 1:  # text that is all targets is split in the middle
+            start = len(ids) // 2
+    prompt = ids[:start][-(room or start) :]
+    media = tuple(item for item in tokens.media if item.end <= start)
+    if media and len(prompt) < start:  # a prompt with pictures cannot be cut
+        return None
+    return Tokens(prompt, [0] * len(prompt), media), ids[start:end]
 
 
-def _shown(prompt: Tokens, decode: Callable[[list[int]], str]) -> str:
-    """With each picture's name in place of its tokens."""
-    ids, ends = prompt.ids.tolist(), [0, *(media.end for media in prompt.media)]
-    before = (f"{decode(ids[end : m.start])}[{m.picture.name}]" for end, m in zip(ends, prompt.media, strict=False))
-    return "".join(before) + decode(ids[ends[-1] :])
+def _text(prompt: Tokens, decode: Callable[[list[int]], str]) -> str:
+    """Decode a prompt, with each picture's name in place of its tokens."""
+    text = ""
+    position = 0
+    for media in prompt.media:
+        text += f"{decode(prompt.ids[position : media.start].tolist())}[{media.picture.name}]"
+        position = media.end
+    return text + decode(prompt.ids[position:].tolist())

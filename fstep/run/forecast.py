@@ -1,6 +1,8 @@
-"""The forecast that `fstep preview` shows: whether a config fits a card, and if not, what would."""
+"""`fstep preview`: what would be trained, whether it fits a device, and if not, what would. No weights are read."""
 
 import functools
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,132 +17,141 @@ from fstep.data.batch import Trie, pack
 from fstep.data.dataset import Dataset
 from fstep.data.example import Example
 from fstep.data.loader import dataset_of, resolve
+from fstep.data.preview import preview
 from fstep.errors import InputError
-from fstep.hf.config import Precision
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.mesh import Axes
-from fstep.run import estimate as sizes
-from fstep.run import inputs as pictures
-from fstep.run import memory
+from fstep.run import estimate, inputs, memory, origin, recipe
 from fstep.run.config.sections import RunConfig
-from fstep.run.estimate import Estimate, Job, Microbatch
-from fstep.run.inputs import longest_example, open_others, row_context
-from fstep.run.memory import Remedy
+from fstep.run.request import Request
 
 _MOST_RANKS = 1024
+_UNSET = (
+    memory.Remedy("execution", "microbatch_tokens", None),
+    memory.Remedy("execution", "recompute", "auto"),
+    memory.Remedy("execution", "chunked", "auto"),
+)
+"""These undo a setting of the user's, so that fstep chooses it."""
+
+
+def show_preview(request: Request, examples: int, card: float | None, ranks: int | None) -> None:
+    """Print some examples, the adapter and the memory. Without `ranks`, it is for the fewest that the layout has."""
+    config = recipe.settle(request, request.folder.past()).config
+    source = origin.open_model(config, request.folder)
+    ranks = ranks or config.execution.fewest_ranks
+    Axes.of(ranks, **config.execution.splits)  # it refuses a layout that these ranks cannot have
+    adapter = None
+    if config.lora:
+        from fstep.hf import adapters  # peft takes seconds to import
+
+        adapter = adapters.preview(source, config.lora, config.objective.head == "reward")
+    planner = Planner(config, source, card, ranks)
+    text = preview(
+        config.data,
+        source.tokenizer,
+        kinds=config.objective.kinds,
+        context_length=planner.context,
+        examples=examples,
+        colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"),
+        output=request.folder.path,
+    )
+    print(f"{text}\n\n{adapter}" if adapter else text)
+    try:
+        print("\n" + "\n".join(_describe_memory(planner)))
+    except InputError as error:  # a teacher or a GPU may be out of reach where the rows are looked at
+        print(f"\nThere is no estimate of memory: {error}")
+
+
+def _describe_memory(planner: "Planner") -> Iterator[str]:
+    plan = planner.plan()
+    whose = f" of each of {planner.ranks} ranks" if planner.ranks > 1 else ""
+    where = "a card" if planner.card else f"this {planner.device.type}"
+    yield f"Estimated peak memory{whose}, on {where} of {planner.capacity / 1e9:.0f} GB:"
+    for name, size in {**plan.estimate.parts, "in all": plan.estimate.peak}.items():
+        if size:
+            yield f"  {name:<18}{size / 1e9:>8.1f} GB"
+    budget = f"up to {plan.execution.microbatch_tokens:,} tokens a microbatch"
+    recomputing = ", recomputing layers" if plan.execution.recompute else ""
+    yield f"That is in {plan.execution.precision}, at {budget}{recomputing}{_on_host(plan)}."
+    if plan.fits:
+        return
+    yield f"It does not fit, since tensors can fill about {memory.USABLE:.0%} of a device."
+    remedies = list(planner.remedies())
+    for keys, remedied in remedies:
+        yield f"  It takes {remedied.estimate.peak / 1e9:.1f} GB{_on_host(remedied)}, with {keys}"
+    if not remedies:
+        yield f"  {memory.LAST_RESORT}"
+
+
+def _on_host(plan: "Forecast") -> str:
+    return f", and {plan.estimate.host / 1e9:.1f} GB on the host" if plan.estimate.host else ""
 
 
 class Forecast(NamedTuple):
-    how: Execution
-    estimate: Estimate
+    execution: Execution
+    estimate: estimate.Estimate
     fits: bool
-
-
-_UNSET = (
-    Remedy("execution", "microbatch_tokens", None),
-    Remedy("execution", "recompute", "auto"),
-    Remedy("execution", "chunked", "auto"),
-)
-"""These leave a setting to `memory.remedies` again."""
 
 
 @attrs.frozen(eq=False, slots=False)
 class Planner:
-    """For a card of `card` bytes, or without one for this machine's own device."""
+    """Forecasts a config's memory on a card of `card` bytes or, without one, on this machine's own device."""
 
     config: RunConfig
     source: Pretrained
     card: float | None
     ranks: int
-    _sizes: dict[object, sizes.ModelSizes] = attrs.field(factory=dict, init=False)
-
-    @functools.cached_property
-    def device(self) -> torch.device:
-        return torch.device("cuda") if self.card else find_device(self.config.execution.device)
-
-    @property
-    def memory(self) -> float:
-        return self.card or device_memory(self.device) / (self.ranks if self.device.type == "cpu" else 1)
+    _sizes: dict[str, estimate.ModelSizes] = attrs.field(factory=dict, init=False)
 
     def plan(self, config: RunConfig | None = None, ranks: int | None = None) -> Forecast:
-        config, asked = config or self.config, (config or self.config).execution
-        axes = Axes.of(ranks or self.ranks, **asked.splits)
+        """Choose the automatic settings as a run would, and estimate its peak on a window of the longest examples."""
+        config = config or self.config
+        axes = Axes.of(ranks or self.ranks, **config.execution.splits)
         if self._has_pictures:
             config = replace(config, model=replace(config.model, pictures=True))
-        if (key := repr((config.lora, config.model))) not in self._sizes:
-            self._sizes[key] = sizes.without_loading(self.source, config.model, config.lora, config.objective.head)
-        job = Job(config, self._sizes[key], self._others, axes, self.device.type)
-        on_card: Precision = "bf16" if asked.precision == "auto" else asked.precision
-        precision = on_card if self.card else find_precision(asked.precision, self.device)
-        how = memory.fastest_that_fits(job, precision, self.memory, self._longest + config.objective.room)
-        estimates = (job.estimate(how, batch) for batch in self._microbatches(how, axes))
-        estimate = max(estimates, key=lambda estimate: estimate.peak)
-        return Forecast(how, estimate, estimate.peak <= memory.USABLE * self.memory)
+        key = repr((config.lora, config.model))
+        if key not in self._sizes:
+            self._sizes[key] = estimate.without_loading(self.source, config.model, config.lora, config.objective.head)
+        job = estimate.Job(config, self._sizes[key], self._other_sizes, axes, self.device.type)
+        precision = config.execution.precision
+        if not self.card:
+            precision = find_precision(precision, self.device)
+        elif precision == "auto":
+            precision = "bf16"
+        execution = memory.fastest_that_fits(job, precision, self.capacity, self._longest + config.objective.room)
+        estimates = (job.estimate(execution, batch) for batch in self._microbatches(execution, axes))
+        largest = max(estimates, key=lambda candidate: candidate.peak)
+        return Forecast(execution, largest, largest.peak <= memory.USABLE * self.capacity)
 
     def remedies(self) -> Iterator[tuple[str, Forecast]]:
-        """The cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""
-        useful = [
-            remedy for remedy in (*_UNSET, *memory.AT_THE_START) if _changed(self.config, [remedy]) != self.config
-        ]
+        """Yield the cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""
+        candidates = (*_UNSET, *memory.AT_THE_START)
+        useful = [remedy for remedy in candidates if _changed(self.config, [remedy]) != self.config]
         # Counting in binary tries every set of remedies, and each one only after all sets of those before it.
         for number in range(1, 2 ** len(useful)):
             changes = [remedy for bit, remedy in enumerate(useful) if number >> bit & 1]
-            if (config := _changed(self.config, changes)) and (plan := self.plan(config)).fits:
+            config = _changed(self.config, changes)
+            if config and (plan := self.plan(config)).fits:
                 yield " ".join(map(str, changes)), plan
                 break
-        execution, ranks = replace(self.config.execution, shard=True, shard_group=None), 2 * self.ranks
+        sharded = replace(self.config.execution, shard=True, shard_group=None)
+        ranks = 2 * self.ranks
         while self.device.type == "cuda" and ranks <= _MOST_RANKS:
-            if (plan := self.plan(replace(self.config, execution=execution), ranks)).fits:
-                keys = " execution.shard_group=null" * bool(self.config.execution.shard_group)
-                yield f"execution.shard=true{keys}, on {ranks} ranks", plan
+            plan = self.plan(replace(self.config, execution=sharded), ranks)
+            if plan.fits:
+                ungrouped = " execution.shard_group=null" if self.config.execution.shard_group else ""
+                yield f"execution.shard=true{ungrouped}, on {ranks} ranks", plan
                 break
             ranks *= 2
 
-    @functools.cached_property
-    def _others(self) -> list[sizes.ModelSizes]:
-        return sizes.of_others(self.config.objective, self._opened)
-
-    @functools.cached_property
-    def _opened(self) -> dict[str, Pretrained]:
-        return open_others(self.config, self.source)
-
-    @functools.cached_property
-    def context(self) -> int | None:
-        """The most tokens that a row may have."""
-        try:
-            others = self._opened
-        except InputError:  # the rows can be looked at without a teacher, and `plan` says what is wrong
-            others = {}
-        return row_context(self.config, self.source, others)
-
-    @functools.cached_property
-    def examples(self) -> Dataset:
-        """From the cache that the preview has filled. Of a stream, its first rows."""
-        output = Path(self.config.output).expanduser()
-        found = resolve(self.config.data, self.context, "data.path", {}, output)
-        return dataset_of(*found, self.source.tokenizer, self.config.objective.kinds, "data.path")
-
-    @functools.cached_property
-    def _has_pictures(self) -> bool:
-        return pictures.wanted(self.config, [self.examples])
-
-    @functools.cached_property
-    def _longest(self) -> int:
-        return longest_example(self.config.data, self.examples)
-
-    @functools.cached_property
-    def _largest_window(self) -> list[Example]:
-        found = self.examples.sizes_at(np.arange(len(self.examples)))
-        tokens = np.add.reduceat(found.lengths, np.cumsum(found.sequences) - found.sequences)
-        return [self.examples[index] for index in np.argsort(-tokens, kind="stable")[: self.config.train.batch_size]]
-
-    def _microbatches(self, how: Execution, axes: Axes) -> Iterator[Microbatch]:
-        """Those of a window of the longest examples, with what the objective may sample."""
-        objective, budget = self.config.objective, how.microbatch_tokens * axes.context
-        sampled = objective.room * objective.samples
+    def _microbatches(self, execution: Execution, axes: Axes) -> Iterator[estimate.Microbatch]:
+        """Yield the sizes of the largest window's microbatches, with what the objective may sample."""
+        budget = execution.microbatch_tokens * axes.context
+        sampled = self.config.objective.room * self.config.objective.samples
+        most = max(budget, self._longest + sampled)
         if self.config.data.stream:  # only its first rows are known
-            yield Microbatch(most := max(budget, self._longest + sampled), most)
+            yield estimate.Microbatch(most, most)
         groups = pack(self._largest_window[:: axes.data], budget)
         for group in groups:
             trie = Trie("all")
@@ -148,12 +159,58 @@ class Planner:
                 trie.add(example)
             targets = sum(len(tokens.targets) for example in group for tokens in example.sequences)
             tokens = trie.nodes + sampled * len(group)
-            held = min(tokens, max(budget, self._longest + sampled))
-            yield Microbatch(held, min(held, targets + sampled * len(group)), len(groups) > 1 or held < tokens)
+            size = min(tokens, most)
+            yield estimate.Microbatch(size, min(size, targets + sampled * len(group)), len(groups) > 1 or size < tokens)
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return torch.device("cuda") if self.card else find_device(self.config.execution.device)
+
+    @property
+    def capacity(self) -> float:
+        """The bytes of memory that one rank has."""
+        return self.card or device_memory(self.device) / (self.ranks if self.device.type == "cpu" else 1)
+
+    @functools.cached_property
+    def context(self) -> int | None:
+        """The most tokens that a row may have."""
+        try:
+            others = self._other_sources
+        except InputError:  # the rows can be looked at without a teacher, and `plan` says what is wrong
+            others = {}
+        return inputs.row_context(self.config, self.source, others)
+
+    @functools.cached_property
+    def _other_sources(self) -> dict[str, Pretrained]:
+        return inputs.open_others(self.config, self.source)
+
+    @functools.cached_property
+    def _other_sizes(self) -> list[estimate.ModelSizes]:
+        return estimate.of_others(self.config.objective, self._other_sources)
+
+    @functools.cached_property
+    def _examples(self) -> Dataset:
+        """The training examples, from the cache that the preview has filled. Of a stream, its first rows."""
+        resolved = resolve(self.config.data, self.context, "data.path", {}, Path(self.config.output).expanduser())
+        return dataset_of(*resolved, self.source.tokenizer, self.config.objective.kinds, "data.path")
+
+    @functools.cached_property
+    def _has_pictures(self) -> bool:
+        return inputs.wanted(self.config, [self._examples])
+
+    @functools.cached_property
+    def _longest(self) -> int:
+        return inputs.longest_example(self.config.data, self._examples)
+
+    @functools.cached_property
+    def _largest_window(self) -> list[Example]:
+        sizes = self._examples.sizes_at(np.arange(len(self._examples)))
+        tokens = np.add.reduceat(sizes.lengths, np.cumsum(sizes.sequences) - sizes.sequences)
+        return [self._examples[index] for index in np.argsort(-tokens, kind="stable")[: self.config.train.batch_size]]
 
 
-def _changed(config: RunConfig, changes: Sequence[Remedy]) -> RunConfig | None:
-    """None where a config may not be so."""
+def _changed(config: RunConfig, changes: Sequence[memory.Remedy]) -> RunConfig | None:
+    """Apply remedies to a config, or return None if the result would be refused."""
     try:
         for section, key, value in changes:
             new = replace(getattr(config, section), **{key: value}) if section else getattr(config, key) or value

@@ -1,4 +1,4 @@
-"""Reading `metrics.jsonl`, which a run may be writing."""
+"""What a run has done so far: its logged rows, whether they still improve, and whether it has been exported."""
 
 import json
 import math
@@ -14,9 +14,11 @@ from fstep.run.record import Record
 
 
 def read(folder: RunFolder) -> list[dict[str, Any]]:
-    """The whole rows."""
-    path, rows = folder.path / "metrics.jsonl", []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else (), 1):
+    """Read the rows of `metrics.jsonl`. An unfinished last line is left out, since a run may be writing it."""
+    path = folder.path / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
         except ValueError:
@@ -29,25 +31,23 @@ def read(folder: RunFolder) -> list[dict[str, Any]]:
 
 
 def losses(folder: RunFolder, step: int) -> dict[int, float | None]:
-    """Each step's loss, in a run that must have reached `step`."""
-    found = {row["step"]: row.get("loss") for row in read(folder) if row["step"]}
-    if step not in found:
-        reached = f"Its log ends at step {max(found)}. Choose an earlier one." if found else "Train it first."
-        raise InputError(f"{folder.path} never reached step {step}. {reached}")
-    return found
-
-
-# When a run has ended: at its last step, or early, once its evaluations have stopped improving.
+    """Read each step's loss, in a run that must have reached `step`."""
+    logged = {row["step"]: row.get("loss") for row in read(folder) if row["step"]}
+    if step not in logged:
+        advice = f"Its log ends at step {max(logged)}. Choose an earlier one." if logged else "Train it first."
+        raise InputError(f"{folder.path} never reached step {step}. {advice}")
+    return logged
 
 
 class Patience:
-    """It counts from the logged rows, which are never behind a checkpoint, so a resume goes on counting."""
+    """Counts evaluations since the last gain. A resume goes on from the logged `rows`, which never lag a checkpoint."""
 
     def __init__(self, config: RunConfig, rows: Iterable[Mapping[str, Any]]) -> None:
         self.metric = config.checkpoint.metric or ""
+        self.waited = 0
         self._score = config.checkpoint.score
         self._config = config.eval
-        self._best, self.waited = math.inf, 0
+        self._best = math.inf
         for row in rows:
             self.see(row)
 
@@ -56,7 +56,7 @@ class Patience:
         return bool(self._config and self._config.patience and self.waited >= self._config.patience)
 
     def see(self, row: Mapping[str, Any]) -> None:
-        """The baseline of step 0 has no checkpoint, so it does not compete."""
+        """Count the row's evaluation, if it has one. That of step 0 has no checkpoint, so it does not compete."""
         if self._config and self.metric in row and row["step"]:
             if self._score(row) < self._best - self._config.min_delta:
                 self._best = self._score(row)
@@ -66,9 +66,11 @@ class Patience:
 
 
 def export_record(config: RunConfig, steps: int, step: int) -> dict[str, Any]:
-    """For run.json, of the export of `step` in a run of at most `steps`."""
-    early = config.eval and config.eval.patience and {"ends": [steps, config.eval.patience, config.eval.min_delta]}
-    return {"step": step, **msgspec.to_builtins(config.export), **(early or {})}
+    """Describe, for run.json, the export of `step` in a run of at most `steps`."""
+    record = {"step": step, **msgspec.to_builtins(config.export)}
+    if config.eval and config.eval.patience:
+        record["ends"] = [steps, config.eval.patience, config.eval.min_delta]
+    return record
 
 
 def is_exported(config: RunConfig, steps: int, past: Record | None) -> bool:

@@ -1,4 +1,8 @@
-"""A run's export, with its model card: at the run's end, and for `fstep export`."""
+"""A run's export, with its check and its model card: at the run's end, and for `fstep export`.
+
+The check loads the export in plain transformers or peft, and compares its outputs on a few sequences with the model's
+before and after training. That shows how much of the training the export keeps.
+"""
 
 import json
 import shlex
@@ -16,200 +20,65 @@ from fstep import __version__
 from fstep.core.state import Params
 from fstep.data.example import Example
 from fstep.errors import InputError, check_format
-from fstep.hf import export as own_params
+from fstep.hf import export
 from fstep.hf.quantized import FourBit, Quantized
-from fstep.models import exporting as check
-from fstep.models import exporting as exporter
-from fstep.models.exporting import Ids
+from fstep.models import exporting
 from fstep.models.model import Model
-from fstep.run import history, restoring
-from fstep.run import metrics as hardware
+from fstep.run import history, metrics, restoring
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note, number
 from fstep.run.folder import RunFolder
 from fstep.run.saved_run import SavedRun
 from fstep.storage import owned
 
-# The model card of an export.
-
-
-def loader(path: Path, reward: bool) -> str:
-    """Python that loads an export."""
-    library, name, options = check.loader(path, reward)
-    if any(path.glob("*.py")) and owned.description(path).get("own_code", True):
-        options |= {"trust_remote_code": True}
-    keywords = "".join(f", {key}={value}" for key, value in options.items())
-    return f"from {library} import {name}\nmodel = {name}.from_pretrained({{}}{keywords})"
-
-
-def card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:
-    """The recipe is run.json's, which holds no secret."""
-    record, adapter = folder.record, (path / "adapter_config.json").is_file()
-    assert record is not None
-    kind, on_hub = record.config["objective"]["kind"], not Path(base).is_absolute()
-    task = "image-text-to-text" if record.config["model"].get("pictures") else "text-generation"
-    header = {
-        **({"base_model": base} if on_hub else {}),
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if reward else task,
-        "tags": ["fstep", *([] if ":" in kind else [kind])],
-    }
-    row = {}
-    with suppress(InputError):  # a damaged log is no reason to withhold the weights
-        row = next((row for row in history.read(folder) if row["step"] == step), {})
-    shown = [key for key in row if key in ("epoch", "total_tokens", "loss", "reward") or key.startswith("eval/")]
-    figures = [f"| `{key}` | {number(row[key])} |" for key in shown if not key.endswith("_seconds")]
-    what = "A LoRA adapter for" if adapter else "A fine-tune of"
-    parts = [
-        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
-        f"# {folder.path.resolve().name}",
-        f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {__version__}.",
-        *remarks,
-        "```python\n" + loader(path, reward).format('"path/to/this/folder"') + "\n```",
-        (path / own_params.FILE).is_file()
-        and f"The objective's own weights, such as a head, are in `{own_params.FILE}`. That call does not load them.",
-        figures and "\n".join(["| the run's own figures, before the export | |", "|---|---|", *figures]),
-        "## Recipe\n\n`fstep train` takes this config as a JSON file.",
-        f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```",
-    ]
-    return "\n\n".join(part for part in parts if part) + "\n"
-
-
-# An export's check of itself: the sequences that it uses, and what it tells the user.
-
-
-FORMAT = 1
-SEQUENCES, TOKENS = 4, 96
-_FILE = "check.json"
-_ENOUGH = (0.9, 1.1)
+_CHECK_FILE = "check.json"
+_CHECK_FORMAT = 1
+_CHECKED_SEQUENCES = 4
+_CHECKED_TOKENS = 96  # of each
+_KEPT_TOLERANCE = (0.9, 1.1)  # the share of training's change that an export keeps
 PARAGRAPH = (
     "The ferry leaves at half past seven, so we should be at the harbour by seven. If 3 tickets cost 27 euros, then "
     "one costs 9. Question: why does ice float? Answer: because water expands as it freezes, and ice is less dense.\n"
     "def mean(values):\n    return sum(values) / len(values)\n"
 )
-"""For a run that stored no sequences."""
-
-
-class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    format: int
-    sequences: list[Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]]
-    start: list[float] | None = None
+"""The text that checks the export of a run that stored no sequences."""
 
 
 class Baseline(NamedTuple):
-    """Some sequences, and their `check.outputs` before training."""
+    """Some sequences, and their `exporting.outputs` before training."""
 
-    sequences: Ids
+    sequences: exporting.Ids
     start: Tensor | None
 
 
 class Evidence(NamedTuple):
     """A baseline, and the same outputs after training."""
 
-    sequences: Ids
+    sequences: exporting.Ids
     start: Tensor | None
     trained: Tensor
 
 
-class Verdict(NamedTuple):
-    report: str
-    warning: str | None = None
+class _StoredBaseline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: int
+    sequences: list[Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]]
+    start: list[float] | None = None
 
 
-def baseline(model: Model, start: Params, examples: Iterable[Example], earlier: RunFolder | None) -> Baseline:
-    """Only a run's first start has to compute it. A later one finds it in the folder, `earlier`."""
-    held = stored(earlier) if earlier else Baseline([], None)
-    if held.sequences and held.start is not None:
-        return held
-    sequences = or_paragraph(held.sequences or _sequences_of(examples), model)
-    return Baseline(sequences, check.outputs(model, start, sequences))
-
-
-def _sequences_of(examples: Iterable[Example]) -> Ids:
-    """Of each, the tokens that lead up to its last target, after its pictures."""
-    found = []
-    for tokens in (tokens for example in examples for tokens in example.sequences if len(tokens) > 1):
-        end = int(tokens.targets[-1]) + 1 if len(tokens.targets) else len(tokens)
-        found.append(tokens.ids[max(0, end - TOKENS, *(m.end for m in tokens.media if m.end < end)) : end].tolist())
-    return [ids for ids in found if len(ids) > 1][:SEQUENCES]
-
-
-def store_baseline(found: Baseline, folder: RunFolder) -> None:
-    """So that `fstep export` needs none of the run's data, and a resume no pass of the starting model."""
-    start = found.start.tolist() if found.start is not None and found.start.isfinite().all() else None
-    content = msgspec.json.encode(_Stored(FORMAT, [list(ids) for ids in found.sequences], start)) + b"\n"
-
-    def is_ours(_: bytes) -> bool:
-        return not folder.past() or stored(folder).sequences == found.sequences
-
-    owned.replace_file(folder.path / _FILE, content, is_ours)
-
-
-def stored(folder: RunFolder) -> Baseline:
-    if not (path := folder.path / _FILE).is_file():
-        return Baseline([], None)
-    try:
-        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
-        held = msgspec.json.decode(path.read_bytes(), type=_Stored)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} is damaged ({error}). Remove it: it only serves to check an export.") from None
-    return Baseline(held.sequences, None if held.start is None else torch.tensor(held.start, dtype=torch.float64))
-
-
-def or_paragraph(sequences: Ids, model: Model) -> Ids:
-    return sequences or [model.tokenizer.encode(PARAGRAPH)[: model.info.context_length]]
-
-
-def quantized_by_us(model: Model) -> bool:
-    """By model.quantize, and not by the base's makers."""
-    formats = (weight.format for weight in model.frozen.values() if isinstance(weight, Quantized))
-    return any(isinstance(format, FourBit) and not format.dtype for format in formats)
-
-
-def verdict(model: Model, evidence: Evidence, path: Path, options: ExportConfig, four_bit: bool) -> Verdict:
-    """`four_bit` says that the export's base is not the 4-bit one that trained."""
-    reward, library = model.info.head == "reward", check.loader(path, False).library
-    vision = model.capabilities.vision
-    needed = 1.25 * 4 * sum(p.numel() for p in model.meta_model.module.parameters())
-    if needed > (free := hardware.free_host_memory()):
-        sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
-        return Verdict(f"The export's check was skipped: it needs {sizes}.")
-    try:
-        exported = check.outputs_of_export(
-            path, reward, evidence.sequences, model.pretrained.trust, vision.processor.sample if vision else None
-        )
-    except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
-        failure = f"Plain {library} could not run the export here: {error!r:.200}"
-        return Verdict("The export could not be checked.", f"{failure}. Load it yourself before you remove the run.")
-    if not exported.isfinite().all():
-        cause = "Export with a wider dtype" if evidence.trained.isfinite().all() else "Export an earlier checkpoint"
-        return Verdict(
-            f"In plain {library}, the export's outputs are not finite.", f"The export is of no use. {cause}."
-        )
-    found = check.compare(evidence.start, evidence.trained, exported)
-    what = (
-        f"the scores of {found.outputs} sequence(s)" if reward else f"the log-probabilities of {found.outputs} tokens"
-    )
-    what += " (a picture's among them)" * bool(vision)
-    if found.kept is None:
-        unchanged = "" if found.change is None else " Training has not changed them."
-        return Verdict(f"In plain {library}, {what} lie {found.distance:.2g} from the trained ones (RMS).{unchanged}")
-    report = (
-        f"In plain {library}, the export keeps {found.kept:.0%} of what training changed.\n"
-        f"Training moved {what} by {found.change:.2g}, and the export's lie {found.distance:.2g} from them (RMS)."
-    )
-    return Verdict(report, None if _ENOUGH[0] <= found.kept <= _ENOUGH[1] else _remedy(options, four_bit))
-
-
-def _remedy(options: ExportConfig, four_bit: bool) -> str:
-    if four_bit:
-        remedy = "Merge it into the 4-bit weights that trained: export.merge=true, or fstep export --merge alone."
-    elif options.dtype == "fp32":
-        remedy = "Its weights are not rounded, so the two compute differently. fstep verify tests the plain path."
-    else:
-        key, flag = ("rounding", "stochastic") if options.rounding == "nearest" else ("dtype", "fp32")
-        remedy = f"Export it again with export.{key}={flag}, or fstep export --{key} {flag}."
-    return f"The export is not the model that was evaluated. {remedy}"
+def export_run(saved: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
+    """Export a saved run. It works on the CPU, so that a run which is going on keeps its device."""
+    device = torch.device("cpu")
+    model, params, start = restoring.restore(saved, device)
+    sequences = _read_baseline(saved.folder).sequences or _paragraph(model)
+    before = exporting.outputs(model, start, sequences) if start else None
+    del start
+    evidence = Evidence(sequences, before, exporting.outputs(model, params, sequences))
+    if original_base:
+        del model, params
+        model, params = restoring.restore(saved, device, quantized=False)[:2]
+    publish(model, params, saved.folder, saved.step, saved.config.seed, path, options, evidence, original_base)
+    note("exported", f"step {saved.step} of {saved.folder.path} to {path}")
+    say_how_to_load(path, model.info.head == "reward", path)
 
 
 def publish(
@@ -223,45 +92,175 @@ def publish(
     evidence: Evidence,
     original_base: bool = False,
 ) -> None:
-    """On a mesh every rank calls it. With `original_base`, `model` has the weights that the run quantized."""
-    stops = restoring.read_prompting(folder).stop_tokens
-    exporter.export(model, params, path, stop_tokens=stops, seed=seed, **asdict(options))
+    """Write the export, check it, and add its card. On a mesh every rank calls it.
+
+    With `original_base`, `model` has the weights that the run quantized.
+    """
+    stop_tokens = restoring.read_prompting(folder).stop_tokens
+    exporting.export(model, params, path, stop_tokens=stop_tokens, seed=seed, **asdict(options))
     if model.ranks.rank:
         return
-    base, quantized, remark = model.pretrained.base, quantized_by_us(model), None
+    base = model.pretrained.base
+    quantized = _is_quantized_by_us(model)
+    qlora = None
     if original_base:
-        remark = f"The adapter is merged into the original weights of {base}, not the 4-bit ones that it trained on."
+        qlora = f"The adapter is merged into the original weights of {base}, not the 4-bit ones that it trained on."
     elif quantized and options.merge:
-        remark = f"The adapter is merged into the 4-bit weights of {base} that it trained on, dequantized."
+        qlora = f"The adapter is merged into the 4-bit weights of {base} that it trained on, dequantized."
     elif quantized:
-        remark = f"The adapter trained on {base} in 4 bits (NF4). On the original weights its outputs differ."
-    judged = verdict(model, evidence, path, options, original_base or (quantized and not options.merge))
-    remarks = {
-        label: text for label, text in zip(("qlora", "check", "warning"), (remark, *judged), strict=True) if text
-    }
+        qlora = f"The adapter trained on {base} in 4 bits (NF4). On the original weights its outputs differ."
+    remedy = _remedy(options, has_other_base=original_base or (quantized and not options.merge))
+    report, warning = _check(model, evidence, path, remedy)
+    remarks = {label: text for label, text in (("qlora", qlora), ("check", report), ("warning", warning)) if text}
     for label, text in remarks.items():
         note(label, text)
-    text = card(folder, step, path, base, model.info.head == "reward", remarks.values())
-    owned.write_file(path, "README.md", text.encode())
+    card = _card(folder, step, path, base, model.info.head == "reward", remarks.values())
+    owned.write_file(path, "README.md", card.encode())
 
 
-def export(result: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
-    """On the CPU, so that a run which is going on keeps its device."""
-    device = torch.device("cpu")
-    model, params, start = restoring.restore(result, device)
-    sequences = or_paragraph(stored(result.folder).sequences, model)
-    before = check.outputs(model, start, sequences) if start else None
-    del start
-    evidence = Evidence(sequences, before, check.outputs(model, params, sequences))
-    if original_base:
-        del model, params
-        model, params = restoring.restore(result, device, quantized=False)[:2]
-    publish(model, params, result.folder, result.step, result.config.seed, path, options, evidence, original_base)
-    note("exported", f"step {result.step} of {result.folder.path} to {path}")
-    say_how_to_load(path, model.info.head == "reward", path)
+def _is_quantized_by_us(model: Model) -> bool:
+    """Whether `model.quantize` made the base 4-bit, and not its makers."""
+    formats = (weight.format for weight in model.frozen.values() if isinstance(weight, Quantized))
+    return any(isinstance(format, FourBit) and not format.dtype for format in formats)
+
+
+def _check(model: Model, evidence: Evidence, path: Path, remedy: str) -> tuple[str, str | None]:
+    """Run the export in its plain library. Return a report, and a warning if it is not the model that trained."""
+    reward = model.info.head == "reward"
+    library = exporting.loader(path, False).library
+    vision = model.capabilities.vision
+    needed = 1.25 * 4 * sum(param.numel() for param in model.meta_model.module.parameters())
+    free = metrics.free_host_memory()
+    if needed > free:
+        sizes = f"{needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free"
+        return f"The export's check was skipped: it needs {sizes}.", None
+    try:
+        picture = vision.processor.sample if vision else None
+        exported = exporting.outputs_of_export(path, reward, evidence.sequences, model.pretrained.trust, picture)
+    except Exception as error:  # the export is whole, and a run must not fail to finish over a remark on it
+        failure = f"Plain {library} could not run the export here: {error!r:.200}"
+        return "The export could not be checked.", f"{failure}. Load it yourself before you remove the run."
+    if not exported.isfinite().all():
+        advice = "Export with a wider dtype" if evidence.trained.isfinite().all() else "Export an earlier checkpoint"
+        return f"In plain {library}, the export's outputs are not finite.", f"The export is of no use. {advice}."
+
+    comparison = exporting.compare(evidence.start, evidence.trained, exported)
+    count = comparison.outputs
+    what = f"the scores of {count} sequence(s)" if reward else f"the log-probabilities of {count} tokens"
+    what += " (a picture's among them)" if vision else ""
+    distance = f"{comparison.distance:.2g}"
+    if comparison.kept is None:
+        unchanged = "" if comparison.change is None else " Training has not changed them."
+        return f"In plain {library}, {what} lie {distance} from the trained ones (RMS).{unchanged}", None
+    report = (
+        f"In plain {library}, the export keeps {comparison.kept:.0%} of what training changed.\n"
+        f"Training moved {what} by {comparison.change:.2g}, and the export's lie {distance} from them (RMS)."
+    )
+    is_faithful = _KEPT_TOLERANCE[0] <= comparison.kept <= _KEPT_TOLERANCE[1]
+    return report, None if is_faithful else f"The export is not the model that was evaluated. {remedy}"
+
+
+def _remedy(options: ExportConfig, has_other_base: bool) -> str:
+    """Advise on an export that fails its check. `has_other_base` says that it lacks the 4-bit base that trained."""
+    if has_other_base:
+        return "Merge it into the 4-bit weights that trained: export.merge=true, or fstep export --merge alone."
+    if options.dtype == "fp32":
+        return "Its weights are not rounded, so the two compute differently. fstep verify tests the plain path."
+    key, value = ("rounding", "stochastic") if options.rounding == "nearest" else ("dtype", "fp32")
+    return f"Export it again with export.{key}={value}, or fstep export --{key} {value}."
+
+
+def _card(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:
+    """Compose the model card. Its recipe is run.json's, which holds no secret."""
+    record = folder.record
+    assert record is not None
+    kind = record.config["objective"]["kind"]
+    is_adapter = (path / "adapter_config.json").is_file()
+    task = "image-text-to-text" if record.config["model"].get("pictures") else "text-generation"
+    header = {
+        **({} if Path(base).is_absolute() else {"base_model": base}),
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-classification" if reward else task,
+        "tags": ["fstep"] if ":" in kind else ["fstep", kind],
+    }
+    what = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
+        f"# {folder.path.resolve().name}",
+        f"{what} `{base}`: step {step:,} of a `{kind}` run, exported by fstep {__version__}.",
+        *remarks,
+        f"```python\n{_loading_code(path, reward, 'path/to/this/folder')}\n```",
+    ]
+    if (path / export.FILE).is_file():
+        where = f"The objective's own weights, such as a head, are in `{export.FILE}`."
+        parts.append(f"{where} That call does not load them.")
+    row = {}
+    with suppress(InputError):  # a damaged log is no reason to withhold the weights
+        row = next((row for row in history.read(folder) if row["step"] == step), {})
+    keys = [key for key in row if key in ("epoch", "total_tokens", "loss", "reward") or key.startswith("eval/")]
+    if figures := [f"| `{key}` | {number(row[key])} |" for key in keys if not key.endswith("_seconds")]:
+        parts.append("\n".join(["| the run's own figures, before the export | |", "|---|---|", *figures]))
+    parts.append("## Recipe\n\n`fstep train` takes this config as a JSON file.")
+    parts.append(f"```json\n{json.dumps(record.config, indent=2, ensure_ascii=False)}\n```")
+    return "\n\n".join(parts) + "\n"
 
 
 def say_how_to_load(path: Path, reward: bool, to_try: Path) -> None:
-    note("load", loader(path, reward).format(json.dumps(str(path), ensure_ascii=False)))
+    note("load", _loading_code(path, reward, str(path)))
     if not reward:
         note("try", f'fstep generate {shlex.quote(str(to_try))} "a prompt"')
+
+
+def _loading_code(path: Path, reward: bool, shown_path: str) -> str:
+    library, name, options = exporting.loader(path, reward)
+    if any(path.glob("*.py")) and owned.description(path).get("own_code", True):
+        options |= {"trust_remote_code": True}
+    arguments = [json.dumps(shown_path, ensure_ascii=False), *(f"{key}={value}" for key, value in options.items())]
+    return f"from {library} import {name}\nmodel = {name}.from_pretrained({', '.join(arguments)})"
+
+
+def baseline(model: Model, start: Params, examples: Iterable[Example], earlier: RunFolder | None) -> Baseline:
+    """Compute the check's baseline on a run's first start. A later start reads it from the folder, `earlier`."""
+    stored = _read_baseline(earlier) if earlier else Baseline([], None)
+    if stored.sequences and stored.start is not None:
+        return stored
+    sequences = stored.sequences or _sequences_of(examples) or _paragraph(model)
+    return Baseline(sequences, exporting.outputs(model, start, sequences))
+
+
+def _sequences_of(examples: Iterable[Example]) -> exporting.Ids:
+    """Take from each sequence the tokens that lead up to its last target, and come after its pictures."""
+    sequences = []
+    for tokens in (tokens for example in examples for tokens in example.sequences):
+        end = int(tokens.targets[-1]) + 1 if len(tokens.targets) else len(tokens)
+        start = max(0, end - _CHECKED_TOKENS, *(media.end for media in tokens.media if media.end < end))
+        if end - start > 1:
+            sequences.append(tokens.ids[start:end].tolist())
+    return sequences[:_CHECKED_SEQUENCES]
+
+
+def _paragraph(model: Model) -> exporting.Ids:
+    return [model.tokenizer.encode(PARAGRAPH)[: model.info.context_length]]
+
+
+def store_baseline(baseline: Baseline, folder: RunFolder) -> None:
+    """Store it, so that `fstep export` needs none of the run's data, and a resume no pass of the starting model."""
+    start = baseline.start.tolist() if baseline.start is not None and baseline.start.isfinite().all() else None
+    stored = _StoredBaseline(_CHECK_FORMAT, [list(ids) for ids in baseline.sequences], start)
+
+    def is_ours(_: bytes) -> bool:
+        return not folder.past() or _read_baseline(folder).sequences == baseline.sequences
+
+    owned.replace_file(folder.path / _CHECK_FILE, msgspec.json.encode(stored) + b"\n", is_ours)
+
+
+def _read_baseline(folder: RunFolder) -> Baseline:
+    path = folder.path / _CHECK_FILE
+    if not path.is_file():
+        return Baseline([], None)
+    try:
+        check_format(msgspec.json.decode(path.read_bytes()), _CHECK_FORMAT, path)
+        stored = msgspec.json.decode(path.read_bytes(), type=_StoredBaseline)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Remove it: it only serves to check an export.") from None
+    return Baseline(stored.sequences, None if stored.start is None else torch.tensor(stored.start, dtype=torch.float64))

@@ -1,8 +1,4 @@
-"""Saving after an error on any rank.
-
-The other ranks are then stuck in a collective that will never end, with their state still whole. So each has a thread
-that watches the job's key-value store for a call for help, and saves from there.
-"""
+"""Ending a run without losing a step: a signal becomes a stop after the step, and an error is followed by a save."""
 
 import signal
 import threading
@@ -15,22 +11,62 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from fstep import user_code as waiting
+from fstep import user_code
 from fstep.core.state import TrainState
 from fstep.parallel import Mesh
 from fstep.run.callbacks import Stopper
 from fstep.run.console import note, say
 
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.5, 20
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 20
+
+
+@contextmanager
+def listening(stopper: Stopper, second_interrupt: Any) -> Iterator[list[int]]:
+    """Pass signals to the stopper, and yield a list of those that come. Only the main thread can hear them.
+
+    Schedulers and launchers repeat their signals, so only a second Ctrl-C, which goes to `second_interrupt`, cuts the
+    save short.
+    """
+    heard: list[int] = []
+
+    def hear(number: int, _: object) -> None:
+        heard.append(number)
+        stopper.hear(signal.Signals(number).name)
+        hurry()
+        message = "\nStopping after this step."
+        if number == signal.SIGINT:
+            signal.signal(number, second_interrupt)
+            message += " Press Ctrl-C again to leave now."
+        with suppress(RuntimeError, OSError):  # the signal may have come in the middle of a print
+            say(message)
+
+    with user_code.stoppable() as hurry, ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup, the run goes on
+                previous = signal.signal(number, hear)
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield heard
 
 
 class Rescue(ExitStack):
-    """`latest` gives this rank's state, and `save` writes it. Neither may use a collective of training's."""
+    """Saves after an error on any rank.
+
+    The other ranks are then stuck in a collective that will never end, with their state still whole. So each has a
+    thread that watches the job's key-value store for a call for help, and saves from there. `latest` gives this rank's
+    state, and `save` writes it. Neither may use a collective of training's.
+    """
 
     def __init__(self, mesh: Mesh, latest: Callable[[], TrainState], save: Callable[[TrainState], None]) -> None:
         super().__init__()
-        self._size, self._latest, self._save = mesh.size, latest, save
-        self._once, self._tried, self._over = threading.Lock(), False, threading.Event()
+        self._size = mesh.size
+        self._latest = latest
+        self._save = save
+        self._lock = threading.Lock()
+        self._tried = False
+        self._over = threading.Event()
         if mesh.size > 1:
             prefix = f"fstep-rescue-{mesh.all_gather_json(uuid.uuid4().hex)[0]}"
             self._store = c10d.PrefixStore(prefix, c10d._get_default_store())
@@ -45,11 +81,12 @@ class Rescue(ExitStack):
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """An error in this block costs no finished step, unless an update has already taken the state over."""
+        """Save the last finished step if this block fails, unless an update has already taken its state over."""
         try:
             yield
         except (Exception, SystemExit):
-            if (state := self._latest()).step and not state.donated:
+            state = self._latest()
+            if state.step and not state.donated:
                 self._attempt(state.step)
             raise
 
@@ -61,7 +98,7 @@ class Rescue(ExitStack):
                     return
 
     def _attempt(self, step: int) -> None:
-        with self._once:
+        with self._lock:
             if self._tried:
                 return
             self._tried = True
@@ -75,40 +112,14 @@ class Rescue(ExitStack):
                 note("saved", f"step {step}, before the error. The same command goes on from there.")
 
     def _meet(self, step: int) -> None:
-        """A rank may still be in that step's update, and one that was killed never comes."""
+        """Wait until every rank has the state of `step`. One may still be in its update, and one killed never comes."""
         self._store.set("step", str(step))
-        deadline, arrived = time.monotonic() + _PATIENCE_SECONDS, False
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        arrived = False
         while self._store.add("arrived", 0) < self._size:
-            if not arrived and (state := self._latest()).step == step and not state.donated:
+            state = self._latest()
+            if not arrived and state.step == step and not state.donated:
                 arrived = bool(self._store.add("arrived", 1))
             elif time.monotonic() > deadline:
                 raise TimeoutError("a rank did not answer.")
             time.sleep(0.02)
-
-
-# Turning a signal into a stop after the step under way. A `Run` installs no handler: whoever starts it does.
-
-
-@contextmanager
-def listening(stopper: Stopper, second_interrupt: Any) -> Iterator[list[int]]:
-    """The signals that came, which only the main thread can hear. `second_interrupt` is the next Ctrl-C's handler."""
-    heard: list[int] = []
-
-    def hear(number: int, _: object) -> None:
-        """Schedulers and launchers repeat their signals, so only a second Ctrl-C cuts the save short."""
-        heard.append(number)
-        stopper.hear(signal.Signals(number).name)
-        hurry()
-        if number == signal.SIGINT:
-            signal.signal(number, second_interrupt)
-        with suppress(RuntimeError, OSError):  # the signal may have come in the middle of a print
-            say("\nStopping after this step." + " Press Ctrl-C again to leave now." * (number == signal.SIGINT))
-
-    with ExitStack() as stack:
-        hurry = stack.enter_context(waiting.stoppable())
-        if threading.current_thread() is threading.main_thread():
-            # Under nohup, a hang-up is ignored and the run goes on.
-            hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-            for number in (*hangup, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, hear) or signal.SIG_DFL)
-        yield heard

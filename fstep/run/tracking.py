@@ -1,12 +1,20 @@
-"""Sending reports to trackers, so that none of them can stop a run."""
+"""Trackers: TensorBoard, W&B, MLflow and the user's own. Reports reach them so that none can stop a run.
 
-import importlib
+A library is imported only when a config names its tracker.
+"""
+
 import importlib.util
 import inspect
+import json
+import logging
 import math
+import os
+import pkgutil
+import re
+import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -18,7 +26,7 @@ from fstep.run.config.sections import TRACKERS, LogConfig
 from fstep.run.console import note
 from fstep.run.folder import RunFolder
 from fstep.secrets import scrub
-from fstep.storage import files as atomic
+from fstep.storage import files
 
 Status = Literal["finished", "stopped", "failed"]
 
@@ -43,11 +51,12 @@ class Tracker(Protocol):
     def close(self, status: Status) -> None: ...
 
 
-Factories = Mapping[str, Callable[[TrackedRun], Tracker]]
+Factory = Callable[[TrackedRun], Tracker]
+Factories = Mapping[str, Factory]
 
 
 def check(config: LogConfig) -> None:
-    """Find each library and file, without importing any."""
+    """Check that each tracker's library or file is there, without importing any."""
     for name in config.trackers:
         if name not in TRACKERS:
             user_code.locate(name, "log.trackers")
@@ -56,20 +65,21 @@ def check(config: LogConfig) -> None:
 
 
 def factories(config: LogConfig) -> Factories:
-    return {name: _built_in(name) if name in TRACKERS else _own(name) for name in config.trackers}
+    """Import what makes each tracker, so that a broken library or file is refused before the weights load."""
+    return {name: _built_in(name) if name in TRACKERS else _users(name) for name in config.trackers}
 
 
-def _built_in(name: str) -> Callable[[TrackedRun], Tracker]:
+def _built_in(name: str) -> Factory:
+    factory, needed = _BUILT_IN[name]
     try:
-        factory: Callable[[TrackedRun], Tracker] = importlib.import_module(f"fstep.run.trackers.{name}").Tracker
-    except ImportError as error:
-        raise InputError(
-            f"log.trackers: {name} cannot be imported ({error}). Install it: pip install -U {TRACKERS[name]}"
-        ) from error
+        pkgutil.resolve_name(needed)
+    except (ImportError, AttributeError) as error:  # an old version may lack the name
+        advice = f"Install it: pip install -U {TRACKERS[name]}"
+        raise InputError(f"log.trackers: {name} cannot be imported ({error}). {advice}") from error
     return factory
 
 
-def _own(name: str) -> Callable[[TrackedRun], Tracker]:
+def _users(name: str) -> Factory:
     factory = user_code.load_function(name, "log.trackers")
     try:
         inspect.signature(factory).bind(None)
@@ -78,16 +88,46 @@ def _own(name: str) -> Callable[[TrackedRun], Tracker]:
     return factory
 
 
+def start(made_by: Factories, folder: RunFolder, step: int) -> list["Tracked"]:
+    """Start the trackers. One that fails refuses a new run; a resume, which nobody may be watching, goes on without."""
+    record = folder.record
+    assert record is not None
+    path = folder.path.resolve()
+    id_file = folder.path / "tracker-id"
+    if not step:
+        id_file.unlink(missing_ok=True)  # a new start may have a new recipe
+    if made_by and not id_file.is_file():
+        files.write_file(id_file, uuid.uuid4().hex.encode())
+    started: list[Tracked] = []
+    for name, factory in made_by.items():
+        try:
+            tracker = factory(TrackedRun(id_file.read_text().strip(), path.name, path, record.config, step))
+            if not all(callable(getattr(tracker, method, None)) for method in ("log", "close")):
+                raise TypeError("it must return an object with log(step, metrics) and close(status)")
+            started.append(Tracked(name, tracker))
+        except Exception as error:
+            failure = f"{name} cannot start ({_cause(error)})."
+            if not step:
+                for other in started:
+                    other.close("failed")
+                raise InputError(f"log.trackers: {failure} Mend that, or leave it out.") from error
+            note("warning", f"the tracker {failure} The run goes on without it.")
+    return started
+
+
 class Tracked:
-    """One tracker. After a failure its reports wait, and are tried again ever more rarely: a try can take minutes."""
+    """Guards a tracker. After a failure its reports wait, and are tried ever more rarely: a try can take minutes."""
 
     def __init__(self, name: str, tracker: Tracker) -> None:
-        self.name, self._tracker = name, tracker
+        self.name = name
+        self._tracker = tracker
         self._waiting: deque[tuple[int, dict[str, float]]] = deque()
-        self._patience = self._pause = 0
+        self._pause = 0  # the reports until the next try
+        self._next_pause = 0
 
     def log(self, row: Mapping[str, Any]) -> None:
-        numbers = {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float) and math.isfinite(v)}
+        numbers = {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
+        del numbers["step"]
         self._waiting.append((row["step"], numbers))
         if self._pause:
             self._pause -= 1
@@ -107,42 +147,142 @@ class Tracked:
             try:
                 self._tracker.log(step, numbers)
             except Exception as error:
-                note(
-                    "warning",
-                    f"the tracker {self.name} failed on step {step} ({_cause(error)}). metrics.jsonl has every step.",
-                )
-                self._pause, self._patience = self._patience, 2 * self._patience + 1
+                failure = f"failed on step {step} ({_cause(error)})"
+                note("warning", f"the tracker {self.name} {failure}. metrics.jsonl has every step.")
+                self._pause = self._next_pause
+                self._next_pause = 2 * self._next_pause + 1
                 return
-            self._patience = 0
-
-
-def start(made_by: Factories, folder: RunFolder, step: int) -> list[Tracked]:
-    """A tracker that cannot start refuses a new run. A resumed run, which nobody may be watching, goes on without."""
-    identity, record = folder.path / "tracker-id", folder.record
-    assert record is not None
-    if not step:
-        identity.unlink(missing_ok=True)  # a new start may have a new recipe
-    if made_by and not identity.is_file():
-        atomic.write_file(identity, uuid.uuid4().hex.encode())
-    started: list[Tracked] = []
-    for name, factory in made_by.items():
-        path = folder.path.resolve()
-        try:
-            tracker = factory(TrackedRun(identity.read_text().strip(), path.name, path, record.config, step))
-            if not all(callable(getattr(tracker, method, None)) for method in ("log", "close")):
-                raise TypeError("it must return an object with log(step, metrics) and close(status)")
-        except Exception as error:
-            if not step:
-                for other in started:
-                    other.close("failed")
-                raise InputError(
-                    f"log.trackers: {name} cannot start ({_cause(error)}). Mend that, or leave it out."
-                ) from error
-            note("warning", f"the tracker {name} cannot start ({_cause(error)}). The run goes on without it.")
-        else:
-            started.append(Tracked(name, tracker))
-    return started
+            self._next_pause = 0
 
 
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {scrub(' '.join(str(error).split()))[:300]}"  # it may quote a server's address
+
+
+class _TensorBoard:
+    """TensorBoard, in the run's own folder."""
+
+    def __init__(self, run: TrackedRun) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Readers drop what earlier files hold from `purge_step` on.
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step + 1 if run.step else 0)
+        self._writer.add_text("config", f"```json\n{json.dumps(run.config, indent=2)}\n```", run.step)
+        note("tracker", f"tensorboard --logdir {run.folder}")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()  # or a crash could lose steps that a checkpoint covers
+
+    def close(self, status: Status) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    """Weights & Biases. Its own environment variables choose the account, the server and offline mode.
+
+    Its client holds reports for some seconds, and loses them if the process is killed. So they are also kept in a
+    journal until it has closed, and a resume sends again those that it may lack.
+    """
+
+    def __init__(self, run: TrackedRun) -> None:
+        import wandb
+
+        self._journal = run.folder / "wandb" / f"journal-{run.id}.jsonl"
+        self._journal.parent.mkdir(exist_ok=True)
+        self._run = wandb.init(
+            id=run.id,
+            resume="allow",
+            name=os.environ.get("WANDB_NAME", run.name),
+            project=run.config["log"]["project"] or os.environ.get("WANDB_PROJECT", "fstep"),
+            dir=run.folder,
+            config=run.config,
+            allow_val_change=True,
+            # The machine's description would hold the command line, and so any secret in an override.
+            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True),
+        )
+        lines = self._journal.read_bytes().split(b"\n")[:-1] if self._journal.is_file() else []
+        closed_at, *reports = list(map(json.loads, lines)) or [-1]
+        # Its history only grows. Steps that it already has are trained again to the same numbers.
+        self._last_step = max(closed_at, self._run.step - 1)
+        self._begin_journal()
+        for step, metrics in reports:
+            if step <= run.step:
+                self.log(step, metrics)
+        where = f"offline, in {self._run.settings.sync_dir}" if self._run.offline else f"at {self._run.url}"
+        note("tracker", f"wandb, {where}")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if step > self._last_step:
+            with self._journal.open("a") as stream:
+                stream.write(json.dumps([step, dict(metrics)]) + "\n")
+            self._run.log(dict(metrics), step=step, commit=True)
+            self._last_step = step
+
+    def close(self, status: Status) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+        self._begin_journal()
+
+    def _begin_journal(self) -> None:
+        """Empty the journal, but for a first line with the last step that W&B is known to have."""
+        files.write_file(self._journal, f"{self._last_step}\n".encode())
+
+
+class _Mlflow:
+    """MLflow, at `MLFLOW_TRACKING_URI` or else in its default local store."""
+
+    def __init__(self, run: TrackedRun) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param, RunTag
+
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        client = self._client = MlflowClient()
+        project = run.config["log"]["project"] or os.environ.get("MLFLOW_EXPERIMENT_NAME", "fstep")
+        known = client.get_experiment_by_name(project)
+        experiment = known.experiment_id if known else client.create_experiment(project)
+        earlier = client.search_runs([experiment], f"tags.fstep_id = '{run.id}'")
+        entry = earlier[0] if earlier else client.create_run(experiment, tags={"fstep_id": run.id}, run_name=run.name)
+        self._id = entry.info.run_id
+        client.update_run(self._id, status="RUNNING")
+        # A parameter cannot change, so what a resume changed becomes a tag.
+        stored = entry.data.params
+        settings = dict(_mlflow_params(run.config))
+        params = [Param(key, value) for key, value in settings.items() if key not in stored]
+        tags = [RunTag(f"resumed.{key}", value) for key, value in settings.items() if stored.get(key, value) != value]
+        client.log_batch(self._id, params=params, tags=tags)
+        # Nor can a metric be removed. Steps that it already has are trained again to the same numbers.
+        self._last_step = max((point.step for point in client.get_metric_history(self._id, "epoch")), default=-1)
+        note("tracker", f"mlflow, run {self._id} of the experiment {project}")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        if step > self._last_step or (step and "epoch" not in metrics):  # the latter is an evaluation that came late
+            now = int(time.time() * 1000)
+            self._client.log_batch(self._id, [Metric(_mlflow_key(name), metrics[name], now, step) for name in metrics])
+
+    def close(self, status: Status) -> None:
+        self._client.set_terminated(self._id, "KILLED" if status == "stopped" else status.upper())
+
+
+def _mlflow_params(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _mlflow_params(value, f"{prefix}{key}.")
+        else:
+            yield _mlflow_key(prefix + key), (value if isinstance(value, str) else json.dumps(value))[:6000]
+
+
+def _mlflow_key(name: str) -> str:
+    """Replace the characters that MLflow refuses. A corpus or a reward may have any name."""
+    return re.sub(r"[^\w./ -]", "_", name)
+
+
+_BUILT_IN: dict[str, tuple[Factory, str]] = {
+    "tensorboard": (_TensorBoard, "torch.utils.tensorboard:SummaryWriter"),
+    "wandb": (_Wandb, "wandb:"),
+    "mlflow": (_Mlflow, "mlflow:MlflowClient"),
+}
+"""Each built-in tracker, and what it will import."""

@@ -5,13 +5,21 @@ from typing import Any, NamedTuple
 
 from fstep.errors import InputError
 
-# The keys that only Axolotl, LLaMA-Factory or ms-swift has. They take the rest from transformers, as TRL does.
-
 
 class Trainer(NamedTuple):
+    """The keys that only Axolotl, LLaMA-Factory or ms-swift has. They take the rest from transformers, as TRL does."""
+
     marks: str
-    """The keys by which its config is known. Spaces part keys, here and below."""
+    """The keys by which its config is recognised. Spaces separate keys, here and in every table below."""
     advice: dict[str, str]
+
+
+class Equivalent(NamedTuple):
+    """Some keys of torchtune and of TRL, and what takes their place. fstep's keys stand in backticks."""
+
+    torchtune: str
+    trl: str
+    advice: str
 
 
 _AXOLOTL = {
@@ -141,15 +149,6 @@ TRAINERS = {
     "ms-swift": Trainer("train_type tuner_type rlhf_type split_dataset_ratio", _SWIFT),
 }
 
-
-class Equivalent(NamedTuple):
-    torchtune: str
-    """Its keys, with spaces between them."""
-    trl: str
-    advice: str
-    """fstep's keys stand in backticks."""
-
-
 _ROWS = {
     "Model": [
         ("checkpointer checkpoint_dir", "model_name_or_path", "`model.name`, a hub name or a folder"),
@@ -236,11 +235,7 @@ _ROWS = {
         ("", "warmup_ratio", "`optimizer.warmup_ratio`"),
     ],
     "Objectives": [
-        (
-            "loss",
-            "loss_type",
-            "`objective.kind`, then `objective.loss`, and for grpo `objective.normalization`",
-        ),
+        ("loss", "loss_type", "`objective.kind`, then `objective.loss`, and for grpo `objective.normalization`"),
         ("", "beta", "`objective.beta`; for distill, `objective.divergence` and `objective.jsd_weight`"),
         ("", "loss_weights cpo_alpha", "`objective.sft_weight` adds an SFT term to dpo"),
         ("", "label_smoothing", "`objective.label_smoothing`"),
@@ -303,11 +298,7 @@ _ROWS = {
     ],
     "Speed and memory": [
         ("device", "use_cpu", "`execution.device`"),
-        (
-            "dtype",
-            "bf16 fp16 dtype torch_dtype",
-            "`execution.precision`; `export.dtype` for the result",
-        ),
+        ("dtype", "bf16 fp16 dtype torch_dtype", "`execution.precision`; `export.dtype` for the result"),
         (
             "enable_activation_checkpointing",
             "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
@@ -327,15 +318,15 @@ _ROWS = {
     ],
 }
 EQUIVALENTS = {topic: [Equivalent(*row) for row in rows] for topic, rows in _ROWS.items()}
-_BY_KEY = {key: row for rows in EQUIVALENTS.values() for row in rows for key in f"{row.torchtune} {row.trl}".split()}
+_ADVICE = {key: advice for rows in _ROWS.values() for tune, trl, advice in rows for key in f"{tune} {trl}".split()}
 
 
 def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
-    """Name every key of the other tools at once. `known` holds fstep's own keys, dotted."""
+    """Refuse a config with other trainers' keys, and give all their equivalents. `known` has our own keys, dotted."""
     sections = {key.rpartition(".")[0] for key in known}
     names = {str(name).replace("-", "_") for name in tree}
     whose = next((name for name, trainer in TRAINERS.items() if names & set(trainer.marks.split())), "")
-    table = {key: row.advice for key, row in _BY_KEY.items()}
+    table = dict(_ADVICE)
     if whose:
         table |= {key: advice for keys, advice in TRAINERS[whose].advice.items() for key in keys.split()}
 

@@ -1,11 +1,15 @@
-"""From a TOML, YAML or JSON file and command-line overrides to a checked config."""
+"""From a TOML, YAML or JSON file and command-line overrides to a checked config.
+
+The file becomes a tree of plain values, within limits that keep any file from exhausting the machine.
+"""
 
 import datetime
 import functools
 import json
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +24,69 @@ from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.sections import Config, RunConfig
 
-# A TOML, YAML or JSON file as a tree of plain values, within limits that no file can use to exhaust the machine.
-
-
 KeyPath = tuple[str, ...]
 MAX_BYTES = 2**18
-MAX_VALUES = 50_000
-"""In YAML, with its aliases written out."""
+MAX_VALUES = 50_000  # in YAML, with its aliases written out
 MAX_DEPTH = 32
 
 _UNWRITABLE = re.compile("[\x00\ud800-\udfff]")
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
+"""An override of one of these keys removes the other from its section."""
+
+
+def read_settings(path: str) -> dict[str, Any]:
+    """Read a config file as a tree of dicts."""
+    try:
+        return _read_tree(Path(path))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read_tree(path: Path) -> dict[str, Any]:
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"There is no config file {path}. Give a .toml, .yaml or .json file.")
+    if suffix not in (".toml", ".json", ".yaml", ".yml"):
+        raise InputError(f"{path}: a config's name ends in .toml, .yaml or .json. Rename it.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over a config's limit of {MAX_BYTES // 1024} KB. Data goes in data.path.")
+    try:
+        content = path.read_bytes()
+        tree = _parse(content.decode(json.detect_encoding(content)), suffix)
+    except Exception as error:  # PyYAML raises many kinds where a value does not suit its tag
+        cause = "it is nested too deep" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        raise InputError(printable(f"{path} cannot be read as {suffix[1:].upper()}: {cause:.500}")) from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
+    if suffix != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
+        sections = {key.partition(".")[0] for key in known_keys() if "." in key}
+        tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
+    return tree
+
+
+def _parse(text: str, suffix: str) -> Any:
+    if suffix == ".json":
+        return parse_json(text, "it")
+    if suffix in (".yaml", ".yml"):
+        return yaml.load(text, _Yaml)
+    if _DEEP_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
+        raise ValueError(f"a key is nested more than {MAX_DEPTH} deep")
+    return tomllib.loads(text)
 
 
 class _Yaml(yaml.SafeLoader):
+    """A loader that also refuses a repeated key, and aliases that stand for too many values."""
+
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._values = 0
         self._sizes: dict[Any, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for. One inside its own anchor has no size yet, and no end."""
-        before, line = self._values, self.line + 1
+        """Count the node. An alias counts as all that it stands for, and one inside its own anchor has no end."""
+        before = self._values
+        line = self.line + 1
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         self._values += self._sizes.get(node, MAX_VALUES) if is_alias else 1
@@ -51,7 +96,8 @@ class _Yaml(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
@@ -65,36 +111,56 @@ _Yaml.add_implicit_resolver(
 )
 
 
-def parse_toml(text: str) -> dict[str, Any]:
-    if _DEEP_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
-        raise ValueError(f"a key is nested more than {MAX_DEPTH} deep")
-    return tomllib.loads(text)
+def override(tree: dict[str, Any], argument: str) -> None:
+    """Apply a command line's `section.key=value` to a config's tree."""
+    key, equals, text = argument.partition("=")
+    if key.startswith("-"):
+        refuse_flags([argument])
+    if not equals or not all(key.split(".")):
+        raise InputError(f"{argument!r:.80} is not an override. Write section.key=value, such as train.epochs=3.")
+    table, name = cleared(tree, key, argument)
+    if text != "null":
+        table[name] = _parse_value(key, text)
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": parse_toml,
-    ".json": lambda text: parse_json(text, "it"),
-    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Yaml)),
-}
+def cleared(tree: dict[str, Any], key: str, origin: str) -> tuple[dict[str, Any], str]:
+    """Remove a dotted key and its alternative from the tree. Return the table that it belongs in, and its last part."""
+    *sections, name = key.split(".")
+    for section in sections:
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise InputError(printable(f"{origin}: {section} is not a table. Give its whole value instead."))
+    for replaced in (name, _ALTERNATIVES.get(key, name)):
+        tree.pop(replaced, None)
+    return tree, name
 
 
-def read_tree(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"There is no config file {path}. Give a .toml, .yaml or .json file.")
-    if suffix not in _PARSERS:
-        raise InputError(f"{path}: a config's name ends in .toml, .yaml or .json. Rename it.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over a config's limit of {MAX_BYTES // 1024} KB. Data goes in data.path.")
+def _parse_value(key: str, text: str) -> Any:
+    """Read an override's text as a TOML or JSON value, or else keep it as text."""
+    types = [info for name, info in settings.keys(Config[SftConfig]) if name == key]
+    if any(isinstance(info, msgspec.inspect.StrType) for info in types) and not text.startswith(("[", "{", '"')):
+        return text
+    with suppress(ValueError, RecursionError):
+        return _parse(f"value = {text}", ".toml")["value"]
+    for parse in (json.loads, float):
+        with suppress(ValueError, RecursionError):
+            return parse(text)
+    if text.startswith("[") and text.endswith("]"):  # a shell strips the quotes inside ["a","b"]
+        return [item.strip() for item in text[1:-1].split(",")]
+    return {"True": True, "False": False}.get(text, text)
+
+
+def refuse_flags(arguments: Iterable[str]) -> None:
+    """Explain any flag among arguments that the command does not know, such as TRL's `--learning_rate 2e-5`."""
+    flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
     try:
-        content = path.read_bytes()
-        tree = _PARSERS[suffix](content.decode(json.detect_encoding(content)))
-    except Exception as error:  # PyYAML raises many kinds where a value does not suit its tag
-        cause = "it is nested too deep" if isinstance(error, RecursionError) else " ".join(str(error).split())
-        raise InputError(printable(f"{path} cannot be read as {suffix[1:].upper()}: {cause:.500}")) from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
-    return tree
+        refuse_foreign({flag.lstrip("-"): None for flag in flags}, known_keys())
+    except InputError as error:
+        raise InputError(f"Settings are written section.key=value, with no dashes, and {error}") from None
+    if flags:
+        raise InputError(f"{flags[0]!r:.80} is not an option. A setting is written section.key=value, with no dashes.")
 
 
 def check_plain(value: Any, key: str = "", depth: int = 0) -> None:
@@ -111,29 +177,35 @@ def check_plain(value: Any, key: str = "", depth: int = 0) -> None:
             check_plain(item, key, depth + 1)
     elif isinstance(value, int) and abs(value) >= 2**63:
         raise InputError(f"{key} is too large a number. Lower it.")
-    elif isinstance(value, str) and (found := _UNWRITABLE.search(value)):
-        raise InputError(f"{key} holds {brief(found[0])}, which is not text. Write it in UTF-8.")
+    elif isinstance(value, str) and (match := _UNWRITABLE.search(value)):
+        raise InputError(f"{key} holds {brief(match[0])}, which is not text. Write it in UTF-8.")
     elif not isinstance(value, str | int | float | datetime.date | datetime.time | None):
         raise InputError(f"{key} cannot be a {type(value).__name__}. Write text, a number, a list or a table.")
 
 
-_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps", "eval.path": "fraction", "eval.fraction": "path"}
-
-
-def read_settings(path: str) -> dict[str, Any]:
-    try:
-        tree = read_tree(Path(path))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if Path(path).suffix.lower() != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
-        sections = {key.partition(".")[0] for key in known_keys() if "." in key}
-        tree |= {key: {} for key, value in tree.items() if value is None and key in sections}
-    return tree
+def to_config(tree: dict[str, Any]) -> RunConfig:
+    """Check a tree, and convert it to a config whose objective section is that of its `objective.kind`."""
+    tree = {"model": {}, "data": {}, "objective": {}} | tree  # so that the key that is missing gets named
+    objective = tree["objective"] if isinstance(tree["objective"], dict) else {}  # `convert` refuses anything else
+    kind = objective.get("kind", "sft")
+    chosen = CustomConfig if ":" in str(kind) or str(kind).endswith(".py") else BUILT_IN.get(str(kind))
+    if chosen is None:
+        suggestion = suggest(str(kind), BUILT_IN)
+        raise InputError(f'objective.kind cannot be {kind!r}. {suggestion} Your own is "file.py:function".')
+    for key in objective:
+        users = [name for name, other in BUILT_IN.items() if key in other.__struct_fields__]
+        if key not in chosen.__struct_fields__ and (users or chosen is CustomConfig):
+            advice = "Put it under objective.options" if chosen is CustomConfig else f"It is for {', '.join(users)}"
+            raise InputError(f"objective.{key} is not used by kind = {kind!r}. {advice}.")
+    if objective.get("environment"):  # it may have its own reward
+        tree["objective"] = {"rewards": [], **objective}
+    config: RunConfig = settings.convert(tree, Config[chosen])  # type: ignore[valid-type]
+    return config
 
 
 @functools.cache
 def known_keys() -> set[str]:
-    """Those of every objective, dotted."""
+    """Return every key that a config may have, with any objective, dotted."""
     configs = (Config[chosen] for chosen in (*BUILT_IN.values(), CustomConfig))  # type: ignore[valid-type]
     return {key for config in configs for key, _ in settings.keys(config)}
 
@@ -157,76 +229,6 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     return {".".join(path): value for path, value in by_path(tree).items()}
 
 
-def to_config(tree: dict[str, Any]) -> RunConfig:
-    tree = {"model": {}, "data": {}, "objective": {}} | tree  # so that the key that is missing gets named
-    kind = tree["objective"].get("kind", "sft") if isinstance(tree["objective"], dict) else "sft"
-    chosen = CustomConfig if ":" in str(kind) or str(kind).endswith(".py") else BUILT_IN.get(str(kind))
-    if chosen is None:
-        raise InputError(
-            f'objective.kind cannot be {kind!r}. {suggest(str(kind), BUILT_IN)} Your own is "file.py:function".'
-        )
-    for key in tree["objective"] if isinstance(tree["objective"], dict) else ():
-        users = [name for name, other in BUILT_IN.items() if key in other.__struct_fields__]
-        if key not in chosen.__struct_fields__ and (users or chosen is CustomConfig):
-            advice = "Put it under objective.options" if chosen is CustomConfig else f"It is for {', '.join(users)}"
-            raise InputError(f"objective.{key} is not used by kind = {kind!r}. {advice}.")
-    if isinstance(tree["objective"], dict) and tree["objective"].get("environment"):  # it may have its own reward
-        tree = {**tree, "objective": {"rewards": [], **tree["objective"]}}
-    config: RunConfig = settings.convert(tree, Config[chosen])  # type: ignore[valid-type]
-    return config
-
-
 def eval_data(config: RunConfig) -> DataConfig | None:
+    """Return the settings that read `eval.path`, if there is one."""
     return msgspec.structs.replace(config.data, path=config.eval.path) if config.eval and config.eval.path else None
-
-
-def refuse_flags(arguments: Iterable[str]) -> None:
-    """For arguments that no command has, such as TRL's `--learning_rate 2e-5`."""
-    flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
-    try:
-        refuse_foreign({flag.lstrip("-"): None for flag in flags}, known_keys())
-    except InputError as error:
-        raise InputError(f"Settings are written section.key=value, with no dashes, and {error}") from None
-    if flags:
-        raise InputError(f"{flags[0]!r:.80} is not an option. A setting is written section.key=value, with no dashes.")
-
-
-def override(tree: dict[str, Any], override: str) -> None:
-    """Apply a command line's `section.key=value` to a config's tree."""
-    key, equals, text = override.partition("=")
-    if key.startswith("-"):
-        refuse_flags([override])
-    if not equals or not all(key.split(".")):
-        raise InputError(f"{override!r:.80} is not an override. Write section.key=value, such as train.epochs=3.")
-    table, name = cleared(tree, key, override)
-    if text != "null":
-        table[name] = _value(key, text)
-
-
-def cleared(tree: dict[str, Any], key: str, origin: str) -> tuple[dict[str, Any], str]:
-    """The table that a dotted key belongs in, without that key or its alternative, and the key's own name."""
-    *sections, name = key.split(".")
-    for section in sections:
-        if tree.get(section) is None:
-            tree[section] = {}
-        tree = tree[section]
-        if not isinstance(tree, dict):
-            raise InputError(printable(f"{origin}: {section} is not a table. Give its whole value instead."))
-    for replaced in (name, _ALTERNATIVES.get(key, name)):
-        tree.pop(replaced, None)
-    return tree, name
-
-
-def _value(key: str, text: str) -> Any:
-    """A TOML or JSON value, or else the text itself."""
-    types = [info for name, info in settings.keys(Config[SftConfig]) if name == key]
-    if any(isinstance(info, msgspec.inspect.StrType) for info in types) and not text.startswith(("[", "{", '"')):
-        return text
-    for parse in (lambda: parse_toml(f"value = {text}")["value"], lambda: json.loads(text), lambda: float(text)):
-        try:
-            return parse()
-        except (ValueError, RecursionError):
-            continue
-    if text.startswith("[") and text.endswith("]"):  # a shell strips the quotes inside ["a","b"]
-        return [item.strip() for item in text[1:-1].split(",")]
-    return {"True": True, "False": False}.get(text, text)

@@ -1,4 +1,4 @@
-"""A run's config. Nothing heavy is imported, so mistakes are reported at once."""
+"""The sections of a run's config, and last the whole. Nothing heavy is imported, so mistakes are reported at once."""
 
 import math
 from collections.abc import Mapping
@@ -13,10 +13,16 @@ from fstep.hf.config import Dtype, LoraConfig, ModelConfig, Precision, Rounding,
 from fstep.objectives.config import ObjectiveConfig, Weight
 from fstep.settings import Count, Name, Section
 
-# The `[optimizer]` section of a config.
-
-
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
+Minutes = Annotated[float, Meta(gt=0, le=1e6)]
+Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
+
+IN_MEMORY = "<in memory>"
+"""What stands for a path, where the rows or the model were passed to `fstep.train` themselves."""
+TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
+"""Each built-in tracker, which is also its library's module, and the packages that it needs."""
+SPLIT_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2, "fp8": 0.2}
+"""For each precision, how far rounding may move a metric when the same examples are split in another way."""
 KINDS = {
     "adamw": ("betas", "eps", "moments"),
     "sgd": ("momentum",),
@@ -127,17 +133,9 @@ class OptimizerConfig(OptimizerKeys, frozen=True, kw_only=True):
         return self.schedule != "constant" or bool(self.warmup_ratio)
 
     def functions(self) -> dict[str, str]:
-        """The user's functions, each with the key that names it."""
+        """Return the user's own optimizers, each with the key that names it."""
         named = {group.kind: "optimizer.groups.kind" for group in self.groups} | {self.kind: "optimizer.kind"}
         return {kind: key for kind, key in named.items() if kind and kind not in KINDS}
-
-
-Minutes = Annotated[float, Meta(gt=0, le=1e6)]
-Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
-IN_MEMORY = "<in memory>"
-"""What stands for a path, where the rows or the model were passed to `fstep.train` themselves."""
-TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
-"""Each built-in tracker, which is also its library's module, and the packages that it needs."""
 
 
 class TrainConfig(Section, frozen=True, kw_only=True):
@@ -232,7 +230,7 @@ class CheckpointConfig(Section, frozen=True, kw_only=True):
 
     @property
     def metric(self) -> str | None:
-        """The one that chooses the best checkpoint."""
+        """The metric that chooses the best checkpoint."""
         return self.lowest or self.highest
 
     def score(self, metrics: Mapping[str, Any]) -> float:
@@ -243,7 +241,7 @@ class CheckpointConfig(Section, frozen=True, kw_only=True):
         return -value if self.highest else value
 
     def best(self, evaluations: Mapping[int, Mapping[str, Any]]) -> int | None:
-        """The step of the best of these evaluations, if any has the metric. Of equals, it is the first."""
+        """Return the step of the best evaluation, if any has the metric. Of equals, it is the first."""
         score, step = min(((self.score(row), step) for step, row in evaluations.items()), default=(math.inf, 0))
         return step if score < math.inf else None
 
@@ -296,7 +294,7 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
 
     @property
     def splits(self) -> dict[str, Any]:
-        """As a `Mesh` takes them."""
+        """The keys that divide the work among ranks, as a `Mesh` takes them."""
         return {key: getattr(self, key) for key in ("shard", "shard_group", "tensor_parallel", "context_parallel")}
 
     @property
@@ -327,7 +325,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
                 raise InputError(f"{key} needs an adapter. Add a [lora] section, or leave it out.")
         if self.lora and not self.export.merge and self.export.shard_size != ExportConfig().shard_size:
             raise InputError("export.shard_size is for a whole model. Set export.merge = true, or leave it out.")
-        if (best := self.checkpoint.metric) and not (self.eval and best.startswith("eval/")):
+        best = self.checkpoint.metric
+        if best and not (self.eval and best.startswith("eval/")):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.eval and self.eval.patience and not best:
             raise InputError('eval.patience needs a metric to watch. Set checkpoint.lowest = "eval/loss", or highest.')
