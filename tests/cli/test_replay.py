@@ -46,8 +46,8 @@ def replayed(capsys, run, step, *more):
     return json.loads(capsys.readouterr().out)
 
 
-def lines(found):
-    return [int(share["origin"].rpartition(":")[2]) for share in found["examples"]]
+def lines(report):
+    return [int(share["origin"].rpartition(":")[2]) for share in report["examples"]]
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +60,10 @@ def folder(tmp_path_factory):
 
 
 def test_a_corrupt_row_comes_first_and_nothing_in_the_run_changes(folder, capsys):
-    before, found = files(folder / "run"), replayed(capsys, folder / "run", 10)
-    assert (lines(found)[0], sorted(lines(found)), found["from_step"]) == (38, [37, 38, 39, 40], 8)
-    assert found["loss"] == found["logged_loss"] == history(folder / "run")[9]["loss"]
-    assert found["first_difference"] is None
+    before, report = files(folder / "run"), replayed(capsys, folder / "run", 10)
+    assert (lines(report)[0], sorted(lines(report)), report["from_step"]) == (38, [37, 38, 39, 40], 8)
+    assert report["loss"] == report["logged_loss"] == history(folder / "run")[9]["loss"]
+    assert report["first_difference"] is None
     assert fstep("replay", folder / "run", "--step", 10) == 0
     printed = capsys.readouterr().out
     assert "\\x1b[2Jq#\\x07~Z" in printed
@@ -76,18 +76,15 @@ def test_the_shares_and_the_worst_tokens_are_those_of_a_plain_loop(folder, capsy
     counts = [len(example.sequences[0].targets) for example in examples]
     losses = [plain_sft_loss(model, [e]) * count / sum(counts) for e, count in zip(examples, counts, strict=True)]
     grads = [torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())]) for loss in losses]
-    found, whole = replayed(capsys, folder / "run", 1), sum(grads)
-    for line, share in zip(lines(found), found["examples"], strict=True):
-        expected = (
-            losses[line - 1].item(),
-            counts[line - 1] / sum(counts),
-            float(grads[line - 1] @ whole / (whole @ whole)),
-        )
+    report, whole = replayed(capsys, folder / "run", 1), sum(grads)
+    for line, share in zip(lines(report), report["examples"], strict=True):
+        projection = float(grads[line - 1] @ whole / (whole @ whole))
+        expected = losses[line - 1].item(), counts[line - 1] / sum(counts), projection
         assert (share["loss"], share["weight"], share["gradient"]) == pytest.approx(expected, rel=1e-4)
         (tokens,) = examples[line - 1].sequences
         ids, at = torch.tensor(tokens.ids), torch.tensor(tokens.targets)
-        surprise, place = (-model(ids[None]).logits[0].log_softmax(-1)[at - 1, ids[at]]).max(0)
-        assert share["worst_tokens"][0]["text"] == small_tokenizer().decode(ids[at[place]])
+        surprise, index = (-model(ids[None]).logits[0].log_softmax(-1)[at - 1, ids[at]]).max(0)
+        assert share["worst_tokens"][0]["text"] == small_tokenizer().decode(ids[at[index]])
         assert share["worst_tokens"][0]["loss"] == pytest.approx(surprise.item(), rel=1e-4)
 
 
@@ -104,14 +101,15 @@ def test_the_shares_add_up_for_every_objective(kind, family, tmp_path, capsys):
     if kind in ("grpo", "ppo", "distill"):
         train(*on_policy(tmp_path, kind))
     else:
-        train(make_config(tmp_path, family, kind), *["model.router_balance=0.5"] * (family == "mixtral"))
-    found = replayed(capsys, tmp_path / "run", 2)
-    assert found["loss"] == found["logged_loss"]
-    assert sum(share["loss"] for share in found["examples"]) == pytest.approx(found["loss"], rel=1e-4, abs=1e-6)
-    updates = {share["update"] for share in found["examples"] if share["gradient"] is not None}
-    assert sum(share["gradient"] or 0 for share in found["examples"]) == pytest.approx(len(updates), rel=1e-3)
+        keys = ["model.router_balance=0.5"] if family == "mixtral" else []
+        train(make_config(tmp_path, family, kind), *keys)
+    report = replayed(capsys, tmp_path / "run", 2)
+    assert report["loss"] == report["logged_loss"]
+    assert sum(share["loss"] for share in report["examples"]) == pytest.approx(report["loss"], rel=1e-4, abs=1e-6)
+    updates = {share["update"] for share in report["examples"] if share["gradient"] is not None}
+    assert sum(share["gradient"] or 0 for share in report["examples"]) == pytest.approx(len(updates), rel=1e-3)
     assert updates
-    assert all("rows.jsonl:" in share["origin"] for share in found["examples"])
+    assert all("rows.jsonl:" in share["origin"] for share in report["examples"])
 
 
 def test_a_non_finite_step_names_its_row_and_another_loss_than_the_logged_one_is_said(tmp_path, capsys, monkeypatch):
@@ -119,8 +117,8 @@ def test_a_non_finite_step_names_its_row_and_another_loss_than_the_logged_one_is
     rows = [row | {"poison": line == 7} for line, row in enumerate(make_rows(), 1)]
     train(make_config(tmp_path, rows=rows), f"objective.kind={tmp_path}/own.py:sft", "data.shuffle=false")
     assert f"at fault is {tmp_path}/rows.jsonl:7\n" in capsys.readouterr().err
-    found = replayed(capsys, tmp_path / "run", 2)
-    assert (lines(found)[0], [share["non_finite"] for share in found["examples"]]) == (7, [True, False, False, False])
+    report = replayed(capsys, tmp_path / "run", 2)
+    assert (lines(report)[0], [share["non_finite"] for share in report["examples"]]) == (7, [True, False, False, False])
     monkeypatch.setenv("SCALE", "2")
     assert fstep("replay", tmp_path / "run", "--step", 3) == 0
     assert "from step 1 on, the loss differs from the log" in capsys.readouterr().err
@@ -146,9 +144,8 @@ def test_a_stream_is_replayed_unless_it_has_changed_beyond_its_first_rows(tmp_pa
 def test_rows_from_python_are_replayed_from_a_file_unless_they_were_streamed(tmp_path, capsys):
     config, file = make_config(tmp_path), f"data.path={tmp_path}/rows.jsonl"
     for name in ("stored", "streamed"):
-        call(
-            settings(config, tmp_path / name, data={"stream": name == "streamed"}, train={"steps": 1}), data=make_rows()
-        )
+        tree = settings(config, tmp_path / name, data={"stream": name == "streamed"}, train={"steps": 1})
+        call(tree, data=make_rows())
     assert replayed(capsys, tmp_path / "stored", 1, file)["first_difference"] is None
     assert fstep("replay", tmp_path / "streamed", "--step=1", file) == 2
     assert "it streamed rows from Python" in capsys.readouterr().err
@@ -157,8 +154,8 @@ def test_rows_from_python_are_replayed_from_a_file_unless_they_were_streamed(tmp
 def test_a_damaged_checkpoint_is_passed_over_and_left(folder, tmp_path, capsys):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     (run / "checkpoints/step-000008/tensors-0.safetensors").write_bytes(b"")
-    before, found = files(run), replayed(capsys, run, 9)
-    assert (found["from_step"], found["loss"], files(run)) == (4, found["logged_loss"], before)
+    before, report = files(run), replayed(capsys, run, 9)
+    assert (report["from_step"], report["loss"], files(run)) == (4, report["logged_loss"], before)
 
 
 def test_what_cannot_be_replayed_is_refused(folder, tmp_path, capsys):
@@ -193,6 +190,5 @@ def test_two_ranks_find_the_same_shares(layout, folder, groups, capsys):
     )
     assert (status[0], other) == (0, ""), status
     for ours, theirs in zip(json.loads(text)["examples"], alone["examples"], strict=True):
-        assert [ours[key] for key in ("loss", "gradient")] == pytest.approx(
-            [theirs["loss"], theirs["gradient"]], rel=1e-3
-        )
+        for key in ("loss", "gradient"):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-3)

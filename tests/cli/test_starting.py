@@ -37,13 +37,15 @@ def validator():
 def test_each_starter_fits_the_schema_that_it_names_and_trains(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert fstep("init", kind) == 0
-    text, samples = (tmp_path / f"{kind}.toml").read_text(), kind in ("grpo", "ppo")
+    text = (tmp_path / f"{kind}.toml").read_text()
+    samples = kind in ("grpo", "ppo")
     named = jsonschema.Draft7Validator(json.loads((tmp_path / text.split()[1]).read_text()))
     named.validate(tomllib.loads(text))
     rows = make_rows(kind, 4)
     write_rows(tmp_path / "train.jsonl", [{"prompt": r["prompt"], "answer": "yes"} for r in rows] if samples else rows)
     keys = [f"objective.teacher={save_model(tmp_path / 'teacher')}"] if kind == "distill" else []
-    train(f"{kind}.toml", f"model.name={save_model(tmp_path / 'm')}", *keys, *["objective.max_new_tokens=2"] * samples)
+    keys += ["objective.max_new_tokens=2"] if samples else []
+    train(f"{kind}.toml", f"model.name={save_model(tmp_path / 'm')}", *keys)
     baseline, row = history(tmp_path / "runs" / kind)
     assert baseline["step"] == 0
     assert math.isfinite(row["loss"])
@@ -97,12 +99,8 @@ def made_up(folder, steps, scale=1.0):
 def test_a_plot_has_each_runs_own_points(tmp_path):
     runs = {"short": made_up(tmp_path / "a", 4, 3.0), "long": made_up(tmp_path / "b", 120)}
     loss, evaluation, *others = plot.figure(runs, [], "epoch").axes
-    assert [axes.get_title() for axes in (loss, evaluation, *others)] == [
-        "loss",
-        "eval/loss",
-        "lr",
-        "tokens_per_second",
-    ]
+    titles = [axes.get_title() for axes in (loss, evaluation, *others)]
+    assert titles == ["loss", "eval/loss", "lr", "tokens_per_second"]
     short, faint, mean = loss.lines
     assert list(short.get_xdata()) == [0.25, 0.5, 0.75, 1]
     assert list(short.get_ydata()) == pytest.approx([3, math.nan, 1, 0.75], nan_ok=True)

@@ -18,13 +18,14 @@ def test_each_callback_sees_what_the_earlier_ones_added_and_none_can_undo_a_requ
     def spoiling(info):
         info.metrics["loss"] = 5
 
-    found = asked(
+    result = asked(
         lambda info: Control(stop=torch.tensor(True), metrics={"a": torch.tensor(2.0), "lost": math.nan}),
         spoiling,
         lambda info: Control(save=True, metrics={"b": np.float32(info.metrics["a"] + info.metrics["loss"])}),
         lambda info: Control(),
     )
-    assert (found.stop, found.save, found.metrics, found.error) == (True, True, {"a": 2, "lost": None, "b": 3}, None)
+    assert (result.stop, result.save, result.error) == (True, True, None)
+    assert result.metrics == {"a": 2, "lost": None, "b": 3}
 
 
 @pytest.mark.parametrize(

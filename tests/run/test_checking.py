@@ -7,8 +7,8 @@ import peft
 import pytest
 import torch
 
-from fstep.models import exporting as check
-from fstep.run import metrics as hardware
+from fstep.models import exporting
+from fstep.run import metrics
 from fstep.run.publishing import PARAGRAPH
 from tests.families import plain_model
 from tests.remote import edit_json
@@ -22,8 +22,8 @@ def logprobs(model, sequences):
 
 
 def share(start, trained, exported, sequences):
-    before, after, found = (logprobs(model, list(map(torch.tensor, sequences))) for model in (start, trained, exported))
-    return ((found - before) @ (after - before) / (after - before).square().sum()).item()
+    before, after, kept = (logprobs(model, list(map(torch.tensor, sequences))) for model in (start, trained, exported))
+    return ((kept - before) @ (after - before) / (after - before).square().sum()).item()
 
 
 def reported(text):
@@ -59,8 +59,10 @@ def test_an_exact_export_keeps_all_and_its_card_says_whose_figures_it_shows(fold
 
 
 def test_only_a_runs_first_start_makes_the_checks_pass_and_a_resume_reports_the_same(tmp_path, monkeypatch, capsys):
-    config, passes, outputs = make_config(tmp_path), [], check.outputs
-    monkeypatch.setattr(check, "outputs", lambda *arguments: passes.append(1) or outputs(*arguments))
+    config = make_config(tmp_path)
+    passes = []
+    outputs = exporting.outputs
+    monkeypatch.setattr(exporting, "outputs", lambda *arguments: passes.append(1) or outputs(*arguments))
 
     def count(*arguments):
         passes.clear()
@@ -84,7 +86,7 @@ def test_only_a_runs_first_start_makes_the_checks_pass_and_a_resume_reports_the_
 
 
 def test_the_check_is_skipped_where_memory_is_short(folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "free_host_memory", lambda: 1000)
+    monkeypatch.setattr(metrics, "free_host_memory", lambda: 1000)
     assert fstep("export", folder / "run", tmp_path / "out") == 0
     assert "check was skipped" in capsys.readouterr().err
     assert "check was skipped" in (tmp_path / "out/README.md").read_text()

@@ -23,11 +23,8 @@ def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
     model = full_size.zeros("Qwen/Qwen3-8B", folder)
     next(folder.glob("*/model.safetensors")).unlink()
-    config = {
-        "output": str(folder / "run"),
-        "model": {"name": model},
-        "data": {"path": write_rows(folder / "r.jsonl", ROWS)},
-    }
+    rows = write_rows(folder / "r.jsonl", ROWS)
+    config = {"output": str(folder / "run"), "model": {"name": model}, "data": {"path": rows}}
     (folder / "config.json").write_text(json.dumps(config))
     return folder / "config.json"
 
@@ -48,9 +45,8 @@ def planned(capsys, *arguments):
     ],
 )
 def test_the_state_takes_its_bytes_for_each_weight(keys, bytes_each, large, capsys):
-    teacher = [f"objective.teacher={json.loads(large.read_text())['model']['name']}"] * (
-        "objective.kind=distill" in keys
-    )
+    model = json.loads(large.read_text())["model"]["name"]
+    teacher = [f"objective.teacher={model}"] if "objective.kind=distill" in keys else []
     parts, _ = planned(capsys, large, "--card=80", *keys, *teacher)
     for name, size in bytes_each.items():
         assert parts[name] == pytest.approx(size * WEIGHTS / 1e9, abs=0.06)
@@ -89,17 +85,18 @@ def test_ranks_that_the_layout_does_not_divide_are_refused(large, capsys):
 
 
 def test_a_run_takes_the_automatic_values_that_its_plan_shows(tmp_path, capsys, monkeypatch):
-    config, found = make_config(tmp_path, rows=[{"text": "one two " * 200}] * 2, max_position_embeddings=512), []
+    config = make_config(tmp_path, rows=[{"text": "one two " * 200}] * 2, max_position_embeddings=512)
+    chosen = []
     for megabytes in (1000, 4, 2.5):
         for module in (plan, forecast):
             monkeypatch.setattr(module, "device_memory", lambda _, size=megabytes * 1e6: size)
         _, text = planned(capsys, config)
         train(config, f"output={tmp_path / str(megabytes)}")
-        how = json.loads((tmp_path / str(megabytes) / "config.json").read_text())["execution"]
-        assert f"up to {how['microbatch_tokens']:,} tokens" in text
-        assert how["recompute"] == ("recomputing" in text)
-        found.append((how["microbatch_tokens"], how["recompute"]))
-    assert len(set(found)) > 1, found
+        execution = json.loads((tmp_path / str(megabytes) / "config.json").read_text())["execution"]
+        assert f"up to {execution['microbatch_tokens']:,} tokens" in text
+        assert execution["recompute"] == ("recomputing" in text)
+        chosen.append((execution["microbatch_tokens"], execution["recompute"]))
+    assert len(set(chosen)) > 1, chosen
 
 
 @pytest.mark.full

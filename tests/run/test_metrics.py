@@ -12,8 +12,7 @@ import termios
 import pytest
 import torch
 
-from fstep.run import console
-from fstep.run import metrics as hardware
+from fstep.run import console, metrics
 from tests.families import VOCABULARY
 from tests.runs import history, make_config, make_rows, on_policy, train
 
@@ -44,33 +43,32 @@ def test_a_report_over_several_steps_is_one_step_on_all_their_rows(tmp_path, cap
     train(*keys, "train.batch_size=3", "log.every=3", recorded(tmp_path))
     assert re.findall(r"^step (\d)/4: loss", capsys.readouterr().err, re.MULTILINE) == ["3", "4"]
     train(*keys, "train.batch_size=9", f"output={tmp_path / 'whole'}")
-    steps, found = history(tmp_path / "run", without=()), reports(tmp_path / "run")
-    assert ([row["step"] for row in steps], [row["step"] for row in found]) == ([1, 2, 3, 4], [3, 4])
-    for report, whole in zip(found, history(tmp_path / "whole"), strict=True):
+    steps, reported = history(tmp_path / "run", without=()), reports(tmp_path / "run")
+    assert ([row["step"] for row in steps], [row["step"] for row in reported]) == ([1, 2, 3, 4], [3, 4])
+    for report, whole in zip(reported, history(tmp_path / "whole"), strict=True):
         for key in whole.keys() - {"step", "epoch", "grad_norm", "computed_tokens"}:
             assert report[key] == pytest.approx(whole[key], rel=1e-5, abs=1e-7), key
-    assert found[0]["loss"] != pytest.approx(statistics.fmean(row["loss"] for row in steps[:3]), rel=1e-4)
+    assert reported[0]["loss"] != pytest.approx(statistics.fmean(row["loss"] for row in steps[:3]), rel=1e-4)
     seconds = sum(row["step_seconds"] for row in steps[:3])
-    assert found[0]["tokens_per_second"] == pytest.approx(found[0]["input_tokens"] / seconds)
-    assert found[0]["grad_norm"] == max(row["grad_norm"] for row in steps[:3])
+    assert reported[0]["tokens_per_second"] == pytest.approx(reported[0]["input_tokens"] / seconds)
+    assert reported[0]["grad_norm"] == max(row["grad_norm"] for row in steps[:3])
 
 
 def test_a_report_takes_perplexity_from_its_whole_interval_and_ends_at_an_evaluation_or_a_stop(tmp_path):
-    keys = (
-        make_config(tmp_path),
-        "train.steps=7",
-        "log.every=4",
-        "eval.fraction=0.1",
-        "eval.every=6",
-        recorded(tmp_path),
-    )
+    keys = [make_config(tmp_path), "train.steps=7", "log.every=4", recorded(tmp_path)]
+    keys += ["eval.fraction=0.1", "eval.every=6"]
     train(*keys, "--stop-after", 3)
     train(*keys)
-    steps, found = history(tmp_path / "run"), reports(tmp_path / "run")
-    assert [(row["step"], "eval/perplexity" in row) for row in found] == [(3, False), (4, False), (6, True), (7, True)]
-    nats = sum(row["loss"] * row["target_tokens"] for row in steps[:3]) / found[0]["target_tokens"]
-    assert found[0]["perplexity"] == pytest.approx(math.exp(nats))
-    assert steps[-1]["total_tokens"] == sum(row["input_tokens"] for row in found)
+    steps, reported = history(tmp_path / "run"), reports(tmp_path / "run")
+    assert [(row["step"], "eval/perplexity" in row) for row in reported] == [
+        (3, False),
+        (4, False),
+        (6, True),
+        (7, True),
+    ]
+    nats = sum(row["loss"] * row["target_tokens"] for row in steps[:3]) / reported[0]["target_tokens"]
+    assert reported[0]["perplexity"] == pytest.approx(math.exp(nats))
+    assert steps[-1]["total_tokens"] == sum(row["input_tokens"] for row in reported)
     assert [row["epoch"] for row in steps] == pytest.approx([step / 3 for step in range(1, 8)])
 
 
@@ -115,7 +113,7 @@ def test_mfu_is_the_formulas_flops_over_the_time_and_the_peak(tmp_path):
     )
     assert row["mfu"] == pytest.approx(flops / row["step_seconds"] / 1e9)
     # Linux counts pages in batches, so a later reading may be a few pages lower.
-    assert 1e8 < row["peak_memory_bytes"] <= hardware.peak_memory(torch.device("cpu")) + 2**20
+    assert 1e8 < row["peak_memory_bytes"] <= metrics.peak_memory(torch.device("cpu")) + 2**20
 
 
 @pytest.mark.parametrize(
@@ -130,7 +128,7 @@ def test_mfu_is_the_formulas_flops_over_the_time_and_the_peak(tmp_path):
     ],
 )
 def test_a_gpu_is_known_by_its_whole_name(name, peak):
-    assert hardware.known_peak(name) == peak
+    assert metrics.known_peak(name) == peak
 
 
 def test_on_a_terminal_the_bar_ticks_each_step_and_counts_only_this_commands_time(monkeypatch):

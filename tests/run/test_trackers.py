@@ -20,7 +20,7 @@ class Crash:
         self.armed = run.step == 0
     def log(self, step, metrics):
         if self.armed and step == 4:
-            {how}
+            {crash}
     def close(self, status):
         pass
 """
@@ -47,18 +47,19 @@ def _offline(tmp_path_factory):
 @pytest.fixture(scope="module", params=["interrupted", pytest.param("killed", marks=pytest.mark.full)])
 def run(request, tmp_path_factory):
     """It saved at step 2, crashed after logging step 4, and was resumed with one more step than it first had."""
-    folder, killed = tmp_path_factory.mktemp(request.param), request.param == "killed"
-    how = "os.kill(os.getpid(), signal.SIGKILL)" if killed else "raise KeyboardInterrupt"
+    folder = tmp_path_factory.mktemp(request.param)
+    killed = request.param == "killed"
+    crash = "os.kill(os.getpid(), signal.SIGKILL)" if killed else "raise KeyboardInterrupt"
     (folder / "own.py").write_text(
-        CRASH.format(how=how) + "import fstep\nloss = lambda model, api_key: fstep.objectives.sft(model)\n"
+        CRASH.format(crash=crash) + "import fstep\nloss = lambda model, api_key: fstep.objectives.sft(model)\n"
     )
     keys = [make_config(folder), f"log.trackers={json.dumps([*BUILT_IN, f'{folder}/own.py:Crash'])}"]
     keys += [f"objective.kind={folder}/own.py:loss", "objective.options.api_key=s3cret", "optimizer.schedule=constant"]
     keys += [f"log.project={request.param}", "checkpoint.every=2", "checkpoint.background=false", "eval.fraction=0.1"]
     first = ["train", *keys, "train.steps=5", "eval.every=3"]
     if killed:
-        own = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}  # a client to die with it
-        assert subprocess.run([sys.executable, "-m", "fstep", *first], env=own).returncode == -signal.SIGKILL
+        env = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}  # a client to die with it
+        assert subprocess.run([sys.executable, "-m", "fstep", *first], env=env).returncode == -signal.SIGKILL
     else:
         assert fstep(*first) == 130
     assert len(history(folder / "run")) == 4
@@ -67,12 +68,12 @@ def run(request, tmp_path_factory):
     return folder / "run"
 
 
-def assert_curves(found, run):
-    """`found` holds each key's steps and values, in the order that they were stored."""
+def assert_curves(curves, run):
+    """`curves` holds each key's steps and values, in the order that they were stored."""
     rows = history(run)
-    assert found.keys() == history(run, without=("step",))[-1].keys()
+    assert curves.keys() == history(run, without=("step",))[-1].keys()
     for key in rows[-1].keys() - {"step"}:
-        assert found[key] == [(row["step"], pytest.approx(row[key], rel=1e-6)) for row in rows if key in row], key
+        assert curves[key] == [(row["step"], pytest.approx(row[key], rel=1e-6)) for row in rows if key in row], key
 
 
 def stored_config(run):
@@ -94,13 +95,13 @@ def test_mlflow_has_one_run_with_each_step_once(run):
     from mlflow import MlflowClient
 
     client = MlflowClient()
-    (found,) = client.search_runs([client.get_experiment_by_name(stored_config(run)["log"]["project"]).experiment_id])
-    curves = {key: client.get_metric_history(found.info.run_id, key) for key in found.data.metrics}
+    (entry,) = client.search_runs([client.get_experiment_by_name(stored_config(run)["log"]["project"]).experiment_id])
+    curves = {key: client.get_metric_history(entry.info.run_id, key) for key in entry.data.metrics}
     assert_curves({key: sorted((m.step, m.value) for m in points) for key, points in curves.items()}, run)
-    assert (found.info.status, found.info.run_name) == ("FINISHED", "run")
-    assert (found.data.params["train.steps"], found.data.tags["resumed.train.steps"]) == ("5", "6")
-    assert found.data.params["execution.precision"] == "fp32"
-    assert "s3cret" not in str(found.data.params)
+    assert (entry.info.status, entry.info.run_name) == ("FINISHED", "run")
+    assert (entry.data.params["train.steps"], entry.data.tags["resumed.train.steps"]) == ("5", "6")
+    assert entry.data.params["execution.precision"] == "fp32"
+    assert "s3cret" not in str(entry.data.params)
 
 
 def wandb_records(path):
@@ -119,7 +120,8 @@ def wandb_records(path):
 
 def test_wandb_has_one_run_with_each_step_once(run):
     files = sorted(run.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
-    records, found = [record for path in files for record in wandb_records(path)], {}
+    records = [record for path in files for record in wandb_records(path)]
+    curves = {}
     starts = [record.run for record in records if record.HasField("run")]
     assert {(start.run_id, start.project) for start in starts} == {
         ((run / "tracker-id").read_text(), stored_config(run)["log"]["project"])
@@ -129,10 +131,10 @@ def test_wandb_has_one_run_with_each_step_once(run):
     for point in (record.history for record in records if record.HasField("history")):
         for item in point.item:
             if not (key := item.key or item.nested_key[0]).startswith("_"):
-                found.setdefault(key, []).append((point.step.num, json.loads(item.value_json)))
+                curves.setdefault(key, []).append((point.step.num, json.loads(item.value_json)))
     if run.parent.name.startswith("killed"):  # on a slow machine, the killed client may have written some steps
-        found = {key: sorted(set(points)) for key, points in found.items()}
-    assert_curves(found, run)
+        curves = {key: sorted(set(points)) for key, points in curves.items()}
+    assert_curves(curves, run)
     assert not any(b"s3cret" in path.read_bytes() for path in run.glob("wandb/**/*") if path.is_file())
 
 
