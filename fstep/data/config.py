@@ -14,9 +14,6 @@ from fstep.errors import InputError, suggest
 from fstep.settings import Name, using_path
 from fstep.user_code import locate
 
-# The roles that a row's fields can have, and the usual names of each.
-
-
 COLUMNS = {
     "text": ("text",),
     "prompt": ("prompt", "question", "instruction", "input", "query", "problem"),
@@ -36,17 +33,16 @@ COLUMNS = {
     "loss_mask": ("loss_mask", "completion_mask", "assistant_masks"),
     "attention_mask": ("attention_mask",),
 }
-"""Each key of `columns`, with the field names that are recognised without it."""
-
-
-def check_columns(columns: dict[str, str]) -> None:
-    for role, name in columns.items():
-        if role not in COLUMNS:
-            swapped = f'Write it the other way round: {name} = "{role}".'
-            raise InputError(
-                f"data.columns.{role} is not a column. {swapped if name in COLUMNS else suggest(role, COLUMNS)}"
-            )
-
+"""The roles that a row's fields can have, which are the keys of `data.columns`, and the usual names of each."""
+SHUFFLE_BUFFER = 10_000
+_TABLES = ("csv", "tsv")
+_READING_KEYS = {
+    "separator": _TABLES,
+    "header_line": _TABLES,
+    "quotes": _TABLES,
+    "encoding": (*_TABLES, "json", "text"),
+}
+"""The keys that say how to read a file, and the formats that each is for."""
 
 Kind = Literal["sequence", "pair", "labelled", "prompt"]
 """What the examples of a set are.
@@ -59,8 +55,6 @@ prompt: one sequence with no targets, ready for generation.
 Truncation = Literal["left", "right", "drop", "split"]
 Separator = Annotated[str, Meta(min_length=1)]
 LineNumber = Annotated[int, Meta(ge=0, le=10**6)]
-SHUFFLE_BUFFER = 10_000
-_OF_TABLES = ("separator", "header_line", "quotes")
 
 
 class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -162,13 +156,13 @@ def corpora(config: DataConfig) -> list[Corpus]:
 
 
 def stored(config: DataConfig) -> DataConfig:
+    """The same config, for rows that are stored and not streamed."""
     return replace(config, stream=False, shuffle_buffer=None)
 
 
 def reading_of(config: DataConfig, corpus: Corpus) -> Reading:
-    options: dict[str, Any] = {}
-    for name in (*_OF_TABLES, "encoding"):
-        options[name] = getattr(config if getattr(corpus, name) is None else corpus, name)
+    """How to read a corpus's files. Its own keys replace the config's."""
+    options = {name: getattr(config if getattr(corpus, name) is None else corpus, name) for name in _READING_KEYS}
     if options["separator"] in ("\\t", "tab"):  # as a shell, or single quotes in TOML, leave it
         options["separator"] = "\t"
     return Reading(**options)
@@ -176,39 +170,44 @@ def reading_of(config: DataConfig, corpus: Corpus) -> Reading:
 
 def check_paths(config: DataConfig, key: str = "data.path") -> None:
     """Refuse missing local files, unknown columns and keys that nothing would use, without reading any data."""
-    formats: set[str | None] = set()
+    all_formats: set[str | None] = set()
     for corpus in corpora(config):
         with using_path(corpus.path, key):
-            own = {format_of(file) for file, _ in ([] if hub_name(corpus.path) else find_files(corpus.path, key))}
-        formats |= own
+            files = [] if hub_name(corpus.path) else find_files(corpus.path, key)
+        formats = {format_of(file) for file, _ in files}
+        all_formats |= formats
         _check_reading(reading_of(config, corpus))
-        check_used(corpus, own, key)
+        check_used(corpus, formats, key)
         check_columns(config.columns if corpus.columns is None else corpus.columns)
         if function := corpus.function or config.function:
             locate(function, "data.function")
-    check_used(config, formats, key)
+    check_used(config, all_formats, key)
+
+
+def check_columns(columns: dict[str, str]) -> None:
+    for role, name in columns.items():
+        if role not in COLUMNS:
+            hint = f'Write it the other way round: {name} = "{role}".' if name in COLUMNS else suggest(role, COLUMNS)
+            raise InputError(f"data.columns.{role} is not a column. {hint}")
 
 
 def _check_reading(reading: Reading) -> None:
     if reading.separator and (len(reading.separator) > 1 or reading.separator in '"\r\n\0'):
-        raise InputError(
-            f'data.separator cannot be {reading.separator!r:.80}. Give one character, such as ";", or tab.'
-        )
+        advice = 'Give one character, such as ";", or tab.'
+        raise InputError(f"data.separator cannot be {reading.separator!r:.80}. {advice}")
     try:
         io.TextIOWrapper(io.BytesIO(), reading.encoding or "utf-8")
     except (LookupError, ValueError):
-        raise InputError(
-            f"data.encoding cannot be {reading.encoding!r:.80}. Give Python's name for it, such as cp1252 or shift_jis."
-        ) from None
+        advice = "Give Python's name for it, such as cp1252 or shift_jis."
+        raise InputError(f"data.encoding cannot be {reading.encoding!r:.80}. {advice}") from None
 
 
 def check_used(settings: DataConfig | Corpus, formats: set[str | None], key: str) -> None:
-    """`formats` are those of the files that the settings are for."""
+    """Refuse a key, such as `separator`, that is for none of the files' `formats`."""
     shared = isinstance(settings, DataConfig)
     if shared and key != "data.path":  # the held-out rows share these keys, and may be of another format
         return
-    for name in (*_OF_TABLES, "encoding"):
-        wanted = ("csv", "tsv") if name in _OF_TABLES else ("csv", "tsv", "json", "text")
+    for name, wanted in _READING_KEYS.items():
         if getattr(settings, name) is not None and formats.isdisjoint(wanted):
             owner = f"data.{name}" if shared else f"{key}: the `{name}` of {settings.path}"
             raise InputError(f"{owner} is only for local files of the formats {', '.join(wanted)}. Remove it.")

@@ -1,4 +1,8 @@
-"""The examples of one or more corpora, read from the cache as they are asked for."""
+"""`Dataset`: the examples of one or more corpora, read from the cache as they are asked for, and how to split them.
+
+Splits and orders come from the seeded permutations at the end. Those use integer arithmetic alone, so that no library's
+version can change them.
+"""
 
 import bisect
 import hashlib
@@ -14,12 +18,8 @@ from numpy.typing import NDArray
 from fstep.data.cache import digest_of
 from fstep.data.config import Kind
 from fstep.data.example import Example
-from fstep.data.records import Store
-from fstep.data.report import counted
+from fstep.data.records import Store, counted, unpack
 from fstep.errors import InputError, printable
-
-# Seeded permutations from integer arithmetic alone, so that no library's version can change an order.
-
 
 _MASK = 2**64 - 1
 _ROUNDS = 8
@@ -29,79 +29,12 @@ Members = list[list[int]]
 Bits = TypeVar("Bits", int, NDArray[Any])
 
 
-def key_of(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
-
-
-def mix(value: Bits) -> Bits:
-    """SplitMix64's finalizer: a bijection of 64-bit values, for an int or an array of uint64."""
-    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
-    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK
-    mixed: Bits = value ^ (value >> 31)
-    return mixed
-
-
-def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
-    """Where `indices` go in the permutation of range(size) that `key` picks, without building the rest of it.
-
-    A Feistel network permutes the next even power of two, and is applied again until the result is in range.
-    """
-    half = max(((size - 1).bit_length() + 1) // 2, 3)  # fewer bits would favour some orders
-    low = (1 << half) - 1
-    found, moving = indices.astype(np.uint64), np.arange(len(indices))
-    while len(moving):
-        left, right = found[moving] >> half, found[moving] & low
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (mix(right ^ (key ^ (turn << 56))) & low)
-        found[moving] = left << half | right
-        moving = moving[found[moving] >= size]
-    return found.astype(np.int64)
-
-
-@frozen(eq=False)
-class StoredCorpus:
-    """One corpus, or those of its examples that a split kept."""
-
-    name: str
-    sources: list[str]
-    store: Store
-    first_id: int
-    kept: NDArray[np.intp] | None = None
-    notes: Sequence[str] = ()
-    """What the summary says of its files."""
-
-    def __len__(self) -> int:
-        return len(self.store if self.kept is None else self.kept)
-
-    def example(self, index: int) -> Example:
-        index = index if self.kept is None else int(self.kept[index])
-        sequences, fields, source, place = self.store.read(index, self.sources)
-        return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
-
-    def own(self, column: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Its examples' entries in a column of the store."""
-        return column if self.kept is None else column[self.kept]
-
-    def describe(self) -> str:
-        notes = [f"  {printable(note)}" for note in self.notes]
-        return "\n".join([self.store.manifest.report.describe(self.name, self.sources), *notes])
-
-
-class ExampleSizes(NamedTuple):
-    """What the index says of some examples: an entry for each, and in `lengths` for each of their sequences."""
-
-    corpus: NDArray[np.int64]
-    sequences: NDArray[np.int64]
-    targets: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-
 class Dataset(Sequence[Example]):
     """What `load` returns: a sequence of examples, corpus after corpus, each in file order.
 
     Attributes:
         kind: "sequence", "pair", "labelled" or "prompt".
-        fingerprint: A hash of the tokens, weights and fields, in order.
+        fingerprint: A hash of the tokens, weights and fields, in order. No path or time is part of it.
         terminators: The special tokens that end the trained turns and completions.
         chat_template: The template to export, where fstep had to extend the tokenizer's own to write tools.
 
@@ -115,7 +48,7 @@ class Dataset(Sequence[Example]):
 
     def __init__(
         self,
-        parts: Sequence[StoredCorpus],
+        parts: Sequence["StoredCorpus"],
         weights: Sequence[float],
         max_length: int | None,
         origin_digest: str,
@@ -126,7 +59,7 @@ class Dataset(Sequence[Example]):
         self._parts = parts
         self._splits = splits
         self.origin_digest = origin_digest
-        """A hash of what the user gave, which stays as it is when fstep reads that in another way."""
+        """A hash of the raw rows, their function and the tokenizer. It stays when fstep reads them in another way."""
         manifests = [part.store.manifest for part in parts]
         self.kind: Kind = manifests[0].kind
         self.max_length = max_length
@@ -137,11 +70,8 @@ class Dataset(Sequence[Example]):
         self.weights = tuple(weights)
         """Each corpus's weight in the mix, or nothing where every example comes once an epoch."""
         self.terminators = frozenset(token for manifest in manifests for token in manifest.terminators)
-        """The special tokens that end the trained turns and completions."""
         self.chat_template = next((m.chat_template for m in manifests if m.chat_template), None)
-        """The template to export, where fstep had to extend the tokenizer's own to write tools."""
         self.fingerprint = digest_of((self.kind, [m.fingerprint for m in manifests], self.weights, splits))
-        """A hash of the tokens, weights and fields, in order. No path or time is part of it."""
         self._starts = list(itertools.accumulate(self.sizes, initial=0))
 
     def __len__(self) -> int:
@@ -164,26 +94,33 @@ class Dataset(Sequence[Example]):
     @property
     def longest(self) -> int:
         """The tokens in the largest example, over all its sequences."""
-        return max(int(part.own(part.store.tokens).max(initial=0)) for part in self._parts)
+        return max(int(part.select(part.store.tokens).max(initial=0)) for part in self._parts)
 
-    def sizes_at(self, indices: NDArray[np.int64]) -> ExampleSizes:
-        """No example is read."""
+    def sizes_at(self, indices: NDArray[np.int64]) -> "ExampleSizes":
+        """The sizes of these examples, from the index alone."""
         corpus = np.searchsorted(self._starts, indices, side="right") - 1
-        sequences, targets, found = np.empty_like(indices), np.empty_like(indices), {}
+        sequences, targets = np.empty_like(indices), np.empty_like(indices)
+        lengths_by_corpus = {}
         for number in np.unique(corpus).tolist():
-            part, own = self._parts[number], corpus == number
-            stored = indices[own] - self._starts[number]
+            part = self._parts[number]
+            in_corpus = corpus == number
+            stored = indices[in_corpus] - self._starts[number]
             stored = stored if part.kept is None else part.kept[stored]
-            sequences[own], targets[own] = part.store.sequences[stored], part.store.targets[stored]
-            found[number] = part.store.lengths(stored)
-        homes, lengths = np.repeat(corpus, sequences), np.empty(sequences.sum(), np.int64)
-        for number, values in found.items():
-            lengths[homes == number] = values
+            sequences[in_corpus] = part.store.sequences[stored]
+            targets[in_corpus] = part.store.targets[stored]
+            lengths_by_corpus[number] = part.store.lengths(stored)
+        corpus_of_sequence = np.repeat(corpus, sequences)
+        lengths = np.empty(sequences.sum(), np.int64)
+        for number, values in lengths_by_corpus.items():
+            lengths[corpus_of_sequence == number] = values
         return ExampleSizes(corpus, sequences, targets, lengths)
 
     def summary(self) -> str:
         """How many rows were read, cut, dropped and skipped, and why."""
-        lines = [part.describe() for part in self._parts]
+        lines = []
+        for part in self._parts:
+            lines.append(part.store.manifest.report.describe(part.name, part.sources))
+            lines += [f"  {printable(note)}" for note in part.notes]
         if self.weights:
             shares = (f"{n} {w / sum(self.weights):.1%}" for n, w in zip(self.corpora, self.weights, strict=True))
             lines.append(f"mixed by weight: {', '.join(shares)}")
@@ -214,14 +151,13 @@ class Dataset(Sequence[Example]):
         indices = self._indices()
         by_end = unit == "row" and self._is_one_document()
         # Each example's unit is known by the first example in it.
-        units = indices if unit == "example" or by_end else [part.own(part.store.rows) for part in self._parts]
+        units = indices if unit == "example" or by_end else [part.select(part.store.rows) for part in self._parts]
         distinct = [np.unique(of_corpus) for of_corpus in units]
         counts = _held_out_counts(fraction, [len(of_corpus) for of_corpus in distinct])
         members = []
         for number, count in enumerate(counts):
-            draws = mix(
-                distinct[number].astype(np.uint64) ^ np.uint64(key_of("split", seed, number, len(self._splits)))
-            )
+            key = key_of("split", seed, number, len(self._splits))
+            draws = mix(distinct[number].astype(np.uint64) ^ np.uint64(key))
             # The draws are distinct, so any sort gives the same order.
             ranked = distinct[number][::-1] if by_end else distinct[number][np.argsort(draws)]
             members.append(indices[number][np.isin(units[number], ranked[:count])].tolist())
@@ -231,9 +167,9 @@ class Dataset(Sequence[Example]):
         """The examples to train on, and the held-out `members`, which `seed` chose."""
         train, held_out = [], []
         for part, indices, of_corpus in zip(self._parts, self._indices(), members, strict=True):
-            is_held = np.isin(indices, of_corpus)
-            train.append(evolve(part, kept=indices[~is_held]))
-            held_out.append(evolve(part, kept=indices[is_held]))
+            is_member = np.isin(indices, of_corpus)
+            train.append(evolve(part, kept=indices[~is_member]))
+            held_out.append(evolve(part, kept=indices[is_member]))
         sizes = list(map(len, held_out))
         side = "to train on"
         if self._is_one_document():
@@ -257,12 +193,47 @@ class Dataset(Sequence[Example]):
         ]
 
     def _indices(self) -> list[NDArray[np.int64]]:
-        return [part.own(np.arange(len(part.store))) for part in self._parts]
+        return [part.select(np.arange(len(part.store))) for part in self._parts]
 
     def _is_one_document(self) -> bool:
         """Whether each corpus is a single row, and some row has several examples."""
-        rows = (part.own(part.store.rows) for part in self._parts)
+        rows = (part.select(part.store.rows) for part in self._parts)
         return len(self) > len(self._parts) and all((of_corpus == of_corpus[:1]).all() for of_corpus in rows)
+
+
+@frozen(eq=False)
+class StoredCorpus:
+    """One corpus, or those of its examples that a split kept."""
+
+    name: str
+    sources: list[str]
+    store: Store
+    first_id: int
+    kept: NDArray[np.intp] | None = None
+    notes: Sequence[str] = ()
+    """What the summary says of its files."""
+
+    def __len__(self) -> int:
+        return len(self.store if self.kept is None else self.kept)
+
+    def example(self, index: int) -> Example:
+        index = index if self.kept is None else int(self.kept[index])
+        content, source, place = self.store.record(index)
+        sequences, fields = unpack(content, self.sources[source])
+        return Example(sequences, self.first_id + index, fields, self.name, self.sources[source] + place)
+
+    def select(self, column: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Its examples' entries in a column of the store."""
+        return column if self.kept is None else column[self.kept]
+
+
+class ExampleSizes(NamedTuple):
+    """What the index says of some examples: an entry for each, and in `lengths` for each of their sequences."""
+
+    corpus: NDArray[np.int64]
+    sequences: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    lengths: NDArray[np.int64]
 
 
 def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:
@@ -272,32 +243,66 @@ def _parts_of(dataset: Dataset) -> Sequence[StoredCorpus]:
 def first_beyond(dataset: Dataset, size: int) -> Example | None:
     """The first example with an id of `size` or more."""
     for part in _parts_of(dataset):
-        if len(found := np.flatnonzero(part.own(part.store.highest) >= size)):
-            return part.example(int(found[0]))
+        beyond = np.flatnonzero(part.select(part.store.highest_ids) >= size)
+        if len(beyond):
+            return part.example(int(beyond[0]))
     return None
 
 
 def has_pictures(dataset: Dataset) -> bool:
-    """Whether any row of its corpora has one."""
+    """Whether any row of its corpora has a picture."""
     return any(part.store.manifest.pictures for part in _parts_of(dataset))
 
 
 def overlap(held_out: Dataset, train: Dataset) -> str:
     """How many of the evaluation's rows give the very tokens of a training row, as a line of the summary."""
-    known = np.concatenate([part.own(part.store.digests) for part in _parts_of(train)])
+    known = np.concatenate([part.select(part.store.digests) for part in _parts_of(train)])
     total = repeated = 0
     for part in _parts_of(held_out):
-        rows, is_new = part.own(part.store.rows), ~np.isin(part.own(part.store.digests), known)
-        total += (count := len(np.unique(rows)))
+        rows = part.select(part.store.rows)
+        is_new = ~np.isin(part.select(part.store.digests), known)
+        count = len(np.unique(rows))
+        total += count
         repeated += count - len(np.unique(rows[is_new]))
     return f"also in the training data: {repeated:,} of {counted(total, 'evaluation row')}"
 
 
 def _held_out_counts(fraction: float, sizes: list[int]) -> list[int]:
-    """How many of each corpus's rows."""
+    """How many of each corpus's rows to hold out: never all of one, and at least one in all."""
     counts = [min(round(fraction * size), max(size - 1, 0)) for size in sizes]
     if not any(counts):
         if max(sizes) < 2:
             raise InputError("One example is too few to hold any out. Add rows, or give eval.path.")
         counts[sizes.index(max(sizes))] = 1
     return counts
+
+
+def key_of(*parts: object) -> int:
+    """A 64-bit key from the text of these parts."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def mix(value: Bits) -> Bits:
+    """SplitMix64's finalizer: a bijection of 64-bit values, for an int or an array of uint64."""
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK
+    mixed: Bits = value ^ (value >> 31)
+    return mixed
+
+
+def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
+    """Where `indices` go in the permutation of range(size) that `key` picks, without building the rest of it.
+
+    A Feistel network permutes the next even power of two, and is applied again until the result is in range.
+    """
+    half = max(((size - 1).bit_length() + 1) // 2, 3)  # fewer bits would favour some orders
+    low = (1 << half) - 1
+    values = indices.astype(np.uint64)
+    moving = np.arange(len(indices))
+    while len(moving):
+        left, right = values[moving] >> half, values[moving] & low
+        for number in range(_ROUNDS):
+            left, right = right, left ^ (mix(right ^ (key ^ (number << 56))) & low)
+        values[moving] = left << half | right
+        moving = moving[values[moving] >= size]
+    return values.astype(np.int64)

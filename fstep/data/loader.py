@@ -1,5 +1,6 @@
 """`load`: from a config, paths or rows to a dataset."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +32,7 @@ from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.prepare import NothingLeft, prepare
 from fstep.data.processor import Processor
 from fstep.data.read.columns import KINDS, plain
-from fstep.data.read.shards import Input, first_rows, from_path, from_rows, is_iterable_set, whole
+from fstep.data.read.shards import RawCorpus, all_rows, first_rows, from_path, from_rows, is_datasets
 from fstep.data.records import Store
 from fstep.errors import InputError, suggest
 
@@ -85,100 +86,97 @@ def load(
     """
     if dict(options).get("stream", isinstance(source, DataConfig) and source.stream):
         raise InputError("data.stream is for a run, and `load` stores every row. Leave it out, or use fstep.train.")
-    return dataset_of(*resolve(source, context_length, key, options), tokenizer, kinds, key)
-
-
-def dataset_of(config: DataConfig, inputs: Sequence[Input], tokenizer: Any, kinds: Sequence[Kind], key: str) -> Dataset:
-    for kind in kinds:
-        if kind not in KINDS:
-            raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
-    settings = tokenizer_digest(tokenizer), replace(stored(config), path=_ROWS, columns={}, function=None, shuffle=True)
-    seeing = processor.identity if (processor := Processor.of(tokenizer)) else None
-    parts: list[StoredCorpus] = []
-
-    def part(corpus: Input) -> StoredCorpus:
-        build = partial(prepare, corpus=corpus, source=tokenizer, config=config, kinds=kinds, key=key)
-        names = [source.name for source in corpus.sources]
-        store = cached((corpus.identity(), settings, seeing, sorted(kinds)), build, partial(Store.open, sources=names))
-        return StoredCorpus(corpus.name, names, store, sum(map(len, parts)), notes=corpus.notes)
-
-    for corpus in inputs:
-        parts.append(_first_usable(corpus, part) if config.stream else part(corpus))
-        kinds = (parts[-1].store.manifest.kind,)
-    weights = [corpus.weight or 1.0 for corpus in inputs] if any(corpus.weight for corpus in inputs) else ()
-    return Dataset(parts, weights, config.max_length, _origin(config, inputs, settings[0]))
-
-
-def _origin(config: DataConfig, inputs: Sequence[Input], tokenizer: str) -> str:
-    """Hash what the user gave: the rows as they lie, their function and the tokenizer.
-
-    A stream's rows are left out, since its position checks those that it has read.
-    """
-    corpora = [corpus.identity()[1:] if config.stream else corpus.identity() for corpus in inputs]
-    return digest_of((corpora, tokenizer))
-
-
-def _first_usable(corpus: Input, part: Callable[[Input], StoredCorpus]) -> StoredCorpus:
-    """A filter may keep none of a stream's first rows, so more are tried before the stream is given up."""
-    counts = iter(FIRST_ROWS[1:])
-    while True:
-        try:
-            return part(evolve(corpus, notes=[*corpus.notes, _STREAMED]))
-        except NothingLeft as error:
-            if (count := next(counts, None)) is None:
-                raise InputError(f"{error}\nOnly these first rows of the stream were read.") from None
-            if (longer := first_rows(corpus.shards, count)) == corpus.sources:
-                raise
-            corpus = evolve(corpus, sources=longer)
+    config, inputs = resolve(source, context_length, key, options)
+    return dataset_of(config, inputs, tokenizer, kinds, key)
 
 
 def resolve(
-    source: Any,
-    context_length: int | None,
-    key: str,
-    options: Mapping[str, Any],
-    output: Path | None = None,
-) -> tuple[DataConfig, list[Input]]:
-    """The checked config, with its `max_length` filled in, and the corpora that it names. `output` is never data."""
+    source: Any, context_length: int | None, key: str, options: Mapping[str, Any], output: Path | None = None
+) -> tuple[DataConfig, list[RawCorpus]]:
+    """Check the config, fill in its `max_length`, and open its corpora. The run's folder, `output`, is never data."""
     rows = None
     if isinstance(source, DataConfig):
         fields = asdict(source)
     elif is_paths(source):
         fields = {"path": source}
     else:
-        fields, rows = {"path": _ROWS}, _rows(source, key, bool(options.get("stream")))
-    config = _checked({**fields, **options})
+        fields = {"path": _ROWS}
+        rows = _checked_rows(source, key, streamed=bool(options.get("stream")))
+    config = _checked_config({**fields, **options})
     if config.max_length and context_length and config.max_length > context_length:
         raise InputError(
             f"data.max_length is {config.max_length:,}, but the model's context is {context_length:,} tokens. "
             "Lower it, or remove it to use the whole context."
         )
     config = replace(config, max_length=config.max_length or context_length)
-
-    def corpus_of(corpus: Corpus, name: str) -> Input:
-        columns = config.columns if corpus.columns is None else corpus.columns
-        known = {name for names in COLUMNS.values() for name in names} | set(map(plain, columns.values()))
-        reading = reading_of(config, corpus)._replace(known=known)
-        if rows is None:
-            shards, notes = from_path(corpus, reading, key, config.stream, output)
-        else:
-            shards, notes = from_rows(rows, "the given"), []
-        sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(whole, shards))
-        function = corpus.function or config.function
-        return Input(name, sources, columns, function, corpus.weight, notes, shards)
-
     if rows is None:
         check_paths(config, key)
     else:
         check_columns(config.columns)
         check_used(config, set(), key)
-    return config, list(map(corpus_of, corpora(config), _names(corpora(config), key)))
+
+    inputs = []
+    for corpus, name in zip(corpora(config), _corpus_names(corpora(config), key), strict=True):
+        columns = config.columns if corpus.columns is None else corpus.columns
+        if rows is None:
+            known = {*itertools.chain(*COLUMNS.values()), *map(plain, columns.values())}
+            reading = reading_of(config, corpus)._replace(known=known)
+            shards, notes = from_path(corpus, reading, key, config.stream, output)
+        else:
+            shards, notes = from_rows(rows, "the given"), []
+        sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(all_rows, shards))
+        function = corpus.function or config.function
+        inputs.append(RawCorpus(name, shards, sources, columns, function, corpus.weight, notes))
+    return config, inputs
 
 
-def _rows(source: Any, key: str, streamed: bool) -> Any:
+def dataset_of(config: DataConfig, inputs: list[RawCorpus], tokenizer: Any, kinds: Sequence[Kind], key: str) -> Dataset:
+    """Tokenize the corpora that `resolve` opened, or find them in the cache. The first one settles the kind."""
+    for kind in kinds:
+        if kind not in KINDS:
+            raise InputError(f"kinds: {kind!r} is not a kind of example. {suggest(kind, KINDS)}")
+    tokenizer_hash = tokenizer_digest(tokenizer)
+    settings = tokenizer_hash, replace(stored(config), path=_ROWS, columns={}, function=None, shuffle=True)
+    processor = Processor.of(tokenizer)
+    processor_hash = processor.identity if processor else None
+    parts: list[StoredCorpus] = []
+
+    def store(corpus: RawCorpus) -> StoredCorpus:
+        build = partial(prepare, corpus=corpus, tokenizer=tokenizer, config=config, kinds=kinds, key=key)
+        names = [source.name for source in corpus.sources]
+        identity = corpus.identity(), settings, processor_hash, sorted(kinds)
+        entry = cached(identity, build, partial(Store.open, sources=names))
+        return StoredCorpus(corpus.name, names, entry, first_id=sum(map(len, parts)), notes=corpus.notes)
+
+    for corpus in inputs:
+        parts.append(_store_first_rows(corpus, store) if config.stream else store(corpus))
+        kinds = (parts[-1].store.manifest.kind,)
+    weights = [corpus.weight or 1.0 for corpus in inputs] if any(corpus.weight for corpus in inputs) else ()
+    # A stream's rows are left out of its origin, since its position checks those that it has read.
+    origins = [corpus.identity()[1:] if config.stream else corpus.identity() for corpus in inputs]
+    return Dataset(parts, weights, config.max_length, digest_of((origins, tokenizer_hash)))
+
+
+def _store_first_rows(corpus: RawCorpus, store: Callable[[RawCorpus], StoredCorpus]) -> StoredCorpus:
+    """Store a stream's first rows. A filter may keep none of them, so more are tried before the stream is given up."""
+    counts = list(FIRST_ROWS[1:])
+    while True:
+        try:
+            return store(evolve(corpus, notes=[*corpus.notes, _STREAMED]))
+        except NothingLeft as error:
+            if not counts:
+                raise InputError(f"{error}\nOnly these first rows of the stream were read.") from None
+            longer = first_rows(corpus.shards, counts.pop(0))
+            if longer == corpus.sources:
+                raise
+            corpus = evolve(corpus, sources=longer)
+
+
+def _checked_rows(source: Any, key: str, streamed: bool) -> Any:
     if isinstance(source, Dataset):
         raise InputError(f"{key}: this Dataset is tokenized already. Give the rows or the paths that it was made from.")
-    if is_iterable_set(source) and not streamed:
+    is_iterable_set = is_datasets(source, "IterableDataset")
+    if is_iterable_set and not streamed:
         raise InputError(f"{key}: an IterableDataset is only for training with data.stream = true. Or pass list(rows).")
     if isinstance(source, Iterator) and streamed:
         raise InputError(
@@ -187,12 +185,12 @@ def _rows(source: Any, key: str, streamed: bool) -> Any:
         )
     if isinstance(source, Iterator):
         return list(source)
-    if not is_iterable_set(source) and (not hasattr(source, "__len__") or isinstance(source, Mapping)):
+    if not is_iterable_set and (not hasattr(source, "__len__") or isinstance(source, Mapping)):
         raise InputError(f"{key}: a {type(source).__name__} is not a path or a sequence of rows. Of splits, pick one.")
     return source
 
 
-def _checked(fields: dict[str, Any]) -> DataConfig:
+def _checked_config(fields: dict[str, Any]) -> DataConfig:
     for name in fields:
         if name not in DataConfig.__struct_fields__:
             raise InputError(f"data.{name} is not a key. {suggest(name, DataConfig.__struct_fields__)}")
@@ -203,7 +201,8 @@ def _checked(fields: dict[str, Any]) -> DataConfig:
         raise InputError(str(error).replace("$", "data")) from None
 
 
-def _names(tables: list[Corpus], key: str) -> list[str]:
+def _corpus_names(tables: list[Corpus], key: str) -> list[str]:
+    """Each corpus's given name, or else the stem of its path, with a number if that is taken."""
     given = [corpus.name for corpus in tables if corpus.name]
     if len(set(given)) < len(given):
         raise InputError(f"{key}: two corpora are named {max(given, key=given.count)}. Give each its own name.")

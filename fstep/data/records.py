@@ -1,4 +1,8 @@
-"""One corpus's examples on disk: their records, an index and their lengths, all memory-mapped, and a manifest."""
+"""What is stored of a corpus: its examples as packed records, and the report of what became of its rows.
+
+A cache entry holds the records, an index and the sequences' lengths, all memory-mapped, and a manifest with the report.
+It also lists the picture files that it was made from, since the data file's own digest says nothing of them.
+"""
 
 import functools
 import hashlib
@@ -7,10 +11,11 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from fstep.data.cache import FORMAT
@@ -21,73 +26,29 @@ from fstep.data.example import Tokens
 from fstep.data.pictures import Media, Picture, folder_of, path_of, read_picture
 from fstep.data.read.rows import RowError
 from fstep.data.read.shards import as_builtin
-from fstep.data.report import Change, Report
+from fstep.errors import printable
 
-# The picture files that a cache entry was made from. The data file's own digest says nothing of them.
-
-
-FILE = "pictures.jsonl"
-Stamp = tuple[int, str, list[int]]
-"""A source's number, a path as its row has it, and what the file system said of that. A missing file has one too."""
-
-
-class PictureReader:
-    """For the rows of one corpus, whose sources have these `names`."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._folder = functools.cache(lambda source: folder_of(names[source]))
-        self._read = functools.lru_cache(256)(lambda written, folder, _: read_picture(written, folder))
-
-    def __call__(self, source: int, stamps: list[Stamp], given: str | bytes) -> Picture:
-        """It adds the file's stamp to `stamps`, even if it then fails."""
-        if isinstance(given, bytes):
-            return read_picture(given, Path())
-        stamps.append((source, given, status := _status(path_of(given, self._folder(source)))))
-        return self._read(given, self._folder(source), tuple(status))
-
-
-def are_unchanged(entry: Path, size: int, names: Sequence[str]) -> bool:
-    """`size` is that which the entry's list should have."""
-    folder = functools.cache(lambda source: folder_of(names[source]))
-    with (entry / FILE).open("rb") as file:
-        stamps = (msgspec.json.decode(line, type=Stamp) for line in file)
-        same = all(_status(path_of(given, folder(source))) == status for source, given, status in stamps)
-        return same and file.tell() == size
-
-
-def _status(path: Path) -> list[int]:
-    try:
-        status = path.stat()
-    except OSError:
-        return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-_FILES = ("records.bin", "index.bin", "changes.jsonl", "lengths.bin")
+ACTIONS = ("cut", "dropped", "skipped")
+_PLACES_SHOWN = 3
+_FORMS_SHOWN = 12
+_MOST_NAMES = 200
+_SIZED_FILES = _RECORDS, _INDEX, _CHANGES, _LENGTHS = "records.bin", "index.bin", "changes.jsonl", "lengths.bin"
+_STAMPS = "pictures.jsonl"
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=as_builtin)
-_RECORD = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
+_JSON = msgspec.json.Encoder()
+_RECORD_DECODER = msgspec.msgpack.Decoder(tuple[msgspec.Raw, int, str])
+
+Stamp = tuple[int, str, list[int]]
+"""A picture file: its source's number, its path as the row has it, and its size and times, or none if it is missing."""
 
 
-class _Content(msgspec.Struct, array_like=True):
-    """A record of text ends after its fields."""
-
-    sequences: list[tuple[list[int], list[TargetSpan]]]
-    fields: Any
-    pictures: list[Picture] = []
-    places: list[list[tuple[int, int, int]]] = []
-    """For each sequence, the start, the end and the number of each of its pictures."""
-
-
-_CONTENT = msgspec.msgpack.Decoder(_Content)
-
-
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     kind: Kind
     fingerprint: str
     terminators: list[int]
     chat_template: str | None
-    report: Report
+    report: "Report"
     sizes: list[int]
     pictures: bool = False
     """Whether any example has one."""
@@ -95,50 +56,153 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The bytes of its list of picture files."""
 
 
-class PackedExample(msgspec.Struct, gc=False):
-    """One example, packed."""
+class Store:
+    """Reads a cache entry. Its arrays are the columns of the index, which has a row for each example."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        with (folder / _RECORDS).open("rb") as file:
+            self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._lengths = np.memmap(folder / _LENGTHS, dtype=np.int64, mode="r")
+        index: NDArray[np.int64] = np.memmap(folder / _INDEX, dtype=np.int64, mode="r").reshape(-1, 8)
+        self._ends = index[:, 0]
+        self.tokens = index[:, 1]  # over all the example's sequences
+        self.targets = index[:, 2]
+        self._first_sequences = index[:, 3]
+        self.sequences = index[:, 4]
+        self.rows = index[:, 5]  # the first example of the same row
+        self.digests = index[:, 6]
+        self.highest_ids = index[:, 7]
+
+    @classmethod
+    def open(cls, folder: Path, sources: Sequence[str]) -> Self | None:
+        """Open an entry, unless it is missing, of another format or not whole, or one of its pictures has changed."""
+        try:
+            manifest = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=Manifest)
+            if manifest.format != FORMAT or manifest.sizes != [(folder / name).stat().st_size for name in _SIZED_FILES]:
+                return None
+            if manifest.stamps and not PictureReader(sources).are_unchanged(folder / _STAMPS, manifest.stamps):
+                return None
+            return cls(folder, manifest)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.manifest)  # a loader's worker process maps the files again
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def record(self, index: int) -> tuple[msgspec.Raw, int, str]:
+        """An example's content for `unpack`, the number of its source, and its place there."""
+        start = self._ends[index - 1] if index else 0
+        return _RECORD_DECODER.decode(self._records[start : self._ends[index]])
+
+    def row_name(self, index: int) -> str:
+        """Name an example's row by its source's number and its line, which do not depend on how rows are read."""
+        _, source, place = self.record(index)
+        return f"{source}/{place}"
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The lengths of these examples' sequences, example after example."""
+        counts = self.sequences[indices]
+        offsets = self._first_sequences[indices] - (np.cumsum(counts) - counts)
+        return np.asarray(self._lengths[np.repeat(offsets, counts) + np.arange(counts.sum())])
+
+    def changes(self) -> Iterator["Change"]:
+        with (self.folder / _CHANGES).open("rb") as file:
+            yield from (msgspec.json.decode(line, type=Change) for line in file)
+
+
+class RecordWriter(ExitStack):
+    """Writes a cache entry, row by row."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._files = [self.enter_context((folder / name).open("wb")) for name in _SIZED_FILES]
+        self._records, self._index, self._changes, self._lengths = self._files
+        self._stamps = self.enter_context((folder / _STAMPS).open("wb"))
+        self._has_pictures = False
+        self._digest = hashlib.sha256()
+        self._end = self._examples = self._sequences = 0
+
+    def add(self, records: list["PackedExample"], source: int, place: str) -> None:
+        """Write the examples of one row."""
+        first_of_row = self._examples
+        for record in records:
+            self._digest.update(record.content)
+            self._end += self._records.write(_ENCODER.encode((msgspec.Raw(record.content), source, place)))
+            self._lengths.write(array("q", record.lengths))
+            sizes = sum(record.lengths), record.targets, self._sequences, len(record.lengths)
+            self._index.write(array("q", (self._end, *sizes, first_of_row, record.digest, record.highest_id)))
+            self._examples += 1
+            self._sequences += len(record.lengths)
+            self._has_pictures |= record.has_pictures
+
+    def log(self, changes: Sequence["Change"], stamps: Sequence[Stamp]) -> None:
+        """Write what happened to a row, but for its warnings, and the stamps of its picture files."""
+        self._changes.write(_JSON.encode_lines([change for change in changes if change.action != "warning"]))
+        self._stamps.write(_JSON.encode_lines(stamps))
+
+    def finish(self, kind: Kind, terminators: set[int], chat_template: str | None, report: "Report") -> None:
+        manifest = Manifest(
+            kind=kind,
+            fingerprint=self._digest.hexdigest(),
+            terminators=sorted(terminators),
+            chat_template=chat_template,
+            report=report,
+            sizes=[file.tell() for file in self._files],
+            pictures=self._has_pictures,
+            stamps=self._stamps.tell(),
+        )
+        (self._folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+
+
+class PackedExample(Struct, gc=False):
+    """One example's record, and what the index says of it."""
 
     content: bytes
     lengths: list[int]
-    """Those of its sequences."""
     targets: int
     digest: int
     """A hash of its ids and pictures alone."""
-    highest: int
-    """Its highest id."""
-    pictures: bool
+    highest_id: int
+    has_pictures: bool
+
+
+class _Content(Struct, array_like=True):
+    """A record's content. Without pictures, it ends after its fields."""
+
+    sequences: list[tuple[list[int], list[TargetSpan]]]
+    fields: Any
+    pictures: list[Picture] = []
+    media: list[list[tuple[int, int, int]]] = []
+    """For each sequence, the start, the end and the number of each of its pictures."""
+
+
+_CONTENT_DECODER = msgspec.msgpack.Decoder(_Content)
 
 
 def pack(sequences: list[Encoded], fields: bytes | str) -> PackedExample:
-    """`fields` are from `pack_fields`."""
+    """Make an example's record. `fields` are from `pack_fields`."""
     ids = [_ENCODER.encode(sequence.ids) for sequence in sequences]
-    content = [(msgspec.Raw(own), sequence.spans) for own, sequence in zip(ids, sequences, strict=True)]
+    tokens = [(msgspec.Raw(packed), sequence.spans) for packed, sequence in zip(ids, sequences, strict=True)]
+    content: tuple[object, ...] = tokens, fields
     pictures = list(dict.fromkeys(media.picture for sequence in sequences for media in sequence.media))
-    places = [[(start, end, pictures.index(p)) for start, end, p in s.media] for s in sequences] if pictures else []
-    ids, pictures = ids + [picture.digest for picture in pictures], [picture.under(Path()) for picture in pictures]
+    if pictures:
+        spans = [[(start, end, pictures.index(p)) for start, end, p in sequence.media] for sequence in sequences]
+        content += [picture.under(Path()) for picture in pictures], spans
+    digest = hashlib.blake2b(b"".join(ids + [picture.digest for picture in pictures]), digest_size=8)
     return PackedExample(
-        _ENCODER.encode((content, fields, pictures, places) if pictures else (content, fields)),
+        _ENCODER.encode(content),
         [len(sequence.ids) for sequence in sequences],
         sum(map(count_targets, sequences)),
-        int.from_bytes(hashlib.blake2b(b"".join(ids), digest_size=8).digest(), signed=True),
+        int.from_bytes(digest.digest(), signed=True),
         max([max(sequence.ids) for sequence in sequences]),
         bool(pictures),
     )
-
-
-def unpack(content: bytes | msgspec.Raw, source: str = "") -> tuple[tuple[Tokens, ...], dict[str, Any]]:
-    """A record's sequences and fields. `source` names the file that its row was in."""
-    found, sequences = _CONTENT.decode(content), list[Tokens]()
-    fields, pictures = found.fields, [picture.under(folder_of(source)) for picture in found.pictures]
-    for ids, spans in found.sequences:
-        weights = np.zeros(len(ids), np.float32)
-        for start, end, weight in spans:
-            weights[start:end] = weight
-        weights[0] = 0
-        media = tuple(Media(a, b, pictures[n]) for a, b, n in found.places[len(sequences)]) if pictures else ()
-        sequences.append(Tokens(ids, weights, media))
-    decode = msgspec.json.decode if isinstance(fields, str) else msgspec.msgpack.decode
-    return tuple(sequences), decode(fields) if fields else {}
 
 
 def pack_fields(fields: Mapping[str, Any]) -> bytes | str:
@@ -151,107 +215,139 @@ def pack_fields(fields: Mapping[str, Any]) -> bytes | str:
         raise RowError("a field cannot be carried along", f"{error}; remove it with data.function") from None
 
 
-class RecordWriter(ExitStack):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.folder = folder
-        self._files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
-        self._records, self._index, self._changes, self._lengths = self._files
-        self._stamps = self.enter_context((folder / FILE).open("wb"))
-        self._pictures = False
-        self._digest = hashlib.sha256()
-        self._end = self._examples = self._sequences = 0
-
-    def add(self, records: list[PackedExample], source: int, place: str) -> None:
-        """Those of one row."""
-        first = self._examples
-        for record in records:
-            self._digest.update(record.content)
-            self._end += self._records.write(_ENCODER.encode((msgspec.Raw(record.content), source, place)))
-            lengths = record.lengths
-            self._lengths.write(array("q", lengths))
-            entry = self._end, sum(lengths), record.targets, self._sequences, len(lengths)
-            self._index.write(array("q", (*entry, first, record.digest, record.highest)))
-            self._examples += 1
-            self._pictures |= record.pictures
-            self._sequences += len(lengths)
-
-    def log(self, change: Change) -> None:
-        self._changes.write(msgspec.json.encode(change) + b"\n")
-
-    def stamp(self, stamp: Stamp) -> None:
-        self._stamps.write(msgspec.json.encode(stamp) + b"\n")
-
-    def finish(self, kind: Kind, terminators: set[int], chat_template: str | None, report: Report) -> None:
-        manifest = Manifest(
-            kind=kind,
-            fingerprint=self._digest.hexdigest(),
-            terminators=sorted(terminators),
-            chat_template=chat_template,
-            report=report,
-            sizes=[file.tell() for file in self._files],
-            pictures=self._pictures,
-            stamps=self._stamps.tell(),
-        )
-        (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+def unpack(packed: bytes | msgspec.Raw, source: str = "") -> tuple[tuple[Tokens, ...], dict[str, Any]]:
+    """A record's sequences and fields. `source` names the file that its row was in."""
+    content = _CONTENT_DECODER.decode(packed)
+    pictures = [picture.under(folder_of(source)) for picture in content.pictures]
+    sequences = []
+    for number, (ids, spans) in enumerate(content.sequences):
+        weights = np.zeros(len(ids), np.float32)
+        for start, end, weight in spans:
+            weights[start:end] = weight
+        weights[0] = 0
+        media = tuple(Media(start, end, pictures[n]) for start, end, n in content.media[number]) if pictures else ()
+        sequences.append(Tokens(ids, weights, media))
+    decode = msgspec.json.decode if isinstance(content.fields, str) else msgspec.msgpack.decode
+    return tuple(sequences), decode(content.fields) if content.fields else {}
 
 
-class Store:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        with (folder / _FILES[0]).open("rb") as file:
-            self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        index = np.memmap(folder / _FILES[1], dtype=np.int64, mode="r").reshape(-1, 8)
-        self._ends = index[:, 0]
-        self.tokens: NDArray[np.int64] = index[:, 1]
-        """The tokens in each example, over all its sequences."""
-        self.targets: NDArray[np.int64] = index[:, 2]
-        self._firsts = index[:, 3]
-        self.sequences: NDArray[np.int64] = index[:, 4]
-        self.rows: NDArray[np.int64] = index[:, 5]
-        """For each example, the first example of its row."""
-        self.digests: NDArray[np.int64] = index[:, 6]
-        self.highest: NDArray[np.int64] = index[:, 7]
-        self._lengths = np.memmap(folder / _FILES[3], dtype=np.int64, mode="r")
+class PictureReader:
+    """Reads and stamps the pictures of a corpus's rows. A path is relative to the folder of its row's source."""
 
-    @classmethod
-    def open(cls, folder: Path, sources: Sequence[str] = ()) -> Self | None:
-        """None where the folder is missing, of another format or not whole, or a picture of `sources` has changed."""
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._folder = functools.cache(lambda source: folder_of(sources[source]))
+        self._read = functools.lru_cache(256)(lambda path, folder, _status: read_picture(path, folder))
+
+    def read(self, source: int, stamps: list[Stamp], picture: str | bytes) -> Picture:
+        """Read a picture. A file's stamp is added to `stamps`, even if reading then fails."""
+        if isinstance(picture, bytes):
+            return read_picture(picture, Path())
+        status = self._status(source, picture)
+        stamps.append((source, picture, status))
+        return self._read(picture, self._folder(source), tuple(status))
+
+    def are_unchanged(self, stamps_file: Path, size: int) -> bool:
+        """Whether a file of stamps has this size, and each of its pictures is as it says."""
+        with stamps_file.open("rb") as file:
+            stamps = (msgspec.json.decode(line, type=Stamp) for line in file)
+            return all(self._status(source, path) == status for source, path, status in stamps) and file.tell() == size
+
+    def _status(self, source: int, path: str) -> list[int]:
+        file = path_of(path, self._folder(source))
         try:
-            manifest = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=Manifest)
-            whole = manifest.format == FORMAT and manifest.sizes == [(folder / n).stat().st_size for n in _FILES]
-            if whole and manifest.stamps:
-                whole = are_unchanged(folder, manifest.stamps, sources)
-            return cls(folder, manifest) if whole else None
-        except (OSError, msgspec.DecodeError):
-            return None
+            status = file.stat()
+        except OSError:
+            return []
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder, self.manifest)  # a loader's worker process maps the files again
 
-    def __len__(self) -> int:
-        return len(self._ends)
+class Change(NamedTuple):
+    """Something that happened to one row. The file is a number, since the same bytes may later have another name."""
 
-    def read(self, index: int, sources: Sequence[str]) -> tuple[tuple[Tokens, ...], dict[str, Any], int, str]:
-        """An example's sequences and fields, the number of its source, and its place there."""
-        content, source, place = self._record(index)
-        return *unpack(content, sources[source]), source, place
+    action: str
+    """One of ACTIONS, or "note" or "warning" for a row that is trained whole."""
+    reason: str
+    source: int
+    place: str
 
-    def row_name(self, index: int) -> str:
-        """Name an example's row by its source's number and its line, which do not depend on how rows are read."""
-        _, source, place = self._record(index)
-        return f"{source}/{place}"
 
-    def _record(self, index: int) -> tuple[msgspec.Raw, int, str]:
-        start = self._ends[index - 1] if index else 0
-        return _RECORD.decode(self._records[start : self._ends[index]])
+class Tally(Struct):
+    count: int = 0
+    first: list[Change] = []
 
-    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Those of these examples' sequences, example after example."""
-        counts = self.sequences[indices]
-        offsets = self._firsts[indices] - (np.cumsum(counts) - counts)
-        return np.asarray(self._lengths[np.repeat(offsets, counts) + np.arange(counts.sum())])
 
-    def changes(self) -> Iterator[Change]:
-        with (self.folder / _FILES[2]).open("rb") as file:
-            yield from (msgspec.json.decode(line, type=Change) for line in file)
+class Report(Struct):
+    """How many of a corpus's rows were read, cut, dropped and skipped, and why."""
+
+    rows: int = 0
+    examples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    forms: list[str] = []
+    carried: dict[str, int] = {}
+    """How many rows have each field that their form does not read."""
+    unused: dict[str, int] = {}
+    """The same for the keys inside a row."""
+    tallies: dict[str, Tally] = {}
+
+    def add(self, change: Change, *alike: Change, count: int = 1) -> None:
+        """Count a change `count` times. `alike` are further examples of it."""
+        name = f"{change.action}: {change.reason}"
+        if change.action == "warning" and name not in self.tallies and len(self.tallies) >= _MOST_NAMES:
+            return  # a warning may name a key, and rows whose keys are all different must not fill the memory
+        tally = self.tallies.setdefault(name, Tally())
+        tally.count += count
+        tally.first += [change, *alike][: _PLACES_SHOWN - len(tally.first)]
+
+    def add_form(self, form: str, carried: Sequence[str], unused: Sequence[str]) -> None:
+        if form and form not in self.forms and len(self.forms) < _FORMS_SHOWN:
+            self.forms.append(form)
+        for name in carried:
+            _count(self.carried, name, 1)
+        for name in unused:
+            _count(self.unused, name, 1)
+
+    def merge(self, later: "Report") -> None:
+        """Add the report of the rows that follow these."""
+        self.rows += later.rows
+        self.examples += later.examples
+        self.tokens += later.tokens
+        self.targets += later.targets
+        for form in later.forms:
+            self.add_form(form, (), ())
+        for counts, more in (self.carried, later.carried), (self.unused, later.unused):
+            for name, count in more.items():
+                _count(counts, name, count)
+        for tally in later.tallies.values():
+            self.add(*tally.first, count=tally.count)
+
+    def count(self, action: str) -> int:
+        return sum(tally.count for tally in self.tallies.values() if tally.first[0].action == action)
+
+    def describe(self, name: str, sources: Sequence[str]) -> str:
+        changes = ", ".join(f"{self.count(action):,} {action}" for action in ACTIONS)
+        lines = [
+            f"{name}: {counted(self.rows, 'row')} read, {changes}; "
+            f"{counted(self.examples, 'example')}, {counted(self.tokens, 'token')}, {counted(self.targets, 'target')}"
+        ]
+        if self.forms:
+            lines.append(f"  read from: {' | '.join(self.forms)}")
+        for title, counts in ("carried along, not trained", self.carried), ("not used", self.unused):
+            if counts:
+                lines.append(f"  {title}: " + ", ".join(f"{key} ({counted(n, 'row')})" for key, n in counts.items()))
+        for _, tally in sorted(self.tallies.items()):
+            action, reason, *_ = tally.first[0]
+            places = [sources[change.source] + change.place for change in tally.first]
+            more = ", ..." if tally.count > len(places) else ""
+            label = f"{tally.count:,} {action}" if action in ACTIONS else f"{action} on {tally.count:,}"
+            lines.append(f"  {label}: {reason} ({', '.join(places)}{more})")
+        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def _count(counts: dict[str, int], name: str, rows: int) -> None:
+    name = name if name in counts or len(counts) < _MOST_NAMES else "further keys"
+    counts[name] = counts.get(name, 0) + rows
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,7 @@
-"""Which examples each step sees: a pure function of the data, the seed and the cursor."""
+"""Which examples each step sees: its window, a pure function of the data, the seed and the cursor.
+
+A run reads them through `Windows`, whether its data is stored or streamed.
+"""
 
 import functools
 import itertools
@@ -16,6 +19,10 @@ from fstep.core.state import Cursor
 from fstep.data.dataset import Dataset, ExampleSizes, key_of, permute
 from fstep.data.example import Example
 from fstep.errors import InputError
+
+_Ints = NDArray[np.int64]
+Annotate = Callable[[Sequence[Example], int], Example]
+"""Gives the example at an index of a window, with more fields and the same tokens."""
 
 
 class Order:
@@ -51,12 +58,16 @@ class Order:
         for name, value in (("batch_size", batch_size), ("max_steps_per_epoch", max_steps_per_epoch)):
             if value is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
-        self.dataset, self.batch_size, self.seed, self.shuffle = dataset, batch_size, seed, shuffle
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.seed = seed
+        self.shuffle = shuffle
         steps = -(-len(dataset) // batch_size)
         self.steps_per_epoch = min(steps, max_steps_per_epoch or steps)
         sizes = quotas = [len(dataset)]
         if isinstance(dataset, Dataset) and dataset.weights:
-            sizes, quotas = list(dataset.sizes), _quotas(dataset.weights, len(dataset))
+            sizes = list(dataset.sizes)
+            quotas = _quotas(dataset.weights, len(dataset))
         self._corpora = list(zip(itertools.accumulate(sizes, initial=0), sizes, quotas, strict=False))
 
     def window(self, cursor: Cursor) -> tuple[list[Example], Cursor]:
@@ -64,31 +75,34 @@ class Order:
         indices, following = self.indices(cursor)
         return [self.dataset[index] for index in indices.tolist()], following
 
-    def indices(self, cursor: Cursor) -> tuple[NDArray[np.int64], Cursor]:
-        """As `window`, with the examples' places in the dataset."""
+    def indices(self, cursor: Cursor) -> tuple[_Ints, Cursor]:
+        """As `window`, with the examples' indices in the dataset."""
         epoch, window = cursor
         if epoch < 0 or not 0 <= window < self.steps_per_epoch:
             raise InputError(f"{cursor} is outside this data, whose epochs have {self.steps_per_epoch} windows.")
-        free = len(self.dataset)
-        start, stop = window * self.batch_size, min((window + 1) * self.batch_size, free)
-        found, unfilled = np.empty(stop - start, np.int64), np.arange(stop - start)
+        free = len(self.dataset)  # the epoch's slots that no corpus has taken
+        start = window * self.batch_size
+        indices = np.empty(min(self.batch_size, free - start), np.int64)
+        unfilled = np.arange(len(indices))
         for corpus, (first, size, quota) in enumerate(self._corpora):
-            # Each corpus takes evenly spaced places from those that the ones before it left. Its draw number n has
-            # the place ((n + 1) free - 1) // quota, so the draws in this window are consecutive.
-            before, end = start * quota // free, (start + len(unfilled)) * quota // free
-            places = (((draw + 1) * free - 1) // quota - start for draw in range(before, end))
-            taken = np.arange(end - before) if quota == free else np.fromiter(places, np.int64)
-            found[unfilled[taken]] = first + self._draws(corpus, size, epoch * quota + before, end - before)
-            unfilled, start, free = np.delete(unfilled, taken), start - before, free - quota
-        return found, Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)
+            # Each corpus takes evenly spaced slots from those that the ones before it left. Its draw number n has
+            # the slot ((n + 1) free - 1) // quota, so the draws in this window are consecutive.
+            draws = range(start * quota // free, (start + len(unfilled)) * quota // free)
+            slots = (((draw + 1) * free - 1) // quota - start for draw in draws)
+            taken = np.arange(len(draws)) if quota == free else np.fromiter(slots, np.int64)
+            indices[unfilled[taken]] = first + self._draws(corpus, size, epoch * quota + draws.start, len(draws))
+            unfilled = np.delete(unfilled, taken)
+            start -= draws.start
+            free -= quota
+        return indices, Cursor(epoch, window + 1) if window + 1 < self.steps_per_epoch else Cursor(epoch + 1, 0)
 
-    def _draws(self, corpus: int, size: int, first: int, count: int) -> NDArray[np.int64]:
+    def _draws(self, corpus: int, size: int, first: int, count: int) -> _Ints:
         """Consecutive draws from a corpus, which has a new order for each lap through it."""
         lap, start = divmod(first, size)
         laps, indices = np.divmod(start + np.arange(count), size)
         for later in np.unique(laps).tolist() if self.shuffle else ():
-            own = laps == later
-            indices[own] = permute(indices[own], size, key_of("order", self.seed, corpus, lap + later))
+            in_lap = laps == later
+            indices[in_lap] = permute(indices[in_lap], size, key_of("order", self.seed, corpus, lap + later))
         return indices
 
 
@@ -103,14 +117,6 @@ def _quotas(weights: Sequence[float], total: int) -> list[int]:
     return quotas
 
 
-# One step's examples, read when they are asked for. A rank needs the sizes of all, and the tokens of its own.
-
-
-_Ints = NDArray[np.int64]
-Annotate = Callable[[Sequence[Example], int], Example]
-"""The example at a place of a window, with more fields and the same tokens."""
-
-
 class Packed(Protocol):
     """Examples whose sizes are known before they are unpacked: a `Dataset`, or those that a stream has drawn."""
 
@@ -123,29 +129,34 @@ class Packed(Protocol):
 
 
 class Window(Sequence[Example]):
-    """The examples at `indices` of a dataset. `read` gives the one at a place, where that is not the dataset's own."""
+    """The examples at `indices` of a dataset, read when they are asked for, by `read` if that is given.
+
+    A rank needs the sizes of all of them, and the tokens only of its own.
+    """
 
     def __init__(self, dataset: Packed, indices: _Ints, read: Callable[[int], Example] | None = None) -> None:
-        self._dataset, self._indices, self._reader = dataset, indices, read
-        self._read: dict[int, Example] = {}
+        self._dataset = dataset
+        self._indices = indices
+        self._read = read
+        self._examples: dict[int, Example] = {}
         self.sizes = dataset.sizes_at(indices)
 
     def __len__(self) -> int:
         return len(self._indices)
 
     @overload
-    def __getitem__(self, place: int) -> Example: ...
+    def __getitem__(self, index: int) -> Example: ...
     @overload
-    def __getitem__(self, place: slice) -> list[Example]: ...
-    def __getitem__(self, place: int | slice) -> Example | list[Example]:
-        if isinstance(place, slice):
-            return [self[at] for at in range(len(self))[place]]
-        if place not in self._read:
-            self._read[place] = self._reader(place) if self._reader else self._dataset[int(self._indices[place])]
-        return self._read[place]
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        if index not in self._examples:
+            self._examples[index] = self._read(index) if self._read else self._dataset[int(self._indices[index])]
+        return self._examples[index]
 
     def annotated(self, annotate: Annotate) -> "Window":
-        """With `annotate(self, place)` at each place. It too is called only for the examples that are asked for."""
+        """A window of `annotate(self, index)` at each index, again only for the examples that are asked for."""
         return Window(self._dataset, self._indices, functools.partial(annotate, self))
 
     def by_corpus(self) -> dict[str, int]:
@@ -168,17 +179,16 @@ def total_targets(examples: Sequence[Example]) -> int:
     return sum(len(tokens.targets) for example in examples for tokens in example.sequences)
 
 
-# What a run asks of its data: the examples at a place, and the place after them.
-
-
 class Place(NamedTuple):
+    """Where a window lies in the data."""
+
     cursor: Cursor = Cursor()
     position: Any = None
     """What a stream needs beside the cursor, as plain values. It is None at the start, and for stored data."""
 
 
 Read = Callable[[Place], tuple[Window, Place]]
-"""Its result depends only on the place. Every rank of the group must ask for the same places, in the same order."""
+"""Gives the window at a place and the next place, from the place alone. All ranks must ask for the same, in order."""
 
 
 class Windows(Protocol):
@@ -189,12 +199,12 @@ class Windows(Protocol):
     def reading(self, group: RankGroup = SINGLE) -> AbstractContextManager[Read]: ...
 
     def epochs(self, cursor: Cursor) -> float:
-        """How many lie before the cursor."""
+        """How many epochs lie before the cursor."""
 
 
 @frozen(eq=False)
 class StoredWindows:
-    """The case with no position."""
+    """The windows of a stored dataset, which need no position."""
 
     dataset: Dataset
     order: Order

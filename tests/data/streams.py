@@ -22,20 +22,21 @@ def plain(example):
     return sequences, example.id, dict(example.fields), example.corpus, example.origin
 
 
-def walk(windows, steps, place=Place(), team=SINGLE):  # noqa: B008
+def walk(windows, steps, place=Place(), group=SINGLE):  # noqa: B008
     """Each step's examples and the place after it, which has been through JSON as a checkpoint's has."""
-    found = []
-    with windows.reading(team) as read:
+    results = []
+    with windows.reading(group) as read:
         for _ in range(steps):
             window, place = read(place)
-            found.append((list(map(plain, window)), Place(place.cursor, json.loads(json.dumps(place.position)))))
-    return found
+            results.append((list(map(plain, window)), Place(place.cursor, json.loads(json.dumps(place.position)))))
+    return results
 
 
 def one_epoch(windows):
-    found, place = [], Place()
+    examples = []
+    place = Place()
     with windows.reading() as read:
         while not place.cursor.epoch:
             window, place = read(place)
-            found += window
-    return found
+            examples += window
+    return examples

@@ -21,9 +21,7 @@ import pytest
 from fstep.core.rank_group import RankGroup
 from fstep.core.state import Cursor
 from fstep.data import Corpus, DataConfig, Order, load, loader
-from fstep.data import buffers as chunks
-from fstep.data import stream as feed
-from fstep.data.buffers import from_stored
+from fstep.data.buffers import Start, from_stored
 from fstep.data.prepare import Preparer
 from fstep.data.preview import preview
 from fstep.data.read import files, json_rows
@@ -36,7 +34,7 @@ from tests.runs import words
 
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch):
-    monkeypatch.setattr(chunks, "ROWS", 1)  # so a chunk has two batches' rows
+    monkeypatch.setattr("fstep.data.stream.CHUNK_ROWS", 1)  # so a chunk has two batches' rows
     monkeypatch.setattr(loader, "FIRST_ROWS", (3, 30, 300))
     monkeypatch.setattr(json_rows, "_CHUNK", 50)
 
@@ -154,9 +152,9 @@ def test_without_shuffling_the_windows_are_those_of_stored_data(batch_size, tmp_
     dataset = load(paths, TOKENIZER, max_length=8)
     order = Order(dataset, batch_size, shuffle=False)
     steps = 2 * order.steps_per_epoch + 1
-    found = walk(stream_of(paths, batch_size, max_length=8, shuffle=False), steps)
+    drawn = walk(stream_of(paths, batch_size, max_length=8, shuffle=False), steps)
     stored = walk(StoredWindows(dataset, order), steps)
-    assert [(window, place.cursor) for window, place in found] == [(window, place.cursor) for window, place in stored]
+    assert [(window, place.cursor) for window, place in drawn] == [(window, place.cursor) for window, place in stored]
 
 
 def test_each_epoch_and_seed_has_its_own_order_of_shards_and_rows(tmp_path):
@@ -169,8 +167,8 @@ def test_each_epoch_and_seed_has_its_own_order_of_shards_and_rows(tmp_path):
 
 
 def test_a_row_moves_only_within_its_buffer(tmp_path):
-    found = numbers(walk(stream_of(shards(tmp_path, 60), shuffle_buffer=20), 15))
-    buffers = [found[start : start + 20] for start in (0, 20, 40)]
+    drawn = numbers(walk(stream_of(shards(tmp_path, 60), shuffle_buffer=20), 15))
+    buffers = [drawn[start : start + 20] for start in (0, 20, 40)]
     assert [sorted(buffer) for buffer in buffers] == [list(range(start, start + 20)) for start in (0, 20, 40)]
     assert len({tuple(n % 20 for n in buffer) for buffer in [*buffers, range(20)]}) == 4
     assert all(max(buffer[:8]) - min(buffer[:8]) > 8 for buffer in buffers)  # not only within a chunk
@@ -179,17 +177,17 @@ def test_a_row_moves_only_within_its_buffer(tmp_path):
 def test_the_pieces_of_long_documents_are_mixed_and_each_trained_once(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(map(str, range(n, 400, 4)))} for n in range(4)])
     stream = stream_of(path, max_length=16)
-    found = one_epoch(stream)
-    assert sorted(plain(e)[0] for e in found) == sorted(plain(e)[0] for e in load(path, TOKENIZER, max_length=16))
-    assert len({example.origin for example in found[:8]}) > 1
+    drawn = one_epoch(stream)
+    assert sorted(plain(e)[0] for e in drawn) == sorted(plain(e)[0] for e in load(path, TOKENIZER, max_length=16))
+    assert len({example.origin for example in drawn[:8]}) > 1
     assert_resumes_anywhere(stream, 5)
 
 
 def test_corpora_without_weights_are_spread_over_the_epoch_by_their_size(tmp_path):
     paths = [write_jsonl(tmp_path / f"{size}.jsonl", rows(size, size)) for size in (40, 120)]
-    found = [example.corpus for example in one_epoch(stream_of(paths, shuffle_buffer=40))]
-    assert len(found) == 160
-    assert all(7 <= found[start : start + 40].count("40") <= 13 for start in range(0, 160, 40))
+    drawn = [example.corpus for example in one_epoch(stream_of(paths, shuffle_buffer=40))]
+    assert len(drawn) == 160
+    assert all(7 <= drawn[start : start + 40].count("40") <= 13 for start in range(0, 160, 40))
 
 
 def test_weighted_corpora_fill_their_shares_and_each_goes_through_its_rows_before_it_repeats_one(tmp_path):
@@ -204,13 +202,13 @@ def test_weighted_corpora_fill_their_shares_and_each_goes_through_its_rows_befor
     assert [place.cursor.epoch for _, place in steps] == [0] * 11 + [1] * 3
 
 
-def in_team(stream, size, steps, place=Place()):  # noqa: B008
+def on_ranks(stream, size, steps, place=Place()):  # noqa: B008
     """Each rank is a thread."""
     barrier, sent = threading.Barrier(size, timeout=60), [b""] * size
 
     def rank(number):
-        def all_gather(own):
-            sent[number] = own
+        def all_gather(message):
+            sent[number] = message
             barrier.wait()
             everyone = list(sent)
             barrier.wait()
@@ -242,7 +240,7 @@ def test_any_number_of_ranks_reads_the_same_windows_and_places(size, tmp_path):
     stream = stream_of(folder, max_length=10, shuffle_buffer=11, bad_rows="drop")
     alone = walk(stream, 30)
     assert alone[-1][1].cursor.epoch
-    assert in_team(stream, size, 23, alone[6][1]) == [alone[7:]] * size
+    assert on_ranks(stream, size, 23, alone[6][1]) == [alone[7:]] * size
 
 
 def test_a_rank_tokenizes_no_more_rows_as_the_ranks_and_the_batch_grow(tmp_path, tokenized):
@@ -250,7 +248,7 @@ def test_a_rank_tokenizes_no_more_rows_as_the_ranks_and_the_batch_grow(tmp_path,
     for size in (1, 4):
         stream = stream_of(path, 8 * size)
         tokenized.clear()
-        in_team(stream, size, 10)
+        on_ranks(stream, size, 10)
         assert len(tokenized) == size and all(80 <= count <= 80 + 3 * 16 for count in tokenized.values())
 
 
@@ -282,7 +280,7 @@ def test_memory_does_not_grow_with_the_rows_that_have_been_read(tmp_path):
 def test_long_rows_fill_a_buffer_by_their_size(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "one", "padding": "x" * 2**16}] * 8)
     buffers = stream_of(path, shuffle_buffer=8).feeds[0].buffers
-    assert len(next(buffers.from_start(chunks.Start())).rows) == 2
+    assert len(next(buffers.from_start(Start())).rows) == 2
 
 
 def until_error(stream):
@@ -309,7 +307,7 @@ def test_a_bad_row_is_named_and_dropping_it_goes_on_from_the_same_place(tmp_path
 def test_a_bad_row_that_one_rank_meets_stops_them_all(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(rows(6)) + "{\n")
     with pytest.raises(InputError, match=r"a\.jsonl:7: the row is not valid JSON"):
-        in_team(stream_of(tmp_path / "a.jsonl"), 3, 2)
+        on_ranks(stream_of(tmp_path / "a.jsonl"), 3, 2)
 
 
 def test_a_file_that_was_cut_short_stops_the_stream_and_may_be_fetched_again(tmp_path):
@@ -374,7 +372,7 @@ def test_a_stream_with_no_usable_row_stops_soon_and_says_why():
 
 
 def test_a_filter_may_keep_none_of_the_first_rows_and_a_long_search_is_told(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "_LONG_SEARCH_ROWS", 50)
+    monkeypatch.setattr("fstep.data.stream._LONG_SEARCH_ROWS", 50)
     (tmp_path / "keep.py").write_text("def late(row):\n    return row if int(row['n']) >= 97 else None\n")
     stream = stream_of(shards(tmp_path / "a", 100), function=f"{tmp_path}/keep.py:late", shuffle=False)
     with pytest.warns(UserWarning, match=r"last 56 rows gave no example \(dropped: data.function left it out"):
@@ -408,5 +406,5 @@ def test_a_position_of_format_1_gives_the_rows_that_it_always_did(tmp_path):
     start = {"epoch": 0, "number": 1, "opened": 4, "lanes": lanes, "finished": 0}
     spot = {"start": start, "digest": "f373a293b1c195a378b2b0723198b68c", "chunk": 0, "taken": 4}
     position = {"format": 1, "spots": [spot], "drawn": [16], "reports": [{"rows": 20}]}
-    found = numbers(walk(stream_of(tmp_path, shuffle_buffer=12), 5, Place(Cursor(0, 4), position)))
-    assert found == [33, 40, 54, 11, 55, 56, 42, 12, 45, 44, 43, 41, 20, 52, 11, 42, 21, 43, 10]
+    drawn = numbers(walk(stream_of(tmp_path, shuffle_buffer=12), 5, Place(Cursor(0, 4), position)))
+    assert drawn == [33, 40, 54, 11, 55, 56, 42, 12, 45, 44, 43, 41, 20, 52, 11, 42, 21, 43, 10]

@@ -9,9 +9,7 @@ from multiprocessing.context import ForkProcess
 import pytest
 
 from fstep.data import load, prepare
-from fstep.data import prepare as workers
 from fstep.data.encode.tokenizer import Text, Tokenizer
-from fstep.data.prepare import Preparer
 from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, write_jsonl
 from tests.data.test_containers import rows_of
@@ -24,7 +22,7 @@ ROWS = [*rows_of("sequence", 0, None), {"text": 5}, *rows_of("sequence", 1, None
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
     monkeypatch.setattr(prepare, "BATCH_ROWS", 3)
-    monkeypatch.setattr(workers, "worker_count", lambda: 3)
+    monkeypatch.setattr(prepare, "worker_count", lambda: 3)
 
 
 def workers_left():
@@ -37,13 +35,14 @@ def test_workers_store_the_bytes_that_one_process_stores(tmp_path, monkeypatch):
         (tmp_path / f"{os.getpid()}.pid").touch()
         return finish(self, entries)
 
-    finish, stored = Preparer.finish, []
-    monkeypatch.setattr(Preparer, "finish", marking)
+    finish = prepare.Preparer.finish
+    stored = []
+    monkeypatch.setattr(prepare.Preparer, "finish", marking)
     (tmp_path / "rows.py").write_text("import itertools\nN = itertools.count()\nf = lambda r: r | {'n': next(N)}\n")
     path = write_jsonl(tmp_path / "a.jsonl", ROWS)
     for count in 1, 3:
         (folder := tmp_path / str(count)).mkdir()
-        monkeypatch.setattr(workers, "worker_count", lambda count=count: count)
+        monkeypatch.setattr(prepare, "worker_count", lambda count=count: count)
         monkeypatch.setenv("FSTEP_CACHE", str(folder))
         function = f"{(tmp_path / 'rows.py').rename(folder / 'rows.py')}:f"
         load(path, TOKENIZER, function=function, bad_rows="drop", max_length=300)
@@ -69,13 +68,13 @@ def test_what_a_worker_cannot_take_or_finish_is_done_here():
         return item * 2 if isinstance(item, int) else "lock"
 
     here = os.getpid()
-    found = list(workers.map_on_cores(double, iter([0, threading.Lock(), *range(2, 20)])))
-    assert found == [0, "lock", *range(4, 40, 2)]
+    results = list(prepare.map_on_cores(double, iter([0, threading.Lock(), *range(2, 20)])))
+    assert results == [0, "lock", *range(4, 40, 2)]
 
 
 def test_workers_end_when_their_parent_is_killed():
     def parent():
-        for _ in workers.map_on_cores(abs, iter(range(100))):
+        for _ in prepare.map_on_cores(abs, iter(range(100))):
             os.kill(os.getpid(), signal.SIGKILL)
 
     reader, writer = multiprocessing.Pipe(duplex=False)

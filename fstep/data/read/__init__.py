@@ -1,1 +1,1 @@
-"""Files and hub sets to rows."""
+"""Reading rows from files, `datasets` sets and Python sequences."""

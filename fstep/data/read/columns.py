@@ -1,4 +1,4 @@
-"""Which form a row has, and which of its fields hold what, from their names alone."""
+"""Which kind of example a row holds, and which field has each role, from the fields' names alone."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -24,11 +24,6 @@ _OPENINGS = ("input_ids", "messages", "instruction", "prompt", "text")
 _CHAT = ("system", "tools", "chat_template_kwargs")
 
 
-def plain(name: object) -> str:
-    """A field's name without its case and spacing."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
-
-
 class Unfit(RowError):
     """A row's field names are the trouble, so the other rows probably share it."""
 
@@ -37,12 +32,73 @@ class Unfit(RowError):
 class RowLayout:
     kind: Kind
     keys: dict[str, str]
-    """The row's own name for each column that is read."""
+    """The field that has each role that is read."""
     chat_keys: dict[str, str]
-    """The same for the columns that are read only where the row is a conversation."""
+    """The same for the roles that are read only where the row is a conversation."""
 
 
-class _Names:
+def kinds_of(names: Collection[str], columns: Mapping[str, str]) -> list[Kind]:
+    """The kinds that a row with these fields can be read as, the fullest reading first."""
+    fields = _Fields(names, columns)
+    return [kind for kind in KINDS if fields.roles(kind)]
+
+
+def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind) -> RowLayout:
+    """How to read a row that `kinds_of` says is of this kind, leaving out its null fields.
+
+    A table that mixes forms pads each row with the other forms' fields. Any other null is a hole in the row.
+    """
+    filled = [name for name, value in row.items() if value is not None]
+    try:
+        layout = _find_layout(row, columns, kind)
+    except Unfit:
+        if len(filled) == len(row) or (unpadded := _find_layout(filled, columns, kind)) is None:
+            raise
+        return unpadded
+    assert layout is not None
+    optional = ("input", "history", "completion") if "messages" in layout.keys else ("input", "history")
+    if holes := [name for role, name in layout.keys.items() if name not in filled and role not in optional]:
+        unpadded = None if set(holes) & set(columns.values()) else _find_layout(filled, columns, kind)
+        if unpadded is None or set(unpadded.keys.values()) <= set(layout.keys.values()):
+            raise RowError(f"{holes[0]} is null")
+        return unpadded
+    keys = {role: name for role, name in layout.keys.items() if name in filled}
+    chat_keys = {role: name for role, name in layout.chat_keys.items() if name in filled}
+    return RowLayout(kind, keys, chat_keys)
+
+
+def mismatch(names: Collection[str], columns: Mapping[str, str], wanted: Sequence[Kind]) -> Unfit:
+    """The error for a row whose fields are of none of the wanted kinds."""
+    fields = ", ".join(map(brief, list(names)[:20])) or "none"
+    needs = "; ".join(f"{DESCRIPTIONS[kind][0]} need {DESCRIPTIONS[kind][1]}" for kind in wanted)
+    advice = "Name the fields with data.columns, or build the row with data.function"
+    detail = f"its fields are {fields}, but {needs}. {advice}"
+    if not (kinds := kinds_of(names, columns)):
+        return Unfit("the row has no form that fstep knows", detail)
+    title, _, objectives = DESCRIPTIONS[kinds[0]]
+    reason = f"the row holds {title}, not {' or '.join(DESCRIPTIONS[kind][0] for kind in wanted)}"
+    return Unfit(reason, f"{detail}. As it is, it suits objective.kind = {objectives}")
+
+
+def plain(name: object) -> str:
+    """A field's name without its case and spacing."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+def _find_layout(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> RowLayout | None:
+    fields = _Fields(names, columns)
+    roles = fields.roles(kind)
+    if not roles:
+        return None
+    if kind != "prompt" and (unused := sorted(set(columns) - {*roles, *_CHAT})):
+        used = ", ".join(fields.keys(*roles))
+        raise Unfit(f"data.columns.{unused[0]} has no use in a row that is read as {used}", "remove it")
+    return RowLayout(kind, fields.keys(*roles), fields.keys(*_CHAT))
+
+
+class _Fields:
+    """A row's field names: those that `data.columns` has mapped to a role, and the free ones."""
+
     def __init__(self, names: Collection[str], columns: Mapping[str, str]) -> None:
         self.mapped = {role: self._named(role, name, names) for role, name in columns.items()}
         self.free = [name for name in names if name not in self.mapped.values()]
@@ -50,11 +106,11 @@ class _Names:
 
     @staticmethod
     def _named(role: str, wanted: str, names: Collection[str]) -> str:
-        found = [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
-        if len(found) != 1:
+        matches = [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
+        if len(matches) != 1:
             hint = suggest(wanted, map(str, names)).removesuffix(".") if names else ""
             raise Unfit(f"the row has no field {wanted!r}, which data.columns.{role} names", hint)
-        return found[0]
+        return matches[0]
 
     def candidates(self, role: str) -> list[str]:
         if role in self.mapped:
@@ -69,13 +125,14 @@ class _Names:
 
     def keys(self, *roles: str) -> dict[str, str]:
         for role in roles:
-            if len(found := self.candidates(role)) > 1:
-                advice = f'choose one with data.columns, such as {{ {role} = "{found[0]}" }}'
-                raise Unfit(f"{' and '.join(map(brief, found))} could each be the {role}", advice)
+            names = self.candidates(role)
+            if len(names) > 1:
+                advice = f'choose one with data.columns, such as {{ {role} = "{names[0]}" }}'
+                raise Unfit(f"{' and '.join(map(brief, names))} could each be the {role}", advice)
         return {role: self.candidates(role)[0] for role in roles if self.has(role)}
 
     def opening(self) -> tuple[str, ...]:
-        """The columns that make up what comes before the answer."""
+        """The roles that make up what comes before the answer."""
         if self.has("messages"):
             return ("messages",)
         # instruction with only a response is a pair of strings; Alpaca's own names make it a conversation.
@@ -85,7 +142,7 @@ class _Names:
         return ("prompt",) if self.has("prompt") else ()
 
     def roles(self, kind: Kind) -> tuple[str, ...]:
-        """The columns that the row would be read from as this kind, or none where it is not of this kind."""
+        """The roles that are read from the row as this kind, or none if it is not of this kind."""
         opening = self.opening()
         if kind == "prompt":
             return opening
@@ -101,57 +158,3 @@ class _Names:
         if opening == ("messages",) and answered == opening and self.has("chosen", "rejected"):
             return opening if self.has("prompt") else ()  # a pair's history, unless the prompt is elsewhere
         return answered or (("text",) if self.has("text") else ())
-
-
-def kinds_of(names: Collection[str], columns: Mapping[str, str]) -> list[Kind]:
-    """The kinds that a row with these fields can be read as, the fullest reading first."""
-    found = _Names(names, columns)
-    return [kind for kind in KINDS if found.roles(kind)]
-
-
-def layout_of(row: Mapping[str, object], columns: Mapping[str, str], kind: Kind) -> RowLayout:
-    """How to read a row that `kinds_of` says is of this kind, leaving out its null fields.
-
-    A table that mixes forms pads each row with the other forms' fields. Any other null is a hole in the row.
-    """
-    filled = [name for name, value in row.items() if value is not None]
-    try:
-        whole = _find(row, columns, kind)
-    except Unfit:
-        if len(filled) == len(row) or (spare := _find(filled, columns, kind)) is None:
-            raise
-        return spare
-    assert whole is not None
-    optional = ("input", "history", "completion") if "messages" in whole.keys else ("input", "history")
-    if holes := [name for role, name in whole.keys.items() if name not in filled and role not in optional]:
-        spare = None if set(holes) & set(columns.values()) else _find(filled, columns, kind)
-        if spare is None or set(spare.keys.values()) <= set(whole.keys.values()):
-            raise RowError(f"{holes[0]} is null")
-        return spare
-    keys, chat_keys = (
-        {r: name for r, name in part.items() if name in filled} for part in (whole.keys, whole.chat_keys)
-    )
-    return RowLayout(kind, keys, chat_keys)
-
-
-def _find(names: Collection[str], columns: Mapping[str, str], kind: Kind) -> RowLayout | None:
-    found = _Names(names, columns)
-    roles = found.roles(kind)
-    if not roles:
-        return None
-    if kind != "prompt" and (unused := sorted(set(columns) - {*roles, *_CHAT})):
-        used = ", ".join(found.keys(*roles))
-        raise Unfit(f"data.columns.{unused[0]} has no use in a row that is read as {used}", "remove it")
-    return RowLayout(kind, found.keys(*roles), found.keys(*_CHAT))
-
-
-def mismatch(names: Collection[str], columns: Mapping[str, str], wanted: Sequence[Kind]) -> Unfit:
-    """Why a row with these fields is of none of the wanted kinds."""
-    fields = f"its fields are {', '.join(map(brief, list(names)[:20])) or 'none'}"
-    needs = "; ".join(f"{DESCRIPTIONS[kind][0]} need {DESCRIPTIONS[kind][1]}" for kind in wanted)
-    advice = "Name the fields with data.columns, or build the row with data.function"
-    if not (kinds := kinds_of(names, columns)):
-        return Unfit("the row has no form that fstep knows", f"{fields}, but {needs}. {advice}")
-    found, _, objectives = DESCRIPTIONS[kinds[0]]
-    reason = f"the row holds {found}, not {' or '.join(DESCRIPTIONS[kind][0] for kind in wanted)}"
-    return Unfit(reason, f"{fields}, but {needs}. {advice}. As it is, it suits objective.kind = {objectives}")

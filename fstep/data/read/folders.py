@@ -1,18 +1,15 @@
-"""Which of a folder's or a glob's files are the corpus, and what to say of the rest."""
+"""What a path names: a set on the hub, a saved `datasets` set, or files, of which only some may be data."""
 
 import functools
 import glob
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fstep.errors import InputError, printable, suggest
-
-# What a path names: files, a saved `datasets` set, or a set on the hub.
-
 
 FORMATS = {
     ".jsonl": "json",
@@ -29,9 +26,29 @@ FORMATS = {
 }
 COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 ENDINGS = f"fstep reads {', '.join(FORMATS)}, each with or without one of {', '.join(COMPRESSIONS)}."
+_BESIDE_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_OF_A_PROJECT = re.compile(
+    r"(\w+[-_])?(requirements|constraints)([-_]\w+)?\.txt|(changelog|contributing|notice|copying|citation)\.(md|txt)"
+    r"|(config|state|dataset_dict|package|package-lock)\.json|cache-[0-9a-f]{16}.*\.arrow|node_modules",
+    re.IGNORECASE,
+)
+# A folder that holds all the files of one entry is not data.
+_FOLDERS = {
+    "a run's output": (("run.json", "config.json"), ("run.json", ".lock"), ("start/fstep.json",), ("fstep.json",)),
+    "a model": (("tokenizer_config.json",), ("adapter_config.json",)),
+    "a Python environment": (("pyvenv.cfg",),),
+}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), "test"),
+}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ANY_NAME = ("*", "**", "*.*")  # a glob that ends in one of these stands for a folder
+_SHOWN = 3
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     file: Path
     folder: Path | None
     """The folder that stood for it, or None where the path or a glob named the file itself."""
@@ -53,15 +70,15 @@ def hub_name(path: str) -> str | None:
     """The hub set that `path` names: "hf:NAME", or an "owner/name" that cannot be a local path."""
     if path.startswith("hf:"):
         return path.removeprefix("hf:").removeprefix("//").removeprefix("datasets/")
-    named = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", path)
-    return path if named and not Path(named[1]).exists() and format_of(Path(path)) is None else None
+    match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", path)
+    return path if match and not Path(match[1]).exists() and format_of(Path(path)) is None else None
 
 
-def find_files(pattern: str, key: str) -> list[Found]:
-    """All that a file, a folder or a glob stands for, sorted, whether it is data or not. A saved set is one file."""
+def find_files(pattern: str, key: str) -> list[FoundFile]:
+    """List the files that a path or a glob stands for, sorted, whether data or not. A saved set counts as one file."""
     path = Path(pattern).expanduser()
     if is_saved_set(path):
-        return [Found(path, None)]
+        return [FoundFile(path, None)]
     if path.exists():
         matches = [path]
     elif glob.escape(pattern) != pattern:
@@ -71,99 +88,71 @@ def find_files(pattern: str, key: str) -> list[Found]:
         hint = suggest(str(path), near) if near else ""
         hint = hint if hint.startswith("Did") else "Paths are relative to the working directory."
         raise InputError(f"{key}: there is no file {pattern}. {hint}")
-    found = []
+    files = []
     for match in matches:
         if match.is_dir():
-            found += [Found(file, match) for file in sorted(match.rglob("*")) if file.is_symlink() or not file.is_dir()]
-        elif format_of(match) is None and not is_everything(pattern):
+            inside = sorted(match.rglob("*"))
+            files += [FoundFile(file, match) for file in inside if file.is_symlink() or not file.is_dir()]
+        elif format_of(match) is None and Path(pattern).name not in _ANY_NAME:
             raise InputError(f"{key}: the name of {match} does not say what it holds. {ENDINGS} Rename or convert it.")
         elif not match.is_file():
             raise InputError(f"{key}: {match} is not a regular file. Save the data to one.")
         else:
-            found.append(Found(match, None))
-    if not any(format_of(file) for file, _ in found):
-        only = f", only such as {found[0].file.name}" if found else ""
+            files.append(FoundFile(match, None))
+    if not any(format_of(file) for file, _ in files):
+        only = f", only such as {files[0].file.name}" if files else ""
         raise InputError(f"{key}: {pattern} holds no data files{only}. {ENDINGS}")
-    return found
+    return files
 
 
-def is_everything(pattern: str) -> bool:
-    """Whether it is a glob that asks for any name, as a folder does."""
-    return Path(pattern).name in ("*", "**", "*.*")
+def choose(
+    files: list[FoundFile], pattern: str, split: str | None, key: str, output: Path | None
+) -> tuple[list[Path], list[str]]:
+    """Pick the data among the `files` that `pattern` stands for, and write the summary's notes on them and the rest.
 
-
-_BESIDE_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
-_OF_A_PROJECT = re.compile(
-    r"(\w+[-_])?(requirements|constraints)([-_]\w+)?\.txt|(changelog|contributing|notice|copying|citation)\.(md|txt)"
-    r"|(config|state|dataset_dict|package|package-lock)\.json|cache-[0-9a-f]{16}.*\.arrow|node_modules",
-    re.IGNORECASE,
-)
-# A folder that holds all the files of one entry is not data.
-_FOLDERS = {
-    "a run's output": (("run.json", "config.json"), ("run.json", ".lock"), ("start/fstep.json",), ("fstep.json",)),
-    "a model": (("tokenizer_config.json",), ("adapter_config.json",)),
-    "a Python environment": (("pyvenv.cfg",),),
-}
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), "test"),
-}
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SHOWN = 3
-
-
-class Listing(NamedTuple):
-    files: list[Path]
-    notes: list[str]
-    """For the summary."""
-
-
-def choose(found: list[Found], pattern: str, split: str | None, key: str, output: Path | None) -> Listing:
-    """`found` is what `pattern` stands for, and `output` is the folder of the run that reads it."""
+    `output` is the folder of the run that reads them.
+    """
     path = Path(pattern).expanduser()
-    if found == [Found(path, None)]:
+    if files == [FoundFile(path, None)]:
         if split:
             raise InputError(f"{key}: {pattern} is one file, and has no splits. Remove `split`.")
-        return Listing([path], [])
-    root = (
-        path if path.is_dir() else Path(*itertools.takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts))
-    )
+        return [path], []
+    before_wildcard = itertools.takewhile(lambda part: not re.search(r"[*?\[]", part), path.parts)
+    root = path if path.is_dir() else Path(*before_wildcard)
     kind_of = functools.cache(functools.partial(_kind_of, output=output))
-    kept, left = dict[Path, None](), dict[Path, str]()
-    for file, folder in found:
-        swept = root if is_everything(pattern) else folder
-        if why := _why_left(file, root, swept, kind_of):
-            left.setdefault(*why)
+    data: dict[Path, None] = {}
+    reasons: dict[Path, str] = {}
+    for file, folder in files:
+        swept = root if Path(pattern).name in _ANY_NAME else folder
+        if exclusion := _why_left_out(file, root, swept, kind_of):
+            reasons.setdefault(*exclusion)
         else:
-            kept[file] = None
-    files = _of_split(list(kept), root, pattern, split, key)
-    left |= dict.fromkeys(sorted(kept.keys() - files), f"not of the split {split}")
-    chosen = set(files)
-    passed = [(file, why) for file, why in left.items() if file not in chosen]
-    notes = [f"left out ({why}): {names}" for why, names in _grouped(passed, root)]
-    if not files:
-        raise InputError(
-            printable(f"{key}: {pattern} holds no data files. To read one of these, name it: {'; '.join(notes)}.")
-        )
-    by_format = _grouped(((file, str(format_of(file))) for file in files), root)
-    return Listing(files, [f"files read: {'; '.join(names for _, names in by_format)}", *notes])
+            data[file] = None
+    chosen = _of_split(list(data), root, pattern, split, key)
+    reasons |= dict.fromkeys(sorted(data.keys() - chosen), f"not of the split {split}")
+    for file in chosen:
+        reasons.pop(file, None)  # a glob may name a file, and its folder too
+    notes = [f"left out ({reason}): {names}" for reason, names in _grouped(reasons, root).items()]
+    if not chosen:
+        advice = f"To read one of these, name it: {'; '.join(notes)}."
+        raise InputError(printable(f"{key}: {pattern} holds no data files. {advice}"))
+    by_format = _grouped({file: str(format_of(file)) for file in chosen}, root)
+    return chosen, [f"files read: {'; '.join(by_format.values())}", *notes]
 
 
-def _why_left(
+def _why_left_out(
     file: Path, root: Path, swept: Path | None, kind_of: Callable[[Path], str | None]
 ) -> tuple[Path, str] | None:
-    """The file or a folder above it, and why it is left out. Names are judged only below `swept`."""
-    path, unjudged = root, len((swept or file).parts)
+    """If a file is not data: it or the folder above it that is left out, and why. Names count only below `swept`."""
+    path = root
+    named_depth = len((swept or file).parts)
     for part in file.parts[len(root.parts) :]:
         path /= part
-        named = _BESIDE_DATA.fullmatch(part) or _OF_A_PROJECT.fullmatch(part)
-        if named and len(path.parts) > unjudged:
+        if len(path.parts) > named_depth and (_BESIDE_DATA.fullmatch(part) or _OF_A_PROJECT.fullmatch(part)):
             return path, "not data, by its name"
         if path != file and (kind := kind_of(path)):
             return path, kind
-    form = format_of(file)
-    if form is None:
+    if format_of(file) is None:
         return file, "a link to a folder" if file.is_dir() else "a format that is not read"
     return None if file.is_file() else (file, "not a regular file")
 
@@ -178,7 +167,7 @@ def _kind_of(folder: Path, output: Path | None) -> str | None:
 
 
 def _of_split(files: list[Path], root: Path, pattern: str, split: str | None, key: str) -> list[Path]:
-    """Files that are named as different splits are never read together unless `split` says so."""
+    """Keep the files of one split. Those that are named as different splits are read together only for "all"."""
     words = {file: [_words(part) for part in file.parts[len(root.parts) :]] for file in files}
     has_train = any(_SPLITS.get(word) == "train" for parts in words.values() for part in parts for word in part)
     splits: dict[str, list[Path]] = defaultdict(list)
@@ -190,36 +179,39 @@ def _of_split(files: list[Path], root: Path, pattern: str, split: str | None, ke
     if split == "all" or (split is None and len(splits) < 2):
         return files
     if split is None:
-        held = " and ".join(f"{name} ({_some(each, root)})" for name, each in splits.items())
+        listed = " and ".join(f"{name} ({_some(paths, root)})" for name, paths in splits.items())
         example = f'{key} = {{ path = "{pattern}", split = "{"train" if key == "data.path" else "test"}" }}'
         raise InputError(
-            printable(f"{key}: {pattern} holds the splits {held}, and a model must not train on what tests it. ")
+            printable(f"{key}: {pattern} holds the splits {listed}, and a model must not train on what tests it. ")
             + f'Name the files, or choose a split: {example}. To read them all, give split = "all".'
         )
-    if (name := _SPLITS.get(split, split)) not in splits:
+    name = _SPLITS.get(split, split)
+    if name not in splits:
         raise InputError(f"{key}: {pattern} has no file of the split {split}. {suggest(split, [*splits, 'all'])}")
     exact = [file for file in splits[name] if any(split in part for part in words[file])]
     return exact if exact and name != "train" else splits[name]
 
 
 def _words(name: str) -> list[str]:
-    """Those of a file's or a folder's name, without its endings."""
+    """The words of a file's or a folder's name, without its endings."""
     stem = Path(name)
     while format_of(stem):
         stem = Path(stem.stem)
     return [word.lower() for word in _WORD.findall(re.sub(r"(?i)(held|hold)[-_ ]out", "heldout", stem.name))]
 
 
-def _grouped(labelled: Iterable[tuple[Path, str]], root: Path) -> list[tuple[str, str]]:
-    """Each label, with some paths of each ending, so that the odd one out among thousands is still named."""
+def _grouped(labels: dict[Path, str], root: Path) -> dict[str, str]:
+    """For each label, name some paths of each ending, so that the odd one out among thousands is still named."""
     groups: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path, label in labelled:
+    for path, label in labels.items():
         groups[label][path.suffix].append(path)
-    return [
-        (label, ", ".join(_some(paths, root) for paths in list(own.values())[:20])) for label, own in groups.items()
-    ]
+    return {
+        label: ", ".join(_some(paths, root) for paths in list(by_ending.values())[:20])
+        for label, by_ending in groups.items()
+    }
 
 
 def _some(paths: Sequence[Path], root: Path) -> str:
-    names = ", ".join(f"{Path(*path.parts[len(root.parts) :])}{'/' * path.is_dir()}" for path in paths[:_SHOWN])
-    return names + f" and {len(paths) - _SHOWN:,} more" * (len(paths) > _SHOWN)
+    depth = len(root.parts)
+    names = ", ".join(f"{Path(*path.parts[depth:])}{'/' if path.is_dir() else ''}" for path in paths[:_SHOWN])
+    return f"{names} and {len(paths) - _SHOWN:,} more" if len(paths) > _SHOWN else names

@@ -30,7 +30,7 @@ _CHUNK = 2**16
 _WithinRead = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHARACTERS + 1)]
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         names = sorted(name for name, _ in pairs)
@@ -39,11 +39,42 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # The standard decoder, unlike msgspec's, shows repeated keys, takes the NaN that Python writes, and can stop mid-text.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
 _LENIENT = json.JSONDecoder()
 
 
+def read_json(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
+    """Read a file's rows from a bookmark on: line by line if it has one a line, and otherwise with the scanner."""
+    if bookmark.start:
+        return _lines(file, bookmark) if bookmark.start[0] == "lines" else _Scanner(file).rows(bookmark)
+    start = file.tell()
+    head = file.read(_CHUNK).lstrip(_BLANK)
+    file.seek(start)
+    wrapper = _Scanner(file).find_wrapper()
+    file.seek(start)
+    first, _, rest = head.partition("\n")
+    indented = first.rstrip().endswith(("{", "[", ",")) and (first.strip() == "{" or not rest.startswith("{"))
+    if wrapper or head.startswith("[") or indented:
+        return _Scanner(file, wrapper).rows(bookmark)
+    return _lines(file, bookmark)
+
+
+class JsonLine(str):
+    """A row that is not parsed yet. Of a stream's ranks, only the one that tokenizes it has to."""
+
+
+def parsed(row: Row) -> Row:
+    """The row, with its value parsed if that is a `JsonLine`."""
+    if not isinstance(row.value, JsonLine):
+        return row
+    try:
+        return Row(row.place, parse_json(check_text(row.value)))
+    except RowError as error:
+        return Row(row.place, error)
+
+
 def parse_json(text: str, what: str = "the row") -> Any:
+    """Parse JSON, or raise a RowError that calls the text `what`."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -57,33 +88,6 @@ def parse_json(text: str, what: str = "the row") -> Any:
 def _invalid(error: json.JSONDecodeError, what: str) -> RowError:
     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
     return RowError(f"{what} is not valid JSON", f"{error.msg.removesuffix(' at')}, near {near!r}")
-
-
-class JsonLine(str):
-    """A row that is not parsed yet. Of a stream's ranks, only the one that tokenizes it has to."""
-
-
-def parsed(row: Row) -> Row:
-    if not isinstance(row.value, JsonLine):
-        return row
-    try:
-        return Row(row.place, parse_json(check_text(row.value)))
-    except RowError as error:
-        return Row(row.place, error)
-
-
-def read_json(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
-    if bookmark.start:
-        return _lines(file, bookmark) if bookmark.start[0] == "lines" else _Scanner(file).rows(bookmark)
-    start = file.tell()
-    head = file.read(_CHUNK).lstrip(_BLANK)
-    file.seek(start)
-    wrapper = _Scanner(file).find_wrapper()
-    file.seek(start)
-    first, _, rest = head.partition("\n")
-    indented = first.rstrip().endswith(("{", "[", ",")) and (first.strip() == "{" or not rest.startswith("{"))
-    scanned = wrapper or head.startswith("[") or indented
-    return _Scanner(file, wrapper).rows(bookmark) if scanned else _lines(file, bookmark)
 
 
 def _lines(file: TextIO, bookmark: Bookmark) -> Iterator[Row]:
@@ -109,17 +113,21 @@ class _Scanner:
     """
 
     def __init__(self, file: TextIO, wrapper: str | None = None) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
-        self.wrapper, self.in_array, self.number = wrapper, False, 0
-        self.passed = 0
-        """The characters before `text`."""
+        self.file = file
+        self.wrapper = wrapper
+        self.text = ""  # the part of the file that is held
+        self.passed = 0  # the characters before `text`
+        self.at = 0  # the next character in `text`
+        self.line = 1
+        self.row_number = 0
+        self.in_array = False
+        # Where the last reads began: after how many characters, and at what offset of the file.
         self.reads: deque[tuple[int, int]] = deque(maxlen=3)
-        """Where the last reads began: after how many characters, and at what offset of the file."""
 
     def rows(self, bookmark: Bookmark) -> Iterator[Row]:
         if bookmark.start:
             mark = bookmark.parts(str, str, _WithinRead, Count, Count, bool, str | None)
-            _, offset, characters, self.line, self.number, self.in_array, self.wrapper = mark
+            _, offset, characters, self.line, self.row_number, self.in_array, self.wrapper = mark
             bookmark.seek(self.file, offset)
             self.file.read(characters)
         bookmark.tell = self._tell
@@ -132,30 +140,33 @@ class _Scanner:
                 yield Row(f":{self.line}", self._value())
 
     def find_wrapper(self) -> str | None:
-        """The file's only row is a wrapper if it has one list of objects, under a usual key. So is too long a row."""
-        lists: dict[str, bool] = {}
+        """The key that holds the rows, if the file is one object with one list of objects under a usual key.
+
+        An object that is too long to be a row counts as soon as it shows such a list.
+        """
+        holds_rows: dict[str, bool] = {}
         try:
-            listed = self._take("[")
+            in_list = self._take("[")
             for key in self._keys() if self._take("{") else ():
                 if self._peek() != "[":
                     self._value()
                     continue
-                objects = None
+                all_objects = None
                 for _, value in self._items():
-                    objects = objects is not False and isinstance(value, dict | RowError)
-                    if objects and key in _WRAPPERS and self.passed > MAX_CHARACTERS:
+                    all_objects = all_objects is not False and isinstance(value, dict | RowError)
+                    if all_objects and key in _WRAPPERS and self.passed > MAX_CHARACTERS:
                         return key
                 if key in _WRAPPERS:
-                    lists[key] = bool(objects) and key not in lists
-            alone = (not listed or self._take("]")) and not self._peek()
+                    holds_rows[key] = bool(all_objects) and key not in holds_rows
+            alone = (not in_list or self._take("]")) and not self._peek()
         except FileError:  # reading it as rows will say what is wrong
             return None
-        return next(iter(lists)) if alone and list(lists.values()) == [True] else None
+        return next(iter(holds_rows)) if alone and list(holds_rows.values()) == [True] else None
 
     def _wrapped(self) -> Iterator[Row]:
         if self.in_array:
             yield from self._items()
-            self._after("}")
+            self._end_item("}")
         else:
             self._take("[")
             self._take("{")
@@ -163,7 +174,7 @@ class _Scanner:
             if self._peek() != "[":
                 self._value()
             elif key == self.wrapper:
-                self.number = 0
+                self.row_number = 0
                 yield from self._items()
             else:
                 yield Row(f":{self.line}", Remark(f"the list {brief(key)}, beside {self.wrapper!r}, is not read"))
@@ -172,42 +183,46 @@ class _Scanner:
         self.wrapper = None
 
     def _items(self) -> Iterator[Row]:
-        """Those of the array that begins here, or the rest of the one that a bookmark lay in."""
+        """Yield the items of the array that begins here, or the rest of the one that a bookmark lay in."""
         if self.in_array:
-            self._after("]")
+            self._end_item("]")
         else:
             self.in_array = self._take("[")
         while not self._take("]"):
-            self.number += 1
-            yield Row(f":{self.line} (row {self.number})", self._value())
-            self._after("]")
+            self.row_number += 1
+            yield Row(f":{self.line} (row {self.row_number})", self._value())
+            self._end_item("]")
         self.in_array = False
 
     def _keys(self) -> Iterator[str]:
-        """The rest of an object's. The caller reads each one's value."""
+        """Yield the rest of an object's keys. The caller reads each one's value."""
         while not self._take("}"):
             if self._peek() != '"' or not isinstance(key := self._value(), str) or not self._take(":"):
                 raise FileError(self.line, "the object is not valid JSON: expected a key and ':'")
             yield key
-            self._after("}")
+            self._end_item("}")
 
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self.at += found
-        return found
+    def _take(self, symbol: str) -> bool:
+        """Step over `symbol`, if it comes next."""
+        is_next = self._peek() == symbol
+        self.at += is_next
+        return is_next
 
-    def _after(self, end: str) -> None:
-        if not self._take(",") and (mark := self._peek()) != end:
-            what, found = "array" if end == "]" else "object", repr(mark) if mark else "the end of the file"
-            raise FileError(self.line, f"the {what} is not valid JSON: expected ',' or {end!r}, found {found}")
+    def _end_item(self, closing: str) -> None:
+        if not self._take(",") and (symbol := self._peek()) != closing:
+            what = "array" if closing == "]" else "object"
+            instead = repr(symbol) if symbol else "the end of the file"
+            raise FileError(self.line, f"the {what} is not valid JSON: expected ',' or {closing!r}, found {instead}")
 
     def _tell(self) -> list[Any]:
         here = self.passed + self.at
         before, offset = max(read for read in self.reads if read[0] <= here)
-        return ["values", str(offset), here - before, self.line, self.number, self.in_array, self.wrapper]
+        return ["values", str(offset), here - before, self.line, self.row_number, self.in_array, self.wrapper]
 
-    def _more(self) -> bool:
-        self.text, self.at, self.passed = self.text[self.at :], 0, self.passed + self.at
+    def _read_more(self) -> bool:
+        self.passed += self.at
+        self.text = self.text[self.at :]
+        self.at = 0
         offset = self.file.tell()
         if more := self.file.read(max(_CHUNK, min(len(self.text), MAX_CHARACTERS + 1 - len(self.text)))):
             self.reads.append((self.passed + len(self.text), offset))
@@ -219,30 +234,30 @@ class _Scanner:
         self.at = to
 
     def _peek(self) -> str:
-        while not (found := _NOT_BLANK.search(self.text, self.at)):
+        while not (match := _NOT_BLANK.search(self.text, self.at)):
             self._advance(len(self.text))
-            if not self._more():
+            if not self._read_more():
                 return ""
-        self._advance(found.start())
-        return found[0]
+        self._advance(match.start())
+        return match[0]
 
     def _value(self) -> Any:
-        decoder, fault = _DECODER, None
+        fault = None
         while True:
             try:
-                value, end = decoder.raw_decode(self.text, self.at)
+                value, end = (_LENIENT if fault else _DECODER).raw_decode(self.text, self.at)
                 length = end - self.at
                 # A number may go on in the next read.
-                if not isinstance(value, int | float) or len(self.text) - end > 2 or not self._more():
+                if not isinstance(value, int | float) or len(self.text) - end > 2 or not self._read_more():
                     break
             except RowError as error:  # a repeated key: find the row's end all the same
-                decoder, fault = _LENIENT, error
+                fault = error
             except json.JSONDecodeError as error:
                 line = self.line + self.text.count("\n", self.at, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if cut_short and len(self.text) - self.at > MAX_CHARACTERS:
                     raise FileError(self.line, too_large()) from None
-                if not cut_short or not self._more():
+                if not cut_short or not self._read_more():
                     raise FileError(line, _invalid(error, "the row")) from None
             except RecursionError:
                 raise FileError(self.line, too_deep()) from None

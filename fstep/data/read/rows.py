@@ -1,4 +1,4 @@
-"""A row as a reader hands it over, its limits, and the error for one that is broken."""
+"""What all readers share: a row and its limits, the errors for a broken row or file, and a bookmark to resume from."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,9 +12,22 @@ from fstep.errors import InputError, brief, printable
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100
 MAX_MESSAGES = 5000
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+OnProgress = Callable[[float], object]
+"""Is told now and then what fraction of a source has been read."""
+
+
+class Row(NamedTuple):
+    place: str
+    """What follows the file's name in a message: ":12" for a line, " row 12" where there are no lines."""
+    value: Any
+    """The row, a RowError or a Remark."""
+
+
+class Remark(str):
+    """What a reader yields in place of a row to say that it passed over something that is not one."""
 
 
 class RowError(Exception):
@@ -32,17 +45,6 @@ class FileError(Exception):
         super().__init__(f":{line}: {cause}. {advice or 'The rows after it cannot be found until it is mended.'}")
 
 
-class Remark(str):
-    """What a reader yields in place of a row to say that it passed over something that is not one."""
-
-
-class Row(NamedTuple):
-    place: str
-    """What follows the file's name in a message: ":12" for a line, " row 12" where there are no lines."""
-    value: Any
-    """The row, a RowError or a Remark."""
-
-
 class Reading(NamedTuple):
     """How to read a corpus's files. What is None is guessed."""
 
@@ -55,24 +57,25 @@ class Reading(NamedTuple):
 
 
 class Bookmark:
-    """A reader begins at `start`, and sets `tell` to give the mark after its last row that was not a Remark.
+    """A reader's position in a source. Its mark is a list of plain values, which checkpoints store.
 
-    A mark is a list of plain values, which checkpoints store. None is the source's beginning.
+    The reader begins at the mark `start`, or at the beginning if that is None. It sets `tell` to give the mark after
+    its last row that was not a Remark.
     """
 
     def __init__(self, start: Any = None) -> None:
         self.start = start
         self.tell: Callable[[], Any] = lambda: start
 
-    def parts(self, *kinds: Any) -> Any:
-        """Those of `start`, which must have these types."""
+    def parts(self, *types: Any) -> Any:
+        """Unpack `start`, whose values must have these types."""
         try:
-            return msgspec.convert(self.start, GenericAlias(tuple, kinds))
+            return msgspec.convert(self.start, GenericAlias(tuple, types))
         except ValueError as error:
             raise damaged_position(f"in a reader's mark, {error}") from None
 
     def seek(self, file: TextIO, offset: str) -> None:
-        """A text file's offset can take over 64 bits, so a mark holds it as a string."""
+        """Go to an offset from a mark. It is a string, since a text file's offset can take over 64 bits."""
         try:
             file.seek(int(offset))
         except (ValueError, OverflowError, MemoryError):
@@ -84,10 +87,6 @@ def damaged_position(problem: object) -> InputError:
     return InputError(printable(f"The stream's position in the checkpoint is damaged: {problem}. {advice}"))
 
 
-OnProgress = Callable[[float], object]
-"""Is told now and then what fraction of a source has been read."""
-
-
 def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnProgress | None) -> Iterator[Row]:
     for number, row in enumerate(rows):
         if progress and (number < 64 or not number % 64):
@@ -96,7 +95,7 @@ def tracked(rows: Iterable[Row], fraction: Callable[[int], float], progress: OnP
 
 
 def numbered(values_after: Callable[[int], Iterable[Any]], bookmark: Bookmark) -> Iterator[Row]:
-    """For a source that has no lines. `values_after(n)` gives its rows but the first n."""
+    """Number the rows of a source that has no lines. `values_after(n)` gives those after the first n."""
     (number,) = bookmark.parts(Count) if bookmark.start else [0]
     bookmark.tell = lambda: [number]
     for value in values_after(number):
@@ -131,8 +130,8 @@ def check_text(text: str) -> str:
     """Refuse what no tokenizer takes. Files are decoded so that a bad byte becomes a lone surrogate."""
     if len(text) > MAX_CHARACTERS:
         raise too_large()
-    if not text.isascii() and (found := _SURROGATE.search(text)):
-        code = ord(found[0])
+    if not text.isascii() and (match := _SURROGATE.search(text)):
+        code = ord(match[0])
         if 0xDC80 <= code <= 0xDCFF:
             advice = 'save the file as UTF-8, or name its encoding, such as data.encoding = "cp1252"'
             raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; {advice}")

@@ -1,4 +1,7 @@
-"""A corpus in parts that can each be read alone, from a bookmark: files, `datasets` sets and Python sequences."""
+"""A corpus as shards: parts that can each be read alone, from a bookmark, and recognised by their content.
+
+A shard is a file, a `datasets` set or a part of one, or a Python sequence.
+"""
 
 import hashlib
 import itertools
@@ -19,30 +22,64 @@ from fstep.data.pictures import is_image
 from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
 from fstep.data.read.folders import choose, find_files, format_of, hub_name, is_saved_set
-from fstep.data.read.json_rows import parsed
 from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Remark, Row, numbered, tracked
 from fstep.errors import InputError, printable, suggest
-from fstep.user_code import load_function, locate
+from fstep.user_code import locate
 
-FileDigest = Callable[[Path], str]
+_FIRST_ROW_BYTES = 2**10
+
+HashFile = Callable[[Path], str]
 
 
 @frozen
 class Shard:
     name: str
     rows: Callable[[Bookmark, OnProgress | None], Iterator[Row]]
-    digest: Callable[[FileDigest], str]
-    """Of its content, given the way to hash a file."""
+    digest: Callable[[HashFile], str]
+    """Hashes its content, given the way to hash a file."""
     files: tuple[Path, ...] = ()
-    """Those on this machine that hold it."""
+    """The local files that hold it."""
     size: int | None = None
-    """Its bytes, where no such files tell them."""
+    """Its bytes, if it is a remote file."""
+
+
+@frozen
+class RowSource:
+    """The rows of a shard that are to be stored."""
+
+    name: str
+    digest: str
+    rows: Callable[[OnProgress | None], Iterator[Row]] = field(eq=False)
+
+
+@frozen
+class RawCorpus:
+    """A corpus whose rows are ready to be read, and not tokenized yet."""
+
+    name: str
+    shards: Sequence[Shard]
+    sources: list[RowSource]
+    """What is to be stored: all the shards, or a stream's first rows."""
+    columns: dict[str, str]
+    function: str | None
+    weight: float | None
+    notes: Sequence[str]
+    """What the summary says of its files."""
+
+    def identity(self) -> tuple[object, ...]:
+        """All that the rows depend on. A row function may import its neighbours, so they count too."""
+        code = None
+        if self.function:
+            file, name = locate(self.function, "data.function")
+            neighbours = sorted(path for path in file.parent.glob("*.py") if path.is_file())
+            code = name, file_digest(file), [file_digest(path) for path in neighbours]
+        return [source.digest for source in self.sources], self.columns, code
 
 
 def from_path(
     corpus: Corpus, reading: Reading, key: str, streamed: bool, output: Path | None
 ) -> tuple[list[Shard], list[str]]:
-    """With what the summary should say of them. `output` is the folder of the run that reads them."""
+    """The shards that a path names, and the summary's notes on them. `output` is the folder of the run."""
     split = corpus.split or "train"
     if name := hub_name(corpus.path):
         with _datasets(corpus, key) as datasets:
@@ -51,16 +88,80 @@ def from_path(
             return from_rows(datasets.load_dataset(name, corpus.subset, split=split), corpus.path, split), []
     if corpus.subset:
         raise InputError(f"{key}: {corpus.path} is not on the hub and has no subsets. Remove `subset`.")
-    found = find_files(corpus.path, key)
-    if is_saved_set(found[0].file):
-        return from_rows(_saved(found[0].file, corpus, key), corpus.path, split), []
-    files, notes = choose(found, corpus.path, corpus.split, key, output)
-    return [_from_file(file, reading) for file in files], notes
+    files = find_files(corpus.path, key)
+    if is_saved_set(files[0].file):
+        return from_rows(_load_saved(files[0].file, corpus, split, key), corpus.path, split), []
+    chosen, notes = choose(files, corpus.path, corpus.split, key, output)
+    return [_from_file(file, reading) for file in chosen], notes
+
+
+def from_rows(rows: Any, name: str, split: str | None = None) -> list[Shard]:
+    """The shards of a sequence or a `datasets` set. Given its `split`, a set is known by that and its Arrow files."""
+    if is_datasets(rows, "IterableDataset"):
+        return _from_iterable(rows.with_format(None), name)
+    files = tuple(Path(file["filename"]) for file in rows.cache_files) if split else ()
+
+    def values(skip: int) -> Iterable[Any]:
+        if is_datasets(rows, "Dataset"):
+            return dataset_values(rows.with_format(None), skip)
+        return itertools.islice(rows, skip, None)
+
+    def read(bookmark: Bookmark, progress: OnProgress | None) -> Iterator[Row]:
+        return tracked(numbered(values, bookmark), lambda number: number / len(rows), progress)
+
+    def digest(hash_file: HashFile) -> str:
+        if files:
+            return f"arrow:{split}:{list(map(hash_file, files))}"
+        content = hashlib.sha256()
+        for value in values(0):
+            content.update(bytes_of(value))
+        return f"rows:{content.hexdigest()}"
+
+    return [Shard(name, read, digest, files)]
+
+
+def all_rows(shard: Shard) -> RowSource:
+    """A whole shard, to be stored. It is known by all its bytes."""
+    return RowSource(shard.name, shard.digest(file_digest), lambda progress: shard.rows(Bookmark(), progress))
+
+
+def first_rows(shards: Sequence[Shard], count: int) -> list[RowSource]:
+    """A stream's first `count` rows, or fewer if they are long, held in memory."""
+    sources = []
+    taken = size = 0
+    for shard in shards:
+        rows: list[Row] = []
+        digest = hashlib.sha256(shard.name.encode(errors="replace"))
+        digest.update(date.today().isoformat().encode())  # a template may write it, as the rest of the stream will
+        full = False
+        for row in shard.rows(Bookmark(), None):
+            if full := taken >= count or size >= count * _FIRST_ROW_BYTES:
+                break
+            rows.append(row)
+            content = bytes_of(row.value)
+            digest.update(row.place.encode() + content)
+            taken += not isinstance(row.value, Remark)
+            size += len(content)
+        if rows:
+            sources.append(RowSource(shard.name, f"first:{digest.hexdigest()}", partial(_from_memory, rows)))
+        if full:
+            break
+    return sources
+
+
+def _from_memory(rows: list[Row], progress: OnProgress | None) -> Iterator[Row]:
+    return iter(rows)
 
 
 def _from_file(file: Path, reading: Reading) -> Shard:
     options = format_of(file), reading.separator, reading.header_line, reading.quotes, reading.encoding
-    return Shard(str(file), partial(read_file, file, reading), lambda of: f"{options}:{of(file)}", (file,))
+    read = partial(read_file, file, reading)
+    return Shard(str(file), read, lambda hash_file: f"{options}:{hash_file(file)}", (file,))
+
+
+def is_datasets(rows: object, class_name: str) -> bool:
+    """Whether `rows` is of this class of the `datasets` library, which is not imported for the question."""
+    return "datasets" in sys.modules and isinstance(rows, getattr(sys.modules["datasets"], class_name))
 
 
 @contextmanager
@@ -69,68 +170,68 @@ def _datasets(corpus: Corpus, key: str) -> Iterator[Any]:
     try:
         yield datasets
     except Exception as error:  # it raises many kinds, for the network, names, splits and files
-        raise InputError(
-            printable(f"{key}: {corpus.path} is no local data file, and `datasets` could not load it: {error}")
-        ) from error
+        message = f"{key}: {corpus.path} is no local data file, and `datasets` could not load it: {error}"
+        raise InputError(printable(message)) from error
 
 
-def _saved(folder: Path, corpus: Corpus, key: str) -> Any:
+def _load_saved(folder: Path, corpus: Corpus, split: str, key: str) -> Any:
     with _datasets(corpus, key) as datasets:
         rows = datasets.load_from_disk(str(folder))
     if not isinstance(rows, Mapping):
         if corpus.split:
             raise InputError(f"{key}: {corpus.path} was saved without splits. Remove `split`.")
         return rows
-    if (split := corpus.split or "train") not in rows:
+    if split not in rows:
         raise InputError(f"{key}: {corpus.path} has no split {split}. {suggest(split, map(str, rows))}")
     return rows[split]
 
 
 def _from_hub(builder: Any, path: str, split: str) -> list[Shard]:
-    """A set's shards are usually its files. They are then named by them, and known by what the hub says of them."""
-    rows, urls = builder.as_streaming_dataset(split), (builder.config.data_files or {}).get(split, ())
+    """The shards of a streamed hub set. They are usually its files, and then known by what the hub says of those."""
+    rows = builder.as_streaming_dataset(split)
+    urls = (builder.config.data_files or {}).get(split, ())
     if len(urls) != rows.num_shards:
         return _from_iterable(rows, path)
 
     def shard(index: int, url: str) -> Shard:
         name = f"{path} ({url.rpartition('/')[2]})"
-        read = partial(_iterated, rows, index, name, cut=True)
+        read = partial(_read_iterable, rows, index, name, cut=True)
         if Path(url).is_absolute():
-            return Shard(name, read, lambda of: of(Path(url)), (Path(url),))
-        system, place = require("fsspec", path).url_to_fs(url)
-        facts = system.info(place)  # from the listing that found the file
-        return Shard(name, read, lambda _: f"{facts.get('blob_id')}:{facts['size']}", size=facts["size"])
+            return Shard(name, read, lambda hash_file: hash_file(Path(url)), (Path(url),))
+        file_system, remote_path = require("fsspec", path).url_to_fs(url)
+        info = file_system.info(remote_path)  # from the listing that found the file
+        return Shard(name, read, lambda _: f"{info.get('blob_id')}:{info['size']}", size=info["size"])
 
     return list(itertools.starmap(shard, enumerate(urls)))
 
 
-def is_iterable_set(rows: object) -> bool:
-    return "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].IterableDataset)
+def _from_iterable(rows: Any, set_name: str) -> list[Shard]:
+    names = {index: f"{set_name} (shard {index + 1})" for index in range(rows.num_shards)}
+    return [Shard(name, partial(_read_iterable, rows, n, name, cut=False), lambda _: "") for n, name in names.items()]
 
 
-def _from_iterable(rows: Any, name: str) -> list[Shard]:
-    names = [f"{name} (shard {index + 1})" for index in range(rows.num_shards)]
-    return [Shard(own, partial(_iterated, rows, n, own, cut=False), lambda _: "") for n, own in enumerate(names)]
-
-
-def _iterated(
+def _read_iterable(
     rows: Any, index: int, name: str, bookmark: Bookmark, progress: OnProgress | None, *, cut: bool
 ) -> Iterator[Row]:
-    """`datasets` can only skip rows by reading them. So a file is `cut` where it can be: Parquet, into row groups."""
-    number, cut_into, part, before = bookmark.parts(*[Count] * 4) if bookmark.start else (0, 0, 0, 0)
+    """Read one shard of an `IterableDataset`.
+
+    `datasets` can only skip rows by reading them. So a file is `cut` into parts where it can be: Parquet, by row group.
+    """
+    number, part_count, part, before_part = bookmark.parts(*[Count] * 4) if bookmark.start else (0, 0, 0, 0)
     try:
         parts = _shard(rows, index)
         parts = parts.reshard() if cut and hasattr(parts, "reshard") else parts
-        if parts.num_shards != cut_into:  # another version of the library cuts elsewhere
-            part = before = 0
-        bookmark.tell = lambda: [number, parts.num_shards, part, before]
+        if parts.num_shards != part_count:  # another version of the library cuts elsewhere
+            part = before_part = 0
+        bookmark.tell = lambda: [number, parts.num_shards, part, before_part]
         while part < parts.num_shards:
-            reached = before
-            for reached, value in enumerate(iterable_values(_shard(parts, part)), before + 1):
+            reached = before_part
+            for reached, value in enumerate(iterable_values(_shard(parts, part)), before_part + 1):
                 if reached > number:
                     number = reached
                     yield Row(f" row {number}", value)
-            part, before = part + 1, reached
+            part += 1
+            before_part = reached
     except Exception as error:  # `datasets` has already retried what can be retried
         cause = f"{type(error).__name__}: {error}".removesuffix(".")
         raise InputError(printable(f"{name} cannot be read after {number:,} rows: {cause}.")) from error
@@ -140,33 +241,8 @@ def _shard(rows: Any, index: int) -> Any:
     return rows.shard(rows.num_shards, index) if rows.num_shards > 1 else rows
 
 
-def from_rows(rows: Any, name: str, split: str | None = None) -> list[Shard]:
-    """A sequence, or a `datasets` set. Given its `split`, a set is known by that and its Arrow files."""
-    if is_iterable_set(rows):
-        return _from_iterable(rows.with_format(None), name)
-    files = tuple(Path(file["filename"]) for file in rows.cache_files) if split else ()
-
-    def values(skip: int) -> Iterable[Any]:
-        if "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].Dataset):
-            return dataset_values(rows.with_format(None), skip)
-        return itertools.islice(rows, skip, None)
-
-    def read(bookmark: Bookmark, progress: OnProgress | None) -> Iterator[Row]:
-        return tracked(numbered(values, bookmark), lambda number: number / len(rows), progress)
-
-    def digest(of: FileDigest) -> str:
-        if files:
-            return f"arrow:{split}:{list(map(of, files))}"
-        content = hashlib.sha256()
-        for value in values(0):
-            content.update(bytes_of(value))
-        return f"rows:{content.hexdigest()}"
-
-    return [Shard(name, read, digest, files)]
-
-
 def bytes_of(value: Any) -> bytes:
-    """What a row is measured and recognised by."""
+    """The bytes that a row is measured and recognised by."""
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     try:
@@ -184,8 +260,8 @@ def as_builtin(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-def _as_known(value: Any) -> Any:
-    """A PIL image's `repr` holds its address, and nothing of its pixels."""
+def _content_of(value: Any) -> Any:
+    """As `as_builtin`, and paths and PIL images too. An image's `repr` holds its address, and none of its pixels."""
     if not is_image(value):
         return str(value) if isinstance(value, Path) else as_builtin(value)
     try:
@@ -194,77 +270,4 @@ def _as_known(value: Any) -> Any:
         return None
 
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=_as_known)
-
-
-# A corpus as something that can be read row by row, and known by its content.
-
-
-_FIRST_ROW_BYTES = 2**10
-
-
-@frozen
-class RowSource:
-    """The rows of a shard that are to be stored."""
-
-    name: str
-    digest: str
-    rows: Callable[[OnProgress | None], Iterator[Row]] = field(eq=False)
-
-
-@frozen
-class Input:
-    """A corpus, ready to be read."""
-
-    name: str
-    sources: list[RowSource]
-    columns: dict[str, str]
-    function: str | None
-    weight: float | None = None
-    notes: Sequence[str] = ()
-    """What the summary says of its files."""
-    shards: Sequence[Shard] = ()
-    """All of it. For a stream, `sources` hold only the first rows."""
-
-    def identity(self) -> tuple[object, ...]:
-        """All that the rows depend on. A row function may import its neighbours, so they count too."""
-        code = None
-        if self.function:
-            file, name = locate(self.function, "data.function")
-            neighbours = sorted(path for path in file.parent.glob("*.py") if path.is_file())
-            code = name, file_digest(file), [file_digest(path) for path in neighbours]
-        return [source.digest for source in self.sources], self.columns, code
-
-    def row_function(self) -> Callable[[Any], Any] | None:
-        return load_function(self.function, "data.function") if self.function else None
-
-
-def whole(shard: Shard) -> RowSource:
-    """A shard that is stored is known by all its bytes."""
-    return RowSource(
-        shard.name, shard.digest(file_digest), lambda progress: map(parsed, shard.rows(Bookmark(), progress))
-    )
-
-
-def first_rows(shards: Sequence[Shard], count: int) -> list[RowSource]:
-    """A stream's first `count` rows, or fewer if they are long, held in memory."""
-    sources, rows, size = [], 0, 0
-    for shard in shards:
-        held, digest = list[Row](), hashlib.sha256(shard.name.encode(errors="replace"))
-        digest.update(date.today().isoformat().encode())  # a template may write it, as the rest of the stream will
-        full = False
-        for row in shard.rows(Bookmark(), None):
-            if full := rows >= count or size >= count * _FIRST_ROW_BYTES:
-                break
-            held.append(row)
-            digest.update(row.place.encode() + (content := bytes_of(row.value)))
-            rows, size = rows + (not isinstance(row.value, Remark)), size + len(content)
-        if held:
-            sources.append(RowSource(shard.name, f"first:{digest.hexdigest()}", partial(_held, held)))
-        if full:
-            break
-    return sources
-
-
-def _held(rows: list[Row], progress: OnProgress | None) -> Iterator[Row]:
-    return map(parsed, rows)
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_content_of)

@@ -10,7 +10,7 @@ import pytest
 
 from fstep.data import Corpus, DataConfig, load
 from fstep.data.config import check_paths
-from fstep.data.read import files, json_rows, table_rows
+from fstep.data.read import files, json_rows
 from fstep.data.read.rows import Bookmark, Reading
 from fstep.errors import InputError
 from tests.data.examples import TOKENIZER, call, chat, shown, write_jsonl
@@ -114,9 +114,9 @@ def test_an_array_reads_the_same_in_chunks_of_any_size(chunk, tmp_path, monkeypa
     rows = [{"text": "é\\" * n, "more": [True, None, -1.5e-7, {"a": "]"}]} for n in range(20)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    found = list(read(tmp_path / "a.json"))
-    assert [row.value for row in found] == rows
-    assert [row.place for row in found] == [f":{2 + 11 * n} (row {n + 1})" for n in range(20)]
+    result = list(read(tmp_path / "a.json"))
+    assert [row.value for row in result] == rows
+    assert [row.place for row in result] == [f":{2 + 11 * n} (row {n + 1})" for n in range(20)]
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -239,7 +239,7 @@ def test_a_broken_file_is_refused_even_when_bad_rows_are_dropped(name, content, 
     ("name", "text"), [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.csv", "text\n%s")]
 )
 def test_a_row_over_the_size_limit_is_refused(name, text, tmp_path, monkeypatch):
-    for module in (json_rows, table_rows):
+    for module in (json_rows, files):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 2**17)
     (tmp_path / name).write_text(text % ("x" * 2**19))
     with pytest.raises(InputError, match="over the limit of 64 MB"):

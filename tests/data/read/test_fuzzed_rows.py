@@ -60,13 +60,13 @@ def options(generator):
 
 def read_all(source, **keys):
     """Each example's ids and weights."""
-    found = []
+    examples = []
     for example in load(source, TOKENIZER, bad_rows="drop", **keys):
         for tokens in example.sequences:
             assert 0 <= tokens.ids.min() <= tokens.ids.max() < len(TOKENIZER)
             assert 0 <= tokens.weights.min() <= tokens.weights.max() < float("inf")
-        found.append([(tokens.ids.tolist(), tokens.weights.tolist()) for tokens in example.sequences])
-    return found
+        examples.append([(tokens.ids.tolist(), tokens.weights.tolist()) for tokens in example.sequences])
+    return examples
 
 
 @pytest.mark.parametrize("seed", SEEDS)
