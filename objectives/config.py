@@ -1,4 +1,4 @@
-"""The `[objective]` section, one Struct a kind. Nothing heavy is imported, so mistakes are reported at once."""
+"""The `[objective]` section, with a class for each method. It imports no torch, so mistakes are reported at once."""
 
 import importlib
 import re
@@ -17,15 +17,28 @@ if TYPE_CHECKING:
     from fstep.objectives.interface import Objective, Preview, Resources
 
 
-# What every method's config tells a run.
-
-
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+DpoLoss = Literal[
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "sigmoid_norm",
+    "exo_pair",
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "simpo",
+    "orpo",
+]
 
-
-LOW_RATES = (1e-6, 1e-5)
+POLICY_LOSSES = ("clipped", "gspo", "cispo")
+_LOW_RATES = (1e-6, 1e-5)
 
 
 class OtherModel(NamedTuple):
@@ -52,7 +65,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
 
     @property
     def method(self) -> str:
-        """Its file in methods/."""
+        """The name of its file in methods/."""
         return self.kind
 
     @property
@@ -71,12 +84,12 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
 
     @property
     def samples(self) -> int:
-        """The completions that it samples of each prompt, if it samples."""
+        """How many completions it samples of each prompt, if it samples."""
         return 1
 
     @property
     def stop_tokens(self) -> tuple[str, ...]:
-        """Those that end its completions, beside the model's own."""
+        """The tokens that end its completions, beside the model's own."""
         return ()
 
     def with_defaults(self) -> Self:
@@ -87,7 +100,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
         return structs.replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     def models(self) -> dict[str, OtherModel]:
-        """By the label under which run.json holds each one's fingerprint."""
+        """The frozen models that it needs, by the label under which run.json holds each one's fingerprint."""
         return {}
 
     def functions(self) -> dict[str, str]:
@@ -106,52 +119,134 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
             check(self, preview)
 
     def build(self, resources: "Resources") -> "Objective":
-        built: Objective = self._module().build(self, resources)
-        return built
+        objective: Objective = self._module().build(self, resources)
+        return objective
 
     def _module(self) -> Any:
-        """It imports torch."""
+        """Import the method's code, and with it torch."""
         return importlib.import_module(f"fstep.objectives.methods.{self.method}")
 
-    def _only_for(self, choice: str, users: dict[str, tuple[str, ...]]) -> None:
+    def _only_for(self, choice: str, variants_by_key: dict[str, tuple[str, ...]]) -> None:
         """Refuse a key that the chosen variant would ignore."""
         chosen = getattr(self, choice)
-        for key, variants in users.items():
+        for key, variants in variants_by_key.items():
             if getattr(self, key) and chosen not in variants:
                 raise InputError(
                     f"objective.{key} is not used by {choice} = {chosen!r}. It is for {', '.join(variants)}."
                 )
 
 
-# The keys of a user's own objective.
+class SftConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "sft"
+
+    reads = "cross_entropy"
 
 
-class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    data: Kind | None = None
-    """The kind of example that your objective takes. Default: whatever the rows are."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """Keyword arguments for your function."""
+class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "dpo"
+    loss: DpoLoss = "sigmoid"
+    """The variant."""
+    beta: Positive = 0.1
+    """The scale of the rewards; for orpo, the weight of the odds-ratio term."""
+    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
+    """The share of labels taken to be flipped. For sigmoid, robust and simpo; exo_pair needs it above 0."""
+    sft_weight: Weight | None = None
+    """The weight of cross-entropy on the chosen side, counted in tokens. Default: 1 for orpo, else 0."""
+    gamma: Weight | None = None
+    """simpo's target margin. Default: 0.5."""
+    tau: Positive | None = None
+    """discopop's temperature. Default: 0.05."""
+
+    data_kinds = ("pair",)
+    dropout = False
+    default_rates = _LOW_RATES
+    reads = "logprobs"
+
+    def __post_init__(self) -> None:
+        smoothed = ("sigmoid", "robust", "exo_pair", "simpo")
+        self._only_for("loss", {"label_smoothing": smoothed, "gamma": ("simpo",), "tau": ("discopop",)})
+        if self.loss == "exo_pair" and not self.label_smoothing:
+            raise InputError("objective.label_smoothing must be above 0 for exo_pair. Its authors use 0.001.")
+
+    def with_defaults(self) -> Self:
+        return self._or_default(
+            sft_weight=1.0 if self.loss == "orpo" else 0.0,
+            gamma=0.5 if self.loss == "simpo" else None,
+            tau=0.05 if self.loss == "discopop" else None,
+        )
 
     @property
-    def method(self) -> str:
-        return "custom"
+    def keeps_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+
+class KtoConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "kto"
+    beta: Positive = 0.1
+    """The scale of the rewards."""
+    desirable_weight: Weight = 1.0
+    """The weight of examples labelled true."""
+    undesirable_weight: Weight = 1.0
+    """The weight of examples labelled false."""
+
+    data_kinds = ("labelled",)
+    dropout = False
+    default_rates = _LOW_RATES
+    reads = "logprobs"
+
+    @property
+    def keeps_reference(self) -> bool:
+        return True
+
+    def check_batch_size(self, size: int) -> None:
+        if size == 1:
+            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
+
+
+class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "reward"
+    center_weight: Weight = 0.0
+    """The weight of (chosen + rejected)^2, which keeps the scores near 0."""
+
+    data_kinds = ("pair",)
+    dropout = False
+    head = "reward"
+
+
+class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
+    kind: str = "distill"
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """forward_kl is the expectation, under the teacher, of log(teacher / student)."""
+    jsd_weight: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """The teacher's share of the mixture in jsd. Default: 0.5."""
+    temperature: Positive = 1.0
+    """Both models' logits are divided by it."""
+    sft_weight: Weight = 0.0
+    """The weight of cross-entropy on the targets, added to the divergence."""
+    max_new_tokens: Count | None = None
+    """Given, it is on-policy: the rows are prompts, and the student samples this much at `temperature`."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return (self.data,) if self.data else ("sequence", "pair", "labelled", "prompt")
+        return ("prompt",) if self.max_new_tokens else ("sequence",)
 
-    def functions(self) -> dict[str, str]:
-        return {self.kind: "objective.kind"}
+    def __post_init__(self) -> None:
+        if self.max_new_tokens and self.sft_weight:
+            raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
+        self._only_for("divergence", {"jsd_weight": ("jsd",)})
+
+    def with_defaults(self) -> Self:
+        return self._or_default(jsd_weight=0.5 if self.divergence == "jsd" else None)
 
 
-# The keys of grpo and ppo.
+class DistillConfig(DistillOptions, frozen=True, kw_only=True):
+    teacher: Annotated[str, Meta(min_length=1)]
+    """A model with the student's token map: a hub name, a folder, or a finished run."""
 
+    movable = ("teacher",)
 
-POLICY_LOSSES = ("clipped", "gspo", "cispo")
-
-
-def _names_function(source: str) -> bool:
-    return ".py:" in source or source.endswith(".py") or source.startswith(IN_PYTHON)
+    def models(self) -> dict[str, OtherModel]:
+        return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
 
 
 class RewardEntry(Section, frozen=True, kw_only=True):
@@ -178,7 +273,7 @@ class RewardEntry(Section, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        """Of its model, among a run's others."""
+        """The label of its model in `models()`."""
         return f"reward {self.source}"
 
 
@@ -228,7 +323,7 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
 
     data_kinds = ("prompt",)
     dropout = False
-    default_rates = LOW_RATES
+    default_rates = _LOW_RATES
     reads = "logprobs"
     movable = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
 
@@ -240,13 +335,13 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         if not (getattr(self, "rewards", True) or self.environment):
             raise InputError("objective.rewards is required. Add it.")
         if not (self.tools or self.environment):
-            self._unused(("max_turns", "max_result_tokens", "tool_timeout", "tool_concurrency"), "without tools")
+            self._refuse_unused(("max_turns", "max_result_tokens", "tool_timeout", "tool_concurrency"), "without tools")
         if not self.engine:
-            self._unused(("engine_folder", "engine_timeout", "engine_ratio_cap"), "without objective.engine")
+            self._refuse_unused(("engine_folder", "engine_timeout", "engine_ratio_cap"), "without objective.engine")
         if self.loss not in POLICY_LOSSES:
-            self._unused(("clip_low", "clip_high"), "by your own loss")
+            self._refuse_unused(("clip_low", "clip_high"), "by your own loss")
         if self.loss == "cispo":
-            self._unused(("clip_low",), "by cispo, which has only clip_high")
+            self._refuse_unused(("clip_low",), "by cispo, which has only clip_high")
 
     def with_defaults(self) -> Self:
         return self._or_default(
@@ -254,7 +349,7 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
             max_result_tokens=max(1, self.max_new_tokens // 2) if self.tools or self.environment else None,
         )
 
-    def _unused(self, keys: tuple[str, ...], why: str) -> None:
+    def _refuse_unused(self, keys: tuple[str, ...], why: str) -> None:
         for key in structs.fields(self):
             if key.name in keys and getattr(self, key.name) != key.default:
                 raise InputError(f"objective.{key.name} is not used {why}. Leave it out.")
@@ -262,17 +357,21 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     @property
     def entries(self) -> list[RewardEntry]:
         """The config's `rewards`, each as a table. From Python they are passed beside the options."""
-        given = getattr(self, "rewards", ())
-        return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in given]
+        rewards = getattr(self, "rewards", ())
+        return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in rewards]
 
     def models(self) -> dict[str, OtherModel]:
-        return {e.label: OtherModel(e.source, "objective.rewards", "reward") for e in self.entries if e.is_model}
+        entries = [entry for entry in self.entries if entry.is_model]
+        return {entry.label: OtherModel(entry.source, "objective.rewards", "reward") for entry in entries}
 
     def functions(self) -> dict[str, str]:
-        named = {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
-        named |= dict.fromkeys(self.tools, "objective.tools")
-        named |= {self.environment: "objective.environment"} if self.environment else {}
-        return named | ({} if self.loss in POLICY_LOSSES else {self.loss: "objective.loss"})
+        keys = {entry.source: "objective.rewards" for entry in self.entries if entry.is_function}
+        keys |= dict.fromkeys(self.tools, "objective.tools")
+        if self.environment:
+            keys[self.environment] = "objective.environment"
+        if self.loss not in POLICY_LOSSES:
+            keys[self.loss] = "objective.loss"
+        return keys
 
     def check_batch_size(self, size: int) -> None:
         if self.minibatches > size:
@@ -286,10 +385,6 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     @property
     def stop_tokens(self) -> tuple[str, ...]:
         return self.stop
-
-    @property
-    def sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "stop")}
 
 
 class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
@@ -348,168 +443,27 @@ class PpoConfig(PpoOptions, frozen=True, kw_only=True):
     """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
 
 
-# The keys of dpo, kto and reward.
-
-
-DpoLoss = Literal[
-    "sigmoid",
-    "hinge",
-    "ipo",
-    "robust",
-    "sigmoid_norm",
-    "exo_pair",
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "apo_zero",
-    "apo_down",
-    "discopop",
-    "simpo",
-    "orpo",
-]
-
-
-class DpoConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "dpo"
-    loss: DpoLoss = "sigmoid"
-    """The variant."""
-    beta: Positive = 0.1
-    """The scale of the rewards; for orpo, the weight of the odds-ratio term."""
-    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
-    """The share of labels taken to be flipped. For sigmoid, robust and simpo; exo_pair needs it above 0."""
-    sft_weight: Weight | None = None
-    """The weight of cross-entropy on the chosen side, counted in tokens. Default: 1 for orpo, else 0."""
-    gamma: Weight | None = None
-    """simpo's target margin. Default: 0.5."""
-    tau: Positive | None = None
-    """discopop's temperature. Default: 0.05."""
-
-    data_kinds = ("pair",)
-    dropout = False
-    default_rates = LOW_RATES
-    reads = "logprobs"
-
-    def __post_init__(self) -> None:
-        smoothed = ("sigmoid", "robust", "exo_pair", "simpo")
-        self._only_for("loss", {"label_smoothing": smoothed, "gamma": ("simpo",), "tau": ("discopop",)})
-        if self.loss == "exo_pair" and not self.label_smoothing:
-            raise InputError("objective.label_smoothing must be above 0 for exo_pair. Its authors use 0.001.")
-
-    def with_defaults(self) -> Self:
-        return self._or_default(
-            sft_weight=1.0 if self.loss == "orpo" else 0.0,
-            gamma=0.5 if self.loss == "simpo" else None,
-            tau=0.05 if self.loss == "discopop" else None,
-        )
+class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
+    data: Kind | None = None
+    """The kind of example that your objective takes. Default: whatever the rows are."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for your function."""
 
     @property
-    def reference_free(self) -> bool:
-        return self.loss in ("simpo", "orpo")
-
-    @property
-    def keeps_reference(self) -> bool:
-        return not self.reference_free
-
-
-class KtoConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "kto"
-    beta: Positive = 0.1
-    """The scale of the rewards."""
-    desirable_weight: Weight = 1.0
-    """The weight of examples labelled true."""
-    undesirable_weight: Weight = 1.0
-    """The weight of examples labelled false."""
-
-    data_kinds = ("labelled",)
-    dropout = False
-    default_rates = LOW_RATES
-    reads = "logprobs"
-
-    @property
-    def keeps_reference(self) -> bool:
-        return True
-
-    def check_batch_size(self, size: int) -> None:
-        if size == 1:
-            raise InputError("train.batch_size must be 2 or more for kto: its baseline mixes the examples of a step.")
-
-
-class RewardConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "reward"
-    center_weight: Weight = 0.0
-    """The weight of (chosen + rejected)^2, which keeps the scores near 0."""
-
-    data_kinds = ("pair",)
-    dropout = False
-    head = "reward"
-
-
-# The keys of sft and distill.
-
-
-class SftConfig(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "sft"
-
-    reads = "cross_entropy"
-
-
-class DistillOptions(ObjectiveConfig, frozen=True, kw_only=True):
-    kind: str = "distill"
-    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
-    """forward_kl is the expectation, under the teacher, of log(teacher / student)."""
-    jsd_weight: Annotated[float, Meta(gt=0, lt=1)] | None = None
-    """The teacher's share of the mixture in jsd. Default: 0.5."""
-    temperature: Positive = 1.0
-    """Both models' logits are divided by it."""
-    sft_weight: Weight = 0.0
-    """The weight of cross-entropy on the targets, added to the divergence."""
-    max_new_tokens: Count | None = None
-    """Given, it is on-policy: the rows are prompts, and the student samples this much at `temperature`."""
+    def method(self) -> str:
+        return "custom"
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return ("prompt",) if self.max_new_tokens else ("sequence",)
+        return (self.data,) if self.data else ("sequence", "pair", "labelled", "prompt")
 
-    def __post_init__(self) -> None:
-        if self.max_new_tokens and self.sft_weight:
-            raise InputError("objective.sft_weight has no targets to train on when the student samples. Leave it out.")
-        self._only_for("divergence", {"jsd_weight": ("jsd",)})
-
-    def with_defaults(self) -> Self:
-        return self._or_default(jsd_weight=0.5 if self.divergence == "jsd" else None)
+    def functions(self) -> dict[str, str]:
+        return {self.kind: "objective.kind"}
 
 
-class DistillConfig(DistillOptions, frozen=True, kw_only=True):
-    teacher: Annotated[str, Meta(min_length=1)]
-    """A model with the student's token map: a hub name, a folder, or a finished run."""
+def _names_function(source: str) -> bool:
+    return ".py:" in source or source.endswith(".py") or source.startswith(IN_PYTHON)
 
-    movable = ("teacher",)
-
-    def models(self) -> dict[str, OtherModel]:
-        return {"teacher": OtherModel(self.teacher, "objective.teacher", "lm")}
-
-
-__all__ = [
-    "BUILT_IN",
-    "POLICY_LOSSES",
-    "CustomConfig",
-    "DistillConfig",
-    "DistillOptions",
-    "DpoConfig",
-    "DpoLoss",
-    "GrpoConfig",
-    "GrpoOptions",
-    "KtoConfig",
-    "ObjectiveConfig",
-    "OtherModel",
-    "PolicyOptions",
-    "PpoConfig",
-    "PpoOptions",
-    "RewardConfig",
-    "RewardEntry",
-    "SftConfig",
-    "Weight",
-]
 
 BUILT_IN: dict[str, type[ObjectiveConfig]] = {
     "sft": SftConfig,

@@ -1,4 +1,13 @@
-"""What the one loop needs of an objective."""
+"""The `Objective` that the training loop runs, how one is made, and what a run gives a method to make it from.
+
+For a mixture of E experts, `objective` adds a load-balancing term (Fedus et al., 2022), over all layers together as in
+transformers:
+
+    balance = E sum_e f_e P_e
+
+f_e is the share of tokens routed to expert e, and P_e is its mean router probability. f is taken over the whole step,
+in the first pass, so the term is a plain sum over tokens. A shared node counts once for each of its sequences.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,36 +30,6 @@ from fstep.errors import InputError
 from fstep.hf.config import ModelConfig
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
-
-# Load balancing for a mixture of E experts (Fedus et al., 2022), over all layers together as in transformers.
-#
-#     loss = E sum_e f_e P_e
-#
-# f_e is the share of tokens routed to expert e, and P_e is its mean router probability. f is taken over the whole step,
-# in the first pass, so the loss is a plain sum over tokens. A shared node counts once for each of its sequences.
-
-
-def counted(batch: Forest) -> Tensor:
-    """How often each node counts. Sequences with no target do not, so a window of them still makes no update."""
-    paths = batch.paths.split([span.length for span in batch.spans]) if batch.spans else ()
-    idle = torch.cat(
-        [batch.paths[:0], *(path for path, span in zip(paths, batch.spans, strict=True) if not span.targets)]
-    )
-    return batch.multiplicity.index_add(0, idle, torch.ones_like(idle), alpha=-1)
-
-
-def load(router_logits: Sequence[Tensor], multiplicity: Tensor, top_k: int) -> Sum:
-    """How many tokens chose each expert."""
-    logits = torch.stack(list(router_logits)).float()  # [layers, nodes, experts]
-    chosen = torch.zeros_like(logits).scatter_(-1, logits.topk(top_k).indices, 1.0)
-    return Sum((chosen * multiplicity[:, None]).sum((0, 1)), len(logits) * multiplicity.sum())
-
-
-def term(router_logits: Sequence[Tensor], multiplicity: Tensor, shares: Tensor | float) -> Sum:
-    probabilities = torch.stack(list(router_logits)).float().softmax(-1)
-    per_token = probabilities.shape[-1] * (probabilities * torch.as_tensor(shares).float()).sum(-1)
-    return Sum((per_token * multiplicity).sum(), len(probabilities) * multiplicity.sum())
-
 
 Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
 MeasureForest = Callable[[Params, Forest, Context], Stats]
@@ -91,7 +70,7 @@ class Annotating:
     annotate: Annotate
 
     def __call__(self, params: Params, window: Sequence[Example], key: Key | None) -> Iterator[Sequence[Example]]:
-        yield [self.annotate(window, place) for place in range(len(window))]
+        yield [self.annotate(window, index) for index in range(len(window))]
 
 
 @attrs.frozen
@@ -120,13 +99,106 @@ class Objective:
         return self._loss_fn(params, batch, context)
 
 
+def objective(
+    model: Model,
+    loss: Callable[[Prediction, Forest, Context], Sum | Loss],
+    *,
+    measure: MeasureForest | None = None,
+    prepare: Prepare = one_update,
+    params: Params | None = None,
+    last_hidden: bool = False,
+) -> Objective:
+    """An objective from a function of the model's prediction. For a mixture of experts it adds the balancing term.
+
+    Args:
+        model: From `fstep.models.load`. It is run with the step's key.
+        loss: `loss(prediction, batch, context)`, which returns a `Sum` or a `Loss`.
+        measure: `measure(params, batch, context)`, as for `accumulate`. It should give each term's count under the
+            term's name, or under "loss" for a lone `Sum`.
+        prepare: `prepare(params, window, key)`, which gives the examples of each update. Default: one of the window.
+        params: The first values of your own weights, such as a head's. `loss` reads them from `prediction.params`.
+        last_hidden: Set it if `loss` calls `prediction.last_hidden()`, which otherwise runs the model again.
+
+    Example:
+        >>> def loss(prediction, batch, context):
+        ...     return fstep.Sum(-prediction.logprobs().sum(), len(batch.targets))
+        >>> model, params = fstep.testing.tiny_model()
+        >>> objective = fstep.objectives.objective(model, loss)
+        >>> fstep.testing.check(objective, params, fstep.testing.ragged_examples(), model.batch)
+    """
+    initial = _initial_params(model, {} if params is None else params)
+    run = functools.partial(model, last_hidden=True) if last_hidden else model
+
+    def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
+        if missing := initial.keys() - params.keys():
+            raise InputError(
+                f"params lacks the objective's own {min(missing)!r}. Start from {{**params, **objective.params}}."
+            )
+        prediction = run(params, batch, context.key)
+        result = loss(prediction, batch, context)
+        if not model.info.router_balance:
+            return result
+        result = as_loss(result)
+        balance = _balance(prediction.router_logits, _node_counts(batch), context.stats["expert_load"].mean)
+        return Loss({**result.terms, "balance": model.info.router_balance * balance}, result.metrics)
+
+    def measure_with_load(params: Params, batch: Forest, context: Context) -> Stats:
+        router_logits = model(params, batch, context.key).router_logits
+        load = _expert_load(router_logits, _node_counts(batch), model.config.num_experts_per_tok)
+        stats = measure(params, batch, context) if measure else {}
+        return {**stats, "expert_load": load, "balance": load.count}
+
+    return Objective(loss_fn, measure_with_load if model.info.router_balance else measure, prepare, initial)
+
+
+def _initial_params(model: Model, params: Params) -> Params:
+    """Check an objective's own params, and copy them to the model's device, where the caller cannot change them."""
+    if not isinstance(params, Mapping):
+        raise InputError(
+            f"objective: params is a {type(params).__name__}. Give a dict of tensors by name; for a module, "
+            "params, call = fstep.functional(module)."
+        )
+    for name, param in params.items():
+        if not (isinstance(name, str) and isinstance(param, Tensor) and param.is_floating_point()):
+            kind = param.dtype if isinstance(param, Tensor) else type(param).__name__
+            raise InputError(f"objective: params[{name!r}] is {kind}. Give each a name and a floating-point tensor.")
+    if taken := params.keys() - model.own_params(params).keys():
+        name = min(taken)
+        raise InputError(
+            f"objective: params has {name!r}, but the model already has weights under {name.partition('.')[0]!r}. "
+            "Give yours another name."
+        )
+    return {name: param.detach().to(model.device, copy=True) for name, param in params.items()}
+
+
+def _node_counts(batch: Forest) -> Tensor:
+    """How often each node counts. Sequences with no target do not, so a window of them still makes no update."""
+    paths = batch.paths.split([span.length for span in batch.spans]) if batch.spans else ()
+    idle_paths = [path for path, span in zip(paths, batch.spans, strict=True) if not span.targets]
+    idle = torch.cat([batch.paths[:0], *idle_paths])
+    return batch.multiplicity.index_add(0, idle, torch.ones_like(idle), alpha=-1)
+
+
+def _expert_load(router_logits: Sequence[Tensor], node_counts: Tensor, top_k: int) -> Sum:
+    """How many tokens chose each expert. Its mean is f."""
+    logits = torch.stack(list(router_logits)).float()  # [layers, nodes, experts]
+    chosen = torch.zeros_like(logits).scatter_(-1, logits.topk(top_k).indices, 1.0)
+    return Sum((chosen * node_counts[:, None]).sum((0, 1)), len(logits) * node_counts.sum())
+
+
+def _balance(router_logits: Sequence[Tensor], node_counts: Tensor, shares: Tensor | float) -> Sum:
+    probabilities = torch.stack(list(router_logits)).float().softmax(-1)
+    per_token = probabilities.shape[-1] * (probabilities * torch.as_tensor(shares).float()).sum(-1)
+    return Sum((per_token * node_counts).sum(), len(probabilities) * node_counts.sum())
+
+
 @attrs.frozen(eq=False)
 class Preview:
     """What a run knows before any weights load. A method's `check` gets it before the rows are read and after."""
 
     tokenizer: Any
     other_tokenizers: Mapping[str, Any]
-    """Of the config's `models()`, by label."""
+    """The tokenizers of the config's `models()`, by label."""
     functions: Mapping[str, Callable[..., Any]]
     """The config's `functions()`, loaded."""
     examples: Sequence[Example] = ()
@@ -159,80 +231,13 @@ def sole_update(objective: Objective, window: Sequence[Example]) -> Sequence[Exa
 
 
 def updates_of(objective: Objective, params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-    """`objective.prepare`'s result. Where it can, the window stays unread."""
+    """Run the objective's `prepare`. Where it can, the window stays unread."""
     if (update := sole_update(objective, window)) is not None:
         return Updates([update])
     prepared = objective.prepare(params, list(window), key)
-    found = prepared if isinstance(prepared, Updates) else Updates(list(prepared))
-    return attrs.evolve(found, updates=[list(update) for update in found])
+    updates = prepared if isinstance(prepared, Updates) else Updates(list(prepared))
+    return attrs.evolve(updates, updates=[list(update) for update in updates])
 
 
-def objective(
-    model: Model,
-    loss: Callable[[Prediction, Forest, Context], Sum | Loss],
-    *,
-    measure: MeasureForest | None = None,
-    prepare: Prepare = one_update,
-    params: Params | None = None,
-    last_hidden: bool = False,
-) -> Objective:
-    """An objective from a function of the model's prediction. For a mixture of experts it adds the balancing term.
-
-    Args:
-        model: From `fstep.models.load`. It is run with the step's key.
-        loss: `loss(prediction, batch, context)`, which returns a `Sum` or a `Loss`.
-        measure: `measure(params, batch, context)`, as for `accumulate`. It should give each term's count under the
-            term's name, or under "loss" for a lone `Sum`.
-        prepare: `prepare(params, window, key)`, which gives the examples of each update. Default: one of the window.
-        params: The first values of your own weights, such as a head's. `loss` reads them from `prediction.params`.
-        last_hidden: Set it if `loss` calls `prediction.last_hidden()`, which otherwise runs the model again.
-
-    Example:
-        >>> def loss(prediction, batch, context):
-        ...     return fstep.Sum(-prediction.logprobs().sum(), len(batch.targets))
-        >>> model, params = fstep.testing.tiny_model()
-        >>> objective = fstep.objectives.objective(model, loss)
-        >>> fstep.testing.check(objective, params, fstep.testing.ragged_examples(), model.batch)
-    """
-    first = _first_values(model, {} if params is None else params)
-    run = functools.partial(model, last_hidden=True) if last_hidden else model
-
-    def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
-        if missing := first.keys() - params.keys():
-            raise InputError(
-                f"params lacks the objective's own {min(missing)!r}. Start from {{**params, **objective.params}}."
-            )
-        prediction = run(params, batch, context.key)
-        result = loss(prediction, batch, context)
-        if not model.info.router_balance:
-            return result
-        own = as_loss(result)
-        balance = term(prediction.router_logits, counted(batch), context.stats["expert_load"].mean)
-        return Loss({**own.terms, "balance": model.info.router_balance * balance}, own.metrics)
-
-    def with_load(params: Params, batch: Forest, context: Context) -> Stats:
-        routers = model(params, batch, context.key).router_logits
-        loads = load(routers, counted(batch), model.config.num_experts_per_tok)
-        return {**(measure(params, batch, context) if measure else {}), "expert_load": loads, "balance": loads.count}
-
-    return Objective(loss_fn, with_load if model.info.router_balance else measure, prepare, first)
-
-
-def _first_values(model: Model, params: Params) -> Params:
-    """Copies on the model's device, so that nothing which the caller still holds can change them."""
-    if not isinstance(params, Mapping):
-        raise InputError(
-            f"objective: params is a {type(params).__name__}. Give a dict of tensors by name; for a module, "
-            "params, call = fstep.functional(module)."
-        )
-    for name, param in params.items():
-        if not (isinstance(name, str) and isinstance(param, Tensor) and param.is_floating_point()):
-            found = param.dtype if isinstance(param, Tensor) else type(param).__name__
-            raise InputError(f"objective: params[{name!r}] is {found}. Give each a name and a floating-point tensor.")
-    if taken := params.keys() - model.own_params(params).keys():
-        name = min(taken)
-        raise InputError(
-            f"objective: params has {name!r}, but the model already has weights under {name.partition('.')[0]!r}. "
-            "Give yours another name."
-        )
-    return {name: param.detach().to(model.device, copy=True) for name, param in params.items()}
+def with_fields(example: Example, fields: Mapping[str, Any]) -> Example:
+    return attrs.evolve(example, fields={**example.fields, **fields})

@@ -23,19 +23,22 @@ def check(config: CustomConfig, preview: Preview) -> None:
 
 def build(config: CustomConfig, resources: Resources) -> Objective:
     factory = resources.functions[config.kind]
-    made = factory(resources.model, **_arguments(factory, config, resources.start))
-    if isinstance(made, Objective):
-        return made
-    if not callable(made):
-        raise InputError(f"objective.kind: {config.kind} returned a {type(made).__name__}. Return the loss function.")
+    loss_fn = factory(resources.model, **_arguments(factory, config, resources.start))
+    if isinstance(loss_fn, Objective):
+        return loss_fn
+    if not callable(loss_fn):
+        raise InputError(
+            f"objective.kind: {config.kind} returned a {type(loss_fn).__name__}. Return the loss function."
+        )
     if resources.model_config.router_balance:
         raise InputError(
             f"model.router_balance: {config.kind} must return fstep.objectives.objective(...) to be balanced."
         )
-    return Objective(checks.with_context(made), getattr(made, "measure", None))
+    return Objective(checks.with_context(loss_fn), getattr(loss_fn, "measure", None))
 
 
 def _arguments(factory: Callable[..., Any], config: CustomConfig, reference: object) -> dict[str, Any]:
-    """A function that names `reference` gets the starting params."""
-    wanted = "reference" in inspect.signature(factory).parameters
-    return {**config.options, **({"reference": reference} if wanted else {})}
+    """The function's keyword arguments. One that names `reference` also gets the starting params."""
+    if "reference" in inspect.signature(factory).parameters:
+        return {**config.options, "reference": reference}
+    return config.options

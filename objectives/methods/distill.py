@@ -22,37 +22,8 @@ from fstep.models.heads import Prediction, totals_of_logits
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler, engine_of, sample
 from fstep.objectives.config import DistillConfig, DistillOptions
-from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective, one_update
+from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective
 from fstep.objectives.rl import rollout
-
-
-def kl(first: Tensor, second: Tensor) -> Tensor:
-    """KL(first || second) for each row of log-probabilities."""
-    return (first.exp() * (first - second)).sum(-1)
-
-
-def divergence(student: Tensor, teacher: Tensor, config: DistillOptions) -> Tensor:
-    """For each row of logits."""
-    student, teacher = ((logits / config.temperature).log_softmax(-1) for logits in (student, teacher))
-    if config.divergence == "forward_kl":
-        return kl(teacher, student)
-    if config.divergence == "reverse_kl":
-        return kl(student, teacher)
-    share = config.jsd_weight
-    assert share is not None
-    mixture = torch.logaddexp(teacher + math.log(share), student + math.log(1 - share))
-    return share * kl(teacher, mixture) + (1 - share) * kl(student, mixture)
-
-
-def check_token_maps(student: Any, teacher: Any) -> None:
-    """Refuse two tokenizers that do not give every token the same id."""
-    ours, theirs = student.get_vocab(), teacher.get_vocab()
-    if differing := ours.items() ^ theirs.items():
-        token, _ = min(differing, key=lambda entry: entry[::-1])
-        raise InputError(
-            f"objective.teacher has another token map: {token!r} is {ours.get(token, 'missing')} in the student and "
-            f"{theirs.get(token, 'missing')} in the teacher. Choose a teacher with the student's tokenizer."
-        )
 
 
 class DistillKeywords(TypedDict, total=False):
@@ -90,43 +61,76 @@ def distill(
         True
     """
     config = settings.convert(options, DistillOptions, "objective.").with_defaults()
-    check_token_maps(model.tokenizer, teacher.tokenizer)
+    _check_token_maps(model.tokenizer, teacher.tokenizer)
     # Heads are padded to different sizes, and the padding is no token.
-    real = min(model.info.vocab_size, teacher.info.vocab_size)
-    sampling = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
-    prompter = rollout.Prompter(model, data or rollout.NO_DATA, **sampling) if config.max_new_tokens else None
-
-    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
-        tokens, weights = batch.targets.token, batch.targets.weight
-        with torch.no_grad():
-            taught = teacher(teacher_params, batch)
-
-        def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
-            with torch.no_grad():
-                wanted = taught.logits(at)
-            apart = (divergence(logits[:, :real], wanted[:, :real], config) * weights[at]).sum()
-            totals = totals_of_logits(logits[:, :real], tokens[at], weights[at])
-            total = apart + config.sft_weight * totals["cross_entropy"] if config.sft_weight else apart
-            return {"loss": total, "divergence": apart, **totals}
-
-        sums = {name: Sum(total, weights.sum()) for name, total in prediction.total(chunk).items()}
-        return Loss({"distill": sums.pop("loss")}, sums)
-
-    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        assert prompter is not None
-        started, generate = time.perf_counter(), engine_of(model, sampler)(params, prompter.decoding(window), False)
-        episodes = prompter.episodes(generate, window, 1, rollout.sampling_key(key))
-        examples = [episode.example(number) for number, episode in enumerate(episodes)]
-        return Updates([examples], rollout.measured(episodes, time.perf_counter() - started))
+    vocab_size = min(model.info.vocab_size, teacher.info.vocab_size)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return {"distill": batch.targets.weight.sum()}
 
-    return objective(model, loss, measure=measure, prepare=prepare if prompter else one_update)
+    def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
+        tokens, weights = batch.targets.token, batch.targets.weight
+        with torch.no_grad():
+            teacher_prediction = teacher(teacher_params, batch)
+
+        def totals_of_chunk(logits: Tensor, chunk: slice) -> dict[str, Tensor]:
+            with torch.no_grad():
+                teacher_logits = teacher_prediction.logits(chunk)[:, :vocab_size]
+            divergence = (_divergence(logits[:, :vocab_size], teacher_logits, config) * weights[chunk]).sum()
+            totals = totals_of_logits(logits[:, :vocab_size], tokens[chunk], weights[chunk])
+            total = divergence + config.sft_weight * totals["cross_entropy"] if config.sft_weight else divergence
+            return {"loss": total, "divergence": divergence, **totals}
+
+        sums = {name: Sum(total, weights.sum()) for name, total in prediction.total(totals_of_chunk).items()}
+        return Loss({"distill": sums.pop("loss")}, sums)
+
+    if not config.max_new_tokens:
+        return objective(model, loss, measure=measure)
+
+    decoding = rollout.decoding(model, config.max_new_tokens, temperature=config.temperature)
+    prompter = rollout.Prompter(model, data or rollout.NO_DATA, decoding)
+
+    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+        started = time.perf_counter()
+        generate = engine_of(model, sampler)(params, prompter.decoding(window), False)
+        episodes = prompter.episodes(generate, window, 1, rollout.sampling_key(key))
+        examples = [episode.example(index) for index, episode in enumerate(episodes)]
+        return Updates([examples], rollout.metrics(episodes, time.perf_counter() - started))
+
+    return objective(model, loss, measure=measure, prepare=prepare)
+
+
+def _divergence(student: Tensor, teacher: Tensor, config: DistillOptions) -> Tensor:
+    """The divergence between each row of the student's logits and the teacher's."""
+    student, teacher = ((logits / config.temperature).log_softmax(-1) for logits in (student, teacher))
+    if config.divergence == "forward_kl":
+        return _kl(teacher, student)
+    if config.divergence == "reverse_kl":
+        return _kl(student, teacher)
+    share = config.jsd_weight
+    assert share is not None
+    mixture = torch.logaddexp(teacher + math.log(share), student + math.log(1 - share))
+    return share * _kl(teacher, mixture) + (1 - share) * _kl(student, mixture)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    """KL(first || second) for each row of log-probabilities."""
+    return (first.exp() * (first - second)).sum(-1)
+
+
+def _check_token_maps(student: Any, teacher: Any) -> None:
+    """Refuse two tokenizers that do not give every token the same id."""
+    ours, theirs = student.get_vocab(), teacher.get_vocab()
+    if differing := ours.items() ^ theirs.items():
+        token, _ = min(differing, key=lambda entry: entry[::-1])
+        raise InputError(
+            f"objective.teacher has another token map: {token!r} is {ours.get(token, 'missing')} in the student and "
+            f"{theirs.get(token, 'missing')} in the teacher. Choose a teacher with the student's tokenizer."
+        )
 
 
 def check(config: DistillConfig, preview: Preview) -> None:
-    check_token_maps(preview.tokenizer, preview.other_tokenizers["teacher"])
+    _check_token_maps(preview.tokenizer, preview.other_tokenizers["teacher"])
 
 
 def build(config: DistillConfig, resources: Resources) -> Objective:

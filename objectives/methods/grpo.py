@@ -17,29 +17,16 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
-from fstep.errors import InputError
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler, sample
 from fstep.objectives.config import GrpoConfig, GrpoOptions
-from fstep.objectives.interface import Objective, Resources, Updates, objective
+from fstep.objectives.interface import Objective, Resources, Updates, objective, with_fields
 from fstep.objectives.rl import policy, rollout
-from fstep.objectives.rl.options import PolicyKeywords, check_options, configure, keywords
 from fstep.objectives.rl.rewards import Reward, Scores
 
 
-def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
-    """For one group. A completion with no reward has no advantage, and equal rewards give exactly 0."""
-    known = [reward for reward in rewards if reward is not None]
-    if len(set(known)) < 2:
-        return [0.0] * len(rewards)
-    # Against the mean of the others, a reward stands out by n / (n - 1) more than against the mean of all.
-    scale = len(known) / (len(known) - 1) if config.baseline == "leave_one_out" else 1.0
-    scale /= statistics.stdev(known) + 1e-4 if config.scale_rewards else 1.0
-    return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
-
-
-class GrpoKeywords(PolicyKeywords, total=False):
+class GrpoKeywords(policy.PolicyKeywords, total=False):
     group_size: int
     beta: float
     normalization: Literal["token", "sequence", "constant"]
@@ -79,51 +66,44 @@ def grpo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, functions = configure(options, GrpoOptions)
-    if bool(config.beta) != (reference is not None):
-        raise InputError("grpo takes a reference exactly where beta is above 0.")
-    actor, size = policy.Policy(model, config, functions, rewards, sampler, data), config.group_size
+    config, functions = policy.configure(options, GrpoOptions, reference)
+    actor = policy.Policy(model, config, functions, rewards, sampler, data)
 
+    @torch.no_grad()
     def logprobs(params: Params, batch: Forest) -> torch.Tensor:
-        with torch.no_grad():
-            return model(params, batch).with_entropy(config.temperature)[0]
+        return model(params, batch).with_entropy(config.temperature)[0]
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        played = actor.roll_out(params, window, size if key else 1, key)
+        played = actor.roll_out(params, window, config.group_size if key else 1, key)
         if key is None:
             return actor.report(played)
-        examples, every = [], played.examples()
-        for start in range(0, len(every), size):
-            group = slice(start, start + size)
-            gains = advantages(played.scores["reward"][group], config)
-            if any(gains) or not config.drop_equal_groups:
-                for example, gain, episode in zip(every[group], gains, played.episodes[group], strict=True):
-                    example = example if episode.finished or not config.mask_cut_off else _masked(example)
-                    examples.append(attrs.evolve(example, fields={**example.fields, "advantage": gain}))
+        examples = _with_advantages(played, config)
         if config.drop_equal_groups:
-            played.metrics["dropped_groups"] = 1 - len(examples) / len(every)
+            played.metrics["dropped_groups"] = 1 - len(examples) / len(played.episodes)
         if examples and config.epochs * config.minibatches > 1:  # with one update, the policy is the one that sampled
-            old = rollout.for_each_example(model, examples, lambda b: rollout.by_example(b, logprobs(params, b)))
-            examples = [attrs.evolve(e, fields={**e.fields, "old": o}) for e, o in zip(examples, old, strict=True)]
-        return actor.updates(played, examples, key, size)
+            olds = rollout.per_example(model, examples, lambda batch: rollout.split(batch, logprobs(params, batch)))
+            examples = [with_fields(example, {"old": old}) for example, old in zip(examples, olds, strict=True)]
+        return actor.updates(played, examples, key, config.group_size)
 
     def count(batch: Forest) -> int:
-        each = {"sequence": 1, "constant": config.max_new_tokens}.get(config.normalization)
-        return each * len(batch.examples) if each else len(batch.targets)
+        if config.normalization == "token":
+            return len(batch.targets)
+        return len(batch.examples) * (config.max_new_tokens if config.normalization == "constant" else 1)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return {"policy": count(batch)}
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         new, entropy = prediction.with_entropy(config.temperature)
-        scored = all("old" in example.fields for example in batch.examples)
-        old = rollout.per_target(batch, "old") if scored else new.detach()
+        has_old = all("old" in example.fields for example in batch.examples)
+        old = rollout.per_target(batch, "old") if has_old else new.detach()
         ratio = torch.exp(new - old)
         losses, metrics = actor.losses(batch, new, old, ratio, entropy)
         if reference is not None:
             log_q = logprobs(reference, batch) - new
             kl = ratio * (log_q.expm1() - log_q)
-            losses, metrics["kl"] = losses + config.beta * kl, Sum(kl.sum(), len(new))
+            losses = losses + config.beta * kl
+            metrics["kl"] = Sum(kl.sum(), len(new))
         if config.normalization == "sequence":
             losses = losses / rollout.spread(batch, rollout.target_counts(batch))
         return Loss({"policy": Sum(losses.sum(), count(batch))}, metrics)
@@ -131,14 +111,37 @@ def grpo(
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-def _masked(example: Example) -> Example:
-    sequences = tuple(attrs.evolve(tokens, weights=0 * tokens.weights) for tokens in example.sequences)
-    return attrs.evolve(example, sequences=sequences, fields={"sampled": []})
+def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
+    """The advantages in one group. A completion with no reward has none, and equal rewards give exactly 0."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    # Against the mean of the others, a reward stands out by n / (n - 1) more than against the mean of all.
+    scale = len(known) / (len(known) - 1) if config.baseline == "leave_one_out" else 1.0
+    if config.scale_rewards:
+        scale /= statistics.stdev(known) + 1e-4
+    return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
 
 
-check = check_options
+def _with_advantages(played: policy.Rollout, config: GrpoOptions) -> list[Example]:
+    """The examples to train on, each with its advantage."""
+    examples = played.examples()
+    kept = []
+    for start in range(0, len(examples), config.group_size):
+        in_group = advantages(played.scores["reward"][start : start + config.group_size], config)
+        if config.drop_equal_groups and not any(in_group):
+            continue
+        for index, advantage in enumerate(in_group, start):
+            example = examples[index]
+            if config.mask_cut_off and not played.episodes[index].finished:
+                masked = tuple(attrs.evolve(tokens, weights=0 * tokens.weights) for tokens in example.sequences)
+                example = attrs.evolve(example, sequences=masked, fields={"sampled": []})
+            kept.append(with_fields(example, {"advantage": advantage}))
+    return kept
+
+
+check = policy.check
 
 
 def build(config: GrpoConfig, resources: Resources) -> Objective:
-    reference = resources.reference if config.beta else None
-    return grpo(resources.model, reference=reference, **keywords(config, resources))
+    return grpo(resources.model, **policy.keywords(config, resources))

@@ -9,7 +9,6 @@ It is taken over the whole step and carries no gradient.
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
-import attrs
 import numpy as np
 import torch
 from msgspec.structs import asdict
@@ -25,24 +24,9 @@ from fstep.errors import InputError
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import KtoConfig
-from fstep.objectives.interface import Annotating, Objective, Resources, objective
+from fstep.objectives.interface import Annotating, Objective, Resources, objective, with_fields
 
 _MISMATCHED = "fstep/mismatched"
-
-
-def mismatch(prompt_of: Tokens, completion_of: Tokens, limit: int | None) -> Tokens:
-    """One sequence's prompt and another's completion, cut to the model's context."""
-    end, start = (int(tokens.targets.min(initial=len(tokens))) for tokens in (prompt_of, completion_of))
-    ids = np.concatenate([prompt_of.ids[:end], completion_of.ids[start:]])
-    later = (
-        m._replace(start=m.start + end - start, end=m.end + end - start)
-        for m in completion_of.media
-        if m.start >= start
-    )
-    media = (*(m for m in prompt_of.media if m.end <= end), *later)
-    limit = next((min(m.start, limit) for m in media if limit and m.end > limit), limit)  # never inside a picture
-    weights = np.concatenate([np.zeros(end), completion_of.weights[start:]])
-    return Tokens(ids[:limit], weights[:limit], tuple(m for m in media if m.end <= (limit or len(ids))))
 
 
 class KtoKeywords(TypedDict, total=False):
@@ -68,31 +52,32 @@ def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Obje
     """
     config = settings.convert(options, KtoConfig, "objective.")
 
-    def with_mismatch(window: Sequence[Example], place: int) -> Example:
-        """Each example borrows the completion of the one before it."""
-        example, before = window[place], window[place - 1]
-        if any(len(each.sequences) != 1 or "label" not in each.fields for each in (example, before)):
+    def with_mismatch(window: Sequence[Example], index: int) -> Example:
+        """Add to an example its own prompt with the completion of the example before it."""
+        example, previous = window[index], window[index - 1]
+        if any(len(row.sequences) != 1 or "label" not in row.fields for row in (example, previous)):
             raise InputError('KTO takes examples of one sequence, with a bool in fields["label"].')
-        wrong = mismatch(example.sequences[0], before.sequences[0], model.info.context_length)
-        return attrs.evolve(example, fields={**example.fields, _MISMATCHED: wrong})
+        mismatched = _mismatch(example.sequences[0], previous.sequences[0], model.info.context_length)
+        return with_fields(example, {_MISMATCHED: mismatched})
 
     def log_ratios(prediction: Prediction, batch: Forest) -> Tensor:
         with torch.no_grad():
-            anchor = model(reference, batch).logprobs()
-        return batch.per_sequence(prediction.logprobs() - anchor)
+            reference_logprobs = model(reference, batch).logprobs()
+        return batch.per_sequence(prediction.logprobs() - reference_logprobs)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         if any(_MISMATCHED not in example.fields for example in batch.examples):
             raise ValueError(
                 "KTO's baseline needs the whole window: (window,) = objective.prepare(params, window, None)"
             )
-        wrong = model.batch(Example((example.fields[_MISMATCHED],), example.id) for example in batch.examples)
-        ratios = log_ratios(model(params, wrong), wrong)
+        mismatched = model.batch(Example((example.fields[_MISMATCHED],), example.id) for example in batch.examples)
+        ratios = log_ratios(model(params, mismatched), mismatched)
         return {"kl": Sum(ratios.sum(), len(ratios)), "kto": len(ratios)}
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         ratios = log_ratios(prediction, batch)
-        good = to_device(torch.tensor([e.fields["label"] for e in batch.examples], dtype=torch.bool), ratios.device)
+        labels = [example.fields["label"] for example in batch.examples]
+        good = to_device(torch.tensor(labels, dtype=torch.bool), ratios.device)
         baseline = torch.as_tensor(context.stats["kl"].mean).float().clamp(min=0)
         gain = config.beta * (ratios - baseline)
         losses = torch.where(
@@ -106,6 +91,20 @@ def kto(model: Model, reference: Params, **options: Unpack[KtoKeywords]) -> Obje
         return Loss({"kto": Sum(losses.sum(), len(losses))}, metrics)
 
     return objective(model, loss, measure=measure, prepare=Annotating(with_mismatch))
+
+
+def _mismatch(prompt_of: Tokens, completion_of: Tokens, limit: int | None) -> Tokens:
+    """Join one sequence's prompt to another's completion, and cut it to `limit` tokens, but never inside a picture."""
+    end, start = (int(tokens.targets.min(initial=len(tokens))) for tokens in (prompt_of, completion_of))
+    ids = np.concatenate([prompt_of.ids[:end], completion_of.ids[start:]])
+    weights = np.concatenate([np.zeros(end), completion_of.weights[start:]])
+    media = [picture for picture in prompt_of.media if picture.end <= end]
+    for picture in completion_of.media:
+        if picture.start >= start:
+            media.append(picture._replace(start=picture.start + end - start, end=picture.end + end - start))
+    limit = next((min(picture.start, limit) for picture in media if limit and picture.end > limit), limit)
+    kept = tuple(picture for picture in media if picture.end <= (limit or len(ids)))
+    return Tokens(ids[:limit], weights[:limit], kept)
 
 
 def build(config: KtoConfig, resources: Resources) -> Objective:

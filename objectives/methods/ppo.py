@@ -9,7 +9,6 @@ A is the GAE, whitened over the whole rollout, and R is the GAE plus the value t
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
-import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -22,28 +21,18 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
-from fstep.errors import InputError
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler, sample
 from fstep.objectives.config import PpoConfig, PpoOptions
-from fstep.objectives.interface import Objective, Resources, Updates, objective
+from fstep.objectives.interface import Objective, Resources, Updates, objective, with_fields
 from fstep.objectives.rl import policy, rollout
-from fstep.objectives.rl.options import PolicyKeywords, check_options, configure, keywords
 from fstep.objectives.rl.rewards import Reward
 
 Floats = NDArray[np.float64]
 
 
-def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """Generalized advantage estimation (Schulman et al., 2016). Nothing is worth anything after the last token."""
-    found: Floats = rewards + gamma * np.append(values[1:], 0.0) - values
-    for at in reversed(range(len(found) - 1)):
-        found[at] += gamma * lam * found[at + 1]
-    return found
-
-
-class PpoKeywords(PolicyKeywords, total=False):
+class PpoKeywords(policy.PolicyKeywords, total=False):
     beta: float
     gamma: float
     gae_lambda: float
@@ -81,74 +70,66 @@ def ppo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, functions = configure(options, PpoOptions)
-    if bool(config.beta) != (reference is not None):
-        raise InputError("ppo takes a reference exactly where beta is above 0.")
+    config, functions = policy.configure(options, PpoOptions, reference)
     actor = policy.Policy(model, config, functions, rewards, sampler, data)
 
-    def seen(params: Params, batch: Forest) -> Sequence[Tensor]:
+    def trace(params: Params, batch: Forest) -> Sequence[Tensor]:
         """For each episode, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
         prediction = model(params, batch)
         old = prediction.with_entropy(config.temperature)[0]
         anchor = old if reference is None else model(reference, batch).with_entropy(config.temperature)[0]
-        return rollout.by_example(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
+        return rollout.split(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
         played = actor.roll_out(params, window, 1, key)
         # An episode whose prompt fills the context has no token to carry its reward.
-        scored = [
-            pair
-            for pair in zip(played.examples(), played.scores["reward"], strict=True)
-            if len(pair[0].sequences[0].targets)
-        ]
-        if key is None or not scored:
+        examples = [example for example in played.examples() if len(example.sequences[0].targets)]
+        if key is None or not examples:
             return actor.report(played)
-        examples = [example for example, _ in scored]
-        traces = [np.array(t).T for t in rollout.for_each_example(model, examples, lambda b: seen(params, b))]
-        gains = []
-        for (_, values, log_ratios), (_, reward) in zip(traces, scored, strict=True):
-            per_token = -config.beta * log_ratios
-            per_token[-1] += reward or 0.0
-            gains.append(gae(per_token, values, config.gamma, config.gae_lambda))
-        every = np.concatenate(gains)
-        centre, spread = every.mean(), np.sqrt(every.var() + 1e-8)
-        examples = [
-            attrs.evolve(
-                e,
-                fields={
-                    **e.fields,
-                    "old": old,
-                    "value": value,
-                    "return": gain + value,
-                    "advantage": (gain - centre) / spread,
-                },
-            )
-            for e, (old, value, _), gain in zip(examples, traces, gains, strict=True)
-        ]
+        traces = rollout.per_example(model, examples, lambda batch: trace(params, batch))
+        olds, values, log_ratios = zip(*(np.array(rows).T for rows in traces), strict=True)
         if reference is not None:
-            played.metrics["kl"] = float(np.concatenate([log_ratios for *_, log_ratios in traces]).mean())
+            played.metrics["kl"] = float(np.concatenate(log_ratios).mean())
+
+        gaes = []
+        for example, value, log_ratio in zip(examples, values, log_ratios, strict=True):
+            token_rewards = -config.beta * log_ratio
+            token_rewards[-1] += played.scores["reward"][example.id] or 0.0  # its id is its episode's index
+            gaes.append(_gae(token_rewards, value, config.gamma, config.gae_lambda))
+        all_gaes = np.concatenate(gaes)
+        mean, std = all_gaes.mean(), np.sqrt(all_gaes.var() + 1e-8)
+        examples = [
+            with_fields(example, {"old": old, "value": value, "return": gae + value, "advantage": (gae - mean) / std})
+            for example, old, value, gae in zip(examples, olds, values, gaes, strict=True)
+        ]
         return actor.updates(played, examples, key)
 
     def measure(params: Params, batch: Forest, context: Context) -> Stats:
         return dict.fromkeys(("policy", "value"), len(batch.targets))
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
-        (new, entropy), values = prediction.with_entropy(config.temperature), prediction.values()
-        old, before, returns = (rollout.per_target(batch, field) for field in ("old", "value", "return"))
+        new, entropy = prediction.with_entropy(config.temperature)
+        values = prediction.values()
+        old, old_values, returns = (rollout.per_target(batch, field) for field in ("old", "value", "return"))
         losses, metrics = actor.losses(batch, new, old, torch.exp(new - old), entropy)
-        near = before + (values - before).clamp(-config.value_clip, config.value_clip)
-        errors = torch.maximum((values - returns).square(), (near - returns).square()) / 2
-        return Loss(
-            {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))},
-            metrics,
-        )
+        clipped = old_values + (values - old_values).clamp(-config.value_clip, config.value_clip)
+        errors = torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+        terms = {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))}
+        return Loss(terms, metrics)
 
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-check = check_options
+def _gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
+    """Generalized advantage estimation (Schulman et al., 2016). The value after the last token is 0."""
+    advantages: Floats = rewards + gamma * np.append(values[1:], 0.0) - values
+    for index in reversed(range(len(advantages) - 1)):
+        advantages[index] += gamma * lam * advantages[index + 1]
+    return advantages
+
+
+check = policy.check
 
 
 def build(config: PpoConfig, resources: Resources) -> Objective:
-    reference = resources.reference if config.beta else None
-    return ppo(resources.model, reference=reference, **keywords(config, resources))
+    return ppo(resources.model, **policy.keywords(config, resources))

@@ -1,4 +1,4 @@
-"""A reward model, by Bradley and Terry's: loss = -log sigmoid(chosen score - rejected score), a pair at a time."""
+"""A reward model (Bradley and Terry): loss = -log sigmoid(chosen score - rejected score), for each pair."""
 
 from typing import TypedDict, Unpack
 
@@ -14,24 +14,6 @@ from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.objectives.config import RewardConfig
 from fstep.objectives.interface import Objective, Resources, objective
-
-
-def pairs(batch: Forest, values: Tensor) -> tuple[Tensor, Tensor]:
-    """One value a sequence, as those of the chosen and those of the rejected."""
-    if any(len(example.sequences) != 2 for example in batch.examples):
-        raise InputError("This objective takes pairs: examples of a chosen and a rejected sequence.")
-    return values[::2], values[1::2]
-
-
-def standings(chosen: Tensor, rejected: Tensor) -> dict[str, Sum]:
-    """The metrics of every objective that ranks pairs."""
-    values = {
-        "reward/chosen": chosen,
-        "reward/rejected": rejected,
-        "reward/margin": chosen - rejected,
-        "reward/accuracy": chosen > rejected,
-    }
-    return {name: Sum(value.sum(), len(value)) for name, value in values.items()}
 
 
 class RewardKeywords(TypedDict, total=False):
@@ -57,9 +39,27 @@ def reward(model: Model, **options: Unpack[RewardKeywords]) -> Objective:
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         chosen, rejected = pairs(batch, prediction.scores())
         losses = -logsigmoid(chosen - rejected) + config.center_weight * (chosen + rejected).square()
-        return Loss({"preference": Sum(losses.sum(), len(losses))}, standings(chosen, rejected))
+        return Loss({"preference": Sum(losses.sum(), len(losses))}, pair_metrics(chosen, rejected))
 
     return objective(model, loss, measure=lambda params, batch, context: {"preference": len(batch.examples)})
+
+
+def pairs(batch: Forest, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Split the sequences' values into those of the chosen and those of the rejected."""
+    if any(len(example.sequences) != 2 for example in batch.examples):
+        raise InputError("This objective takes pairs: examples of a chosen and a rejected sequence.")
+    return values[::2], values[1::2]
+
+
+def pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Sum]:
+    """The metrics of every objective that ranks pairs."""
+    values = {
+        "reward/chosen": chosen,
+        "reward/rejected": rejected,
+        "reward/margin": chosen - rejected,
+        "reward/accuracy": chosen > rejected,
+    }
+    return {name: Sum(value.sum(), len(value)) for name, value in values.items()}
 
 
 def build(config: RewardConfig, resources: Resources) -> Objective:

@@ -13,6 +13,14 @@ from fstep.data.read.rows import RowError, check_depth
 
 Definitions = list[dict[str, Any]]
 
+# The parsers of JSON and Python fail in all these ways.
+_TOO_DEEP = RecursionError, MemoryError, RowError
+_UNREADABLE = ValueError, SyntaxError, TypeError, LookupError, OverflowError, *_TOO_DEEP
+# Each may cost a search to the turn's end, and a model that loops can begin thousands.
+_MOST_MALFORMED = 8
+_BAR = "\uff5c"
+_HARMONY = r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to="
+
 
 class Call(NamedTuple):
     name: str
@@ -24,20 +32,14 @@ class Call(NamedTuple):
 Parse = Callable[[str, Definitions], tuple[str, list[Call]]]
 """From a turn's text, with its stop token, to what stands before the calls and the calls."""
 
-# The parsers of JSON and Python fail in all these ways.
-_TOO_DEEP = RecursionError, MemoryError, RowError
-_UNREADABLE = ValueError, SyntaxError, TypeError, LookupError, OverflowError, *_TOO_DEEP
-# Each may cost a search to the turn's end, and a model that loops can begin thousands.
-_MOST_MALFORMED = 8
 
-
-def malformed(text: str, error: BaseException) -> Call:
+def _malformed(text: str, error: BaseException) -> Call:
     problem = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
     return Call("invalid_call", {"text": text}, "it is nested too deeply" if isinstance(error, _TOO_DEEP) else problem)
 
 
-def checked(name: object, arguments: object) -> Call:
-    """Its arguments are an object that JSON can hold."""
+def _checked(name: object, arguments: object) -> Call:
+    """The call, if it has a name and its arguments are an object that JSON can hold."""
     arguments = msgspec.json.decode(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments))
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("it needs a name, and an object of arguments")
@@ -47,6 +49,8 @@ def checked(name: object, arguments: object) -> Call:
 
 @attrs.frozen
 class CallFormat:
+    """A `Parse` made of two patterns, and a function that reads the calls in what they match."""
+
     opening: str
     """A pattern for what begins a call. Wherever it is found, the model has tried to make one."""
     rest: str
@@ -54,36 +58,39 @@ class CallFormat:
     read: Callable[[Mapping[str, str], Definitions], list[Call]]
 
     def __call__(self, text: str, tools: Definitions) -> tuple[str, list[Call]]:
-        calls, end, faults, rest = list[Call](), 0, 0, re.compile(self.rest, re.DOTALL)
+        calls: list[Call] = []
+        end = faults = 0
+        rest = re.compile(self.rest, re.DOTALL)
         openings = list(re.finditer(self.opening, text))
         for opening in openings:
             if opening.start() < end:  # it is quoted in the call before
                 continue
             try:
-                if not (found := rest.match(text, opening.end())):
+                if not (match := rest.match(text, opening.end())):
                     raise ValueError("it is not complete")
-                calls += self.read(found.groupdict(), tools)
-                end = found.end()
+                calls += self.read(match.groupdict(), tools)
+                end = match.end()
             except _UNREADABLE as error:
-                calls.append(malformed(found["body"] if found else text[opening.end() :], error))
-                if (faults := faults + 1) == _MOST_MALFORMED:
+                calls.append(_malformed(match["body"] if match else text[opening.end() :], error))
+                faults += 1
+                if faults == _MOST_MALFORMED:
                     break
         return text[: openings[0].start()] if openings else text, calls
 
 
 def _objects(parts: Mapping[str, str], _: Definitions) -> list[Call]:
     """JSON that holds the name too, of one call or of a list of them."""
-    found = msgspec.json.decode(parts["body"])
+    body = msgspec.json.decode(parts["body"])
     calls = []
-    for call in found if isinstance(found, list) and found else [found]:
+    for call in body if isinstance(body, list) and body else [body]:
         call = call if isinstance(call, dict) else {}
         arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
-        calls.append(checked(call.get("name"), arguments))
+        calls.append(_checked(call.get("name"), arguments))
     return calls
 
 
 def _arguments(parts: Mapping[str, str], _: Definitions) -> list[Call]:
-    return [checked(parts["name"], parts["body"])]
+    return [_checked(parts["name"], parts["body"])]
 
 
 def _gemma(parts: Mapping[str, str], _: Definitions) -> list[Call]:
@@ -93,7 +100,7 @@ def _gemma(parts: Mapping[str, str], _: Definitions) -> list[Call]:
     pieces[::2] = (
         re.sub(r"([{,])\s*([\w.-]+)\s*:", r'\1"\2":', text).replace(":None", ":null") for text in pieces[::2]
     )
-    return [checked(parts["name"], "".join(pieces))]
+    return [_checked(parts["name"], "".join(pieces))]
 
 
 class _JsonConstants(ast.NodeTransformer):
@@ -122,8 +129,8 @@ def _python(parts: Mapping[str, str], _: Definitions) -> list[Call]:
         for call in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
                 raise ValueError("it is not a call with keyword arguments")
-            calls.append(checked(ast.unparse(call.func), {k.arg: _literal(k.value) for k in call.keywords}))
-    return calls or [checked(None, {})]
+            calls.append(_checked(ast.unparse(call.func), {k.arg: _literal(k.value) for k in call.keywords}))
+    return calls or [_checked(None, {})]
 
 
 def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Call]]:
@@ -131,17 +138,19 @@ def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Cal
     argument = re.compile(rf"\s*{pattern}", re.DOTALL)
 
     def read(parts: Mapping[str, str], tools: Definitions) -> list[Call]:
-        own: dict[str, Any] = next(
-            (tool["function"] for tool in tools if tool["function"]["name"] == parts["name"]), {}
-        )
-        known, arguments = own.get("parameters", {}).get("properties", {}), {}
-        body, end = parts["body"].strip(), 0
+        functions = (tool["function"] for tool in tools if tool["function"]["name"] == parts["name"])
+        function: dict[str, Any] = next(functions, {})
+        properties = function.get("parameters", {}).get("properties", {})
+        body = parts["body"].strip()
+        arguments = {}
+        end = 0
         while end < len(body):
-            if not (found := argument.match(body, end)):
+            if not (match := argument.match(body, end)):
                 raise ValueError("it has text outside its arguments' tags")
-            (key, text), end = found.groups(), found.end()
-            arguments[key] = text if known.get(key, {}).get("type") == "string" else _typed(text)
-        return [checked(parts["name"], arguments)]
+            key, text = match.groups()
+            arguments[key] = text if properties.get(key, {}).get("type") == "string" else _typed(text)
+            end = match.end()
+        return [_checked(parts["name"], arguments)]
 
     return read
 
@@ -155,8 +164,6 @@ def _typed(text: str) -> Any:
     return text
 
 
-_BAR = "\uff5c"
-_HARMONY = r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to="
 FORMATS: dict[str, Parse] = {
     "Hermes, Qwen and fstep's text": CallFormat("<tool_call>", r"(?P<body>.*?)</tool_call>", _objects),
     "Qwen3-Coder": CallFormat(
@@ -203,6 +210,12 @@ FORMATS: dict[str, Parse] = {
 }
 
 
+def parsers(tokenizer: Any) -> list[Parse]:
+    """The formats to try for a model. Its tokenizer's own comes first."""
+    has_parser = getattr(tokenizer, "response_template", None)
+    return [of_tokenizer(tokenizer), *FORMATS.values()] if has_parser else list(FORMATS.values())
+
+
 def of_tokenizer(tokenizer: Any) -> Parse:
     """transformers' own parsing, by the tokenizer's `response_template`."""
 
@@ -210,8 +223,8 @@ def of_tokenizer(tokenizer: Any) -> Parse:
         try:
             message = tokenizer.parse_response(text, prefix="", tools=tools)
             functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-            return message.get("content") or "", [checked(f["name"], f.get("arguments", {})) for f in functions]
+            return message.get("content") or "", [_checked(f["name"], f.get("arguments", {})) for f in functions]
         except (*_UNREADABLE, AttributeError) as error:
-            return "", [malformed(text, error)]
+            return "", [_malformed(text, error)]
 
     return parse

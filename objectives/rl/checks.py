@@ -1,13 +1,10 @@
-"""The built-in reward functions. They have TRL's signature, as a user's do."""
+"""The built-in reward functions. They have TRL's signature, as a user's do. It imports no torch."""
 
 import re
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
-
-# Finding the last number in a text, as a person would read it in prose or in LaTeX.
-
 
 _MINUS = r"[-\u2212\u2013\uff0d]"
 _SEPARATOR = r"(?:,\\!|\{,\}|\\[, ]|[,\u00a0\u2009\u202f])"
@@ -34,12 +31,48 @@ _NUMBER = re.compile(
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 
 
-def last_number(text: str) -> Fraction | None:
-    r"""Where the text has a \boxed answer, only the last of those is read."""
+def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:
+    """1 where the completion is the row's `answer`, but for the white space around it."""
+    return _agree(str.strip, completions, [None if wanted is None else str(wanted).strip() for wanted in answer])
+
+
+def final_number(completions: list[Any], answer: list[Any]) -> list[float | None]:
+    """1 where the completion's last number is the last number in the row's `answer`."""
+    return _agree(_last_number, completions, [_last_number(str(wanted)) for wanted in answer])
+
+
+def regex(completions: list[Any], pattern: str) -> list[float]:
+    """1 where `pattern` is found in the completion."""
+    return [float(bool(re.search(pattern, _text(completion)))) for completion in completions]
+
+
+def length(completion_ids: list[list[int]], target: int) -> list[float]:
+    """1 at `target` tokens, the stop token included, and less by the share of `target` that it is off."""
+    return [1 - abs(len(ids) - target) / target for ids in completion_ids]
+
+
+CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length)}
+
+
+def _agree(read: Callable[[str], object], completions: list[Any], answers: list[Any]) -> list[float | None]:
+    """1 where `read` finds the answer in the completion, and None where there is no answer."""
+    pairs = zip(completions, answers, strict=True)
+    return [None if answer is None else float(read(_text(completion)) == answer) for completion, answer in pairs]
+
+
+def _text(completion: Any) -> str:
+    """A completion's text. Of an episode it is the assistant's last message: a tool's result is no answer."""
+    if isinstance(completion, str):
+        return completion
+    return next((str(message["content"]) for message in reversed(completion) if message.get("role") != "tool"), "")
+
+
+def _last_number(text: str) -> Fraction | None:
+    r"""The last number, as a person would read it in prose or in LaTeX. Of a text with \boxed, only the last box."""
     text = next(reversed(_BOXED.findall(text)), text)
-    found = [match for match in _NUMBER.finditer(text) if match.lastgroup]
+    numbers = [match for match in _NUMBER.finditer(text) if match.lastgroup]
     try:
-        return _value(found[-1]) if found else None
+        return _value(numbers[-1]) if numbers else None
     except ZeroDivisionError:
         return None
 
@@ -57,39 +90,3 @@ def _value(match: re.Match[str]) -> Fraction:
     else:
         size = part("value", 0) ** int(part("power", 1)) / part("under", 1) * Fraction(10) ** int(part("tens", 0))
     return (size + part("whole", 0) + part("mixed", 0)) * (-1 if match["minus"] else 1)
-
-
-def _text(completion: Any) -> str:
-    """Of an episode, the assistant's last message: a tool's result is no answer."""
-    if isinstance(completion, str):
-        return completion
-    return next((str(m["content"]) for m in reversed(completion) if m.get("role") != "tool"), "")
-
-
-def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """1 where the completion is the row's `answer`, but for the white space around it."""
-    pairs = zip(completions, answer, strict=True)
-    return [None if wanted is None else float(_text(found).strip() == str(wanted).strip()) for found, wanted in pairs]
-
-
-def final_number(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """1 where the completion's last number is the last number in the row's `answer`."""
-    return _same(last_number, completions, answer)
-
-
-def _same(read: Callable[[str], object], completions: list[Any], answer: list[Any]) -> list[float | None]:
-    pairs = zip(completions, (read(str(wanted)) for wanted in answer), strict=True)
-    return [None if wanted is None else float(read(_text(found)) == wanted) for found, wanted in pairs]
-
-
-def regex(completions: list[Any], pattern: str) -> list[float]:
-    """1 where `pattern` is found in the completion."""
-    return [float(bool(re.search(pattern, _text(found)))) for found in completions]
-
-
-def length(completion_ids: list[list[int]], target: int) -> list[float]:
-    """1 at `target` tokens, the stop token included, and less by the share of `target` that it is off."""
-    return [1 - abs(len(ids) - target) / target for ids in completion_ids]
-
-
-CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length)}

@@ -19,48 +19,50 @@ from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import rollout
 from fstep.objectives.rl.tools import accepted
 
-GIVEN = ("logprobs", "old_logprobs", "advantages", "entropy")
+_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy")
 
 
 def built_in(
     config: PolicyOptions, batch: Forest, new: Tensor, old: Tensor, ratio: Tensor, advantage: Tensor
 ) -> tuple[Tensor, Sum]:
-    """The losses, and the share of targets where a bound holds."""
-    high = 1 + (config.clip_high or config.clip_low)
+    """Each target's loss, and the share of targets that were clipped."""
+    assert config.clip_high is not None
+    high = 1 + config.clip_high
     if config.loss == "cispo":
         return -advantage * ratio.detach().clamp(max=high) * new, Sum((ratio > high).sum(), len(new))
     if config.loss == "gspo":
         # The episode's value with the token's own gradient, which also serves advantages that differ by token.
-        means = [part.mean().expand(len(part)) for part in rollout.by_example(batch, new.detach() - old)]
+        means = [part.mean().expand(len(part)) for part in rollout.split(batch, new.detach() - old)]
         ratio = torch.exp(torch.cat([old[:0], *means]) + (new - new.detach()))
-    plain, held = -advantage * ratio, -advantage * ratio.clamp(1 - config.clip_low, high)
-    return torch.maximum(plain, held), Sum((held > plain).sum(), len(new))
+    unclipped = -advantage * ratio
+    clipped = -advantage * ratio.clamp(1 - config.clip_low, high)
+    return torch.maximum(unclipped, clipped), Sum((clipped > unclipped).sum(), len(new))
 
 
-def check_own(function: Callable[..., Any]) -> None:
+def check_custom(function: Callable[..., Any]) -> None:
     try:
-        inspect.signature(function).bind(**accepted(function, dict.fromkeys(GIVEN)))
+        inspect.signature(function).bind(**accepted(function, dict.fromkeys(_ARGUMENTS)))
     except TypeError as error:
-        raise InputError(f"objective.loss cannot be called ({error}). It is given {', '.join(GIVEN)}.") from None
+        raise InputError(f"objective.loss cannot be called ({error}). It is given {', '.join(_ARGUMENTS)}.") from None
 
 
-def own(function: Callable[..., Any], batch: Forest, new: Tensor, *others: Tensor) -> Tensor:
-    """A user's loss sees one episode at a time, so nothing that it does can depend on the split."""
+def custom(function: Callable[..., Any], batch: Forest, new: Tensor, *others: Tensor) -> Tensor:
+    """Call a user's loss on one episode at a time, so that nothing which it does can depend on the split."""
     losses = [new[:0]]
-    for tensors in zip(*(rollout.by_example(batch, x) for x in (new, *others)), strict=True):
+    for tensors in zip(*(rollout.split(batch, values) for values in (new, *others)), strict=True):
         if count := len(tensors[0]):
-            found = function(**accepted(function, dict(zip(GIVEN, tensors, strict=True))))
-            if not isinstance(found, Tensor) or found.shape != (count,):
-                got = f"the shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            loss = function(**accepted(function, dict(zip(_ARGUMENTS, tensors, strict=True))))
+            if not isinstance(loss, Tensor) or loss.shape != (count,):
+                got = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
                 raise InputError(f"objective.loss returned {got} for {count} tokens. Return a loss for each token.")
-            if new.requires_grad and not found.requires_grad:
+            if new.requires_grad and not loss.requires_grad:
                 raise InputError("objective.loss returned a loss with no gradient. Compute it from logprobs.")
-            losses.append(found)
+            losses.append(loss)
     return torch.cat(losses)
 
 
 def corrected(losses: Tensor, old: Tensor, sampled: Tensor, cap: float) -> tuple[Tensor, dict[str, Sum]]:
-    """Weighted by min(old policy / engine, cap): the tokens were drawn from the engine, which rounds differently."""
+    """Weight the losses by min(old policy / engine, cap): the engine drew the tokens, and it rounds differently."""
     gap = old - sampled
     ratio = gap.exp()
     metrics = {"engine_gap": Sum(gap.abs().sum(), len(gap)), "engine_capped": Sum((ratio > cap).sum(), len(gap))}

@@ -1,16 +1,16 @@
-"""What GRPO and PPO share: playing and scoring a window's episodes, cutting them into updates, and the policy loss."""
+"""What GRPO and PPO share: their options, playing and scoring a window's episodes, and cutting those into updates."""
 
-import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
 
 import attrs
+from msgspec.structs import asdict
 from torch import Tensor
 
+from fstep import settings, user_code
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.sums import Sum
@@ -18,63 +18,73 @@ from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.errors import InputError
-from fstep.models import vllm
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler, engine_of, sample
-from fstep.models.vllm import Server
-from fstep.objectives.config import PolicyOptions
-from fstep.objectives.interface import Updates
-from fstep.objectives.rl import losses, rollout
-from fstep.objectives.rl.episodes import Episode, Player, ToolTemplate
-from fstep.objectives.rl.options import Functions, check_chats, toolbox_of
-from fstep.objectives.rl.rewards import Reward, Scorer, Scores
+from fstep.models.vllm import Server, Vllm
+from fstep.objectives.config import POLICY_LOSSES, PolicyOptions
+from fstep.objectives.interface import Preview, Resources, Updates
+from fstep.objectives.rl import losses, rewards, rollout
+from fstep.objectives.rl.dialogue import Player, ToolTemplate
 from fstep.objectives.rl.tools import Toolbox, Workspace
 
-_SHOWN = 4
-_UNSCORED_STEPS = {False: 3, True: 20}  # before any completion has had a reward, and after
+Options = TypeVar("Options", bound=PolicyOptions)
+Functions = Mapping[str, Callable[..., Any]]
+
+_SAMPLES_SHOWN = 4
+# After this many steps in a row without a reward the run stops. One that has had rewards is given longer.
+_UNSCORED_STEPS_AT_START = 3
+_UNSCORED_STEPS_LATER = 20
 
 
 @attrs.frozen(eq=False)
 class Rollout:
-    episodes: list[Episode]
+    episodes: list[rollout.Episode]
     """Group after group."""
-    scores: dict[str, Scores]
+    scores: dict[str, rewards.Scores]
     """Their "reward", and its parts."""
     metrics: dict[str, float | None]
 
     def examples(self) -> list[Example]:
-        """One for each episode. Its only field is "sampled", the engine's log-probabilities, if it gave any."""
-        return [
-            attrs.evolve(e.example(n), fields={"sampled": [x for turn in e.turns for x in turn.reply.logprobs or ()]})
-            for n, e in enumerate(self.episodes)
-        ]
+        """An example for each episode. Its only field is "sampled", the engine's log-probabilities, if it gave any."""
+        examples = []
+        for index, episode in enumerate(self.episodes):
+            sampled = [logprob for turn in episode.turns for logprob in turn.reply.logprobs or ()]
+            examples.append(attrs.evolve(episode.example(index), fields={"sampled": sampled}))
+        return examples
 
 
 class Policy:
+    """The model as it acts: it plays episodes, has them scored, and gives the loss of each token that it sampled."""
+
     def __init__(
         self,
         model: Model,
         config: PolicyOptions,
         functions: Functions,
-        given: Iterable[Reward | Callable[..., Any]],
+        sources: Iterable[rewards.Reward | Callable[..., Any]],
         sampler: Sampler,
         data: DataConfig | None,
     ) -> None:
-        self._model, self._config, self._toolbox = model, config, toolbox_of(config, functions)
-        self._scorer = Scorer(model, given, self._toolbox.reward_name if self._toolbox else None, config.reward_timeout)
-        self._own_loss, self._unscored, self._scored = functions.get(config.loss), 0, False
-        if self._own_loss:
-            losses.check_own(self._own_loss)
-        data, sampling = data or rollout.NO_DATA, config.sampling
-        self._player = self._toolbox and _player(model, config, self._toolbox, data)
-        if self._player:
-            sampling["stop"] = *config.stop, self._player.template.closing
-        self._prompter = rollout.Prompter(model, data, **sampling)
+        self._model = model
+        self._config = config
+        toolbox = _toolbox(config, functions)
+        self._scorer = rewards.Scorer(model, sources, toolbox.reward_name if toolbox else None, config.reward_timeout)
+        self._unscored_steps = 0
+        self._most_unscored_steps = _UNSCORED_STEPS_AT_START
+        self._custom_loss = functions.get(config.loss)
+        if self._custom_loss:
+            losses.check_custom(self._custom_loss)
+
+        data = data or rollout.NO_DATA
+        self._player = Player(model, config, toolbox, data) if toolbox else None
+        stop = (*config.stop, self._player.template.closing) if self._player else config.stop
+        options = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
+        self._prompter = rollout.Prompter(model, data, rollout.decoding(model, config.max_new_tokens, stop, **options))
         self._engine = engine_of(model, sampler)
         if config.engine:
             if sampler is not sample:
                 raise InputError("Give either a sampler or an engine.")
-            self._engine = vllm.Vllm(model, Server(config.engine, config.engine_timeout), config.engine_folder)
+            self._engine = Vllm(model, Server(config.engine, config.engine_timeout), config.engine_folder)
             if model.ranks.rank == 0:
                 warnings.warn(
                     "objective.engine draws the tokens, so this run resumes only in distribution: a resume or "
@@ -83,89 +93,167 @@ class Policy:
                 )
 
     def roll_out(self, params: Params, window: Sequence[Example], samples: int, key: Key | None) -> Rollout:
-        config, started, rows = self._config, time.perf_counter(), [row for row in window for _ in range(samples)]
-        toolbox, player = self._toolbox, self._player
-        if player:
-            check_chats(window)
-        generate = self._engine(params, self._prompter.decoding(window), bool(player))
-        with (
-            Workspace(toolbox, rows, config.tool_timeout, config.tool_concurrency)
-            if toolbox
-            else nullcontext() as tools
-        ):
-            if player and tools:
-                episodes = player(generate, tools, rows, samples, rollout.sampling_key(key))
-            else:
-                episodes = self._prompter.episodes(generate, rows, samples, rollout.sampling_key(key))
-            metrics = rollout.measured(episodes, time.perf_counter() - started)
-            scores = self._scorer(episodes, tools)
-        if player:
-            metrics |= {
-                "turns": rollout.mean([len(episode.turns) for episode in episodes]),
-                "tool_calls": rollout.mean([episode.calls for episode in episodes]),
-                "failed_tool_calls": rollout.mean([episode.failed_calls for episode in episodes]),
-            }
+        """Play and score `samples` episodes of each prompt. Evaluation has no `key`."""
+        started = time.perf_counter()
+        rows = [row for row in window for _ in range(samples)]
+        if self._player:
+            _check_chats(window)
+        generate = self._engine(params, self._prompter.decoding(window), bool(self._player))
+        if self._player:
+            with Workspace(self._player.toolbox, rows, self._config) as workspace:
+                episodes = self._player.episodes(generate, workspace, rows, samples, rollout.sampling_key(key))
+                metrics = rollout.metrics(episodes, time.perf_counter() - started)
+                scores = self._scorer(episodes, workspace)
+            metrics["turns"] = rollout.mean([len(episode.turns) for episode in episodes])
+            metrics["tool_calls"] = rollout.mean([episode.calls for episode in episodes])
+            metrics["failed_tool_calls"] = rollout.mean([episode.failed_calls for episode in episodes])
+        else:
+            episodes = self._prompter.episodes(generate, rows, samples, rollout.sampling_key(key))
+            metrics = rollout.metrics(episodes, time.perf_counter() - started)
+            scores = self._scorer(episodes, None)
         if key is not None:
-            self._watch(any(score is not None for score in scores["reward"]))
+            self._stop_if_unscored(scores["reward"])
         return Rollout(episodes, scores, metrics)
 
-    def _watch(self, scored: bool) -> None:
-        self._scored, self._unscored = self._scored or scored, 0 if scored else self._unscored + 1
-        if self._unscored >= _UNSCORED_STEPS[self._scored]:
+    def _stop_if_unscored(self, scores: rewards.Scores) -> None:
+        self._unscored_steps += 1
+        if any(score is not None for score in scores):
+            self._unscored_steps = 0
+            self._most_unscored_steps = _UNSCORED_STEPS_LATER
+        if self._unscored_steps >= self._most_unscored_steps:
             raise InputError(
-                f"For {self._unscored} steps, every reward ({', '.join(self._scorer.labels)}) has returned None for "
-                "every completion, so there is nothing to learn from. Mend it, and run the same command to go on."
+                f"For {self._unscored_steps} steps, every reward ({', '.join(self._scorer.labels)}) has returned None "
+                "for every completion, so there is nothing to learn from. Mend it, and run the same command to go on."
             )
 
-    def updates(self, played: Rollout, examples: list[Example], key: Key, group: int = 1) -> Updates:
-        """Each epoch deals the groups into minibatches, in its own order."""
-        config, found = self._config, list[list[Example]]()
-        groups = [examples[start : start + group] for start in range(0, len(examples), group)]
-        for epoch in range(config.epochs):
+    def updates(self, played: Rollout, examples: list[Example], key: Key, group_size: int = 1) -> Updates:
+        """Deal the groups of examples into minibatches, in another order for each epoch."""
+        minibatches = self._config.minibatches
+        groups = [examples[start : start + group_size] for start in range(0, len(examples), group_size)]
+        updates = []
+        for epoch in range(self._config.epochs):
             order = sorted(range(len(groups)), key=lambda index: key.fold("minibatch", epoch, index).seed)
-            parts = (sorted(order[part :: config.minibatches]) for part in range(config.minibatches))
-            found += [[example for index in part for example in groups[index]] for part in parts if part]
-        return attrs.evolve(self.report(played), updates=found)
+            parts = (sorted(order[part::minibatches]) for part in range(minibatches))
+            updates += [[example for index in part for example in groups[index]] for part in parts if part]
+        return attrs.evolve(self.report(played), updates=updates)
 
     def report(self, played: Rollout) -> Updates:
-        """No update, but the rollout's metrics and a few of its episodes."""
+        """The rollout's metrics and a few of its episodes, with no update."""
         known = [value for value in played.scores["reward"] if value is not None]
         metrics = {name: rollout.mean(values) for name, values in played.scores.items()}
         metrics |= {"reward_std": statistics.pstdev(known) if known else None, **played.metrics}
-        shown = [
-            {
-                "prompt": episode.prompt,
-                "completion": episode.completion if self._player else self._model.tokenizer.decode(episode.sampled),
-                **{name: values[index] for name, values in played.scores.items()},
-            }
-            for index, episode in list(enumerate(played.episodes))[:: max(1, len(played.episodes) // _SHOWN)][:_SHOWN]
-        ]
-        return Updates([], metrics, shown)
+        stride = max(1, len(played.episodes) // _SAMPLES_SHOWN)
+        samples = []
+        for index, episode in list(enumerate(played.episodes))[::stride][:_SAMPLES_SHOWN]:
+            completion = episode.completion if self._player else self._model.tokenizer.decode(episode.sampled)
+            scores = {name: values[index] for name, values in played.scores.items()}
+            samples.append({"prompt": episode.prompt, "completion": completion, **scores})
+        return Updates([], metrics, samples)
 
     def losses(
         self, batch: Forest, new: Tensor, old: Tensor, ratio: Tensor, entropy: Tensor
     ) -> tuple[Tensor, dict[str, Sum]]:
         """Each target's loss, and the metrics. The examples hold the advantages."""
-        advantage, metrics = rollout.per_target(batch, "advantage"), {"entropy": Sum(entropy.sum(), len(new))}
-        if self._own_loss:
-            found = losses.own(self._own_loss, batch, new, old, advantage, entropy)
+        advantage = rollout.per_target(batch, "advantage")
+        metrics = {"entropy": Sum(entropy.sum(), len(new))}
+        if self._custom_loss:
+            per_token = losses.custom(self._custom_loss, batch, new, old, advantage, entropy)
         else:
-            found, metrics["clip_fraction"] = losses.built_in(self._config, batch, new, old, ratio, advantage)
+            per_token, metrics["clip_fraction"] = losses.built_in(self._config, batch, new, old, ratio, advantage)
         if self._config.engine:
-            found, gaps = losses.corrected(
-                found, old, rollout.per_target(batch, "sampled"), self._config.engine_ratio_cap
-            )
+            sampled = rollout.per_target(batch, "sampled")
+            per_token, gaps = losses.corrected(per_token, old, sampled, self._config.engine_ratio_cap)
             metrics |= gaps
-        return found, metrics
+        return per_token, metrics
 
 
-def _player(model: Model, config: PolicyOptions, toolbox: Toolbox, data: DataConfig) -> Player:
-    template = ToolTemplate(model.tokenizer, toolbox.definitions, data)
-    context = model.info.context_length or math.inf
-    if template.shortest >= context:
-        raise InputError(
-            f"objective.tools: their definitions alone fill the context of {context:,} tokens. Shorten them."
-        )
-    if (dialect := template.template.for_tools).as_text:
-        model.tokenizer.chat_template = dialect.text  # the export must write tools as training did
-    return Player(template, config, model.ranks, context, data.max_length or context - config.max_new_tokens)
+class PolicyKeywords(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    stop: Sequence[str]
+    loss: str | Callable[..., Tensor]
+    clip_low: float
+    clip_high: float | None
+    epochs: int
+    minibatches: int
+    reward_timeout: float
+    tools: Sequence[str | Callable[..., Any]]
+    environment: str | Callable[..., Any] | None
+    max_turns: int | None
+    max_result_tokens: int | None
+    tool_timeout: float
+    tool_concurrency: int
+    engine: str | None
+    engine_folder: str | None
+    engine_timeout: float
+    engine_ratio_cap: float
+
+
+def configure(options: Mapping[str, Any], kind: type[Options], reference: Params | None) -> tuple[Options, Functions]:
+    """Turn the keywords of `grpo` or `ppo` into a config, which names its functions, and the functions by name."""
+    functions: dict[str, Callable[..., Any]] = {}
+
+    def named(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [named(item) for item in value]
+        if not callable(value):
+            return value
+        name = f"{user_code.name_of(value)} {len(functions)}"
+        functions[name] = value
+        return name
+
+    config = settings.convert({key: named(value) for key, value in options.items()}, kind, "objective.").with_defaults()
+    in_files = {name: key for name, key in config.functions().items() if name not in functions}
+    functions |= user_code.load_functions(in_files)
+    if (reference is not None) != config.keeps_reference:
+        raise InputError(f"{config.kind} takes a reference exactly where beta is above 0.")
+    return config, functions
+
+
+def keywords(config: PolicyOptions, resources: Resources) -> dict[str, Any]:
+    """Turn a run's config into the keywords of `grpo` or `ppo`."""
+    functions = resources.functions
+    return asdict(config) | {
+        "reference": resources.reference if config.keeps_reference else None,
+        "rewards": rewards.configured(config, resources),
+        "data": resources.data_config,
+        "tools": [functions[name] for name in config.tools],
+        "environment": config.environment and functions[config.environment],
+        "loss": functions.get(config.loss, config.loss),
+    }
+
+
+def check(config: PolicyOptions, preview: Preview) -> None:
+    """Refuse what can be found wrong before any weights load."""
+    examples = preview.examples[:1000]
+    toolbox = _toolbox(config, preview.functions)
+    columns = {name for example in examples for name in example.fields}
+    if not config.entries and not (toolbox and toolbox.reward_name):
+        raise InputError("objective.rewards is required, unless the environment has a get_reward method. Add it.")
+    if config.loss not in POLICY_LOSSES:
+        losses.check_custom(preview.functions[config.loss])
+    if config.engine:
+        longest = max((len(example.sequences[0]) for example in examples), default=1)
+        Server(config.engine, config.engine_timeout).check(preview.tokenizer, longest + config.max_new_tokens)
+    if examples:
+        rewards.check_columns(config, preview.functions, columns - {"prompt"})
+    if toolbox and examples:
+        _check_chats(examples)
+        toolbox.check_columns(columns)
+    elif toolbox:
+        ToolTemplate(preview.tokenizer, toolbox.definitions, rollout.NO_DATA)
+
+
+def _toolbox(config: PolicyOptions, functions: Functions) -> Toolbox | None:
+    environment = functions[config.environment] if config.environment else None
+    return Toolbox([functions[name] for name in config.tools], environment) if config.tools or environment else None
+
+
+def _check_chats(examples: Iterable[Example]) -> None:
+    for example in examples:
+        if not isinstance(example.fields.get("prompt"), list):
+            raise InputError(
+                f"Tools need a conversation, and the prompt of {example.origin} is plain text. Set data.chat = true."
+            )

@@ -10,11 +10,11 @@ from typing import Any
 
 import attrs
 
-from fstep import user_code as waiting
+from fstep import user_code
 from fstep.core.state import Params
 from fstep.data.config import DataConfig
 from fstep.data.encode.encoder import Encoder, encode_row
-from fstep.data.encode.messages import Chat
+from fstep.data.encode.messages import Chat, Message
 from fstep.data.encode.template import Template
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import Conversation
@@ -26,78 +26,10 @@ from fstep.models.sampler import from_first_rank
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources
 from fstep.objectives.rl.checks import CHECKS
-from fstep.objectives.rl.episodes import Episode
-from fstep.objectives.rl.rollout import for_each_example
+from fstep.objectives.rl.rollout import Episode, per_example
 from fstep.objectives.rl.tools import Workspace, accepted
 
-# Scoring episodes with a reward model.
-
-
-@attrs.frozen(eq=False, slots=False)
-class RewardModel:
-    """It reads an episode encoded as its training pairs were, and of a long one the end."""
-
-    model: Model
-    params: Params
-
-    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
-        examples: list[Example] = []
-        for episode in episodes:
-            if episode.row.sequences[0].media:
-                examples.append(Example((self._with_pictures(episode),), id=len(examples)))
-                continue
-            ids = self._encoded(episode)
-            ids = ids[-(self.model.info.context_length or len(ids)) :]
-            examples.append(Example((Tokens(ids, [0] * len(ids)),), id=len(examples)))
-        return for_each_example(self.model, examples, lambda batch: self.model(self.params, batch).scores().unbind())
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.model.tokenizer)
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        return Template(self._tokenizer, {})
-
-    @functools.cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._tokenizer, DataConfig(path="-", max_length=self.model.info.context_length), "sequence")
-
-    def _with_pictures(self, episode: Episode) -> Tokens:
-        """By its own processor. A placeholder that was sampled stands for no picture."""
-        token, prompt = self.model.capabilities.seeing().processor.token, episode.prompt
-        answer = [message | {"content": message["content"].replace(token, "")} for message in episode.completion]
-        messages = prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + answer
-        images = [media.picture.file for media in episode.row.sequences[0].media]
-        try:
-            return encode_row(self._encoder, {"messages": messages, "images": images})
-        except RowError as error:
-            raise self._cannot_score(episode, error) from None
-
-    def _cannot_score(self, episode: Episode, error: RowError) -> InputError:
-        return InputError(f"{self.model.info.name} cannot score the episode of {episode.row.origin}: {error}.")
-
-    def _encoded(self, episode: Episode) -> list[int]:
-        tokenizer, prompt, completion = self.model.tokenizer, episode.prompt, episode.completion
-        if not isinstance(prompt, list):
-            return [
-                *tokenizer.encode(prompt),
-                *self._tokenizer.ids([completion], True)[0],  # it has its own first space
-                tokenizer.eos_token_id,
-            ]
-        messages = prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + completion
-        if not any("tool_calls" in message for message in completion):
-            return list(tokenizer.apply_chat_template(messages, return_dict=False))
-        try:
-            return self._tokenizer.ids(
-                [Conversation(self._template, Chat(messages, ()), True, set()).render(messages)]
-            )[0]
-        except RowError as error:
-            raise self._cannot_score(episode, error) from None
-
-
 Scores = list[float | None]
-_GIVEN = ("prompts", "completions", "completion_ids")
 _LARGEST = 1e30  # with its weight, it still fits fp32
 
 
@@ -131,51 +63,54 @@ class Reward:
 
 def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     """The rewards that a config names."""
-    functions = {**resources.functions, **CHECKS}
     return [
         Reward(resources.others[entry.label], entry.weight, entry.name or Path(entry.source).name)
         if entry.is_model
-        else _function_reward(entry, functions)
+        else Reward(_function(entry, resources.functions), entry.weight, _function_name(entry), entry.options)
         for entry in config.entries
     ]
 
 
 def check_columns(config: PolicyOptions, functions: Mapping[str, Callable[..., Any]], columns: set[str]) -> None:
     """Refuse a function that needs what neither the rows nor its options give."""
-    given = dict.fromkeys((*_GIVEN, *columns, *["environments"] * bool(config.environment)))
+    arguments = dict.fromkeys(("prompts", "completions", "completion_ids", *columns))
+    if config.environment:
+        arguments["environments"] = None
     for entry in config.entries:
         if not entry.is_model:
-            function = CHECKS.get(entry.source) or functions[entry.source]
+            function = _function(entry, functions)
             try:
-                inspect.signature(function).bind(**accepted(function, given) | entry.options)
+                inspect.signature(function).bind(**accepted(function, arguments) | entry.options)
             except TypeError as error:
                 raise InputError(
-                    f"objective.rewards: {_label(entry)} cannot be called ({error}). It is given prompts, "
+                    f"objective.rewards: {_function_name(entry)} cannot be called ({error}). It is given prompts, "
                     f"completions, its options and the rows' fields: {', '.join(sorted(columns))}."
                 ) from None
 
 
-def _label(entry: RewardEntry) -> str:
+def _function(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    return CHECKS.get(entry.source) or functions[entry.source]
+
+
+def _function_name(entry: RewardEntry) -> str:
     return entry.name or entry.source.rpartition(":")[2]
 
 
-def _function_reward(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Reward:
-    return Reward(functions[entry.source], entry.weight, _label(entry), entry.options)
-
-
 class Scorer:
-    """One rank calls a function on the whole rollout, so that one which compares completions does not see the layout.
+    """Gives each episode its rewards. `environment` is the name of the environment's own reward, if it has one.
 
-    `environment` is the name of the environment's own reward, if it has one.
+    One rank calls a function on the whole rollout, so that one which compares completions does not see the layout.
     """
 
     def __init__(
-        self, model: Model, given: Iterable[Reward | Callable[..., Any]], environment: str | None, seconds: float
+        self, model: Model, sources: Iterable[Reward | Callable[..., Any]], environment: str | None, seconds: float
     ) -> None:
-        self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in given]
-        self._ranks, self._environment, self._seconds = model.ranks, environment, seconds
+        self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in sources]
         self._models = {r.label: RewardModel(*r.source) for r in self._rewards if isinstance(r.source, tuple)}
-        self.labels = [*(reward.label for reward in self._rewards), *filter(None, [environment])]
+        self._ranks = model.ranks
+        self._environment = environment
+        self._seconds = seconds
+        self.labels = [reward.label for reward in self._rewards] + ([environment] if environment else [])
         if not self.labels or len(set(self.labels)) < len(self.labels):
             raise InputError(
                 f"objective.rewards needs one or more rewards, each with its own name, not {self.labels}. An "
@@ -204,11 +139,11 @@ class Scorer:
         if workspace and (label := self._environment):
             parts.append(from_first_rank(self._ranks, lambda: _checked(label, workspace.rewards(), rows)))
             weights.append(1.0)
-        weighted = [
-            [w * v for w, v in zip(weights, row, strict=True) if v is not None] for row in zip(*parts, strict=True)
-        ]
-        named = {f"reward/{label}": part for label, part in zip(self.labels, parts, strict=True)}
-        return {"reward": [sum(row) if row else None for row in weighted], **named}
+        totals: Scores = []
+        for scores in zip(*parts, strict=True):
+            weighted = [weight * score for weight, score in zip(weights, scores, strict=True) if score is not None]
+            totals.append(sum(weighted) if weighted else None)
+        return {"reward": totals} | {f"reward/{label}": part for label, part in zip(self.labels, parts, strict=True)}
 
     def _from_function(self, reward: Reward, columns: dict[str, list[Any]], rows: list[Example]) -> Scores:
         function = reward.source
@@ -216,13 +151,13 @@ class Scorer:
 
         def call(part: slice) -> Any:
             arguments = accepted(function, {name: values[part] for name, values in columns.items()})
-            return waiting.call(lambda: function(**arguments | dict(reward.options)), self._seconds)
+            return user_code.call(lambda: function(**arguments | dict(reward.options)), self._seconds)
 
         def first_to_fail() -> Example | None:
-            for at, row in enumerate(rows):
+            for index, row in enumerate(rows):
                 try:
-                    call(slice(at, at + 1))
-                except waiting.StoppedError:
+                    call(slice(index, index + 1))
+                except user_code.StoppedError:
                     break
                 except (Exception, SystemExit):
                     return row
@@ -230,9 +165,9 @@ class Scorer:
 
         try:
             result = call(slice(None))
-        except waiting.StoppedError:
+        except user_code.StoppedError:
             raise
-        except waiting.OverdueError as error:
+        except user_code.OverdueError as error:
             raise _fault(reward.label, f"{error} (objective.reward_timeout)", None, rows) from None
         except (Exception, SystemExit) as error:
             raise _fault(reward.label, f"raised {error!r}", first_to_fail(), rows) from error
@@ -245,11 +180,9 @@ def _fault(label: str, what: str, row: Example | None, rows: Sequence[Example]) 
 
 
 def _checked(label: str, result: Any, rows: Sequence[Example]) -> Scores:
-    if (
-        isinstance(result, Mapping | Set | str | bytes)
-        or not hasattr(result, "__len__")
-        or getattr(result, "ndim", 1) == 0
-    ):
+    """A reward's result as a number or None for each row."""
+    is_sized = hasattr(result, "__len__") and getattr(result, "ndim", 1) != 0
+    if not is_sized or isinstance(result, Mapping | Set | str | bytes):
         raise _fault(label, f"returned a {type(result).__name__}, not a list of {len(rows)} numbers", None, rows)
     if len(result) != len(rows):
         raise _fault(label, f"returned {len(result)} values for {len(rows)} completions", None, rows)
@@ -263,3 +196,61 @@ def _checked(label: str, result: Any, rows: Sequence[Example]) -> Scores:
             raise _fault(label, f"returned {value!r:.80}, {wanted}", row, rows)
         scores.append(None if value is None else number)
     return scores
+
+
+@attrs.frozen(eq=False, slots=False)
+class RewardModel:
+    """Scores episodes with a model. Each is encoded as its training pairs were, and a long one keeps its end."""
+
+    model: Model
+    params: Params
+
+    def __call__(self, episodes: Sequence[Episode]) -> Scores:
+        examples = [Example((self._tokens(episode),), id=index) for index, episode in enumerate(episodes)]
+        return per_example(self.model, examples, lambda batch: self.model(self.params, batch).scores().unbind())
+
+    def _tokens(self, episode: Episode) -> Tokens:
+        try:
+            if episode.row.sequences[0].media:
+                return self._with_pictures(episode)
+            ids = self._ids(episode.prompt, episode.completion)
+        except RowError as error:
+            name = self.model.info.name
+            raise InputError(f"{name} cannot score the episode of {episode.row.origin}: {error}.") from None
+        ids = ids[-(self.model.info.context_length or len(ids)) :]
+        return Tokens(ids, [0] * len(ids))
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        tokenizer = self.model.tokenizer
+        if not isinstance(prompt, list):
+            (continuation,) = self._tokenizer.ids([completion], continuing=True)  # it has its own first space
+            return [*tokenizer.encode(prompt), *continuation, tokenizer.eos_token_id]
+        messages = _joined(prompt, completion)
+        if not any("tool_calls" in message for message in completion):
+            return list(tokenizer.apply_chat_template(messages, return_dict=False))
+        conversation = Conversation(self._template, Chat(messages, ()), True, set())
+        return self._tokenizer.ids([conversation.render(messages)])[0]
+
+    def _with_pictures(self, episode: Episode) -> Tokens:
+        """Encode it with this model's own processor. A placeholder that was sampled stands for no picture."""
+        token = self.model.capabilities.seeing().processor.token
+        answer = [message | {"content": message["content"].replace(token, "")} for message in episode.completion]
+        images = [media.picture.file for media in episode.row.sequences[0].media]
+        return encode_row(self._encoder, {"messages": _joined(episode.prompt, answer), "images": images})
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.model.tokenizer)
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self._tokenizer, {})
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._tokenizer, DataConfig(path="-", max_length=self.model.info.context_length), "sequence")
+
+
+def _joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
+    """The whole conversation. The completion already has any words of the assistant that the prompt ends in."""
+    return (prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt) + completion

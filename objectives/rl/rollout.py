@@ -1,9 +1,13 @@
-"""What on-policy objectives share: where sampling stops, and passes over a rollout's examples."""
+"""A rollout's episodes: sampling them from a window's prompts, reading their answers, and passes over their examples.
+
+An episode has one turn here. Those with tools, which have several, are played in `dialogue.py`.
+"""
 
 import functools
+import re
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -13,20 +17,108 @@ from fstep.core.rng import Key
 from fstep.data.batch import Forest, to_device
 from fstep.data.config import DataConfig
 from fstep.data.encode.encoder import Encoder
-from fstep.data.encode.messages import Chat
+from fstep.data.encode.messages import Chat, Message
 from fstep.data.encode.tokenizer import Tokenizer
-from fstep.data.example import Example
+from fstep.data.example import Example, Tokens
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import Decoding, Generate, Request
-from fstep.objectives.rl.answers import Answers
-from fstep.objectives.rl.episodes import Episode, Turn
+from fstep.models.sampler import Decoding, Generate, Reply, Request
 
 NO_DATA = DataConfig(path="-")
 
+_REASONING_MARKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|>"),
+    ("to=self<|message|>", "<|eom|>"),
+    ("<|content_thinking|>", "<|end_message|>"),
+)
+# Where a turn has several parts, such as "<|channel|>final<|message|>", the model writes their headers too.
+_HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>|<\|turn>model\n")
+_TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
+
+
+class Turn(NamedTuple):
+    context: list[int]
+    reply: Reply
+
+
+@attrs.frozen(eq=False)
+class Episode:
+    """One sample of one prompt."""
+
+    row: Example
+    prompt: Any
+    """The text or the messages that it began from."""
+    completion: Any
+    """What followed, as a reward reads it."""
+    turns: Sequence[Turn]
+    """There is none where the prompt alone fills the context."""
+    finished: bool
+    """Whether the model ended it, and not a limit."""
+    calls: int = 0
+    failed_calls: int = 0
+
+    @property
+    def sampled(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.reply.ids]
+
+    def example(self, index: int) -> Example:
+        """The example whose targets are the sampled tokens. A turn whose context was rewritten begins a sequence."""
+        sequences: list[tuple[list[int], list[int]]] = []
+        for context, reply in self.turns:
+            ids, weights = sequences[-1] if sequences else ([], [])
+            if not ids or context[: len(ids)] != ids:
+                ids, weights = [], []
+                sequences.append((ids, weights))
+            weights += [0] * (len(context) - len(ids)) + [1] * len(reply.ids)
+            ids[:] = context + reply.ids
+        prompt = self.row.sequences[0]
+        tokens = tuple(Tokens(*sequence, prompt.media) for sequence in sequences) or (Tokens(prompt.ids[:1], [0]),)
+        return attrs.evolve(self.row, sequences=tokens, id=index)
+
+
+class Prompter:
+    """Samples episodes of one turn from a window's prompts."""
+
+    def __init__(self, model: Model, data: DataConfig, decoding: Decoding) -> None:
+        self._model = model
+        self._data = data
+        self._decoding = decoding
+        self._answers = Answers(model.tokenizer)
+
+    def decoding(self, window: Sequence[Example]) -> Decoding:
+        """How to sample this window. A conversation also stops where its template ends a turn."""
+        has_chats = any(isinstance(example.fields.get("prompt"), list) for example in window)
+        return self._chat_decoding if has_chats else self._decoding
+
+    @functools.cached_property
+    def _chat_decoding(self) -> Decoding:
+        data = DataConfig(path="-", template_options=self._data.template_options)
+        encoder = Encoder(Tokenizer(self._model.tokenizer), data, "prompt")
+        encoder.encode([Chat([{"role": "user", "content": "?"}], ())])
+        return attrs.evolve(self._decoding, stop=self._decoding.stop | encoder.terminators)
+
+    def episodes(self, generate: Generate, rows: Sequence[Example], samples: int, key: Key) -> list[Episode]:
+        """Sample an episode for each of `rows`, which has each prompt `samples` times."""
+        contexts = [row.sequences[0].ids.tolist() for row in rows]
+        requests = [
+            Request(*divmod(index, samples), contexts[index], self._decoding.max_new_tokens, row.sequences[0].media)
+            for index, row in enumerate(rows)
+        ]
+        episodes = []
+        for row, context, reply in zip(rows, contexts, generate(requests, key), strict=True):
+            prompt = row.fields.get("prompt")
+            completion = self._answers.completion(prompt, context, reply)
+            episodes.append(Episode(row, prompt, completion, [Turn(context, reply)], reply.finished))
+        return episodes
+
 
 def decoding(model: Model, max_new_tokens: int, stop: Sequence[str] = (), **options: Any) -> Decoding:
-    """It stops at the tokenizer's EOS, at those of the model's generation config, and at `stop`."""
+    """How to sample until the tokenizer's EOS, one of the model's generation config, or one of `stop`."""
     vocabulary = model.tokenizer.get_vocab()
     if unknown := [token for token in stop if token not in vocabulary]:
         raise InputError(
@@ -35,43 +127,68 @@ def decoding(model: Model, max_new_tokens: int, stop: Sequence[str] = (), **opti
     return Decoding(max_new_tokens, stop=model.info.stop_ids | {vocabulary[token] for token in stop}, **options)
 
 
-class Prompter:
-    """Sampling from a window's prompts."""
-
-    def __init__(self, model: Model, data: DataConfig, **sampling: Any) -> None:
-        self._model, self._data, self._plain = model, data, decoding(model, **sampling)
-        self.answers = Answers(model.tokenizer)
-
-    def decoding(self, window: Sequence[Example]) -> Decoding:
-        """A conversation also stops where its template ends a turn, as it does in `fstep generate`."""
-        chats = any(isinstance(example.fields.get("prompt"), list) for example in window)
-        return self._chat if chats else self._plain
-
-    @functools.cached_property
-    def _chat(self) -> Decoding:
-        settings = DataConfig(path="-", template_options=self._data.template_options)
-        encoder = Encoder(Tokenizer(self._model.tokenizer), settings, "prompt")
-        encoder.encode([Chat([{"role": "user", "content": "?"}], ())])
-        return attrs.evolve(self._plain, stop=self._plain.stop | encoder.terminators)
-
-    def episodes(self, generate: Generate, rows: Sequence[Example], samples: int, key: Key) -> list[Episode]:
-        """Of one turn each. `rows` has each prompt `samples` times."""
-        contexts, limit = [row.sequences[0].ids.tolist() for row in rows], self._plain.max_new_tokens
-        media = [row.sequences[0].media for row in rows]
-        replies = generate([Request(*divmod(n, samples), ids, limit, media[n]) for n, ids in enumerate(contexts)], key)
-        found = []
-        for row, context, reply in zip(rows, contexts, replies, strict=True):
-            completion = self.answers.completion(prompt := row.fields.get("prompt"), context, reply)
-            found.append(Episode(row, prompt, completion, [Turn(context, reply)], reply.finished))
-        return found
-
-
 def sampling_key(key: Key | None) -> Key:
-    """Evaluation has no key, and draws the same numbers every time."""
+    """The key of a rollout's draws. Evaluation has no key, and draws the same numbers every time."""
     return (key or Key(0)).fold("sample")
 
 
-def measured(episodes: Sequence[Episode], seconds: float) -> dict[str, float | None]:
+class Answers:
+    """Turns sampled tokens into the text that a reward reads: no special token, and the reasoning set apart."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        template, added = str(tokenizer.chat_template), tokenizer.get_added_vocab()
+        known = (pair for pair in _REASONING_MARKS if all(mark in template or mark in added for mark in pair))
+        self._marks = next(known, None)
+        specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        specials |= set(tokenizer.all_special_tokens)
+        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def completion(self, prompt: Any, context: Sequence[int], reply: Reply) -> str | list[Message]:
+        """The reply as text, or as messages if the prompt is, as TRL has it."""
+        if not isinstance(prompt, list):
+            return self._special.sub("", self._continuation(context, reply))
+        return [self.message(*self.parts(prompt, context, reply))]
+
+    def parts(self, messages: list[Message], context: Sequence[int], reply: Reply) -> tuple[str, str]:
+        """A turn's reasoning, and the rest with its special tokens. It begins with any words that it was given."""
+        prefill = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        text = prefill + self._continuation(context, reply) if prefill else self.decode(_without_stop(reply))
+        if not self._marks:
+            return "", text
+        opening, closing = self._marks
+        # The template may have opened the block. A model that ends its turn without closing it has answered at once.
+        opened = not prefill and self.decode(context[-_TAIL:]).rstrip().endswith(opening)
+        if opened and (closing in text or not reply.finished):
+            text = opening + text
+        before, has_block, after = text.partition(opening)
+        reasoning, _, rest = after.partition(closing)
+        return (reasoning.strip(), (before + rest).strip()) if has_block else ("", text)
+
+    def keeps_reasoning(self, written: str, message: Message, reply: Reply) -> bool:
+        """Whether a template's text for a turn still has its block of reasoning, even an empty one."""
+        closing = self._marks[1] if self._marks else ""
+        lost_block = closing not in written and closing in self.decode(reply.ids)
+        return not lost_block and message.get("reasoning_content", "") in written
+
+    def message(self, reasoning: str, text: str) -> Message:
+        message: Message = {"role": "assistant", "content": self._special.sub("", _HEADER.sub("", text))}
+        return message | {"reasoning_content": reasoning} if reasoning else message
+
+    def _continuation(self, context: Sequence[int], reply: Reply) -> str:
+        """Decode the reply after its context. Alone, it would lose its first space to SentencePiece."""
+        tail = list(context[-_TAIL:])
+        return self.decode([*tail, *_without_stop(reply)]).removeprefix(self.decode(tail))
+
+
+def _without_stop(reply: Reply) -> list[int]:
+    return reply.ids[:-1] if reply.finished else reply.ids
+
+
+def metrics(episodes: Sequence[Episode], seconds: float) -> dict[str, float | None]:
     return {
         "completion_length": mean([len(episode.sampled) for episode in episodes]),
         "cut_off": mean([not episode.finished for episode in episodes]),
@@ -85,24 +202,24 @@ def mean(values: Sequence[float | None]) -> float | None:
 
 
 @torch.no_grad()
-def for_each_example(
-    model: Model, examples: Sequence[Example], function: Callable[[Forest], Sequence[Tensor]]
-) -> list[Any]:
+def per_example(model: Model, examples: Sequence[Example], function: Callable[[Forest], Sequence[Tensor]]) -> list[Any]:
     """`function`'s tensor for each example, as lists. The ranks share the work, and all get every result."""
-    own = []
+    local = []
     for batch in model.local_microbatches(examples):
-        own += [(example.id, found.tolist()) for example, found in zip(batch.examples, function(batch), strict=True)]
-    results = {index: found for part in model.ranks.all_gather_json(own) for index, found in part}
-    return [results[example.id] for example in examples]
+        for example, tensor in zip(batch.examples, function(batch), strict=True):
+            local.append((example.id, tensor.tolist()))
+    by_id = dict(pair for of_rank in model.ranks.all_gather_json(local) for pair in of_rank)
+    return [by_id[example.id] for example in examples]
 
 
 def target_counts(batch: Forest) -> list[int]:
-    """For each example, over all its sequences."""
+    """How many targets each example has, over all its sequences."""
     spans = iter(batch.spans)
     return [sum(next(spans).targets for _ in example.sequences) for example in batch.examples]
 
 
-def by_example(batch: Forest, values: Tensor) -> Sequence[Tensor]:
+def split(batch: Forest, values: Tensor) -> Sequence[Tensor]:
+    """Cut the targets' values into a tensor for each example."""
     return values.split(target_counts(batch)) if batch.spans else ()
 
 

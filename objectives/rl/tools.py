@@ -10,22 +10,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fstep import user_code as waiting
+from fstep import user_code
 from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.hf import internals
+from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl.call_formats import Call, Definitions
 
-# Calling a user's function with only the keywords that it takes.
-
-
-def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
-
-
-SEEDS = ("seed", "group_seed")
+_SEEDS = ("seed", "group_seed")
 _NOT_TOOLS = ("reset", "get_reward")
 
 
@@ -35,65 +27,68 @@ class ToolResult(NamedTuple):
 
 
 class Toolbox:
-    """What every episode is offered."""
+    """The tools that every episode is offered: the functions, and the environment's public methods."""
 
     def __init__(self, functions: Sequence[Callable[..., Any]], environment: Callable[..., Any] | None) -> None:
-        self.environment, members = environment, list[Callable[..., Any]]()
-        self.kind: Any = getattr(environment, "func", environment)  # it may be a partial
-        if environment is not None:
-            if not inspect.isclass(self.kind) or not callable(getattr(self.kind, "reset", None)):
-                raise InputError(f"objective.environment: {_name(self.kind)} must be a class with a reset method.")
-            public = inspect.getmembers(self.kind, inspect.isfunction)
-            members = [member for name, member in public if not name.startswith("_") and name not in _NOT_TOOLS]
         self.functions = {_name(function): function for function in functions}
-        self.names = [_name(tool) for tool in (*functions, *members)]
+        self.environment = environment
+        self._class: Any = getattr(environment, "func", environment)  # it may be a partial
+        self.class_name = _name(self._class)
+        self.reward_name = self.class_name if hasattr(self._class, "get_reward") else None
+        tools = list(functions)
+        if environment is not None:
+            if not inspect.isclass(self._class) or not callable(getattr(self._class, "reset", None)):
+                raise InputError(f"objective.environment: {self.class_name} must be a class with a reset method.")
+            methods = inspect.getmembers(self._class, inspect.isfunction)
+            tools += [method for name, method in methods if not name.startswith("_") and name not in _NOT_TOOLS]
+        self.names = [_name(tool) for tool in tools]
         if len(set(self.names)) < len(self.names):
-            raise InputError(
-                f"objective.tools: two tools are called {max(self.names, key=self.names.count)}. Rename one."
-            )
-        if not self.names:
-            raise InputError(f"objective.environment: {_name(self.kind)} has no public method to offer as a tool.")
-        self.definitions: Definitions = [_definition(tool) for tool in (*functions, *members)]
-
-    @property
-    def reward_name(self) -> str | None:
-        return _name(self.kind) if hasattr(self.kind, "get_reward") else None
+            repeated = max(self.names, key=self.names.count)
+            raise InputError(f"objective.tools: two tools are called {repeated}. Rename one.")
+        if not tools:
+            raise InputError(f"objective.environment: {self.class_name} has no public method to offer as a tool.")
+        self.definitions: Definitions = [_definition(tool) for tool in tools]
 
     def check_columns(self, columns: set[str]) -> None:
+        """Refuse an environment that cannot be started from rows with these fields."""
         if self.environment is not None:
             try:
-                inspect.signature(self.kind.reset).bind(
-                    None, **_for_reset(self.kind.reset, dict.fromkeys(columns), (0, 0))
-                )
+                arguments = _reset_arguments(self._class.reset, dict.fromkeys(columns), (0, 0))
+                inspect.signature(self._class.reset).bind(None, **arguments)
                 inspect.signature(self.environment).bind()
             except TypeError as error:
                 raise InputError(
-                    f"objective.environment: {_name(self.kind)} cannot be started ({error}). It is made with no "
+                    f"objective.environment: {self.class_name} cannot be started ({error}). It is made with no "
                     f"arguments, and reset is given seed, group_seed and these fields: {', '.join(sorted(columns))}."
                 ) from None
 
 
 class Workspace(ExitStack):
-    """One rollout's episodes. They run at the same time, and each one's calls run in order."""
+    """Runs the tools for one rollout. Episodes run at the same time, and each one's calls run in order."""
 
-    def __init__(self, toolbox: Toolbox, examples: Sequence[Example], seconds: float, at_once: int) -> None:
+    def __init__(self, toolbox: Toolbox, examples: Sequence[Example], config: PolicyOptions) -> None:
         super().__init__()
-        self._toolbox, self._examples, self._seconds, self._at_once = toolbox, examples, seconds, at_once
-        self._workers = [self.enter_context(closing(waiting.Worker())) for _ in examples]
+        self._toolbox = toolbox
+        self._examples = examples
+        self._seconds = config.tool_timeout
+        self._at_once = config.tool_concurrency
+        self._workers = [self.enter_context(closing(user_code.Worker())) for _ in examples]
         self.environments: list[Any] = [None] * len(examples) if toolbox.environment else []
 
     def reset(self, seeds: Sequence[tuple[int, int]]) -> list[str | None]:
         """Make each episode's environment, and give what it adds to the prompt."""
         make = self._toolbox.environment
+        if not make:
+            return [None] * len(seeds)
 
         def start(episode: int) -> str | None:
-            assert make is not None
-            self.environments[episode] = environment = self._must(episode, "__init__", make)
-            row = _for_reset(environment.reset, copy.deepcopy(dict(self._examples[episode].fields)), seeds[episode])
-            found = self._must(episode, "reset", lambda: environment.reset(**row))
-            return None if found is None else _as_text(found).encode(errors="replace").decode()
+            self.environments[episode] = environment = self._call_method(episode, "__init__", make)
+            fields = copy.deepcopy(dict(self._examples[episode].fields))
+            arguments = _reset_arguments(environment.reset, fields, seeds[episode])
+            observation = self._call_method(episode, "reset", lambda: environment.reset(**arguments))
+            return None if observation is None else _as_text(observation).encode(errors="replace").decode()
 
-        return self._each(start, range(len(seeds))) if make else [None] * len(seeds)
+        return self._each(start, range(len(seeds)))
 
     def run(self, calls: Mapping[int, Sequence[Call]]) -> list[list[ToolResult]]:
         """The results of each of these episodes' calls."""
@@ -101,25 +96,24 @@ class Workspace(ExitStack):
 
     def rewards(self) -> list[Any]:
         return self._each(
-            lambda episode: self._must(episode, "get_reward", self.environments[episode].get_reward),
+            lambda episode: self._call_method(episode, "get_reward", self.environments[episode].get_reward),
             range(len(self.environments)),
         )
 
     def _each(self, work: Callable[[int], Any], episodes: Sequence[int]) -> list[Any]:
-        return waiting.each([functools.partial(work, episode) for episode in episodes], self._at_once)
+        return user_code.each([functools.partial(work, episode) for episode in episodes], self._at_once)
 
-    def _must(self, episode: int, method: str, function: Callable[[], Any]) -> Any:
-        """A fault here is the environment's own, and not the model's."""
+    def _call_method(self, episode: int, method: str, function: Callable[[], Any]) -> Any:
+        """Call a method that is no tool. A fault in it is the environment's and not the model's, so the run stops."""
         try:
             return self._workers[episode].call(function, self._seconds)
-        except waiting.StoppedError:
+        except user_code.StoppedError:
             raise
         except BaseException as error:
-            what = (
-                f"{error} (objective.tool_timeout)" if isinstance(error, waiting.OverdueError) else f"raised {error!r}"
-            )
+            overdue = isinstance(error, user_code.OverdueError)
+            what = f"{error} (objective.tool_timeout)" if overdue else f"raised {error!r}"
             raise InputError(
-                f"{_name(self._toolbox.kind)}.{method} {what}, on {self._examples[episode].origin}. Mend it, and run "
+                f"{self._toolbox.class_name}.{method} {what}, on {self._examples[episode].origin}. Mend it, and run "
                 "the same command to go on."
             ) from error
 
@@ -136,12 +130,19 @@ class Workspace(ExitStack):
             return ToolResult(f"Error: wrong arguments for {call.name}: {error}", True)
         try:
             return ToolResult(_as_text(self._workers[episode].call(lambda: tool(**arguments), self._seconds)), False)
-        except waiting.StoppedError:
+        except user_code.StoppedError:
             raise
-        except waiting.OverdueError as error:
+        except user_code.OverdueError as error:
             return ToolResult(f"Error: {call.name} {error}", True)
         except BaseException as error:  # sys.exit in a tool ends that call alone
             return ToolResult(f"Error: {type(error).__name__}: {error}", True)
+
+
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `arguments` that a user's function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
 def _name(function: Any) -> str:
@@ -160,15 +161,15 @@ def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
     return definition
 
 
-def _for_reset(reset: Callable[..., Any], row: dict[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
+def _reset_arguments(reset: Callable[..., Any], row: dict[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
     """The fields that it takes, and the seeds that it names. A field of the same name goes before a seed."""
     parameters = inspect.signature(reset).parameters
-    named = {name: seed for name, seed in zip(SEEDS, seeds, strict=True) if name in parameters}
+    named = {name: seed for name, seed in zip(_SEEDS, seeds, strict=True) if name in parameters}
     return named | accepted(reset, row)
 
 
 def _arguments(tool: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Checked against the tool's types. A value that has its type is passed as it is, and "3" becomes 3 for an int."""
+    """Check the arguments against the tool's types. "3" becomes 3 for an int, and a right value stays as it is."""
     inspect.signature(tool).bind(**given)
     for name, kind in typing.get_type_hints(tool).items():
         if name in given:

@@ -27,12 +27,13 @@ def test_kto_reads_only_the_examples_that_are_asked_for_and_the_one_before_each(
     model, params = fstep.testing.tiny_model()
     dataset, kto = fstep.data.load(make_rows("kto", 8), model.tokenizer), fstep.objectives.kto(model, params)
     (whole,) = kto.prepare(params, list(dataset), None)
-    read, own = [], Dataset.__getitem__
-    monkeypatch.setattr(Dataset, "__getitem__", lambda self, index: read.append(index) or own(self, index))
+    read = []
+    get_item = Dataset.__getitem__
+    monkeypatch.setattr(Dataset, "__getitem__", lambda self, index: read.append(index) or get_item(self, index))
 
     (update,) = updates_of(kto, params, Window(dataset, np.arange(8)), None)
     assert read == []
-    for place in (0, 4):
-        found, wanted = (examples[place].fields["fstep/mismatched"] for examples in (update, whole))
-        assert found.ids.tolist() == wanted.ids.tolist()
+    for index in (0, 4):
+        actual, wanted = (examples[index].fields["fstep/mismatched"] for examples in (update, whole))
+        assert actual.ids.tolist() == wanted.ids.tolist()
     assert sorted(read) == [0, 3, 4, 7]

@@ -22,8 +22,8 @@ def test_a_grpo_update_is_divided_by_its_own_tokens_and_not_the_rollouts(student
         groups = [lengths[start : start + 4] for start in range(0, len(lengths), 4)]
         total = sum(length * (length - statistics.mean(group)) for group in groups for length in group)
         assert total > 0
-        found = policy_gradient(model, params, objective, update)
-        assert found.metrics["loss"] == pytest.approx(-total / sum(lengths), rel=1e-4)
+        actual = policy_gradient(model, params, objective, update)
+        assert actual.metrics["loss"] == pytest.approx(-total / sum(lengths), rel=1e-4)
 
 
 def test_a_reference_that_includes_an_adapter_survives_a_resume(tmp_path):

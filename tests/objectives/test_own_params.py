@@ -86,10 +86,10 @@ def test_a_head_resumes_bit_for_bit_in_a_layout_and_matches_one_process(keys, ar
     groups(2).train(*arguments, *keys, f"output={tmp_path / 'unbroken'}")
     groups(2).train(*arguments, *keys, "--stop-after", 1)
     groups(2).train(*arguments, *keys)
-    found, unbroken, alone = (weights(tmp_path / run / "export") for run in ("run", "unbroken", "alone"))
-    torch.testing.assert_close(found, unbroken, rtol=0, atol=0)
-    assert_same_tensors(found, alone)
-    assert found["shift"].any()
+    resumed, unbroken, alone = (weights(tmp_path / run / "export") for run in ("run", "unbroken", "alone"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert_same_tensors(resumed, alone)
+    assert resumed["shift"].any()
 
 
 def test_every_command_restores_the_head_and_a_new_run_starts_from_it(arguments, tmp_path, capsys):

@@ -108,14 +108,14 @@ def test_kto(student, tmp_path):
     model, params, objective = build("kto", student)
     # The mismatched pairs follow the order, and TRL shuffles once with its default seed.
     window = list(fstep.data.load(Dataset.from_list(rows("kto")).shuffle(seed=42), small_tokenizer()))
-    found = {seed: gradient(model, moved(params, seed), objective, window) for seed in range(6)}
+    by_seed = {seed: gradient(model, moved(params, seed), objective, window) for seed in range(6)}
     # One policy whose baseline counts, and one whose baseline is cut off at 0.
-    for seed in (pick(found, key=lambda seed: found[seed].metrics["kl"]) for pick in (max, min)):
+    for seed in (pick(by_seed, key=lambda seed: by_seed[seed].metrics["kl"]) for pick in (max, min)):
         policy, peers, options = moved(params, seed), (plain_model(student), plain_model(student)), VARIANTS["kto"][1]
         options = {key: value for key, value in options.items() if key != "kind"}
         theirs = trl_result(trl.KTOTrainer, trl.KTOConfig, "kto", peers[0], policy, tmp_path, peers[1], **options)
-        assert_matches(found[seed], theirs)
-    assert {result.metrics["kl"] > 0 for result in found.values()} == {False, True}
+        assert_matches(by_seed[seed], theirs)
+    assert {result.metrics["kl"] > 0 for result in by_seed.values()} == {False, True}
 
 
 def test_reward(student, tmp_path):

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 import fstep
 from fstep import objectives, testing
 from fstep.data import Example, Tokens
-from fstep.models import heads as prediction
+from fstep.models import heads
 from tests.cases import in_turn
 from tests.families import VOCABULARY, assert_same_tensors, gradients, plain_model, save_model, target_logprobs
 from tests.objectives.variants import build, gradient, moved
@@ -29,11 +29,11 @@ def test_smoothed_dpo_with_an_sft_term_and_its_metrics(student):
         -0.7 * torch.cat([p[0] for p in logprobs]).mean(),
     )
     sum(terms).backward()
-    found = gradient(model, moved(params), objective, pairs)
-    assert_same_tensors(found.grads, gradients(policy))
+    actual = gradient(model, moved(params), objective, pairs)
+    assert_same_tensors(actual.grads, gradients(policy))
     expected = {"loss/preference": terms[0], "loss/sft": terms[1], "reward/chosen": chosen, "reward/rejected": rejected}
     for name, values in (expected | {"reward/margin": margin, "reward/accuracy": (margin > 0).float()}).items():
-        assert found.metrics[name] == pytest.approx(values.mean().item(), rel=1e-4, abs=1e-6), name
+        assert actual.metrics[name] == pytest.approx(values.mean().item(), rel=1e-4, abs=1e-6), name
 
 
 def test_orpo_follows_its_paper(student):
@@ -57,12 +57,12 @@ def test_weights_make_a_weighted_mean(student):
     model, params, objective = build("sft", student)
     sequence = Tokens([5, 6, 7, 8], [1, 0.5, 0, 2])
     first, last = target_logprobs(plain_model(student), sequence).tolist()
-    found = gradient(model, params, objective, [Example((sequence,))])
-    assert found.metrics["loss"] == pytest.approx(-(0.5 * first + 2 * last) / 2.5, rel=1e-5)
+    actual = gradient(model, params, objective, [Example((sequence,))])
+    assert actual.metrics["loss"] == pytest.approx(-(0.5 * first + 2 * last) / 2.5, rel=1e-5)
 
 
 def test_distillation_takes_real_tokens_of_padded_heads_a_chunk_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setitem(prediction.CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
+    monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
     folders = [save_model(tmp_path / str(pad), seed=pad, vocab_size=VOCABULARY + pad) for pad in (2, 10)]
     model, params, objective = build("distill", *folders)
     examples, peers, losses = testing.ragged_examples(), [plain_model(folder) for folder in folders], []
@@ -74,9 +74,9 @@ def test_distillation_takes_real_tokens_of_padded_heads_a_chunk_at_a_time(tmp_pa
     (loss := torch.cat(losses).mean()).backward()
 
     with torch.profiler.profile(record_shapes=True) as profile:
-        found = gradient(model, params, objective, examples, budget=999)
-    assert found.metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert_same_tensors(found.grads, gradients(peers[0]))
+        actual = gradient(model, params, objective, examples, budget=999)
+    assert actual.metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_same_tensors(actual.grads, gradients(peers[0]))
     assert max(e.input_shapes[0][0] for e in profile.events() if e.name == "aten::_log_softmax") <= 4
 
 
@@ -107,8 +107,8 @@ def test_an_exported_reward_model_scores_as_it_trained(options, pad, tmp_path):
 
 def test_dpo_starts_at_ln_2_and_asks_for_what_it_needs(student):
     model, params = fstep.models.load(student)
-    found = gradient(model, params, objectives.dpo(model, params), testing.ragged_examples("pair"))
-    assert found.metrics["loss"] == pytest.approx(math.log(2))
+    actual = gradient(model, params, objectives.dpo(model, params), testing.ragged_examples("pair"))
+    assert actual.metrics["loss"] == pytest.approx(math.log(2))
     with pytest.raises(fstep.InputError, match="needs a reference"):
         objectives.dpo(model)
     with pytest.raises(fstep.InputError, match="takes pairs"):

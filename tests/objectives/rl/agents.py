@@ -81,8 +81,10 @@ def play(model, params, sampler, rows=None, key=Key(0), **options):  # noqa: B00
 
 def plain_logprobs(peer, example):
     """Of an example's targets, a sequence at a time."""
-    found = []
+    logprobs = []
     for tokens in example.sequences:
         ids = torch.tensor(tokens.ids)
-        found.append(peer(ids[None]).logits[0, tokens.targets - 1].log_softmax(-1).gather(1, ids[tokens.targets, None]))
-    return torch.cat(found)[:, 0]
+        logprobs.append(
+            peer(ids[None]).logits[0, tokens.targets - 1].log_softmax(-1).gather(1, ids[tokens.targets, None])
+        )
+    return torch.cat(logprobs)[:, 0]

@@ -134,9 +134,9 @@ def test_each_loss_follows_its_formula_over_episodes_with_branches_in_any_split(
     ]
     (expected := sum(part.mean() for part in parts) / 3 if loss == "gspo" else torch.cat(parts).mean()).backward()
     for budget in (1, 10**4):
-        found = fstep.accumulate(objective).gradient(
+        actual = fstep.accumulate(objective).gradient(
             fstep.init(now, fstep.optim.SGD(lr=0.1)), model.microbatches(examples, budget)
         )
-        assert found.metrics["loss"] == pytest.approx(expected.item(), rel=1e-3, abs=1e-5)
-        assert_same_tensors(found.grads, gradients(peer))
-    assert callable(loss) or 0 < found.metrics["clip_fraction"] < 1
+        assert actual.metrics["loss"] == pytest.approx(expected.item(), rel=1e-3, abs=1e-5)
+        assert_same_tensors(actual.grads, gradients(peer))
+    assert callable(loss) or 0 < actual.metrics["clip_fraction"] < 1

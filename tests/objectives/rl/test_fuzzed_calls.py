@@ -10,7 +10,7 @@ from trl import chat_template_utils
 
 from fstep.data import Example, Tokens
 from fstep.models.sampler import Reply
-from fstep.objectives.rl.episodes import Dialogue, ToolTemplate
+from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.read.test_fuzzed_rows import SEEDS
 from tests.data.stock import tokenizer_for
@@ -52,9 +52,9 @@ def answered(template, text):
 def test_a_damaged_call_is_made_or_reported_to_the_model(seed, written):
     (template, text), generator = written, random.Random(seed)
     cases = [damaged_bytes(text.encode(), generator).decode(errors="replace") for _ in range(60 if seed else 10)]
-    found = [call for case in cases for call in answered(template, case)]
+    calls = [call for case in cases for call in answered(template, case)]
     assert [call.arguments for call in answered(template, text)] == [ARGUMENTS | {"most": 0}]
-    assert any(call.problem or call.arguments != ARGUMENTS | {"most": 0} for call in found)
+    assert any(call.problem or call.arguments != ARGUMENTS | {"most": 0} for call in calls)
 
 
 @pytest.mark.full
@@ -78,7 +78,7 @@ def test_json_of_any_shape_is_a_call_or_reported_to_the_model(seed):
 @pytest.mark.parametrize("written", QUICK, indirect=True)
 def test_a_turn_that_repeats_any_part_of_a_call_costs_what_its_length_does(written):
     template, text = written
-    edges = [found.start() for found in re.finditer(r"<[^<>]*>|\[[A-Z_]+\]|\w+|\s|$", text)]
+    edges = [match.start() for match in re.finditer(r"<[^<>]*>|\[[A-Z_]+\]|\w+|\s|$", text)]
     for first, start in enumerate(edges[:24]):  # as far as the first argument
         for end in edges[first + 1 : first + 6 : 2]:
             for rest in "", text[end:]:

@@ -139,8 +139,8 @@ def test_equal_rewards_give_no_gradient_and_cut_off_completions_can_be_masked(st
     assert (len(first), len(second)) == (16, 8)
     sequences = [example.sequences[0] for example in first]
     assert {(bool(len(s.targets)), bool(2 <= s.ids[-1] < 60)) for s in sequences} == {(True, True), (False, False)}
-    found = gradient(model, params, objective, first)
-    assert (found.norm, found.metrics["loss"], found.skipped) == (0, 0, None)
+    actual = gradient(model, params, objective, first)
+    assert (actual.norm, actual.metrics["loss"], actual.skipped) == (0, 0, None)
 
 
 def test_the_built_in_rewards():

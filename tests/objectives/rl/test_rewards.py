@@ -11,11 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import fstep
-from fstep import InputError, Key, objectives, testing
-from fstep import user_code as waiting
+from fstep import InputError, Key, objectives, testing, user_code
 from fstep.models.sampler import Reply
 from fstep.objectives.rl import checks
-from fstep.objectives.rl.answers import Answers
+from fstep.objectives.rl.rollout import Answers
 from tests.data.stock import tokenizer_for
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, play
@@ -70,12 +69,12 @@ def other_eos(folder, **options):
 def test_a_conversation_stops_at_its_templates_end_of_turn_unless_the_run_began_before_that(tmp_path):
     def stops(model, rows):
         def sampler(*arguments):
-            found.append(arguments[4].stop)
+            stop_sets.append(arguments[4].stop)
             return Script("yes<|im_end|>", end="")(*arguments)
 
-        found = []
+        stop_sets = []
         prepared, seen = play(model, params, sampler, rows)
-        return found[0], prepared.metrics["cut_off"], seen["completions"][0]
+        return stop_sets[0], prepared.metrics["cut_off"], seen["completions"][0]
 
     model, params = other_eos(tmp_path)
     said = [{"role": "assistant", "content": "yes"}]
@@ -156,9 +155,9 @@ def test_a_reward_that_misbehaves_is_an_error_that_names_it(result, message, roo
 
 
 def test_a_reward_runs_on_the_main_thread_where_alarms_work_and_has_a_time_limit_on_any_other():
-    assert waiting.call(lambda: signal.signal(signal.SIGPROF, signal.SIG_DFL), 10) == signal.SIG_DFL
-    with pytest.raises(waiting.OverdueError):
-        waiting.each([lambda: waiting.call(lambda: threading.Event().wait(30), 0.1)], 1)
+    assert user_code.call(lambda: signal.signal(signal.SIGPROF, signal.SIG_DFL), 10) == signal.SIG_DFL
+    with pytest.raises(user_code.OverdueError):
+        user_code.each([lambda: user_code.call(lambda: threading.Event().wait(30), 0.1)], 1)
 
 
 HANGS = """
@@ -185,7 +184,7 @@ def test_a_run_whose_reward_exits_or_hangs_is_saved(how, status, message, tmp_pa
         f"objective.rewards=[{tmp_path}/mine.py:mine]",
         "objective.max_new_tokens=2",
     )
-    monkeypatch.setattr(waiting, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(user_code, "GRACE_SECONDS", 0.1)
     monkeypatch.setenv("HOW", how)
     assert command("train", *arguments, f"objective.reward_timeout={0.5 if how == 'hang' else 50}") == status
     assert message in capsys.readouterr().err

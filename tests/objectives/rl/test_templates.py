@@ -15,8 +15,8 @@ from fstep.data.read.rows import RowError
 from fstep.models.sampler import Reply
 from fstep.objectives.rl import call_formats
 from fstep.objectives.rl.call_formats import FORMATS, Call
-from fstep.objectives.rl.episodes import Dialogue, Episode, ToolTemplate, Turn, tool_call
-from fstep.objectives.rl.rollout import NO_DATA
+from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate, tool_call
+from fstep.objectives.rl.rollout import NO_DATA, Episode, Turn
 from tests.data.stock import NAMES, tokenizer_for
 from tests.objectives.rl.agents import ask
 from tests.tokenizer import CHATML, small_tokenizer
@@ -48,7 +48,7 @@ def episode(tokenizer, reasoning=None):
     dialogue, messages, turns = Dialogue(template, row, None, 10**6), ask("OTHER0")["prompt"], []
     thought = {"reasoning_content": reasoning, REASONING: False} if reasoning else {}
     for number in range(3):
-        calls = [Call("search", ARGUMENTS | {"most": number})] * (number < 2)
+        calls = [Call("search", ARGUMENTS | {"most": number})] if number < 2 else []
         message = {"role": "assistant", "content": "" if calls else "MINE2", **thought}
         messages.append(message | ({"tool_calls": [tool_call(calls[0], number)]} if calls else {}))
         conversation = Conversation(template.template, Chat(messages, (), TOOLS), True, set())

@@ -1,0 +1,264 @@
+"""Episodes with tools: the model's turns and the tools' results between them, in the model's chat template.
+
+Where the template only adds to its text, the next context is the last one, the sampled tokens as they are, and the
+tokens of what it adds. Where it rewrites an earlier turn, the context is the new text, as it would be at inference.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fstep.core.rng import Key
+from fstep.data.config import DataConfig
+from fstep.data.encode.messages import REASONING, Chat, Message, structured
+from fstep.data.encode.template import GIVE_ONE, Template
+from fstep.data.encode.tokenizer import Tokenizer
+from fstep.data.encode.turns import Conversation
+from fstep.data.example import Example
+from fstep.data.read.rows import RowError
+from fstep.errors import InputError
+from fstep.models.model import Model
+from fstep.models.sampler import Generate, Reply, Request, from_first_rank
+from fstep.objectives.config import PolicyOptions
+from fstep.objectives.rl import call_formats
+from fstep.objectives.rl.call_formats import Call, Definitions
+from fstep.objectives.rl.rollout import Answers, Episode, Turn
+from fstep.objectives.rl.tools import Toolbox, Workspace
+
+# Strings that no text has.
+_BREAK = "Zq7Break"
+_RESULT = "Zq7Result"
+# A question, a tool and a call of it, which show how a template writes calls.
+_ASK: Message = {"role": "user", "content": "Zq7Ask"}
+_TYPES = {"city": {"type": "string", "description": "A city."}, "days": {"type": "integer", "description": "Days."}}
+_TOOL = {"name": "forecast", "description": "A forecast.", "parameters": {"type": "object", "properties": _TYPES}}
+_CALL = Call("forecast", {"city": "Oslo", "days": 3})
+
+
+class Player:
+    """Plays episodes with tools. Every rank plays every episode, with the same replies and the same results."""
+
+    def __init__(self, model: Model, config: PolicyOptions, toolbox: Toolbox, data: DataConfig) -> None:
+        self.toolbox = toolbox
+        self.template = ToolTemplate(model.tokenizer, toolbox.definitions, data)
+        self._config = config
+        self._ranks = model.ranks
+        self._context_length = limit = model.info.context_length or math.inf
+        self._prompt_length = data.max_length or limit - config.max_new_tokens
+        if self.template.shortest_prompt >= limit:
+            raise InputError(
+                f"objective.tools: their definitions alone fill the context of {limit:,} tokens. Shorten them."
+            )
+        dialect = self.template.template.for_tools
+        if dialect.as_text:
+            model.tokenizer.chat_template = dialect.text  # the export must write tools as training did
+
+    def episodes(
+        self, generate: Generate, workspace: Workspace, rows: Sequence[Example], samples: int, key: Key
+    ) -> list[Episode]:
+        """Play an episode for each of `rows`, which has each prompt `samples` times."""
+        for row in rows:
+            if row.sequences[0].media:
+                raise InputError(f"{row.origin} has a picture, and tools and environments do not work with pictures.")
+        prompt_and_sample = [divmod(index, samples) for index in range(len(rows))]
+        seeds = [(_seed(key, prompt, sample), _seed(key, prompt)) for prompt, sample in prompt_and_sample]
+        observations = from_first_rank(self._ranks, lambda: workspace.reset(seeds))
+        dialogues = [
+            Dialogue(self.template, row, observation, self._prompt_length)
+            for row, observation in zip(rows, observations, strict=True)
+        ]
+        ends = [int(min(len(d.context) + self._config.max_new_tokens, self._context_length)) for d in dialogues]
+        running = list(range(len(rows)))
+        for turn in itertools.count():
+            contexts = {i: dialogues[i].context for i in running if len(dialogues[i].context) < ends[i]}
+            if not contexts:
+                break
+            requests = [Request(*prompt_and_sample[i], ids, ends[i] - len(ids)) for i, ids in contexts.items()]
+            replies = dict(zip(contexts, generate(requests, key.fold("turn", turn) if turn else key), strict=True))
+            calls = {i: dialogues[i].hear(reply) for i, reply in replies.items()}
+            has_next_turn = turn + 1 < (self._config.max_turns or math.inf)
+            calls = {i: made for i, made in calls.items() if made and has_next_turn}
+            running = []
+            for i, results in zip(calls, self._results(workspace, calls), strict=True):
+                dialogues[i].failures += [failed for _, failed in results]
+                if dialogues[i].answer(replies[i], [text for text, _ in results]):
+                    running.append(i)
+        return [dialogue.episode() for dialogue in dialogues]
+
+    def _results(self, workspace: Workspace, calls: dict[int, list[Call]]) -> list[list[tuple[str, bool]]]:
+        """Run each episode's calls. A result is its text, cut to the limit, and whether it failed."""
+        limit = self._config.max_result_tokens
+        assert limit is not None
+
+        def run() -> list[list[tuple[str, bool]]]:
+            return [[(self.template.cut(text, limit), failed) for text, failed in row] for row in workspace.run(calls)]
+
+        return from_first_rank(self._ranks, run)
+
+
+def _seed(key: Key, *indices: int) -> int:
+    return key.fold("environment", *indices).seed % 2**32  # numpy's global generator takes no more
+
+
+class Dialogue:
+    """An episode under way. `context` is what its next turn is sampled from, and `messages` is what rewards read."""
+
+    def __init__(self, template: "ToolTemplate", example: Example, observation: str | None, limit: float) -> None:
+        """A prompt that is longer than `limit` tokens loses its oldest exchanges, as the rows do."""
+        self.prompt: list[Message] = list(example.fields["prompt"])
+        self.messages: list[Message] = []
+        self.failures: list[bool] = []
+        """For each call that has run, whether it failed."""
+        self._template = template
+        self._example = example
+        self._turns: list[Turn] = []
+        self._finished = False
+        self._history = list(self.prompt)
+        """The prompt and the messages as the template is given them."""
+        if observation:
+            last = max((i for i, message in enumerate(self.prompt) if message["role"] != "assistant"), default=0)
+            for messages, text in (self.prompt, observation), (self._history, template.shielded(observation)):
+                messages[last] = {**messages[last], "content": messages[last]["content"] + text}
+        while True:
+            try:
+                self._text = template.conversation(example, self._history).prompt().text
+            except RowError as error:
+                raise InputError(f"{example.origin} cannot be used with tools: {error}.") from None
+            self.context = template.encode(self._text)
+            questions = [i for i, message in enumerate(self._history) if message["role"] == "user"]
+            if len(self.context) <= limit or len(questions) < 2:
+                break
+            del self._history[questions[0] : questions[1]]
+
+    def hear(self, reply: Reply) -> list[Call]:
+        """Add the model's turn, and give its calls. A turn that was cut off makes none."""
+        template = self._template
+        reasoning, text = template.answers.parts(self._history, self.context, reply)
+        before, calls = template.parse(text + template.closing, template.tools) if reply.finished else (text, [])
+        message = template.answers.message(reasoning, before if calls else text)
+        if calls:
+            message["content"] = message["content"].rstrip()
+            made = sum(len(earlier.get("tool_calls", ())) for earlier in self.messages)
+            message["tool_calls"] = [tool_call(call, number) for number, call in enumerate(calls, made)]
+        if self._history[-1]["role"] == "assistant":  # the words that it was given are now part of its message
+            self._history.pop()
+        self.messages.append(message)
+        self._history.append(template.shielded(message))
+        self._turns.append(Turn(self.context, reply))
+        self._finished = reply.finished and not calls
+        return calls
+
+    def answer(self, reply: Reply, results: Sequence[str]) -> bool:
+        """Add the results of the last turn's calls. Returns False if the template cannot write that turn."""
+        template = self._template
+        turn = self._history[-1]
+        messages = [
+            {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": result}
+            for call, result in zip(self.messages[-1]["tool_calls"], results, strict=True)
+        ]
+        self.messages += messages
+        shielded = template.shielded(messages)
+        bare = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+        for written in turn, bare:  # some templates take no text beside a call
+            self._history[-1] = written
+            try:
+                text = self._render(shielded)
+                marked = self._render([message | {"content": _RESULT} for message in shielded])
+            except RowError:
+                continue
+            end = marked.rfind(template.closing, len(self._text), marked.find(_RESULT, len(self._text)))
+            kept = template.answers.keeps_reasoning(text[len(self._text) : end], turn, reply)
+            if end >= 0 and text.startswith(self._text) and kept:
+                added = template.encode(text[end + len(template.closing) :], continuing=True)
+                self.context = [*self.context, *reply.ids, *added]
+            else:
+                self.context = template.encode(text)
+            self._text = text
+            self._history += shielded
+            return True
+        return False
+
+    def episode(self) -> Episode:
+        completion = self.messages or [{"role": "assistant", "content": ""}]
+        calls, failed_calls = len(self.failures), sum(self.failures)
+        return Episode(self._example, self.prompt, completion, self._turns, self._finished, calls, failed_calls)
+
+    def _render(self, results: list[Message]) -> str:
+        conversation = self._template.conversation(self._example, [*self._history, *results])
+        return conversation.render(conversation.chat.prompt, prompt=True)
+
+
+class ToolTemplate:
+    """A chat template, with the format of its calls. That is found by having it write one, and reading it back."""
+
+    def __init__(self, tokenizer: Any, tools: Definitions, data: DataConfig) -> None:
+        self.tokenizer = Tokenizer(tokenizer)
+        self.answers = Answers(tokenizer)
+        self.tools = tools
+        self._data = data
+        if not tokenizer.chat_template:
+            raise InputError(f"Tools need a chat template, and the model has none: {GIVE_ONE}.")
+        self.template = Template(self.tokenizer, data.template_options)
+        probe = [{"type": "function", "function": _TOOL}]
+        calling = {"role": "assistant", "content": "", "tool_calls": [tool_call(_CALL, 0)]}
+        try:
+            text, start, end = self._conversation([_ASK], probe, {}).turn([_ASK, calling], 1)
+            self.shortest_prompt = len(self.encode(self._conversation([_ASK], tools, {}).prompt().text))
+        except RowError as error:
+            raise InputError(f"objective.tools cannot be used with this model: {error}.") from None
+        written = text[start:end]
+        self.closing = max((token for token in self.tokenizer.added if written.endswith(token)), key=len, default="")
+        """The token that ends a turn with calls."""
+        context = self.tokenizer.ids([text[:start]])[0]
+        reply = Reply(self.tokenizer.ids([written], continuing=True)[0], finished=True)
+        body = self.answers.parts([_ASK], context, reply)[1] + self.closing
+        parse = next((parse for parse in call_formats.parsers(tokenizer) if parse(body, probe)[1] == [_CALL]), None)
+        if not (parse and self.closing):
+            remedy = "give the tokenizer a response_template" if self.closing else "make its end a special token"
+            raise InputError(
+                f"objective.tools: fstep cannot read a call as this chat template writes it, {written!r:.200}. "
+                f"Either {remedy}, or {GIVE_ONE}."
+            )
+        self.parse = parse
+        markers = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        markers |= {token for token in self.tokenizer.added if token in self.template.for_tools.text}
+        any_marker = "|".join(re.escape(marker) for marker in (_BREAK, *markers) if len(marker) > 1)
+        self._marker = re.compile(f"(?=(?:{any_marker}))(.)", re.DOTALL)
+
+    def conversation(self, example: Example, prompt: list[Message]) -> Conversation:
+        column = self._data.columns.get("chat_template_kwargs", "chat_template_kwargs")
+        return self._conversation(prompt, self.tools, structured(example.fields.get(column), column) or {})
+
+    def _conversation(self, prompt: list[Message], tools: Definitions, options: dict[str, Any]) -> Conversation:
+        prompt = [message | {REASONING: False} if "reasoning_content" in message else message for message in prompt]
+        prefill = prompt[-1] if prompt[-1]["role"] == "assistant" else None
+        chat = Chat(prompt[:-1] if prefill else prompt, (), tools, options, prefill)
+        return Conversation(self.template, chat, self._data.tool_format == "auto", set())
+
+    def shielded(self, value: Any) -> Any:
+        """Put a break inside whatever spells a special token, so that `encode` leaves it as text."""
+        if isinstance(value, str):
+            return self._marker.sub(rf"\1{_BREAK}", value)
+        if isinstance(value, dict):
+            return {self.shielded(key): self.shielded(item) for key, item in value.items()}
+        return [self.shielded(item) for item in value] if isinstance(value, list) else value
+
+    def encode(self, text: str, continuing: bool = False) -> list[int]:
+        first, *rest = text.split(_BREAK)
+        pieces = self.tokenizer.ids([first], continuing) + self.tokenizer.ids(rest, continuing=True)
+        return [token for piece in pieces for token in piece]
+
+    def cut(self, result: str, limit: int) -> str:
+        """A tool's result, as at most `limit` tokens and a line that says so."""
+        head = result[: 64 * limit].encode(errors="replace").decode()  # a lone surrogate is no text
+        ids = self.encode(self.shielded(head), continuing=True)
+        if len(ids) <= limit and len(head) == len(result):
+            return head
+        return f"{self.answers.decode(ids[:limit])}\n[cut after {limit} tokens]"
+
+
+def tool_call(call: Call, number: int) -> dict[str, Any]:
+    """A call as a message holds it. Mistral's templates want an id of nine characters."""
+    return {"id": f"call{number:05d}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
