@@ -72,9 +72,9 @@ def test_the_loss_is_weighted_by_the_truncated_ratio_of_our_probability_to_the_s
 
     exact = gradient(0.0)
     for offset, weight, capped in (0.3, math.exp(-0.3), 0), (-1.0, 2, 1):
-        found = gradient(offset)
-        assert found.norm == pytest.approx(weight * exact.norm, rel=1e-3) != 0
-        assert (found.metrics["engine_gap"], found.metrics["engine_capped"]) == pytest.approx(
+        actual = gradient(offset)
+        assert actual.norm == pytest.approx(weight * exact.norm, rel=1e-3) != 0
+        assert (actual.metrics["engine_gap"], actual.metrics["engine_capped"]) == pytest.approx(
             (abs(offset), capped), abs=1e-4
         )
 
@@ -156,7 +156,7 @@ def test_a_wrong_server_is_refused_before_it_is_changed(fault, message, loaded, 
     with StandIn(
         save_model(tmp_path, seed=int(fault == "model")), before=lambda path, _: path == fault and statuses[path]
     ) as server:
-        server.tokenizer.add_tokens(["ferries"] * (fault == "tokenizer"))
+        server.tokenizer.add_tokens(["ferries"] if fault == "tokenizer" else [])
         before, options = server.models["served"], {"temperature": 0.5 if fault == "temperature" else 1.0}
         with pytest.raises(InputError, match=message):
             objectives.grpo(model, [varied], engine=server.url, **options).prepare(params, PROMPTS, Key(0))
