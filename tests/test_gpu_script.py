@@ -1,8 +1,10 @@
 """The GPU path without a GPU: on the simulated device, and through Triton's compiler."""
 
 import importlib.util
+import inspect
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -55,6 +57,13 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
     good = [kernel for kernel in kernels if not kernel["spilled"] and kernel["shared"] <= room]
     assert {(k["part"], k["kernel"]) for k in good} == {(k["part"], k["kernel"]) for k in kernels}
     assert [k for k in kernels if k["spilled"] and k["kernel"] not in ("_output", "_by_queries", "_by_keys")] == []
+
+
+def test_every_job_names_a_function_that_exists(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "_installed_peers", lambda: list(plan._PEERS))
+    timings = plan.timings(plan.SECTIONS, ["sft"], tmp_path, {"fp8": True, "flash": True})
+    for job in [plan.preparation(["sft"], "qwen3-0.6b", tmp_path), *plan.checks(plan.SECTIONS, False), *timings]:
+        inspect.signature(pkgutil.resolve_name(job.function)).bind(*job.arguments)
 
 
 def test_without_a_device_the_script_names_the_simulated_one():

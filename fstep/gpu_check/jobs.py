@@ -23,8 +23,9 @@ class Job:
     """`function` is "module:function". It yields results, which may have names of their own."""
 
     def __init__(self, section: str, name: str, function: str, *arguments: Any) -> None:
-        self.label, self.section = {"section": section, "name": name}, section
-        self.function, self.arguments = function, arguments
+        self.label = {"section": section, "name": name}
+        self.function = function
+        self.arguments = arguments
 
 
 def preload(modules: list[str]) -> None:
@@ -37,13 +38,15 @@ def preload(modules: list[str]) -> None:
 
 def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
     """The results as they come. What has not ended by the deadline, on `time.monotonic`, is reported as unfinished."""
-    queue, waiting = list(jobs), list[tuple[Connection, Job, Any]]()
+    queue = list(jobs)
+    waiting: list[tuple[Connection, Job, Any]] = []
     running: dict[Any, tuple[Job, Any]] = {}
     try:
         while (queue or waiting or running) and time.monotonic() < deadline:
             while queue and len(waiting) + len(running) < workers + _AHEAD:
                 ours, theirs = _CONTEXT.Pipe()
-                (process := _CONTEXT.Process(target=_serve, args=(queue[0], theirs))).start()
+                process = _CONTEXT.Process(target=_serve, args=(queue[0], theirs))
+                process.start()
                 theirs.close()
                 waiting.append((ours, queue.pop(0), process))
             while waiting and len(running) < workers:
@@ -63,8 +66,8 @@ def run(jobs: Iterable[Job], workers: int, deadline: float) -> Iterator[Result]:
         for job in [*(job for job, _ in running.values()), *(job for _, job, _ in waiting), *queue]:
             yield {**job.label, "status": "failed", "why": "the time ran out before it ended; raise --minutes"}
     finally:
-        for left in [*(each[1] for each in running.values()), *(each[2] for each in waiting)]:
-            left.kill()
+        for process in [*(process for _, process in running.values()), *(process for *_, process in waiting)]:
+            process.kill()
 
 
 def _serve(job: Job, pipe: Connection) -> None:
@@ -81,7 +84,7 @@ def _serve(job: Job, pipe: Connection) -> None:
 
 
 def failure() -> Result:
-    """For the exception that is being handled."""
+    """The result for the exception that is being handled."""
     text = traceback.format_exc()
     return {"status": "failed", "why": f"{text.strip().splitlines()[-1]:.300}", "traceback": text}
 

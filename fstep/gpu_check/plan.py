@@ -37,31 +37,29 @@ _PEERS = {"TRL": "trl_peer", "Unsloth": "unsloth_peer", "a plain loop": "plain_p
 
 
 def checks(only: Sequence[str], simulated: bool) -> list[Job]:
-    """They can share the device."""
+    """The jobs that can share the device."""
     jobs = [_job("kernels", part, "kernels:check", part, simulated) for part in KERNELS]
     jobs += [_job("twins", name, "twins:check", name, cases, simulated) for name in TWINS for cases in TWINS[name]]
     jobs += [_job("runs", f"a resume, {', '.join(case)}", "runs:resume", *case, simulated) for case in _RESUMES]
-    jobs += [
-        _job("runs", "out of memory", "runs:out_of_memory", simulated),
-        _job("runs", "NCCL", "runs:nccl", simulated),
-    ]
-    return [job for job in jobs if job.section in only]
+    jobs.append(_job("runs", "out of memory", "runs:out_of_memory", simulated))
+    jobs.append(_job("runs", "NCCL", "runs:nccl", simulated))
+    return [job for job in jobs if job.label["section"] in only]
 
 
 def preparation(works: Sequence[str], shape: str, folder: Path) -> Job:
-    return _job("speed", "preparing", "speed:prepare", folder, shape, works)
+    return _job("speed", "preparing", "runs:prepare", folder, shape, works)
 
 
 def timings(only: Sequence[str], works: Sequence[str], folder: Path, machine: Result) -> list[Job]:
-    """Each needs the device to itself."""
+    """The jobs that each need the device to themselves."""
     if not {"speed", "peers"} & set(only):
         return []
-    jobs = [_job("speed", f"{work}, fstep", "speed:ours", folder, work, {}) for work in works]
+    jobs = [_job("speed", f"{work}, fstep", "runs:ours", folder, work, {}) for work in works]
     variants: dict[str, dict[str, Any]] = {"deterministic": {"deterministic": True}}
     if machine["fp8"]:
         variants["fp8"] = {"precision": "fp8"}
     if "sft" in works and "speed" in only:
-        jobs += [_job("speed", f"sft, fstep, {name}", "speed:ours", folder, "sft", variants[name]) for name in variants]
+        jobs += [_job("speed", f"sft, fstep, {name}", "runs:ours", folder, "sft", variants[name]) for name in variants]
     if "peers" not in only:
         return jobs
     peers = [
