@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from fstep.gpu_check.jobs import Result, verdict
-from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear
-from fstep.kernels import elementwise as dropout
-from fstep.kernels import recurrence as delta_rule
+from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear, recurrence
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
 from fstep.kernels.resumed_attention import RESUMED_ATTENTION
 from fstep.models.execution import Execution, find_precision
@@ -26,7 +24,7 @@ _HEADS = {
 
 
 def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
-    """`part` is a name in `_HEADS`, "head" or "layer"."""
+    """Each case's name, operation and sizes. `part` is a name in `_HEADS`, "head" or "layer"."""
     if part in _HEADS:
         sizes = _HEADS[part]
         sizes = sizes._replace(heads=min(2, sizes.heads // sizes.key_heads), key_heads=1) if simulated else sizes
@@ -46,11 +44,11 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield from ((name, elementwise.GATE, elementwise.GateSizes(name, 6144)) for name in elementwise.ACTIVATIONS)
         yield from ((name, linear.LINEAR, name == "LoRA") for name in ("plain", "LoRA"))
         yield "adapted", grouped.GROUPED, True
-        yield "keyed", dropout.DROPOUT, None
-        from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule as own
+        yield "keyed", elementwise.DROPOUT, None
+        from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-        sizes = delta_rule.Sizes(inspect.unwrap(own), 2, 32, 32, True, False)  # type: ignore[assignment]
-        yield "gated", delta_rule.DELTA_RULE, sizes
+        reference = inspect.unwrap(torch_chunk_gated_delta_rule)
+        yield "gated", recurrence.DELTA_RULE, recurrence.Sizes(reference, 2, 32, 32, True, False)
 
 
 def check(part: str, simulated: bool) -> Iterator[Result]:
@@ -64,14 +62,14 @@ def check(part: str, simulated: bool) -> Iterator[Result]:
         shapes = choice.Shapes(device, dtype, sizes)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            errors = {each.name: each.error for each in choice.proven(op, shapes)}
+            errors = {proof.name: proof.error for proof in choice.proven(op, shapes)}
             choice.choose(op, shapes)
-        said = [str(warning.message) for warning in caught if warning.filename == choice.__file__]
+        problems = [str(warning.message) for warning in caught if warning.filename == choice.__file__]
         needed = {candidate.name for candidate in op.candidates if candidate.applies(shapes)} - _OPTIONAL
-        good = needed <= errors.keys() and not any("off the reference" in line for line in said)
+        good = needed <= errors.keys() and not any("off the reference" in line for line in problems)
         chosen = choice.CHOICES[op, shapes].name
         result: Result = {"name": f"{op.name}, {name}", "kernel": chosen, "error": max(errors.values(), default=0.0)}
         result["status"] = "skipped" if good and not errors else verdict(good)
         if others := [other for other in errors if other != chosen]:
             result["passed_over"] = others
-        yield result | ({"why": " ".join(said)} if said else {})
+        yield result | ({"why": " ".join(problems)} if problems else {})

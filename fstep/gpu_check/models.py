@@ -38,7 +38,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def small(family: str, simulated: bool) -> dict[str, Any]:
-    """Two layers. On a GPU their heads have the usual width."""
+    """The config of a model of two layers. On a GPU their heads have the usual width."""
     width, heads, vocabulary = (32, 2, 304) if simulated else (512, 4, 5000)
     sizes = {"num_hidden_layers": 2, "hidden_size": width, "intermediate_size": 2 * width, "vocab_size": vocabulary}
     attention = {"num_attention_heads": heads, "num_key_value_heads": heads // 2, "head_dim": width // heads}
@@ -46,7 +46,7 @@ def small(family: str, simulated: bool) -> dict[str, Any]:
 
 
 def save(shape: dict[str, Any], folder: Path, seed: int = 0) -> str:
-    """In bf16, as models are published. Token n is the word "wn"."""
+    """Save a random model in bf16, as models are published. Token n is the word "wn"."""
     config = AutoConfig.for_model(**shape, pad_token_id=0, eos_token_id=1, bos_token_id=None)
     torch.manual_seed(seed)
     with torch.device("cuda" if shape["hidden_size"] > 512 else "cpu"):
@@ -55,16 +55,15 @@ def save(shape: dict[str, Any], folder: Path, seed: int = 0) -> str:
         if name.endswith("A_log"):  # as it is drawn, a recurrent layer forgets at once, and magnifies any rounding
             weight.data.fill_(-3)
     model.save_pretrained(folder)
-    words = Tokenizer(
-        models.WordLevel({f"w{n}": n for n in range(2, config.vocab_size)} | {"<pad>": 0, "<eos>": 1}, "w2")
-    )
+    vocabulary = {f"w{n}": n for n in range(2, config.vocab_size)} | {"<pad>": 0, "<eos>": 1}
+    words = Tokenizer(models.WordLevel(vocabulary, "w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
     return str(folder)
 
 
 def write_rows(path: Path, count: int, vocabulary: int, **lengths: tuple[int, int]) -> str:
-    """Each field is random words, as many as an even draw between its two `lengths`."""
+    """Write rows in which each field is random words, as many as an even draw between its two `lengths`."""
     draw = random.Random(0)
 
     def text(fewest: int, most: int) -> str:

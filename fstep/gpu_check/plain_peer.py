@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fstep.gpu_check import works
 from fstep.gpu_check.jobs import Result
+from fstep.gpu_check.rewards import odd_tokens
 from fstep.models.execution import Execution, find_precision
 
 Pair = tuple[list[int], list[int]]
@@ -21,19 +22,24 @@ Pair = tuple[list[int], list[int]]
 
 def timed(folder: Path, name: str, settings: dict[str, Any]) -> Iterator[Result]:
     job = works.read(name, folder)
-    config, size = job["config"], settings["per_device_train_batch_size"]
-    base, kind, batch = config["model"]["name"], config["objective"]["kind"], config["train"]["batch_size"]
+    config = job["config"]
+    base, kind = config["model"]["name"], config["objective"]["kind"]
+    batch, size = config["train"]["batch_size"], settings["per_device_train_batch_size"]
     model = AutoModelForCausalLM.from_pretrained(base, dtype=_dtype() if "lora" in config else torch.float32).cuda()
     if settings["gradient_checkpointing"]:
         model.train().gradient_checkpointing_enable({"use_reentrant": False})
     if "lora" in config:
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     reference = AutoModelForCausalLM.from_pretrained(base, dtype=_dtype()).cuda() if kind == "dpo" else None
-    trained, tokenizer = [p for p in model.parameters() if p.requires_grad], AutoTokenizer.from_pretrained(base)
-    optimizer, rows = torch.optim.AdamW(trained, config["optimizer"]["lr"], weight_decay=0, fused=True), []
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trained, config["optimizer"]["lr"], weight_decay=0, fused=True)
     scaler = torch.GradScaler("cuda", init_scale=1024, enabled=_dtype() == torch.float16)
+    rows = []
     for step in range(works.STEPS):
-        started, window, total = time.perf_counter(), job["rows"][step * batch : (step + 1) * batch], torch.zeros(())
+        started = time.perf_counter()
+        window = job["rows"][step * batch : (step + 1) * batch]
+        total = torch.zeros(())
         pairs = _sampled(model, tokenizer, window, config["objective"]) if kind == "grpo" else _given(window)
         count = len(window) if reference else sum(len(completion) for _, completion in pairs)
         weights = _advantages(pairs, config["objective"]["group_size"]) if kind == "grpo" else torch.ones(len(pairs))
@@ -54,8 +60,8 @@ def timed(folder: Path, name: str, settings: dict[str, Any]) -> Iterator[Result]
         optimizer.zero_grad()
         row = {"loss": float(total), "grad_norm": float(norm), "peak_memory_bytes": torch.cuda.max_memory_allocated()}
         rows.append(row | {"step_seconds": time.perf_counter() - started})
-    found = works.summary(name, rows)  # its GRPO trains on samples of its own, so only the time can be compared
-    yield {key: found[key] for key in found if kind != "grpo" or not key.startswith("first")}
+    result = works.summary(name, rows)  # its GRPO trains on samples of its own, so only the time can be compared
+    yield {key: result[key] for key in result if kind != "grpo" or not key.startswith("first")}
 
 
 def _dtype() -> torch.dtype:
@@ -78,12 +84,12 @@ def _sampled(model: Any, tokenizer: Any, rows: list[dict[str, Any]], objective: 
 
 
 def _advantages(pairs: list[Pair], group: int) -> Tensor:
-    rewards = torch.tensor([sum(token % 2 for token in ids) / len(ids) for _, ids in pairs]).view(-1, group)
+    rewards = torch.tensor(odd_tokens([ids for _, ids in pairs])).view(-1, group)
     return ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
 
 
 def _logprobs(model: Any, pairs: list[Pair]) -> Tensor:
-    """Of each whole completion."""
+    """The log-probability of each whole completion."""
     ids = pad_sequence([torch.tensor(prompt + completion) for prompt, completion in pairs], True).cuda()
     labels = pad_sequence([torch.tensor([-100] * len(p) + c) for p, c in pairs], True, -100).cuda()
     with torch.autocast("cuda", _dtype()):

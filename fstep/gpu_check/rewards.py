@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+REWARD = f"{__file__}:odd_tokens"
+
 
 def odd_tokens(completion_ids: list[list[int]], record: str | None = None, **_: Any) -> list[float]:
     """A reward that differs within every group, so that no work can be skipped."""

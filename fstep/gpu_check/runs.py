@@ -1,4 +1,7 @@
-"""Whole runs: a resume, a retry after memory has really run out, and NCCL."""
+"""The jobs that are whole runs, and the one that describes the machine.
+
+The checks are a resume, a retry after memory has really run out, and NCCL. The timings are fstep's side of each work.
+"""
 
 import gc
 import importlib.metadata
@@ -20,7 +23,6 @@ import fstep
 from fstep.gpu_check import models, rewards, works
 from fstep.gpu_check.jobs import Result, verdict
 from fstep.kernels import choice
-from fstep.kernels import choice as timing
 from fstep.kernels.fp8 import has_fp8
 from fstep.run import setup
 from fstep.run.callbacks import Stopper
@@ -28,17 +30,30 @@ from fstep.run.preflight import preflight
 from fstep.run.request import from_python
 from fstep.run.run import Run
 
+_LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "flash-attn", "trl", "unsloth")
+
+
+def describe() -> Iterator[Result]:
+    if not torch.cuda.is_available():
+        why = f"torch {torch.__version__} finds no CUDA device. It needs a GPU, and a build of torch for it"
+        yield {"status": "failed", "why": why}
+        return
+    versions = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    card = {"name": torch.cuda.get_device_name(), "devices": torch.cuda.device_count()}
+    card["gb"] = torch.cuda.get_device_properties(0).total_memory / 1e9
+    card["flash"] = torch.cuda.get_device_capability() >= (8, 0)
+    card["fp8"] = has_fp8(torch.device("cuda"))
+    libraries = {name: versions[name] for name in _LIBRARIES if name in versions}
+    yield card | {"python": platform.python_version()} | libraries
+
 
 def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int = 4, **execution: Any) -> dict[str, Any]:
-    shape, length = models.small(family, simulated), (2, 4) if simulated else (100, 400)
+    """Write a small model and its rows, and return the config of a run on them."""
+    length = (2, 4) if simulated else (100, 400)
     fields = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected"), "grpo": ("prompt",)}[kind]
-    sampling = {
-        "group_size": 2,
-        "max_new_tokens": 4 if simulated else 40,
-        "rewards": [f"{rewards.__file__}:odd_tokens"],
-    }
+    sampling = {"group_size": 2, "max_new_tokens": 4 if simulated else 40, "rewards": [rewards.REWARD]}
     return {
-        "model": {"name": models.save(shape, folder / "model")},
+        "model": {"name": models.save(models.small(family, simulated), folder / "model")},
         "data": {"path": models.write_rows(folder / "rows.jsonl", 3 * rows, 300, **dict.fromkeys(fields, length))},
         "objective": {"kind": kind, **(sampling if kind == "grpo" else {})},
         "optimizer": {"lr": 1e-4},
@@ -53,14 +68,13 @@ def resume(family: str, kind: str, precision: str, simulated: bool) -> Iterator[
         yield {"status": "skipped", "why": "it needs a card with FP8"}
         return
     with tempfile.TemporaryDirectory() as name:
-        config = small_run(Path(name), family, kind, simulated, precision=precision, deterministic=True) | {
-            "export": {"dtype": "fp32"}
-        }
+        config = small_run(Path(name), family, kind, simulated, precision=precision, deterministic=True)
+        config["export"] = {"dtype": "fp32"}
         unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
         fstep.train(config | {"output": f"{name}/stopped"}, callbacks=[lambda info: fstep.Control(stop=True)])
         resumed = fstep.train(config | {"output": f"{name}/stopped"})
-        wanted, found = (load_file(run.output / "export/model.safetensors") for run in (unbroken, resumed))
-        differing = [name for name in wanted if not found[name].equal(wanted[name])]
+        wanted, actual = (load_file(run.output / "export/model.safetensors") for run in (unbroken, resumed))
+        differing = [name for name in wanted if not actual[name].equal(wanted[name])]
         same = not differing and all(unbroken.metrics[key] == resumed.metrics[key] for key in ("loss", "grad_norm"))
         yield {"status": verdict(same), "tensors_that_differ": len(differing)}
 
@@ -72,21 +86,22 @@ def out_of_memory(simulated: bool) -> Iterator[Result]:
         peaks: list[int] = []
 
         def limit(info: Any) -> None:
-            """After the first step, so that it is training which runs out, and not loading."""
-            torch.cuda.empty_cache()
-            held = torch.cuda.memory_reserved()
-            bytes_allowed = held + 0.7 * (peaks[0] - held)
-            torch.cuda.set_per_process_memory_fraction(bytes_allowed / torch.cuda.get_device_properties(0).total_memory)
+            if info.step == 1:  # so that it is training which runs out, and not loading
+                torch.cuda.empty_cache()
+                reserved = torch.cuda.memory_reserved()
+                allowed = reserved + 0.7 * (peaks[-1] - reserved)
+                torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
 
         def measure(info: Any) -> None:
-            peaks.insert(0, torch.cuda.max_memory_allocated())
+            peaks.append(torch.cuda.max_memory_allocated())
             torch.cuda.reset_peak_memory_stats()
 
         wanted = fstep.train(config | {"output": f"{name}/free"}, callbacks=[measure]).metrics
         gc.collect()
-        held = fstep.train(config | {"output": f"{name}/held"}, callbacks=[lambda i: limit(i) if i.step == 1 else None])
-        budget = json.loads((held.output / "run.json").read_text())["plan"]["config"]["execution"]["microbatch_tokens"]
-        gap = max(abs(held.metrics[key] / wanted[key] - 1) for key in ("loss", "grad_norm"))
+        limited = fstep.train(config | {"output": f"{name}/limited"}, callbacks=[limit])
+        record = json.loads((limited.output / "run.json").read_text())
+        budget = record["plan"]["config"]["execution"]["microbatch_tokens"]
+        gap = max(abs(limited.metrics[key] / wanted[key] - 1) for key in ("loss", "grad_norm"))
         yield {"status": verdict(budget < 2**16 and gap < 0.01), "microbatch_tokens": budget, "error": gap}
 
 
@@ -103,32 +118,6 @@ def nccl(simulated: bool) -> Iterator[Result]:
         yield {"status": verdict(not done.returncode), "output": done.stdout + done.stderr}
 
 
-# What the checks run on.
-
-
-_LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "flash-attn", "trl", "unsloth")
-
-
-def describe() -> Iterator[Result]:
-    if not torch.cuda.is_available():
-        yield {
-            "status": "failed",
-            "why": f"torch {torch.__version__} finds no CUDA device. It needs a GPU, and a build of torch for it",
-        }
-        return
-    versions = {found.name.replace("_", "-"): found.version for found in importlib.metadata.distributions()}
-    card = {"name": torch.cuda.get_device_name(), "devices": torch.cuda.device_count()}
-    card["gb"] = torch.cuda.get_device_properties(0).total_memory / 1e9
-    card["flash"] = torch.cuda.get_device_capability() >= (8, 0)
-    card["fp8"] = has_fp8(torch.device("cuda"))
-    yield (
-        card | {"python": platform.python_version()} | {name: versions[name] for name in _LIBRARIES if name in versions}
-    )
-
-
-# fstep's side of each timed work. One more step is profiled.
-
-
 def prepare(folder: Path, shape_name: str, names: list[str]) -> Iterator[Result]:
     """Write the model, and each work's rows."""
     shape = models.SHAPES[shape_name]
@@ -142,7 +131,7 @@ def prepare(folder: Path, shape_name: str, names: list[str]) -> Iterator[Result]
 
 
 def ours(folder: Path, name: str, execution: dict[str, Any]) -> Iterator[Result]:
-    """`execution` has the keys of that section that differ from the defaults."""
+    """Time fstep on a work, and profile one more step. `execution` has the keys that differ from the defaults."""
     os.environ["FSTEP_CACHE"] = str(folder / "alone")  # the checks timed kernels while they shared the card
     config = works.read(name, folder)["config"]
     config["execution"] |= execution
@@ -150,14 +139,15 @@ def ours(folder: Path, name: str, execution: dict[str, Any]) -> Iterator[Result]
     settings = request.config
     mesh = setup.make_mesh(settings.execution)
     with preflight(request, mesh) as ready:
-        (run := Run(ready)).begin()
+        run = Run(ready)
+        run.begin()
         with closing(run.steps(Stopper(settings.train, mesh))) as steps:  # type: ignore[type-var]  # so nothing is saved
             rows = [dict(next(steps).metrics) for _ in range(works.STEPS)]
             yield {
                 **works.summary(name, rows),
                 "microbatch_tokens": run.model.execution.microbatch_tokens,
                 "kernels": choice.in_use(mesh.device, run.model.execution.dtype),
-                "picks": timing.picks_for(mesh.device),
+                "picks": choice.picks_for(mesh.device),
             }
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 seconds = next(steps).metrics["step_seconds"]

@@ -47,37 +47,10 @@ def logged(job: Job) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(job["config"]["output"], "metrics.jsonl").read_text().splitlines()]
 
 
-class _Log(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._seconds: dict[str, float] = {}
-
-    @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[part] = self._seconds.get(part, 0.0) + time.perf_counter() - started
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._started = time.perf_counter()
-
-    def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, Any], **___: Any) -> None:
-        if "loss" not in logs:
-            return
-        row = {key: float(logs[key]) for key in ("loss", "grad_norm")}
-        row["step_seconds"] = time.perf_counter() - self._started
-        row["ahead"] = self._seconds.get("ahead", 0.0) / state.max_steps  # its share of what was done before step 1
-        if "sampling" in self._seconds:
-            row["sampling_seconds"] = self._seconds.pop("sampling")
-        if torch.cuda.is_initialized():
-            row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
-        with self._path.open("a") as stream:
-            stream.write(json.dumps(row) + "\n")
-
-
 def trainer(job: Job) -> tuple[Any, dict[str, Any]]:
     """The trainer's class, and its arguments but for the models and the tokenizer."""
-    config, settings = job["config"], dict(job["settings"])
+    config = job["config"]
+    settings = dict(job["settings"])
     objective, execution = config["objective"], config["execution"]
     log = _Log(Path(config["output"], "metrics.jsonl"))
     arguments = {"train_dataset": Dataset.from_list(job["rows"]), "callbacks": [log]}
@@ -141,6 +114,34 @@ def models(job: Job, auto: Any = AutoModelForCausalLM, attention: str | None = N
     if config["objective"]["kind"] == "dpo" and not job["settings"].get("precompute_ref_log_probs"):
         return {"model": load(torch.float32), "ref_model": load(frozen)}
     return {"model": load(torch.float32)}
+
+
+class _Log(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._seconds: dict[str, float] = {}
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[part] = self._seconds.get(part, 0.0) + time.perf_counter() - started
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, Any], **___: Any) -> None:
+        if "loss" not in logs:
+            return
+        row = {key: float(logs[key]) for key in ("loss", "grad_norm")}
+        row["step_seconds"] = time.perf_counter() - self._started
+        row["ahead"] = self._seconds.get("ahead", 0.0) / state.max_steps  # its share of what was done before step 1
+        if "sampling" in self._seconds:
+            row["sampling_seconds"] = self._seconds.pop("sampling")
+        if torch.cuda.is_initialized():
+            row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
+        with self._path.open("a") as stream:
+            stream.write(json.dumps(row) + "\n")
 
 
 def _torch_flash(

@@ -29,7 +29,8 @@ def _train(folder: Path, name: str, settings: dict[str, Any]) -> Result:
     from fstep.gpu_check import trl_peer
 
     job = trl_peer.job_of(name, folder, settings)
-    config, lora = job["config"], job["config"].get("lora")
+    config = job["config"]
+    lora = config.get("lora")
     recompute = "unsloth" if settings["gradient_checkpointing"] else False
     model, tokenizer = loader.from_pretrained(
         config["model"]["name"],

@@ -6,8 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fstep.gpu_check import rewards
-from fstep.gpu_check.jobs import Result
+from fstep.gpu_check.rewards import REWARD
 
 WARM_STEPS = 2
 TIMED_STEPS = 4
@@ -50,7 +49,7 @@ def write(name: str, model: str, rows: str, folder: Path) -> None:
     if work.lora:
         config["lora"] = {"rank": 8}
     if work.kind == "grpo":
-        reward = {"source": f"{rewards.__file__}:odd_tokens", "options": {"record": samples}}
+        reward = {"source": REWARD, "options": {"record": samples}}
         config["objective"] |= {"rewards": [reward], "group_size": 8, "max_new_tokens": 128}
     lines = Path(rows).read_text().splitlines()[: STEPS * work.rows]
     for_peers = [_for_peers(work.kind, json.loads(line)) for line in lines]
@@ -64,8 +63,8 @@ def read(name: str, folder: Path) -> dict[str, Any]:
     return job
 
 
-def summary(name: str, rows: list[dict[str, Any]]) -> Result:
-    """From a row of metrics for each step."""
+def summary(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """A work's result, from a row of metrics for each step."""
     timed = rows[WARM_STEPS:STEPS]
     result = {
         "work": name,
@@ -84,6 +83,6 @@ def _for_peers(kind: str, row: dict[str, str]) -> dict[str, Any]:
     ids = {field: [int(word[1:]) for word in text.split()] for field, text in row.items()}
     prompt = ids.pop("prompt")
     if kind == "dpo":
-        return {"prompt_ids": prompt} | {f"{side}_ids": [*own, 1] for side, own in ids.items()}
+        return {"prompt_ids": prompt} | {f"{side}_ids": [*tokens, 1] for side, tokens in ids.items()}
     completion = [*ids["completion"], 1]
     return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
