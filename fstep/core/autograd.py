@@ -1,5 +1,10 @@
-"""Derivatives beyond one ordinary backward: second ones, and `torch.func`'s transforms."""
+"""What fstep needs of autograd beyond one ordinary backward pass.
 
+That is second derivatives, `torch.func`'s transforms, the leaves of a graph, and tensors that are derived from the
+params and kept between microbatches.
+"""
+
+import itertools
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+Copies = MutableMapping[Tensor, Any]
+"""What has been derived from each parameter, such as its bf16 copy."""
+_COPIES: ContextVar[Copies | None] = ContextVar("copies", default=None)
+
 
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is running. Neither can pass a hand-written backward."""
@@ -16,12 +25,11 @@ def transformed() -> bool:
 
 
 def recomputed(value: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`value`, which is `function(*inputs)` found in a cheaper way. Backward calls `function` only where it must.
+    """Give `value` the derivatives of `function(*inputs)`, of which it is a cheaper computation.
 
-    That is for a second derivative, or for any derivative if `value` has no graph.
+    Backward calls `function` only for a second derivative, or for any derivative if `value` has no graph.
     """
-    joined: Tensor = _Recomputed.apply(value, function, *inputs)  # type: ignore[no-untyped-call]
-    return joined
+    return cast(Tensor, _Recomputed.apply(value, function, *inputs))  # type: ignore[no-untyped-call]
 
 
 class _Recomputed(torch.autograd.Function):
@@ -33,17 +41,18 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        twice, (has_graph, _, *wanted) = torch.is_grad_enabled(), ctx.needs_input_grad
+        twice = torch.is_grad_enabled()
+        has_graph, _, *needed = ctx.needs_input_grad
         function = ctx.function
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.function  # as with saved tensors: it may hold a whole head, gathered
         if has_graph and not twice:
-            return upstream, None, *[None] * len(wanted)
+            return upstream, None, *[None] * len(needed)
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in ctx.saved_tensors]  # so that the gradient of one does not run into another
-            asked = [x for x, on in zip(inputs, wanted, strict=True) if on]
+            asked = list(itertools.compress(inputs, needed))
             grads = iter(torch.autograd.grad(function(*inputs), asked, upstream, create_graph=twice, allow_unused=True))
-        return None, None, *(next(grads) if on else None for on in wanted)
+        return None, None, *(next(grads) if is_needed else None for is_needed in needed)
 
 
 def leaves_under(roots: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -60,25 +69,22 @@ def leaves_under(roots: Iterable[Tensor]) -> Iterator[Tensor]:
                 waiting.append(earlier)
 
 
-# While the reducer runs, no parameter changes. So what is derived from one, such as a bf16 copy, can be kept.
-
-
-Copies = MutableMapping[Tensor, Any]
-_COPIES: ContextVar[Copies | None] = ContextVar("copies", default=None)
-
-
-def copies() -> Copies:
-    """Those of the block that is running. Outside one, the caller gets a table of its own."""
-    found = _COPIES.get()
-    return cast(Copies, WeakIdKeyDictionary()) if found is None else found
-
-
 @contextmanager
 def params_held_constant() -> Iterator[None]:
-    """A tensor's version cannot stand in for this: the fused optimizers do not raise it."""
-    token = _COPIES.set(table := cast(Copies, WeakIdKeyDictionary()))
+    """Promise that no parameter changes in this block, so that `copies` can keep what is derived from them.
+
+    A tensor's version cannot stand in for this: the fused optimizers do not raise it.
+    """
+    table = cast(Copies, WeakIdKeyDictionary())
+    token = _COPIES.set(table)
     try:
         yield
     finally:
         _COPIES.reset(token)
         table.clear()
+
+
+def copies() -> Copies:
+    """The table of the `params_held_constant` block that is running. Outside one, it is a new table."""
+    table = _COPIES.get()
+    return cast(Copies, WeakIdKeyDictionary()) if table is None else table

@@ -4,8 +4,7 @@ The reducer multiplies the loss by the scale before backward, and the update div
 overflows is computed again at a lower scale, so no window is skipped.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -17,16 +16,17 @@ from fstep.errors import InputError
 if TYPE_CHECKING:
     from fstep.core.reducer import Gradient
 
-FIRST = 2.0**10
+_FIRST = 2.0**10
 """The reducer scales a total and not a mean, so a token's gradient starts near 1 whatever the batch size."""
 _LOWEST = 2.0**-32
 _HIGHEST = 2.0**24
 _DOUBLES_AFTER = 500  # updates
+_RUNNING: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 
 @attrs.frozen
 class LossScale:
-    value: float = attrs.field(default=FIRST, validator=attrs.validators.gt(0))
+    value: float = attrs.field(default=_FIRST, validator=attrs.validators.gt(0))
     updates: int = 0
     """How many have been made at this value."""
 
@@ -55,32 +55,6 @@ class Attempt:
     needs_scale: bool = False
     """A model sets it when it computes in fp16."""
 
-    @property
-    def factor(self) -> float:
-        return self.scale.value if self.scale else 1.0
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = _RUNNING.set(self)
-        try:
-            yield
-        finally:
-            _RUNNING.reset(token)
-
-
-_RUNNING: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
-
-
-def running() -> Attempt | None:
-    """The attempt that is under way, or None outside the reducer."""
-    return _RUNNING.get()
-
-
-def factor() -> float:
-    """What the reducer will multiply the loss by, for code that takes a gradient before backward."""
-    attempt = running()
-    return attempt.factor if attempt else 1.0
-
 
 def without_overflow(compute: Callable[[Attempt], "Gradient"], scale: LossScale | None, ranks: Ranks) -> "Gradient":
     """Compute a gradient, and in fp16 compute it again at a lower loss scale for as long as it overflows.
@@ -89,8 +63,11 @@ def without_overflow(compute: Callable[[Attempt], "Gradient"], scale: LossScale 
     """
     attempt = Attempt(scale)
     while True:
-        with attempt.running():
+        token = _RUNNING.set(attempt)
+        try:
             gradient = compute(attempt)
+        finally:
+            _RUNNING.reset(token)
         if attempt.needs_scale and not attempt.scale:
             attempt = Attempt(LossScale())
         elif not attempt.scale or gradient.skipped in (None, "no targets"):
@@ -104,6 +81,17 @@ def without_overflow(compute: Callable[[Attempt], "Gradient"], scale: LossScale 
         else:
             return gradient  # fp16 is not the cause, and the update is skipped as in any precision
         del gradient
+
+
+def running() -> Attempt | None:
+    """The attempt that is under way, or None outside the reducer."""
+    return _RUNNING.get()
+
+
+def factor() -> float:
+    """What the reducer will multiply the loss by, for code that takes a gradient before backward."""
+    attempt = running()
+    return attempt.scale.value if attempt and attempt.scale else 1.0
 
 
 def overflow_error(part: str) -> InputError:

@@ -1,8 +1,12 @@
-"""Any `nn.Module` as a pure function, with its dropout keyed."""
+"""Any `nn.Module` as a pure function. Its dropout is keyed, and its buffers are part of the state.
 
+A step works on copies of the buffers in the state's `extra`, and the new state gets the results.
+"""
+
+import functools
 import itertools
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -14,138 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key, dropout
-from fstep.core.state import TreePath, tensors_in
-
-# A module's buffers as state. A step works on copies of those in `extra`, and its new state gets the results.
-
-
-_CURRENT: ContextVar["BufferLedger | None"] = ContextVar("ledger", default=None)
-
-
-class RunningMean(NamedTuple):
-    """How a BatchNorm's statistic moves: its momentum, and its count of batches before and after a call."""
-
-    momentum: float | None
-    before: Tensor
-    after: Tensor
-
-
-class _Change(NamedTuple):
-    turn: int
-    """The microbatch's place in the window."""
-    before: Tensor
-    after: Tensor
-    mean: RunningMean
-
-
-class BufferLedger:
-    """What has become of the buffers in one state's `extra`, during one gradient or one evaluation."""
-
-    def __init__(self, extra: Any, evaluating: bool = False) -> None:
-        self.evaluating, self._extra = evaluating, extra
-        self._turn: int | None = None
-        self._places: dict[int, TreePath] | None = None
-        self._latest: dict[TreePath, Tensor] = {}
-        self._calls: dict[TreePath, int] = defaultdict(int)
-        self._changes: dict[TreePath, list[_Change]] = defaultdict(list)
-
-    @staticmethod
-    def current() -> "BufferLedger | None":
-        """None outside a step."""
-        return _CURRENT.get()
-
-    @contextmanager
-    def opened(self, turn: int | None = None) -> Iterator[None]:
-        """Changes count only with a `turn`: in the pass that trains, on a microbatch that is this rank's own."""
-        token, outer, self._turn = _CURRENT.set(self), self._turn, turn
-        try:
-            yield
-        finally:
-            self._turn = outer
-            _CURRENT.reset(token)
-
-    @property
-    def used(self) -> bool:
-        return bool(self._latest)
-
-    def read(self, buffer: Tensor) -> Tensor:
-        """Its value after the microbatches so far."""
-        return buffer if (place := self._place(buffer)) is None else self._latest.get(place, buffer)
-
-    def write(self, buffer: Tensor, value: Tensor, mean: RunningMean | None) -> None:
-        if self._turn is None:
-            return
-        if (place := self._place(buffer)) is not None:
-            if mean:
-                self._changes[place].append(_Change(self._turn, self.read(buffer), value, mean))
-            self._latest[place] = value
-            self._calls[place] += 1
-        elif not value.equal(buffer):
-            warnings.warn(
-                "The module changed buffers that are not in the state, so they are neither saved nor equal on all "
-                "ranks. Keep them in extra, and pass buffers=context.extra[...].",
-                stacklevel=3,
-            )
-            buffer.copy_(value)
-
-    def results(self, ranks: Ranks) -> dict[TreePath, Tensor]:
-        """The new buffers, which are the same on every rank. Every rank must ask.
-
-        BatchNorm's statistics are those that one process would get. Of the rest, integers add up the ranks' changes,
-        and floats take their mean.
-        """
-        if ranks.data_size == 1:
-            return self._latest
-        starts = list(tensors_in(self._extra))
-        notes = ranks.all_gather_json([self._note(place) for place, _ in starts])
-        parts = notes[:: ranks.size // ranks.data_size]  # the ranks of one tensor-parallel group did the same
-        moved = {}
-        for (place, start), *of_ranks in zip(starts, *parts, strict=True):
-            if calls := sum(note["calls"] for note in of_ranks):
-                steps = sorted((tuple(step) for note in of_ranks for step in note["steps"]), key=lambda s: s[:2])
-                moved[place] = start, self._movement(place, start, steps) if steps else self._share(place, start, calls)
-        sums = ranks.all_reduce_sum([movement for _, movement in moved.values()])
-        return {
-            place: (start + torch.as_tensor(total).to(start.device)).to(start.dtype)
-            for (place, (start, _)), total in zip(moved.items(), sums, strict=True)
-        }
-
-    def _place(self, buffer: Tensor) -> TreePath | None:
-        if self._places is None:
-            self._places = {id(tensor): place for place, tensor in tensors_in(self._extra)}
-        return self._places.get(id(buffer))
-
-    def _note(self, place: TreePath) -> dict[str, Any]:
-        changes = enumerate(self._changes.get(place, ()))
-        steps = [[c.turn, n, c.mean.momentum, int(c.mean.before), int(c.mean.after)] for n, c in changes]
-        return {"calls": self._calls.get(place, 0), "steps": steps}
-
-    def _share(self, place: TreePath, start: Tensor, calls: int) -> Tensor:
-        end = self._latest.get(place, start)
-        change = torch.where(end == start, 0, end.double() - start.double())  # a mask may hold infinities
-        return change * self._calls.get(place, 0) / calls if start.is_floating_point() else change
-
-    def _movement(self, place: TreePath, start: Tensor, steps: list[tuple[Any, ...]]) -> Tensor:
-        """This rank's part of what all ranks' `steps`, taken in the window's order, add to a running mean."""
-        own = {(change.turn, n): change for n, change in enumerate(self._changes.get(place, ()))}
-        seen, moved = steps[0][3], torch.zeros_like(start, dtype=torch.float64)
-        for turn, n, momentum, before, after in steps:
-            batches = after - before
-            rate, local_rate = (_rate(momentum, count, batches) for count in (seen, before))
-            seen, moved = seen + batches, moved * (1 - rate)
-            if (change := own.get((turn, n))) and local_rate:
-                statistic = change.before.double() + (change.after.double() - change.before.double()) / local_rate
-                moved += rate * (statistic - start.double())
-        return moved
-
-
-def _rate(momentum: float | None, seen: int, batches: int) -> float:
-    """The weight of new `batches` in a running mean. Without a momentum, BatchNorm weighs all batches alike."""
-    return batches / max(1, seen + batches) if momentum is None else 1 - (1 - momentum) ** batches
-
+from fstep.core.state import Params, TreePath, tensors_in
 
 Drop = Callable[[Tensor, float, Key], Tensor]
 
+_LEDGER: ContextVar["BufferLedger | None"] = ContextVar("ledger", default=None)
 _SELU_FLOOR = -1.7580993408473766
 _VARIANTS: dict[Any, tuple[int | None, bool]] = {
     nn.functional.dropout1d: (3, False),
@@ -155,55 +32,6 @@ _VARIANTS: dict[Any, tuple[int | None, bool]] = {
     nn.functional.feature_alpha_dropout: (2, True),
 }
 """For one that drops whole channels, the fewest dimensions that it takes for a batch; and whether it is for SELU."""
-
-
-class KeyedDropout(TorchFunctionMode):
-    """Sends each active `F.dropout` call to `drop`, with the next key. Where there is none, dropout is off."""
-
-    def __init__(self, next_key: Callable[[], Key | None], drop: Drop) -> None:
-        super().__init__()
-        self._next_key, self._drop = next_key, drop
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not nn.functional.dropout:
-            return func(*args, **kwargs)
-        key = self._next_key() if kwargs["training"] and kwargs["p"] else None
-        return self._drop(args[0], kwargs["p"], key) if key else args[0]
-
-
-class _EveryDropout(KeyedDropout):
-    """Also the dropouts of whole channels, and those for SELU."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _VARIANTS:
-            return super().__torch_function__(func, types, args, kwargs)
-        x, p, (batched_ndim, alpha) = args[0], kwargs["p"], _VARIANTS[func]
-        if not (key := self._next_key() if kwargs["training"] and p else None):
-            return x
-        drawn = x.ndim if batched_ndim is None else 2 if x.ndim >= batched_ndim else 1
-        factors = self._drop(x.new_ones(*x.shape[:drawn], *[1] * (x.ndim - drawn)), p, key)
-        if not alpha or p == 1:
-            return x * factors
-        # Klambauer et al., 2017: what is dropped goes to SELU's floor, and the mean and the variance are restored.
-        scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
-        return scale * (torch.where(factors > 0, x, _SELU_FLOOR) - p * _SELU_FLOOR)
-
-
-class _NoDropout(_EveryDropout):
-    """Also turns off that of fused attention, which cannot be keyed."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda: None, lambda x, p, key: x)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not nn.functional.scaled_dot_product_attention:
-            return super().__torch_function__(func, types, args, kwargs)
-        if len(args) > 4:
-            args = (*args[:4], 0.0, *args[5:])
-        else:
-            kwargs = {**(kwargs or {}), "dropout_p": 0.0}
-        return super().__torch_function__(func, types, args, kwargs)
 
 
 def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]]:
@@ -224,8 +52,8 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
         >>> call({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
         tensor([7.])
     """
-    params = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
-    fixed = {name: p for name, p in module.named_parameters() if not p.requires_grad}
+    params = {name: param.detach() for name, param in module.named_parameters() if param.requires_grad}
+    frozen = {name: param for name, param in module.named_parameters() if not param.requires_grad}
 
     def call(
         params: Mapping[str, Tensor],
@@ -237,22 +65,23 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
     ) -> Any:
         if ids is None and key is not None:
             raise ValueError("Keyed dropout needs ids=, one integer for each row of the batch, beside key=.")
-        ledger, given = BufferLedger.current(), buffers or {}
-        before = dict(module.named_buffers()) | {n: ledger.read(b) if ledger else b for n, b in given.items()}
+        ledger = _LEDGER.get()
+        given = buffers or {}
+        before = dict(module.named_buffers()) | {name: ledger.read(x) if ledger else x for name, x in given.items()}
         copies = {name: buffer.clone() for name, buffer in before.items() if ledger or name not in given}
-        tensors = {**fixed, **given, **copies, **params}
+        tensors = {**frozen, **given, **copies, **params}
         with ExitStack() as stack:
             if ledger and ledger.evaluating:
                 stack.enter_context(_evaluating(module, given))
             if ids is not None:
                 sites = itertools.count()
-                keys, drop = lambda: key and key.fold(next(sites)), lambda x, p, site: dropout(x, p, site, ids)
-                stack.enter_context(_EveryDropout(keys, drop))
+                drop = functools.partial(dropout, ids=ids)
+                stack.enter_context(_EveryDropout(lambda: key and key.fold(next(sites)), drop))
             # It puts into `tensors` any buffer that the module has replaced.
             output = torch.func.functional_call(module, tensors, args, kwargs, strict=True)
         if ledger:
             for name, buffer in given.items():
-                ledger.write(buffer, tensors[name].detach(), _running_mean(module, name, before, tensors))
+                ledger.write(buffer, tensors[name].detach(), _norm_call(module, name, before, tensors))
         return output
 
     return params, call
@@ -260,18 +89,17 @@ def functional(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]
 
 @contextmanager
 def _evaluating(module: nn.Module, buffers: Collection[str]) -> Iterator[None]:
-    """Puts the layers in eval mode: torch's own modules, and the inner ones that hold no other.
+    """Turn dropout off, and put the layers in eval mode: torch's own modules, and the inner ones that hold no other.
 
     The rest keep their mode, since a network may return something else in eval mode, as a detector gives boxes in place
     of its losses. So does a norm whose running statistics are not among the `buffers`, since it has none worth using.
     """
     modes = {part: part.training for part in module.modules()}
     for name, part in module.named_modules():
-        untracked = (
-            getattr(part, "running_mean", None) is not None and f"{name}.running_mean".lstrip(".") not in buffers
-        )
-        is_layer = type(part).__module__.startswith("torch.") or (bool(name) and not any(True for _ in part.children()))
-        part.training = part.training and (untracked or not is_layer)
+        has_statistics = getattr(part, "running_mean", None) is not None
+        is_layer = type(part).__module__.startswith("torch.") or (name and not list(part.children()))
+        if is_layer and (not has_statistics or f"{name}.running_mean".lstrip(".") in buffers):
+            part.training = False
     try:
         with _NoDropout():
             yield
@@ -280,11 +108,193 @@ def _evaluating(module: nn.Module, buffers: Collection[str]) -> Iterator[None]:
             part.training = training
 
 
-def _running_mean(
-    module: nn.Module, name: str, before: Mapping[str, Tensor], after: Mapping[str, Tensor]
-) -> RunningMean | None:
+class KeyedDropout(TorchFunctionMode):
+    """Sends each active `F.dropout` call to `drop`, with the next key. Where there is none, dropout is off."""
+
+    def __init__(self, next_key: Callable[[], Key | None], drop: Drop) -> None:
+        super().__init__()
+        self._next_key = next_key
+        self._drop = drop
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not nn.functional.dropout:
+            return func(*args, **kwargs or {})
+        key = self._next_key() if kwargs["training"] and kwargs["p"] else None
+        return self._drop(args[0], kwargs["p"], key) if key else args[0]
+
+
+class _EveryDropout(KeyedDropout):
+    """Also keys the dropouts of whole channels, and those for SELU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _VARIANTS:
+            return super().__torch_function__(func, types, args, kwargs)
+        x, p = args[0], kwargs["p"]
+        key = self._next_key() if kwargs["training"] and p else None
+        if not key:
+            return x
+        batched_ndim, for_selu = _VARIANTS[func]
+        mask_ndim = x.ndim
+        if batched_ndim is not None:
+            mask_ndim = 2 if x.ndim >= batched_ndim else 1
+        factors = self._drop(x.new_ones(*x.shape[:mask_ndim], *[1] * (x.ndim - mask_ndim)), p, key)
+        if not for_selu or p == 1:
+            return x * factors
+        # Klambauer et al., 2017: what is dropped goes to SELU's floor, and the mean and the variance are restored.
+        scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+        return scale * (torch.where(factors > 0, x, _SELU_FLOOR) - p * _SELU_FLOOR)
+
+
+class _NoDropout(_EveryDropout):
+    """Turns all dropout off, even that of fused attention, which cannot be keyed."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: None, lambda x, p, key: x)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not nn.functional.scaled_dot_product_attention:
+            return super().__torch_function__(func, types, args, kwargs)
+        if len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        else:
+            kwargs = {**(kwargs or {}), "dropout_p": 0.0}
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class _NormCall(NamedTuple):
+    """One call of a BatchNorm: its momentum, and its count of batches before and after."""
+
+    momentum: float | None
+    before: Tensor
+    after: Tensor
+
+
+class _Change(NamedTuple):
+    """What one call did to a running statistic, in the microbatch that has this index in the window."""
+
+    microbatch: int
+    before: Tensor
+    after: Tensor
+    call: _NormCall
+
+
+class BufferLedger:
+    """Records how the buffers in one state's `extra` change, during one gradient or one evaluation."""
+
+    def __init__(self, extra: Any, evaluating: bool = False) -> None:
+        self.evaluating = evaluating
+        self._extra = extra
+        self._microbatch: int | None = None
+        self._latest: dict[TreePath, Tensor] = {}
+        self._calls = Counter[TreePath]()
+        self._changes: dict[TreePath, list[_Change]] = defaultdict(list)
+
+    @contextmanager
+    def opened(self, microbatch: int | None = None) -> Iterator[None]:
+        """Send the modules' buffers through this ledger. Changes count only given the index of a `microbatch`.
+
+        Give it in the pass that trains, on a microbatch that is this rank's own.
+        """
+        token = _LEDGER.set(self)
+        outer, self._microbatch = self._microbatch, microbatch
+        try:
+            yield
+        finally:
+            self._microbatch = outer
+            _LEDGER.reset(token)
+
+    @property
+    def used(self) -> bool:
+        return bool(self._latest)
+
+    def read(self, buffer: Tensor) -> Tensor:
+        """The buffer's value after the microbatches so far."""
+        path = self._paths.get(id(buffer))
+        return buffer if path is None else self._latest.get(path, buffer)
+
+    def write(self, buffer: Tensor, value: Tensor, call: _NormCall | None) -> None:
+        if self._microbatch is None:
+            return
+        if (path := self._paths.get(id(buffer))) is not None:
+            if call:
+                self._changes[path].append(_Change(self._microbatch, self.read(buffer), value, call))
+            self._latest[path] = value
+            self._calls[path] += 1
+        elif not value.equal(buffer):
+            warnings.warn(
+                "The module changed buffers that are not in the state, so they are neither saved nor equal on all "
+                "ranks. Keep them in extra, and pass buffers=context.extra[...].",
+                stacklevel=3,
+            )
+            buffer.copy_(value)
+
+    def results(self, ranks: Ranks) -> dict[TreePath, Tensor]:
+        """The new buffers, which are the same on every rank. Every rank must ask.
+
+        BatchNorm's statistics are those that one process would get. Of the rest, integers add up the ranks' changes,
+        and floats take their mean.
+        """
+        if ranks.data_size == 1:
+            return self._latest
+        starts = dict(tensors_in(self._extra))
+        reports = ranks.all_gather_json([self._report(path) for path in starts])
+        reports = reports[:: ranks.size // ranks.data_size]  # the ranks of one tensor-parallel group did the same
+        parts = {}
+        for (path, start), *of_ranks in zip(starts.items(), *reports, strict=True):
+            if steps := [step for report in of_ranks for step in report["steps"]]:
+                parts[path] = self._part_of_running_mean(path, start, sorted(steps, key=lambda step: step[:2]))
+            elif calls := sum(report["calls"] for report in of_ranks):
+                parts[path] = self._part_of_change(path, start, calls)
+        return {
+            path: (starts[path] + torch.as_tensor(change).to(starts[path].device)).to(starts[path].dtype)
+            for path, change in zip(parts, ranks.all_reduce_sum(list(parts.values())), strict=True)
+        }
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, TreePath]:
+        return {id(tensor): path for path, tensor in tensors_in(self._extra)}
+
+    def _report(self, path: TreePath) -> dict[str, Any]:
+        """What the other ranks must know of this rank's calls."""
+        steps = [
+            [microbatch, index, call.momentum, int(call.before), int(call.after)]
+            for index, (microbatch, _, _, call) in enumerate(self._changes[path])
+        ]
+        return {"calls": self._calls[path], "steps": steps}
+
+    def _part_of_change(self, path: TreePath, start: Tensor, calls: int) -> Tensor:
+        """This rank's change to a buffer. A float's is weighed by this rank's share of all `calls`."""
+        end = self._latest.get(path, start)
+        change = torch.where(end == start, 0, end.double() - start.double())  # a mask may hold infinities
+        return change * self._calls[path] / calls if start.is_floating_point() else change
+
+    def _part_of_running_mean(self, path: TreePath, start: Tensor, steps: list[list[Any]]) -> Tensor:
+        """This rank's part of what all ranks' `steps`, taken in the window's order, add to a running mean."""
+        changes = {(change.microbatch, index): change for index, change in enumerate(self._changes[path])}
+        seen = steps[0][3]
+        part = torch.zeros_like(start, dtype=torch.float64)
+        for microbatch, index, momentum, before, after in steps:
+            batches = after - before
+            rate = _rate(momentum, seen, batches)
+            local_rate = _rate(momentum, before, batches)
+            seen += batches
+            part *= 1 - rate
+            if (change := changes.get((microbatch, index))) and local_rate:
+                statistic = change.before.double() + (change.after.double() - change.before.double()) / local_rate
+                part += rate * (statistic - start.double())
+        return part
+
+
+def _rate(momentum: float | None, seen: int, batches: int) -> float:
+    """The weight of new `batches` in a running mean. Without a momentum, BatchNorm weighs all batches alike."""
+    return batches / max(1, seen + batches) if momentum is None else 1 - (1 - momentum) ** batches
+
+
+def _norm_call(module: nn.Module, name: str, before: Params, after: Params) -> _NormCall | None:
+    """The call that changed the buffer `name`, if that is a BatchNorm's running statistic."""
     owner, dot, attribute = name.rpartition(".")
-    norm, counter = module.get_submodule(owner), f"{owner}{dot}num_batches_tracked"
+    norm = module.get_submodule(owner)
     if isinstance(norm, nn.modules.batchnorm._BatchNorm) and attribute in ("running_mean", "running_var"):
-        return RunningMean(norm.momentum, before[counter], after[counter])
+        counter = f"{owner}{dot}num_batches_tracked"
+        return _NormCall(norm.momentum, before[counter], after[counter])
     return None

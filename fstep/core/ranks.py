@@ -1,4 +1,4 @@
-"""The processes that share a step. This is the case of one; `fstep.parallel.Mesh` is the case of several."""
+"""The processes that share a step, the microbatches that each one runs, and the device that it runs them on."""
 
 import itertools
 import math
@@ -30,28 +30,9 @@ class Sharding(NamedTuple):
         return self.data_dim is not None or self.tensor_dim is not None
 
 
-def device_memory(device: torch.device) -> int:
-    """The bytes that one rank has there, without those that other programs hold on a GPU."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        others = total - free - torch.cuda.memory_reserved(device)
-        # In whole GiB, so that CUDA's own context does not count, and a plan is the same from one run to the next.
-        return int(total - max(others, 0) // 2**30 * 2**30)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # a container's limit
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def find_device(device: torch.device | str) -> torch.device:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise InputError('execution.device: torch finds no CUDA device here. Use "auto" or "cpu".')
-    return torch.device(device)
-
-
 class Ranks:
+    """A single process. `fstep.parallel.Mesh` is the case of several."""
+
     rank = 0
     size = 1
     data_rank = 0
@@ -67,10 +48,10 @@ class Ranks:
         return RankGroup(self.rank, self.size, self.all_gather_json)
 
     def all_reduce_sum(
-        self, sums: Sequence[Tensor | float], each: Sequence[Tensor | float] = ()
+        self, sums: Sequence[Tensor | float], per_rank: Sequence[Tensor | float] = ()
     ) -> list[Tensor | float]:
-        """In one collective: `sums` added over the parts of the window, then `each` added over all ranks."""
-        return [*sums, *each]
+        """In one collective: `sums` added over the parts of the window, then `per_rank` added over all ranks."""
+        return [*sums, *per_rank]
 
     def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
         """Complete, in place, the gradients of the weights that several ranks hold."""
@@ -78,9 +59,9 @@ class Ranks:
     def reduce_as_ready(
         self, leaves: Mapping[str, Tensor], shardings: Mapping[str, Sharding]
     ) -> Callable[[], None] | None:
-        """The same for the leaves' `grad`, while the backward that follows runs. The result waits for the end.
+        """Reduce the leaves' `grad` during the next backward pass, and return a function that waits for the end.
 
-        It is None where these ranks cannot do that, and `all_reduce_gradients` is then needed.
+        Return None where these ranks cannot do that, and `all_reduce_gradients` is then needed.
         """
         return None
 
@@ -107,14 +88,14 @@ class Ranks:
         return {0: self.region(sharding)}
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite them with the first rank's."""
+        """Overwrite the tensors with the first rank's."""
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's value, which must fit JSON."""
         return [value]
 
     def all_reduce_max(self, count: int, everyone: bool = False) -> int:
-        """The largest count among the ranks that share this one's place in their group, or among `everyone`."""
+        """The largest count among this rank's data-parallel peers, or among `everyone`."""
         return count
 
     def barrier(self) -> None:
@@ -145,7 +126,7 @@ class Dealt(Protocol):
 
 @attrs.frozen(eq=False)
 class Share:
-    """The microbatches of a window that this rank runs. Each is read from the window only when its turn comes."""
+    """The microbatches of a window that this rank runs. Each is read from the window only when it is run."""
 
     ranks: Ranks
     _window: Sequence[Any] | Mapping[int, Any]
@@ -160,7 +141,8 @@ class Share:
         microbatch, which then counts for nothing.
         """
         first, stride = ranks.data_rank, ranks.data_size
-        if isinstance(window, Dealt) and (hand := window.hand_of(ranks)) is not None:
+        hand = window.hand_of(ranks) if isinstance(window, Dealt) else None
+        if hand is not None:
             by_index = dict(zip(itertools.count(first, stride), hand))
             return cls(ranks, by_index, [(index, True) for index in by_index])
         size = len(window)
@@ -177,3 +159,24 @@ class Share:
         for index, is_own in self._indices:
             batch = self._window[index]
             yield Microbatch(index, batch, is_own and getattr(batch, "filler", False) is not True)
+
+
+def device_memory(device: torch.device) -> int:
+    """The bytes that one rank has on `device`, without those that other programs hold on a GPU."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        others = total - free - torch.cuda.memory_reserved(device)
+        # In whole GiB, so that CUDA's own context does not count, and a plan is the same from one run to the next.
+        return int(total - max(others, 0) // 2**30 * 2**30)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # a container's limit
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def find_device(device: torch.device | str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise InputError('execution.device: torch finds no CUDA device here. Use "auto" or "cpu".')
+    return torch.device(device)

@@ -10,6 +10,11 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+# The constants of the SplitMix64 and MurmurHash3 finalizers.
+_ROUNDS_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_ROUNDS_32 = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
+_SEEDING = threading.RLock()
+
 
 @frozen
 class Key:
@@ -36,52 +41,6 @@ class Key:
         return torch.Generator(device).manual_seed(self.seed)
 
 
-def _signed(value: int, bits: int) -> int:
-    return value - (1 << bits) if value >> (bits - 1) else value
-
-
-def _mix(x: Tensor, rounds: tuple[tuple[int, int], ...]) -> Tensor:
-    """Xorshift and multiply in place. Products wrap around, and the mask makes torch's signed shift a logical one."""
-    bits = 8 * x.element_size()
-    for shift, factor in rounds:
-        x.bitwise_xor_((x >> shift).bitwise_and_((1 << (bits - shift)) - 1)).mul_(_signed(factor, bits))
-    return x
-
-
-# The constants of the SplitMix64 and MurmurHash3 finalizers.
-_ROUNDS_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-_ROUNDS_32 = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
-
-
-def combine(first: Tensor | int, second: Tensor) -> Tensor:
-    """One int64 id for each (broadcast) pair of ids."""
-    scrambled = _mix(second.long() + _signed(0x9E3779B97F4A7C15, 64), _ROUNDS_64)
-    return _mix(scrambled + first, _ROUNDS_64)
-
-
-def random_bits(key: Key, rows: Tensor, columns: Tensor) -> Tensor:
-    """Uniform int32s of shape [*rows.shape, len(columns)], each a function of (key, row id, column id) alone.
-
-    A hash, unlike a generator, gives the same draw in any batch and on any device.
-    """
-    by_row = combine(key.fold("row").seed, rows).int()
-    by_column = combine(key.fold("column").seed, columns).int()
-    return _mix(by_row[..., None] ^ by_column, _ROUNDS_32)
-
-
-def threshold(p: float) -> int:
-    """Dropout keeps a value whose random bits are at least this."""
-    return min(round(p * 2**32), 2**32 - 1) - 2**31
-
-
-def drop(x: Tensor, p: float, key: Key, rows: Tensor, columns: Tensor) -> Tensor:
-    """Dropout on `x`, which holds one value for each row id and column id."""
-    if p == 1:
-        return x * 0
-    kept = random_bits(key, rows, columns) >= threshold(p)
-    return x * kept.view(x.shape) / (1 - p)
-
-
 def dropout(x: Tensor, p: float, key: Key | None, ids: Tensor) -> Tensor:
     """Dropout whose mask for a row depends on the key and that row's id, so it is the same in any split.
 
@@ -105,13 +64,45 @@ def dropout(x: Tensor, p: float, key: Key | None, ids: Tensor) -> Tensor:
     return drop(x, p, key, ids.to(x.device), torch.arange(math.prod(x.shape[ids.ndim :]), device=x.device))
 
 
-def global_generators() -> list[torch.Generator]:
-    """Torch's own generators that are in use."""
-    cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-    return [torch.default_generator, *cuda]
+def drop(x: Tensor, p: float, key: Key, rows: Tensor, columns: Tensor) -> Tensor:
+    """Dropout on `x`, which holds one value for each row id and column id."""
+    if p == 1:
+        return x * 0
+    kept = random_bits(key, rows, columns) >= threshold(p)
+    return x * kept.view(x.shape) / (1 - p)
 
 
-_SEEDING = threading.RLock()
+def threshold(p: float) -> int:
+    """Dropout keeps a value whose random bits are at least this."""
+    return min(round(p * 2**32), 2**32 - 1) - 2**31
+
+
+def random_bits(key: Key, rows: Tensor, columns: Tensor) -> Tensor:
+    """Uniform int32s of shape [*rows.shape, len(columns)], each a function of (key, row id, column id) alone.
+
+    A hash, unlike a generator, gives the same draw in any batch and on any device.
+    """
+    by_row = combine(key.fold("row").seed, rows).int()
+    by_column = combine(key.fold("column").seed, columns).int()
+    return _mix(by_row[..., None] ^ by_column, _ROUNDS_32)
+
+
+def combine(first: Tensor | int, second: Tensor) -> Tensor:
+    """One int64 id for each (broadcast) pair of ids."""
+    scrambled = _mix(second.long() + _signed(0x9E3779B97F4A7C15, 64), _ROUNDS_64)
+    return _mix(scrambled + first, _ROUNDS_64)
+
+
+def _mix(x: Tensor, rounds: tuple[tuple[int, int], ...]) -> Tensor:
+    """Xorshift and multiply in place. Products wrap around, and the mask makes torch's signed shift a logical one."""
+    bits = 8 * x.element_size()
+    for shift, factor in rounds:
+        x.bitwise_xor_((x >> shift).bitwise_and_((1 << (bits - shift)) - 1)).mul_(_signed(factor, bits))
+    return x
+
+
+def _signed(value: int, bits: int) -> int:
+    return value - (1 << bits) if value >> (bits - 1) else value
 
 
 @contextmanager
@@ -129,3 +120,9 @@ def seeded(key: Key) -> Iterator[None]:
         finally:
             for generator, state in saved:
                 generator.set_state(state)
+
+
+def global_generators() -> list[torch.Generator]:
+    """Torch's own generators that are in use."""
+    cuda = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *cuda]

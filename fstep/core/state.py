@@ -15,53 +15,11 @@ from fstep.core.offload import StateOffload
 from fstep.core.ranks import ALONE, Ranks, Sharding
 from fstep.core.rng import Key, seeded
 from fstep.optim.optimizers import Optimizer, Slots, is_elementwise
-from fstep.optim.rule import Group, Rule, check_groups, group_of
-from fstep.optim.schedules import Constant, Schedule
+from fstep.optim.rule import Constant, Group, Rule, Schedule, check_groups, group_of
 
-# Copying and searching nested containers of tensors and plain values.
-
-
+Params = Mapping[str, Tensor]
 TreePath = tuple[Hashable, ...]
-"""The keys, indices and attribute names that lead to a value in a tree."""
-
-
-def copy_tree(tree: Any) -> Any:
-    """A copy that shares no storage with `tree`."""
-    return map_tree(tree, lambda _, leaf: _copied(leaf))
-
-
-def map_tree(tree: Any, function: Callable[[TreePath, Any], Any], place: TreePath = ()) -> Any:
-    """New containers, with `function(place, leaf)` for each leaf."""
-    match tree:
-        case Mapping():
-            return {key: map_tree(value, function, (*place, key)) for key, value in tree.items()}
-        case _ if type(tree) in (list, tuple):
-            return type(tree)(map_tree(value, function, (*place, at)) for at, value in enumerate(tree))
-        case _ if attrs.has(type(tree)):
-            twin = copy.copy(tree)  # not by its constructor, whose converters have had their turn
-            for name in attrs.fields_dict(type(tree)):
-                object.__setattr__(twin, name, map_tree(getattr(tree, name), function, (*place, name)))
-            return twin
-    return function(place, tree)
-
-
-def tensors_in(tree: Any, place: TreePath = ()) -> Iterator[tuple[TreePath, Tensor]]:
-    if isinstance(tree, Tensor):
-        yield place, tree
-    elif attrs.has(type(tree)):
-        yield from tensors_in(attrs.asdict(tree, recurse=False), place)
-    elif isinstance(tree, Mapping | list | tuple):
-        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from tensors_in(value, (*place, key))
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach().clone(memory_format=torch.contiguous_format)
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-# A run's place in its data.
+"""The keys, indices and attribute names that lead to a value in a tree: nested containers, such as `extra`."""
 
 
 class Cursor(NamedTuple):
@@ -78,45 +36,6 @@ class Cursor(NamedTuple):
 
     epoch: int = 0
     window: int = 0
-
-
-Params = Mapping[str, Tensor]
-
-
-@attrs.define(eq=False)
-class LocalState:
-    """This rank's pieces of the tensors that an update writes. States that share them are donated together."""
-
-    params: dict[str, Tensor]
-    slots: dict[str, Slots]
-    """An elementwise optimizer's are pieces. Any other's are whole, but for the DTensors that `cut` made."""
-    shardings: dict[str, Sharding]
-    ranks: Ranks
-    # The fused kernels do not bump a tensor's version, so autograd would never notice.
-    donated: bool = False
-    offload: StateOffload | None = None
-
-    def joined(self, pieces: Params) -> dict[str, Tensor]:
-        """Pieces of the params' shapes, as users see them: DTensors where they are split."""
-        return {name: self.ranks.join(piece, self.shardings[name]) for name, piece in pieces.items()}
-
-    def whole(self, name: str, piece: Tensor) -> Tensor:
-        """All of a tensor that is split as this parameter is. Every rank must ask."""
-        return self.ranks.whole(self.ranks.join(piece, self.shardings[name]))
-
-    def keep(self, name: str, slots: Slots) -> None:
-        """Take a parameter's first slots."""
-        self.slots[name] = self.offload.parked(slots, self.params[name]) if self.offload else slots
-
-    def cut(self, name: str, slots: Slots) -> Slots:
-        """Slots that were made for a whole parameter. Those of its shape are split as it is."""
-        sharding = self.shardings[name]
-
-        def piece(slot: Any) -> Any:
-            follows = sharding.is_split and isinstance(slot, Tensor) and slot.shape == sharding.shape
-            return self.ranks.join(copy_tree(slot[self.ranks.region(sharding)]), sharding) if follows else slot
-
-        return {key: piece(slot) for key, slot in slots.items()}
 
 
 @attrs.frozen(eq=False)
@@ -140,7 +59,7 @@ class TrainState:
         ({'best': 0.5}, None)
     """
 
-    _local: LocalState = attrs.field(repr=False)
+    _local: "LocalState" = attrs.field(repr=False)
     rule: Rule = attrs.field(repr=False)
     seed: int
     step: int = 0
@@ -157,40 +76,27 @@ class TrainState:
 
     @property
     def opt_state(self) -> Mapping[str, Slots]:
-        """The optimizer's state for each parameter that is not frozen."""
-        own, pieces = self.local(), self.slot_shardings()
+        join = self.local().ranks.join
+        shardings = self.slot_shardings()
         return {
-            name: {key: own.ranks.join(x, pieces[id(x)]) if id(x) in pieces else x for key, x in slots.items()}
-            for name, slots in own.slots.items()
-        }
-
-    def slot_shardings(self) -> dict[int, Sharding]:
-        """By identity, where this rank's slots belong, of those that are pieces as their parameter is."""
-        own = self.local()
-        return {
-            id(slot): own.shardings[name]
-            for name, slots in own.slots.items()
-            for slot in slots.values()
-            if isinstance(slot, Tensor) and slot.shape == own.params[name].shape
-            if is_elementwise(self.rule.optimizer_of(name, slot.ndim))
+            name: {key: join(x, shardings[id(x)]) if id(x) in shardings else x for key, x in slots.items()}
+            for name, slots in self.local().slots.items()
         }
 
     @property
     def key(self) -> Key:
-        """This step's randomness."""
         return Key(self.seed).fold("step", self.step)
-
-    def with_extra(self, extra: Any) -> "TrainState":
-        """This state with a copy of `extra`. Donating either state ends both."""
-        self.local()
-        return attrs.evolve(self, extra=copy_tree(extra))
 
     @property
     def donated(self) -> bool:
         return self._local.donated
 
-    def local(self) -> LocalState:
-        """This rank's own tensors."""
+    def with_extra(self, extra: Any) -> "TrainState":
+        """This state with a copy of `extra`. Donating either state ends both."""
+        return attrs.evolve(self, local=self.local(), extra=copy_tree(extra))
+
+    def local(self) -> "LocalState":
+        """This rank's own tensors. It raises if they were donated."""
         if self._local.donated:
             raise RuntimeError(
                 f"The state at step {self.step} was donated, and its tensors now belong to the next one. Use the state "
@@ -198,10 +104,16 @@ class TrainState:
             )
         return self._local
 
-
-def working_dtype(param: Tensor) -> torch.dtype:
-    """Gradient sums and moments are at least fp32: a bf16 sum of ones stalls at 256."""
-    return torch.promote_types(param.dtype, torch.float32)
+    def slot_shardings(self) -> dict[int, Sharding]:
+        """The shardings of the slots that are pieces, as their parameter is, by each slot's identity."""
+        local = self.local()
+        return {
+            id(slot): local.shardings[name]
+            for name, slots in local.slots.items()
+            for slot in slots.values()
+            if isinstance(slot, Tensor) and slot.shape == local.params[name].shape
+            if is_elementwise(self.rule.optimizer_of(name, slot.ndim))
+        }
 
 
 def init(
@@ -247,25 +159,101 @@ def init(
         raise ValueError(f"loss_scale must be a positive number, such as 1024, or None, not {loss_scale!r}.")
     rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
     check_groups(rule.groups, params)
-    own, shardings = {}, {}
+
+    pieces, shardings = {}, {}
     for name, param in params.items():
         if not isinstance(param, Tensor):
             raise TypeError(f"params[{name!r}] is a {type(param).__name__}. params must be a flat dict of tensors.")
         if not param.is_floating_point() and not group_of(name, rule.groups).frozen:
             raise TypeError(f"params[{name!r}] is {param.dtype}, which cannot train. Freeze it, or keep it in extra.")
-        own[name], shardings[name] = mesh.split(param.detach())
-    local = LocalState(copy_tree(own), {}, shardings, mesh, offload=StateOffload() if offload else None)
+        pieces[name], shardings[name] = mesh.split(param.detach())
+    local = LocalState(copy_tree(pieces), {}, shardings, mesh, offload=StateOffload() if offload else None)
     mesh.broadcast(piece for name, piece in local.params.items() if not shardings[name].is_split)
+
     with seeded(Key(seed).fold("optimizer")):
         for name, piece in local.params.items():
             if not group_of(name, rule.groups).frozen:
-                local.keep(name, _first_slots(rule.optimizer_of(name, piece.ndim), local, name))
+                local.add_slots(name, local.first_slots(name, rule.optimizer_of(name, piece.ndim)))
     scale = LossScale(float(loss_scale)) if loss_scale else None
     return TrainState(local, rule, seed, extra=copy_tree(extra), loss_scale=scale)
 
 
-def _first_slots(optimizer: Optimizer, local: LocalState, name: str) -> Slots:
-    piece = local.params[name].to(working_dtype(local.params[name]))
-    if is_elementwise(optimizer):
-        return optimizer.init(piece)
-    return local.cut(name, optimizer.init(local.whole(name, piece)))
+@attrs.define(eq=False)
+class LocalState:
+    """This rank's pieces of the tensors that an update writes. States that share them are donated together."""
+
+    params: dict[str, Tensor]
+    slots: dict[str, Slots]
+    """An elementwise optimizer's are pieces. Any other's are whole, but for the DTensors that `split_slots` made."""
+    shardings: dict[str, Sharding]
+    ranks: Ranks
+    # The fused kernels do not bump a tensor's version, so autograd would never notice.
+    donated: bool = False
+    offload: StateOffload | None = None
+
+    def joined(self, pieces: Params) -> dict[str, Tensor]:
+        """Pieces of the params' shapes, as users see them: DTensors where they are split."""
+        return {name: self.ranks.join(piece, self.shardings[name]) for name, piece in pieces.items()}
+
+    def whole(self, name: str, piece: Tensor) -> Tensor:
+        """All of a tensor that is split as this parameter is. Every rank must ask."""
+        return self.ranks.whole(self.ranks.join(piece, self.shardings[name]))
+
+    def first_slots(self, name: str, optimizer: Optimizer) -> Slots:
+        piece = self.params[name].to(working_dtype(self.params[name]))
+        if is_elementwise(optimizer):
+            return optimizer.init(piece)
+        return self.split_slots(name, optimizer.init(self.whole(name, piece)))
+
+    def add_slots(self, name: str, slots: Slots) -> None:
+        """Store a parameter's slots, on the host if they are offloaded."""
+        self.slots[name] = self.offload.parked(slots, self.params[name]) if self.offload else slots
+
+    def split_slots(self, name: str, slots: Slots) -> Slots:
+        """Given the slots of a whole parameter, split those that have its shape as it is split."""
+        sharding = self.shardings[name]
+        return dict(slots) | {
+            key: self.ranks.join(copy_tree(slot[self.ranks.region(sharding)]), sharding)
+            for key, slot in slots.items()
+            if sharding.is_split and isinstance(slot, Tensor) and slot.shape == sharding.shape
+        }
+
+
+def working_dtype(param: Tensor) -> torch.dtype:
+    """The dtype of a parameter's gradient and moments. It is at least fp32: a bf16 sum of ones stalls at 256."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def copy_tree(tree: Any) -> Any:
+    """A copy that shares no storage with `tree`."""
+
+    def copied(_: TreePath, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone(memory_format=torch.contiguous_format)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_tree(tree, copied)
+
+
+def map_tree(tree: Any, function: Callable[[TreePath, Any], Any], path: TreePath = ()) -> Any:
+    """Build the tree anew, with `function(path, leaf)` for each leaf."""
+    if isinstance(tree, Mapping):
+        return {key: map_tree(value, function, (*path, key)) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tree(value, function, (*path, index)) for index, value in enumerate(tree))
+    if attrs.has(type(tree)):
+        twin = copy.copy(tree)  # not by its constructor, whose converters have already run
+        for name in attrs.fields_dict(type(tree)):
+            object.__setattr__(twin, name, map_tree(getattr(tree, name), function, (*path, name)))
+        return twin
+    return function(path, tree)
+
+
+def tensors_in(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Tensor]]:
+    if isinstance(tree, Tensor):
+        yield path, tree
+    elif attrs.has(type(tree)):
+        yield from tensors_in(attrs.asdict(tree, recurse=False), path)
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from tensors_in(value, (*path, key))

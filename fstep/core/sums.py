@@ -1,4 +1,7 @@
-"""What a loss function is given and what it returns. It never divides: the reducer does, once."""
+"""What a loss function is given and what it returns, and how its sums add up over microbatches and ranks.
+
+A loss function never divides: the reducer does, once.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +14,8 @@ from torch.utils import _pytree as pytree
 
 from fstep.core.autograd import transformed
 from fstep.core.rng import Key
+
+Value = Tensor | float
 
 
 @frozen(eq=False)
@@ -67,17 +72,6 @@ class Loss:
     metrics: Mapping[str, Sum] = field(factory=dict)
 
 
-def _leaves(part: Sum) -> tuple[list[Any], None]:
-    """torch.func's transforms return only tensors, and a count is often a plain number."""
-    return [
-        torch.as_tensor(x) if isinstance(x, int | float) and transformed() else x for x in (part.total, part.count)
-    ], None
-
-
-pytree.register_pytree_node(Sum, _leaves, lambda leaves, _: Sum(*leaves))
-pytree.register_pytree_node(Loss, lambda x: ([dict(x.terms), dict(x.metrics)], None), lambda parts, _: Loss(*parts))
-
-
 @frozen(eq=False)
 class Context:
     """The optional third argument of a loss function. It is the same for every microbatch of an update.
@@ -101,10 +95,15 @@ class Context:
     step: int = 0
 
 
-# Adding up sums: over microbatches, over ranks, and onto the host.
+def _pytree_leaves(part: Sum) -> tuple[list[Any], None]:
+    leaves = [part.total, part.count]
+    if transformed():  # torch.func's transforms return only tensors, and a count is often a plain number
+        leaves = [torch.as_tensor(x) if isinstance(x, int | float) else x for x in leaves]
+    return leaves, None
 
 
-Value = Tensor | float
+pytree.register_pytree_node(Sum, _pytree_leaves, lambda leaves, _: Sum(*leaves))
+pytree.register_pytree_node(Loss, lambda x: ([dict(x.terms), dict(x.metrics)], None), lambda parts, _: Loss(*parts))
 
 
 def has_gradient(term: Sum) -> bool:
@@ -115,7 +114,7 @@ def detached_loss(loss: Loss, counts: bool) -> Loss:
     return Loss(detached(loss.terms, counts), detached(loss.metrics, counts))
 
 
-def detached(sums: Mapping[str, Sum], counts: bool = True) -> dict[str, Sum]:
+def detached(sums: Mapping[str, Sum], counts: bool) -> dict[str, Sum]:
     """Detach the sums, in float64, which holds counts exactly. Those of a microbatch that does not count become 0."""
 
     def in_float64(value: Value) -> Value:
@@ -126,9 +125,14 @@ def detached(sums: Mapping[str, Sum], counts: bool = True) -> dict[str, Sum]:
     return {name: Sum(in_float64(part.total), in_float64(part.count)) for name, part in sums.items()}
 
 
+def add(losses: Sequence[Loss]) -> Loss:
+    return Loss(add_named([loss.terms for loss in losses]), add_named([loss.metrics for loss in losses]))
+
+
 def add_named(parts: Iterable[Mapping[str, Sum]]) -> dict[str, Sum]:
-    """Each part is added as it comes, since a statistic may be a large tensor."""
-    total = dict(next(parts := iter(parts), {}))
+    """Add up sums by name. Each part is added as it comes, since a statistic may be a large tensor."""
+    parts = iter(parts)
+    total = dict(next(parts, {}))
     for part in parts:
         if part.keys() != total.keys():
             raise ValueError(
@@ -139,38 +143,33 @@ def add_named(parts: Iterable[Mapping[str, Sum]]) -> dict[str, Sum]:
     return total
 
 
-def add(losses: Sequence[Loss]) -> Loss:
-    return Loss(add_named([loss.terms for loss in losses]), add_named([loss.metrics for loss in losses]))
-
-
 def means(sums: Loss) -> dict[str, Any]:
     """The metrics of reduced sums. What is undefined or not finite is None, never 0."""
-    terms = {f"loss/{name}": term for name, term in sums.terms.items()}
-    counted = [term.mean for term in terms.values() if term.count]
-    named = {
-        "loss": Sum(sum(counted), bool(counted)),
-        **(terms if len(terms) > 1 else {}),
-        **sums.metrics,
-    }
+    counted = [term.mean for term in sums.terms.values() if term.count]
+    named = {"loss": Sum(sum(counted), bool(counted))}
+    if len(sums.terms) > 1:
+        named |= {f"loss/{name}": term for name, term in sums.terms.items()}
+    named |= sums.metrics
     return {name: part.mean if part.count and math.isfinite(part.mean) else None for name, part in named.items()}
 
 
 def flatten(sums: Loss) -> list[Value]:
-    """In the order of the names, which is the same on every rank."""
+    """List the totals and counts in the order of their names, which is the same on every rank."""
     parts = [group[name] for group in (sums.terms, sums.metrics) for name in sorted(group)]
     return [value for part in parts for value in (part.total, part.count)]
 
 
 def unflatten(like: Loss, values: Iterator[Any]) -> Loss:
+    """The inverse of `flatten`. The names keep the order that they have in `like`."""
     groups = []
     for group in (like.terms, like.metrics):
-        found = {name: Sum(next(values), next(values)) for name in sorted(group)}
-        groups.append({name: found[name] for name in group})
+        by_name = {name: Sum(next(values), next(values)) for name in sorted(group)}
+        groups.append({name: by_name[name] for name in group})
     return Loss(*groups)
 
 
 def to_host(values: Sequence[Value]) -> Iterator[float]:
-    """In one transfer."""
+    """Read the values as floats, in one transfer from the device."""
     remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
     fetched = iter(torch.stack(remote).tolist() if remote else [])
     return (next(fetched) if isinstance(value, Tensor) and not value.is_cpu else float(value) for value in values)

@@ -1,10 +1,14 @@
-"""Applying a gradient. This is the only code that writes to parameters, and the only code that donates a state."""
+"""The update: clip the gradient, run the optimizer, and make the new state.
+
+This is the only code that writes to parameters, and the only code that donates a state.
+"""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -17,6 +21,9 @@ from fstep.core.state import Cursor, LocalState, Params, TrainState, copy_tree, 
 from fstep.optim.optimizers import AdamW, Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, group_of
 from fstep.optim.torch_adapter import ParamGroup, Torch
+
+_BUCKET_ELEMENTS = {True: 2**20, False: 2**26}
+"""About how many elements one call of an optimizer takes, by whether they are on the CPU."""
 
 
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
@@ -34,52 +41,30 @@ def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor
         >>> fstep.apply(state, step.gradient(state, [torch.tensor([4.0])])).params
         {'w': tensor(-1.)}
     """
-    own = state.local()
-    if {name: own.shardings[name].shape for name in own.slots} != {n: g.shape for n, g in gradient.grads.items()}:
+    local = state.local()
+    shapes = {name: grad.shape for name, grad in gradient.grads.items()}
+    if shapes != {name: local.shardings[name].shape for name in local.slots}:
         raise ValueError("This gradient was computed for other parameters than the state's.")
-    return advance(update(state, with_current_norm(gradient, own), donate), cursor)
-
-
-def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
-    cursor = Cursor(state.cursor.epoch, state.cursor.window + 1) if cursor is None else cursor
-    return attrs.evolve(state, step=state.step + 1, cursor=cursor)
+    return advance(update(state, with_current_norm(gradient, local), donate), cursor)
 
 
 @torch.no_grad()
 def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
-    """With `spend`, nothing else holds the gradient, and it is clipped in place."""
-    own, rule = state.local(), state.rule
-    params, slots = (own.params, own.slots) if donate else copy_tree((own.params, own.slots))
-    state = attrs.evolve(state, local=attrs.evolve(own, params=params, slots=slots))
-    own.donated = donate
+    """Make one update, unless the gradient is skipped. With `spend`, the gradient may be overwritten."""
+    state = _writable(state, donate)
     if gradient.skipped:
         return state
 
-    scale = rule.clip_norm / (gradient.norm + 1e-6) if rule.clip_norm else 1.0
-    clip = torch.Tensor.mul_ if spend else torch.Tensor.mul
-    with seeded(state.key.fold("optimizer", state.updates)):  # for one that rounds or projects at random
-        for optimizer, parts in _staged(state.local(), _calls(state)):
-            step: Callable[..., None] = optimizer.update
-            grads = {name: own.ranks.split(gradient.grads[name])[0] for _, names in parts for name in names}
-            if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:  # a CPU has them in cache
-                step = functools.partial(optimizer.update, divisor=gradient.divisor / min(scale, 1))
-            else:
-                if gradient.divisor != 1:
-                    torch._foreach_div_(list(grads.values()), gradient.divisor)
-                grads = {name: clip(grad, scale) if scale < 1 else grad for name, grad in grads.items()}
-            with ExitStack() as stack:
-                groups = [
-                    ParamGroup(
-                        *stack.enter_context(_operands(state.local(), names, grads, is_elementwise(optimizer))),
-                        rule.lr(state.step, group),
-                        rule.weight_decay(group),
-                    )
-                    for group, names in parts
-                ]
-                if isinstance(optimizer, Torch):
-                    optimizer.update_groups(groups)
-                else:
-                    step(*groups[0])
+    # Clip. Only the factor is computed here: each part of the gradient is multiplied as the optimizer comes to it.
+    limit = state.rule.clip_norm
+    clip = min(limit / (gradient.norm + 1e-6), 1.0) if limit else 1.0
+
+    # The optimizer, a few parameters at a time. It is seeded, for one that rounds or projects at random.
+    with seeded(state.key.fold("optimizer", state.updates)):
+        for call in _calls(state):
+            _optimize(state, call, gradient, clip, spend)
+
+    # The new state.
     extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
     loss_scale = state.loss_scale
     if gradient.loss_scale:
@@ -87,50 +72,100 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
     return attrs.evolve(state, updates=state.updates + 1, extra=extra, loss_scale=loss_scale)
 
 
-@contextmanager
-def _operands(
-    own: LocalState, names: list[str], grads: Params, elementwise: bool
-) -> Iterator[tuple[list[Tensor], list[Tensor], list[Slots]]]:
-    """The params, gradients and slots as an optimizer takes them. What it writes to a copy is then taken back."""
-    params = {name: own.params[name].to(working_dtype(own.params[name])) for name in names}
-    grads, slots = {name: grads[name] for name in names}, {name: own.slots[name] for name in names}
-    gathered = [] if elementwise else [name for name in names if own.shardings[name].is_split]
-    for name in gathered:
-        params[name], grads[name] = own.whole(name, params[name]), own.whole(name, grads[name].contiguous())
-        slots[name] = {key: own.ranks.whole(x) if isinstance(x, Tensor) else x for key, x in slots[name].items()}
-    # The fused kernels silently misread a gradient that is not contiguous.
-    yield list(params.values()), [grad.contiguous() for grad in grads.values()], list(slots.values())
-    for name in gathered:
-        params[name], own.slots[name] = params[name][own.ranks.region(own.shardings[name])], own.cut(name, slots[name])
-    for name, param in params.items():
-        if param is not own.params[name]:
-            own.params[name].copy_(param)
+def advance(state: TrainState, cursor: Cursor | None) -> TrainState:
+    """End the step, and move to `cursor` or to the epoch's next window."""
+    cursor = Cursor(state.cursor.epoch, state.cursor.window + 1) if cursor is None else cursor
+    return attrs.evolve(state, step=state.step + 1, cursor=cursor)
 
 
-_BUCKET_ELEMENTS = {True: 2**20, False: 2**26}  # on CPU, and elsewhere
-_Call = tuple[Optimizer, list[tuple[Group, list[str]]]]
+def _writable(state: TrainState, donate: bool) -> TrainState:
+    """The state with tensors that nothing else uses: its own if it is donated, and else copies."""
+    old = state.local()
+    params, slots = (old.params, old.slots) if donate else copy_tree((old.params, old.slots))
+    new = attrs.evolve(old, params=params, slots=slots)
+    old.donated = donate
+    return attrs.evolve(state, local=new)
 
 
-def _staged(own: LocalState, calls: list[_Call]) -> Iterable[_Call]:
-    named = [(call, [name for _, names in call[1] for name in names]) for call in calls]
-    return own.offload.staged(own.slots, own.params, named) if own.offload else calls
+class _Call(NamedTuple):
+    """One call of an optimizer."""
+
+    optimizer: Optimizer
+    groups: dict[int, tuple[Group, list[str]]]
+    """The names of the params that it updates, by the identity of their group."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, names in self.groups.values() for name in names]
 
 
-def _calls(state: TrainState) -> list[_Call]:
-    """Each call of an optimizer, with the names that it updates by group. Calls that gather are alike on all ranks.
+def _calls(state: TrainState) -> Iterable[_Call]:
+    """Divide the params among calls. Those that gather are alike on all ranks, and offloaded slots arrive for each.
 
     A call takes so few that a clipped gradient costs little memory, and stays in cache, unless it needs them all.
     """
-    own, rule = state.local(), state.rule
-    calls: dict[object, tuple[Optimizer, dict[int, tuple[Group, list[str]]]]] = {}
+    local = state.local()
+    calls: dict[object, _Call] = {}
     elements = Counter[object]()
-    for name in own.slots:
-        param, group = own.params[name], group_of(name, rule.groups)
-        optimizer = rule.optimizer_of(name, param.ndim)
+    for name in local.slots:
+        param = local.params[name]
+        group = group_of(name, state.rule.groups)
+        optimizer = state.rule.optimizer_of(name, param.ndim)
         kind = id(group), type(optimizer)
         bucket = kind, elements[kind] // _BUCKET_ELEMENTS[param.is_cpu]
-        elements[kind] += param.numel() if is_elementwise(optimizer) else math.prod(own.shardings[name].shape)
-        joint = isinstance(optimizer, Torch) and optimizer.joint
-        parts = calls.setdefault(id(optimizer) if joint else bucket, (optimizer, {}))[1]
-        parts.setdefault(id(group), (group, []))[1].append(name)
-    return [(optimizer, list(parts.values())) for optimizer, parts in calls.values()]
+        elements[kind] += param.numel() if is_elementwise(optimizer) else math.prod(local.shardings[name].shape)
+        needs_all = isinstance(optimizer, Torch) and optimizer.joint
+        call = calls.setdefault(id(optimizer) if needs_all else bucket, _Call(optimizer, {}))
+        call.groups.setdefault(id(group), (group, []))[1].append(name)
+    if local.offload:
+        return local.offload.staged(local.slots, local.params, [(call, call.names) for call in calls.values()])
+    return calls.values()
+
+
+def _optimize(state: TrainState, call: _Call, gradient: Gradient, clip: float, spend: bool) -> None:
+    """Divide and clip the gradients of one call, and have its optimizer write to the state's tensors."""
+    local = state.local()
+    optimizer = call.optimizer
+    step: Callable[..., None] = optimizer.update
+    grads = {name: local.ranks.split(gradient.grads[name])[0] for name in call.names}
+    # On a GPU, AdamW does both in its own pass. A CPU has the gradients in cache anyway.
+    if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:
+        step = functools.partial(optimizer.update, divisor=gradient.divisor / clip)
+    else:
+        if gradient.divisor != 1:
+            torch._foreach_div_(list(grads.values()), gradient.divisor)
+        if clip < 1:
+            grads = {name: grad.mul_(clip) if spend else grad.mul(clip) for name, grad in grads.items()}
+
+    with ExitStack() as stack:
+        groups = []
+        for group, names in call.groups.values():
+            operands = stack.enter_context(_operands(local, names, grads, is_elementwise(optimizer)))
+            groups.append(ParamGroup(*operands, state.rule.lr(state.step, group), state.rule.weight_decay(group)))
+        if isinstance(optimizer, Torch):
+            optimizer.update_groups(groups)
+        else:
+            step(*groups[0])
+
+
+@contextmanager
+def _operands(
+    local: LocalState, names: list[str], grads: Params, elementwise: bool
+) -> Iterator[tuple[list[Tensor], list[Tensor], list[Slots]]]:
+    """Give the params, gradients and slots as an optimizer takes them. What it writes to a copy is then taken back."""
+    params = {name: local.params[name].to(working_dtype(local.params[name])) for name in names}
+    # The fused kernels silently misread a gradient that is not contiguous.
+    grads = {name: grads[name].contiguous() for name in names}
+    slots = {name: local.slots[name] for name in names}
+    gathered = [] if elementwise else [name for name in names if local.shardings[name].is_split]
+    for name in gathered:
+        params[name] = local.whole(name, params[name])
+        grads[name] = local.whole(name, grads[name]).contiguous()
+        slots[name] = {key: local.ranks.whole(x) if isinstance(x, Tensor) else x for key, x in slots[name].items()}
+    yield list(params.values()), list(grads.values()), list(slots.values())
+    for name in gathered:
+        params[name] = params[name][local.ranks.region(local.shardings[name])]
+        local.slots[name] = local.split_slots(name, slots[name])
+    for name, param in params.items():
+        if param is not local.params[name]:
+            local.params[name].copy_(param)

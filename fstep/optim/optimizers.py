@@ -10,51 +10,17 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-# Adam's two moments in a byte each.
-#
-# The usual 8-bit forms share a scale among a block of elements, so they would change with the piece of a tensor that a
-# rank holds. Here each element stands alone. One byte is the logarithm of sqrt(v), and the other is m / sqrt(v), which
-# Adam bounds. Both are corrected for their bias first, so that their range does not move with the step.
-
-
-_LOWEST, _PER_OCTAVE = -32, 6.25
-"""sqrt(v) runs from 2^-32 to 2^8.8, in steps of 12%."""
-_LARGEST_RATIO = 8.0
-"""The usual betas allow 7.3. The byte holds the ratio's square root, so small ones get finer steps."""
-_GOLDEN, _SILVER = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
-
-
-def decode(means: Tensor, squares: Tensor, step: Tensor, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
-    """m and v in fp32, after `step` updates."""
-    root, ratio = _root(squares), means.float().div_(127)
-    mean = ratio.abs().mul_(ratio).mul_(root).mul_(_LARGEST_RATIO * (1 - betas[0] ** step))
-    return mean, root.square_().mul_(1 - betas[1] ** step)
-
-
-def encode(mean: Tensor, square: Tensor, step: Tensor, betas: tuple[float, float], out: tuple[Tensor, Tensor]) -> None:
-    """Write m and v into the bytes that they were decoded from.
-
-    Rounding to the nearest would lose v's decay, which is far less than a step. So each is rounded at a threshold that
-    moves with the step and with the element's last byte, and keeps its value on average.
-    """
-    means, squares = out
-    threshold = means.float().mul_(_SILVER).add_((step.double() * _GOLDEN).frac().float()).remainder_(1)
-    code = (square / (1 - betas[1] ** step)).log2_().div_(2).sub_(_LOWEST).mul_(_PER_OCTAVE)
-    squares.copy_(code.add_(threshold).floor_().clamp_(0, 255))
-    ratio = (mean / (_LARGEST_RATIO * (1 - betas[0] ** step))).div_(_root(squares))
-    code = ratio.abs().sqrt_().mul_(127).add_(threshold.mul_(37).frac_()).floor_().clamp_(max=127)
-    means.copy_(code.mul_(ratio.sign()))
-
-
-def _root(squares: Tensor) -> Tensor:
-    return squares.float().div_(_PER_OCTAVE).add_(_LOWEST).exp2_()
-
-
 Slots = dict[str, Any]
 """An optimizer's state for one parameter."""
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+_MOMENT_DTYPES = {"bf16": (torch.bfloat16, torch.bfloat16), "8bit": (torch.int8, torch.uint8)}
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NARROW = {"bf16": (torch.bfloat16, torch.bfloat16), "8bit": (torch.int8, torch.uint8)}
+_LOWEST_OCTAVE = -32
+_CODES_PER_OCTAVE = 6.25
+"""In 8 bits, sqrt(v) runs from 2^-32 to 2^8.8, in steps of 12%."""
+_LARGEST_RATIO = 8.0
+"""Of m to sqrt(v): the usual betas allow 7.3. The byte holds its square root, so small ones get finer steps."""
+_GOLDEN, _SILVER = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
 
 
 class Optimizer(Protocol):
@@ -94,6 +60,10 @@ class Optimizer(Protocol):
 
         `lr` and `weight_decay` are this step's, for the group that these params are in.
         """
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "elementwise", False)
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag_field="kind", forbid_unknown_fields=True):
@@ -138,9 +108,10 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
             raise ValueError(f"AdamW: moments is fp32, bf16 or 8bit, not {self.moments!r}.")
 
     def init(self, param: Tensor) -> Slots:
+        dtypes = _MOMENT_DTYPES.get(self.moments, (param.dtype, param.dtype))
+        mean, square = (torch.zeros_like(param, dtype=dtype) for dtype in dtypes)
         step = torch.zeros((), dtype=torch.float32, device=param.device)
-        dtypes = zip(_MOMENTS, _NARROW.get(self.moments, (param.dtype, param.dtype)), strict=True)
-        return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name, dtype in dtypes}}
+        return {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
     def update(
         self,
@@ -151,15 +122,14 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
         weight_decay: float,
         divisor: float = 1.0,
     ) -> None:
-        """A `divisor` is applied to `grads`, in place, in the same pass."""
+        """Update as the protocol says. A `divisor` is applied to `grads`, in place, in the same pass."""
         steps = [slot["step"] for slot in slots]
-        wide = [self._widened(slot, param.dtype) for slot, param in zip(slots, params, strict=True)]
-        means, squares = [mean for mean, _ in wide], [square for _, square in wide]
+        moments = [self._load_moments(slot, param.dtype) for slot, param in zip(slots, params, strict=True)]
         adamw(
             params,
             grads,
-            means,
-            squares,
+            [mean for mean, _ in moments],
+            [square for _, square in moments],
             [],
             steps,
             fused=True,
@@ -172,28 +142,58 @@ class AdamW(_Tagged, frozen=True, tag="adamw"):
             eps=self.eps,
             maximize=False,
         )
-        for slot, (mean, square) in zip(slots, wide, strict=True):
+        for slot, (mean, square) in zip(slots, moments, strict=True):
             if self.moments == "8bit":
-                encode(mean, square, slot["step"], self.betas, (slot["exp_avg"], slot["exp_avg_sq"]))
+                store_8bit(slot, mean, square, self.betas)
             elif self.moments == "bf16":
-                for name, moment in zip(_MOMENTS, (mean, square), strict=True):
-                    slot[name].copy_(_dithered(moment.float(), slot["step"]))
+                slot["exp_avg"].copy_(_round_to_bf16(mean.float(), slot["step"]))
+                slot["exp_avg_sq"].copy_(_round_to_bf16(square.float(), slot["step"]))
 
-    def _widened(self, slot: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        mean, square = (slot[name] for name in _MOMENTS)
-        if self.moments == "8bit":
-            mean, square = decode(mean, square, slot["step"], self.betas)
+    def _load_moments(self, slot: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        mean, square = load_8bit(slot, self.betas) if self.moments == "8bit" else (slot["exp_avg"], slot["exp_avg_sq"])
         return mean.to(dtype), square.to(dtype)
 
 
-def _dithered(moment: Tensor, step: Tensor) -> Tensor:
-    """Rounded to bf16 at a threshold that sweeps with the step.
+def _round_to_bf16(moment: Tensor, step: Tensor) -> Tensor:
+    """Round to bf16, in place, at a threshold that sweeps with the step.
 
     Rounding to nearest would lose v's decay, which is less than a bf16 step. Unlike random rounding, this does not
     depend on which piece of the tensor a rank holds.
     """
     threshold = (step.long() * 40503 % 2**16).int()  # 2**16 over the golden ratio, which spreads most evenly
     return moment.view(torch.int32).add_(threshold).bitwise_and_(-(2**16)).view(torch.float32)
+
+
+def load_8bit(slot: Slots, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    """Decode Adam's m and v from a byte each, into fp32.
+
+    The usual 8-bit forms share a scale among a block of elements, so they would change with the piece of a tensor that
+    a rank holds. Here each element stands alone. One byte is the logarithm of sqrt(v), and the other is m / sqrt(v),
+    which Adam bounds. Both are corrected for their bias first, so that their range does not move with the step.
+    """
+    root = _decode_root(slot["exp_avg_sq"])
+    ratio = slot["exp_avg"].float().div_(127)
+    mean = ratio.abs().mul_(ratio).mul_(root).mul_(_LARGEST_RATIO * (1 - betas[0] ** slot["step"]))
+    return mean, root.square_().mul_(1 - betas[1] ** slot["step"])
+
+
+def store_8bit(slot: Slots, mean: Tensor, square: Tensor, betas: tuple[float, float]) -> None:
+    """Write m and v into the bytes that they were decoded from.
+
+    Rounding to the nearest would lose v's decay, which is far less than a step. So each is rounded at a threshold that
+    moves with the step and with the element's last byte, and keeps its value on average.
+    """
+    step = slot["step"]
+    threshold = slot["exp_avg"].float().mul_(_SILVER).add_((step.double() * _GOLDEN).frac().float()).remainder_(1)
+    code = (square / (1 - betas[1] ** step)).log2_().div_(2).sub_(_LOWEST_OCTAVE).mul_(_CODES_PER_OCTAVE)
+    slot["exp_avg_sq"].copy_(code.add_(threshold).floor_().clamp_(0, 255))
+    ratio = (mean / (_LARGEST_RATIO * (1 - betas[0] ** step))).div_(_decode_root(slot["exp_avg_sq"]))
+    code = ratio.abs().sqrt_().mul_(127).add_(threshold.mul_(37).frac_()).floor_().clamp_(max=127)
+    slot["exp_avg"].copy_(code.mul_(ratio.sign()))
+
+
+def _decode_root(codes: Tensor) -> Tensor:
+    return codes.float().div_(_CODES_PER_OCTAVE).add_(_LOWEST_OCTAVE).exp2_()
 
 
 class SGD(_Tagged, frozen=True, tag="sgd"):
@@ -304,15 +304,12 @@ class Muon(_Tagged, frozen=True, tag="muon"):
 
 
 def _orthogonalized(x: Tensor) -> Tensor:
-    """Each step takes a singular value s to a s + b s^3 + c s^5. torch's own function computes only in bf16."""
+    """Five Newton-Schulz steps, each of which takes a singular value s to a s + b s^3 + c s^5. torch's are bf16."""
     if x.shape[0] > x.shape[1]:  # the Gram matrix is then the smaller one
         return _orthogonalized(x.T).T
-    x, (a, b, c) = x / x.norm().clamp(min=1e-7), _NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ
+    x = x / x.norm().clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
-
-
-def is_elementwise(optimizer: Optimizer) -> bool:
-    return getattr(optimizer, "elementwise", False)

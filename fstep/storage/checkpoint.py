@@ -1,9 +1,10 @@
-"""A state on disk: safetensors, and a versioned JSON manifest. docs/formats.md describes both."""
+"""A state on disk: safetensors, a versioned JSON manifest, and their checksums. docs/formats.md describes them."""
 
 import errno
 import os
 import re
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,19 +26,14 @@ from fstep.errors import InputError
 from fstep.optim import SGD, AdamW, Constant, Cosine, Group, Linear, Muon, Optimizer, Schedule, WarmupStableDecay
 from fstep.optim.optimizers import is_elementwise
 from fstep.optim.rule import Rule
-from fstep.storage import files as atomic
-from fstep.storage import files as checksums
-from fstep.storage import manifest as manifests
-from fstep.storage import owned
-from fstep.storage import tensors as shards
-from fstep.storage import tensors as trees
-from fstep.storage.manifest import FILE as MANIFEST
-from fstep.storage.manifest import FORMAT
+from fstep.storage import files, manifest, owned
+from fstep.storage.tensors import FILE_PATTERN, ShardReader, ShardWriter, Stored, decode, encode, file_names, structure
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 """Rewrites a manifest as it is read."""
-
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+_CHECKSUMS = "SHA256SUMS"
+"""The SHA-256 of each other file, listed as `sha256sum` lists them."""
 
 
 class DamageError(InputError):
@@ -80,30 +76,9 @@ class _Manifest(_Record, frozen=True):
     params: Any
     opt_state: Any
     extra: Any
-    tensors: dict[str, shards.Stored]
+    tensors: dict[str, Stored]
     loss_scale: LossScale | None = None
     progress: Any = None
-
-
-@attrs.frozen(eq=False)
-class Snapshot:
-    """One rank's part of a checkpoint, ready to be written once."""
-
-    _manifest: _Manifest
-    _writer: shards.ShardWriter
-
-    def write(self, path: Path, group: RankGroup) -> None:
-        """Write the checkpoint. Every rank calls it, and they meet only through `group`."""
-        with atomic.writing(path, group):
-            if group.rank == 0 and path.exists() and not replaceable(path):
-                raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
-        with atomic.write_folder(path, group, _discard) as folder:
-            with atomic.writing(path, group):
-                own = self._writer.write(folder)
-            digests = {name: digest for written in group.all_gather(own) for name, digest in written.items()}
-            if group.rank == 0:
-                (folder / MANIFEST).write_bytes(msgspec.json.encode(self._manifest))
-                checksums.write(folder, digests | {MANIFEST: checksums.digest(folder / MANIFEST)})
 
 
 def save(state: TrainState, path: str | os.PathLike[str]) -> None:
@@ -121,48 +96,81 @@ def save(state: TrainState, path: str | os.PathLike[str]) -> None:
     snapshot(state, {}, copy=False).write(Path(path), state.local().ranks.group)
 
 
-def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> Snapshot:
-    """With `copy` it shares no memory with `state`, which may then be donated."""
-    ranks = state.local().ranks
-    writer = shards.ShardWriter(ranks, copy)
-    rule, pieces = state.rule, state.slot_shardings()
-    manifest = _Manifest(
-        FORMAT,
+def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool) -> "Snapshot":
+    """Collect what this rank must write. With `copy` it shares no memory with `state`, which may then be donated."""
+    local = state.local()
+    writer = ShardWriter(local.ranks, copy)
+    shardings = state.slot_shardings()
+    saved = _Manifest(
+        manifest.FORMAT,
         state.seed,
         state.step,
         state.updates,
         state.cursor,
-        _tagged(rule.optimizer, _Optimizer),
-        _tagged(rule.schedule, _Schedule),
-        tuple(map(_stored_group, rule.groups)),
-        rule.clip_norm,
+        _saved_form(state.rule.optimizer, _Optimizer),
+        _saved_form(state.rule.schedule, _Schedule),
+        tuple(map(_saved_group, state.rule.groups)),
+        state.rule.clip_norm,
         metrics,
-        trees.encode(state.params, "params", writer.add),
+        encode(state.params, "params", writer.add),
         # As they lie: joining the pieces would bring offloaded ones to the device.
-        trees.encode(state.local().slots, "opt_state", lambda name, slot: writer.add(name, slot, pieces.get(id(slot)))),
-        trees.encode(state.extra, "extra", writer.add_first),
+        encode(local.slots, "opt_state", lambda name, slot: writer.add(name, slot, shardings.get(id(slot)))),
+        encode(state.extra, "extra", partial(writer.add, first_rank=True)),
         writer.stored,
         state.loss_scale,
-        trees.encode(state.progress, "progress", writer.add_first),
+        encode(state.progress, "progress", partial(writer.add, first_rank=True)),
     )
-    return Snapshot(manifest, writer)
+    return Snapshot(saved, writer)
 
 
-def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
-    """Check each file against its checksum. The ranks share the files among them, and all raise or none does."""
-    found = None
-    try:
-        with _reading(path):
-            manifest, digests = _manifest(path), checksums.read(path)
-            for name in [*shards.files(manifest.tensors), MANIFEST][ranks.rank :: ranks.size]:
-                checksums.check(path / name, digests)
-            if step not in (None, manifest.step):
-                raise ValueError(f"it holds step {manifest.step}")
-    except InputError as error:
-        found = {"damage": error.reason} if isinstance(error, DamageError) else {"refusal": str(error)}
-    problems = {kind: text for problem in ranks.all_gather_json(found)[::-1] for kind, text in (problem or {}).items()}
-    if problems:
-        raise InputError(problems["refusal"]) if "refusal" in problems else DamageError(path, problems["damage"])
+@attrs.frozen(eq=False)
+class Snapshot:
+    """One rank's part of a checkpoint, ready to be written once."""
+
+    _saved: _Manifest
+    _writer: ShardWriter
+
+    def write(self, path: Path, group: RankGroup) -> None:
+        """Write the checkpoint. Every rank calls it, and they meet only through `group`."""
+        with files.writing(path, group):
+            if group.rank == 0 and path.exists() and not _replaceable(path):
+                raise InputError(f"{path} holds something that is not a checkpoint. Save to a new or empty folder.")
+        with files.write_folder(path, group, _discard) as folder:
+            with files.writing(path, group):
+                written = self._writer.write(folder)
+            digests = dict(ChainMap(*group.all_gather(written)))
+            if group.rank == 0:
+                (folder / manifest.FILE).write_bytes(msgspec.json.encode(self._saved))
+                digests[manifest.FILE] = files.digest(folder / manifest.FILE)
+                (folder / _CHECKSUMS).write_text("".join(f"{digests[name]}  {name}\n" for name in sorted(digests)))
+
+
+def _saved_form(value: object, built_in: Any) -> Any:
+    """An optimizer or a schedule as it is if its type is `built_in`, and else only its name."""
+    named = getattr(value, "cls", value)
+    name = getattr(named, "__qualname__", type(named).__qualname__)
+    return value if type(value) in get_args(built_in) else _Custom(name)
+
+
+def _saved_group(group: Group) -> _Group:
+    optimizer = msgspec.UNSET if group.optimizer is None else _saved_form(group.optimizer, _Optimizer)
+    return _Group(group.pattern, group.lr, group.weight_decay, group.frozen, optimizer)
+
+
+def _replaceable(path: Path) -> bool:
+    """Whether the folder is empty, or holds a checkpoint and nothing else."""
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    return not names or {name for name in names if not re.match(FILE_PATTERN, name)} == {manifest.FILE, _CHECKSUMS}
+
+
+def _discard(old: Path, path: Path) -> None:
+    if not any(old.iterdir()) or unchanged(old):
+        files.remove_folder(old)
+    else:
+        kept = owned.set_aside(old, path)
+        warnings.warn(f"The earlier {path} was not as fstep wrote it, and is kept as {kept}.", stacklevel=1)
 
 
 def load(
@@ -197,21 +205,11 @@ def load(
         >>> fstep.load("checkpoint").params
         {'w': tensor([1., 1.])}
     """
-    state = restore(
-        Path(path),
-        optimizer=optimizer,
-        schedule=schedule,
-        groups=groups,
-        device=device,
-        mesh=mesh,
-        like=like,
-        check=check,
-        offload=offload,
-    )
+    state = restore(Path(path), optimizer, schedule, groups, device, mesh, like, check, offload)
     if extra_type is None:
         return state
     try:
-        return attrs.evolve(state, extra=trees.structure(state.extra, extra_type))
+        return attrs.evolve(state, extra=structure(state.extra, extra_type))
     except InputError as error:
         raise InputError(
             f"The extra of {path} does not fit extra_type: {error}. Give the type that was saved."
@@ -220,107 +218,83 @@ def load(
 
 def restore(
     path: Path,
-    *,
     optimizer: Optimizer | None,
     schedule: Schedule | None = None,
-    groups: Iterable[Group] | None,
-    device: torch.device | str | None,
-    mesh: Ranks,
-    like: Params | None,
+    groups: Iterable[Group] | None = None,
+    device: torch.device | str | None = None,
+    mesh: Ranks = ALONE,
+    like: Params | None = None,
     check: bool = True,
     offload: bool = False,
     upgrade: Upgrade = dict,
 ) -> TrainState:
-    """`load`, for a run, which may also `upgrade` the manifest."""
-    with _opened(path, mesh, check, upgrade) as (manifest, reader):
+    """Read a state as `load` does, for a run, which may also `upgrade` the manifest."""
+    with _opened(path, mesh, check, upgrade) as (saved, reader):
         if optimizer is None:
-            optimizer = _built_in(manifest.optimizer, path, "optimizer")
+            optimizer = _built_in(saved.optimizer, path, "optimizer")
         if schedule is None:
-            schedule = _built_in(manifest.schedule, path, "schedule")
+            schedule = _built_in(saved.schedule, path, "schedule")
         if groups is None:
-            groups = [_loaded_group(group, path) for group in manifest.groups]
-        rule, stored = Rule(optimizer, schedule, tuple(groups), manifest.clip_norm), _names(manifest.params)
-        shardings = {name: Sharding(tuple(manifest.tensors[key].shape)) for name, key in stored.items()}
+            groups = [_loaded_group(group, path) for group in saved.groups]
+        rule = Rule(optimizer, schedule, tuple(groups), saved.clip_norm)
+
+        keys = _tensor_keys(saved)
+        shardings = {name: Sharding(tuple(saved.tensors[key].shape)) for name, key in keys.items()}
         if like is not None:
             shardings = _fitted(shardings, {name: mesh.split(param)[1] for name, param in like.items()}, path)
 
-        # An offloaded slot was saved from the host, and belongs with its parameter.
-        on_gpu = (name for name, key in stored.items() if manifest.tensors[key].device == "cuda")
-        homes = dict.fromkeys(on_gpu if torch.cuda.is_available() else (), "cuda")
-
         def read(name: str, key: str) -> Tensor:
-            follows = tuple(manifest.tensors[key].shape) == shardings[name].shape
-            return reader.read(key, mesh.region(shardings[name]) if follows else None, device or homes.get(name))
+            """Read a parameter or one of its slots. An offloaded slot was saved from the host, yet belongs with it."""
+            on_gpu = saved.tensors[keys[name]].device == "cuda" and torch.cuda.is_available()
+            region = mesh.region(shardings[name]) if tuple(saved.tensors[key].shape) == shardings[name].shape else None
+            return reader.read(key, region, device or ("cuda" if on_gpu else None))
 
-        params = {name: read(name, key) for name, key in stored.items()}
+        params = {name: read(name, key) for name, key in keys.items()}
         local = LocalState(params, {}, shardings, mesh, offload=StateOffload() if offload else None)
-        for name, tree in manifest.opt_state["dict"]:
-            if name not in stored or not (isinstance(tree, dict) and "dict" in tree):
+        for name, tree in saved.opt_state["dict"]:
+            if name not in keys or not (isinstance(tree, dict) and "dict" in tree):
                 raise ValueError("its optimizer's state does not fit its parameters")
             if is_elementwise(rule.optimizer_of(name, len(shardings[name].shape))):
-                local.keep(name, trees.decode(tree, partial(read, name)))
+                local.add_slots(name, decode(tree, partial(read, name)))
             else:
-                local.keep(name, local.cut(name, trees.decode(tree, partial(reader.read, device=device))))
-        extra = trees.decode(manifest.extra, reader.read)
-        progress = trees.decode(manifest.progress, reader.read) or {}
-    counters = manifest.step, manifest.updates, manifest.cursor
-    return TrainState(local, rule, manifest.seed, *counters, extra, manifest.loss_scale, progress)
+                local.add_slots(name, local.split_slots(name, decode(tree, partial(reader.read, device=device))))
+        extra = decode(saved.extra, reader.read)
+        progress = decode(saved.progress, reader.read) or {}
+    counters = saved.step, saved.updates, saved.cursor
+    return TrainState(local, rule, saved.seed, *counters, extra, saved.loss_scale, progress)
 
 
 def load_params(
     path: Path, device: torch.device | str, mesh: Ranks = ALONE, like: Params | None = None, upgrade: Upgrade = dict
 ) -> Params:
     """Read the parameters alone, split as those in `like` are. The others are whole."""
-    with _opened(path, mesh, upgrade=upgrade) as (manifest, reader):
+    with _opened(path, mesh, True, upgrade) as (saved, reader):
         params = {}
-        for name, key in _names(manifest.params).items():
-            sharding = Sharding(tuple(manifest.tensors[key].shape))
-            sharding = mesh.split(like[name])[1] if like and name in like else sharding
+        for name, key in _tensor_keys(saved).items():
+            sharding = Sharding(tuple(saved.tensors[key].shape))
+            if like and name in like:
+                sharding = mesh.split(like[name])[1]
             params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
         return params
 
 
 def load_progress(path: Path, upgrade: Upgrade = dict) -> dict[str, Any]:
     """Read the state's `progress` alone, without verifying the checksums."""
-    with _opened(path, ALONE, False, upgrade) as (manifest, reader):
-        return trees.decode(manifest.progress, reader.read) or {}
-
-
-def _names(params: Any) -> dict[str, str]:
-    """The name of each parameter's tensor."""
-    return {name: entry["tensor"] for name, entry in params["dict"]}
-
-
-def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: object) -> dict[str, Sharding]:
-    ours, theirs = ({(name, sharding.shape) for name, sharding in side.items()} for side in (stored, wanted))
-    if ours != theirs:
-        raise InputError(
-            f"{path} and the model disagree on the weight {min(ours ^ theirs)[0]}. Load it with the model, and the "
-            "versions of transformers and peft, that wrote it."
-        )
-    return wanted
+    with _opened(path, ALONE, False, upgrade) as (saved, reader):
+        return decode(saved.progress, reader.read) or {}
 
 
 @contextmanager
-def _opened(
-    path: Path, ranks: Ranks, check: bool = True, upgrade: Upgrade = dict
-) -> Iterator[tuple[_Manifest, shards.ShardReader]]:
-    atomic.recover(path)
-    if not any((path / name).exists() for name in (MANIFEST, checksums.FILE)):
-        raise InputError(f"{path} is not a checkpoint: it has no {MANIFEST}. Give a folder that fstep.save wrote.")
+def _opened(path: Path, ranks: Ranks, check: bool, upgrade: Upgrade) -> Iterator[tuple[_Manifest, ShardReader]]:
+    files.recover(path)
+    if not any((path / name).exists() for name in (manifest.FILE, _CHECKSUMS)):
+        raise InputError(f"{path} is not a checkpoint: it has no {manifest.FILE}. Give a folder that fstep.save wrote.")
     if check:
         verify(path, ranks)
     with _reading(path):
-        manifest = _manifest(path, upgrade)
-        with shards.ShardReader(path, manifest.tensors) as reader:
-            yield manifest, reader
-
-
-def _manifest(path: Path, upgrade: Upgrade = dict) -> _Manifest:
-    try:
-        return msgspec.convert(upgrade(manifests.read(path)), _Manifest)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{MANIFEST}: {error}") from None
+        saved = manifest.read_as(_Manifest, path, upgrade)
+        with ShardReader(path, saved.tensors) as reader:
+            yield saved, reader
 
 
 @contextmanager
@@ -337,53 +311,73 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamageError(path, str(error)) from error
 
 
-def replaceable(path: Path) -> bool:
-    """Whether the folder is empty, or holds a checkpoint and nothing else."""
-    if not path.is_dir():
-        return False
-    names = {entry.name for entry in path.iterdir()}
-    ours = {name for name in names if name in (MANIFEST, checksums.FILE) or re.match(shards.FILE, name)}
-    return not names or (names == ours and {MANIFEST, checksums.FILE} <= names)
+def _tensor_keys(saved: _Manifest) -> dict[str, str]:
+    """The name under which each parameter's tensor is stored."""
+    return {name: entry["tensor"] for name, entry in saved.params["dict"]}
 
 
-def unchanged(path: Path) -> bool:
-    """Whether it is as it was written. Only a file that was touched after its checksum is read, as they are large."""
-    with suppress(OSError, ValueError):
-        digests, written = checksums.read(path), (path / checksums.FILE).lstat().st_mtime_ns
-        for file in path.iterdir():
-            if file.name != checksums.FILE and (file.name not in digests or file.lstat().st_ctime_ns >= written):
-                checksums.check(file, digests)
-        return True
-    return False
+def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: Path) -> dict[str, Sharding]:
+    stored_shapes, shapes = ({(name, entry.shape) for name, entry in side.items()} for side in (stored, wanted))
+    if differing := stored_shapes ^ shapes:
+        raise InputError(
+            f"{path} and the model disagree on the weight {min(differing)[0]}. Load it with the model, and the "
+            "versions of transformers and peft, that wrote it."
+        )
+    return wanted
 
 
-def _discard(old: Path, path: Path) -> None:
-    if not any(old.iterdir()) or unchanged(old):
-        atomic.remove_folder(old)
-    else:
-        kept = owned.set_aside(old, path)
-        warnings.warn(f"The earlier {path} was not as fstep wrote it, and is kept as {kept}.", stacklevel=1)
-
-
-def _tagged(value: object, union: Any) -> Any:
-    named = getattr(value, "cls", value)
-    name = getattr(named, "__qualname__", type(named).__qualname__)
-    return value if type(value) in get_args(union) else _Custom(name)
-
-
-def _stored_group(group: Group) -> _Group:
-    optimizer = msgspec.UNSET if group.optimizer is None else _tagged(group.optimizer, _Optimizer)
-    return _Group(group.pattern, group.lr, group.weight_decay, group.frozen, optimizer)
-
-
-def _loaded_group(group: _Group, path: object) -> Group:
+def _loaded_group(group: _Group, path: Path) -> Group:
     optimizer = None if group.optimizer is msgspec.UNSET else _built_in(group.optimizer, path, "optimizer", "groups")
     return Group(group.pattern, group.lr, group.weight_decay, group.frozen, optimizer)
 
 
-def _built_in(value: Any, path: object, kind: str, argument: str | None = None) -> Any:
+def _built_in(value: Any, path: Path, kind: str, argument: str | None = None) -> Any:
     if isinstance(value, _Custom):
         raise InputError(
             f"{path} was saved with the custom {kind} {value.name}. Pass it: load(path, {argument or kind}=...)."
         )
     return value
+
+
+def verify(path: Path, ranks: Ranks = ALONE, step: int | None = None) -> None:
+    """Check each file against its checksum. The ranks share the files among them, and all raise or none does."""
+    problem = {}
+    try:
+        with _reading(path):
+            saved = manifest.read_as(_Manifest, path)
+            digests = _read_checksums(path)
+            for name in [*file_names(saved.tensors), manifest.FILE][ranks.rank :: ranks.size]:
+                _check_file(path / name, digests)
+            if step not in (None, saved.step):
+                raise ValueError(f"it holds step {saved.step}")
+    except DamageError as error:
+        problem["damage"] = error.reason
+    except InputError as error:
+        problem["refusal"] = str(error)
+    problems = ChainMap(*ranks.all_gather_json(problem))  # of each kind, the lowest rank's
+    if problems:
+        raise InputError(problems["refusal"]) if "refusal" in problems else DamageError(path, problems["damage"])
+
+
+def unchanged(path: Path) -> bool:
+    """Whether it is as it was written. Only a file that was touched after its checksum is read, as they are large."""
+    with suppress(OSError, ValueError):
+        digests = _read_checksums(path)
+        written = (path / _CHECKSUMS).lstat().st_mtime_ns
+        for file in path.iterdir():
+            if file.name != _CHECKSUMS and (file.name not in digests or file.lstat().st_ctime_ns >= written):
+                _check_file(file, digests)
+        return True
+    return False
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    text = files.plain_file(path / _CHECKSUMS).read_text("latin-1")
+    if not re.fullmatch(r"([0-9a-f]{64}  [\w.-]+\n)+", text):
+        raise ValueError(f"{_CHECKSUMS} is not a list of checksums")
+    return {name: digest for digest, name in map(str.split, text.splitlines())}
+
+
+def _check_file(file: Path, digests: dict[str, str]) -> None:
+    if files.digest(file) != digests.get(file.name):
+        raise ValueError(f"{file.name} does not match its checksum")

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,44 +20,6 @@ class WriteError(InputError, OSError):
     """The system refused a write. It is an OSError still, for callers that have better advice."""
 
 
-@contextmanager
-def writing(path: Path, group: RankGroup = SINGLE) -> Iterator[None]:
-    """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
-    try:
-        yield
-    except InputError as error:
-        group.all_gather(str(error))
-        raise
-    except Exception as error:
-        if (reason := _refusal(error)) is None:
-            raise
-        message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
-        group.all_gather(message)
-        raise WriteError(message) from error
-    for rank, problem in enumerate(group.all_gather(None)):
-        if problem:
-            raise InputError(f"On rank {rank}: {problem}")
-
-
-def _refusal(error: Exception) -> str | None:
-    if isinstance(error, OSError):
-        return error.strerror or str(error)
-    code = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))  # from safetensors or tokenizers, in Rust
-    return os.strerror(int(code[1] or code[2])) if code else None
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _beside(path: Path, role: str) -> Path:
-    return path.with_name(f".{path.name}.{role}")
-
-
 def write_file(path: Path, content: bytes) -> None:
     partial = _beside(path, "partial")
     with writing(path):
@@ -70,13 +32,13 @@ def write_file(path: Path, content: bytes) -> None:
         flush(path.parent)
 
 
-def remove(old: Path, path: Path) -> None:
+def _remove(old: Path, path: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
-def write_folder(path: Path, group: RankGroup = SINGLE, discard: Discard = remove) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
+def write_folder(path: Path, group: RankGroup = SINGLE, discard: Discard = _remove) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` once it is flushed. What stood at `path` goes only after that.
 
     Several processes may fill it together: each flushes its own files, and the first one commits.
     """
@@ -113,7 +75,7 @@ def _commit(partial: Path, path: Path) -> None:
 
 
 def _clear(path: Path, discard: Discard) -> None:
-    """What stood at `path` is renamed once more before it goes, so that `recover` never finds half of it."""
+    """Discard what stood at `path`. It is renamed once more first, so that `recover` never finds half of it."""
     old, replaced = _beside(path, "old"), _beside(path, "replaced")
     if replaced.exists():
         discard(replaced, path)
@@ -122,7 +84,7 @@ def _clear(path: Path, discard: Discard) -> None:
 
 
 def recover(path: Path) -> None:
-    """Replacing a folder takes two renames. If a crash came between them, bring the old folder back."""
+    """Bring the old folder back, if a crash came between the two renames that replace it."""
     path = path.resolve()
     if not path.exists():
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -130,7 +92,7 @@ def recover(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Take the folder out of sight first, so that a crash leaves no half of it under its name."""
+    """Remove a folder. It is renamed first, so that a crash leaves no half of it under its name."""
     doomed = _beside(path, "partial")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(path.rename(doomed), ignore_errors=True)
@@ -143,22 +105,42 @@ def sweep(parent: Path, pattern: str) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-# The SHA-256 of each file in a folder, listed as `sha256sum` lists them.
+def _beside(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.name}.{role}")
 
 
-FILE = "SHA256SUMS"
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def write(folder: Path, digests: Mapping[str, str]) -> None:
-    (folder / FILE).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())))
+@contextmanager
+def writing(path: Path, group: RankGroup = SINGLE) -> Iterator[None]:
+    """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
+    try:
+        yield
+    except InputError as error:
+        group.all_gather(str(error))
+        raise
+    except Exception as error:
+        if (reason := _refusal(error)) is None:
+            raise
+        message = f"Cannot write {path}: {reason}. What was saved before is whole. Mend that, and run again."
+        group.all_gather(message)
+        raise WriteError(message) from error
+    for rank, problem in enumerate(group.all_gather(None)):
+        if problem:
+            raise InputError(f"On rank {rank}: {problem}")
 
 
-def read(folder: Path) -> dict[str, str]:
-    """By file name."""
-    text = plain_file(folder / FILE).read_text("latin-1")
-    if not re.fullmatch(r"([0-9a-f]{64}  [\w.-]+\n)+", text):
-        raise ValueError(f"{FILE} is not a list of checksums")
-    return {name: digest for digest, name in map(str.split, text.splitlines())}
+def _refusal(error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    code = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))  # from safetensors or tokenizers, in Rust
+    return os.strerror(int(code[1] or code[2])) if code else None
 
 
 def digest(path: Path) -> str:
@@ -166,13 +148,8 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def check(path: Path, digests: Mapping[str, str]) -> None:
-    if digest(path) != digests.get(path.name):
-        raise ValueError(f"{path.name} does not match its checksum")
-
-
 def plain_file(path: Path) -> Path:
-    """A link could lead out of the folder, and a pipe or a device might never end."""
+    """Refuse all but a plain file: a link could lead out of the folder, and a pipe or a device might never end."""
     try:
         mode = path.lstat().st_mode
     except FileNotFoundError:
@@ -182,9 +159,7 @@ def plain_file(path: Path) -> Path:
     return path
 
 
-# Where fstep keeps what it can make again: prepared rows, and the timing of kernels.
-
-
 def cache_home() -> Path:
+    """Where fstep keeps what it can make again: prepared rows, and the timing of kernels."""
     home = os.environ.get("FSTEP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fstep"
     return Path(home).expanduser()

@@ -1,13 +1,15 @@
-"""Reading a checkpoint's manifest as plain values. It imports no torch."""
+"""Reading a checkpoint's manifest. It imports no torch."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from fstep.errors import check_format
 from fstep.storage import files
 
+T = TypeVar("T")
 FILE = "manifest.json"
 FORMAT = 3
 """Each format only adds keys to the one before, so `fstep.load` reads an earlier manifest as it is."""
@@ -23,6 +25,14 @@ def read(checkpoint: Path) -> dict[str, Any]:
     return stored
 
 
+def read_as(kind: type[T], checkpoint: Path, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> T:
+    """Read the manifest into a struct. It raises as `read` does."""
+    try:
+        return msgspec.convert(upgrade(read(checkpoint)), kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{FILE}: {error}") from None
+
+
 class Outline(msgspec.Struct, frozen=True):
     """What a run needs to know of a checkpoint without loading it."""
 
@@ -31,8 +41,4 @@ class Outline(msgspec.Struct, frozen=True):
 
 
 def outline(checkpoint: Path) -> Outline:
-    """It raises as `read` does."""
-    try:
-        return msgspec.convert(read(checkpoint), Outline)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{FILE}: {error}") from None
+    return read_as(Outline, checkpoint)

@@ -1,4 +1,7 @@
-"""Tensors on disk as slices of their whole shape, so that any layout reads what any other wrote."""
+"""A checkpoint's tensors, stored as slices of their whole shape, so that any layout reads what any other wrote.
+
+The containers around the tensors go to and from JSON, without pickle.
+"""
 
 import base64
 import functools
@@ -24,12 +27,17 @@ from fstep.core.ranks import Ranks, Region, Sharding
 from fstep.errors import InputError
 from fstep.storage.files import plain_file
 
-FILE = r"^tensors-\d+\.safetensors$"  # a bare name: it cannot leave the folder
+T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+FILE_PATTERN = r"^tensors-\d+\.safetensors$"  # a bare name: it cannot leave the folder
+
+_LEAVES: tuple[Any, ...] = (Tensor, np.ndarray)
+_CONVERTER = cattrs.Converter(use_alias=True)
+_CONVERTER.register_structure_hook_func(lambda kind: (get_origin(kind) or kind) in _LEAVES, lambda leaf, _: leaf)
 
 
 class Slice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    file: Annotated[str, msgspec.Meta(pattern=FILE)]
+    file: Annotated[str, msgspec.Meta(pattern=FILE_PATTERN)]
     offset: list[Size]
 
 
@@ -48,24 +56,32 @@ class ShardWriter:
 
     def __init__(self, ranks: Ranks, copy: bool) -> None:
         self.stored: dict[str, Stored] = {}
-        self._ranks, self._copy = ranks, copy
+        self._ranks = ranks
+        self._copy = copy
         self._own: dict[str, Tensor] = {}
 
-    def add(self, name: str, tensor: Tensor, sharding: Sharding | None = None) -> str:
-        """With a `sharding`, `tensor` is this rank's piece."""
-        piece, sharding = (tensor.detach(), sharding) if sharding else self._ranks.split(tensor.detach())
-        return self._add(name, piece, sharding, self._ranks.owners(sharding, rotation=len(self.stored)))
+    def add(self, name: str, tensor: Tensor, sharding: Sharding | None = None, first_rank: bool = False) -> str:
+        """Add a tensor, or with a `sharding` this rank's piece of one, and return the name that it is stored under.
 
-    def add_first(self, name: str, tensor: Tensor) -> str:
-        """A tensor that may differ between ranks, unless it is split among them."""
-        piece, sharding = self._ranks.split(tensor.detach())
-        return self._add(name, piece, sharding, self._ranks.owners(sharding))
+        Ranks that hold copies take turns to write them, unless `first_rank` says that the copies may differ.
+        """
+        piece, sharding = (tensor.detach(), sharding) if sharding else self._ranks.split(tensor.detach())
+        owners = self._ranks.owners(sharding, rotation=0 if first_rank else len(self.stored))
+        while name in self.stored:
+            name += "'"
+        slices = [Slice(_file_name(rank), [span.start for span in region]) for rank, region in owners.items()]
+        dtype = str(piece.dtype).removeprefix("torch.")
+        self.stored[name] = Stored(list(sharding.shape), dtype, piece.device.type, slices)
+        if self._ranks.rank in owners:
+            self._own[name] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format) if self._copy else piece
+        return name
 
     def write(self, folder: Path) -> dict[str, str]:
         """Write and flush this rank's file, if it has one, and give its checksum by name. No other rank is needed."""
         if not self._own:
             return {}
-        name, digest = _file(self._ranks.rank), hashlib.sha256()
+        name = _file_name(self._ranks.rank)
+        digest = hashlib.sha256()
         with (folder / name).open("wb") as stream:
             for chunk in _safetensors(self._own):
                 stream.write(chunk)
@@ -75,27 +91,51 @@ class ShardWriter:
         self._own.clear()
         return {name: digest.hexdigest()}
 
-    def _add(self, name: str, piece: Tensor, sharding: Sharding, owners: dict[int, Region]) -> str:
-        while name in self.stored:
-            name += "'"
-        parts = [Slice(_file(rank), [span.start for span in region]) for rank, region in owners.items()]
-        self.stored[name] = Stored(
-            list(sharding.shape), str(piece.dtype).removeprefix("torch."), piece.device.type, parts
-        )
-        if self._ranks.rank in owners:
-            self._own[name] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format) if self._copy else piece
-        return name
+
+def _safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
+    """The bytes of a safetensors file, a tensor at a time.
+
+    The library's writer needs all of them in host memory at once, and leaves no way to hash them on their way out.
+    """
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
+    header = {}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        dense = tensors[name].cpu().resolve_conj().resolve_neg().contiguous()
+        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)}))
+    return str(described["dtype"])
+
+
+def _file_name(rank: int) -> str:
+    return f"tensors-{rank}.safetensors"
+
+
+def file_names(stored: dict[str, Stored]) -> list[str]:
+    return sorted({part.file for tensor in stored.values() for part in tensor.slices})
 
 
 class ShardReader(ExitStack):
     def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
         super().__init__()
-        self._folder, self._stored = folder, stored
+        self._folder = folder
+        self._stored = stored
         self._files: dict[str, Any] = {}
         self._unread = set(stored)
 
     def __enter__(self) -> Self:
-        for name in files(self._stored):
+        for name in file_names(self._stored):
             self._files[name] = self.enter_context(safe_open(plain_file(self._folder / name), "pt"))
         return self
 
@@ -127,69 +167,8 @@ class ShardReader(ExitStack):
         return result
 
 
-def files(stored: dict[str, Stored]) -> list[str]:
-    return sorted({part.file for tensor in stored.values() for part in tensor.slices})
-
-
-def _safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
-    """The bytes of a safetensors file, a tensor at a time.
-
-    The library's writer needs all of them in host memory at once, and leaves no way to hash them on their way out.
-    """
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
-    header, end = {}, 0
-    for name in names:
-        tensor = tensors[name]
-        span = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name in names:
-        dense = tensors[name].cpu().resolve_conj().resolve_neg().contiguous()
-        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
-
-
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)}))
-    return str(described["dtype"])
-
-
-def _file(rank: int) -> str:
-    return f"tensors-{rank}.safetensors"
-
-
-# Nested containers of tensors and plain values, taken to and from JSON without pickle.
-
-
-T = TypeVar("T")
-
-_CONVERTER = cattrs.Converter(use_alias=True)
-_LEAVES: tuple[Any, ...] = (Tensor, np.ndarray)
-_CONVERTER.register_structure_hook_func(lambda kind: (get_origin(kind) or kind) in _LEAVES, lambda leaf, _: leaf)
-
-
-def unstructure(record: Any) -> dict[str, Any]:
-    """An instance of an attrs class as a plain tree. Its tensors are not copied."""
-    tree: dict[str, Any] = _CONVERTER.unstructure(record)
-    return tree
-
-
-def structure(tree: Any, kind: type[T]) -> T:
-    """The inverse of `unstructure`, also for containers of attrs classes, such as `list[Average]`."""
-    try:
-        return _CONVERTER.structure(tree, kind)
-    except Exception as error:  # cattrs' own, or whatever the class's validators raise
-        raise InputError("; ".join(cattrs.transform_error(error))) from error
-
-
 def encode(tree: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
     """JSON for `tree`. Tensors go to `store`, which names them; what JSON cannot tell apart becomes {tag: value}."""
-
-    def items(values: Any) -> list[Any]:
-        return [encode(value, f"{path}/{index}", store) for index, value in enumerate(values)]
-
     match tree:
         case Tensor():
             return {"tensor": store(path, tree)}
@@ -205,11 +184,11 @@ def encode(tree: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
         case Mapping():
             return {"dict": [[encode(k, path, store), encode(v, f"{path}/{k}", store)] for k, v in tree.items()]}
         case _ if type(tree) is list:
-            return items(tree)
+            return [encode(value, f"{path}/{index}", store) for index, value in enumerate(tree)]
         case _ if type(tree) is tuple:
-            return {"tuple": items(tree)}
+            return {"tuple": encode(list(tree), path, store)}
         case _ if attrs.has(type(tree)):
-            return encode(unstructure(tree), path, store)
+            return encode(_CONVERTER.unstructure(tree), path, store)
     raise TypeError(
         f"{path} is a {type(tree).__name__}, which cannot be saved without pickle. Use tensors, arrays, numbers, "
         "strings and bytes, in plain dicts, lists, tuples and attrs classes."
@@ -238,3 +217,11 @@ def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
         case dict():
             raise ValueError(f"unknown entry {list(tree)}")
     return tree
+
+
+def structure(tree: Any, kind: type[T]) -> T:
+    """Turn the dicts of a decoded tree back into the attrs classes of `kind`, such as `list[Average]`."""
+    try:
+        return _CONVERTER.structure(tree, kind)
+    except Exception as error:  # cattrs' own, or whatever the class's validators raise
+        raise InputError("; ".join(cattrs.transform_error(error))) from error

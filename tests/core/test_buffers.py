@@ -88,8 +88,8 @@ def test_in_evaluation_a_network_returns_what_it_does_in_training_but_with_no_dr
     (params, call), peer = fstep.functional(module := Detector(0.5)), Detector(0.0)
     peer.load_state_dict(module.state_dict())
     step = accumulate(lambda params, x: Sum(call(params, x)["loss"], 1))
-    found = step.evaluate(fstep.init(params, optim.SGD(0.1)), [X[:, 0]])["loss"]
-    assert found == pytest.approx(peer(X[:, 0])["loss"].item(), rel=1e-5)
+    loss = step.evaluate(fstep.init(params, optim.SGD(0.1)), [X[:, 0]])["loss"]
+    assert loss == pytest.approx(peer(X[:, 0])["loss"].item(), rel=1e-5)
 
 
 def test_a_skipped_step_keeps_the_buffers():
@@ -102,11 +102,11 @@ def test_a_skipped_step_keeps_the_buffers():
 
 def test_buffers_outside_the_state_get_a_warning():
     params, call = fstep.functional(module := network())
-    own = copy.deepcopy(dict(module.named_buffers()))
-    step = accumulate(lambda p, ids: Sum(call(p, X[ids], ids=ids, buffers=own).sum(), len(ids)))
+    outside = copy.deepcopy(dict(module.named_buffers()))
+    step = accumulate(lambda p, ids: Sum(call(p, X[ids], ids=ids, buffers=outside).sum(), len(ids)))
     with pytest.warns(UserWarning, match="buffers that are not in the state"):
         step(fstep.init(params, optim.SGD(0.1)), IDS)
-    assert own["1.num_batches_tracked"] == len(IDS)
+    assert outside["1.num_batches_tracked"] == len(IDS)
 
 
 def trained(folder=None):
@@ -126,8 +126,8 @@ def trained(folder=None):
 def test_two_ranks_have_one_processs_buffers_and_resume_bit_for_bit(groups, tmp_path):
     first, second = groups(2).call(trained)
     assert [first, second] == [first, first] == groups(2).call(trained, tmp_path / "checkpoint")
-    found, alone = ({name: torch.tensor(value) for name, value in side.items()} for side in (first, trained()))
-    torch.testing.assert_close(found, alone, rtol=1e-4, atol=1e-5)
+    shared, alone = ({name: torch.tensor(value) for name, value in side.items()} for side in (first, trained()))
+    torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -141,12 +141,14 @@ def test_two_ranks_have_one_processs_buffers_and_resume_bit_for_bit(groups, tmp_
     ],
 )
 def test_every_kind_of_dropout_is_keyed_gives_torchs_values_and_is_off_in_evaluation(layer, shape):
-    (_, call), x, ids = fstep.functional(layer(0.25)), torch.ones(shape), torch.arange(60)
-    found, own = call({}, x, key=fstep.Key(0), ids=ids), layer(0.25)(x)
-    torch.testing.assert_close(found.unique(), own.unique())
-    assert (found == found.min()).float().mean() == pytest.approx(0.25, abs=0.06)
-    assert found.flatten(2).diff().any() == own.flatten(2).diff().any()
-    assert call({}, x[7:], key=fstep.Key(0), ids=ids[7:]).equal(found[7:])
+    _, call = fstep.functional(layer(0.25))
+    x = torch.ones(shape)
+    ids = torch.arange(60)
+    keyed, plain = call({}, x, key=fstep.Key(0), ids=ids), layer(0.25)(x)
+    torch.testing.assert_close(keyed.unique(), plain.unique())
+    assert (keyed == keyed.min()).float().mean() == pytest.approx(0.25, abs=0.06)
+    assert keyed.flatten(2).diff().any() == plain.flatten(2).diff().any()
+    assert call({}, x[7:], key=fstep.Key(0), ids=ids[7:]).equal(keyed[7:])
     assert call({}, x, ids=ids).equal(x)
     step = accumulate(lambda params, x: Sum((call({}, x) - x).abs().sum(), 1))
     assert step.evaluate(fstep.init({"w": torch.ones(())}, optim.SGD(0.1)), [x])["loss"] == 0

@@ -59,14 +59,14 @@ def test_any_split_gives_the_gradient_of_the_whole_batch(n, points, seed, case):
         expected = expected + 0.3 * error[data["rare"]].abs().mean()
     (grad,) = torch.autograd.grad(expected, w)
 
-    found = accumulate(case[0], measure=case[1]).gradient(start(), cut(data, [min(p, n) for p in points]))
+    gradient = accumulate(case[0], measure=case[1]).gradient(start(), cut(data, [min(p, n) for p in points]))
 
-    torch.testing.assert_close(found.grads["w"], grad)
-    assert found.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    assert found.metrics["grad_norm"] == pytest.approx(grad.norm().item(), rel=1e-5)
+    torch.testing.assert_close(gradient.grads["w"], grad)
+    assert gradient.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert gradient.metrics["grad_norm"] == pytest.approx(grad.norm().item(), rel=1e-5)
     if case[0] is two_terms:
-        assert found.metrics["above"] == pytest.approx((error > 0).double().mean().item())
-        assert (found.metrics["loss/rare"] is None) == (not data["rare"].any())
+        assert gradient.metrics["above"] == pytest.approx((error > 0).double().mean().item())
+        assert (gradient.metrics["loss/rare"] is None) == (not data["rare"].any())
 
 
 @pytest.mark.parametrize(
@@ -121,14 +121,14 @@ def test_a_window_that_cannot_teach_moves_only_the_cursor(window, reason):
 
 def test_bf16_gradients_are_added_in_fp32():
     state = fstep.init({"w": torch.ones(1, dtype=torch.bfloat16)}, SGD(lr=0.1))
-    found = accumulate(lambda params, batch: Sum(params["w"].sum(), 1)).gradient(state, range(512))
-    assert found.grads["w"].tolist() == [1.0]
+    gradient = accumulate(lambda params, batch: Sum(params["w"].sum(), 1)).gradient(state, range(512))
+    assert gradient.grads["w"].tolist() == [1.0]
 
 
 def test_the_norm_of_a_large_gradient_keeps_its_digits():
     state = fstep.init({"w": torch.zeros(4096, 2048)}, SGD(lr=0.1))
-    found = accumulate(lambda params, batch: Sum(params["w"].sum() * 0.1, 1)).gradient(state, [0])
-    assert found.norm == pytest.approx(0.1 * math.sqrt(4096 * 2048), rel=1e-5)
+    gradient = accumulate(lambda params, batch: Sum(params["w"].sum() * 0.1, 1)).gradient(state, [0])
+    assert gradient.norm == pytest.approx(0.1 * math.sqrt(4096 * 2048), rel=1e-5)
 
 
 def test_several_updates_in_a_step_are_each_normalized_by_their_own_counts():
@@ -176,6 +176,5 @@ def test_a_bare_batch_is_not_taken_for_microbatches():
 def test_parameters_that_autograd_gives_one_gradient_are_each_divided_once(window):
     state = fstep.init({"a": torch.ones(4), "b": torch.ones(4)}, SGD(lr=0.1))
     step = accumulate(lambda p, x: Sum(((p["a"].view(2, 2) + p["b"].view(2, 2)) * torch.full((2, 2), x)).sum(), 4))
-    assert [grad.tolist() for grad in step.gradient(state, window).grads.values()] == [
-        [sum(window) / len(window) / 4] * 4
-    ] * 2
+    expected = [sum(window) / len(window) / 4] * 4
+    assert [grad.tolist() for grad in step.gradient(state, window).grads.values()] == [expected] * 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fstep
-from fstep.optim import optimizers as eight_bit
+from fstep.optim import optimizers
 from tests.runs import assert_same_run, exported, make_config, train
 
 
@@ -31,7 +31,7 @@ def test_the_weights_follow_fp32_adam_at_every_scale_of_gradient():
 def test_a_slow_decay_is_kept_and_a_weight_without_a_gradient_stays():
     start = torch.cat([torch.linspace(0.5, 2, 500), torch.zeros(1)])
     ours, _, slots, peer = adam([start] * 100 + [start * 0] * 700)
-    _, square = eight_bit.decode(slots["exp_avg"], slots["exp_avg_sq"], slots["step"], (0.9, 0.999))
+    _, square = optimizers.load_8bit(slots, (0.9, 0.999))
     assert (square / peer["exp_avg_sq"])[:-1].log().mean().abs() < 0.1
     assert ours[-1] == 0
 
@@ -44,5 +44,5 @@ def test_a_run_resumes_bit_for_bit_and_in_another_layout(groups, tmp_path):
     train(*arguments)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     groups(2).train(*arguments, f"output={tmp_path / 'moved'}", "execution.shard=true")
-    found, expected = exported(tmp_path / "moved"), exported(tmp_path / "run")
-    assert sum((found[name] - weight).abs().mean() for name, weight in expected.items()) / len(found) < 1e-6
+    moved, expected = exported(tmp_path / "moved"), exported(tmp_path / "run")
+    assert sum((moved[name] - weight).abs().mean() for name, weight in expected.items()) / len(moved) < 1e-6

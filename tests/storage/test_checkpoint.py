@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fstep
 from fstep import optim
-from fstep.storage import files as atomic
+from fstep.storage.files import write_file, write_folder
 from tests.damage import SPOIL, files, mutated, reseal, size_limit
 
 FILES = ("SHA256SUMS", "manifest.json", "tensors-0.safetensors")
@@ -49,16 +49,16 @@ def test_attrs_classes_are_stored_as_plain_dicts_and_come_back_by_their_type(tmp
     average, plain = Average({"w": torch.ones(2)}, 0.5, (1, 2)), {"weights": {"w": torch.ones(2)}, "decay": 0.5}
     folder, twin = saved(tmp_path / "c", extra=[average]), saved(tmp_path / "d", extra=[plain | {"seen": [1, 2]}])
     assert (folder / "SHA256SUMS").read_text() == (twin / "SHA256SUMS").read_text()
-    (found,) = fstep.load(folder, extra_type=list[Average]).extra
-    assert (found.weights["w"].tolist(), found.decay, found._seen) == ([1, 1], 0.5, (1, 2))
+    (loaded,) = fstep.load(folder, extra_type=list[Average]).extra
+    assert (loaded.weights["w"].tolist(), loaded.decay, loaded._seen) == ([1, 1], 0.5, (1, 2))
     with pytest.raises(fstep.InputError, match="does not fit extra_type"):
         fstep.load(folder, extra_type=Average)
 
 
-@pytest.mark.parametrize("how", SPOIL)
+@pytest.mark.parametrize("damage", SPOIL)
 @pytest.mark.parametrize("file", FILES)
-def test_any_spoiled_file_is_noticed(file, how, tmp_path):
-    SPOIL[how](saved(tmp_path / "c") / file)
+def test_any_spoiled_file_is_noticed(file, damage, tmp_path):
+    SPOIL[damage](saved(tmp_path / "c") / file)
     with pytest.raises(fstep.InputError, match="is damaged"):
         fstep.load(tmp_path / "c")
 
@@ -140,11 +140,11 @@ def test_a_full_device_says_so_and_leaves_the_old_file(tmp_path):
     (tmp_path / "run.json").write_text("old")
     (tmp_path / ".run.json.partial").symlink_to("/dev/full")
     with pytest.raises(OSError, match=r"Cannot write .* No space left on device"):
-        atomic.write_file(tmp_path / "run.json", b"new")
+        write_file(tmp_path / "run.json", b"new")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.json", "old")]
 
 
 def test_a_bug_in_a_write_is_not_taken_for_a_full_disk(tmp_path):
-    with pytest.raises(ZeroDivisionError), atomic.write_folder(tmp_path / "c"):
+    with pytest.raises(ZeroDivisionError), write_folder(tmp_path / "c"):
         print(1 / 0)
     assert not list(tmp_path.iterdir())

@@ -31,8 +31,8 @@ def export(path, files):
 
 
 def tree(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.name != owned.LIST)
-    return {str(path.relative_to(folder)): path.read_text() for path in found}
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != owned.LIST)
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
 
 
 def within(folder, files):
@@ -50,19 +50,19 @@ def test_an_untouched_folder_is_replaced_without_a_trace(tmp_path, recwarn):
 
 
 @pytest.mark.parametrize(
-    ("name", "place"),
+    ("name", "folder"),
     [
         *((name, "export") for name in ("notes.txt", ".git/HEAD", "model.gguf", "results/config.json")),
         *((name, "kept-export") for name in (*FIRST, "README.md", "LICENSE", "templates/mine.jinja")),
         ("adapter_config.json", "kept-export"),
     ],
 )
-def test_a_file_of_the_users_stays_unless_it_is_in_the_way(name, place, tmp_path):
+def test_a_file_of_the_users_stays_unless_it_is_in_the_way(name, folder, tmp_path):
     export(tmp_path / "export", FIRST)
     put(tmp_path / "export", {name: "mine"})
-    with pytest.warns(match=f"{tmp_path / place}.*: {name.partition('/')[0]}"):
+    with pytest.warns(match=f"{tmp_path / folder}.*: {name.partition('/')[0]}"):
         export(tmp_path / "export", SECOND)
-    assert tree(tmp_path) == NEW | {f"{place}/{name}": "mine"}
+    assert tree(tmp_path) == NEW | {f"{folder}/{name}": "mine"}
 
 
 @pytest.mark.filterwarnings("ignore:.*is replaced")
