@@ -1,26 +1,41 @@
 """Assertions on a loss function. A failure names the term and the likely cause."""
 
+import functools
+import itertools
 import math
 import random
+import re
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 import attrs
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from fstep.core import rng
-from fstep.core.checks import StrayWarning, dependence, named
-from fstep.core.state import Params, copy_tree, tensors_in
+from fstep import optim
+from fstep.core import checks, reducer, rng
+from fstep.core.module import BufferLedger
+from fstep.core.ranks import ALONE, Microbatch, Share
+from fstep.core.state import Params, copy_tree, init, tensors_in
+from fstep.core.step import accumulate
+from fstep.core.sums import Context, Loss, Sum
+from fstep.data.example import Example
 from fstep.storage import checkpoint
-from fstep.testing import case as counts
-from fstep.testing import case as differences
-from fstep.testing.case import Case, Collate, make_case, own_params
 
 AnyLossFn = Callable[..., Any]
-_TOLERANCE = 1e-4
+Collate = Callable[[list[Any]], Any]
+_Terms = dict[str, tuple[float, float]]
+"""The total and the count of each term."""
+
+_SPLIT_TOLERANCE = 1e-4
+_SLOPE_TOLERANCE = 0.02
+_STEP_SIZES = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)  # of finite differences
+_CHAIN_SEQUENCES, _CHAIN_TARGETS = 3, 12  # how many sequences lose their targets one by one, and how many each loses
+_WRONG_MASK = "The {} takes its count from the wrong mask: {}. Count exactly the things that are added up."
 
 
 class CheckKeywords(TypedDict, total=False):
@@ -75,19 +90,21 @@ def assert_pure(
         Traceback (most recent call last):
         AssertionError: The loss function changed its batch...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
-    given, batch = case.state.params, collate(case.window)
-    arguments = {f"params[{name!r}]": p for name, p in given.items()} | {"its batch": batch, "extra": case.state.extra}
-    before, generators = {name: copy_tree(_tensors(tree)) for name, tree in arguments.items()}, _generators()
-    case.call(given, batch, case.context())
+    case = _Case(loss_fn, params, examples, collate, **options)
+    batch = collate(case.window)
+    arguments: dict[str, Any] = {f"params[{name!r}]": param for name, param in case.params.items()}
+    arguments |= {"its batch": batch, "extra": case.state.extra}
+    before = {name: copy_tree(_tensors(tree)) for name, tree in arguments.items()}
+    generators = _generator_states()
+    case.call(case.params, batch, case.context())
     for name, tree in arguments.items():
         if not _same(_tensors(tree), before[name]):
             raise AssertionError(
                 f"The loss function changed {name}. Look for an in-place operation, such as += or mul_."
             )
-    for library, state in _generators().items():
+    for library, state in _generator_states().items():
         if state != generators[library]:
-            terms = ", ".join(_unsteady(case)) or "The loss function"
+            terms = ", ".join(case.unrepeatable()) or "The loss function"
             raise AssertionError(f"{terms} draws from {library}'s global RNG. Derive randomness from context.key.")
 
 
@@ -105,9 +122,9 @@ def assert_deterministic(
         Traceback (most recent call last):
         AssertionError: The term 'loss' differs between two calls...
     """
-    if unsteady := _unsteady(make_case(loss_fn, params, examples, collate, **options)):
+    if names := _Case(loss_fn, params, examples, collate, **options).unrepeatable():
         raise AssertionError(
-            f"The {unsteady[0]} differs between two calls with the same arguments. It uses a global RNG, or keeps "
+            f"The {names[0]} differs between two calls with the same arguments. It uses a global RNG, or keeps "
             "state between calls. Use context.key and the state's extra."
         )
 
@@ -126,13 +143,13 @@ def assert_in_params(
         Traceback (most recent call last):
         AssertionError: A tensor of shape [] gets a gradient but is not in params...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
+    case = _Case(loss_fn, params, examples, collate, **options)
     try:
-        with warnings.catch_warnings(action="error", category=StrayWarning):
-            grads = case.step.gradient(case.state, case.batches([len(case.window)])).grads
-    except StrayWarning as warning:
+        with warnings.catch_warnings(action="error", category=checks.StrayWarning):
+            grads = case.gradient([len(case.window)]).grads
+    except checks.StrayWarning as warning:
         raise AssertionError(str(warning)) from None
-    for name in own_params(loss_fn):
+    for name in case.objective_params:
         if not grads[name].any():
             raise AssertionError(f"params[{name!r}] gets no gradient. Read it from prediction.params.")
 
@@ -151,17 +168,17 @@ def assert_split_invariant(
         Traceback (most recent call last):
         AssertionError: The term 'loss' depends on the split...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
+    case = _Case(loss_fn, params, examples, collate, **options)
     size = len(case.window)
-    whole = case.step.gradient(case.state, case.batches([size]))
+    whole = case.gradient([size])
     if not whole.norm or not math.isfinite(whole.norm):
         raise AssertionError(f"The gradient's norm on these examples is {whole.norm}, so they show nothing.")
     for sizes in ([1] * size, [1, size - 1], [size // 2, size - size // 2 - 1, 1]):
-        parts = case.step.gradient(case.state, case.batches(sizes))
-        if found := dependence(whole.sums, parts.sums, sizes, _TOLERANCE):
-            raise AssertionError(found)
-        if not _agree(parts.grads, whole.grads):
-            terms = [term for term in whole.sums.terms if not _split_agrees(case.only(term), sizes)]
+        parts = case.gradient(sizes)
+        if problem := checks.dependence(whole.sums, parts.sums, sizes, _SPLIT_TOLERANCE):
+            raise AssertionError(problem)
+        if not _close(parts.grads, whole.grads):
+            terms = [term for term in whole.sums.terms if not case.split_agrees(term, sizes)]
             raise AssertionError(
                 f"The gradient of the term {', '.join(map(repr, terms or whole.sums.terms))} depends on the split "
                 f"{sizes}, though its value does not. A statistic of the microbatch belongs in measure. "
@@ -186,8 +203,47 @@ def assert_counts_match(
         Traceback (most recent call last):
         AssertionError: The term 'loss' takes its count from the wrong mask...
     """
-    if found := counts.mismatch(make_case(loss_fn, params, examples, collate, **options)):
-        raise AssertionError(found)
+    case = _Case(loss_fn, params, examples, collate, **options)
+    context = case.context()
+
+    def terms(window: list[Any], params: Params = case.params) -> _Terms:
+        return checks.named(Loss(case.call(params, collate(window), context).terms))
+
+    def try_terms(window: list[Any], params: Params = case.params) -> _Terms:
+        try:
+            return terms(window, params)
+        except Exception:  # it keeps something for each target where the kit cannot find it
+            return {}
+
+    alone = [terms([example]) for example in case.window]
+    whole = terms(case.window)
+    names = [name for name in whole if len({sums[name][1] for sums in alone} - {0}) > 1]
+    if not names or not all(isinstance(example, Example) for example in case.window):
+        for name in names:
+            if any(count and not total for total, count in (sums[name] for sums in alone)):
+                raise AssertionError(_WRONG_MASK.format(name, "an example counts and adds nothing"))
+        return
+
+    halved = [try_terms(window) for window in _halved(case.window)]
+    reweighted = try_terms([_reweighted(example) for example in case.window])
+    for name in names:
+        if any(name in sums and _one_moves(sums[name], whole[name]) for sums in halved):
+            raise AssertionError(_WRONG_MASK.format(name, "the count does not follow what is in the total"))
+        if name in reweighted and whole[name][0] and _one_moves(reweighted[name], whole[name]):
+            raise AssertionError(
+                f"The {name} has the targets' weights in only one of its total and its count. Use them in both: "
+                "Sum((losses * weights).sum(), weights.sum())."
+            )
+    for chain in _chains(case.window):
+        suspects = _odd_steps([try_terms([example]) for example in chain], names)
+        # Which targets a hinge or a clip leaves out depends on the params. A mask's do not.
+        for seed in (1, 2, 3):
+            if suspects:
+                moved = _noisy(case.params, 1.0, seed, relative=True)
+                again = _odd_steps([try_terms([example], moved) for example in chain], suspects)
+                suspects = {name: steps for name, steps in suspects.items() if again.get(name) == steps}
+        for name in suspects:
+            raise AssertionError(_WRONG_MASK.format(name, "some targets are in only one of the total and the count"))
 
 
 def assert_gradients_match(
@@ -204,8 +260,26 @@ def assert_gradients_match(
         Traceback (most recent call last):
         AssertionError: The gradient of the term 'loss' is not that of its value...
     """
-    if found := differences.differences_mismatch(make_case(loss_fn, params, examples, collate, **options)):
-        raise AssertionError(found)
+    case = _Case(loss_fn, params, examples, collate, **options)
+    params = case.params
+    context = case.context()  # the first pass's statistics are held fixed
+    batch = collate(case.window)
+    # DoRA takes the norms of its factors' product as constants, so the gradient of those factors is not the value's.
+    dora = any("lora_magnitude_vector" in name for name in params)
+    zeros = {name: torch.zeros_like(p) for name, p in params.items() if not (dora and re.search(r"lora_[AB]\.", name))}
+
+    def value(term: str, direction: Params, step: float) -> float:
+        moved = {**params, **{name: params[name] + step * direction[name] for name in direction}}
+        return float(case.call(moved, batch, context).terms[term].total)
+
+    for term in [term for term in case.call(params, batch, context).terms if term not in case.detached]:
+        grads = zeros | {name: grad for name, grad in case.gradient_of_total(term).items() if name in zeros}
+        if slopes := _differing_slopes(functools.partial(value, term), grads):
+            raise AssertionError(
+                f"The gradient of the term {term!r} is not that of its value: along one direction it is "
+                f"{slopes[0]:.4g}, and finite differences give {slopes[1]:.4g}. Look for .detach(), .item(), no_grad "
+                f"or an entropy from with_entropy. If you stop a gradient on purpose, pass detached=[{term!r}]."
+            )
 
 
 def assert_empty_safe(
@@ -222,9 +296,10 @@ def assert_empty_safe(
         Traceback (most recent call last):
         AssertionError: An empty microbatch raises...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
+    case = _Case(loss_fn, params, examples, collate, **options)
     try:
-        sums = named(case.call(case.state.params, collate([]), case.context()))
+        loss = case.call(case.params, collate([]), case.context())
+        sums = checks.named(loss)
     except Exception as error:
         raise AssertionError(f"An empty microbatch raises {error!r}. Look for max, stack or [0] on no rows.") from error
     for name, (total, count) in sums.items():
@@ -232,9 +307,9 @@ def assert_empty_safe(
             raise AssertionError(
                 f"The {name} is {total} / {count} on an empty microbatch, not 0 / 0. Does it take a mean?"
             )
-    for name in case.call(case.state.params, collate([]), case.context()).terms:
-        if not _split_agrees(case.only(name), [0, len(case.window), 0]):
-            raise AssertionError(f"An empty microbatch changes the gradient of the term {name!r}. Does it divide by 0?")
+    for term in loss.terms:
+        if not case.split_agrees(term, [0, len(case.window), 0]):
+            raise AssertionError(f"An empty microbatch changes the gradient of the term {term!r}. Does it divide by 0?")
 
 
 def assert_resumes(
@@ -251,33 +326,121 @@ def assert_resumes(
         Traceback (most recent call last):
         AssertionError: After a resume, these differ...
     """
-    case = make_case(loss_fn, params, examples, collate, **options)
-    batches, ends = case.batches([1, len(case.window) - 1]), []
+    case = _Case(loss_fn, params, examples, collate, **options)
+    batches = case.batches([1, len(case.window) - 1])
+
+    def train(folder: str | None) -> tuple[list[dict[str, Any]], list[Tensor]]:
+        state = case.state
+        history = []
+        for _ in range(3):
+            state, metrics = accumulate(loss_fn, measure=case.measure)(state, batches)
+            history.append(metrics)
+            if folder:
+                checkpoint.save(state, folder)
+                state = checkpoint.load(folder, extra_type=type(state.extra) if attrs.has(type(state.extra)) else None)
+        return history, list(state.params.values())
+
+    unbroken, unbroken_params = train(None)
     with tempfile.TemporaryDirectory() as folder:
-        for resuming in (False, True):
-            state, history = case.state, []
-            for _ in range(3):
-                state, metrics = case.step(state, batches)
-                history.append(metrics)
-                if resuming:
-                    checkpoint.save(state, folder)
-                    state = checkpoint.load(
-                        folder, extra_type=type(state.extra) if attrs.has(type(state.extra)) else None
-                    )
-            ends.append((history, list(state.params.values())))
-    differing = [key for a, b in zip(ends[0][0], ends[1][0], strict=True) for key in a if a[key] != b.get(key)]
-    if differing or not _same(ends[0][1], ends[1][1]):
+        resumed, resumed_params = train(folder)
+    differing = [key for a, b in zip(unbroken, resumed, strict=True) for key in a if a[key] != b.get(key)]
+    if differing or not _same(unbroken_params, resumed_params):
         raise AssertionError(
             f"After a resume, these differ: {', '.join(dict.fromkeys(differing)) or 'the params'}. The loss function "
             "keeps state that is not in the TrainState. Keep it in extra."
         )
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+class _Case:
+    """A loss function under test, with a state and a window to try it on."""
+
+    def __init__(
+        self,
+        loss_fn: AnyLossFn,
+        params: Params,
+        examples: Sequence[Any],
+        collate: Collate,
+        measure: AnyLossFn | None = None,
+        extra: Any = None,
+        detached: Sequence[str] = (),
+    ) -> None:
+        if len(examples) < 3:
+            raise ValueError("Give at least 3 examples, of different sizes, so that there are uneven splits to try.")
+        self.loss_fn = loss_fn
+        self.measure = measure or getattr(loss_fn, "measure", None)
+        self.collate = collate
+        self.detached = tuple(detached)
+        # `Objective` is not imported, since the kit also serves models that need no transformers.
+        objective_params = getattr(loss_fn, "params", None)
+        self.objective_params = objective_params if isinstance(objective_params, dict) else {}
+        # The params are moved a little: zero adapters, or a policy that equals its reference, would hide faults.
+        self.state = init(_noisy({**self.objective_params, **params}, 0.02), optim.AdamW(1e-3), extra=extra)
+        self.params = self.state.params
+        prepare = getattr(loss_fn, "prepare", None)
+        self.window = list(next(iter(prepare(self.params, examples, self.state.key))) if prepare else examples)
+
+    def batches(self, sizes: Sequence[int]) -> list[Any]:
+        rest = iter(self.window)
+        return [self.collate([next(rest) for _ in range(size)]) for size in sizes]
+
+    def context(self) -> Context:
+        context = Context(self.state.key, extra=self.state.extra)
+        with BufferLedger(self.state.extra).opened():
+            window = [self.collate(self.window)]
+            measure = checks.Checked(self.loss_fn, self.measure, window, ALONE).measure
+            return reducer.first_pass(measure, self.params, Share.of(window, ALONE), context)
+
+    @torch.no_grad()
+    def call(self, params: Params, batch: Any, context: Context) -> Loss:
+        """Call the function itself, without the reducer's care for the global generators."""
+        with BufferLedger(self.state.extra).opened():
+            return checks.as_loss(checks.with_context(self.loss_fn)(dict(params), batch, context))
+
+    def unrepeatable(self) -> list[str]:
+        """The terms and metrics that differ between two calls under different global seeds."""
+        context = self.context()
+        results = []
+        for seed in range(2):
+            with rng.seeded(rng.Key(seed)):
+                results.append(checks.named(self.call(copy_tree(self.params), self.collate(self.window), context)))
+        return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
+
+    def gradient(self, sizes: Sequence[int], loss_fn: AnyLossFn | None = None) -> reducer.Gradient:
+        return accumulate(loss_fn or self.loss_fn, measure=self.measure).gradient(self.state, self.batches(sizes))
+
+    def split_agrees(self, term: str, sizes: Sequence[int]) -> bool:
+        """Whether one term has the same gradient in microbatches of these `sizes` as in one."""
+
+        def loss_fn(params: Params, batch: Any, context: Context) -> Sum:
+            return checks.as_loss(checks.with_context(self.loss_fn)(params, batch, context)).terms[term]
+
+        return _close(self.gradient(sizes, loss_fn).grads, self.gradient([len(self.window)], loss_fn).grads)
+
+    def gradient_of_total(self, term: str) -> Params:
+        leaves = {name: param.detach().requires_grad_() for name, param in self.params.items()}
+        with BufferLedger(self.state.extra).opened():
+            loss = checks.call(self.loss_fn, leaves, Microbatch(0, self.collate(self.window), True), self.context())
+        total = checks.as_loss(loss).terms[term].total
+        if isinstance(total, Tensor) and total.requires_grad:
+            total.backward()
+        return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+
+
+def _noisy(params: Params, scale: float, seed: int = 0, relative: bool = False) -> Params:
+    """Add Gaussian noise to the params. With `relative`, `scale` is a share of each tensor's own size."""
+
+    def moved(name: str, param: Tensor) -> Tensor:
+        noise = torch.randn(param.shape, generator=rng.Key(seed).fold(name).generator()).to(param)
+        return param.detach() + scale * noise * (param.square().mean().sqrt() if relative else 1)
+
+    return {name: moved(name, param) for name, param in params.items()}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
     return [tensor for _, tensor in tensors_in(tree)]
 
 
-def _generators() -> dict[str, object]:
+def _generator_states() -> dict[str, object]:
     return {
         "torch": [generator.get_state().tolist() for generator in rng.global_generators()],
         "Python": random.getstate(),
@@ -285,25 +448,126 @@ def _generators() -> dict[str, object]:
     }
 
 
-def _unsteady(case: Case) -> list[str]:
-    context, results = case.context(), []
-    for seed in range(2):
-        with rng.seeded(rng.Key(seed)):
-            results.append(named(case.call(copy_tree(case.state.params), case.collate(case.window), context)))
-    return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
+def _close(grads: Params, wanted: Params) -> bool:
+    flat, target = (torch.cat([grad.flatten() for grad in side.values()]) for side in (grads, wanted))
+    return bool((flat - target).norm() <= _SPLIT_TOLERANCE * target.norm())
 
 
-def _split_agrees(case: Case, sizes: list[int]) -> bool:
-    return _agree(*(case.step.gradient(case.state, case.batches(s)).grads for s in (sizes, [len(case.window)])))
-
-
-def _agree(found: Params, wanted: Params) -> bool:
-    flat, target = (torch.cat([grad.flatten() for grad in grads.values()]) for grads in (found, wanted))
-    return bool((flat - target).norm() <= _TOLERANCE * target.norm())
-
-
-def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     return all(
         a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
         for a, b in zip(first, second, strict=True)
     )
+
+
+def _moves(after: tuple[float, float], before: tuple[float, float]) -> tuple[bool, bool]:
+    """Whether the total moves, and whether the count does."""
+    total, count = (abs(a - b) > 1e-5 * max(abs(a), abs(b)) for a, b in zip(after, before, strict=True))
+    return total, count
+
+
+def _one_moves(after: tuple[float, float], before: tuple[float, float]) -> bool:
+    return sum(_moves(after, before)) == 1
+
+
+def _odd_steps(chain: list[_Terms], names: Iterable[str]) -> dict[str, list[int]]:
+    """For each term, where along the chain only one of its total and its count moves.
+
+    A sequence whose total never moves proves nothing: its advantage, say, may be 0.
+    """
+    steps = {}
+    for name in names:
+        moves = [_moves(b[name], a[name]) for a, b in itertools.pairwise(chain) if name in a and name in b]
+        odd = [index for index, (total, count) in enumerate(moves) if total != count]
+        if odd and all(map(any, zip(*moves, strict=True))):
+            steps[name] = odd
+    return steps
+
+
+def _chains(window: list[Example]) -> Iterator[list[Example]]:
+    """The longest sequences, losing their targets one after another: from the end, and from the start."""
+    branches = [(e, branch, len(sequence.targets)) for e in window for branch, sequence in enumerate(e.sequences)]
+    for example, branch, count in sorted(branches, key=lambda entry: -entry[2])[:_CHAIN_SEQUENCES]:
+        order = np.arange(count)
+        lost = range(max(0, count - _CHAIN_TARGETS), count + 1)
+        yield [_keeping(example, branch, order < count - n) for n in lost]
+        yield [_keeping(example, branch, order >= n) for n in lost]
+
+
+def _halved(window: list[Example]) -> Iterator[list[Example]]:
+    """For each branch, the window without the second half of that branch's targets."""
+    for branch in range(min(len(example.sequences) for example in window)):
+        counts = [len(example.sequences[branch].targets) for example in window]
+        yield [_keeping(e, branch, np.arange(n) < (n + 1) // 2) for e, n in zip(window, counts, strict=True)]
+
+
+def _reweighted(example: Example) -> Example:
+    sequences = (attrs.evolve(s, weights=s.weights * (1.5 + np.arange(len(s)) % 3)) for s in example.sequences)
+    return attrs.evolve(example, sequences=tuple(sequences))
+
+
+def _keeping(example: Example, branch: int, kept: NDArray[np.bool_]) -> Example:
+    """The example with only the `kept` targets of one sequence. Fields with a value for each target follow."""
+    sequences = list(example.sequences)
+    weights = sequences[branch].weights.copy()
+    weights[sequences[branch].targets[~kept]] = 0
+    masks = [kept if index == branch else np.ones(len(s.targets), bool) for index, s in enumerate(sequences)]
+    sequences[branch] = attrs.evolve(sequences[branch], weights=weights)
+    return attrs.evolve(example, sequences=tuple(sequences), fields=_thinned(example.fields, masks))
+
+
+def _thinned(value: Any, masks: list[NDArray[np.bool_]]) -> Any:
+    """Drop the lost targets' entries from a field, which runs over all targets or has a part for each sequence."""
+    if isinstance(value, Mapping):
+        return {key: _thinned(part, masks) for key, part in value.items()}
+    listed = isinstance(value, list | tuple)
+    kept = np.concatenate(masks)
+    if not (listed or (isinstance(value, Tensor | np.ndarray) and value.ndim)):
+        return value
+    if len(value) == len(kept):
+        return list(itertools.compress(value, kept)) if listed else value[kept]
+    if listed and len(value) == len(masks):
+        return [_thinned(part, [mask]) for part, mask in zip(value, masks, strict=True)]
+    return value
+
+
+def _differing_slopes(value: Callable[[Params, float], float], grads: Params) -> tuple[float, float] | None:
+    """A slope by the gradient and by finite differences, along a direction in which they differ.
+
+    Along the gradient a wrong size shows. A random direction shows a part that is missing altogether.
+    """
+    norm = _dot(grads, grads) ** 0.5
+    zeros = {name: torch.zeros_like(grad) for name, grad in grads.items()}
+    drawn = [_noisy(zeros, 1.0, seed) for seed in (1, 2)]
+    centre = value(zeros, 0)
+    # Over so short a step the value is a line, but for its rounding.
+    rounding = 2e-6 * abs(centre) + 2 * max(abs(value(d, 2e-5) + value(d, -2e-5) - 2 * centre) for d in drawn)
+    along = [{name: grad / norm for name, grad in grads.items()}] if norm else []
+    for direction in (*along, *drawn):
+        slope = _dot(grads, direction)
+        estimates = ((step, (value(direction, step) - value(direction, -step)) / (2 * step)) for step in _STEP_SIZES)
+        if (estimate := _contradiction(estimates, slope, norm, rounding)) is not None:
+            # A policy's ratio to itself, exp(logprobs - logprobs.detach()), is a gradient with a constant value.
+            is_surrogate = bool(along) and direction is along[0] and abs(estimate) < 0.1 * slope
+            return None if is_surrogate else (slope, estimate)
+    return None
+
+
+def _contradiction(estimates: Iterable[tuple[float, ...]], slope: float, norm: float, rounding: float) -> float | None:
+    """The estimate that contradicts `slope`, if none confirms it.
+
+    A long step meets curvature and kinks, and a short one rounding. So it takes two that agree with each other.
+    """
+    verdict = None
+    for (_, longer), (step, estimate) in itertools.pairwise(estimates):
+        error = abs(estimate - slope)
+        allowed = _SLOPE_TOLERANCE * max(norm, abs(slope), abs(estimate))
+        if error <= allowed:
+            return None
+        if error > allowed + rounding / step and abs(estimate - longer) < 0.1 * error:
+            verdict = estimate
+    return verdict
+
+
+def _dot(first: Params, second: Params) -> float:
+    return sum(float((first[name].double() * second[name].double()).sum()) for name in first)

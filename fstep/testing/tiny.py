@@ -1,4 +1,4 @@
-"""A tiny seeded language model."""
+"""A tiny seeded language model, and examples for it."""
 
 import functools
 import random
@@ -20,7 +20,6 @@ from fstep.models.model import Model
 
 if TYPE_CHECKING:
     from fstep.parallel import Mesh
-
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -59,11 +58,12 @@ def tiny_model(seed: int = 0, **options: Unpack[LoadKeywords]) -> tuple[Model, d
 
 @functools.cache
 def _saved(seed: int) -> tempfile.TemporaryDirectory[str]:
-    """The cache keeps the folder until the process ends."""
+    """Save the model and its tokenizer. The cache keeps the folder until the process ends."""
     folder = tempfile.TemporaryDirectory(prefix="fstep-tiny-")
     tokens = ["<|pad|>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(tokens[:3])
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token=tokens[0], eos_token=tokens[2], chat_template=_CHATML
@@ -87,11 +87,8 @@ def _saved(seed: int) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-# Ragged examples. Equal lengths would hide a mean of means.
-
-
 def ragged_examples(kind: Kind = "sequence", count: int = 8, *, seed: int = 0, vocabulary: int = 256) -> list[Example]:
-    """Random examples, with prompts and completions of many lengths. Some prompts share a prefix.
+    """Random examples of many lengths, since equal ones would hide a mean of means. Some prompts share a prefix.
 
     Args:
         kind: "sequence", "pair", "labelled" or "prompt".
@@ -108,7 +105,8 @@ def ragged_examples(kind: Kind = "sequence", count: int = 8, *, seed: int = 0, v
     def tokens(fewest: int, most: int) -> list[int]:
         return generator.choices(range(3, vocabulary), k=generator.randint(fewest, most))
 
-    stem, examples = tokens(6, 6), []
+    stem = tokens(6, 6)
+    examples = []
     for index in range(count):
         prompt = stem[: generator.choice([0, 3, 6])] + tokens(1, 6)
         completions = [[] if kind == "prompt" else tokens(2, 12) for _ in range(2 if kind == "pair" else 1)]

@@ -131,9 +131,9 @@ def test_a_hinge_passes_and_so_does_a_declared_stop_of_the_gradient(tiny):
 
 
 def test_a_ratio_to_the_detached_policy_and_bf16s_rounding_are_no_faults(tiny):
-    (model, params), narrow = tiny, testing.tiny_model(precision="bf16")[0]
+    (model, params), in_bf16 = tiny, testing.tiny_model(precision="bf16")[0]
     ratio = with_term(model, lambda nll, p, b: Sum((nll.detach() - nll).exp().sum(), len(nll)))
-    for loss_fn in (ratio, fstep.objectives.sft(narrow)):
+    for loss_fn in (ratio, fstep.objectives.sft(in_bf16)):
         testing.assert_gradients_match(loss_fn, params, testing.ragged_examples(), model.batch)
 
 
