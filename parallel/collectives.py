@@ -1,5 +1,10 @@
-"""Collectives on many tensors at once, and those that autograd knows."""
+"""Collectives on many tensors at once, and those that autograd knows.
 
+Data parallelism all-reduces gradients in buckets, and sharding gathers a layer's weights. Tensor parallelism enters and
+leaves a split block, and context parallelism gathers rows.
+"""
+
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,41 +21,22 @@ BUCKET_BYTES = 2**25
 _IN_FLIGHT = 4  # buckets, which bounds the memory of their flat copies
 
 
-class _Flights:
-    """All-reduces in place, of which a few are under way at once."""
-
-    def __init__(self, group: Any) -> None:
-        self._group, self._flying = group, list[tuple[list[Tensor], Tensor, Any]]()
-
-    def send(self, bucket: list[Tensor]) -> None:
-        alone = len(bucket) == 1 and bucket[0].is_contiguous()
-        flat = bucket[0] if alone else torch.cat([tensor.flatten() for tensor in bucket])
-        self._flying.append((bucket, flat, dist.all_reduce(flat, group=self._group, async_op=True)))
-        self.land(_IN_FLIGHT - 1)
-
-    def land(self, but: int = 0) -> None:
-        while len(self._flying) > but:
-            bucket, flat, work = self._flying.pop(0)
-            work.wait()
-            if flat is not bucket[0]:
-                for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                    tensor.copy_(part.view_as(tensor))
-
-
 def all_reduce_in_buckets(tensors: Sequence[Tensor], group: Any) -> None:
-    """All-reduce them in place."""
-    flights = _Flights(group)
+    """All-reduce the tensors in place."""
+    reductions = _AllReduces(group)
     for bucket in _buckets(tensors):
-        flights.send(bucket)
-    flights.land()
+        reductions.start(bucket)
+    reductions.wait()
 
 
 def all_reduce_as_ready(leaves: Sequence[Tensor], group: Any) -> Callable[[], None]:
-    """All-reduce their gradients during the next backward, the last bucket first. The result finishes the work.
+    """All-reduce their gradients during the next backward, the last bucket first. Return a function that finishes it.
 
     A bucket waits for those before it, so the order is the same on a rank whose backward misses some leaves.
     """
-    flights, waiting, pending = _Flights(group), list(_buckets(leaves)), {id(leaf) for leaf in leaves}
+    reductions = _AllReduces(group)
+    waiting = list(_buckets(leaves))
+    pending = {id(leaf) for leaf in leaves}
     fresh = {id(leaf) for leaf in leaves if leaf.grad is None}
 
     def gradient(leaf: Tensor) -> Tensor:
@@ -63,53 +49,88 @@ def all_reduce_as_ready(leaves: Sequence[Tensor], group: Any) -> Callable[[], No
     def arrived(*ids: int) -> None:
         pending.difference_update(ids)
         while waiting and pending.isdisjoint(map(id, waiting[-1])):
-            flights.send([gradient(leaf) for leaf in waiting.pop()])
+            reductions.start([gradient(leaf) for leaf in waiting.pop()])
 
     # A hook on the leaf itself would miss a gradient that a kernel has added in place.
     nodes = {id(leaf): torch.autograd.graph.get_gradient_edge(leaf).node for leaf in leaves}
-    hooks = [node.register_hook(lambda *_, own=own: arrived(own)) for own, node in nodes.items()]
+    hooks = [node.register_hook(lambda *_, leaf_id=leaf_id: arrived(leaf_id)) for leaf_id, node in nodes.items()]
 
     def finish() -> None:
         for hook in hooks:
             hook.remove()
         arrived(*nodes)
-        flights.land()
+        reductions.wait()
 
     return finish
+
+
+class _AllReduces:
+    """All-reduces in place, of which a few are under way at once."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._running: list[tuple[list[Tensor], Tensor, Any]] = []
+
+    def start(self, bucket: list[Tensor]) -> None:
+        alone = len(bucket) == 1 and bucket[0].is_contiguous()
+        flat = bucket[0] if alone else concatenated(bucket)
+        self._running.append((bucket, flat, dist.all_reduce(flat, group=self._group, async_op=True)))
+        self.wait(until_left=_IN_FLIGHT - 1)
+
+    def wait(self, until_left: int = 0) -> None:
+        while len(self._running) > until_left:
+            bucket, flat, work = self._running.pop(0)
+            work.wait()
+            if flat is not bucket[0]:
+                for tensor, part in zip(bucket, split_like(flat, bucket), strict=True):
+                    tensor.copy_(part)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if bucket and size + _bytes(tensor) > BUCKET_BYTES:
+        nbytes = tensor.numel() * max(tensor.itemsize, 4)  # a leaf counts as its gradient does, which is at least fp32
+        if bucket and size + nbytes > BUCKET_BYTES:
             yield bucket
             bucket, size = [], 0
         bucket.append(tensor)
-        size += _bytes(tensor)
+        size += nbytes
     if bucket:
         yield bucket
 
 
-def _bytes(tensor: Tensor) -> int:
-    """A leaf counts as its gradient does, which is at least fp32."""
-    return tensor.numel() * max(tensor.itemsize, 4)
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The inverse of `concatenated`, as views."""
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def gather(gathering: "Gathering", pieces: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
+    """Join a gathering to autograd as it starts. The result waits, and gives wholes whose gradients go to `pieces`."""
+    scattering: list[Any] = []
+    sent = _Depart.apply(scattering, *pieces)  # type: ignore[no-untyped-call]
+    return lambda: _Gather.apply((gathering, scattering), *sent)  # type: ignore[no-untyped-call]
 
 
 class Gathering:
     """One all-gather of several pieces, of any dtypes, under way. `cuts` gives each one's dimension and whole size."""
 
     def __init__(self, pieces: Sequence[Tensor], cuts: Sequence[tuple[int, int]], group: Any) -> None:
-        self.cuts, self.group, self._ranks = cuts, group, dist.get_world_size(group)
+        self.cuts = cuts
+        self.group = group
+        self._ranks = ranks = dist.get_world_size(group)
         with torch.no_grad():
-            padded = [
-                _padded(piece, dim, -(-size // self._ranks)) for piece, (dim, size) in zip(pieces, cuts, strict=True)
-            ]
+            padded = [_padded(piece, dim, -(-size // ranks)) for piece, (dim, size) in zip(pieces, cuts, strict=True)]
             # Each starts on a multiple of 16 bytes, so that it can be viewed as its dtype again.
             raw = [_padded(piece.flatten().view(torch.uint8), 0, -(-piece.nbytes // 16) * 16) for piece in padded]
             flat = torch.cat(raw)
         self._forms = [(piece.shape, piece.dtype, len(part)) for piece, part in zip(padded, raw, strict=True)]
-        self._rows = flat.new_empty(self._ranks * len(flat))
+        self._rows = flat.new_empty(ranks * len(flat))
         self._work = all_gather(self._rows, flat, group=group, async_op=True)
 
     def wait(self) -> list[Tensor]:
@@ -125,21 +146,19 @@ class Gathering:
 
 
 class _Depart(torch.autograd.Function):
-    """It marks where pieces were sent for, a layer before they are used. Its backward waits for their gradients.
+    """Marks where pieces were sent for, a layer before they are used. Its backward waits for their gradients.
 
     Autograd runs later nodes first, so that layer's backward comes between the reduce-scatter's start and this wait.
     """
 
     @staticmethod
-    def forward(ctx: Any, returning: list[Any], *pieces: Tensor) -> tuple[Tensor, ...]:
-        ctx.returning, views = returning, tuple(piece.view_as(piece) for piece in pieces)
-        ctx.mark_non_differentiable(*(view for view, on in zip(views, ctx.needs_input_grad[1:], strict=True) if not on))
-        ctx.set_materialize_grads(False)
-        return views
+    def forward(ctx: Any, scattering: list[Any], *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.scattering = scattering
+        return _outputs(ctx, [piece.view_as(piece) for piece in pieces])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.returning.pop().wait()
+        ctx.scattering.pop().wait()
         return None, *grads
 
 
@@ -148,32 +167,46 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sent: tuple[Gathering, list[Any]], *pieces: Tensor) -> tuple[Tensor, ...]:
-        gathering, ctx.returning = sent
-        wholes, trained = gathering.wait(), ctx.needs_input_grad[1:]
-        ctx.group, ctx.cuts, ctx.shapes = gathering.group, gathering.cuts, [piece.shape for piece in pieces]
-        ctx.mark_non_differentiable(*(whole for whole, on in zip(wholes, trained, strict=True) if not on))
+        gathering, ctx.scattering = sent
+        wholes = gathering.wait()
+        ctx.group, ctx.cuts = gathering.group, gathering.cuts
+        ctx.shapes = [piece.shape for piece in pieces]
         ctx.forms = [(whole.shape, piece.dtype, whole.device) for whole, piece in zip(wholes, pieces, strict=True)]
-        ctx.set_materialize_grads(False)  # or every frozen weight would get a tensor of zeros
-        return tuple(wholes)
+        return _outputs(ctx, wholes)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ranks, blocks = dist.get_world_size(ctx.group), {}
-        for index in (index for index, on in enumerate(ctx.needs_input_grad[1:]) if on):
-            (dim, size), (shape, dtype, device), grad = ctx.cuts[index], ctx.forms[index], grads[index]
+        ranks = dist.get_world_size(ctx.group)
+        blocks = {}
+        for index, grad in itertools.compress(enumerate(grads), ctx.needs_input_grad[1:]):
+            dim, size = ctx.cuts[index]
+            shape, dtype, device = ctx.forms[index]
             # Every rank sends every gradient, even that of a weight which it did not use.
             grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad.to(dtype)
             blocks[index] = _padded(grad, dim, ranks * -(-size // ranks)).unflatten(dim, (ranks, -1)).movedim(dim, 0)
         rows = torch.cat([block.reshape(ranks, -1) for block in blocks.values()], dim=1)
         flat = rows.new_empty(rows.shape[1])
-        ctx.returning.append(reduce_scatter(flat, rows.flatten(), group=ctx.group, async_op=True))
-        found: list[Tensor | None] = [None] * len(grads)
-        for (index, block), part in zip(
-            blocks.items(), flat.split([b[0].numel() for b in blocks.values()]), strict=True
-        ):
+        ctx.scattering.append(reduce_scatter(flat, rows.flatten(), group=ctx.group, async_op=True))
+        pieces: list[Tensor | None] = [None] * len(grads)
+        for index, part in zip(blocks, split_like(flat, [block[0] for block in blocks.values()]), strict=True):
             dim = ctx.cuts[index][0]
-            found[index] = part.view(block.shape[1:]).narrow(dim, 0, ctx.shapes[index][dim])
-        return None, *found
+            pieces[index] = part.narrow(dim, 0, ctx.shapes[index][dim])
+        return None, *pieces
+
+
+def _outputs(ctx: Any, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Return one tensor for each piece, with a gradient only if that piece needs one."""
+    trained = ctx.needs_input_grad[1:]
+    ctx.mark_non_differentiable(*(tensor for tensor, trains in zip(tensors, trained, strict=True) if not trains))
+    ctx.set_materialize_grads(False)  # or every frozen weight would get a tensor of zeros
+    return tuple(tensors)
+
+
+def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+    if tensor.shape[dim] == size:
+        return tensor
+    zeros = tensor.new_zeros(*tensor.shape[:dim], size - tensor.shape[dim], *tensor.shape[dim + 1 :])
+    return torch.cat([tensor, zeros], dim)
 
 
 class _Enter(torch.autograd.Function):
@@ -186,9 +219,9 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        flat = torch.cat([grad.flatten() for grad in grads])
+        flat = concatenated(grads)
         dist.all_reduce(flat, group=ctx.group)
-        return None, *(part.view_as(g) for part, g in zip(flat.split([g.numel() for g in grads]), grads, strict=True))
+        return None, *split_like(flat, grads)
 
 
 class _Leave(torch.autograd.Function):
@@ -205,46 +238,27 @@ class _Leave(torch.autograd.Function):
         return None, grad
 
 
-def gather(gathering: Gathering, pieces: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
-    """Call it as the gathering starts. The result waits, and gives wholes whose gradients go back to `pieces`."""
-    returning: list[Any] = []
-    sent = _Depart.apply(returning, *pieces)  # type: ignore[no-untyped-call]
-    return lambda: _Gather.apply((gathering, returning), *sent)  # type: ignore[no-untyped-call]
+class _AllGatherRows(torch.autograd.Function):
+    """Every rank's rows, of which each has equally many. Backward adds the ranks' gradients, in fp32.
 
+    Every rank of a context group computes the same whole loss, so the reducer takes the mean of their gradients.
+    """
 
-enter: Callable[..., tuple[Tensor, ...]] = _Enter.apply
-leave: Callable[..., Tensor] = _Leave.apply
-
-
-def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
-    if tensor.shape[dim] == size:
-        return tensor
-    return torch.cat(
-        [tensor, tensor.new_zeros(*tensor.shape[:dim], size - tensor.shape[dim], *tensor.shape[dim + 1 :])], dim
-    )
-
-
-# The one collective of context parallelism. `fstep.data.split` deals the nodes, and the mixers gather them.
-#
-# Every rank of a context group computes the same whole loss, so the gradient is the mean of theirs.
-
-
-def all_gather_rows(group: Any, rows: Tensor) -> Tensor:
-    """Every rank's rows, of which each has equally many. Backward adds the ranks' gradients, in fp32."""
-    whole: Tensor = _AllGather.apply(group, rows)  # type: ignore[no-untyped-call]
-    return whole
-
-
-class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Any, rows: Tensor) -> Tensor:
-        ctx.group, ctx.shape = group, rows.shape
+        ctx.group = group
+        ctx.shape = rows.shape
         whole = rows.new_empty(dist.get_world_size(group) * len(rows), *rows.shape[1:])
         all_gather(whole, rows.contiguous(), group=group)
         return whole
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        own = grad.new_empty(ctx.shape, dtype=torch.float32)
-        reduce_scatter(own, grad.float().contiguous(), group=ctx.group)
-        return None, own
+        piece = grad.new_empty(ctx.shape, dtype=torch.float32)
+        reduce_scatter(piece, grad.float().contiguous(), group=ctx.group)
+        return None, piece
+
+
+enter: Callable[..., tuple[Tensor, ...]] = _Enter.apply
+leave: Callable[..., Tensor] = _Leave.apply
+all_gather_rows: Callable[..., Tensor] = _AllGatherRows.apply

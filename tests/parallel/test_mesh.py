@@ -59,13 +59,17 @@ def raw_gradient(folder, layout, options):
     model, params = fstep.models.load(folder, mesh=mesh, **options)
     state = fstep.init(params, fstep.optim.AdamW(0.1), mesh=mesh)
     step = fstep.accumulate(fstep.objectives.sft(model))
-    found = step.gradient(state, model.microbatches(ragged(), 20))
-    state = fstep.apply(state, found)
-    held = [*state.params.values(), *found.grads.values(), *(slots["exp_avg"] for slots in state.opt_state.values())]
-    storages = {(storage := mesh.split(t)[0].untyped_storage()).data_ptr(): storage.nbytes() for t in held}
-    share = sum(storages.values()) / sum(4 * t.numel() for t in held)
+    gradient = step.gradient(state, model.microbatches(ragged(), 20))
+    state = fstep.apply(state, gradient)
+    tensors = [
+        *state.params.values(),
+        *gradient.grads.values(),
+        *(slots["exp_avg"] for slots in state.opt_state.values()),
+    ]
+    storages = {(storage := mesh.split(t)[0].untyped_storage()).data_ptr(): storage.nbytes() for t in tensors}
+    share = sum(storages.values()) / sum(4 * t.numel() for t in tensors)
     norms = [mesh.split(p)[0].tolist() for name, p in state.params.items() if "q_norm" in name]
-    return {name: mesh.whole(grad).numpy() for name, grad in found.grads.items()}, found.norm, share, norms
+    return {name: mesh.whole(grad).numpy() for name, grad in gradient.grads.items()}, gradient.norm, share, norms
 
 
 @pytest.mark.parametrize(
@@ -161,10 +165,8 @@ def test_ranks_are_balanced_by_cost_with_attention():
     examples = [Example((Tokens([1] * n, [1] * n),)) for n in (100, 400, 100, 100, 100, 100, 100, 100)]
     # At width 4, one sequence of 400 costs more than seven of 100. By tokens alone it would get company.
     assert sorted(len(part) for part in balance(costs(examples, 4), 2)) == [1, 7]
-    assert sorted(sum(len(examples[i].sequences[0]) for i in part) for part in balance(costs(examples, 10**6), 2)) == [
-        500,
-        600,
-    ]
+    parts = balance(costs(examples, 10**6), 2)
+    assert sorted(sum(len(examples[i].sequences[0]) for i in part) for part in parts) == [500, 600]
 
 
 def waits_for_a_busy_rank():

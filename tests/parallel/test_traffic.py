@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 import fstep
 from fstep.kernels import choice
-from fstep.models import Decoding
-from fstep.models import decoding as passes
+from fstep.models import Decoding, decoding
 from fstep.parallel import Mesh, collectives
 from tests.families import ragged, save_model
 
@@ -23,13 +22,13 @@ def replicated_events():
         return fstep.Sum(x.sum(), 1)
 
     def sending(tensor, **options):
-        events.extend(["sent"] * bool(options.get("async_op")))
+        events.extend(["sent"] if options.get("async_op") else [])
         return reduce(tensor, **options)
 
     state = fstep.init(dict.fromkeys("abc", torch.full((2,), 2.0)), fstep.optim.SGD(0.1), mesh=Mesh())
     with mock.patch.object(collectives, "BUCKET_BYTES", 8), mock.patch.object(dist, "all_reduce", sending):
-        found = fstep.accumulate(loss_fn).gradient(state, torch.arange(4.0).split(1))
-    return events, [grad.tolist() for grad in found.grads.values()]
+        gradient = fstep.accumulate(loss_fn).gradient(state, torch.arange(4.0).split(1))
+    return events, [grad.tolist() for grad in gradient.grads.values()]
 
 
 def test_gradients_are_sent_while_the_last_backward_still_runs(groups):
@@ -43,8 +42,8 @@ def overlapping_views():
 
     state = fstep.init({name: torch.ones(4) for name in "ab"}, fstep.optim.SGD(0.1), mesh=Mesh())
     with mock.patch.object(collectives, "BUCKET_BYTES", 8):
-        found = fstep.accumulate(loss_fn).gradient(state, [torch.full((2, 2), 1.0), torch.full((2, 2), 3.0)])
-    return [grad.tolist() for grad in found.grads.values()]
+        gradient = fstep.accumulate(loss_fn).gradient(state, [torch.full((2, 2), 1.0), torch.full((2, 2), 3.0)])
+    return [grad.tolist() for grad in gradient.grads.values()]
 
 
 def test_two_leaves_that_get_views_of_one_gradient_are_each_reduced_once(groups):
@@ -73,22 +72,23 @@ def sharded_events(folder, precision):
 
 def test_layers_are_gathered_in_bf16_and_their_fp32_gradients_travel_during_the_next_backward(groups, tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=2)
-    (events, narrow), (_, wide) = (groups(2).call(sharded_events, folder, dtype)[0] for dtype in ("bf16", "fp32"))
+    events, bf16_bytes = groups(2).call(sharded_events, folder, "bf16")[0]
+    _, fp32_bytes = groups(2).call(sharded_events, folder, "fp32")[0]
     assert events.index(("sent", 1, "torch.float32")) < events.index(("arrived", 0))
-    assert 0.5 < narrow / wide < 0.51  # the norms' weights stay fp32
+    assert 0.5 < bf16_bytes / fp32_bytes < 0.51  # the norms' weights stay fp32
 
 
 def sampled(folder, memory):
     model, params = fstep.models.load(folder, mesh=Mesh(shard=True), sampling_gb=1)
-    found = []
+    counts = []
     for tokens in (2, 6):
         with (
             mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gathers,
-            mock.patch.object(passes, "device_memory", return_value=memory),
+            mock.patch.object(decoding, "device_memory", return_value=memory),
         ):
             samples = fstep.models.sample(model, params, [[4, 5], [6], [7]], 2, Decoding(tokens), fstep.Key(0))
-        found.append(gathers.call_count)
-    return samples, found[1] - found[0]
+        counts.append(gathers.call_count)
+    return samples, counts[1] - counts[0]
 
 
 def test_sampling_gathers_the_weights_once_where_they_fit(groups, tmp_path):
