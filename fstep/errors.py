@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from fstep.secrets import scrub
 
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class InputError(ValueError):
     """Bad input. The command line shows it without a traceback.
@@ -36,7 +38,7 @@ class SplitWarning(UserWarning):
 
 
 def out_of_host_memory(error: BaseException) -> bool:
-    """torch's CPU allocator has no error class of its own."""
+    """Whether the host ran out of memory. torch's CPU allocator has no error class of its own."""
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
 
 
@@ -50,20 +52,14 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 def check_format(stored: object, known: int, path: object) -> None:
     """Refuse a later version's file before its unknown fields are taken for damage."""
-    found = stored.get("format") if isinstance(stored, dict) else None
-    if isinstance(found, int) and found > known:
-        raise InputError(f"{path} has format {found}, and this fstep reads formats up to {known}. Upgrade fstep.")
-
-
-# Putting a user's text into a message.
-
-
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{path} has format {version}, and this fstep reads formats up to {known}. Upgrade fstep.")
 
 
 def printable(text: str) -> str:
     """`text` with its control characters, other than newlines, spelt out, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def brief(value: object, width: int = 60) -> str:

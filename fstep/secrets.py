@@ -52,25 +52,28 @@ def _scrub_tree(tree: Any) -> Any:
         case tuple():
             return tuple(_scrub_tree(value) for value in tree)
         case str():
-            return _scrub_looks(tree)
+            return _scrub_unmistakable(tree)
     return tree
 
 
-def _scrub_looks(text: str) -> str:
-    """Only what cannot be mistaken, since a setting may be free text such as a template."""
+def _scrub_unmistakable(text: str) -> str:
+    """Hide only what is a secret by its look, since a setting may be free text such as a template."""
     for pattern in (_URL_USER, _BEARER, _ISSUED):
         text = pattern.sub(HIDDEN, text)
     return _URL_QUERY.sub(lambda m: m["lead"] + HIDDEN if _is_secret(m["name"], m["value"]) else m[0], text)
 
 
 def _scrub_message(text: str) -> str:
-    """A message may quote an override, a table or a line of a config."""
-    text, parts, done = _scrub_looks(text), [], 0
+    """Hide the secrets in a message, which may quote an override, a table or a line of a config."""
+    text = _scrub_unmistakable(text)
+    parts = []
+    done = 0
     for setting in _SETTING.finditer(text):
         if setting.start() < done or not (value := _VALUE.match(text, setting.end())):
             continue
-        prose = setting["name"] == "token" and setting["sign"] == ": " and not _OPAQUE.fullmatch(value[0].strip("'\""))
-        if not prose and _is_secret(setting["name"], value[0].strip("'\"")):
+        unquoted = value[0].strip("'\"")
+        prose = setting["name"] == "token" and setting["sign"] == ": " and not _OPAQUE.fullmatch(unquoted)
+        if not prose and _is_secret(setting["name"], unquoted):
             parts += [text[done : value.start()], HIDDEN]
             done = value.end()
     return "".join([*parts, text[done:]])

@@ -27,13 +27,12 @@ def convert(settings: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
         if isinstance(error.__cause__, InputError):
             raise error.__cause__ from None
         problem, _, location = str(error).partition(" - at `$")
-        path = location.strip(".`")
-        raise InputError(_explain(problem, path, settings, list(keys(kind)), prefix)) from None
+        raise InputError(_explain(problem, location.strip(".`"), settings, list(keys(kind)), prefix)) from None
 
 
 @contextmanager
 def using_path(path: str, key: str) -> Iterator[None]:
-    """Merely looking for a path fails where it is too long, is not ours to read, or starts at no user's home."""
+    """Raise InputError if looking for `path` fails: it is too long, is not ours to read, or starts at no home."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -43,7 +42,7 @@ def using_path(path: str, key: str) -> Iterator[None]:
 
 def keys(kind: Any) -> Iterator[tuple[str, inspect.Type]]:
     """Every dotted key under `kind`, with each type that it can have."""
-    yield from _walk(inspect.type_info(kind), "")
+    return _walk(inspect.type_info(kind), "")
 
 
 def _walk(info: inspect.Type, path: str) -> Iterator[tuple[str, inspect.Type]]:
@@ -60,15 +59,15 @@ def _walk(info: inspect.Type, path: str) -> Iterator[tuple[str, inspect.Type]]:
         yield from _walk(info.item_type, path)
 
 
-def _explain(problem: str, path: str, settings: Any, every: list[tuple[str, inspect.Type]], prefix: str) -> str:
-    known = dict(every)
+def _explain(problem: str, path: str, settings: Any, known: list[tuple[str, inspect.Type]], prefix: str) -> str:
+    """Reword msgspec's `problem` with the setting at `path`. `known` is what `keys` gives."""
     section = re.sub(r"\[.*?\]", "", path)
     if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         key = f"{prefix}{path}.{match[2]}" if path else prefix + match[2]
         if match[1] == "missing required":
             return f"{key} is required. Add it."
-        elsewhere = [name for name in known if name.rpartition(".")[2] == match[2]]
-        beside = {name.rpartition(".")[2]: prefix + name for name in known if name.rpartition(".")[0] == section}
+        elsewhere = [name for name, _ in known if name.rpartition(".")[2] == match[2]]
+        beside = {name.rpartition(".")[2]: prefix + name for name, _ in known if name.rpartition(".")[0] == section}
         hint = f"Did you mean {prefix}{elsewhere[0]}?" if elsewhere else suggest(match[2], beside)
         for name, full in beside.items():
             hint = hint.replace(f"mean {name}?", f"mean {full}?")
@@ -77,11 +76,10 @@ def _explain(problem: str, path: str, settings: Any, every: list[tuple[str, insp
     for part in re.findall(r"[^.\[\]]+", path):
         if isinstance(value, Mapping | list | tuple):
             value = value.get(part) if isinstance(value, Mapping) else value[int(part)]
-    kinds = [kind for name, kind in every if name == section]
-    info = kinds[-1] if kinds else None
-    if isinstance(info, inspect.LiteralType) and problem.startswith("Invalid enum"):
+    kinds = [kind for name, kind in known if name == section]
+    if kinds and isinstance(kinds[-1], inspect.LiteralType) and problem.startswith("Invalid enum"):
         flags = ("true", "false") if any(isinstance(kind, inspect.BoolType) for kind in kinds) else ()
-        problem = suggest(str(value), [*flags, *map(str, info.values)])
+        problem = suggest(str(value), [*flags, *map(str, kinds[-1].values)])
     else:
         problem = re.sub(r", got .*| \| null", "", problem).replace("`", "").replace("object", "a table") + "."
     return f"{prefix}{path} cannot be {value!r:.80}. {problem}"
