@@ -1,5 +1,1 @@
-"""Tensors in, tensors out. Each operation has a reference, and faster kernels that `choose` proves against it."""
-
-from fstep.kernels.choice import choose
-
-__all__ = ["choose"]
+"""Tensors in, tensors out. Each operation has a reference, and faster kernels that `choice` proves against it."""

@@ -1,4 +1,4 @@
-"""Attention over a forest. Tensors are [nodes, heads, width]."""
+"""Attention over a forest, in which each node sees itself and its ancestors. Tensors are [nodes, heads, width]."""
 
 import functools
 import importlib.metadata
@@ -9,10 +9,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.batch import Forest, forest
-from fstep.data.example import Example, Tokens
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
-from fstep.kernels.cpu import attention as tiles
+from fstep.kernels.cpu import attention as cpu_attention
+from fstep.kernels.forest import ExampleForest, Forest
 from fstep.kernels.reference import Kernel
 
 Planned = Callable[..., Any]
@@ -24,6 +23,8 @@ _MOST_COPIED = 1.25  # the keys of all sequences over those of the forest, up to
 
 
 class Sizes(NamedTuple):
+    """What the choice of a kernel depends on. `short` says that a CPU's tiles can take every sequence."""
+
     heads: int
     key_heads: int
     width: int
@@ -40,40 +41,46 @@ class Sizes(NamedTuple):
         return cls(q.shape[1], v.shape[1], q.shape[2], v.shape[2], *options, short)
 
     def kernel(self) -> Kernel:
-        """For an example: the window and the cap are small enough to bite."""
+        """The settings for an example, whose window and cap are small enough to bite."""
         return Kernel(self.width**-0.5, 150 if self.windowed else None, 2.0 if self.capped else None)
+
+    @property
+    def plain(self) -> bool:
+        return not (self.capped or self.sinks or self.dropout)
 
     @property
     def fits_triton(self) -> bool:
         return not self.dropout and max(self.width, self.value_width) <= 256
 
 
-def attend(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
-    short = q.is_cpu and max(span.length for span in batch.spans) <= tiles.LONGEST
+def attend(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    """Attend by the kernel that is chosen for these sizes."""
+    short = q.is_cpu and max(span.length for span in forest.spans) <= cpu_attention.LONGEST
     shapes = Shapes.of(q, Sizes.of(kernel, q, v, short))
     function = choose(ATTENTION, shapes)
     if q.is_cuda:
         in_place = choose(SHARED_ATTENTION, shapes)  # for any forest, so that a model's first pass proves both
-        function = in_place if len(batch.paths) > _MOST_COPIED * len(batch.tokens) else function
-    output: Tensor = function(batch, kernel, q, k, v, kernel.sinks, planned)
+        function = in_place if len(forest.paths) > _MOST_COPIED * len(forest.depth) else function
+    output: Tensor = function(forest, kernel, q, k, v, kernel.sinks, planned)
     return output
 
 
-def _reference(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, _: Any) -> Tensor:
-    return attrs.evolve(kernel, sinks=sinks)(batch, q, k, v)
+def _reference(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, _: Any) -> Tensor:
+    return attrs.evolve(kernel, sinks=sinks)(forest, q, k, v)
 
 
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """Branches, a sequence inside another, and a stranger between them. On a GPU they span several tiles."""
-    sizes, unit = shapes.sizes, 3 if shapes.sizes.short else 30
+    sizes = shapes.sizes
+    unit = 3 if sizes.short else 30
     rows = [range(10 * unit), range(900, 900 + unit), [*range(9 * unit), *range(500, 503 + 2 * unit)], range(unit)]
-    batch = forest([Example(tuple(Tokens([*ids], [0] * len(ids)) for ids in rows))]).to(shapes.device)
-    q = shapes.random(len(batch.tokens), sizes.heads, sizes.width, name="q")
-    k = shapes.random(len(batch.tokens), sizes.key_heads, sizes.width, name="k")
-    v = shapes.random(len(batch.tokens), sizes.key_heads, sizes.value_width, name="v")
+    forest = ExampleForest.of(rows, shapes.device)
+    q = shapes.random(len(forest.depth), sizes.heads, sizes.width, name="q")
+    k = shapes.random(len(forest.depth), sizes.key_heads, sizes.width, name="k")
+    v = shapes.random(len(forest.depth), sizes.key_heads, sizes.value_width, name="v")
     sinks = shapes.random(sizes.heads, dtype=torch.float32, scale=3) if sizes.sinks else None
     kernel = attrs.evolve(sizes.kernel(), window=5 * unit if sizes.windowed else None)
-    return batch, kernel, q, k, v, sinks, lambda plan, *settings: plan(batch, *settings)
+    return forest, kernel, q, k, v, sinks, forest.planned
 
 
 def workload(shapes: Shapes) -> list[tuple[Any, ...]]:
@@ -84,22 +91,21 @@ def workload(shapes: Shapes) -> list[tuple[Any, ...]]:
 
 def _typical_call(shapes: Shapes, rows: list[list[int]]) -> tuple[Any, ...]:
     sizes = shapes.sizes
-    batch = forest([Example((Tokens(ids, [0] * len(ids)),)) for ids in rows]).to(shapes.device)
+    forest = ExampleForest.of(rows, shapes.device)
     widths = (sizes.heads, sizes.width), (sizes.key_heads, sizes.width), (sizes.key_heads, sizes.value_width)
     # A few rows, repeated, since drawing them all on the host would take longer than the timing.
-    q, k, v = (shapes.random(64, *width).detach()[batch.depth % 64].requires_grad_() for width in widths)
+    q, k, v = (shapes.random(64, *width).detach()[forest.depth % 64].requires_grad_() for width in widths)
     sinks = shapes.random(sizes.heads, dtype=torch.float32) if sizes.sinks else None
     kernel = attrs.evolve(sizes.kernel(), window=1024 if sizes.windowed else None)
-    return batch, kernel, q, k, v, sinks, functools.cache(lambda plan, *settings: plan(batch, *settings))
+    return forest, kernel, q, k, v, sinks, functools.cache(forest.planned)
 
 
 def _fits_tiles(sizes: Sizes) -> bool:
-    return sizes.short and not (sizes.capped or sizes.sinks or sizes.dropout)
+    return sizes.short and sizes.plain
 
 
 def _fits_flash(sizes: Sizes) -> bool:
-    plain = not (sizes.capped or sizes.sinks or sizes.dropout)
-    return plain and sizes.width == sizes.value_width <= 256 and sizes.width % 8 == 0
+    return sizes.plain and sizes.width == sizes.value_width <= 256 and sizes.width % 8 == 0
 
 
 def _generation(device: torch.device) -> int:

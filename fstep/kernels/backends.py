@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 
+_cudnn: Any = torch.backends.cudnn
+_mkldnn: Any = torch.backends.mkldnn
+_deterministic: Any = torch.utils.deterministic
+_FP32_BACKENDS = torch.backends.cuda.matmul, _cudnn.conv, _mkldnn.matmul, _mkldnn.conv
+
 
 class Override:
-    """The first thread to enter sets `value`, and the last to leave puts the user's own back."""
+    """Sets `value` within a context. The first thread to enter sets it, and the last to leave restores the user's."""
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> None:
         self._read = read
@@ -35,11 +40,6 @@ class Override:
                     self._write(self._before)
 
 
-_cudnn: Any = torch.backends.cudnn
-_mkldnn: Any = torch.backends.mkldnn
-_FP32_BACKENDS = torch.backends.cuda.matmul, _cudnn.conv, _mkldnn.matmul, _mkldnn.conv
-
-
 def _fp32_precisions() -> list[str]:
     return [backend.fp32_precision for backend in _FP32_BACKENDS]
 
@@ -55,16 +55,14 @@ true_fp32 = Override(_fp32_precisions, _set_fp32_precisions, ["ieee"] * len(_FP3
 no_cudnn_attention = Override(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False)
 """Keep SDPA off cuDNN, which builds a plan for each new shape. Ragged sequences seldom repeat one."""
 
-_filling: Any = torch.utils.deterministic
-
 
 def _determinism() -> tuple[bool, bool, bool]:
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    return torch.are_deterministic_algorithms_enabled(), warn_only, _filling.fill_uninitialized_memory
+    return torch.are_deterministic_algorithms_enabled(), warn_only, _deterministic.fill_uninitialized_memory
 
 
 def _set_determinism(mode: tuple[bool, bool, bool]) -> None:
-    enabled, warn_only, _filling.fill_uninitialized_memory = mode
+    enabled, warn_only, _deterministic.fill_uninitialized_memory = mode
     torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 

@@ -5,6 +5,7 @@ fp32 sum for their gradients, so a chunk finds its own keys' gradient complete w
 """
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import attrs
@@ -13,14 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.core.rank_group import RankGroup
-from fstep.data.batch import Forest
-from fstep.data.split import Chunk, Dealt
 from fstep.kernels.attention import ATTENTION, Planned, Sizes, triton_candidate
-from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes, cast, choose, matmul_dtype
+from fstep.kernels.forest import Chunk, Forest, Ints, upload
 from fstep.kernels.reference import Kernel, drop_weights, ungrouped
 
-UNSEEN = -1e30
+_UNSEEN = -1e30
 """The score of a key that is masked. It is finite, since a block may hide all its keys from some query."""
 
 
@@ -29,15 +28,16 @@ class Past:
     """One attention's keys and values for a forest's `nodes`, and their gradients."""
 
     nodes: int
-    held: list[Tensor] = attrs.field(factory=list)
+    buffers: list[Tensor] = attrs.field(factory=list)
     sums: list[Tensor] = attrs.field(factory=list)
 
     def write(self, chunk: Chunk, k: Tensor, v: Tensor) -> list[Tensor]:
-        """Add a chunk's keys and values. It gives all of them up to that chunk's end."""
-        self.held = self.held or [x.new_empty(self.nodes, *x.shape[1:], dtype=Shapes.of(x).dtype) for x in (k, v)]
-        for buffer, x in zip(self.held, (k, v), strict=True):
+        """Add a chunk's keys and values, and return all of them up to that chunk's end."""
+        if not self.buffers:
+            self.buffers = [x.new_empty(self.nodes, *x.shape[1:], dtype=matmul_dtype(x)) for x in (k, v)]
+        for buffer, x in zip(self.buffers, (k, v), strict=True):
             buffer[chunk.start : chunk.stop] = x
-        return [buffer[: chunk.stop] for buffer in self.held]
+        return [buffer[: chunk.stop] for buffer in self.buffers]
 
 
 class Passes(Protocol):
@@ -46,19 +46,19 @@ class Passes(Protocol):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output, and whatever backward needs of the softmax."""
 
-    def backward(self, saved: Any, grad: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(self, saved: Any, grad: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor | None]:
         """The gradients of `q` and the sinks. It adds the others'. `saved` is forward's arguments, then its results."""
 
 
 def attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, chunk: Chunk, planned: Planned) -> Tensor:
-    """`q` has this rank's nodes of `chunk`, and `k` and `v` all of them."""
+    """Add `k` and `v` to `past`, and attend to it. They have all nodes of `chunk`, and `q` has this rank's."""
     function = choose(CHUNK_ATTENTION, Shapes.of(q, Sizes.of(kernel, q, v)))
     output: Tensor = function(kernel, q, k, v, kernel.sinks, past, chunk, planned)
     return output
 
 
-def by(passes: Passes, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, chunk: Chunk) -> Tensor:
-    inputs = q.to(Shapes.of(q).dtype).contiguous(), k, v, None if sinks is None else sinks.float()
+def attend_by(passes: Passes, q: Tensor, k: Tensor, v: Tensor, sinks: Any, past: Past, chunk: Chunk) -> Tensor:
+    inputs = cast(q).contiguous(), k, v, None if sinks is None else sinks.float()
     output: Tensor = _Attention.apply(*inputs, passes, past, chunk)  # type: ignore[no-untyped-call]
     return output
 
@@ -70,21 +70,24 @@ class _Attention(torch.autograd.Function):
         with torch.autocast(q.device.type, enabled=False):
             output, lse = passes.forward(q, k, v, sinks)
         ctx.save_for_backward(q, k, v, sinks, output, lse)
-        ctx.passes, ctx.sums, ctx.nodes, ctx.chunk = passes, past.sums, past.nodes, chunk
+        ctx.passes = passes
+        ctx.chunk = chunk
+        ctx.sums, ctx.nodes = past.sums, past.nodes  # not `past`, which would keep its buffers alive
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, chunk = ctx.saved_tensors, ctx.chunk
+        saved = ctx.saved_tensors
+        chunk = ctx.chunk
         if not ctx.sums:
             ctx.sums += [x.new_zeros(ctx.nodes, *x.shape[1:], dtype=torch.float32) for x in saved[1:3]]
-        by_k, by_v = (total[: chunk.stop] for total in ctx.sums)
+        grad_k, grad_v = (total[: chunk.stop] for total in ctx.sums)
         with torch.autocast(grad.device.type, enabled=False):
-            by_q, by_sinks = ctx.passes.backward(saved, grad.contiguous(), by_k, by_v)
+            grad_q, grad_sinks = ctx.passes.backward(saved, grad.contiguous(), grad_k, grad_v)
         if not chunk.start:
             ctx.sums.clear()
-        return by_q, by_k[chunk.start :], by_v[chunk.start :], by_sinks, None, None, None
+        return grad_q, grad_k[chunk.start :], grad_v[chunk.start :], grad_sinks, None, None, None
 
 
 class Block(NamedTuple):
@@ -114,31 +117,35 @@ class Block(NamedTuple):
 
 
 class _Chains(NamedTuple):
-    parents: Any
-    depth: Any
-    firsts: Any
+    parents: Ints
+    depth: Ints
+    firsts: Ints
     """For each node, the first of the consecutive nodes that lead to it."""
 
 
 def _chains(forest: Forest) -> _Chains:
-    parents, nodes = forest.parents(), np.arange(len(forest.tokens))
+    parents = forest.parents()
+    nodes = np.arange(len(parents))
     firsts = np.maximum.accumulate(np.where((parents != nodes - 1) | (parents < 0), nodes, 0))
     return _Chains(parents, forest.on_host.depth.numpy(), firsts)
 
 
 def _blocks(chains: _Chains, chunk: Chunk, window: int | None, height: int, width: int) -> Iterator[Block]:
+    """The blocks that this rank's nodes see: for each run of queries the diagonal one, and then back to the root."""
     parents, depth, firsts = chains
     nodes = chunk.nodes
     breaks = (np.flatnonzero((np.diff(nodes) > 1) | (np.diff(firsts[nodes]) > 0)) + 1).tolist()
     for begin, end in zip([0, *breaks], [*breaks, len(nodes)], strict=True):
         for row in range(begin, end, height):
-            rows, node = slice(row, min(row + height, end)), int(nodes[row])
-            own, last = int(depth[node]), int(parents[node])
-            yield Block(rows, slice(node, node + rows.stop - row), node, own, 0)
-            lowest = own - window + 1 if window else 0
+            rows = slice(row, min(row + height, end))
+            node = int(nodes[row])
+            node_depth = int(depth[node])
+            yield Block(rows, slice(node, node + rows.stop - row), node, node_depth, 0)
+            lowest = node_depth - window + 1 if window else 0
+            last = int(parents[node])
             while last >= 0 and depth[last] >= lowest:
                 first = max(int(firsts[last]), last - width + 1, last - int(depth[last]) + lowest)
-                yield Block(rows, slice(first, last + 1), node, int(depth[first]), own - int(depth[first]))
+                yield Block(rows, slice(first, last + 1), node, int(depth[first]), node_depth - int(depth[first]))
                 last = int(parents[first])
 
 
@@ -150,27 +157,32 @@ class Blockwise:
     chunk: Chunk
     planned: Planned
 
+    @classmethod
+    def attend(
+        cls, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Any, past: Past, chunk: Chunk, planned: Planned
+    ) -> Tensor:
+        return attend_by(cls(kernel, chunk, planned), q, k, v, sinks, past, chunk)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         output = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float32)
         lse = output.new_full(q.shape[:2], -torch.inf) if sinks is None else sinks.repeat(len(q), 1)
         for block in self._blocks():
-            part, own = self.block_forward(block, *_heads_first(q[block.rows], k[block.keys], v[block.keys]))
-            total = torch.logaddexp(lse[block.rows], own[0].T)
-            output[block.rows].lerp_(part[0].transpose(0, 1).float(), (own[0].T - total).exp_()[..., None])
+            part, part_lse = self.block_forward(block, *_heads_first(q[block.rows], k[block.keys], v[block.keys]))
+            total = torch.logaddexp(lse[block.rows], part_lse[0].T)
+            output[block.rows].lerp_(part[0].transpose(0, 1).float(), (part_lse[0].T - total).exp_()[..., None])
             lse[block.rows] = total
         return output.to(q.dtype), lse
 
-    def backward(self, saved: Any, grad: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(self, saved: Any, grad: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor | None]:
         q, k, v, sinks, output, lse = saved
-        by_q = torch.zeros_like(q, dtype=torch.float32)
+        grad_q = torch.zeros_like(q, dtype=torch.float32)
         for block in self._blocks():
             rows, keys = block[:2]
             given = _heads_first(grad[rows], q[rows], k[keys], v[keys], output[rows], lse[rows])
-            for total, part in zip(
-                (by_q[rows], by_k[keys], by_v[keys]), self.block_backward(block, *given), strict=True
-            ):
+            parts = self.block_backward(block, *given)
+            for total, part in zip((grad_q[rows], grad_k[keys], grad_v[keys]), parts, strict=True):
                 total.add_(part[0].transpose(0, 1))
-        return by_q, None if sinks is None else -((sinks - lse).exp() * (output.float() * grad).sum(-1)).sum(0)
+        return grad_q, None if sinks is None else -((sinks - lse).exp() * (output.float() * grad).sum(-1)).sum(0)
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -186,28 +198,58 @@ class Blockwise:
     def block_backward(self, block: Block, *given: Tensor) -> tuple[Tensor, ...]:
         grad, q, grouped_k, grouped_v, output, lse = given
         k, v = ungrouped(q, grouped_k, grouped_v)
-        scores, cap = self._scores(block, q, k), self.kernel.softcap
-        weights, kept = (scores - lse[..., None]).exp_(), self._kept(block, scores)
-        by_scores = weights * ((grad @ v.mT) * kept - (output.float() * grad).sum(-1, keepdim=True))
+        scores = self._scores(block, q, k)
+        weights = (scores - lse[..., None]).exp_()
+        kept = self._kept(block, scores)
+        grad_scores = weights * ((grad @ v.mT) * kept - (output.float() * grad).sum(-1, keepdim=True))
+        cap = self.kernel.softcap
         slope = 1 - (scores / cap).clamp_(min=-1).square_() if cap else 1
-        by_products = (by_scores * slope * self.kernel.scale).to(q.dtype)
-        by_k, by_v = by_products.mT @ q, (weights * kept).to(q.dtype).mT @ grad
-        return by_products @ k, *(x.float().unflatten(1, (grouped_k.shape[1], -1)).sum(2) for x in (by_k, by_v))
+        grad_products = (grad_scores * slope * self.kernel.scale).to(q.dtype)
+        grad_k, grad_v = grad_products.mT @ q, (weights * kept).to(q.dtype).mT @ grad
+        return grad_products @ k, *(x.float().unflatten(1, (grouped_k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
 
     def _blocks(self) -> Iterator[Block]:
         return _blocks(self.planned(_chains), self.chunk, self.kernel.window, *self.tile)
 
     def _scores(self, block: Block, q: Tensor, k: Tensor) -> Tensor:
-        scores, seen = self.kernel.scores((q @ k.mT).float()), block.seen(self.kernel.window, q.device)
-        return scores if seen is None else scores.masked_fill_(~seen, UNSEEN)
+        scores = self.kernel.scores((q @ k.mT).float())
+        seen = block.seen(self.kernel.window, q.device)
+        return scores if seen is None else scores.masked_fill_(~seen, _UNSEEN)
 
     def _kept(self, block: Block, scores: Tensor) -> Tensor | float:
         """Dropout's factors."""
-        kernel, (queries, keys) = self.kernel, block.shape
+        kernel = self.kernel
         if not kernel.key:
             return 1.0
-        ids, depths = self.planned(_ids)[block.node :][:queries], torch.arange(keys, device=scores.device) + block.depth
+        queries, keys = block.shape
+        ids = self.planned(_ids)[block.node :][:queries]
+        depths = torch.arange(keys, device=scores.device) + block.depth
         return drop_weights(torch.ones_like(scores), kernel.p, kernel.key, ids, depths, kernel.part)
+
+
+class _Flash(Blockwise):
+    """Each block by torch's fused kernel for CPU. `scaled_dot_product_attention` would not give the softmax's log."""
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return (256, 1024) if self.kernel.window else (4096, 4096)
+
+    def block_forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+        output, lse = flash(q, k, v, **self._options(block, q))
+        return output, lse
+
+    def block_backward(self, block: Block, *given: Tensor) -> tuple[Tensor, ...]:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward  # noqa: SLF001
+        return tuple(flash(*given, **self._options(block, given[1])))
+
+    def _options(self, block: Block, q: Tensor) -> dict[str, Any]:
+        window = self.kernel.window
+        causal = not block.distance and block.shape[0] <= (window or block.shape[0])
+        seen = None if causal else block.seen(window, q.device)
+        unseen = max(_UNSEEN, torch.finfo(q.dtype).min)
+        mask = None if seen is None else q.new_full(seen.shape, unseen).masked_fill_(seen, 0)
+        return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": mask, "scale": self.kernel.scale}
 
 
 def _ids(forest: Forest) -> Tensor:
@@ -218,19 +260,13 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(0, 1)[None] for x in tensors]
 
 
-def _reference(
-    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Any, past: Past, chunk: Chunk, planned: Any
-) -> Any:
-    return by(Blockwise(kernel, chunk, planned), q, k, v, sinks, past, chunk)
-
-
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """Attention's own, with the queries of one rank of two, and with gradients that later chunks have left."""
     _, kernel, q, k, v, sinks, planned = ATTENTION.example(shapes)
-    dealt = Dealt(np.arange(len(q)) // 70 % 2, RankGroup(1, 2), shapes.device)
+    chunk = SimpleNamespace(start=0, stop=len(q), nodes=np.flatnonzero(np.arange(len(q)) // 70 % 2))
+    q = q.detach().index_select(0, upload(chunk.nodes, shapes.device)).requires_grad_()
     sums = [shapes.random(*x.shape, dtype=torch.float32, scale=0.1).detach() for x in (k, v)]
-    chunk = Chunk(0, len(q), dealt, slice(len(dealt.own)))
-    return kernel, dealt.keep(q.detach()).requires_grad_(), k, v, sinks, Past(len(k), sums=sums), chunk, planned
+    return kernel, q, k, v, sinks, Past(len(k), sums=sums), chunk, planned
 
 
 def _fits_flash(sizes: Sizes) -> bool:
@@ -239,10 +275,10 @@ def _fits_flash(sizes: Sizes) -> bool:
 
 CHUNK_ATTENTION = Op(
     "attention in chunks",
-    _reference,
+    Blockwise.attend,
     _example,
     (
-        Candidate("torch", "fstep.kernels.cpu.flash:attend", "cpu", (torch.float32, *HALF), _fits_flash),
+        Candidate("torch", f"{__name__}:_Flash.attend", "cpu", (torch.float32, *HALF), _fits_flash),
         triton_candidate("attend_chunk"),
     ),
 )

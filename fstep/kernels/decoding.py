@@ -13,7 +13,7 @@ from fstep.kernels.reference import Kernel, softmax
 
 
 class Past(NamedTuple):
-    """One layer's keys and values."""
+    """One layer's keys and values: the prompts', and each sample's own."""
 
     prompt_k: Tensor
     """[prompts, heads, longest, width]"""
@@ -24,6 +24,8 @@ class Past(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where the new tokens lie in a `Past`."""
+
     live: Tensor
     """The slot of each row: sample s of prompt p has p * samples + s."""
     lengths: Tensor
@@ -35,25 +37,30 @@ class Place(NamedTuple):
 
 
 def attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, place: Place) -> Tensor:
-    """[rows, heads, width] in and out. It adds `k` and `v` to `past`."""
+    """Add `k` and `v` to `past`, and attend to it. It is [rows, heads, width] in and out."""
     output: Tensor = choose(DECODING, Shapes.of(q, Sizes.of(kernel, q, v)))(kernel, q, k, v, past, place)
     return output
 
 
 def _reference(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, place: Place) -> Tensor:
-    (prompt_k, prompt_v, own_k, own_v), (live, lengths, step, seen) = past, place
-    (prompts, heads, longest, _), samples = prompt_k.shape, own_k.shape[2]
-    prompt, sample, steps = live // samples, live % samples, step.expand(len(live))
+    prompt_k, prompt_v, own_k, own_v = past
+    live, lengths, step, seen = place
+    prompts, heads, longest, _ = prompt_k.shape
+    samples = own_k.shape[2]
+    prompt, sample = live // samples, live % samples
+    steps = step.expand(len(live))
     own_k[prompt, :, sample, steps], own_v[prompt, :, sample, steps] = k.to(own_k), v.to(own_v)
     # `query` runs over the query heads of one key head.
     grid = prompt_k.new_zeros(prompts, heads, samples, q.shape[1] // heads, q.shape[2])
     grid[prompt, :, sample] = rearrange(q, "live (head query) width -> live head query width", head=heads).to(grid)
     scores = kernel.scores(torch.cat([_by_prompt(grid, prompt_k.mT), grid @ own_k[:, :, :, :seen].mT], dim=-1))
 
-    places = torch.arange(max(longest, seen), device=q.device)
-    in_prompt, in_own = lengths[:, None] + step - places[:longest], (step - places[:seen]).expand(prompts, -1)
-    hidden = torch.cat([in_prompt <= step, in_own < 0], dim=1)
-    hidden = hidden | (torch.cat([in_prompt, in_own], dim=1) >= kernel.window) if kernel.window else hidden
+    positions = torch.arange(max(longest, seen), device=q.device)
+    to_prompt = lengths[:, None] + step - positions[:longest]  # the distances from the new token
+    to_own = (step - positions[:seen]).expand(prompts, -1)
+    hidden = torch.cat([to_prompt <= step, to_own < 0], dim=1)
+    if kernel.window:
+        hidden = hidden | (torch.cat([to_prompt, to_own], dim=1) >= kernel.window)
     sinks = None if kernel.sinks is None else kernel.sinks.view(heads, 1, -1, 1)
     weights = softmax(scores.masked_fill(hidden[:, None, None, None], -torch.inf), sinks).to(own_v)
     mixed = _by_prompt(weights[..., :longest], prompt_v) + weights[..., longest:] @ own_v[:, :, :, :seen]
@@ -66,8 +73,35 @@ def _by_prompt(rows: Tensor, matrix: Tensor) -> Tensor:
     return rearrange(product, "prompt head (sample query) y -> prompt head sample query y", sample=rows.shape[2])
 
 
+def attend_on_cpu(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, place: Place) -> Tensor:
+    """torch's fused attention over the prompts' keys and over each sample's own, joined by their softmaxes' logs."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+    prompts, heads, samples, _, width = past.own_k.shape
+    step = int(place.step)
+    slots = prompts * samples
+    some_ended = len(q) < slots
+
+    def by_head(x: Tensor) -> Tensor:
+        """[prompts, key heads, samples, the query heads of one, width]"""
+        x = x.new_zeros(slots, *x.shape[1:]).index_copy_(0, place.live, x) if some_ended else x
+        return x.reshape(prompts, samples, heads, -1, width).transpose(1, 2)
+
+    past.own_k.narrow(3, step, 1).copy_(by_head(k))
+    past.own_v.narrow(3, step, 1).copy_(by_head(v))
+    q = by_head(q).contiguous()
+    padding = torch.arange(past.prompt_k.shape[2]) >= place.lengths.view(-1, 1, 1, 1)
+    mask = torch.where(padding, -torch.inf, 0.0)
+    shared, shared_lse = flash(q.flatten(2, 3), past.prompt_k, past.prompt_v, attn_mask=mask, scale=kernel.scale)
+    keys, values = (x.narrow(3, 0, step + 1).flatten(1, 2) for x in (past.own_k, past.own_v))
+    own, own_lse = flash(q.flatten(1, 2), keys, values, scale=kernel.scale)
+    share = (own_lse.reshape(*q.shape[:-1], 1) - shared_lse.reshape(*q.shape[:-1], 1)).sigmoid_()
+    mixed = torch.lerp(shared.reshape(q.shape), own.reshape(q.shape), share).transpose(1, 2).reshape(slots, -1, width)
+    return mixed[place.live] if some_ended else mixed
+
+
 def _example(shapes: Shapes) -> tuple[Any, ...]:
-    sizes, heads = shapes.sizes, shapes.sizes.key_heads
+    sizes = shapes.sizes
+    heads = sizes.key_heads
     widths = {"k": sizes.width, "v": sizes.value_width}
     q = shapes.random(3, sizes.heads, sizes.width, scale=3).detach()
     k, v, *past = (
@@ -81,7 +115,7 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
 
 
 def _fits_flash(sizes: Sizes) -> bool:
-    return sizes.width == sizes.value_width and not (sizes.windowed or sizes.capped or sizes.sinks or sizes.dropout)
+    return sizes.width == sizes.value_width and sizes.plain and not sizes.windowed
 
 
 DECODING = Op(
@@ -89,7 +123,7 @@ DECODING = Op(
     _reference,
     _example,
     (
-        Candidate("fstep", "fstep.kernels.cpu.decoding:attend", "cpu", (torch.float32,), _fits_flash),
-        Candidate("triton", "fstep.kernels.cuda.decoding:attend", "cuda", HALF, lambda s: s.fits_triton),
+        Candidate("fstep", f"{__name__}:attend_on_cpu", "cpu", (torch.float32,), _fits_flash),
+        Candidate("triton", "fstep.kernels.cuda.attention:decode", "cuda", HALF, lambda sizes: sizes.fits_triton),
     ),
 )

@@ -1,4 +1,4 @@
-"""The steps between a layer's matmuls: the norm, the rotation of queries and keys, and the MLP's gate."""
+"""The steps between a layer's matmuls: the norm, the rotation of queries and keys, the MLP's gate, and dropout."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,13 +10,16 @@ from torch.nn import functional
 from fstep.core import rng
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 
-_LIGER = "fstep.kernels.cuda.liger"
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def _candidates(name: str) -> tuple[Candidate, Candidate]:
     return (
         Candidate("fstep", f"fstep.kernels.cpu.elementwise:{name}", "cpu", (torch.float32,)),
-        Candidate("liger", f"{_LIGER}:{name}", "cuda", HALF),
+        Candidate("liger", f"fstep.kernels.cuda.liger:{name}", "cuda", HALF),
     )
 
 
@@ -70,7 +73,8 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
 
     def rotated(x: Tensor) -> Tensor:
         half = cos.shape[-1] // 2
-        a, b, c, s = x[..., :half], x[..., half : 2 * half], cos[:, None, :, :half], sin[:, None, :, :half]
+        a, b = x[..., :half], x[..., half : 2 * half]
+        c, s = cos[:, None, :, :half], sin[:, None, :, :half]
         return torch.cat([a * c - b * s, b * c + a * s, x[..., 2 * half :]], dim=-1)
 
     return rotated(q), rotated(k)
@@ -89,12 +93,6 @@ ROTARY = Op("rotary", _rotate, _rotary_example, _candidates("rotate"))
 class GateSizes(NamedTuple):
     activation: str
     width: int
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
-}
 
 
 GELU = Op(
@@ -118,10 +116,9 @@ GATE = Op("gate", _gate, _gate_example, _candidates("gate"))
 """Its backward may write to `gate` and `up`."""
 
 
-# Keyed dropout on rows of features.
-
-
 class Mask(NamedTuple):
+    """Keyed dropout on rows of features. Calling it drops the same elements every time."""
+
     p: float
     key: rng.Key
     rows: Tensor
@@ -133,7 +130,7 @@ class Mask(NamedTuple):
         return dropped
 
 
-def _reference(x: Tensor, mask: Mask) -> Tensor:
+def _drop(x: Tensor, mask: Mask) -> Tensor:
     return rng.drop(x, mask.p, mask.key, mask.rows, torch.arange(x.shape[-1], device=x.device) + mask.first_column)
 
 
@@ -141,13 +138,13 @@ def example_mask(shapes: Shapes, rows: int) -> Mask:
     return Mask(0.3, rng.Key(0), rng.combine(0, torch.arange(rows)).to(shapes.device), 7)
 
 
-def _example(shapes: Shapes) -> tuple[Any, ...]:
+def _dropout_example(shapes: Shapes) -> tuple[Any, ...]:
     return shapes.random(19, 304), example_mask(shapes, 19)
 
 
 DROPOUT = Op(
     "dropout",
-    _reference,
-    _example,
+    _drop,
+    _dropout_example,
     (Candidate("triton", "fstep.kernels.cuda.elementwise:drop", "cuda", (*HALF, torch.float32)),),
 )

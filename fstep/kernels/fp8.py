@@ -45,13 +45,13 @@ def has_fp8(device: torch.device) -> bool:
 
 
 def suits(weight: Tensor) -> bool:
-    """Whether this is one of the large linear maps. A router's or a gate's few outputs stay in bf16."""
+    """Whether to multiply this weight in FP8: it is a large one. A router's or a gate's few outputs stay in bf16."""
     outputs, inputs = weight.shape
     return outputs % 16 == inputs % 16 == 0 and 8 * outputs >= inputs
 
 
 def quantized(x: Tensor) -> Codes:
-    """With a scale for each row."""
+    """`x` in FP8, with a scale for each row."""
     return Codes(*choose(CAST, Shapes(x.device, x.dtype))(x))
 
 
@@ -79,8 +79,8 @@ def _cast(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cast_example(shapes: Shapes) -> tuple[Any, ...]:
-    sizes = torch.logspace(-3, 3, 7, base=3, device=shapes.device)[:, None]
-    return ((shapes.random(7, 2064).detach() * sizes).to(shapes.dtype),)
+    magnitudes = torch.logspace(-3, 3, 7, base=3, device=shapes.device)[:, None]
+    return ((shapes.random(7, 2064).detach() * magnitudes).to(shapes.dtype),)
 
 
 CAST = Op(

@@ -1,13 +1,14 @@
 """Linear maps with a low-rank update, one for each group of rows, as the experts of a mixture have."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from fstep.kernels.choice import Candidate, Op, Shapes, choose
-from fstep.kernels.cpu.linear import looped
 
 _ALIGNMENT = 8  # grouped_mm takes rows whose length is a multiple of 16 bytes
 
@@ -24,9 +25,9 @@ class Update(NamedTuple):
 
 
 def grouped_linear(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) -> Tensor:
-    """`x` holds `counts[g]` rows of each group in turn, and `weight` is [groups, inputs, outputs]. It is frozen.
+    """Multiply each group of rows by its own weight, in the dtype of `x`.
 
-    The matmuls are in the dtype of `x`.
+    `x` holds `counts[g]` rows of each group in turn. `weight` is [groups, inputs, outputs], and is frozen.
     """
     if update:
         update = update._replace(down=update.down.to(x.dtype), up=update.up.to(x.dtype))
@@ -35,8 +36,53 @@ def grouped_linear(x: Tensor, counts: Tensor, weight: Tensor, update: Update | N
     return result
 
 
-def _in_turn(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) -> Tensor:
-    return looped(x, counts.tolist(), weight, *(update or ()))
+def looped(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) -> Tensor:
+    """A group at a time. Each low-rank update is added while its group's rows are in the cache."""
+    down, up, mask = update or (None, None, None)
+    result: Tensor = _Looped.apply(x, counts.tolist(), weight, down, up, mask)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Looped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, counts: list[int], weight: Tensor, down: Any, up: Any, mask: Any) -> Tensor:
+        result = x.new_empty(len(x), weight.shape[2])
+        low = None if down is None else x.new_empty(len(x), down.shape[1])
+        for group, (rows, output, low_rows, kept) in _groups(counts, x, result, low, mask):
+            torch.mm(rows, weight[group].to(x.dtype), out=output)
+            if low is not None:
+                torch.mm(rows if kept is None else rows * kept, down[group].T, out=low_rows)
+                output.addmm_(low_rows, up[group])
+        ctx.save_for_backward(None if low is None else x, weight, low, down, up, mask)
+        ctx.counts = counts
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, low, down, up, mask = ctx.saved_tensors
+        grad_x = grad.new_empty(len(grad), weight.shape[1]) if ctx.needs_input_grad[0] else None
+        grad_down, grad_up = (None, None) if low is None else (down.new_zeros(down.shape), up.new_zeros(up.shape))
+        for group, (upstream, grad_rows, rows, low_rows, kept) in _groups(ctx.counts, grad, grad_x, x, low, mask):
+            if grad_rows is not None:
+                torch.mm(upstream, weight[group].T.to(grad.dtype), out=grad_rows)
+            if grad_down is None or grad_up is None:
+                continue
+            grad_low = upstream @ up[group].T
+            torch.mm(low_rows.T, upstream, out=grad_up[group])
+            torch.mm(grad_low.T, rows if kept is None else rows * kept, out=grad_down[group])
+            if grad_rows is not None and kept is None:
+                grad_rows.addmm_(grad_low, down[group])
+            elif grad_rows is not None:
+                grad_rows.addcmul_(grad_low @ down[group], kept)
+        return grad_x, None, None, grad_down, grad_up, None
+
+
+def _groups(counts: list[int], *tensors: Tensor | None) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Each group that has rows, with its rows of every tensor."""
+    sizes = {group: count for group, count in enumerate(counts) if count}
+    parts = ([None] * len(sizes) if x is None else x.split_with_sizes([*sizes.values()]) for x in tensors)
+    return zip(sizes, zip(*parts, strict=True), strict=True)
 
 
 def at_once(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) -> Tensor:
@@ -52,11 +98,10 @@ def at_once(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) ->
 
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """One group has no rows."""
-    counts, weight = torch.tensor([5, 0, 19, 8], device=shapes.device), shapes.random(4, 24, 16).detach().mT
+    counts = torch.tensor([5, 0, 19, 8], device=shapes.device)
+    weight = shapes.random(4, 24, 16).detach().mT
     return shapes.random(32, 16), counts, weight, Update(shapes.random(4, 3, 16), shapes.random(4, 3, 24))
 
 
-GROUPED = Op(
-    "experts", _in_turn, _example, (Candidate("torch", f"{__name__}:at_once", "cuda", (torch.bfloat16,), bool),)
-)
+GROUPED = Op("experts", looped, _example, (Candidate("torch", f"{__name__}:at_once", "cuda", (torch.bfloat16,), bool),))
 """Its sizes say whether the weight's rows are aligned."""

@@ -1,25 +1,31 @@
-"""Linear maps, with or without a low-rank update."""
+"""A linear map, with or without LoRA's low-rank update.
 
-from typing import Any, NamedTuple
+What backward saves and where the gradients go is here. `cpu/linear.py` and `mixed_linear.py` give the `Arithmetic`.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.elementwise import DROPOUT, Mask, example_mask
-from fstep.kernels.fp8 import Weight as Fp8Weight
+from fstep.kernels.fp8 import Weight
 from fstep.kernels.matmul import Library
 
 
 class Matrix(NamedTuple):
     held: Tensor
-    """It gets the gradient, in its own dtype."""
+    """The parameter. It gets the gradient, in its own dtype."""
     narrow: Tensor
     """The same in the dtype of the matmuls, without a graph."""
     library: Library = "torch"
     """Whose matmul multiplies it, in fp32 on a CPU."""
-    fp8: Fp8Weight | None = None
+    fp8: Weight | None = None
     """Its codes, if it is multiplied in FP8."""
 
 
@@ -32,26 +38,110 @@ class Update(NamedTuple):
     mask: Mask | None = None
 
 
+class Arithmetic(Protocol):
+    """The matmuls of one call, on rows. `low` is mask(x) down', and the arithmetic decides where the scale goes.
+
+    It lives until backward, so it must hold no weight. Each matrix's gradient may be added to `total`, the sum so far,
+    and then that very tensor is the result.
+    """
+
+    chains: bool
+    """Whether `x` is a second output, whose gradient from later maps `grad_x` adds to."""
+
+    def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
+        """The output, and `low` if there is an update."""
+
+    def formula(self, x: Tensor, rows: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
+        """A function that gives `x` or its `rows` again in backward, and the inputs to save for it."""
+
+    def grad_low(self, grad: Tensor, up: Tensor) -> Tensor: ...
+    def grad_x(self, grad: Tensor, weight: Tensor, grad_low: Tensor | None, down: Tensor, later: Any) -> Tensor: ...
+    def grad_weight(self, grad: Tensor, x: Tensor, total: Tensor | None) -> Tensor: ...
+    def grad_down(self, grad_low: Tensor, masked: Tensor, total: Tensor | None) -> Tensor: ...
+    def grad_up(self, grad: Tensor, low: Tensor, total: Tensor | None) -> Tensor: ...
+
+
+def fused_linear(arithmetic: Arithmetic, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Any:
+    """x weight' + bias + the update. If the arithmetic `chains`, `x` is a second result."""
+    if not (arithmetic.chains or torch.is_grad_enabled()):
+        return _shaped(arithmetic.forward(x.reshape(-1, x.shape[-1]), weight, bias, update)[0], x)
+    params = (weight.held, update.down.held, update.up.held) if update else (weight.held,)
+    return _Linear.apply(x, bias, (arithmetic, weight, update), *params)  # type: ignore[no-untyped-call]
+
+
+def _shaped(output: Tensor, x: Tensor) -> Tensor:
+    """Detached, it is no view. Autograd would forbid writing to one, as some models do to their queries."""
+    return output.view(*x.shape[:-1], output.shape[1]).detach()
+
+
+class _Linear(torch.autograd.Function):
+    """`params` get the gradients of the weight, and of the update's down and up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: tuple[Arithmetic, Matrix, Any], *params: Tensor) -> Any:
+        arithmetic, weight, update = call
+        rows = x.reshape(-1, x.shape[-1])
+        output, low = arithmetic.forward(rows, weight, bias, update)
+        ctx.formula, inputs = arithmetic.formula(x, rows) if any(ctx.needs_input_grad[3:5]) else (None, ())
+        factors = (update.down.narrow, update.up.narrow) if update else (None, None)
+        ctx.save_for_backward(weight.narrow, *factors, low, *inputs)
+        ctx.arithmetic = arithmetic
+        ctx.mask = update and update.mask
+        ctx.shape = x.shape
+        if not arithmetic.chains:
+            return _shaped(output, x)
+        ctx.set_materialize_grads(False)
+        if not ctx.needs_input_grad[0]:
+            x = x.detach()
+            ctx.mark_non_differentiable(x)
+        return _shaped(output, x), x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, later: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        needs_x, needs_bias, _, *needs = ctx.needs_input_grad
+        grads: list[Tensor | None] = [None] * len(needs)
+        if grad is None:
+            return later, None, None, *grads
+        arithmetic = ctx.arithmetic
+        weight, down, up, low, *inputs = ctx.saved_tensors
+        grad = grad.reshape(-1, len(weight))
+        grad_low = None if low is None else arithmetic.grad_low(grad, up)
+        grad_x = arithmetic.grad_x(grad, weight, grad_low, down, later).view(ctx.shape) if needs_x else None
+
+        x = ctx.formula(*inputs).reshape(-1, weight.shape[1]) if ctx.formula else None
+        nodes = [node for node, _ in ctx.next_functions[-len(needs) :]]
+        if needs[0]:
+            grads[0] = _accumulated(nodes[0], arithmetic.grad_weight, grad, x)
+        if low is not None and needs[1]:
+            grads[1] = _accumulated(nodes[1], arithmetic.grad_down, grad_low, ctx.mask(x) if ctx.mask else x)
+        if low is not None and needs[2]:
+            grads[2] = _accumulated(nodes[2], arithmetic.grad_up, grad, low)
+        return grad_x, grad.sum(0, dtype=torch.float32) if needs_bias else None, None, *grads
+
+
+def _accumulated(node: Any, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor | None:
+    """A matrix's gradient on its way to this node of the graph, or None if `product` added it to that leaf's `grad`.
+
+    Adding inside the matmul saves a copy and a pass.
+    """
+    total = _open_sum(node)
+    grad = product(*operands, total)
+    return None if grad is total else grad
+
+
+def _open_sum(node: Any) -> Tensor | None:
+    """The fp32 `grad` of the leaf at this node, if this backward would add to it and no hook would see the term."""
+    leaf = getattr(node, "variable", None)
+    if leaf is not None and leaf.grad is not None and leaf.grad.dtype == torch.float32 and not leaf._backward_hooks:
+        with contextlib.suppress(RuntimeError):  # as under torch.autograd.grad, which adds to nothing
+            return leaf.grad if torch._C._will_engine_execute_node(node) else None
+    return None
+
+
 def example_matrix(shapes: Shapes, rows: int, columns: int) -> Matrix:
-    held = shapes.random(rows, columns, dtype=torch.float32, scale=columns**-0.5)
-    return Matrix(held, held.detach().to(shapes.dtype))
-
-
-def _add_low_rank(result: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    return torch.addmm(result, x @ down.T, up.T, alpha=scale)
-
-
-def _low_rank_example(shapes: Shapes) -> tuple[Any, ...]:
-    return shapes.random(9, 24).detach(), shapes.random(9, 16), shapes.random(4, 16), shapes.random(24, 4), 0.5
-
-
-LOW_RANK = Op(
-    "adapter",
-    _add_low_rank,
-    _low_rank_example,
-    (Candidate("fstep", "fstep.kernels.cpu.linear:add_low_rank", "cpu", (torch.float32,)),),
-)
-"""The update alone, added to the result of a layer of any kind. It may write to that result."""
+    param = shapes.random(rows, columns, dtype=torch.float32, scale=columns**-0.5)
+    return Matrix(param, param.detach().to(shapes.dtype))
 
 
 def _linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Tensor:
@@ -78,3 +168,20 @@ LINEAR = Op(
     ),
 )
 """Its sizes say whether there is an update."""
+
+
+def _add_low_rank(result: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    return torch.addmm(result, x @ down.T, up.T, alpha=scale)
+
+
+def _low_rank_example(shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.random(9, 24).detach(), shapes.random(9, 16), shapes.random(4, 16), shapes.random(24, 4), 0.5
+
+
+LOW_RANK = Op(
+    "adapter",
+    _add_low_rank,
+    _low_rank_example,
+    (Candidate("fstep", "fstep.kernels.cpu.linear:add_low_rank", "cpu", (torch.float32,)),),
+)
+"""The update alone, added to the result of a layer of any kind. It may write to that result."""

@@ -1,19 +1,18 @@
-"""A linear map in 16 bits or in FP8, whose weights' gradients are never rounded to 16 bits.
+"""A linear map's arithmetic in 16 bits or in FP8, whose weights' gradients are never rounded to 16 bits.
 
-Autocast rounds each microbatch's gradient to 16 bits, widens it, and then adds it. Here the matmul writes fp32,
+Autocast rounds each microbatch's gradient to 16 bits, casts it to fp32, and then adds it. Here the matmul writes fp32,
 straight into the sum where there is one. That saves two passes over the weights, and a rounding that depends on the
 split.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fstep.kernels import fp8
-from fstep.kernels.gradients import open_sum
-from fstep.kernels.linear import Matrix, Update
+from fstep.kernels.linear import Matrix, Update, fused_linear
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Tensor:
@@ -25,81 +24,64 @@ def chained(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | Non
 
     Backward then adds this map's gradient of `x` to the next one's inside the matmul, and not in a pass of its own.
     """
-    matrices = (weight, update.down, update.up) if update else (weight,)
-    held = [matrix.held for matrix in matrices]
-    narrow = tuple(matrix.narrow for matrix in matrices)
-    settings = (update.scale, update.mask, weight.fp8) if update else (1.0, None, weight.fp8)
-    results: tuple[Tensor, Tensor] = _Linear.apply(x.to(weight.narrow.dtype), bias, narrow, settings, *held)  # type: ignore[no-untyped-call]
-    return results
+    output, x = fused_linear(_Arithmetic(weight, update), x.to(weight.narrow.dtype), weight, bias, update)
+    return output, x
 
 
-def add_gradient(node: Any, dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor | None:
-    """The gradient `left @ right`, on its way to this node of the graph, or None once it is in that leaf's `grad`."""
-    if left.is_cpu:  # it has no matmul from 16 bits to fp32
-        return left.float() @ right.float()
-    if (total := open_sum(node)) is not None:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-        return None
-    return torch.mm(left, right, out_dtype=torch.float32) if dtype == torch.float32 else left @ right
-
-
-class _Linear(torch.autograd.Function):
+class _Arithmetic:
     """In 16 bits the update is written first and the large matmul adds to it, which hides a pass over the result."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, narrow: Any, settings: Any, *held: Tensor) -> Any:
-        weight, *factors = narrow
-        scale, mask, codes = settings
-        rows = x.reshape(-1, x.shape[-1])
-        bias = None if bias is None else bias.to(x.dtype)
-        low = (mask(rows) if mask else rows) @ factors[0].T if factors else None
-        if codes:
-            output = fp8.forward(rows, codes, bias)
-            if low is not None:
-                output.addmm_(low, factors[1].T, alpha=scale)
-        elif low is not None:
-            output = _product(low, factors[1].T, bias, scale).addmm_(rows, weight.T)
-        else:
-            output = _product(rows, weight.T, bias, 1.0)
-        ctx.save_for_backward(rows if any(ctx.needs_input_grad[4:6]) else None, low, *narrow)
-        ctx.set_materialize_grads(False)
-        ctx.scale, ctx.mask = scale, mask
-        ctx.fp8 = codes and codes.for_backward()
-        ctx.shape = x.shape
-        ctx.dtypes = [matrix.dtype for matrix in held]
-        if not ctx.needs_input_grad[0]:
-            ctx.mark_non_differentiable(x := x.detach())
-        # Detached, it is no view, which a model could not change in place.
-        return output.view(*x.shape[:-1], len(weight)).detach(), x
+    chains = True
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, later: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
-        if grad is None:
-            return later, *[None] * (len(wanted) - 1)
-        rows, low, weight, *factors = ctx.saved_tensors
-        grad = grad.reshape(-1, len(weight))
-        by_x = None if later is None else later.view(len(grad), weight.shape[1])
-        if wanted[0] and ctx.fp8:
-            by_x = _added(by_x, fp8.backward(grad, weight, ctx.fp8))
-        pairs = [(grad, rows)]
-        if factors:
-            by_low = _product(grad, factors[1], None, ctx.scale)
-            pairs += [(by_low, ctx.mask(rows) if ctx.mask and wanted[5] else rows), (grad, low * ctx.scale)]
-            if wanted[0] and ctx.mask:
-                by_x = _added(by_x, ctx.mask(by_low @ factors[0]))
-            elif wanted[0]:
-                by_x = _added_product(by_x, by_low, factors[0])
-        if wanted[0] and not ctx.fp8:
-            by_x = _added_product(by_x, grad, weight)
-        nodes = [node for node, _ in ctx.next_functions[-len(ctx.dtypes) :]]
-        by_matrices = [
-            add_gradient(node, dtype, left.T, right) if on else None
-            for (left, right), node, dtype, on in zip(pairs, nodes, ctx.dtypes, wanted[4:], strict=True)
-        ]
-        by_bias = grad.sum(0, dtype=torch.float32) if wanted[1] else None
-        return None if by_x is None else by_x.view(ctx.shape), by_bias, None, None, *by_matrices
+    def __init__(self, weight: Matrix, update: Update | None) -> None:
+        self._scale = update.scale if update else 1.0
+        self._mask = update.mask if update else None
+        self._fp8 = weight.fp8.for_backward() if weight.fp8 else None
+        self._dtypes = [matrix.held.dtype for matrix in ((weight, update.down, update.up) if update else (weight,))]
+
+    def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
+        bias = None if bias is None else bias.to(x.dtype)
+        if not update:
+            return fp8.forward(x, weight.fp8, bias) if weight.fp8 else _product(x, weight.narrow.T, bias, 1.0), None
+        low = (update.mask(x) if update.mask else x) @ update.down.narrow.T
+        if weight.fp8:
+            return fp8.forward(x, weight.fp8, bias).addmm_(low, update.up.narrow.T, alpha=update.scale), low
+        return _product(low, update.up.narrow.T, bias, update.scale).addmm_(x, weight.narrow.T), low
+
+    def formula(self, x: Tensor, rows: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
+        return Tensor.detach, (rows,)
+
+    def grad_low(self, grad: Tensor, up: Tensor) -> Tensor:
+        return _product(grad, up, None, self._scale)
+
+    def grad_x(self, grad: Tensor, weight: Tensor, grad_low: Tensor | None, down: Tensor, later: Any) -> Tensor:
+        total: Any = None if later is None else later.view(len(grad), weight.shape[1])
+        if self._fp8:
+            total = _added(total, fp8.backward(grad, weight, self._fp8))
+        if grad_low is not None and self._mask:
+            total = _added(total, self._mask(grad_low @ down))
+        elif grad_low is not None:
+            total = _added_product(total, grad_low, down)
+        return total if self._fp8 else _added_product(total, grad, weight)
+
+    def grad_weight(self, grad: Tensor, x: Tensor, total: Tensor | None) -> Tensor:
+        return _gradient(grad.T, x, total, self._dtypes[0])
+
+    def grad_down(self, grad_low: Tensor, masked: Tensor, total: Tensor | None) -> Tensor:
+        return _gradient(grad_low.T, masked, total, self._dtypes[1])
+
+    def grad_up(self, grad: Tensor, low: Tensor, total: Tensor | None) -> Tensor:
+        return _gradient(grad.T, low * self._scale, total, self._dtypes[2])
+
+
+def _gradient(left: Tensor, right: Tensor, total: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """left @ right, for a parameter in `dtype`."""
+    if left.is_cpu:  # it has no matmul from 16 bits to fp32
+        return left.float() @ right.float()
+    if total is not None:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        return total
+    return torch.mm(left, right, out_dtype=torch.float32) if dtype == torch.float32 else left @ right
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor:

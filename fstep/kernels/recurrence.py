@@ -1,16 +1,18 @@
-"""A recurrence on a forest. The forest is cut where it branches, and each segment starts from its parent's state."""
+"""Recurrences on a forest, and the kernels for one of them: the gated delta rule (Yang et al., 2024).
+
+The forest is cut where it branches, and each segment starts from its parent's state.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fstep.data.batch import Forest, to_device
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes
+from fstep.kernels.forest import Forest, Ints, lengths_of, upload
 
 Stepped = tuple[Tensor, Tensor | None]
 Recurrence = Callable[[Sequence[Tensor], Tensor | None, bool], Stepped]
@@ -20,6 +22,7 @@ It may leave the final states out where its last argument is False.
 """
 
 _SLACK = 8  # the steps of padding that cost less than another call does
+_CHUNK = 64  # the most steps that the delta rule takes at once
 
 
 class Batch(NamedTuple):
@@ -38,26 +41,29 @@ class Segments(NamedTuple):
     """The [rows, steps] of every batch, flat. A short row repeats its last node."""
     padding: Tensor
     """Where `nodes` only fills a row."""
-    places: Tensor
+    positions: Tensor
     """Where each node lies in `nodes`."""
     ends: list[int]
     """The segment that each sequence ends with."""
 
 
 def plan(forest: Forest) -> Segments:
-    return _plan(forest.parents(), forest.on_host.lasts().numpy(), forest.tokens.device)
+    """Cut a whole forest into segments."""
+    lasts = forest.on_host.paths.numpy()[lengths_of(forest).cumsum() - 1]
+    return _plan(forest.parents(), lasts, forest.depth.device)
 
 
 def within(forest: Forest, start: int, stop: int) -> tuple[Segments, list[int], list[int]]:
     """For the nodes from `start` to `stop`: the plan, the earlier nodes whose states it is given, and its own nodes
     whose states later ones need, which are its `ends`."""
-    own, later = np.split(forest.parents()[start:], [stop - start])
-    taken, handed = np.unique(own[(own >= 0) & (own < start)]), np.unique(later[(later >= start) & (later < stop)])
-    parents = np.where(own >= start, own - start, np.where(own < 0, -1, -2 - np.searchsorted(taken, own)))
-    return _plan(parents, handed - start, forest.tokens.device), taken.tolist(), handed.tolist()
+    inside, later = np.split(forest.parents()[start:], [stop - start])
+    taken = np.unique(inside[(inside >= 0) & (inside < start)])
+    handed = np.unique(later[(later >= start) & (later < stop)])
+    parents = np.where(inside >= start, inside - start, np.where(inside < 0, -1, -2 - np.searchsorted(taken, inside)))
+    return _plan(parents, handed - start, forest.depth.device), taken.tolist(), handed.tolist()
 
 
-def _plan(parents: NDArray[np.int64], lasts: NDArray[np.int64], device: torch.device) -> Segments:
+def _plan(parents: Ints, lasts: Ints, device: torch.device) -> Segments:
     """A parent of -1 is none. One of -2 is the first given state, and so on down, as a node and as a segment."""
     jumps = (parents != np.arange(len(parents)) - 1) | (parents < 0)
     cuts = np.unique(np.concatenate([np.flatnonzero(jumps), parents[jumps].clip(-1) + 1, lasts + 1, [len(parents)]]))
@@ -76,14 +82,15 @@ def _plan(parents: NDArray[np.int64], lasts: NDArray[np.int64], device: torch.de
         if not last or levels[last.segments[0]] != levels[segment] or lengths[segment] < 0.8 * last.steps - _SLACK:
             batches.append(Batch([], [], lengths[segment]))
         batches[-1].segments.append(segment)
-        batches[-1].parents.extend([above[segment]] * (levels[segment] > 0))
+        if levels[segment]:
+            batches[-1].parents.append(above[segment])
 
     rows = [(segment, np.arange(batch.steps)) for batch in batches for segment in batch.segments]
     nodes = np.concatenate([starts[segment] + steps.clip(max=lengths[segment] - 1) for segment, steps in rows])
     padding = np.concatenate([steps >= lengths[segment] for segment, steps in rows])
-    indices = nodes, np.flatnonzero(padding), np.unique(nodes, return_index=True)[1]
-    on_device = [to_device(torch.from_numpy(index), device) for index in indices]
-    return Segments(batches, on_device[0], on_device[1], on_device[2], ends)
+    positions = np.unique(nodes, return_index=True)[1]
+    padding = np.flatnonzero(padding)
+    return Segments(batches, upload(nodes, device), upload(padding, device), upload(positions, device), ends)
 
 
 def scan(
@@ -102,7 +109,8 @@ def scan(
     columns = [x.index_select(0, segments.nodes) for x in inputs]
     columns += [x.index_select(0, segments.nodes).index_fill(0, segments.padding, 0) for x in gates]
     sizes = [len(batch.segments) * batch.steps for batch in segments.batches]
-    outputs, states = [], {-2 - number: state for number, state in enumerate(given)}
+    outputs = []
+    states = {-2 - number: state for number, state in enumerate(given)}
     needed = {*(parent for batch in segments.batches for parent in batch.parents), *(segments.ends if ends else ())}
     for batch, *parts in zip(segments.batches, *(x.split(sizes) for x in columns), strict=True):
         before = torch.stack([states[parent] for parent in batch.parents]) if batch.parents else None
@@ -111,18 +119,14 @@ def scan(
         outputs.append(output.flatten(0, 1))
         if final and after is not None:
             states |= zip(batch.segments, after.unbind(), strict=True)
-    return torch.cat(outputs).index_select(0, segments.places), [states[end] for end in segments.ends if ends]
-
-
-# The gated delta rule (Yang et al., 2024) on rows of equal length, from a given state.
-
-
-_CHUNK = 64
+    return torch.cat(outputs).index_select(0, segments.positions), [states[end] for end in segments.ends if ends]
 
 
 class Sizes(NamedTuple):
-    own: Callable[..., Any]
-    """transformers' code for it in plain torch, which is the reference."""
+    """Of a delta rule."""
+
+    reference: Callable[..., Any]
+    """transformers' code for it in plain torch."""
     heads: int
     width: int
     value_width: int
@@ -132,41 +136,45 @@ class Sizes(NamedTuple):
 
 
 def chunk_size(steps: int) -> int:
-    """A short segment would pay for a whole chunk."""
+    """The size of the fewest even chunks that hold `steps`. At a fixed size, a short segment would pay for a whole."""
     return -(-steps // -(-steps // _CHUNK))
 
 
 def _reference(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> Stepped:
     """`inputs` are q, k, v, the log of the decay, and beta, each [rows, steps, heads, ...]."""
     options = {"chunk_size": chunk_size(inputs[0].shape[1]), "use_qk_l2norm_in_kernel": sizes.normalized}
-    output, after = sizes.own(*inputs, initial_state=state, output_final_state=final, **options)
+    output, after = sizes.reference(*inputs, initial_state=state, output_final_state=final, **options)
     return output, after
 
 
 def by_chunks(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> Stepped:
-    """For short segments, whose cost lies in the state: it meets one matmul a chunk, and is made only if it is needed.
+    """The delta rule for short segments, whose cost lies in the state.
 
-    With G the decay summed within a chunk, the values that the chunk writes are the U of
-    (I + tril(beta K K' exp(G_i - G_j), -1)) U = beta (V - exp(G) K S).
+    The state meets one matmul a chunk, and is made only if it is needed. With G the decay summed within a chunk,
+    the values that the chunk writes are the U of (I + tril(beta K K' exp(G_i - G_j), -1)) U = beta (V - exp(G) K S).
     """
     q, k, v, g, beta = (x.transpose(1, 2).flatten(0, 1).float() for x in inputs)
     if sizes.normalized:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    state, size, outputs = None if state is None else state.flatten(0, 1), chunk_size(q.shape[1]), []
+    state = None if state is None else state.flatten(0, 1)
+    size = chunk_size(q.shape[1])
+    outputs = []
     chunks = list(zip(*(x.split(size, 1) for x in (q, k, v, g, beta[..., None])), strict=True))
     for number, (q, k, v, g, beta) in enumerate(chunks, 1):
-        both, total, steps = torch.cat([k, q], 1), g.cumsum(1)[..., None], g.shape[1]
+        both = torch.cat([k, q], 1)
+        total = g.cumsum(1)[..., None]
         decay = (total - total.mT).tril().exp().tril()
-        among_keys, weights = (torch.bmm(both, k.mT).unflatten(1, (2, steps)) * decay[:, None]).unbind(1)
+        among_keys, weights = (torch.bmm(both, k.mT).unflatten(1, (2, -1)) * decay[:, None]).unbind(1)
         if state is not None:
-            known, read = (torch.bmm(both, state).unflatten(1, (2, steps)) * total.exp()[:, None]).unbind(1)
+            known, read = (torch.bmm(both, state).unflatten(1, (2, -1)) * total.exp()[:, None]).unbind(1)
             v = v - known
         written = torch.linalg.solve_triangular(beta * among_keys, beta * v, upper=False, unitriangular=True)
         outputs.append(torch.bmm(weights, written) if state is None else torch.baddbmm(read, weights, written))
         if final or number < len(chunks):
             keys = (k * (total[:, -1:] - total).exp()).mT
             state = keys @ written if state is None else torch.baddbmm(state * total[:, -1:].exp(), keys, written)
-    rows, output = (len(inputs[0]), sizes.heads), torch.cat(outputs, 1) * sizes.width**-0.5
+    rows = len(inputs[0]), sizes.heads
+    output = torch.cat(outputs, 1) * sizes.width**-0.5
     after = state.unflatten(0, rows) if final and state is not None else None
     return output.unflatten(0, rows).transpose(1, 2).to(inputs[0].dtype), after
 
@@ -177,7 +185,8 @@ def _in_fp32(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final
 
 
 def _example(shapes: Shapes) -> tuple[Any, ...]:
-    sizes, rows = shapes.sizes, (2, 100, shapes.sizes.heads)
+    sizes = shapes.sizes
+    rows = 2, 100, sizes.heads
     q, k = (shapes.random(*rows, sizes.width, name=name, scale=sizes.width**-0.5) for name in "qk")
     g, beta = (shapes.random(*rows, dtype=torch.float32, name=name).detach() for name in ("g", "beta"))
     gates = (functional.logsigmoid(g + 3).requires_grad_(), beta.sigmoid().to(shapes.dtype).requires_grad_())

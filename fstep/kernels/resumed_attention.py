@@ -10,40 +10,42 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.data.batch import Forest, Span, forest
-from fstep.data.example import Example, Tokens
 from fstep.kernels.attention import Planned, Sizes, flash_candidates, triton_candidate
 from fstep.kernels.choice import Op, Shapes, choose
+from fstep.kernels.forest import ExampleForest, Forest
 from fstep.kernels.reference import Kernel
 
 
-def after(new: Forest, cached: list[int]) -> Forest:
-    """`new`, which shares nothing, with so many cached tokens before each sequence."""
-    spans = tuple(Span(before + span.length, before, 0) for span, before in zip(new.spans, cached, strict=True))
-    return attrs.evolve(new, spans=spans)
+def after(new: Any, cached: list[int]) -> Any:
+    """A copy of the forest `new`, which shares nothing, with so many cached tokens before each sequence."""
+    spans = (span._replace(length=n + span.length, shared=n) for span, n in zip(new.spans, cached, strict=True))
+    return attrs.evolve(new, spans=tuple(spans))
 
 
-def attend(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+def attend(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
     function = choose(RESUMED_ATTENTION, Shapes.of(q, Sizes.of(kernel, q, v)))
-    output: Tensor = function(batch, kernel, q, k, v, planned)
+    output: Tensor = function(forest, kernel, q, k, v, planned)
     return output
 
 
-def _reference(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
-    return kernel(batch, q, k, v)
+def _resumed_reference(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    return kernel(forest, q, k, v)
 
 
-def _example(shapes: Shapes) -> tuple[Any, ...]:
-    sizes, new, cached = shapes.sizes, [70, 1, 9], [100, 65, 2]
-    examples = [Example((Tokens([0] * length, [0] * length),)) for length in new]
-    batch = after(forest(examples, sharing="none").to(shapes.device), cached)
+def _resumed_example(shapes: Shapes) -> tuple[Any, ...]:
+    sizes = shapes.sizes
+    new, cached = [70, 1, 9], [100, 65, 2]
+    forest = after(ExampleForest.of(([n] * length for n, length in enumerate(new)), shapes.device), cached)
     q = shapes.random(sum(new), sizes.heads, sizes.width).detach()
     k = shapes.random(sum(new + cached), sizes.key_heads, sizes.width, name="k").detach()
     v = shapes.random(sum(new + cached), sizes.key_heads, sizes.value_width, name="v").detach()
     sinks = shapes.random(sizes.heads, dtype=torch.float32, scale=3).detach() if sizes.sinks else None
-    return batch, attrs.evolve(sizes.kernel(), sinks=sinks), q, k, v, lambda plan, *settings: plan(batch, *settings)
+    return forest, attrs.evolve(sizes.kernel(), sinks=sinks), q, k, v, forest.planned
 
 
 RESUMED_ATTENTION = Op(
-    "attention of later turns", _reference, _example, (*flash_candidates("resume"), triton_candidate("resume"))
+    "attention of later turns",
+    _resumed_reference,
+    _resumed_example,
+    (*flash_candidates("resume"), triton_candidate("resume")),
 )

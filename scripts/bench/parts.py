@@ -14,16 +14,17 @@ from fstep.cli import process
 process.keep_freed_memory()  # as the command does, before torch is imported
 
 import fstep  # noqa: E402
-from fstep.kernels.cpu import attention as tiles  # noqa: E402
-from fstep.kernels.cpu import decoding, elementwise, head, linear  # noqa: E402
+from fstep.kernels import decoding, head, linear, matmul  # noqa: E402
+from fstep.kernels.cpu import attention, elementwise  # noqa: E402
+from fstep.kernels.cpu import linear as cpu_linear  # noqa: E402
 from fstep.models import sampler  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "The weights' matmuls": [(linear, "blas")],
-    "Attention": [(tiles, "attend forward backward"), (decoding, "attend")],
+    "The weights' matmuls": [(matmul, "blas")],
+    "Attention": [(attention, "attend forward backward"), (decoding, "attend_on_cpu")],
     "Norms, gates and rotations": [(elementwise, "rms_norm rotate gate _gated backward")],
-    "Adapters, and the rest of the linear maps": [(linear, "linear backward")],
+    "Adapters, and the rest of the linear maps": [(cpu_linear, "linear backward"), (linear, "backward")],
     "The head's softmax, or drawing tokens": [(head, "forward backward"), (sampler, "draw")],
     "Clipping and AdamW": [(fstep, "apply")],
 }
@@ -45,7 +46,7 @@ def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def watch(part: str, module: Any, names: Sequence[str]) -> None:
-    """The functions of these names in `module`, and the static ones in its own classes."""
+    """Time the functions of these names in `module`, and the static ones in its own classes."""
     for name in names:
         if hasattr(module, name):
             setattr(module, name, timed(part, getattr(module, name)))
@@ -65,8 +66,8 @@ def shares(work: str, path: str) -> dict[str, float]:
         spent.clear()
         started = time.perf_counter_ns()
         if work == "sampling":
-            prompts, decoding = [e.sequences[0] for e in examples[:4]], fstep.models.Decoding(32)
-            fstep.models.sample(model, params, prompts, 8, decoding, fstep.Key(0))
+            prompts = [example.sequences[0] for example in examples[:4]]
+            fstep.models.sample(model, params, prompts, 8, fstep.models.Decoding(32), fstep.Key(0))
         else:
             state = fstep.apply(state, step.gradient(state, model.microbatches(examples)), donate=True)
         spent[running[0]] += time.perf_counter_ns() - started
@@ -75,14 +76,14 @@ def shares(work: str, path: str) -> dict[str, float]:
 
 def main(rows: str, pairs: str) -> None:
     process.quieten_libraries()
-    for part, places in PARTS.items():
-        for module, names in places:
+    for part, modules in PARTS.items():
+        for module, names in modules:
             watch(part, module, names.split())
-    found = {work: shares(work, pairs if work == "DPO" else rows) for work in ("SFT", "LoRA", "DPO", "sampling")}
-    print("| part | " + " | ".join(found) + " |\n" + "|---" * (len(found) + 1) + "|")
+    columns = {work: shares(work, pairs if work == "DPO" else rows) for work in ("SFT", "LoRA", "DPO", "sampling")}
+    print("| part | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
     for part in (*PARTS, running[0]):
-        print(f"| {part} | " + " | ".join(f"{each.get(part, 0):.0%}" for each in found.values()) + " |")
-    print("| The whole, s | " + " | ".join(f"{each['']:.1f}" for each in found.values()) + " |")
+        print(f"| {part} | " + " | ".join(f"{column.get(part, 0):.0%}" for column in columns.values()) + " |")
+    print("| The whole, s | " + " | ".join(f"{column['']:.1f}" for column in columns.values()) + " |")
 
 
 if __name__ == "__main__":

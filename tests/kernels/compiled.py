@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from fstep.gpu_check.kernels import cases
 from fstep.kernels import attention, choice, fp8
-from fstep.kernels import choice as timing
+from fstep.kernels.cuda import tiles
 
 
 def resources(kernel, architecture):
@@ -33,13 +33,14 @@ def resources(kernel, architecture):
 
 
 def main(architecture, parts):
-    target, found = GPUTarget("cuda", architecture, 32), {}
+    target = GPUTarget("cuda", architecture, 32)
+    compiled = {}
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
 
     def compiling(kernel, grid):
-        return lambda *args, **options: found.setdefault(kernel.warmup(*args, grid=grid, **options), part)
+        return lambda *args, **options: compiled.setdefault(kernel.warmup(*args, grid=grid, **options), part)
 
     triton.JITFunction.__getitem__ = compiling
     torch.cuda.get_device_capability = lambda _: divmod(architecture, 10)
@@ -53,7 +54,7 @@ def main(architecture, parts):
         return names[-1]
 
     tried = set()
-    timing.fastest = try_each
+    tiles.fastest = try_each
     torch.addmm = lambda x, *_, **__: x  # a CPU has no matmul from bf16 to fp32, and no value matters here
     fp8.has_fp8 = lambda _: architecture >= 89
     for part in parts:
@@ -61,7 +62,7 @@ def main(architecture, parts):
             for candidate in (candidate for candidate in op.candidates if candidate.name == "triton"):
                 shapes = choice.Shapes(torch.device("cpu"), torch.bfloat16, sizes)
                 choice.difference(op, pkgutil.resolve_name(candidate.source), shapes)
-    for kernel, part in found.items():
+    for kernel, part in compiled.items():
         print(json.dumps({"part": part, **resources(kernel, architecture)}))
 
 

@@ -9,10 +9,9 @@ from torch.nn import functional
 
 from fstep.kernels import choice, decoding
 from fstep.kernels.attention import Sizes
-from fstep.kernels.cpu import decoding as cpu
 from fstep.kernels.cpu.elementwise import gelu
 from fstep.kernels.reference import Kernel
-from fstep.models import vision as shortcuts
+from fstep.models import vision
 from fstep.testing import tiny_model
 from tests.tensors import drawn
 
@@ -24,12 +23,13 @@ def test_gelu_is_torchs_at_every_magnitude():
 
 @given(st.sets(st.integers(0, 5), min_size=1), st.integers(0, 3), st.sampled_from([1, 3]))
 def test_decoding_attends_to_a_samples_prompt_and_its_own_tokens(live, step, group):
-    live, lengths = sorted(live), [5, 2]  # two prompts with three samples each
+    live = sorted(live)
+    lengths = [5, 2]  # two prompts with three samples each
     rows, shared, own = (len(live), 2, 8), (2, 2, 5, 8), (2, 2, 3, 4, 8)
     q, k, v, *past = drawn((len(live), 2 * group, 8), rows, rows, shared, shared, own, own)
     place = decoding.Place(torch.tensor(live), torch.tensor(lengths), torch.tensor(step), step + 1)
     before = [x.clone() for x in past]
-    found = cpu.attend(Kernel(0.3), q, k, v, decoding.Past(*past), place)
+    found = decoding.attend_on_cpu(Kernel(0.3), q, k, v, decoding.Past(*past), place)
     for row, (prompt, sample) in enumerate(divmod(slot, 3) for slot in live):
         keys, values = (
             torch.cat([first[prompt, :, : lengths[prompt]], then[prompt, :, sample, :step], new[row, :, None]], 1)
@@ -43,15 +43,16 @@ def test_decoding_attends_to_a_samples_prompt_and_its_own_tokens(live, step, gro
 @pytest.mark.parametrize(("windowed", "fused"), [(False, True), (True, False)])
 def test_decoding_is_fused_unless_there_is_a_window(windowed, fused):
     shapes = choice.Shapes(torch.device("cpu"), torch.float32, Sizes(4, 2, 8, 8, windowed))
-    assert (choice.choose(decoding.DECODING, shapes) is cpu.attend) == fused
+    assert (choice.choose(decoding.DECODING, shapes) is decoding.attend_on_cpu) == fused
 
 
 @torch.no_grad()
 def test_a_frozen_towers_shortcuts_change_only_the_layout_of_its_sums():
     model, params = tiny_model()
-    block, (patches,) = nn.Sequential(nn.Linear(8, 5), nn.GELU("tanh"), nn.Linear(5, 8, bias=False)), drawn((1, 8, 7))
+    block = nn.Sequential(nn.Linear(8, 5), nn.GELU("tanh"), nn.Linear(5, 8, bias=False))
+    (patches,) = drawn((1, 8, 7))
     wanted = patches.mT + block(patches.mT)
-    with shortcuts.taken(model.forward_pass(params).weights, model.device):
+    with vision.taken(model.forward_pass(params).weights, model.device):
         found = patches.mT + block(patches.mT)
     torch.testing.assert_close(found, wanted)
     assert (found.is_contiguous(), wanted.is_contiguous()) == (True, False)

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fstep.kernels import recurrence as delta_rule
+from fstep.kernels import recurrence
 from tests.tensors import drawn
 
 
 def by_steps(q, k, v, g, beta, state):
-    q, k, outputs = functional.normalize(q, dim=-1), functional.normalize(k, dim=-1), []
+    q, k = functional.normalize(q, dim=-1), functional.normalize(k, dim=-1)
+    outputs = []
     for t in range(q.shape[1]):
         state = state * g[:, t, :, None, None].exp()
         missing = v[:, t] - torch.einsum("rhk,rhkv->rhv", k[:, t], state)
@@ -26,9 +27,10 @@ def test_chunks_give_the_recurrences_outputs_state_and_gradients(steps, decay, f
         *[(*rows, 8)] * 2, (*rows, 5), rows, rows, (2, 3, 8, 5), (*rows, 5), (2, 3, 8, 5)
     )
     q, k, v, g, beta, state = (x.requires_grad_() for x in inputs)
-    given, sizes = (q, k, v, -decay * g.square(), beta.sigmoid()), delta_rule.Sizes(None, 3, 8, 5, True, False)
+    given = q, k, v, -decay * g.square(), beta.sigmoid()
+    sizes = recurrence.Sizes(None, 3, 8, 5, True, False)
     results = (
-        delta_rule.by_chunks(sizes, given, state if from_a_state else None, True),
+        recurrence.by_chunks(sizes, given, state if from_a_state else None, True),
         by_steps(*given, state * from_a_state),
     )
     found, wanted = (

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fstep.kernels import grouped
-from fstep.kernels.cpu.linear import looped
 
 COUNTS = [3, 0, 9, 4]
 
@@ -15,19 +14,14 @@ def by_rows(x, weight, down, up, mask):
     return torch.einsum("ni,nio->no", x, weight[group]) + torch.einsum("ni,nri,nro->no", kept, down[group], up[group])
 
 
-KERNELS = {
-    "looped": lambda x, weight, *update: looped(x, COUNTS, weight, *update),
-    "at once": lambda x, weight, *update: grouped.at_once(x, torch.tensor(COUNTS), weight, grouped.Update(*update)),
-}
-
-
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [grouped.looped, grouped.at_once])
 def test_a_kernel_gives_each_rows_own_product_and_its_gradients(kernel, masked):
     generator = torch.Generator().manual_seed(0)
     shapes = (16, 8), (4, 3, 8), (4, 3, 24), (4, 24, 8), (16, 8), (16, 24)
     *inputs, weight, mask, upstream = (torch.randn(shape, generator=generator) for shape in shapes)
     x, down, up = (tensor.requires_grad_() for tensor in inputs)
-    outputs = (form(x, weight.mT, down, up, mask if masked else None) for form in (KERNELS[kernel], by_rows))
+    update = grouped.Update(down, up, mask if masked else None)
+    outputs = kernel(x, torch.tensor(COUNTS), weight.mT, update), by_rows(x, weight.mT, *update)
     found, expected = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fstep.kernels import matmul
-from fstep.kernels.cpu import linear as cpu
 from tests.runs import assert_same_run, history, make_config, make_rows, train
 from tests.tensors import drawn
 
@@ -26,13 +25,14 @@ def _two_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("kernel", [cpu.blas, cpu.onednn])
+@pytest.mark.parametrize("kernel", [matmul.blas, matmul.onednn])
 @settings(suppress_health_check=["function_scoped_fixture"])
 @given(SIZES, SIZES, SIZES, st.booleans(), st.booleans(), st.sampled_from(["new", "written", "added"]))
 def test_a_matmul_is_the_product_at_any_size_and_layout(kernel, rows, inner, columns, left_turned, right_turned, way):
     left, right, room = drawn((rows, inner), (inner, columns), (rows, columns + 3))
     left, right = (x.T.contiguous().T if turned else x for x, turned in ((left, left_turned), (right, right_turned)))
-    wanted, beside = left.double() @ right.double() + (way == "added") * room[:, :-3], room[:, -3:].clone()
+    wanted = left.double() @ right.double() + (way == "added") * room[:, :-3]
+    beside = room[:, -3:].clone()
     found = kernel(left, right) if way == "new" else kernel(left, right, room[:, :-3], way == "added")
     torch.testing.assert_close((found if way == "new" else room[:, :-3]).double(), wanted, rtol=1e-4, atol=1e-3)
     assert room[:, -3:].equal(beside)
@@ -44,7 +44,7 @@ def test_a_matmul_is_the_product_at_any_size_and_layout(kernel, rows, inner, col
 def test_onednn_fills_a_large_product_a_block_at_a_time(rows, columns, add, shapes):
     left, right, room = drawn((rows, 19), (19, columns), (rows, columns))
     wanted = left @ right + add * room
-    assert cpu.onednn(left, right, room, add) is room
+    assert matmul.onednn(left, right, room, add) is room
     assert (room - wanted).abs().max() < 1e-4
     assert max(map(max, shapes)) == 4096
 
@@ -52,11 +52,12 @@ def test_onednn_fills_a_large_product_a_block_at_a_time(rows, columns, add, shap
 @pytest.fixture
 def shapes(monkeypatch):
     """Those that oneDNN is given."""
-    seen, own = set(), torch.ops.mkldnn._linear_pointwise
+    seen = set()
+    original = torch.ops.mkldnn._linear_pointwise
 
     def watched(left, right, *rest):
         seen.add((*left.shape, len(right)))
-        return own(left, right, *rest)
+        return original(left, right, *rest)
 
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
     return seen
@@ -65,7 +66,7 @@ def shapes(monkeypatch):
 def test_onednn_sees_few_shapes_over_ragged_lengths(shapes):
     for tokens in (*range(8, 1024, 7), 1024):
         x = torch.ones(tokens, 256)
-        cpu.onednn(x, torch.ones(256, 2)), cpu.onednn(x.T, x[:, :2])
+        matmul.onednn(x, torch.ones(256, 2)), matmul.onednn(x.T, x[:, :2])
     rounded = [*range(8, 128, 8), *range(128, 256, 16), *range(256, 512, 32), *range(512, 1025, 64)]
     assert shapes == {shape for n in rounded for shape in ((n, 256, 2), (256, n, 2))}
 
@@ -78,7 +79,8 @@ def test_onednn_is_chosen_only_where_it_is_clearly_faster(onednn, chosen, monkey
 
 
 def test_a_resume_keeps_the_matmul_that_the_run_began_with(shapes, tmp_path, monkeypatch):
-    config, runs = make_config(tmp_path, rows=make_rows("sft", 9)), {}
+    config = make_config(tmp_path, rows=make_rows("sft", 9))
+    runs = {}
     for name in ("torch", "onednn"):
         shapes.clear()
         train(config, "train.steps=3", f"execution.matmul={name}", f"output={tmp_path / name}")
@@ -99,7 +101,7 @@ from fstep.cli import process
 if sys.argv[1] == "command":
     process.keep_freed_memory()
 import torch
-from fstep.kernels.cpu import matmul
+from fstep.kernels import matmul
 for columns in (777, *range(100, 200), 777):
     matmul.onednn(torch.ones(8, 8), torch.ones(8, columns))
 """
@@ -108,7 +110,7 @@ for columns in (777, *range(100, 200), 777):
 @pytest.mark.full
 @pytest.mark.parametrize(("caller", "compiled"), [("program", 1), ("command", 2)])
 def test_the_command_lets_onednn_forget_old_shapes(caller, compiled):
-    own = {key: value for key, value in os.environ.items() if not key.endswith("_CACHE_CAPACITY")}
+    env = {key: value for key, value in os.environ.items() if not key.endswith("_CACHE_CAPACITY")}
     command = [sys.executable, "-c", FIRST_SHAPE_AGAIN, caller]
-    log = subprocess.check_output(command, env=own | {"ONEDNN_VERBOSE": "profile_create"}, text=True)
+    log = subprocess.check_output(command, env=env | {"ONEDNN_VERBOSE": "profile_create"}, text=True)
     assert sum("cache_miss" in line and "oc777" in line for line in log.splitlines()) == compiled

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from fstep.core import rng
 from fstep.data.batch import Targets
 from fstep.gpu_check import kernels, twins
-from fstep.kernels import attention, elementwise, mixed_linear
-from fstep.kernels.cuda import elementwise as dropout
-from fstep.kernels.cuda import head, liger
-from fstep.kernels.elementwise import Mask
+from fstep.kernels import attention, mixed_linear
+from fstep.kernels.choice import Shapes
+from fstep.kernels.cuda import elementwise, head, liger
+from fstep.kernels.elementwise import GATE, GateSizes, Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
 from fstep.kernels.reference import Kernel
@@ -46,8 +46,10 @@ def test_attention_attends_to_exactly_the_ancestors(sequences, window):
 @pytest.mark.parametrize("p", [0.05, 0.5, 1.0])
 @pytest.mark.parametrize("seed", range(3))
 def test_dropout_draws_the_masks_that_a_cpu_draws(p, seed):
-    (x,), rows, key = drawn((35, 260)), rng.combine(seed, torch.arange(35)), rng.Key(seed)
-    found = dropout.drop(x.cuda(), Mask(p, key, rows.cuda(), 520)).cpu()
+    (x,) = drawn((35, 260))
+    rows = rng.combine(seed, torch.arange(35))
+    key = rng.Key(seed)
+    found = elementwise.drop(x.cuda(), Mask(p, key, rows.cuda(), 520)).cpu()
     torch.testing.assert_close(found, rng.drop(x, p, key, rows, torch.arange(520, 780)))
 
 
@@ -70,7 +72,7 @@ def mapped(weight, x):
 
 
 def test_a_weights_gradient_is_not_rounded_to_bf16_so_the_split_does_not_show():
-    x, weight = (each.cuda() for each in drawn((60, 16), (8, 16)))
+    x, weight = (tensor.cuda() for tensor in drawn((60, 16), (8, 16)))
     weight.requires_grad_()
     for part in x.split([7, 33, 20]):
         mapped(weight, part).backward()
@@ -78,7 +80,8 @@ def test_a_weights_gradient_is_not_rounded_to_bf16_so_the_split_does_not_show():
 
 
 def test_a_gradient_is_added_in_place_only_where_autograd_would_add_it():
-    x, weight, seen = torch.ones(2, 16, device="cuda"), torch.ones(8, 16, device="cuda", requires_grad=True), []
+    x, weight = torch.ones(2, 16, device="cuda"), torch.ones(8, 16, device="cuda", requires_grad=True)
+    seen = []
     weight.grad = torch.zeros_like(weight)
     (asked,) = torch.autograd.grad(mapped(weight, x), weight)
     assert (asked.unique().tolist(), weight.grad.unique().tolist()) == ([2], [0])
@@ -88,8 +91,8 @@ def test_a_gradient_is_added_in_place_only_where_autograd_would_add_it():
 
 
 def test_a_second_backward_through_the_gate_raises_and_is_not_wrong():
-    shapes = kernels.choice.Shapes(torch.device("cuda"), torch.bfloat16, elementwise.GateSizes("silu", 16))
-    total = liger.gate(*elementwise.GATE.example(shapes)).sum()
+    shapes = Shapes(torch.device("cuda"), torch.bfloat16, GateSizes("silu", 16))
+    total = liger.gate(*GATE.example(shapes)).sum()
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="inplace"):
         total.backward()

@@ -15,7 +15,6 @@ from fstep.data import Example, Tokens
 from fstep.errors import InputError
 from fstep.gpu_check import runs
 from fstep.kernels import attention, choice
-from fstep.kernels import choice as timing
 from fstep.kernels.choice import Candidate, Op, Shapes
 from fstep.kernels.cuda import tiles
 from fstep.models import Decoding, probe
@@ -35,7 +34,7 @@ def new_process(monkeypatch, tmp_path):
         monkeypatch.setenv("FSTEP_CACHE", str(tmp_path / machine))
         monkeypatch.setattr(choice, "CHOICES", {})
         monkeypatch.setattr(choice, "_refused", set())
-        monkeypatch.setattr(timing, "PICKS", {})
+        monkeypatch.setattr(choice, "PICKS", {})
 
     start()
     return start
@@ -49,7 +48,7 @@ def clock(monkeypatch, slow):
             work()
         return 10.0 if any(slow in launch.name for launch in trace.launches) else 1.0
 
-    monkeypatch.setattr(timing, "milliseconds", milliseconds)
+    monkeypatch.setattr(choice, "milliseconds", milliseconds)
 
 
 def chosen():
@@ -70,7 +69,7 @@ def test_the_faster_kernel_is_chosen_and_the_machine_keeps_that_choice(new_proce
 def test_all_ranks_take_the_first_ones_choice(new_process, monkeypatch):
     clock(monkeypatch, "flash")
     assert chosen() == "triton"
-    first = dict(timing.PICKS)
+    first = dict(choice.PICKS)
     new_process("second")
     clock(monkeypatch, "_by_keys")
     assert chosen() == "flash 2"
@@ -105,7 +104,9 @@ def test_a_library_kernel_that_fails_costs_one_line(new_process, monkeypatch):
 
 
 def test_the_probe_runs_without_tf32_and_the_users_setting_is_kept(load, monkeypatch):
-    x, products, find_path = torch.full((1, 1), 1 + 2**-12, device="cuda"), [], probe.find_path
+    x = torch.full((1, 1), 1 + 2**-12, device="cuda")
+    products = []
+    find_path = probe.find_path
     monkeypatch.setattr(probe, "find_path", lambda *args: products.append((x @ x).item()) or find_path(*args))
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
@@ -135,7 +136,8 @@ def test_a_kernel_is_proved_on_its_ranks_device(new_process):
 
 
 def test_sdpa_is_kept_off_cudnn_only_while_the_model_runs(load):
-    (model, params), seen = load("dense", packed=False), []
+    model, params = load("dense", packed=False)
+    seen = []
     layer = model.capabilities.plain.modules.model.model.layers[0].self_attn
     with layer.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
         model(params, model.batch([Example((Tokens([3, 4], [0, 1]),))]))
@@ -156,8 +158,10 @@ def test_ragged_microbatches_and_turns_compile_few_kernels_and_plan_no_attention
     attends, microbatches, new_process, monkeypatch, load, counting
 ):
     clock(monkeypatch, "flash" if attends == "triton" else "_by_keys")
-    choice.agree(lambda own: [own, [[["attention of later turns", "flash 2"]] * (attends == "triton"), {}]])
-    (model, params), draw = load("dense"), random.Random(0)
+    refused = [["attention of later turns", "flash 2"]] if attends == "triton" else []
+    choice.agree(lambda own: [own, [refused, {}]])
+    model, params = load("dense")
+    draw = random.Random(0)
 
     def rollout(prompts):
         session = Session(model, params, Decoding(3), remember=True)
@@ -190,7 +194,8 @@ def test_flash_linear_attention_is_given_its_rows_in_powers_of_two():
         seen.append(len(q))
         return v + 1, initial_state + 1
 
-    seen, x = [], torch.arange(21.0)[:, None]
+    seen = []
+    x = torch.arange(21.0)[:, None]
     with mock.patch.dict("sys.modules", {"fla.ops.gated_delta_rule": mock.Mock(chunk_gated_delta_rule=library)}):
         from fstep.kernels.cuda import fla
 
@@ -212,7 +217,7 @@ def test_a_newer_flash_attention_competes_and_is_active_only_for_its_own_calls(s
     """The package itself needs a GPU, so here its name stands for torch's own kernel."""
     handle = mock.Mock()
     monkeypatch.setitem(torch.nn.attention._registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: handle)
-    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [True] * (name == "flash-attn-3"))
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [True] if name == "flash-attn-3" else [])
     clock(monkeypatch, slow)
     assert chosen() == winner
     assert handle.remove.called and torch.nn.attention.current_flash_attention_impl() is None

@@ -1,4 +1,8 @@
-"""The norm, the rotation and the gate, in few passes over memory and with few tensors kept for backward."""
+"""The norm, the rotation and the gate, in few passes over memory and with few tensors kept for backward.
+
+The norm and the gate note on their output the `Formula` that made it, which takes one or two passes over what is kept
+anyway. A linear map that needs that output for its weight's gradient saves the formula's inputs in its place.
+"""
 
 import functools
 import math
@@ -11,10 +15,10 @@ from torch.autograd.function import once_differentiable
 
 from fstep.kernels.elementwise import ACTIVATIONS
 
-# Tensors that backward computes again, since they take one or two passes over what is kept anyway.
-#
-# A kernel notes the formula on its output. A linear map that needs that output for its weight's gradient saves the
-# formula's inputs in its place.
+_DERIVATIVES: dict[str, Any] = {
+    "silu": torch.ops.aten.silu_backward.grad_input,
+    "gelu": functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
+}
 
 
 class Formula(NamedTuple):
@@ -31,7 +35,7 @@ def computed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def formula_of(x: Tensor) -> Formula:
-    """The noted one, unless `x` has been written to since."""
+    """The formula noted on `x`. If there is none, or `x` has been written to since, it just keeps `x`."""
     formula, version = vars(x).get("fstep_formula", (None, None))
     return formula if formula and version == x._version else Formula(Tensor.detach, (x,))
 
@@ -39,8 +43,8 @@ def formula_of(x: Tensor) -> Formula:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if not torch.is_grad_enabled():
         return (x * _inverse_rms(x, eps)).mul_(weight)
-    found: Tensor = _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
-    return found
+    output: Tensor = _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
+    return output
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -54,38 +58,40 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         scale = _inverse_rms(x, eps)
-        ctx.save_for_backward(unit := x * scale, weight, scale)
+        unit = x * scale
+        ctx.save_for_backward(unit, weight, scale)
         return computed(torch.mul, unit, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (unit, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
-        scale, wanted = scale.contiguous(), [True, ctx.needs_input_grad[1], False]
-        by_unit, by_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, wanted
+        unit, weight, scale = ctx.saved_tensors
+        grad, scale = grad.contiguous(), scale.contiguous()
+        needed = [True, ctx.needs_input_grad[1], False]
+        grad_unit, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
         )
-        of_mean = (grad @ weight)[..., None] * scale / len(weight)
-        return torch.addcmul(of_mean, by_unit, scale, out=by_unit), by_weight, None
+        mean_part = (grad @ weight)[..., None] * scale / len(weight)
+        return torch.addcmul(mean_part, grad_unit, scale, out=grad_unit), grad_weight, None
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    turn = _Rotation.apply if torch.is_grad_enabled() else _turned
+    rotation = _Rotation.apply if torch.is_grad_enabled() else _rotated
     cos, sin = cos[:, None], sin[:, None, :, : sin.shape[-1] // 2]
-    return turn(q, cos, sin, 1), turn(k, cos, sin, 1)
+    return rotation(q, cos, sin, 1), rotation(k, cos, sin, 1)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """The result lies in memory as `x` does, node after node, which is how attention takes it."""
     half = sin.shape[-1]
     if 2 * half == x.shape[-1]:
-        turned = x * cos
+        rotated = x * cos
     else:
-        turned = x.clone()
-        turned[..., : 2 * half] *= cos
-    turned[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-direction)
-    turned[..., half : 2 * half].addcmul_(x[..., :half], sin, value=direction)
-    return turned
+        rotated = x.clone()
+        rotated[..., : 2 * half] *= cos
+    rotated[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-direction)
+    rotated[..., half : 2 * half].addcmul_(x[..., :half], sin, value=direction)
+    return rotated
 
 
 class _Rotation(torch.autograd.Function):
@@ -95,13 +101,13 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.direction = direction
-        return _turned(x, cos, sin, direction)
+        return _rotated(x, cos, sin, direction)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(grad, cos, sin, -ctx.direction), None, None, None
+        return _rotated(grad, cos, sin, -ctx.direction), None, None, None
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -113,18 +119,12 @@ def gelu(x: Tensor) -> Tensor:
 def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return _gated(activation, gate, up)
-    found: Tensor = _Gate.apply(activation, gate, up)  # type: ignore[no-untyped-call]
-    return found
+    output: Tensor = _Gate.apply(activation, gate, up)  # type: ignore[no-untyped-call]
+    return output
 
 
 def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
     return (gelu(gate) if activation == "gelu" else ACTIVATIONS[activation](gate)).mul_(up)
-
-
-_DERIVATIVES: dict[str, Any] = {
-    "silu": torch.ops.aten.silu_backward.grad_input,
-    "gelu": functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
-}
 
 
 class _Gate(torch.autograd.Function):
@@ -140,6 +140,6 @@ class _Gate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        by_gate = grad * up
-        _DERIVATIVES[ctx.activation](by_gate, gate, grad_input=by_gate)
-        return None, by_gate, _gated(ctx.activation, gate, grad)
+        grad_gate = grad * up
+        _DERIVATIVES[ctx.activation](grad_gate, gate, grad_input=grad_gate)
+        return None, grad_gate, _gated(ctx.activation, gate, grad)

@@ -1,7 +1,7 @@
-"""Attention over a forest in Triton, by the method of FlashAttention (Dao et al., 2022).
+"""Attention in Triton, for training and for decoding, by the method of FlashAttention (Dao et al., 2022).
 
 Shared keys are read where they lie. A block of keys' gradient is added up in fp32 by one program, or by a fixed few. So
-there are no atomic additions, and the same input always gives the same bits.
+there are no atomic additions, and the same input always gives the same bits. Logs are base 2.
 """
 
 from typing import Any, NamedTuple
@@ -12,166 +12,129 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.data.batch import Forest
-from fstep.data.split import Chunk
+from fstep.kernels import chunk_attention, decoding
 from fstep.kernels.attention import Planned, Sizes
 from fstep.kernels.choice import Shapes, Work, cast
-from fstep.kernels.chunk_attention import Past, by
-from fstep.kernels.cuda import tiles as visits
-from fstep.kernels.cuda.launching import launch, padded
-from fstep.kernels.cuda.tiles import Tile, fastest_tile
+from fstep.kernels.cuda import launch, padded, tiles
+from fstep.kernels.forest import Chunk, Forest
 from fstep.kernels.reference import Kernel
 
-# The steps of attention's running softmax, which the kernels for training and for decoding share. Logs are base 2.
-
-
-LOG2E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def tanh(x):
-    return 2 * tl.sigmoid(2 * x) - 1
-
-
-@triton.jit
-def scored(products, scale, cap):
-    """The scores, and their slope in `scale * products`."""
-    if cap is None:
-        scores, slope = products * (scale * LOG2E), 1.0
-    else:
-        squashed = tanh(products * (scale / cap))
-        scores, slope = squashed * (cap * LOG2E), 1 - squashed * squashed
-    return scores, slope
-
-
-@triton.jit
-def begin(sinks, heads, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Each row's top score, total weight and weighted values, before any key. A sink is a key without a value."""
-    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        top, total = total + tl.load(sinks + heads) * LOG2E, total + 1
-    return top, total, tl.zeros([ROWS, WIDTH], tl.float32)
-
-
-@triton.jit
-def absorb(top, total, mixed, scores, values):
-    higher = tl.maximum(top, tl.max(scores, 1))
-    weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
-    return higher, total * fading + tl.sum(weights, 1), mixed
-
-
-@triton.jit
-def places(start, end, STRIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    """The offsets of a tile of rows from its first, and which of them exist."""
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    real = start + rows < end
-    if WIDTH < PADDED:
-        real = real & (columns < WIDTH)
-    return rows * STRIDE + columns, real
-
-
-@triton.jit
-def read(x, start, end, STRIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    offsets, real = places(start, end, STRIDE, ROWS, WIDTH, PADDED)
-    return tl.load(x + tl.cast(start, tl.int64) * STRIDE + offsets, real, 0.0)
-
-
-@triton.jit
-def write(x, tile, start, end, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    offsets, real = places(start, end, STRIDE, tile.shape[0], WIDTH, tile.shape[1])
-    tl.store(x + tl.cast(start, tl.int64) * STRIDE + offsets, tile.to(x.dtype.element_ty), real)
+_LOG2E = tl.constexpr(1.4426950408889634)
 
 
 def attend(
-    batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, planned: Planned
+    forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, planned: Planned
 ) -> Tensor:
     q, k, v = (cast(x).contiguous() for x in (q, k, v))
-    sinks = None if sinks is None else sinks.float()
-    output: Tensor = _Attention.apply(q, k, v, sinks, _Passes(kernel, planned))  # type: ignore[no-untyped-call]
+    output: Tensor = _Attention.apply(q, k, v, _in_fp32(sinks), _Passes(kernel, planned))  # type: ignore[no-untyped-call]
     return output
 
 
 def attend_chunk(
-    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, past: Past, chunk: Chunk, planned: Planned
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Any, past: chunk_attention.Past, chunk: Chunk, planned: Any
 ) -> Tensor:
-    return by(_Passes(kernel, planned, chunk), q, k, v, sinks, past, chunk)
+    return chunk_attention.attend_by(_Passes(kernel, planned, chunk), q, k, v, sinks, past, chunk)
 
 
-def resume(batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
-    sinks = None if kernel.sinks is None else kernel.sinks.float()
-    return _Passes(kernel, planned, visits.LATER_TURN).forward(cast(q).contiguous(), k, v, sinks)[0]
+def resume(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    return _Passes(kernel, planned, tiles.LATER_TURN).forward(cast(q).contiguous(), k, v, _in_fp32(kernel.sinks))[0]
+
+
+def decode(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: decoding.Past, place: decoding.Place) -> Tensor:
+    """A program has one sample and one key head, with that head's group of queries."""
+    q, k, v = (x.to(past.own_k.dtype).contiguous() for x in (q, k, v))
+    rows, heads, width = q.shape
+    _, key_heads, samples, steps, value_width = past.own_v.shape
+    output = q.new_empty(rows, heads, value_width)
+    tensors = q, k, v, _in_fp32(kernel.sinks), output, *past, *place[:3]
+    sizes = [size for side in (heads // key_heads, width, value_width) for size in (side, padded(side))]
+    keys = 64 if max(width, value_width) <= 128 else 32
+    lengths = past.prompt_k.shape[2], samples, steps
+    launch(_decode, (rows, key_heads), *tensors, *lengths, *_settings(kernel), *sizes, keys, num_warps=4, num_stages=2)
+    return output
 
 
 class _Passes(NamedTuple):
-    """In a chunk, the queries are this rank's nodes of it, and backward adds to the keys' and values' gradients."""
+    """Launches the kernels. With a chunk as its `part`, it is a `chunk_attention.Passes`."""
 
     kernel: Kernel
     planned: Planned
-    part: visits.Part = None
-    tile: Tile | None = None
+    part: tiles.Part = None
+    tile: tiles.Tile | None = None
     """For all three kernels, while they are timed. Otherwise each takes the tile that was its fastest."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         output = q.new_empty(*q.shape[:2], v.shape[2])
-        lse = q.new_empty(q.shape[1], len(q) + -len(q) % visits.ROUND, dtype=torch.float32)
+        lse = q.new_empty(q.shape[1], _rounded(len(q)), dtype=torch.float32)
         self._for_queries(_output, "output", q, k, v, sinks, output, lse)
         return output, lse
 
-    def backward(self, saved: Any, grad: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, Tensor | None]:
-        by_q, *parts, by_sinks = self.gradients(saved, grad)
-        by_k.add_(parts[0])  # adding to the sums inside the kernel would spill its registers
-        by_v.add_(parts[1])
-        return by_q, by_sinks
+    def backward(self, saved: Any, grad: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor | None]:
+        grad_q, *parts, grad_sinks = self.gradients(saved, grad)
+        grad_k.add_(parts[0])  # adding to the sums inside the kernel would spill its registers
+        grad_v.add_(parts[1])
+        return grad_q, grad_sinks
 
     def gradients(self, saved: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Those of the queries, the keys, the values and the sinks."""
+        """The gradients of the queries, the keys, the values and the sinks."""
         q, k, v, sinks, output, lse = saved
-        by_q, delta = self.query_gradient(q, k, v, output, grad, lse)
-        by_sinks = None if sinks is None else -((sinks[:, None] * LOG2E.value - lse).exp2() * delta).sum(1)
-        by_k, by_v = self.key_gradients(q, k, v, grad, lse, delta)
-        return by_q, by_k, by_v, by_sinks
+        grad_q, delta = self.query_gradient(q, k, v, output, grad, lse)
+        grad_sinks = None if sinks is None else -((sinks[:, None] * _LOG2E.value - lse).exp2() * delta).sum(1)
+        grad_k, grad_v = self.key_gradients(q, k, v, grad, lse, delta)
+        return grad_q, grad_k, grad_v, grad_sinks
 
     def query_gradient(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, grad: Tensor, lse: Tensor) -> Any:
-        by_q = torch.empty_like(q)
+        grad_q = torch.empty_like(q)
         delta = torch.empty_like(lse)
-        self._for_queries(_by_queries, "queries' gradient", q, k, v, output, grad, lse, delta, by_q)
-        return by_q, delta
+        self._for_queries(_by_queries, "queries' gradient", q, k, v, output, grad, lse, delta, grad_q)
+        return grad_q, delta
 
     def key_gradients(self, q: Tensor, k: Tensor, v: Tensor, *given: Tensor) -> list[Tensor]:
-        tile, key_heads = self._tile("keys' gradient", q, v), k.shape[1]
-        plan, pieces = self.planned(visits.for_keys, self.kernel.window, *tile[:2], key_heads, self.part)
+        tile = self._tile("keys' gradient", q, v)
+        key_heads = k.shape[1]
+        plan, pieces = self.planned(tiles.for_keys, self.kernel.window, *tile[:2], key_heads, self.part)
         blocks = [x.new_empty(pieces.blocks, tile.keys, *x.shape[1:]) for x in (k, v)]
         self._launch(_by_keys, tile, plan, key_heads, q, k, v, *given, *blocks, pieces.owners, pieces.targets)
         return [pieces.added(x).flatten(0, 1)[: len(k)] for x in blocks]
 
     def _for_queries(self, function: Any, stage: str, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
         tile = self._tile(stage, q, v)
-        plan = self.planned(visits.for_queries, self.kernel.window, *tile[:2], self.part)
+        plan = self.planned(tiles.for_queries, self.kernel.window, *tile[:2], self.part)
         self._launch(function, tile, plan, q.shape[1], q, k, v, *others)
 
-    def _tile(self, stage: str, q: Tensor, v: Tensor) -> Tile:
-        return self.tile or fastest_tile(stage, Shapes(q.device, q.dtype, Sizes.of(self.kernel, q, v)), _trial)
+    def _tile(self, stage: str, q: Tensor, v: Tensor) -> tiles.Tile:
+        return self.tile or tiles.fastest_tile(stage, Shapes(q.device, q.dtype, Sizes.of(self.kernel, q, v)), _trial)
 
-    def _launch(self, function: Any, tile: Tile, plan: visits.Visits, each: int, *tensors: Any) -> None:
-        """With `each` programs for every one of the plan. The first three `tensors` are q, k and v."""
+    def _launch(self, function: Any, tile: tiles.Tile, plan: tiles.Visits, copies: int, *tensors: Any) -> None:
+        """Launch `copies` programs for every one of the plan. The first three `tensors` are q, k and v."""
         rows, heads, width = tensors[0].shape
         nodes, key_heads, value_width = tensors[2].shape
-        kernel = self.kernel
-        asking = self.part and self.planned(visits.query_nodes, self.part)
-        counts = asking, rows, rows + -rows % visits.ROUND, nodes
-        settings = plan.tree.shape[1], kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
+        indices = self.part and self.planned(tiles.query_nodes, self.part)
+        counts = indices, rows, _rounded(rows), nodes
+        settings = plan.tree.shape[1], *_settings(self.kernel)
         sizes = heads, key_heads, width, padded(width), value_width, padded(value_width), tile.queries, tile.keys
         arguments = *tensors, *plan, *counts, *settings, *sizes
-        launch(function, (len(plan.bounds) // 2 * each,), *arguments, num_warps=tile.warps, num_stages=tile.stages)
+        launch(function, (len(plan.bounds) // 2 * copies,), *arguments, num_warps=tile.warps, num_stages=tile.stages)
 
 
-def _trial(stage: str, tile: Tile, call: tuple[Any, ...]) -> Work:
+def _settings(kernel: Kernel) -> tuple[float, float | None, int | None]:
+    return kernel.scale, float(kernel.softcap or 0) or None, kernel.window or None
+
+
+def _in_fp32(sinks: Tensor | None) -> Tensor | None:
+    return None if sinks is None else sinks.float()
+
+
+def _rounded(rows: int) -> int:
+    return rows + -rows % tiles.ROUND
+
+
+def _trial(stage: str, tile: tiles.Tile, call: tuple[Any, ...]) -> Work:
     """One of the three kernels on the arguments of a call. Its time does not depend on the values."""
     _, kernel, q, k, v, sinks, planned = call
     passes = _Passes(kernel, planned, tile=tile)
     output = q.new_ones(*q.shape[:2], v.shape[2])
-    lse = q.new_full((q.shape[1], len(q) + -len(q) % visits.ROUND), 10, dtype=torch.float32)
+    lse = q.new_full((q.shape[1], _rounded(len(q))), 10, dtype=torch.float32)
     if stage == "output":
         return lambda: passes.forward(q, k, v, sinks)
     if stage == "queries' gradient":
@@ -194,10 +157,65 @@ class _Attention(torch.autograd.Function):
 
 
 @triton.jit
-def _masked(scores, tree, length, asking, i, j, window):
-    """`i` are the queries' rows and `j` the keys' nodes, along different axes. `asking` may hold each row's node."""
-    if asking is not None:
-        i = tl.load(asking + i)
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def scored(products, scale, cap):
+    """The scores, and their slope in `scale * products`."""
+    if cap is None:
+        scores, slope = products * (scale * _LOG2E), 1.0
+    else:
+        squashed = tanh(products * (scale / cap))
+        scores, slope = squashed * (cap * _LOG2E), 1 - squashed * squashed
+    return scores, slope
+
+
+@triton.jit
+def begin(sinks, heads, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Each row's top score, total weight and weighted values, before any key. A sink is a key without a value."""
+    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        top, total = total + tl.load(sinks + heads) * _LOG2E, total + 1
+    return top, total, tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def absorb(top, total, mixed, scores, values):
+    higher = tl.maximum(top, tl.max(scores, 1))
+    weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None])
+    return higher, total * fading + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def offsets_of(start, end, STRIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    """The offsets of a tile of rows from its first, and which of them exist."""
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    real = start + rows < end
+    if WIDTH < PADDED:
+        real = real & (columns < WIDTH)
+    return rows * STRIDE + columns, real
+
+
+@triton.jit
+def read(x, start, end, STRIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    offsets, real = offsets_of(start, end, STRIDE, ROWS, WIDTH, PADDED)
+    return tl.load(x + tl.cast(start, tl.int64) * STRIDE + offsets, real, 0.0)
+
+
+@triton.jit
+def write(x, tile, start, end, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    offsets, real = offsets_of(start, end, STRIDE, tile.shape[0], WIDTH, tile.shape[1])
+    tl.store(x + tl.cast(start, tl.int64) * STRIDE + offsets, tile.to(x.dtype.element_ty), real)
+
+
+@triton.jit
+def _masked(scores, tree, length, indices, i, j, window):
+    """`i` are the queries' rows and `j` the keys' nodes, along different axes. `indices` may hold each row's node."""
+    if indices is not None:
+        i = tl.load(indices + i)
     first = tl.load(tree + i)
     seen = (j <= i) & (tl.load(tree + j) <= first) & (first <= tl.load(tree + length + j))
     if window is not None:
@@ -209,7 +227,7 @@ def _masked(scores, tree, length, asking, i, j, window):
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _output(
     q, k, v, sinks, output, lse, tree, bounds, blocks,
-    asking, rows, stride, nodes, length, scale, cap, window,
+    indices, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -225,7 +243,7 @@ def _output(
             keys = read(k, start, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
             scores, _ = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, asking, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+                scores = _masked(scores, tree, length, indices, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
             top, total, mixed = absorb(top, total, mixed, scores, read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E))
     write(output + head * E, mixed / total[:, None], block * QUERIES, rows, HEADS * E, E)
     tl.store(lse + head * stride + i, top + tl.log2(total))
@@ -233,8 +251,8 @@ def _output(
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _by_queries(
-    q, k, v, output, grad, lse, delta, by_q, tree, bounds, blocks,
-    asking, rows, stride, nodes, length, scale, cap, window,
+    q, k, v, output, grad, lse, delta, grad_q, tree, bounds, blocks,
+    indices, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -247,7 +265,7 @@ def _by_queries(
     outputs = read(output + head * E, block * QUERIES, rows, HEADS * E, QUERIES, E, PAD_E)
     dots, logs = tl.sum(outputs.to(tl.float32) * upstream.to(tl.float32), 1), tl.load(lse + head * stride + i)
     tl.store(delta + head * stride + i, dots)
-    found = tl.zeros([QUERIES, PAD_D], tl.float32)
+    dq = tl.zeros([QUERIES, PAD_D], tl.float32)
     for masked in tl.static_range(2):
         for visit in range(tl.load(bounds + 2 * block + masked), tl.load(bounds + 2 * block + masked + 1)):
             start = tl.load(blocks + visit) * KEYS
@@ -255,16 +273,16 @@ def _by_queries(
             values = read(v, start, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
             scores, slope = scored(tl.dot(queries, tl.trans(keys)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, asking, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
-            by_scores = tl.exp2(scores - logs[:, None]) * (tl.dot(upstream, tl.trans(values)) - dots[:, None]) * slope
-            found = tl.dot(by_scores.to(keys.dtype), keys, found)
-    write(by_q + head * D, found * scale, block * QUERIES, rows, HEADS * D, D)
+                scores = _masked(scores, tree, length, indices, i[:, None], start + tl.arange(0, KEYS)[None, :], window)
+            ds = tl.exp2(scores - logs[:, None]) * (tl.dot(upstream, tl.trans(values)) - dots[:, None]) * slope
+            dq = tl.dot(ds.to(keys.dtype), keys, dq)
+    write(grad_q + head * D, dq * scale, block * QUERIES, rows, HEADS * D, D)
 
 
 @triton.jit(do_not_specialize=["rows", "nodes"])
 def _by_keys(
-    q, k, v, grad, lse, delta, by_k, by_v, owners, targets, tree, bounds, blocks,
-    asking, rows, stride, nodes, length, scale, cap, window,
+    q, k, v, grad, lse, delta, grad_k, grad_v, owners, targets, tree, bounds, blocks,
+    indices, rows, stride, nodes, length, scale, cap, window,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -275,22 +293,51 @@ def _by_keys(
     j = block * KEYS + tl.arange(0, KEYS)
     keys = read(k + key_head * D, block * KEYS, nodes, KEY_HEADS * D, KEYS, D, PAD_D)
     values = read(v + key_head * E, block * KEYS, nodes, KEY_HEADS * E, KEYS, E, PAD_E)
-    of_keys, of_values = tl.zeros([KEYS, PAD_D], tl.float32), tl.zeros([KEYS, PAD_E], tl.float32)
+    dk, dv = tl.zeros([KEYS, PAD_D], tl.float32), tl.zeros([KEYS, PAD_E], tl.float32)
     for masked in tl.static_range(2):
         first, last = tl.load(bounds + 2 * program + masked), tl.load(bounds + 2 * program + masked + 1)
-        for turn in range(first * GROUP, last * GROUP):
-            start, head = tl.load(blocks + turn // GROUP) * QUERIES, key_head * GROUP + turn % GROUP
+        for index in range(first * GROUP, last * GROUP):
+            start, head = tl.load(blocks + index // GROUP) * QUERIES, key_head * GROUP + index % GROUP
             i = start + tl.arange(0, QUERIES)
             queries = read(q + head * D, start, rows, HEADS * D, QUERIES, D, PAD_D)
             upstream = read(grad + head * E, start, rows, HEADS * E, QUERIES, E, PAD_E)
             scores, slope = scored(tl.dot(keys, tl.trans(queries)), scale, cap)
             if masked:
-                scores = _masked(scores, tree, length, asking, i[None, :], j[:, None], window)
+                scores = _masked(scores, tree, length, indices, i[None, :], j[:, None], window)
             weights = tl.exp2(scores - tl.load(lse + head * stride + i)[None, :])
-            of_values = tl.dot(weights.to(upstream.dtype), upstream, of_values)
-            by_weights = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * stride + i)[None, :]
-            of_keys = tl.dot((weights * by_weights * slope).to(queries.dtype), queries, of_keys)
+            dv = tl.dot(weights.to(upstream.dtype), upstream, dv)
+            dp = tl.dot(values, tl.trans(upstream)) - tl.load(delta + head * stride + i)[None, :]
+            dk = tl.dot((weights * dp * slope).to(queries.dtype), queries, dk)
     target = tl.load(targets + program) * KEYS
-    write(by_k + key_head * D, of_keys * scale, target, target + KEYS, KEY_HEADS * D, D)
-    write(by_v + key_head * E, of_values, target, target + KEYS, KEY_HEADS * E, E)
+    write(grad_k + key_head * D, dk * scale, target, target + KEYS, KEY_HEADS * D, D)
+    write(grad_v + key_head * E, dv, target, target + KEYS, KEY_HEADS * E, E)
+
+
+@triton.jit(do_not_specialize=["longest", "samples", "steps"])
+def _decode(
+    q, k, v, sinks, output, prompt_k, prompt_v, own_k, own_v, live, lengths, at, longest, samples, steps, scale, cap,
+    window, GROUP: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
+    PAD_E: tl.constexpr, KEYS: tl.constexpr,
+):
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    slot, step, newest = tl.load(live + row), tl.load(at).to(tl.int32), row * heads + head
+    prompt, length = slot // samples * heads + head, tl.load(lengths + slot // samples).to(tl.int32)
+    own = (prompt * samples + slot % samples) * steps
+    write(own_k + own * D, read(k, newest, newest + 1, D, 1, D, PAD_D), step, step + 1, D, D)
+    write(own_v + own * E, read(v, newest, newest + 1, E, 1, E, PAD_E), step, step + 1, E, E)
+    tl.debug_barrier()  # other threads read what these have written
+
+    queries = read(q + newest * GROUP * D, 0, GROUP, D, ROWS, D, PAD_D)
+    top, total, mixed = begin(sinks, head * GROUP + tl.arange(0, ROWS) % GROUP, ROWS, PAD_E)
+    oldest = 0 if window is None else length + step + 1 - window
+    for in_own in tl.static_range(2):
+        if in_own:
+            keys, values, first, end = own_k + own * D, own_v + own * E, oldest - length, step + 1
+        else:
+            keys, values, first, end = prompt_k + prompt * longest * D, prompt_v + prompt * longest * E, oldest, length
+        for start in range(tl.maximum(first, 0), end, KEYS):
+            scores, _ = scored(tl.dot(queries, tl.trans(read(keys, start, end, D, KEYS, D, PAD_D))), scale, cap)
+            scores = tl.where(start + tl.arange(0, KEYS)[None, :] < end, scores, -float("inf"))
+            top, total, mixed = absorb(top, total, mixed, scores, read(values, start, end, E, KEYS, E, PAD_E))
+    write(output + newest * GROUP * E, mixed / total[:, None], 0, GROUP, E, E)
 # fmt: on

@@ -1,4 +1,4 @@
-"""The RMS norm in Triton, together with the residual addition before it.
+"""Triton kernels that make one pass: the RMS norm with the residual addition before it, dropout, and the cast to FP8.
 
 Between layers the hidden states are fp32, and matmuls take 16 bits. So apart, each norm would come with an addition and
 a cast in forward, and with an addition and two casts in backward. Here each direction is one pass.
@@ -14,12 +14,13 @@ from torch.autograd.function import once_differentiable
 
 from fstep.core import rng
 from fstep.kernels.choice import matmul_dtype
-from fstep.kernels.cuda.launching import launch, padded
+from fstep.kernels.cuda import launch, padded
 from fstep.kernels.elementwise import Mask
 from fstep.kernels.fp8 import ELEMENT
 
 _TILE = 2048  # the elements that a program takes at once, if its rows are narrower
 _PROGRAMS = 1024  # in backward. Each adds up its own part of the weight's gradient.
+_DROP_TILE = 32, 256  # rows and columns
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -45,7 +46,8 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, tracked: bool
     ) -> tuple[Tensor, Tensor]:
-        tiling, rows = _tiling(len(weight)), x.numel() // len(weight)
+        tiling = _tiling(len(weight))
+        rows = x.numel() // len(weight)
         output = torch.empty_like(x, dtype=dtype)
         total = x if branch is None else torch.empty_like(x)
         units = torch.empty_like(output) if tracked and x.dtype != dtype else None
@@ -57,22 +59,24 @@ class _Norm(torch.autograd.Function):
         ctx.normalized = units is not None
         ctx.dtypes = x.dtype, None if branch is None else branch.dtype
         if not any(ctx.needs_input_grad[:2]):
-            ctx.mark_non_differentiable(total := total.detach())
+            total = total.detach()
+            ctx.mark_non_differentiable(total)
         return output, total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, later: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, scales, weight = ctx.saved_tensors
-        tiling, rows = _tiling(len(weight)), len(scales)
+        tiling = _tiling(len(weight))
+        rows = len(scales)
         grad = torch.zeros_like(saved) if grad is None else grad.contiguous()
         later = None if later is None else later.contiguous()
-        by_x, by_branch = (dtype and torch.empty_like(saved, dtype=dtype) for dtype in ctx.dtypes)
+        grad_x, grad_branch = (dtype and torch.empty_like(saved, dtype=dtype) for dtype in ctx.dtypes)
         programs = min(triton.cdiv(rows, tiling["ROWS"]), _PROGRAMS)
         parts = scales.new_empty(programs, len(weight)) if ctx.needs_input_grad[2] else None
-        tensors = grad, later, saved, scales, weight, by_x, by_branch, parts
+        tensors = grad, later, saved, scales, weight, grad_x, grad_branch, parts
         launch(_by_rows, (programs,), *tensors, rows, ctx.normalized, **tiling)
-        return by_x, by_branch, None if parts is None else parts.sum(0), None, None, None
+        return grad_x, grad_branch, None if parts is None else parts.sum(0), None, None, None
 
 
 # fmt: off
@@ -98,39 +102,34 @@ def _normalize(
 
 @triton.jit(do_not_specialize=["rows"])
 def _by_rows(
-    grad, later, saved, scales, weight, by_x, by_branch, parts, rows,
+    grad, later, saved, scales, weight, grad_x, grad_branch, parts, rows,
     NORMALIZED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
     """`later` is the gradient that the sum has from its other uses."""
     j = tl.arange(0, BLOCK)
     weights = tl.load(weight + j, j < WIDTH, 0.0)[None, :]
-    by_weight = tl.zeros([ROWS, BLOCK], tl.float32)
+    grad_weight = tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         i = start + tl.arange(0, ROWS)
         at, real = i[:, None].to(tl.int64) * WIDTH + j[None, :], (i[:, None] < rows) & (j[None, :] < WIDTH)
         upstream, units = tl.load(grad + at, real, 0.0).to(tl.float32), tl.load(saved + at, real, 0.0).to(tl.float32)
         scale = tl.load(scales + i, i < rows, 0.0)[:, None]
-        found = tl.zeros([ROWS, BLOCK], tl.float32) if later is None else tl.load(later + at, real, 0.0).to(tl.float32)
+        dx = tl.zeros([ROWS, BLOCK], tl.float32) if later is None else tl.load(later + at, real, 0.0).to(tl.float32)
         if not NORMALIZED:
             units *= scale
-        by_weight += upstream * units
-        by_units = upstream * weights
-        found += (by_units - units * (tl.sum(by_units * units, 1) / WIDTH)[:, None]) * scale
-        tl.store(by_x + at, found.to(by_x.dtype.element_ty), real)
-        if by_branch is not None:
-            tl.store(by_branch + at, found.to(by_branch.dtype.element_ty), real)
+        grad_weight += upstream * units
+        grad_units = upstream * weights
+        dx += (grad_units - units * (tl.sum(grad_units * units, 1) / WIDTH)[:, None]) * scale
+        tl.store(grad_x + at, dx.to(grad_x.dtype.element_ty), real)
+        if grad_branch is not None:
+            tl.store(grad_branch + at, dx.to(grad_branch.dtype.element_ty), real)
     if parts is not None:
-        tl.store(parts + tl.program_id(0) * WIDTH + j, tl.sum(by_weight, 0), j < WIDTH)
+        tl.store(parts + tl.program_id(0) * WIDTH + j, tl.sum(grad_weight, 0), j < WIDTH)
 # fmt: on
 
 
-# Keyed dropout in one pass, with the masks of `fstep.core.rng.drop`. Backward draws the mask again.
-
-
-_ROWS, _COLUMNS = 32, 256
-
-
 def drop(x: Tensor, mask: Mask) -> Tensor:
+    """Keyed dropout, with the masks of `fstep.core.rng.drop`. Backward draws the mask again."""
     dropped: Tensor = _Dropout.apply(x, mask)  # type: ignore[no-untyped-call]
     return dropped
 
@@ -138,12 +137,14 @@ def drop(x: Tensor, mask: Mask) -> Tensor:
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
-        ctx.mask, x = mask, x.contiguous()
-        output, rows, width = torch.empty_like(x), mask.rows.numel(), x.shape[-1]
+        ctx.mask = mask
+        x = x.contiguous()
+        output = torch.empty_like(x)
+        rows, width = mask.rows.numel(), x.shape[-1]
         seeds = (mask.key.fold(axis).seed for axis in ("row", "column"))
         settings = mask.first_column, rng.threshold(mask.p), 1 / (1 - mask.p) if mask.p < 1 else 0.0
-        grid = triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)
-        launch(_drop, grid, x, output, mask.rows.contiguous(), rows, width, *seeds, *settings, _ROWS, _COLUMNS)
+        grid = triton.cdiv(rows, _DROP_TILE[0]), triton.cdiv(width, _DROP_TILE[1])
+        launch(_drop, grid, x, output, mask.rows.contiguous(), rows, width, *seeds, *settings, *_DROP_TILE)
         return output
 
     @staticmethod
@@ -179,10 +180,8 @@ def _drop(
 # fmt: on
 
 
-# Casting rows to FP8 in one pass.
-
-
 def cast(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `x` in FP8, and their scales."""
     x = x.contiguous()
     values = torch.empty_like(x, dtype=ELEMENT)
     scales = x.new_empty(len(x), 1, dtype=torch.float32)

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import attention
 
-from fstep.data.batch import Forest, to_device
 from fstep.kernels.attention import Planned
 from fstep.kernels.backends import Override, deterministic
 from fstep.kernels.choice import cast
+from fstep.kernels.forest import Forest, upload
 from fstep.kernels.reference import Kernel
 
 
 class _Sequences(NamedTuple):
-    """As FlashAttention takes them."""
+    """A forest's sequences, as FlashAttention takes them."""
 
     query_starts: Tensor
     key_starts: Tensor
@@ -33,11 +33,11 @@ class _Copies(NamedTuple):
 
     paths: Tensor
     firsts: Tensor
-    """Each node's first place."""
+    """Each node's first position."""
     repeats: Tensor
-    """All other places."""
+    """All other positions."""
     shared: Tensor
-    """The nodes that have such places."""
+    """The nodes that have such positions."""
     owners: Tensor
     """For each repeat, its node's index in `shared`."""
 
@@ -49,31 +49,6 @@ class _Copies(NamedTuple):
         return total.index_copy_(0, self.shared, sums.to(total.dtype))
 
 
-def _sequences(forest: Forest) -> _Sequences:
-    queries = [span.length - span.shared for span in forest.spans]
-    keys = [span.length for span in forest.spans]
-    starts = torch.tensor([[0, *queries], [0, *keys]]).cumsum(1, dtype=torch.int32)
-    query_starts, key_starts = (to_device(row, forest.tokens.device) for row in starts)
-    return _Sequences(query_starts, key_starts, max(queries), max(keys))
-
-
-def _copies(forest: Forest) -> _Copies | None:
-    paths = forest.on_host.paths.numpy()
-    if len(paths) == len(forest.tokens):
-        return None
-    firsts = np.unique(paths, return_index=True)[1]
-    repeats = np.delete(np.arange(len(paths)), firsts)
-    indices = firsts, repeats, *np.unique(paths[repeats], return_inverse=True)
-    return _Copies(forest.paths, *(to_device(torch.from_numpy(x), forest.tokens.device) for x in indices))
-
-
-def _activate(name: str | None) -> None:
-    if name:
-        attention.activate_flash_attention_impl(name)
-    elif attention.current_flash_attention_impl():
-        attention.restore_flash_attention_impl()
-
-
 class Flash:
     """One version of FlashAttention, by torch's name for it. None is version 2, which torch ships."""
 
@@ -81,13 +56,13 @@ class Flash:
         self._active = Override(attention.current_flash_attention_impl, _activate, name)
 
     def attend(
-        self, batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: None, planned: Planned
+        self, forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: None, planned: Planned
     ) -> Tensor:
         inputs = (cast(x).contiguous() for x in (q, k, v))
         output: Tensor = _Attention.apply(*inputs, self, kernel, planned(_sequences), planned(_copies))  # type: ignore[no-untyped-call]
         return output
 
-    def resume(self, batch: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    def resume(self, forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
         return self.forward(kernel, cast(q).contiguous(), k, v, planned(_sequences))[0]
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sequences: _Sequences) -> list[Tensor]:
@@ -101,6 +76,31 @@ class Flash:
         with self._active(), deterministic():  # or it would add the queries' gradient in an order that varies
             flash = torch.ops.aten._flash_attention_backward
             return flash(grad, q, k, v, output, lse, *sequences, 0.0, True, *random_state, **_options(kernel))
+
+
+def _sequences(forest: Forest) -> _Sequences:
+    queries = [span.length - span.shared for span in forest.spans]
+    keys = [span.length for span in forest.spans]
+    starts = np.cumsum([[0, *queries], [0, *keys]], 1, np.int32)
+    query_starts, key_starts = (upload(row, forest.depth.device) for row in starts)
+    return _Sequences(query_starts, key_starts, max(queries), max(keys))
+
+
+def _copies(forest: Forest) -> _Copies | None:
+    paths = forest.on_host.paths.numpy()
+    if len(paths) == len(forest.depth):
+        return None
+    firsts = np.unique(paths, return_index=True)[1]
+    repeats = np.delete(np.arange(len(paths)), firsts)
+    indices = firsts, repeats, *np.unique(paths[repeats], return_inverse=True)
+    return _Copies(forest.paths, *(upload(x, forest.depth.device) for x in indices))
+
+
+def _activate(name: str | None) -> None:
+    if name:
+        attention.activate_flash_attention_impl(name)
+    elif attention.current_flash_attention_impl():
+        attention.restore_flash_attention_impl()
 
 
 def _options(kernel: Kernel) -> dict[str, Any]:
@@ -124,10 +124,10 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         flash, kernel, sequences, copies = ctx.settings
-        by_q, by_k, by_v = flash.backward(kernel, grad.contiguous(), ctx.saved_tensors, sequences)
+        grad_q, grad_k, grad_v = flash.backward(kernel, grad.contiguous(), ctx.saved_tensors, sequences)
         if copies:
-            by_k, by_v = map(copies.summed, (by_k, by_v))
-        return by_q, by_k, by_v, None, None, None, None
+            grad_k, grad_v = map(copies.summed, (grad_k, grad_v))
+        return grad_q, grad_k, grad_v, None, None, None, None
 
 
 VERSION_2 = Flash(None)

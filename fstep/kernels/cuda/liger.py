@@ -34,5 +34,6 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        torch.autograd.graph.increment_version(saved := ctx.saved_tensors)
+        saved = ctx.saved_tensors
+        torch.autograd.graph.increment_version(saved)
         return None, *ctx.kernel(*saved, grad.contiguous())

@@ -1,4 +1,9 @@
-"""The sizes of the attention kernels' tiles. A few are tried on each kind of card, and the fastest is kept."""
+"""The tiles of Triton's attention: how large they are, and which of them a forest needs.
+
+A few sizes are tried on each kind of card, and the fastest is kept. Which tiles to visit is worked out on the host,
+once for all layers. Put the sequences in depth-first order, and those that pass through a node are a range of them,
+from `first` to `last`. Node i sees node j if j is no later than i, and i's first sequence is in j's range.
+"""
 
 import contextlib
 import functools
@@ -11,12 +16,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fstep.data.batch import Forest, to_device
-from fstep.data.split import Chunk
 from fstep.kernels import attention
-from fstep.kernels import choice as timing
-from fstep.kernels.choice import Shapes
-from fstep.kernels.cuda.launching import padded
+from fstep.kernels.choice import Shapes, Work, fastest
+from fstep.kernels.cuda import padded
+from fstep.kernels.forest import Chunk, Forest, Ints, lengths_of, paths_of, upload
+
+ROUND = 128
+"""The nodes are padded to a multiple of this, which every tile's sides divide."""
+LATER_TURN: Final = "later turn"
+Part = Chunk | Literal["later turn"] | None
+"""Which tokens are queries: this rank's nodes of a chunk, those of a later turn, or all."""
+
+# No program takes more than this share of the keys' gradient, unless it has so few queries that dividing would not pay.
+_PROGRAMS = 512
+_FEWEST_QUERIES = 2048
 
 
 class Tile(NamedTuple):
@@ -49,58 +62,8 @@ TILES: dict[str, dict[int, tuple[Tile, ...]]] = {
     },
 }
 
-Trial = Callable[[str, Tile, tuple[Any, ...]], timing.Work]
+Trial = Callable[[str, Tile, tuple[Any, ...]], Work]
 """`trial(stage, tile, arguments)` gives the work of that kernel, for one call of `attention.workload`."""
-
-
-def fastest_tile(stage: str, shapes: Shapes, trial: Trial) -> Tile:
-    """The tile for one of the kernels in `TILES`. Those that the card has no room for are left out."""
-    tiles = _options(stage, max(shapes.sizes.width, shapes.sizes.value_width))
-
-    def works() -> dict[str, timing.Work]:
-        calls = attention.workload(shapes)
-        fitting: dict[str, timing.Work] = {}
-        for name, tile in tiles.items():
-            work = functools.partial(_run_all, [trial(stage, tile, call) for call in calls])
-            with contextlib.suppress(OutOfResources):
-                work()
-                fitting[name] = work
-        if not fitting:
-            raise RuntimeError("no tile fits this card's shared memory")
-        return fitting
-
-    what = f"tile of attention's {stage}, {shapes.dtype}, {shapes.sizes}"
-    return tiles[timing.fastest(shapes.device, what, list(tiles), works)]
-
-
-@functools.cache
-def _options(stage: str, width: int) -> dict[str, Tile]:
-    return {str(tile): tile for tile in TILES[stage][max(64, padded(width))]}
-
-
-@torch.no_grad()
-def _run_all(works: list[timing.Work]) -> None:
-    for work in works:
-        work()
-
-
-# Which tiles of the attention matrix a forest needs. It is worked out on the host, once for all layers.
-#
-# Put the sequences in depth-first order, and those that pass through a node are a range of them, from `first` to
-# `last`.
-# Node i sees node j if j is no later than i, and i's first sequence is in j's range.
-
-
-ROUND = 128
-"""The nodes are padded to a multiple of this, which every tile's sides divide."""
-LATER_TURN: Final = "later turn"
-Part = Chunk | Literal["later turn"] | None
-"""Which tokens are queries: this rank's nodes of a chunk, those of `fstep.kernels.resumed_attention`, or all."""
-
-_Ints = NDArray[np.int64]
-# No program takes more than this share of the keys' gradient, unless it has so few queries that dividing would not pay.
-_PROGRAMS = 512
-_FEWEST_QUERIES = 2048
 
 
 class Visits(NamedTuple):
@@ -130,7 +93,7 @@ class Pieces(NamedTuple):
     """[divided, spare]: 1 where the spare block is a part of the divided one."""
 
     def added(self, blocks: Tensor) -> Tensor:
-        """`blocks`, with the spare ones added up in their places."""
+        """`blocks`, with the spare ones added up into the real ones."""
         if len(self.divided):
             flat = blocks.flatten(1)
             spare = flat[-self.members.shape[1] :]
@@ -139,8 +102,39 @@ class Pieces(NamedTuple):
         return blocks
 
 
+def fastest_tile(stage: str, shapes: Shapes, trial: Trial) -> Tile:
+    """The tile for one of the kernels in `TILES`. Those that the card has no room for are left out."""
+    tiles = _options(stage, max(shapes.sizes.width, shapes.sizes.value_width))
+
+    def works() -> dict[str, Work]:
+        calls = attention.workload(shapes)
+        fitting: dict[str, Work] = {}
+        for name, tile in tiles.items():
+            work = functools.partial(_run_all, [trial(stage, tile, call) for call in calls])
+            with contextlib.suppress(OutOfResources):
+                work()
+                fitting[name] = work
+        if not fitting:
+            raise RuntimeError("no tile fits this card's shared memory")
+        return fitting
+
+    what = f"tile of attention's {stage}, {shapes.dtype}, {shapes.sizes}"
+    return tiles[fastest(shapes.device, what, list(tiles), works)]
+
+
+@functools.cache
+def _options(stage: str, width: int) -> dict[str, Tile]:
+    return {str(tile): tile for tile in TILES[stage][max(64, padded(width))]}
+
+
+@torch.no_grad()
+def _run_all(works: list[Work]) -> None:
+    for work in works:
+        work()
+
+
 def for_queries(forest: Forest, window: int | None, queries: int, keys: int, part: Part) -> Visits:
-    """For tiles of `queries` x `keys` nodes, where each program has a block of queries."""
+    """The visits for tiles of `queries` x `keys` nodes, where each program has a block of queries."""
     tree, kinds = _tiles(forest, window, queries, keys, part)
     bounds = np.concatenate([[0], kinds.sum(-1).cumsum()])
     return Visits(*_on_device(forest, tree, bounds, kinds.nonzero()[2]))
@@ -168,25 +162,23 @@ def for_keys(
     targets = np.where(spare, len(counts) + spare.cumsum() - 1, owners)
     divided = np.flatnonzero(counts > 1)
     members = divided[:, None] == owners[spare]
-    *plan, on_owners, on_targets = _on_device(forest, tree, bounds, kinds.nonzero()[2], owners, targets)
-    merging = (to_device(torch.from_numpy(x), forest.tokens.device) for x in (divided, members))
-    return Visits(*plan), Pieces(on_owners, on_targets, len(counts) + int(spare.sum()), *merging)
+    *plan, device_owners, device_targets = _on_device(forest, tree, bounds, kinds.nonzero()[2], owners, targets)
+    merging = (upload(x, forest.depth.device) for x in (divided, members))
+    return Visits(*plan), Pieces(device_owners, device_targets, len(counts) + int(spare.sum()), *merging)
 
 
 def query_nodes(forest: Forest, part: Part) -> Tensor:
-    return _on_device(forest, _padded(_asking(forest, part)))[0]
+    """Each query's index among the keys, on the device."""
+    return _on_device(forest, _padded(_query_indices(forest, part)))[0]
 
 
-def _tiles(forest: Forest, window: int | None, queries: int, keys: int, part: Part) -> tuple[_Ints, NDArray[np.bool_]]:
+def _tiles(forest: Forest, window: int | None, queries: int, keys: int, part: Part) -> tuple[Ints, NDArray[np.bool_]]:
     """The tree, and [query blocks, 2, key blocks]: the tiles that are needed without a mask, and those with one."""
-    if part == LATER_TURN:
-        tree = _chains(forest)
-    else:
-        tree = _tree(forest.on_host, part.stop if isinstance(part, Chunk) else len(forest.tokens))
+    tree = _chains(forest) if isinstance(part, str) else _tree(forest, part.stop if part else len(forest.depth))
     table = np.concatenate([tree, np.arange(tree.shape[1])[None]])
-    asking = table[:, _padded(_asking(forest, part))] if part else table
-    by_query, of_keys = asking.reshape(4, -1, 1, queries), table.reshape(4, 1, -1, keys)
-    q_low, q_high, k_low, k_high = by_query.min(-1), by_query.max(-1), of_keys.min(-1), of_keys.max(-1)
+    of_queries = table[:, _padded(_query_indices(forest, part))] if part else table
+    of_queries, of_keys = of_queries.reshape(4, -1, 1, queries), table.reshape(4, 1, -1, keys)
+    q_low, q_high, k_low, k_high = of_queries.min(-1), of_queries.max(-1), of_keys.min(-1), of_keys.max(-1)
     first, last, depth, node = range(4)
     reach = window or tree.shape[1] + 1
     some = (k_low[node] <= q_high[node]) & (k_low[first] <= q_high[first]) & (q_low[first] <= k_high[last])
@@ -196,35 +188,35 @@ def _tiles(forest: Forest, window: int | None, queries: int, keys: int, part: Pa
     return tree, np.stack([every, some & ~every], 1)
 
 
-def _asking(forest: Forest, part: Part) -> _Ints:
-    """The queries' places among the keys."""
-    if isinstance(part, Chunk):
+def _query_indices(forest: Forest, part: Part) -> Ints:
+    if part and not isinstance(part, str):
         return part.nodes
-    lengths, cached, _ = np.array(forest.spans).T
-    places: _Ints = np.arange(len(forest.tokens)) + np.repeat(cached.cumsum(), lengths - cached)
-    return places
+    cached = np.array([span.shared for span in forest.spans])
+    indices: Ints = np.arange(len(forest.depth)) + np.repeat(cached.cumsum(), lengths_of(forest) - cached)
+    return indices
 
 
 def _on_device(forest: Forest, *arrays: NDArray[np.integer[Any]]) -> list[Tensor]:
-    return [to_device(torch.from_numpy(x.astype(np.int32)), forest.tokens.device) for x in arrays]
+    return [upload(x.astype(np.int32), forest.depth.device) for x in arrays]
 
 
-def _chains(forest: Forest) -> _Ints:
+def _chains(forest: Forest) -> Ints:
     """The tree of whole sequences that share nothing."""
-    lengths = np.array([span.length for span in forest.spans])
+    lengths = lengths_of(forest)
     sequence = np.repeat(np.arange(len(lengths)), lengths)
     depth = np.arange(len(sequence)) - (lengths.cumsum() - lengths)[sequence]
     return _padded(np.stack([sequence, sequence, depth]))
 
 
-def _padded(nodes: _Ints) -> _Ints:
+def _padded(nodes: Ints) -> Ints:
     return np.pad(nodes, [(0, 0)] * (nodes.ndim - 1) + [(0, -nodes.shape[-1] % ROUND)], "edge")
 
 
-def _tree(forest: Forest, nodes: int) -> _Ints:
-    paths = np.split(forest.paths.numpy(), np.cumsum([span.length for span in forest.spans])[:-1])
-    tree = np.stack([forest.depth.numpy()] * 3)
-    ordered = list(enumerate(sorted(paths, key=lambda path: path.astype(">u4").tobytes())))
+def _tree(forest: Forest, nodes: int) -> Ints:
+    """[3, padded nodes]: first, last and depth of the first `nodes` nodes."""
+    tree = np.stack([forest.on_host.depth.numpy()] * 3)
+    ordered = list(enumerate(sorted(paths_of(forest), key=lambda path: path.astype(">u4").tobytes())))
     for (rank, path), (earlier, other) in zip(ordered, reversed(ordered), strict=True):
-        tree[1, path], tree[0, other] = rank, earlier
+        tree[1, path] = rank
+        tree[0, other] = earlier
     return _padded(tree[:, :nodes])
