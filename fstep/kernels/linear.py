@@ -47,6 +47,8 @@ class Arithmetic(Protocol):
 
     chains: bool
     """Whether `x` is a second output, whose gradient from later maps `grad_x` adds to."""
+    adds_factors: bool
+    """Whether down and up are given a `total` too. Looking one up takes time."""
 
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
         """The output, and `low` if there is an update."""
@@ -110,13 +112,14 @@ class _Linear(torch.autograd.Function):
         grad_x = arithmetic.grad_x(grad, weight, grad_low, down, later).view(ctx.shape) if needs_x else None
 
         x = ctx.formula(*inputs).reshape(-1, weight.shape[1]) if ctx.formula else None
-        nodes = [node for node, _ in ctx.next_functions[-len(needs) :]]
         if needs[0]:
-            grads[0] = _accumulated(nodes[0], arithmetic.grad_weight, grad, x)
-        if low is not None and needs[1]:
-            grads[1] = _accumulated(nodes[1], arithmetic.grad_down, grad_low, ctx.mask(x) if ctx.mask else x)
-        if low is not None and needs[2]:
-            grads[2] = _accumulated(nodes[2], arithmetic.grad_up, grad, low)
+            grads[0] = _accumulated(ctx.next_functions[-len(needs)][0], arithmetic.grad_weight, grad, x)
+        if low is not None:
+            nodes = [node for node, _ in ctx.next_functions[-2:]] if arithmetic.adds_factors else (None, None)
+            if needs[1]:
+                grads[1] = _accumulated(nodes[0], arithmetic.grad_down, grad_low, ctx.mask(x) if ctx.mask else x)
+            if needs[2]:
+                grads[2] = _accumulated(nodes[1], arithmetic.grad_up, grad, low)
         return grad_x, grad.sum(0, dtype=torch.float32) if needs_bias else None, None, *grads
 
 
@@ -125,7 +128,7 @@ def _accumulated(node: Any, product: Callable[..., Tensor], *operands: Tensor | 
 
     Adding inside the matmul saves a copy and a pass.
     """
-    total = _open_sum(node)
+    total = None if node is None else _open_sum(node)
     grad = product(*operands, total)
     return None if grad is total else grad
 

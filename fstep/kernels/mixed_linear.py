@@ -32,6 +32,7 @@ class _Arithmetic:
     """In 16 bits the update is written first and the large matmul adds to it, which hides a pass over the result."""
 
     chains = True
+    adds_factors = True
 
     def __init__(self, weight: Matrix, update: Update | None) -> None:
         self._scale = update.scale if update else 1.0

@@ -19,9 +19,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None
 
 
 class _Arithmetic:
-    """`low` has the scale in it. Only the weight's gradient is added in place."""
+    """`low` has the scale in it."""
 
     chains = False
+    adds_factors = False
 
     def __init__(self, weight: Matrix, update: Update | None) -> None:
         self._matmul = matmul.of(weight.library)
