@@ -20,9 +20,11 @@ from fstep.models.capabilities import Capabilities
 
 @attrs.frozen(eq=False)
 class Batcher:
+    """Packs examples into forests for one model."""
+
     capabilities: Capabilities
     needs_tails: bool
-    """A score and the experts' balance need every token."""
+    """Whether the tokens after the last target must run, as for a score or the experts' balance."""
     width: int
     """The model's hidden size, which sets what attention costs beside the matmuls."""
     ranks: Ranks
@@ -41,13 +43,15 @@ class Batcher:
         return forest(examples, sharing=sharing, trim=self.trims(examples), filler=filler, budget=budget)
 
     def groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
-        packed, plain = ([e for e in examples if self.capabilities.packs([e]) == packs] for packs in (True, False))
-        pads, tower = self.capabilities.pads, self.capabilities.vision.cost if self.capabilities.vision else 0.0
-        shared = pack(packed, budget * self.ranks.context_size, self._sharing, pads, tower)
+        """The examples of each microbatch. Those that take the plain path come last, in their own."""
+        capabilities = self.capabilities
+        packed, plain = ([e for e in examples if capabilities.packs([e]) == packs] for packs in (True, False))
+        tower = capabilities.vision.cost if capabilities.vision else 0.0
+        shared = pack(packed, budget * self.ranks.context_size, self._sharing, capabilities.pads, tower)
         return shared + pack(plain, budget, "none", tower=tower)
 
     def trims(self, examples: Iterable[Example]) -> bool:
-        """On the plain path the length itself may count."""
+        """Whether tokens after the last target can be dropped. The plain path's outputs may depend on the length."""
         return not self.needs_tails and self.capabilities.packs(examples)
 
     @property
@@ -62,8 +66,10 @@ class Shares:
     """A window, balanced over the ranks and cut to a budget. Nothing is done until it is asked for."""
 
     def __init__(self, batcher: Batcher, examples: Sequence[Example], budget: int) -> None:
-        self.ranks, self.budget = batcher.ranks, budget
-        self._batcher, self._examples = batcher, examples
+        self.ranks = batcher.ranks
+        self.budget = budget
+        self._batcher = batcher
+        self._examples = examples
         self._built: dict[int, list[Forest]] = {}
 
     def build(self, rank: int) -> list[Forest]:
@@ -74,27 +80,27 @@ class Shares:
             self._built[rank] = [self._batcher.forest(group, budget=self.budget) for group in groups]
         return self._built[rank]
 
-    def turns(self) -> int:
+    def local(self) -> list[Forest]:
+        """This rank's forests, as many as every other rank's. Every rank must ask."""
+        return self.padded(self.ranks.data_rank, self.most_forests())
+
+    def all(self) -> list[Forest]:
+        """Every rank's first forest, then every rank's second, and so on."""
+        ranks = range(self.ranks.data_size)
+        count = max(len(self.build(rank)) for rank in ranks)
+        return list(itertools.chain(*zip(*(self.padded(rank, count) for rank in ranks), strict=True)))
+
+    def most_forests(self) -> int:
         """The most forests that a rank has. Every rank must ask."""
         return self.ranks.all_reduce_max(len(self.build(self.ranks.data_rank)))
 
-    def padded(self, rank: int, turns: int) -> list[Forest]:
-        """A rank's forests, and fillers after them. This rank's own are on its device."""
-        forests = self.build(rank) + [self._filler for _ in range(turns - len(self.build(rank)))]
+    def padded(self, rank: int, count: int) -> list[Forest]:
+        """A rank's forests, with fillers up to `count`. This rank's own are on its device."""
+        forests = self.build(rank) + [self._filler for _ in range(count - len(self.build(rank)))]
         return [batch.to(self._batcher.device) for batch in forests] if rank == self.ranks.data_rank else forests
 
-    def local(self) -> list[Forest]:
-        """This rank's forests, as many as every other rank's. Every rank must ask."""
-        return self.padded(self.ranks.data_rank, self.turns())
-
-    def all(self) -> list[Forest]:
-        """Every rank's forests, in turn."""
-        ranks = range(self.ranks.data_size)
-        turns = max(len(self.build(rank)) for rank in ranks)
-        return list(itertools.chain(*zip(*(self.padded(rank, turns) for rank in ranks), strict=True)))
-
     def fingerprint(self) -> int:
-        """A `Window` is known by its lengths, since a rank reads only its own share of it."""
+        """A checksum of the examples. Of a `Window` it covers the lengths, since a rank reads only its own share."""
         return zlib.crc32(self._costs.tobytes()) if isinstance(self._examples, Window) else checksum(self._examples)
 
     @functools.cached_property
@@ -139,7 +145,7 @@ class Microbatches(UserList[Forest]):
         shares = self._shares
         if shares is None or (ranks.data_rank, ranks.data_size) != (shares.ranks.data_rank, shares.ranks.data_size):
             return None
-        turns = shares.turns()  # even if the list is built here, since it may not be on the other ranks
+        count = shares.most_forests()  # even if the list is built here, since it may not be on the other ranks
         if "data" in vars(self):  # the user may have edited the list
             return None
-        return shares.padded(ranks.data_rank, turns)
+        return shares.padded(ranks.data_rank, count)

@@ -1,4 +1,4 @@
-"""The ways in which a model can be run: what the probe found."""
+"""The paths on which a model can run: packed, padded or plain."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -30,6 +30,8 @@ class LogitTransform:
 
 @attrs.frozen(eq=False)
 class Capabilities:
+    """What the probe found that a model can do."""
+
     plain: Runner
     """The model's own forward, a sequence at a time."""
     packed: Runner | None = None
@@ -74,8 +76,9 @@ class Capabilities:
         return self.vision.why_plain if self.vision else ""
 
     def linear_head(self, call: ForwardPass, features: Tensor) -> Callable[[], Head] | None:
-        """What gives the head's parts, if a fused kernel could stand for the model's own on these features."""
-        transform, weights = self.logit_transform, self.head_weights(call)
+        """A function that gives the head's parts, if a fused kernel could stand for it on these features."""
+        transform = self.logit_transform
+        weights = self.head_weights(call)
         if not (self.packed and transform and type(meta_model.head_of(self.plain.template)) is torch.nn.Linear):
             return None
         dtypes = {x.dtype for x in (features, *weights.values())}
@@ -84,6 +87,7 @@ class Capabilities:
         return lambda: Head(call.weights.matrix(weights["weight"]), weights.get("bias"), transform.scale, transform.cap)
 
     def packs(self, examples: Iterable[Example]) -> bool:
+        """Whether all of these can take the packed or the padded path."""
         sequences = (sequence for example in examples for sequence in example.sequences)
         fits = (len(s) <= self.max_packed_length and not (s.media and self._plain_pictures) for s in sequences)
         return self.always_packs or (bool(self.packed) and all(fits))
@@ -97,7 +101,7 @@ class Capabilities:
         return self.vision
 
     def logits(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
-        """In fp32, from what a run gave. `weights` are `head_weights`'."""
+        """The fp32 logits of the `features` that a run gave. `weights` are from `head_weights`."""
         if self.logit_transform is None:
             return features.float()
         return self.logit_transform(self.plain.apply_head(dtype, weights, features))
@@ -109,6 +113,8 @@ class Capabilities:
         if not self.packed:
             return f"plain ({self.why_plain})"
         name = "padded" if self.pads else "packed"
-        name = name if self.max_packed_length == math.inf else f"{name} up to {self.max_packed_length} tokens"
-        name = f"{name} ({self.why_plain})" if self.why_plain else name
+        if self.max_packed_length < math.inf:
+            name += f" up to {self.max_packed_length} tokens"
+        if self.why_plain:
+            name += f" ({self.why_plain})"
         return f"{name}; plain with pictures ({self._plain_pictures})" if self._plain_pictures else name

@@ -19,7 +19,7 @@ _REPLACED: ContextVar[tuple["Execution", "Execution"] | None] = ContextVar("repl
 
 @attrs.frozen
 class Execution:
-    """A run's models share one."""
+    """The settings, which all of a run's models share."""
 
     precision: Precision = "fp32"
     recompute: bool = False
@@ -48,6 +48,7 @@ class Execution:
             _REPLACED.reset(token)
 
     def in_force(self) -> "Execution":
+        """These settings, or those that `replaced_by` has put in their place."""
         replaced = _REPLACED.get()
         return replaced[1] if replaced and replaced[0] is self else self
 
@@ -63,6 +64,6 @@ def find_precision(precision: Precision, device: torch.device) -> Precision:
         default = "bf16"
     if precision == "fp8" and not has_fp8(device):
         raise InputError(f'execution.precision: fp8 needs an NVIDIA GPU since Ada, not {card}. Use "{default}".')
-    if precision == "bf16" != default:
+    if precision == "bf16" and default != "bf16":
         warnings.warn(f"{card} has no bf16, so the precision is {default}.", stacklevel=1)
     return default if precision in ("auto", "bf16") else precision

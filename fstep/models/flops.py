@@ -1,4 +1,4 @@
-"""The arithmetic that a microbatch needs, whatever kernels do it. Recomputation is not counted."""
+"""The arithmetic that a microbatch needs, as against what its kernels do."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from fstep.models.model import Model
 
 
 class Flops(NamedTuple):
-    """The cost in FLOPs of a node, of a target, and of a node attending to another."""
+    """The FLOPs of a node, of a target, and of a node attending to another, whatever kernels do the work."""
 
     node: float
     target: float
@@ -21,23 +21,25 @@ class Flops(NamedTuple):
 
 
 def flops(model: Model, params: Params, backward: bool = True) -> Flops:
-    """A matrix costs 2 an element forward, 2 for its input's gradient, and 2 for its own if it trains.
+    """Count a model's arithmetic, without recomputation. Sliding windows are counted as full attention.
 
-    Only the experts that a token takes count. Sliding windows are counted as full attention.
+    A matrix costs 2 an element forward, 2 for its input's gradient, and 2 for its own if it trains. Only the experts
+    that a token takes count.
     """
     runner, config = model.capabilities.plain, model.config
     layers = tuple(runner.layer_places)
     node = target = 0.0
-    for place, weight in model.meta_model.placed(model.weights(params)).items():
+    for name, weight in model.meta_model.placed(model.weights(params)).items():
         if len(weight.shape) < 2:
             continue
-        cost = 2.0 * weight.shape.numel() * (2 + (model.meta_model.names[place] in params) if backward else 1)
-        if place.startswith(runner.head_prefix):
+        matmuls = 3 if model.meta_model.names[name] in params else 2
+        cost = 2.0 * weight.shape.numel() * (matmuls if backward else 1)
+        if name.startswith(runner.head_prefix):
             target += 0 if model.info.head == "reward" else cost
-        elif place.startswith(layers):
-            experts = weight.shape[0] if len(weight.shape) == 3 and "experts" in place else 0
-            if ".lora_" in place:  # an adapter on a stack holds the factors of all its experts
-                experts = getattr(runner.template.get_submodule(place.partition(".lora_")[0]), "num_experts", 0)
+        elif name.startswith(layers):
+            experts = weight.shape[0] if len(weight.shape) == 3 and "experts" in name else 0
+            if ".lora_" in name:  # an adapter on a stack holds the factors of all its experts
+                experts = getattr(runner.template.get_submodule(name.partition(".lora_")[0]), "num_experts", 0)
             node += cost * min(getattr(config, "num_experts_per_tok", 1) / experts, 1) if experts else cost
     heads = getattr(config, "num_attention_heads", None) or 0
     width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1))

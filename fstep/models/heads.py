@@ -1,8 +1,9 @@
 """A model's output on a microbatch. The head runs on demand, on target positions only, a chunk at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -18,8 +19,7 @@ from fstep.data.split import Dealt
 from fstep.errors import InputError
 from fstep.kernels import head
 from fstep.kernels.choice import HALF, Op, Shapes, fast
-from fstep.kernels.head import picked
-from fstep.models.guards import Watch
+from fstep.models.guards import OverflowWatch
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 """The most logits in a chunk: 128 MB in fp32 on CPU. Smaller chunks make slower matmuls."""
@@ -27,7 +27,6 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 _NO_HIDDEN = "This model's head cannot be run apart from it, so fstep cannot give its hidden states. Use another model."
 
 T = TypeVar("T")
-HeadFunction = Callable[[dict[str, Tensor], Tensor], Tensor]
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +48,7 @@ class Prediction:
     _batch: Forest
     _features: Tensor
     """The head's input, a row for each target; in a reward model, for each sequence."""
-    _head: HeadFunction
+    _head: Callable[[dict[str, Tensor], Tensor], Tensor]
     _weights: dict[str, Tensor]
     _width: int
     params: Params = attrs.field(repr=False)
@@ -62,7 +61,7 @@ class Prediction:
     """The head's parts, where a fused kernel can stand for it."""
     _budget: int | None = None
     """The most targets that the head may take at once."""
-    _watch: Watch | None = None
+    _watch: OverflowWatch | None = None
 
     def hidden(self) -> Tensor:
         """The head's input in fp32, [targets, width]: the state that predicts each target.
@@ -86,7 +85,7 @@ class Prediction:
         """The log-probability of each target."""
         fused: Tensor | None = self._fused(head.LOGPROBS)
         tokens = self._batch.targets.token
-        return self.map(lambda logits, at: picked(logits, tokens[at])) if fused is None else fused
+        return self.map(lambda logits, at: head.picked(logits, tokens[at])) if fused is None else fused
 
     def with_entropy(self, temperature: float) -> tuple[Tensor, Tensor]:
         """Each target's log-probability at this `temperature`, and the entropy there, which carries no gradient."""
@@ -96,7 +95,7 @@ class Prediction:
             with torch.no_grad():  # a few rows at a time, which stay in a CPU's cache
                 parts = (rows.log_softmax(-1) for rows in logits.split(16 if logits.is_cpu else max(1, len(logits))))
                 entropy = -torch.cat([logprobs.exp().mul_(logprobs).sum(-1) for logprobs in parts])
-            return torch.stack([picked(logits, self._batch.targets.token[at]), entropy], dim=-1)
+            return torch.stack([head.picked(logits, self._batch.targets.token[at]), entropy], dim=-1)
 
         logprobs, entropy = self._fused(head.POLICY, temperature) or self.map(chunk).unbind(-1)
         return logprobs, entropy.detach()
@@ -119,7 +118,6 @@ class Prediction:
 
     def map(self, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """`function(logits, at)` for each chunk `at` of the targets, joined. Backward computes the logits again."""
-
         return torch.cat(self._each_chunk(function))
 
     def total(self, function: Callable[[Tensor, slice], Mapping[str, Tensor]]) -> dict[str, Tensor]:
@@ -130,28 +128,29 @@ class Prediction:
         `function` itself reads a tensor that trains.
         """
         inputs = [self._features, *self._weights.values()]
-        if not torch.is_grad_enabled() or transformed() or not (found := self._totals_at_once(function, inputs)):
+        at_once = self._totals_at_once(function, inputs) if torch.is_grad_enabled() and not transformed() else None
+        if at_once is None:
             return self._totals(function)
 
         def again(name: str, features: Tensor, *weights: Tensor) -> Tensor:
             at_inputs = attrs.evolve(self, features=features, weights=dict(zip(self._weights, weights, strict=True)))
             return at_inputs._totals(function)[name]  # noqa: SLF001
 
-        totals, trained = found
+        totals, trained = at_once
         return totals | {name: recomputed(totals[name], functools.partial(again, name), *inputs) for name in trained}
 
     def token_totals(self) -> dict[str, Tensor]:
         """The weighted totals of "cross_entropy" and "accuracy", and the first again as "loss"."""
         targets = self._batch.targets
         if fused := self._fused(head.CROSS_ENTROPY):
-            return dict(zip(("loss", "cross_entropy", "accuracy"), (fused[0], *fused), strict=True))
+            return _token_totals(*fused)
 
         def chunk(logits: Tensor, at: slice) -> dict[str, Tensor]:
             totals = totals_of_logits(logits, targets.token[at], targets.weight[at])
             return {"loss": totals["cross_entropy"], "accuracy": totals["accuracy"]}
 
         totals = self.total(chunk)
-        return {"loss": totals["loss"], "cross_entropy": totals["loss"], "accuracy": totals["accuracy"]}
+        return _token_totals(totals["loss"], totals["accuracy"])
 
     def _logits(self, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         logits = self._head(weights, features)
@@ -164,8 +163,8 @@ class Prediction:
             return function(self._logits(self._weights, features), at)
 
         *earlier, last = self._chunks(self._features)
-        again = torch.is_grad_enabled() and not transformed()
-        parts = [checkpoint(run, *chunk, use_reentrant=False) if again else run(*chunk) for chunk in earlier]
+        recompute = torch.is_grad_enabled() and not transformed()
+        parts = [checkpoint(run, *chunk, use_reentrant=False) if recompute else run(*chunk) for chunk in earlier]
         return [*parts, run(*last)]
 
     def _totals(self, function: Callable[[Tensor, slice], Mapping[str, Tensor]]) -> dict[str, Tensor]:
@@ -181,19 +180,20 @@ class Prediction:
         """
         weights = {name: w.detach().requires_grad_(w.requires_grad) for name, w in self._weights.items()}
         totals: dict[str, Tensor] = {}
-        rows, trained = [], set[str]()
+        trained: set[str] = set()
+        rows = []
         scale = loss_scale.factor()  # backward would bring it too late
         for features, at in self._chunks(self._features.detach()):
             rows.append(features.detach().requires_grad_(self._features.requires_grad))
-            found = function(self._logits(weights, rows[-1]), at)
+            part = function(self._logits(weights, rows[-1]), at)
             known = {id(leaf) for leaf in (rows[-1], *weights.values())}
-            if any(id(leaf) not in known for leaf in leaves_under(found.values())):
+            if any(id(leaf) not in known for leaf in leaves_under(part.values())):
                 return None
-            trained.update(name for name, value in found.items() if value.requires_grad)
-            if "loss" in found and found["loss"].requires_grad:
-                (found["loss"] if scale == 1 else scale * found["loss"]).backward()
-            totals = {name: totals.get(name, 0) + value.detach() for name, value in found.items()}
-            del found  # the other totals' graphs hold this chunk's logits
+            trained.update(name for name, value in part.items() if value.requires_grad)
+            if "loss" in part and part["loss"].requires_grad:
+                (part["loss"] if scale == 1 else scale * part["loss"]).backward()
+            totals = {name: totals.get(name, 0) + value.detach() for name, value in part.items()}
+            del part  # the other totals' graphs hold this chunk's logits
         if "loss" in trained:
             of_rows = [torch.zeros_like(row) if row.grad is None else row.grad for row in rows if row.requires_grad]
             grads = [torch.cat(of_rows) if of_rows else None, *(weight.grad for weight in weights.values())]
@@ -204,16 +204,15 @@ class Prediction:
         """The operation's result, or None where it has no kernel."""
         if self._linear is None:
             return None
-        parts, device = self._linear().at(temperature), self._features.device
-        dtype = parts.weight.narrow.dtype
-        sizes = (
-            parts.sizes._replace(scaled=True) if op is head.POLICY else parts.sizes
-        )  # one choice for any temperature
+        parts = self._linear().at(temperature)
+        device, dtype = self._features.device, parts.weight.narrow.dtype
+        # One choice of kernel serves every temperature.
+        sizes = parts.sizes._replace(scaled=True) if op is head.POLICY else parts.sizes
         kernel = fast(op, Shapes(device, dtype, sizes))
-        # The general way holds a chunk several times over in fp32, so a kernel in 16 bits can take a larger one.
-        most = CHUNK_LOGITS[device.type] * (4 if dtype in HALF else 1)
         if kernel is None:
             return None
+        # The general way holds a chunk several times over in fp32, so a kernel in 16 bits can take a larger one.
+        most = CHUNK_LOGITS[device.type] * (4 if dtype in HALF else 1)
         outputs = kernel(self._features, parts, self._batch.targets, self._within_budget(most))
         results = [outputs] if isinstance(outputs, Tensor) else outputs
         self._first_order_only(results)
@@ -225,17 +224,22 @@ class Prediction:
         return min(logits, self._budget * self._width) if self._budget else logits
 
     def _chunks(self, features: Tensor) -> list[tuple[Tensor, slice]]:
-        count = max(1, -(-len(features) * self._width // self._within_budget(CHUNK_LOGITS[features.device.type])))
-        size = max(1, -(-len(features) // count))
+        most = self._within_budget(CHUNK_LOGITS[features.device.type])
+        count = max(1, math.ceil(len(features) * self._width / most))
+        size = max(1, math.ceil(len(features) / count))
         return [(rows, slice(i * size, i * size + len(rows))) for i, rows in enumerate(features.split(size))]
 
 
 def totals_of_logits(logits: Tensor, tokens: Tensor, weights: Tensor) -> dict[str, Tensor]:
     """What every objective on tokens reports, each to be divided by the sum of the weights."""
     return {
-        "cross_entropy": -(picked(logits, tokens) * weights).sum(),
+        "cross_entropy": -(head.picked(logits, tokens) * weights).sum(),
         "accuracy": ((logits.argmax(-1) == tokens) * weights).sum(),
     }
+
+
+def _token_totals(cross_entropy: Tensor, accuracy: Tensor) -> dict[str, Tensor]:
+    return {"loss": cross_entropy, "cross_entropy": cross_entropy, "accuracy": accuracy}
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -256,25 +260,22 @@ class _KnownGradient(torch.autograd.Function):
         return None, None, None, *(None if grad is None or upstream is None else grad.mul_(upstream) for grad in grads)
 
 
-# A prediction whose targets lie on the several ranks that split a microbatch. Each rank gets the whole result.
+class SplitPrediction:
+    """A `Prediction` whose targets lie on the several ranks that split a microbatch. Each rank gets the whole result.
 
+    The usual results are computed where their targets lie, and gathered. For any other, the features are gathered.
+    `features` has a row for each of this rank's targets, and `predict` makes a prediction of such rows.
+    """
 
-Predict = Callable[[Forest, Tensor], Prediction]
-
-
-def of(predict: Predict, batch: Forest, features: Tensor, dealt: Dealt) -> Prediction:
-    """`features` has a row for each of this rank's targets, and `predict` makes a prediction of such rows."""
-    return cast(Prediction, _SplitPrediction(predict, batch, features, dealt))
-
-
-class _SplitPrediction:
-    """The usual results are found where their targets lie, and gathered. For any other, the features are gathered."""
-
-    def __init__(self, predict: Predict, batch: Forest, features: Tensor, dealt: Dealt) -> None:
+    def __init__(
+        self, predict: Callable[[Forest, Tensor], Prediction], batch: Forest, features: Tensor, dealt: Dealt
+    ) -> None:
         targets = Targets(*map(dealt.keep, attrs.astuple(batch.targets, recurse=False)))
-        self._own, self._dealt = predict(attrs.evolve(batch, targets=targets), features), dealt
-        self.params, self.router_logits = self._own.params, self._own.router_logits
-        self.last_hidden = self._own.last_hidden
+        self._local = predict(attrs.evolve(batch, targets=targets), features)
+        self._dealt = dealt
+        self.params = self._local.params
+        self.router_logits = self._local.router_logits
+        self.last_hidden = self._local.last_hidden
         gathered = torch.set_grad_enabled(torch.is_grad_enabled())(lambda: predict(batch, dealt.gather(features)))
         self._whole = functools.cache(gathered)
 
@@ -282,18 +283,18 @@ class _SplitPrediction:
         return getattr(self._whole(), name)
 
     def logprobs(self) -> Tensor:
-        return self._dealt.gather(self._own.logprobs())
+        return self._dealt.gather(self._local.logprobs())
 
     def values(self) -> Tensor:
-        return self._dealt.gather(self._own.values())
+        return self._dealt.gather(self._local.values())
 
     def with_entropy(self, temperature: float) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = self._dealt.gather(torch.stack(self._own.with_entropy(temperature), -1)).unbind(-1)
+        logprobs, entropy = self._dealt.gather(torch.stack(self._local.with_entropy(temperature), -1)).unbind(-1)
         return logprobs, entropy.detach()
 
     def token_totals(self) -> dict[str, Tensor]:
-        own = self._own.token_totals()
-        totals = torch.stack([own["loss"], own["accuracy"]])
+        local = self._local.token_totals()
+        totals = torch.stack([local["loss"], local["accuracy"]])
         group = self._dealt.group
         loss, accuracy = group.all_gather(totals[None]).sum(0) if group.size > 1 else totals
-        return {"loss": loss, "cross_entropy": loss, "accuracy": accuracy.detach()}
+        return _token_totals(loss, accuracy.detach())

@@ -47,13 +47,11 @@ class ModelInfo:
         return frozenset(token for token in ids if token is not None)
 
 
-# Some published tokenizers have more tokens than their model has rows for. Only a row that uses one is a fault.
-
-
 def check_ids(example: Example, rows: int, tokenizer: Any) -> None:
-    """`rows` are those of the model's embedding."""
+    """Refuse a token beyond the embedding's `rows`. Some published tokenizers have more, which is harmless unused."""
     for sequence in example.sequences:
-        if not sequence.media and (token := int(sequence.ids.max())) >= rows:  # a placeholder is never looked up
+        token = 0 if sequence.media else int(sequence.ids.max())  # a placeholder is never looked up
+        if token >= rows:
             raise InputError(
                 f"{example.origin or f'Example {example.id}'} has the token {tokenizer.decode([token])!r}, id {token}, "
                 f"and the model has rows for {rows:,}. Take it out of the data, use the model's own tokenizer, or give "

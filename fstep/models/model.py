@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -14,21 +14,18 @@ from fstep.core.autograd import transformed
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
 from fstep.core.state import Params
-from fstep.data.batch import Forest
+from fstep.data.batch import Forest, to_device
 from fstep.data.example import Example, Tokens
 from fstep.hf.meta_model import MetaModel
 from fstep.hf.pretrained import Pretrained
 from fstep.hf.quantized import Weights
-from fstep.models import guards as higher_order
-from fstep.models import heads as split_prediction
-from fstep.models import probe as splitting
+from fstep.models import guards, probe
 from fstep.models.batcher import Batcher, Microbatches
 from fstep.models.capabilities import Capabilities
 from fstep.models.execution import Execution
-from fstep.models.features import node_features, scored_nodes
+from fstep.models.features import node_features
 from fstep.models.forward_pass import ForwardPass
-from fstep.models.guards import Watch
-from fstep.models.heads import Prediction
+from fstep.models.heads import Prediction, SplitPrediction
 from fstep.models.info import ModelInfo, check_ids
 from fstep.models.offload import Offload
 from fstep.models.weights import Placement
@@ -131,29 +128,20 @@ class Model:
         Tokens after a sequence's last target are skipped. With `last_hidden` they are run too, which saves
         `Prediction.last_hidden` a pass of its own.
         """
-        first_order = bool(higher_order.obstacles(self))
-        if first_order and transformed():
-            raise higher_order.refusal(self, "A torch.func transform")
-        can, call, tracking = self.capabilities, self.forward_pass(params, key), torch.is_grad_enabled()
-        if len(batch.tokens) < len(batch.paths) and not can.packs(batch.examples):
+        if transformed() and guards.obstacles(self):
+            raise guards.refusal(self, "A torch.func transform")
+        capabilities = self.capabilities
+        tracking = torch.is_grad_enabled()
+        if len(batch.tokens) < len(batch.paths) and not capabilities.packs(batch.examples):
             batch = self.batch(batch.examples)  # packed for another model; its targets keep their order
         body = batch if batch.spans else self.batch([_ONE_TOKEN])  # an empty microbatch must still reach every weight
-        body = body.computed if self.batcher.trims(body.examples) and not last_hidden else body
-        split = splitting.of(self, params, body)
-        offload = Offload() if call.execution.offload and tracking and self.device.type != "cpu" else None
-        call = attrs.evolve(call, split=split, offload=offload)
-        if call.execution.precision == "fp16":
-            if attempt := loss_scale.running():
-                attempt.needs_scale |= tracking
-            call = attrs.evolve(call, watch=Watch.of(self.info.name))
-        with higher_order.attention(differentiable=not first_order):
-            features, *routers = node_features(can, call, body)
-        if call.watch:
-            call.watch.report()
-        if first_order:
-            higher_order.first_order_only(self, [features, *routers])
-        shared = split if split and split.dealt.group.size > 1 else None  # this rank then has only its own nodes' rows
-        routers = [shared.dealt.gather(logits) for logits in routers] if shared else routers
+        if self.batcher.trims(body.examples) and not last_hidden:
+            body = body.computed
+        call, (features, *routers) = self._run(params, body, key)
+        # Ranks that share a forest each have only their own nodes' rows.
+        shared = call.split if call.split and call.split.dealt.group.size > 1 else None
+        if shared:
+            routers = [shared.dealt.gather(logits) for logits in routers]
 
         def rows(nodes: Callable[[Forest], Tensor]) -> Tensor:
             return shared.rows_of(features, nodes(batch.on_host)) if shared else features.index_select(0, nodes(batch))
@@ -169,27 +157,45 @@ class Model:
             return Prediction(
                 batch,
                 features,
-                functools.partial(can.logits, call.execution.dtype),
-                can.head_weights(call),
-                can.width,
+                functools.partial(capabilities.logits, call.execution.dtype),
+                capabilities.head_weights(call),
+                capabilities.width,
                 params,
-                last_features if can.to_head else None,
-                functools.partial(higher_order.first_order_only, self),
+                last_features if capabilities.to_head else None,
+                functools.partial(guards.first_order_only, self),
                 router_logits=tuple(logits[: len(batch.tokens)] for logits in routers),
                 value_head=tuple(params[name] for name in VALUE_HEAD if name in params),
-                linear=can.linear_head(call, features),
-                budget=split.budget if split else None,
+                linear=capabilities.linear_head(call, features),
+                budget=call.split.budget if call.split else None,
                 watch=call.watch,
             )
 
         if self.info.head == "reward":
-            return predict(batch, rows(functools.partial(scored_nodes, pad_token=self.config.pad_token_id)))
+            return predict(batch, rows(functools.partial(_scored_nodes, pad_token=self.config.pad_token_id)))
         if shared:
-            return split_prediction.of(predict, batch, *shared.pick(features, body.on_host.targets.node))
+            return cast(Prediction, SplitPrediction(predict, batch, *shared.pick(features, body.on_host.targets.node)))
         return predict(batch, features.index_select(0, body.targets.node))
 
+    def _run(self, params: Params, batch: Forest, key: Key | None) -> tuple[ForwardPass, list[Tensor]]:
+        """Run the layers on `batch`, under their guards. It returns the pass and `node_features`' outputs."""
+        first_order = bool(guards.obstacles(self))
+        call = attrs.evolve(self.forward_pass(params, key), split=probe.of(self, params, batch))
+        if call.execution.offload and torch.is_grad_enabled() and self.device.type != "cpu":
+            call = attrs.evolve(call, offload=Offload())
+        if call.execution.precision == "fp16":
+            if attempt := loss_scale.running():
+                attempt.needs_scale |= torch.is_grad_enabled()
+            call = attrs.evolve(call, watch=guards.OverflowWatch.of(self.info.name))
+        with guards.formulas(differentiable=not first_order):
+            outputs = node_features(self.capabilities, call, batch)
+        if call.watch:
+            call.watch.report()
+        if first_order:
+            guards.first_order_only(self, outputs)
+        return call, outputs
+
     def weights(self, params: Params) -> Weights:
-        """All those of the transformers model, but for its towers'."""
+        """All the weights of the transformers model, frozen or not, except its towers'."""
         towers = self.tower_params(params)
         return {**self.frozen, **{n: p for n, p in params.items() if self.meta_model.covers(n) and n not in towers}}
 
@@ -207,9 +213,21 @@ class Model:
         return {name: param.to(self._published.get(name, param.dtype)) for name, param in params.items()}
 
     def forward_pass(self, params: Params, key: Key | None = None) -> ForwardPass:
-        can, execution = self.capabilities, self.execution
+        capabilities, execution = self.capabilities, self.execution
+        placed = self.meta_model.placed(self.weights(params))
         # Recomputation is for when memory is short, and the bf16 copies would take half as much again as the weights.
-        placed, keep = self.meta_model.placed(self.weights(params)), not execution.recompute
-        weights = attrs.evolve(can.plain.supply(placed, execution.dtype, keep=keep), library=execution.matmul)
-        call = ForwardPass(weights, key, execution, can.dropout, routers=bool(self.info.router_balance))
-        return can.vision.given(call, params) if can.vision else call
+        weights = capabilities.plain.supply(placed, execution.dtype, keep=not execution.recompute)
+        weights = attrs.evolve(weights, library=execution.matmul)
+        call = ForwardPass(weights, key, execution, capabilities.dropout, routers=bool(self.info.router_balance))
+        return capabilities.vision.given(call, params) if capabilities.vision else call
+
+
+def _scored_nodes(batch: Forest, pad_token: int | None) -> Tensor:
+    """Each sequence's last node that is not the pad token, which is where transformers' classifiers score."""
+    indices = []
+    start = 0
+    for sequence in (sequence for example in batch.examples for sequence in example.sequences):
+        (real,) = (sequence.ids != pad_token).nonzero()
+        indices.append(start + int(real.max(initial=0)))
+        start += len(sequence)
+    return batch.paths[to_device(torch.tensor(indices, dtype=torch.long), batch.paths.device)]

@@ -9,14 +9,14 @@ from torch import Tensor
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.runner import Runner
 
-_NAMES = ("cache", "past_key_values", "cache_params")
-
 
 class OwnCache:
-    """The samples of one prompt. They are equally long, so nothing is padded."""
+    """Runs one prompt's samples through the model's own cache. They are equally long, so nothing is padded."""
 
     def __init__(self, runner: Runner, call: ForwardPass, to_head: bool) -> None:
-        self._runner, self._call, self._to_head = runner, call, to_head
+        self._runner = runner
+        self._call = call
+        self._to_head = to_head
         self._cache: dict[str, Any] = {}
 
     def feed(self, tokens: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ class OwnCache:
                 head = self._runner.modules.head
                 stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:], *inputs[1:])))
             output = self._runner.forward(self._call, {"input_ids": tokens, "use_cache": True, **self._cache})
-        name = next(name for name in _NAMES if name in output)
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output)
         self._cache = {name: output[name]}
         logits: Tensor = output.logits[:, -1]
         return logits.float()

@@ -7,7 +7,7 @@ modules that are seen to treat each token alone, such as the projections, MLPs a
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,22 +21,29 @@ from fstep.models.forward_pass import ForwardPass
 
 
 class Grid(NamedTuple):
+    """A forest's sequences, each in a row of cells."""
+
     nodes: Tensor
     """[sequences, longest]. A short row repeats its last node."""
-    places: Tensor
+    firsts: Tensor
     """Where each node first lies in `nodes`, flat."""
 
     def to_nodes(self, rows: Tensor) -> Tensor:
-        """A row for each node, from one for each place. Rows that are already the nodes' are left."""
-        return rows if len(rows) == len(self.places) else rows.index_select(0, self.places)
+        """A row for each node, from one for each cell. Rows that are already the nodes' are left."""
+        return rows if len(rows) == len(self.firsts) else rows.index_select(0, self.firsts)
 
 
-def grid(forest: Forest) -> Grid:
+def grid_of(call: ForwardPass) -> Grid:
+    assert call.planned is not None
+    return cast(Grid, call.planned(_grid))
+
+
+def _grid(forest: Forest) -> Grid:
     lengths = np.array([span.length for span in forest.spans])[:, None]
     entries = lengths.cumsum(0) - lengths + np.minimum(np.arange(lengths.max()), lengths - 1)
-    own = [row * lengths.max() + np.arange(span.shared, span.length) for row, span in enumerate(forest.spans)]
-    at, places = (to_device(torch.from_numpy(x), forest.paths.device) for x in (entries, np.concatenate(own)))
-    return Grid(forest.paths[at], places)
+    unshared = [row * lengths.max() + np.arange(span.shared, span.length) for row, span in enumerate(forest.spans)]
+    cells, firsts = (to_device(torch.from_numpy(x), forest.paths.device) for x in (entries, np.concatenate(unshared)))
+    return Grid(forest.paths[cells], firsts)
 
 
 def share(model: nn.Module, names: Iterable[str]) -> None:
@@ -52,28 +59,28 @@ def _once_a_node(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather(inputs: Any) -> Any:
-    """None where nothing would be saved, or where an input does not have a row for each place."""
-    found = ForwardPass.current().planned(grid)
-    rows, length = found.nodes.shape
-    if len(found.places) == rows * length or not _by_token(inputs, rows, length):
+    """`inputs` with a row for each node, or None if that saves nothing or one of them has no row for each cell."""
+    grid = grid_of(ForwardPass.current())
+    rows, length = grid.nodes.shape
+    if len(grid.firsts) == rows * length or not _by_token(inputs, rows, length):
         return None
 
     def nodes(x: Tensor) -> Tensor:
-        return found.to_nodes(x) if _flat(x) else found.to_nodes(x.flatten(0, 1))[None]
+        return grid.to_nodes(x) if _flat(x) else grid.to_nodes(x.flatten(0, 1))[None]
 
     return pytree.tree_map_only(Tensor, nodes, inputs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _scatter(outputs: Any) -> Any:
-    found = ForwardPass.current().planned(grid)
+    grid = grid_of(ForwardPass.current())
 
-    def places(x: Tensor) -> Tensor:
+    def cells(x: Tensor) -> Tensor:
         if _flat(x):
-            return x.index_select(0, found.nodes.flatten())
-        return x.squeeze(0).index_select(0, found.nodes.flatten()).view(*found.nodes.shape, *x.shape[2:])
+            return x.index_select(0, grid.nodes.flatten())
+        return x.squeeze(0).index_select(0, grid.nodes.flatten()).view(*grid.nodes.shape, *x.shape[2:])
 
-    return pytree.tree_map_only(Tensor, places, outputs)
+    return pytree.tree_map_only(Tensor, cells, outputs)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -81,7 +88,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _flat(x: Tensor) -> bool:
-    """Features of [tokens, width]. Anything else is [sequences, length, ...], as token ids are."""
+    """Whether it is features of [tokens, width]. Anything else is [sequences, length, ...], as token ids are."""
     return x.ndim == 2 and x.is_floating_point()
 
 
@@ -95,7 +102,8 @@ def watching(model: nn.Module, layers: Iterable[str], head: nn.Module) -> Iterat
 
     Afterwards the list names the outermost modules that hold a matrix and were seen to treat each token alone.
     """
-    layers, found = set(layers), list[str]()
+    layers = set(layers)
+    names: list[str] = []
     seen: dict[str, bool] = {}
     kinds: dict[tuple[type, ...], bool] = {}  # one trial serves the like modules of every layer
     trying = False
@@ -104,12 +112,14 @@ def watching(model: nn.Module, layers: Iterable[str], head: nn.Module) -> Iterat
         nonlocal trying
         if trying:
             return
-        ids, inputs = ForwardPass.current().ids, _tensors((args, kwargs))
+        ids = ForwardPass.current().ids
         assert ids is not None
+        inputs = _tensors((args, kwargs))
         fits = bool(inputs) and inputs[0].is_floating_point() and _by_token((inputs, output), 1, len(ids))
         # Deeper down, a flat input may be the tokens that chose an expert, in any order.
         fits = fits and (not _flat(inputs[0]) or name.rpartition(".")[0] in layers)
-        if fits and (kind := tuple(map(type, module.modules()))) not in kinds:
+        kind = tuple(map(type, module.modules()))
+        if fits and kind not in kinds:
             trying = True
             kinds[kind] = _treats_tokens_alone(module, args, kwargs)
             trying = False
@@ -120,10 +130,10 @@ def watching(model: nn.Module, layers: Iterable[str], head: nn.Module) -> Iterat
             holds_layer = any(f"{layer}.".startswith(f"{name}.") for layer in layers) or head in module.modules()
             if not holds_layer and any(weight.ndim > 1 for weight in module.parameters()):
                 stack.enter_context(module.register_forward_hook(functools.partial(watch, name), with_kwargs=True))
-        yield found
+        yield names
     for name in sorted(name for name, alone in seen.items() if alone):
-        if not name.startswith(tuple(f"{outer}." for outer in found)):
-            found.append(name)
+        if not name.startswith(tuple(f"{outer}." for outer in names)):
+            names.append(name)
 
 
 def _treats_tokens_alone(module: nn.Module, args: Any, kwargs: Any) -> bool:

@@ -1,4 +1,7 @@
-"""Running a meta model on the weights that it is given, with one wrapper around every layer."""
+"""Running a meta model on the weights that it is given.
+
+One wrapper around every layer fetches its weights, keys its dropout, and recomputes, chunks or compiles it.
+"""
 
 import copy
 import functools
@@ -17,69 +20,22 @@ from torch.func import functional_call
 from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
-from fstep.core import autograd as constancy
-from fstep.core import checks
+from fstep.core import autograd, checks, rng
 from fstep.core.module import KeyedDropout
 from fstep.data.batch import Forest
 from fstep.errors import InputError
-from fstep.hf import meta_model
+from fstep.hf import meta_model, patch
 from fstep.hf.quantized import Weights
+from fstep.kernels import reference
 from fstep.kernels.backends import no_cudnn_attention
 from fstep.kernels.choice import autocast
-from fstep.models import binding, dropout
-from fstep.models import fused as gates
-from fstep.models import fused as linear
-from fstep.models import fused as norms
-from fstep.models import fused as residual
-from fstep.models import mixers as attention
-from fstep.models import padded as general
-from fstep.models import recompute as chunked
-from fstep.models.forward_pass import ForwardPass, Shown
+from fstep.models import chunked, fused, mixers, padded
+from fstep.models.forward_pass import ForwardPass, Pictures
+from fstep.models.layout import Chunked, Packed, planner
 from fstep.models.weights import LayerWeights, Placement
 
-# `torch.compile`, inside the wrapper of each layer. Attention stays outside, so no graph depends on the forest.
-
-
 BACKEND = "inductor"
-_VARIANTS = 32  # of one function: with and without gradients, the first layer, a single token, a teacher
-
-
-def check(dropout: bool, device: torch.device) -> None:
-    if dropout:
-        raise InputError(
-            "execution.compile cannot trace the keyed dropout that makes a run repeatable. Leave it out, or set "
-            "model.dropout = false and lora.dropout = 0."
-        )
-    if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))):
-        raise InputError("execution.compile needs a C++ compiler on CPU. Install g++, or leave the key out.")
-
-
-@contextmanager
-def compiled(layer: nn.Module, on: bool) -> Iterator[nn.Module]:
-    """Weights are inputs and sizes are symbols, so one compilation serves every layer and length."""
-    if not on:
-        yield layer
-        return
-    if "_fstep_compiled" not in vars(layer):
-        twin = copy.copy(layer)
-        _skip_decorators(type(layer).forward)
-        twin.compile(dynamic=True, backend=BACKEND)
-        vars(layer)["_fstep_compiled"] = twin  # not by setattr, which would make it a child
-    # Recomputation must meet the graph that forward met, and backward has no module hook.
-    with (
-        checks.watching_modules(False),
-        torch._dynamo.config.patch(recompile_limit=_VARIANTS),
-        # Or sizes that were equal by chance in the first call would share a symbol.
-        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-    ):
-        yield vars(layer)["_fstep_compiled"]
-
-
-def _skip_decorators(forward: Any) -> None:
-    """Each would be traced as far as the attention, only to give an empty graph."""
-    while hasattr(forward, "__wrapped__"):
-        torch._dynamo.eval_frame.skip_code(forward.__code__)
-        forward = forward.__wrapped__
+_VARIANTS = 32  # of one compiled function: with and without gradients, the first layer, a single token, a teacher
 
 
 class _AtHead(Exception):  # a signal, not an error
@@ -104,10 +60,10 @@ class _PerThread(threading.local):
 
 
 class Runner:
-    """A meta model on one path. With the forest's attention it is packed; with `shared`, the modules that run once for
-    each node, it is padded; otherwise it is plain.
+    """A meta model on one path: packed with the forest's attention, padded with `shared`, and otherwise plain.
 
-    `functional_call` binds the weights by writing them into the modules, so each thread runs a copy of its own.
+    `shared` names the modules that run once for each node. With `defers`, the layers leave their residual additions to
+    their norms. `functional_call` binds weights by writing them into the modules, so each thread runs its own copy.
     """
 
     def __init__(
@@ -118,30 +74,31 @@ class Runner:
         shared: Sequence[str] = (),
         defers: bool = False,
     ) -> None:
-        """With `defers`, the layers' residual additions are left to their norms."""
+        self.shared = shared
         self._defers = defers
-        self.shared, self._packed = shared, implementation == attention.IMPLEMENTATION
+        self._packed = implementation == mixers.IMPLEMENTATION
+        self._placement = placement
+        self._thread = _PerThread()
         self.template = meta_model.clone(model)
         """What the copies are made from. It is never run."""
         if implementation:
             self.template.config._attn_implementation = implementation
+        layers = meta_model.layers(self.template)
         if self._packed or shared:  # the plain path stays the model's own, and checks these
-            norms.install(self.template)
-            gates.gates_install(self.template)
-            linear.linear_install(self.template, meta_model.layers(self.template).values())
-        self._placement, self._thread = placement, _PerThread()
-        modules, head = dict(self.template.named_modules()), meta_model.head_of(self.template)
+            fused.fuse_norms(self.template)
+            fused.fuse_gates(self.template)
+            fused.fuse_linear_maps(self.template, layers.values())
+        modules = dict(self.template.named_modules())
+        head = meta_model.head_of(self.template)
         self.head_prefix = next(f"{name}." for name, module in modules.items() if module is head)
-        self._head_places = _places(head)
-        layers = meta_model.layers(self.template).items()
-        self.layer_places = {f"{name}.": [f"{name}.{place}" for place in _places(layer)] for name, layer in layers}
-        maps = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
-        self._matrices = frozenset(place for place in maps if place.startswith(tuple(self.layer_places)))
+        self._head_names = _weight_names(head)
+        self.layer_places = {f"{name}.": _weight_names(layer, name) for name, layer in layers.items()}
+        matrices = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
+        self._matrices = frozenset(name for name in matrices if name.startswith(tuple(self.layer_places)))
         self._experts = frozenset(meta_model.experts(self.template))
 
     @property
     def modules(self) -> _Modules:
-        """This thread's."""
         if self._thread.modules is None:
             self._thread.modules = self._copy()
         return self._thread.modules
@@ -149,9 +106,9 @@ class Runner:
     def supply(
         self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False, keep: bool = True
     ) -> LayerWeights:
-        """With `keep`, a weight's bf16 copy serves every call for as long as the weight cannot change."""
-        places = self.layer_places, self._matrices, self._experts
-        return LayerWeights(weights, self._placement, *places, dtype, whole, constancy.copies() if keep else None)
+        """Arrange `weights` by layer. With `keep`, a bf16 copy serves every call while its weight cannot change."""
+        names = self.layer_places, self._matrices, self._experts
+        return LayerWeights(weights, self._placement, *names, dtype, whole, autograd.copies() if keep else None)
 
     def run(self, call: ForwardPass, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
         """The head's input (or, without `to_head`, the logits), then each router's logits, all with a row a token.
@@ -159,44 +116,46 @@ class Runner:
         With `forest` the tokens are its nodes; without, they are one sequence. `ids` are their dropout identities.
         """
         model, head, *_ = self.modules
-        found: list[Tensor] = []
+        keep = call.split.dealt.keep if call.split else lambda rows: rows
+        tokens = keep(tokens)
+        call = _on_forest(call, forest, keep(ids)) if forest else attrs.evolve(call, ids=ids)
+        inputs = {"input_ids": tokens[None], "use_cache": False}
+        grid = padded.grid_of(call) if self.shared else None
+        if grid:
+            inputs["input_ids"] = tokens[grid.nodes]
+            call = attrs.evolve(call, ids=ids[grid.nodes])
+        elif forest:
+            inputs["position_ids"] = keep(forest.depth)[None]
+        features: list[Tensor] = []
         routers: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            found.append(inputs[0])
+            features.append(inputs[0])
             raise _AtHead
 
-        keep = call.split.dealt.keep if call.split else lambda rows: rows
-        tokens, call = keep(tokens), attrs.evolve(call, forest=forest, ids=keep(ids))
-        inputs = {"input_ids": tokens[None], "use_cache": False}
-        if grid := call.planned(general.grid) if self.shared else None:
-            inputs["input_ids"], call = tokens[grid.nodes], attrs.evolve(call, ids=ids[grid.nodes])
-        elif forest:
-            inputs["position_ids"] = keep(forest.depth)[None]
         with ExitStack() as stack, suppress(_AtHead):
             if to_head:
                 stack.enter_context(head.register_forward_pre_hook(stop))
             if call.routers:
                 inputs["output_router_logits"] = True
                 # Llama 4's base_model is the model itself, whose forward ends at the head.
-                collect = getattr(model, "model", model.base_model).register_forward_hook
-                stack.enter_context(collect(lambda _, __, out: routers.extend(out.router_logits)))
-            found.append(self.forward(call, inputs).logits)
-        outputs = [grid.to_nodes(x.flatten(0, -2)) if grid else x for x in (*found, *routers)]
+                body = getattr(model, "model", model.base_model)
+                stack.enter_context(body.register_forward_hook(lambda _, __, out: routers.extend(out.router_logits)))
+            features.append(self.forward(call, inputs).logits)
+        outputs = [grid.to_nodes(x.flatten(0, -2)) if grid else x for x in (*features, *routers)]
         return [x.reshape(len(tokens), x.shape[-1]) for x in outputs]
 
     def forward(self, call: ForwardPass, inputs: dict[str, Any]) -> Any:
         """What the transformers model returns for these keyword arguments."""
         model, _, _, rotaries = self.modules
+        media = call.media or Pictures()
         with _restoring(rotaries), _entered(call, ""), autocast(inputs["input_ids"].device, call.weights.dtype):
-            weights, media = dict(call.weights.root), call.media or Shown()
+            weights = {**call.weights.root, **media.towers}
             with media.entered(model):
-                return functional_call(
-                    model, {**weights, **media.towers}, (), {**inputs, **media.inputs}, tie_weights=False
-                )
+                return functional_call(model, weights, (), {**inputs, **media.inputs}, tie_weights=False)
 
     def head_weights(self, call: ForwardPass) -> dict[str, Tensor]:
-        return {place: call.weights.root[self.head_prefix + place] for place in self._head_places}
+        return {name: call.weights.root[self.head_prefix + name] for name in self._head_names}
 
     def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         head = self.modules.head
@@ -206,70 +165,86 @@ class Runner:
         return logits.float()
 
     def _copy(self) -> _Modules:
-        """It shares the template's tensors and configs, so it is the same under any autograd mode."""
-        held = (value for module in self.template.modules() for value in vars(module).values())
+        """Copy and wrap the modules. They share the template's tensors and configs, so autograd's mode is moot."""
+        attributes = (value for module in self.template.modules() for value in vars(module).values())
         shared = [*self.template.parameters(), *self.template.buffers(), self.template.config]
-        shared += [value for value in held if isinstance(value, Tensor)]
+        shared += [value for value in attributes if isinstance(value, Tensor)]
         model = meta_model.clone(self.template, shared)
-        binding.bind(model, self._packed)
+        (mixers.ON_PACKED_PATH if self._packed else mixers.ON_OTHER_PATHS).bind(model)
         self._placement.wrap_blocks(model)
-        general.share(model, self.shared)
+        padded.share(model, self.shared)
         layers = {}
         for prefix in self.layer_places:
             layer = model.get_submodule(prefix[:-1])
-            layers[prefix], layer.forward = copy.copy(layer), functools.partial(self._layer, prefix)
-        for name, norm in model.named_modules() if self._packed else ():
-            if chunked.is_norm(norm) and not f"{name}.".startswith(tuple(layers)):
-                layers[f"{name}."], norm.forward = copy.copy(norm), functools.partial(self._norm, f"{name}.")
+            layers[prefix] = copy.copy(layer)
+            layer.forward = functools.partial(self._layer, prefix)
+        for name, module in model.named_modules() if self._packed else ():
+            if type(module).__name__.endswith(("RMSNorm", "LayerNorm")) and not f"{name}.".startswith(tuple(layers)):
+                layers[f"{name}."] = copy.copy(module)
+                module.forward = functools.partial(self._outer_norm, f"{name}.")
         rotaries = [module for module in model.modules() if hasattr(module, "rope_type") and [*module.buffers()]]
         return _Modules(model, meta_model.head_of(model), layers, rotaries)
 
     def _layer(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Stand in for a layer's forward."""
-        output = self._run_layer(prefix, args, kwargs)
-        if watch := ForwardPass.current().watch:
-            watch.layer(prefix.removesuffix("."), (args, kwargs), output)
-        return output
-
-    def _run_layer(self, prefix: str, args: Any, kwargs: Any) -> Any:
-        """Gather, dequantize, call and recompute. Stock checkpointing would recompute with the weights unbound."""
-        call, attempts = ForwardPass.current(), itertools.count()
+        """Stand in for a layer's forward. Stock checkpointing would recompute it with the weights unbound."""
+        call = ForwardPass.current()
+        run = functools.partial(self._unwrapped, prefix)
+        fetch = functools.partial(call.weights.fetch, prefix)
+        attempts = itertools.count()
 
         def recomputable(*args: Any) -> Any:
-            return self._unwrapped(prefix, call, call.weights.fetch(prefix, forward=next(attempts) == 0), args, kwargs)
+            return run(call, fetch(forward=next(attempts) == 0), args, kwargs)
 
         with call.offload.layer() if call.offload else nullcontext():
             if chunked.applies(call):
-                fetch = functools.partial(call.weights.fetch, prefix)
-                return chunked.run(call, functools.partial(self._unwrapped, prefix), fetch, args, kwargs)
-            if call.execution.recompute and torch.is_grad_enabled():
+                output = chunked.run(call, run, fetch, args, kwargs)
+            elif call.execution.recompute and torch.is_grad_enabled():
                 # No result depends on the global generator, and another thread may be using it.
-                return checkpoint(recomputable, *args, use_reentrant=False, preserve_rng_state=False)
-            with call.weights.lend(prefix, call.offload) as tensors:
-                return self._unwrapped(prefix, call, tensors, args, kwargs)
+                output = checkpoint(recomputable, *args, use_reentrant=False, preserve_rng_state=False)
+            else:
+                with call.weights.lend(prefix, call.offload) as weights:
+                    output = run(call, weights, args, kwargs)
+        if call.watch:
+            call.watch.layer(prefix.removesuffix("."), (args, kwargs), output)
+        return output
 
-    def _norm(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
-        """One that lies outside the layers. Whole, it would save several tensors as large as a layer's input."""
-        call, norm = ForwardPass.current(), self.modules.layers[prefix]
+    def _outer_norm(self, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for a norm outside the layers. Whole, it would save several tensors as large as a layer's input."""
+        call = ForwardPass.current()
+        norm = self.modules.layers[prefix]
         if not (chunked.applies(call) and chunked.has_tokens(call, args)):
             return norm.forward(*args, **kwargs)
-        tensors: dict[str, Tensor] = dict(norm.named_parameters())
+        weights: dict[str, Tensor] = dict(norm.named_parameters())
         with call.offload.layer() if call.offload else nullcontext():
-            return chunked.run(call, functools.partial(self._unwrapped, prefix), lambda _: tensors, args, kwargs)
+            return chunked.run(call, functools.partial(self._unwrapped, prefix), lambda _: weights, args, kwargs)
 
-    def _unwrapped(self, prefix: str, call: ForwardPass, tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
-        own = {place.removeprefix(prefix): tensor for place, tensor in tensors.items()}
-        modules = self.modules  # backward may be on another thread than forward was
-        if call.routers and call.carry and prefix in self.layer_places:
-            chunked.watch_routers(modules.model, prefix)
-        with _entered(call, prefix), compiled(modules.layers[prefix], call.execution.compile) as layer:
-            run = functools.partial(functional_call, layer, own, kwargs=kwargs, tie_weights=False)
-            defers = self._defers and prefix in self.layer_places and not call.execution.compile
-            return residual.deferring(run, args) if defers else run(args)
+    def _unwrapped(self, prefix: str, call: ForwardPass, weights: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
+        """Run the layer's or the norm's own forward on `weights`."""
+        weights = {name.removeprefix(prefix): weight for name, weight in weights.items()}
+        modules = self.modules  # backward may be on another thread, whose copy has had no forward
+        is_layer = prefix in self.layer_places
+        if is_layer and call.routers and chunked.applies(call):
+            patch.hook_routers(modules.model, prefix)
+        with _entered(call, prefix), _compiled(modules.layers[prefix], call.execution.compile) as layer:
+            run = functools.partial(functional_call, layer, weights, kwargs=kwargs, tie_weights=False)
+            defers = is_layer and self._defers and not call.execution.compile
+            return fused.deferring(run, args) if defers else run(args)
 
 
-def _places(module: nn.Module) -> list[str]:
-    return [place for place, _ in module.named_parameters(remove_duplicate=False)]
+def _weight_names(module: nn.Module, prefix: str = "") -> list[str]:
+    return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
+
+
+def _on_forest(call: ForwardPass, forest: Forest, ids: Tensor) -> ForwardPass:
+    """`call` with the forest and its layout. Where there are several chunks, each gets its layout inside a layer."""
+    planned = planner(forest)
+    layout = call.layout
+    if call.split is None:
+        layout = layout or Packed(forest, planned)
+    elif not chunked.applies(call):
+        (chunk,) = call.split.chunks
+        layout = Chunked(chunk, chunk.stop, planned)
+    return attrs.evolve(call, forest=forest, planned=planned, layout=layout, ids=ids)
 
 
 @contextmanager
@@ -288,9 +263,63 @@ def _restoring(rotaries: list[Any]) -> Iterator[None]:
 
 @contextmanager
 def _entered(call: ForwardPass, site: str) -> Iterator[None]:
-    call = call.at(site)
+    """Make `call` current. Dropout's draws are numbered within a site, so a recomputed layer draws the same masks."""
+    call = attrs.evolve(call, site=site, draws=itertools.count(), chain=[])
     with call.entered(), no_cudnn_attention(), ExitStack() as stack:
         if call.dropout:
-            stack.enter_context(KeyedDropout(call.next_key, dropout.drop))
+            stack.enter_context(KeyedDropout(call.next_key, _drop))
         stack.callback(call.chain.clear)  # the graph may hold on to `call`
         yield
+
+
+def _drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
+    """The model's dropout, keyed by the identities of its tokens."""
+    call = ForwardPass.current()
+    if (rows := call.row_ids(x)) is not None:
+        return call.row_mask(x, p, key, rows)(x)
+    assert call.ids is not None
+    sequences, length = torch.atleast_2d(call.ids).shape
+    is_attention = x.ndim == 4 and (len(x), *x.shape[2:]) == (sequences, length, length)
+    if is_attention and (call.ids.ndim == 2 or not call.forest):
+        return reference.drop_weights(x, p, key, call.ids, torch.arange(length, device=x.device), call.head_part)
+    if call.forest:
+        raise mixers.UnsupportedError("it applies dropout to something other than tokens")
+    return rng.drop(x, p, key, call.ids[-1], torch.arange(x.numel(), device=x.device))
+
+
+def check(dropout: bool, device: torch.device) -> None:
+    """Refuse `execution.compile` where it cannot work."""
+    if dropout:
+        raise InputError(
+            "execution.compile cannot trace the keyed dropout that makes a run repeatable. Leave it out, or set "
+            "model.dropout = false and lora.dropout = 0."
+        )
+    if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))):
+        raise InputError("execution.compile needs a C++ compiler on CPU. Install g++, or leave the key out.")
+
+
+@contextmanager
+def _compiled(layer: nn.Module, on: bool) -> Iterator[nn.Module]:
+    """`layer`, compiled if `on`. Attention stays outside, so no graph depends on the forest.
+
+    Weights are inputs and sizes are symbols, so one compilation serves every layer and length.
+    """
+    if not on:
+        yield layer
+        return
+    if "_fstep_compiled" not in vars(layer):
+        twin = copy.copy(layer)
+        forward: Any = type(layer).forward
+        while hasattr(forward, "__wrapped__"):  # a decorator would be traced up to the attention, for an empty graph
+            torch._dynamo.eval_frame.skip_code(forward.__code__)
+            forward = forward.__wrapped__
+        twin.compile(dynamic=True, backend=BACKEND)
+        vars(layer)["_fstep_compiled"] = twin  # not by setattr, which would make it a child
+    # Recomputation must meet the graph that forward met, and backward has no module hook.
+    with (
+        checks.watching_modules(False),
+        torch._dynamo.config.patch(recompile_limit=_VARIANTS),
+        # Or sizes that were equal by chance in the first call would share a symbol.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield vars(layer)["_fstep_compiled"]

@@ -1,4 +1,7 @@
-"""Sampling: a pure function of the weights, the prompts and a key."""
+"""Sampling: a pure function of the weights, the prompts and a key.
+
+A rollout sends `Request`s to whatever draws its tokens: fstep's own `Session`, a user's `Sampler`, or a server.
+"""
 
 import itertools
 import math
@@ -12,23 +15,21 @@ from torch.nn import functional
 
 from fstep.core import rng
 from fstep.core.ranks import Ranks
-from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.data.batch import to_device
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.example import Tokens
 from fstep.data.pictures import Media
 from fstep.errors import InputError
-from fstep.models import decoding as memory
-from fstep.models.cache import Earlier
-from fstep.models.decoding import Passes, Way
+from fstep.models.decoding import Passes, Way, prompt_bytes
+from fstep.models.layout import Earlier
 from fstep.models.model import Model
 from fstep.user_code import StoppedError
 
-# Drawing the next token from logits, by a key.
-
-
-_BLOCK = 128
+T = TypeVar("T")
+Completions = list[list[list[int]]]
+"""For each prompt, each sample's tokens, with the stop token if it reached one."""
+_BLOCK = 128  # tokens of the vocabulary
 
 
 def _token_set(ids: Iterable[int]) -> frozenset[int]:
@@ -56,94 +57,6 @@ class Decoding:
     top_k: int = 0
     top_p: float = 1.0
     stop: frozenset[int] = attrs.field(factory=frozenset, converter=_token_set)
-
-
-def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> Tensor:
-    """One token a row: a block of the vocabulary, and then a token in it, so that few random numbers are needed."""
-    if decoding.temperature == 0:
-        return logits.argmax(-1)
-    logits = logits if decoding.temperature == 1 else logits / decoding.temperature
-    if decoding.top_k:
-        lowest = logits.topk(min(decoding.top_k, logits.shape[-1])).values[:, -1:]
-        logits = logits.masked_fill(logits < lowest, -torch.inf)
-    if decoding.top_p < 1:
-        ordered = logits.sort(descending=True).values
-        probabilities = ordered.softmax(-1)
-        kept = (probabilities.cumsum(-1) - probabilities < decoding.top_p).sum(-1, keepdim=True)
-        logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
-    blocks = functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
-    block = _race(blocks.sum(-1), key.fold("block"), ids)
-    return block * _BLOCK + _race(blocks[torch.arange(len(ids), device=ids.device), block], key.fold("token"), ids)
-
-
-def _race(weights: Tensor, key: rng.Key, ids: Tensor) -> Tensor:
-    """An index a row, by a race of exponentials. Unlike a cumulative sum's, it changes only at a rounding tie."""
-    bits = rng.random_bits(key, ids, torch.arange(weights.shape[-1], device=weights.device))
-    uniform = ((bits & 0x7FFFFFFF).float() + 0.5).div(2**31).clamp(max=1 - 2**-24)
-    return (weights / uniform.neg().log1p().neg()).argmax(-1)
-
-
-# What a rollout needs of whatever draws its tokens: fstep's own sampler, a user's, or an inference server.
-
-
-T = TypeVar("T")
-
-
-class Request(NamedTuple):
-    """One turn of one episode. Its draws are keyed by `prompt` and `sample`, which name the episode."""
-
-    prompt: int
-    sample: int
-    ids: Sequence[int]
-    limit: int
-    """The most tokens to draw."""
-    media: tuple[Media, ...] = ()
-    """The pictures among `ids`."""
-
-
-class Reply(NamedTuple):
-    ids: list[int]
-    finished: bool
-    """Whether it ends in a stop token, and not at the limit."""
-    logprobs: list[float] | None = None
-    """The engine's own for these ids, where they may differ from the model's."""
-
-
-Generate = Callable[[Sequence[Request], Key], list[Reply]]
-"""A reply to each request. On a mesh, every rank makes the call and gets every reply."""
-
-Engine = Callable[[Params, Decoding, bool], Generate]
-"""It takes a rollout's weights, and whether its episodes may have more than one turn."""
-
-
-def refuse_pictures(requests: Sequence[Request]) -> None:
-    """For an engine that is given ids alone."""
-    if any(request.media for request in requests):
-        raise InputError("A prompt has a picture, which only fstep's own sampler is given. Use that one.")
-
-
-def grouped(requests: Sequence[Request]) -> list[list[Request]]:
-    """Each prompt's requests together, if all prompts have equally many that are alike; otherwise each alone."""
-    groups = [list(group) for _, group in itertools.groupby(requests, lambda r: (r.prompt, r.ids, r.limit))]
-    return groups if len(set(map(len, groups))) == 1 else [[request] for request in requests]
-
-
-def from_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Work that reaches outside the run is done once. Every rank gets its result, by way of JSON, or its error."""
-    found = error = None
-    try:
-        found = work() if ranks.rank == 0 else None
-    except InputError as raised:
-        error = raised
-    shared: T
-    shared, problem, stopped = ranks.all_gather_json((found, error and str(error), isinstance(error, StoppedError)))[0]
-    if problem:
-        raise error or (StoppedError if stopped else InputError)(problem)
-    return shared
-
-
-Completions = list[list[list[int]]]
-"""For each prompt, each sample's tokens, with the stop token if it reached one."""
 
 
 class Sampler(Protocol):
@@ -197,24 +110,55 @@ def sample(
         >>> [len(tokens) for tokens in group]
         [3, 3]
     """
-    given = [(p.ids.tolist(), p.media) if isinstance(p, Tokens) else (p, ()) for p in prompts]
-    limit = decoding.max_new_tokens
-    requests = [
-        Request(index, n, ids, limit, media) for index, (ids, media) in enumerate(given) for n in range(samples)
-    ]
+    requests = []
+    for index, prompt in enumerate(prompts):
+        ids, media = (prompt.ids.tolist(), prompt.media) if isinstance(prompt, Tokens) else (prompt, ())
+        requests += [Request(index, n, ids, decoding.max_new_tokens, media) for n in range(samples)]
     replies = iter(Session(model, params, decoding, remember=False)(requests, key))
     return [[next(replies).ids for _ in range(samples)] for _ in prompts]
 
 
+class Request(NamedTuple):
+    """One turn of one episode. Its draws are keyed by `prompt` and `sample`, which name the episode."""
+
+    prompt: int
+    sample: int
+    ids: Sequence[int]
+    limit: int
+    """The most tokens to draw."""
+    media: tuple[Media, ...] = ()
+    """The pictures among `ids`."""
+
+    @property
+    def episode(self) -> tuple[int, int]:
+        return self.prompt, self.sample
+
+
+class Reply(NamedTuple):
+    ids: list[int]
+    finished: bool
+    """Whether it ends in a stop token, and not at the limit."""
+    logprobs: list[float] | None = None
+    """The engine's own for these ids, where they may differ from the model's."""
+
+
+Generate = Callable[[Sequence[Request], rng.Key], list[Reply]]
+"""A reply to each request. On a mesh, every rank makes the call and gets every reply."""
+
+Engine = Callable[[Params, Decoding, bool], Generate]
+"""It takes a rollout's weights, and whether its episodes may have more than one turn."""
+
+
 def engine_of(model: Model, sampler: Sampler) -> Engine:
-    """A user's sampler is asked afresh for each turn. fstep's own keeps its cache."""
+    """`sampler` as an engine. A user's is asked afresh for each turn, and fstep's own keeps its cache."""
 
     def start(params: Params, decoding: Decoding, turns: bool) -> Generate:
         def generate(requests: Sequence[Request], key: rng.Key) -> list[Reply]:
             refuse_pictures(requests)
-            groups, how = grouped(requests), attrs.evolve(decoding, max_new_tokens=max(r.limit for r in requests))
-            found = sampler(model, params, [group[0].ids for group in groups], len(groups[0]), how, key)
-            pairs = zip((ids for group in found for ids in group), requests, strict=True)
+            groups = _grouped(requests)
+            longest = attrs.evolve(decoding, max_new_tokens=max(request.limit for request in requests))
+            completions = sampler(model, params, [group[0].ids for group in groups], len(groups[0]), longest, key)
+            pairs = zip(itertools.chain.from_iterable(completions), requests, strict=True)
             return [_reply(list(ids[: request.limit] if turns else ids), decoding) for ids, request in pairs]
 
         return Session(model, params, decoding, remember=turns) if sampler is sample else generate
@@ -222,88 +166,117 @@ def engine_of(model: Model, sampler: Sampler) -> Engine:
     return start
 
 
+def refuse_pictures(requests: Sequence[Request]) -> None:
+    """Raise if a request has a picture. It is for an engine that is given ids alone."""
+    if any(request.media for request in requests):
+        raise InputError("A prompt has a picture, which only fstep's own sampler is given. Use that one.")
+
+
+def _grouped(requests: Sequence[Request]) -> list[list[Request]]:
+    """Each prompt's requests together, if all prompts have equally many that are alike; otherwise each alone."""
+    groups = [list(group) for _, group in itertools.groupby(requests, lambda r: (r.prompt, r.ids, r.limit))]
+    return groups if len(set(map(len, groups))) == 1 else [[request] for request in requests]
+
+
+def from_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Do work that reaches outside the run once. Every rank gets its result, by way of JSON, or its error."""
+    result = error = None
+    try:
+        result = work() if ranks.rank == 0 else None
+    except InputError as raised:
+        error = raised
+    shared: T
+    shared, problem, stopped = ranks.all_gather_json((result, error and str(error), isinstance(error, StoppedError)))[0]
+    if problem:
+        raise error or (StoppedError if stopped else InputError)(problem)
+    return shared
+
+
 class Session:
     """The turns of one rollout. An episode stays on the rank of its prompt, which holds its cache."""
 
     def __init__(self, model: Model, params: Params, decoding: Decoding, remember: bool) -> None:
-        self._model, self._params, self._decoding, self._remember = model, params, decoding, remember
+        self._model = model
+        self._params = params
+        self._decoding = decoding
+        self._remember = remember
+        self._packed = bool(model.capabilities.packed) and not model.capabilities.pads
         self._kept: dict[tuple[int, int], tuple[Earlier, list[int]]] = {}
         """Where each episode's cache lies, and the tokens that are in it."""
 
     @torch.no_grad()
     def __call__(self, requests: Sequence[Request], key: rng.Key) -> list[Reply]:
-        model, ranks, context = self._model, self._model.ranks, self._model.info.context_length or math.inf
-        if over := next((r for r in requests if len(r.ids) + r.limit > context), None):
-            raise InputError(
-                f"A prompt of {len(over.ids)} tokens and {over.limit} more exceed the context of {context}."
-            )
-        own = [request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]
-        earlier = {request[:2]: found for request in own if (found := self._earlier(request))}
-        self._kept, run, drawn = {}, Passes(model, self._params), []
+        ranks = self._model.ranks
+        context = self._model.info.context_length or math.inf
+        for _, _, ids, limit, _ in requests:
+            if len(ids) + limit > context:
+                raise InputError(f"A prompt of {len(ids)} tokens and {limit} more exceed the context of {context}.")
+        local = [request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]
+        earlier = {request.episode: self._earlier(request) for request in local}
+        self._kept = {}
+        passes = Passes(self._model, self._params)
         # The last turn's caches, this turn's and the running batch may all be held at once.
-        for_batch = run.room / 3 if self._remember else run.room
+        for_batch = passes.room / 3 if self._remember else passes.room
         room = for_batch if self._remember else 0  # beyond it, a context is computed again
-        fresh = grouped([request for request in own if request[:2] not in earlier])
-        resumed = [[request] for request in own if request[:2] in earlier]
+        fresh = _grouped([request for request in local if not earlier[request.episode]])
+        resumed = [[request] for request in local if earlier[request.episode]]
+        drawn = []
         for batch in (*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)):
             members = [request for group in batch for request in group]
-            way = self._way(run, batch, [earlier.pop(r[:2]) for r in members if r[:2] in earlier])
-            slots = to_device(rng.combine(*torch.tensor([request[:2] for request in members]).T), model.device)
-            tokens = _decode(run.watching(way), slots, [request.limit for request in members], self._decoding, key)
-            drawn += [(request.prompt, request.sample, ids) for request, ids in zip(members, tokens, strict=True)]
-            if way.cache and room > 0 and (room := room - way.cache.bytes) > 0:
+            way = self._way(passes, batch, [*filter(None, (earlier.pop(request.episode, None) for request in members))])
+            slots = to_device(rng.combine(*torch.tensor([r.episode for r in members]).T), self._model.device)
+            tokens = _decode(passes.watching(way), slots, [request.limit for request in members], self._decoding, key)
+            drawn += [(*request.episode, ids) for request, ids in zip(members, tokens, strict=True)]
+            room -= way.cache.bytes if way.cache else 0
+            if way.cache and room > 0:
                 for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
-                    self._kept[request[:2]] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
+                    self._kept[request.episode] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
             del way  # or its cache would stay while the next is made
-        run.until_all_finish()
-        run.check()
-        found_ids = {(prompt, n): ids for part in ranks.all_gather_json(drawn) for prompt, n, ids in part}
-        return [_reply(found_ids[request[:2]], self._decoding) for request in requests]
+        passes.finish()
+        by_episode = {(prompt, n): ids for part in ranks.all_gather_json(drawn) for prompt, n, ids in part}
+        return [_reply(by_episode[request.episode], self._decoding) for request in requests]
 
     def _earlier(self, request: Request) -> Earlier | None:
         """The part of its context that is cached. A recurrent state is known only where the last context ended."""
-        if (
-            request[:2] not in self._kept
-            or len(request.ids) + request.limit > self._model.capabilities.max_packed_length
-        ):
+        if request.episode not in self._kept or not self._packs(request):
             return None
-        earlier, ids = self._kept[request[:2]]
+        earlier, ids = self._kept[request.episode]
         shared = shared_length(ids, list(request.ids[:-1]))
         if earlier.cache.recurrent:
             return earlier if shared >= earlier.length else None
         return earlier._replace(length=shared) if shared else None
 
-    def _way(self, run: Passes, batch: list[list[Request]], earlier: list[Earlier]) -> Way:
-        can, firsts, samples = self._model.capabilities, [group[0] for group in batch], len(batch[0])
-        prompts = [Tokens(request.ids, [0] * len(request.ids), request.media) for request in firsts]
-        if any(prompt.media for prompt in prompts) and (can.seeing().why_plain or not self._packed):
-            return run.uncached(prompts, samples)
-        if max(len(r.ids) + r.limit for r in firsts) > can.max_packed_length or not (self._packed or can.own_cache):
-            return run.uncached(prompts, samples)
-        if self._packed:
-            return run.cached(prompts, samples, max(request.limit for request in firsts), earlier)
-        return run.own_cache(prompts[0], samples)
+    def _packs(self, request: Request) -> bool:
+        return len(request.ids) + request.limit <= self._model.capabilities.max_packed_length
 
-    @property
-    def _packed(self) -> bool:
-        return bool(self._model.capabilities.packed) and not self._model.capabilities.pads
+    def _way(self, passes: Passes, batch: list[list[Request]], earlier: list[Earlier]) -> Way:
+        capabilities = self._model.capabilities
+        firsts = [group[0] for group in batch]
+        samples = len(batch[0])
+        prompts = [Tokens(request.ids, [0] * len(request.ids), request.media) for request in firsts]
+        plain_pictures = any(p.media for p in prompts) and (capabilities.seeing().why_plain or not self._packed)
+        if plain_pictures or not all(map(self._packs, firsts)) or not (self._packed or capabilities.own_cache):
+            return passes.uncached(prompts, samples)
+        if self._packed:
+            return passes.cached(prompts, samples, max(request.limit for request in firsts), earlier)
+        return passes.own_cache(prompts[0], samples)
 
     def _batches(
-        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier], room: float
+        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier | None], room: float
     ) -> Iterator[list[list[Request]]]:
         """Whole groups, as many as fit in `room` bytes. A cache is as long for each as for its longest."""
         batch: list[list[Request]] = []
-        length = unseen = steps = 0
+        length = uncached = steps = 0
         for group in groups:
             first = group[0]
-            known = earlier[first[:2]].length if first[:2] in earlier else 0
-            own = len(first.ids), len(first.ids) - known, first.limit
-            length, unseen, steps = map(max, (length, unseen, steps), own)
-            each = memory.of_prompt(self._model, length, unseen, len(group), steps)
-            if batch and (each * (len(batch) + 1) > room or not self._packed):
+            cached = earlier[first.episode]
+            sizes = len(first.ids), len(first.ids) - (cached.length if cached else 0), first.limit
+            length, uncached, steps = map(max, (length, uncached, steps), sizes)
+            needed = (len(batch) + 1) * prompt_bytes(self._model, length, uncached, len(group), steps)
+            if batch and (needed > room or not self._packed):
                 yield batch
                 batch = []
-                length, unseen, steps = own
+                length, uncached, steps = sizes
             batch.append(group)
         if batch:
             yield batch
@@ -314,9 +287,11 @@ def _reply(ids: list[int], decoding: Decoding) -> Reply:
 
 
 def _decode(way: Way, slots: Tensor, limits: list[int], decoding: Decoding, key: rng.Key) -> list[list[int]]:
-    """A sample that has ended may run on for a while. What it draws then is thrown away, and changes no other's."""
+    """Draw each slot's tokens. One that has ended may run on: what it draws is dropped, and changes no other's."""
     tokens: list[list[int]] = [[] for _ in limits]
-    running, newest, steps = list(range(len(slots))), None, max(limits)
+    running = list(range(len(slots)))
+    newest = None
+    steps = max(limits)
 
     def ended(slot: int) -> bool:
         return len(tokens[slot]) == limits[slot] or bool(decoding.stop.intersection(tokens[slot][-1:]))
@@ -324,15 +299,43 @@ def _decode(way: Way, slots: Tensor, limits: list[int], decoding: Decoding, key:
     for start in range(0, steps, way.stride):
         drawn = []
         for position in range(start, min(start + way.stride, steps)):
-            drawn.append(newest := draw(way.advance(running, tokens, newest), decoding, key.fold(position), slots))
+            newest = draw(way.advance(running, tokens, newest), decoding, key.fold(position), slots)
+            drawn.append(newest)
         for slot, row in zip(running, torch.stack(drawn, 1).tolist(), strict=True):
             for token in row:
-                tokens[slot] += [] if ended(slot) else [token]
+                if not ended(slot):
+                    tokens[slot].append(token)
         live = [row for row, slot in enumerate(running) if not ended(slot)]
         if not live:
             break
         # New shapes cost a GPU a new graph, so there the batch shrinks only by half or more.
         if len(live) < len(running) and (way.stride == 1 or 2 * len(live) <= len(running)):
             rows = to_device(torch.tensor(live), slots.device)
-            running, slots, newest = [running[row] for row in live], slots[rows], drawn[-1][rows]
+            running = [running[row] for row in live]
+            slots, newest = slots[rows], drawn[-1][rows]
     return tokens
+
+
+def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> Tensor:
+    """Draw a token for each row: first a block of the vocabulary, then a token in it, to need few random numbers."""
+    if decoding.temperature == 0:
+        return logits.argmax(-1)
+    logits = logits if decoding.temperature == 1 else logits / decoding.temperature
+    if decoding.top_k:
+        lowest = logits.topk(min(decoding.top_k, logits.shape[-1])).values[:, -1:]
+        logits = logits.masked_fill(logits < lowest, -torch.inf)
+    if decoding.top_p < 1:
+        ordered = logits.sort(descending=True).values
+        probabilities = ordered.softmax(-1)
+        kept = (probabilities.cumsum(-1) - probabilities < decoding.top_p).sum(-1, keepdim=True)
+        logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
+    blocks = functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
+    block = _race(blocks.sum(-1), key.fold("block"), ids)
+    return block * _BLOCK + _race(blocks[torch.arange(len(ids), device=ids.device), block], key.fold("token"), ids)
+
+
+def _race(weights: Tensor, key: rng.Key, ids: Tensor) -> Tensor:
+    """Draw an index a row by a race of exponentials. Unlike a cumulative sum's, it changes only at a rounding tie."""
+    bits = rng.random_bits(key, ids, torch.arange(weights.shape[-1], device=weights.device))
+    uniform = ((bits & 0x7FFFFFFF).float() + 0.5).div(2**31).clamp(max=1 - 2**-24)
+    return (weights / uniform.neg().log1p().neg()).argmax(-1)

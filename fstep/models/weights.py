@@ -22,19 +22,10 @@ from fstep.kernels.linear import Matrix
 from fstep.kernels.matmul import Library
 from fstep.models.offload import Offload
 
-# Where a model's weights lie. This is the case of one process; `fstep.parallel` has that of several.
-
-
-def spill(tensor: Tensor, folder: Path | None) -> Tensor:
-    """A copy in a nameless file, which the kernel can page out. It lets a rank handle more weights than it can hold."""
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        if tensor.nbytes and hasattr(os, "posix_fallocate"):  # or a full disk would show as SIGBUS in the copy
-            os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
-        mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
-    return mapped.view(tensor.shape).copy_(tensor)
-
 
 class Placement:
+    """Where a model's weights lie. This is the case of one process, and `fstep.parallel` has that of several."""
+
     ranks: Ranks = ALONE
     context = SINGLE
     """The ranks that split a microbatch's tokens."""
@@ -65,30 +56,30 @@ class Placement:
 
 @attrs.define(eq=False)
 class LayerWeights:
-    """For one call of a model."""
+    """The weights of one call of a model."""
 
     weights: Weights
-    """By place: see `MetaModel.placed`."""
+    """By name. A tied weight is here under each of its names."""
     placement: Placement
     layers: Mapping[str, Sequence[str]]
-    """The places under each layer's prefix, in the order that the layers run."""
+    """The weights' names under each layer's prefix, in the order that the layers run."""
     matrices: frozenset[str]
-    """The places of the weights that autocast would narrow."""
+    """The names of the weights that autocast casts to 16 bits."""
     experts: frozenset[str]
-    """The places of those that it would not, though they are only multiplied."""
+    """The names of the experts' weights, which autocast does not cast though they are only multiplied."""
     dtype: torch.dtype = torch.float32
     whole: bool = False
     """Undo tensor parallelism too, without gradients. The probe compares the two."""
     copies: Copies | None = None
-    """Where the weights' narrow copies are kept, if they are."""
+    """Where the weights' 16-bit copies are kept, if they are."""
     library: Library = "torch"
     _ahead: dict[tuple[str, bool], Callable[[], dict[str, Tensor]]] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
     def root(self) -> dict[str, Tensor]:
         """What lies outside the layers, such as the embedding and the head. It is held for the whole call."""
-        inside = {place for places in self.layers.values() for place in places}
-        return self._start([place for place in self.weights if place not in inside])()
+        inside = {name for names in self.layers.values() for name in names}
+        return self._start([name for name in self.weights if name not in inside])()
 
     def matrix(self, weight: Tensor) -> Matrix:
         """`weight`, with its copy in the dtype of the matmuls."""
@@ -102,7 +93,7 @@ class LayerWeights:
         """`matrix`, with its codes if it suits FP8. They last as long as its 16-bit copy does."""
         if not fp8.suits(matrix.held):
             return matrix
-        original = matrix.held.dtype != self.dtype or id(matrix.held) in self._held
+        original = matrix.held.dtype != self.dtype or id(matrix.held) in self._identities
         if self.copies is None or self.placement.sharded or not original:
             return matrix._replace(fp8=fp8.Weight(fp8.quantized(matrix.narrow), kept=False))
         key = matrix.held if matrix.held.dtype == self.dtype else matrix.narrow
@@ -111,29 +102,30 @@ class LayerWeights:
         return matrix._replace(fp8=self.copies[key])
 
     @functools.cached_property
-    def _held(self) -> set[int]:
+    def _identities(self) -> set[int]:
         """The identities of the weights themselves, as against what is gathered or dequantized from them."""
         return {id(weight) for weight in self.weights.values()}
 
-    def converts(self, place: str) -> bool:
+    def converts(self, name: str) -> bool:
         """Whether each use of this frozen weight makes a copy: from quantized codes, or from bf16 to fp16."""
-        weight = self.weights[place]
+        weight = self.weights[name]
         return isinstance(weight, Quantized) or (weight.dtype, self.dtype) == (torch.bfloat16, torch.float16)
 
     @torch.no_grad()
     def converted(self, room: float) -> tuple["LayerWeights", int]:
-        """For many passes without gradients: convert now as many weights as fit in `room` bytes, and count those."""
-        weights, used = dict(self.weights), 0
-        for place in filter(self.converts, self.weights):
-            size = weights[place].shape.numel() * self.dtype.itemsize
+        """Convert as many weights as fit in `room` bytes, for many passes without gradients, and count the bytes."""
+        weights = dict(self.weights)
+        used = 0
+        for name in filter(self.converts, self.weights):
+            size = weights[name].shape.numel() * self.dtype.itemsize
             if used + size <= room:
-                weights[place] = restored(weights[place], self.dtype).to(self.dtype)
+                weights[name] = restored(weights[name], self.dtype).to(self.dtype)
                 used += size
         return attrs.evolve(self, weights=weights), used
 
     @torch.no_grad()
     def gathered(self) -> "LayerWeights":
-        """For many passes without gradients: every layer is gathered and dequantized now, and never again."""
+        """Gather and dequantize every layer now, for many passes without gradients."""
         whole = dict(self.root)
         for prefix in self.layers:
             whole |= self.fetch(prefix, forward=True)
@@ -145,7 +137,8 @@ class LayerWeights:
         finish = self._ahead.pop((prefix, tracking), None) or self._start(self.layers[prefix])
         if self.placement.sharded and not self.whole:
             order = list(self.layers)
-            if 0 <= (following := order.index(prefix) + (1 if forward else -1)) < len(order):
+            following = order.index(prefix) + (1 if forward else -1)
+            if 0 <= following < len(order):
                 self._ahead[order[following], tracking] = self._start(self.layers[order[following]])
         return finish()
 
@@ -156,17 +149,17 @@ class LayerWeights:
         keep, restore = (offload.pack, offload.unpack) if offload else (Tensor.detach, lambda tensor: tensor)
         if offload:
             offload.leave_out(tensors.values())
-        made = [place for place in tensors if self.placement.sharded or self.converts(place)]
+        made = [name for name in tensors if self.placement.sharded or self.converts(name)]
         if not made or not torch.is_grad_enabled():
             yield tensors
             return
-        homes = {_storage(tensors[place]): place for place in made}
+        by_storage = {_storage(tensors[name]): name for name in made}
         # Only the saved tensors hold on to this, so it goes when the layer's backward has run.
         again = functools.cache(torch.no_grad()(lambda: self.fetch(prefix, forward=False)))
 
         def pack(tensor: Tensor) -> Any:
-            place = homes.get(_storage(tensor))
-            return (place, tensor.shape, tensor.stride(), tensor.storage_offset()) if place else keep(tensor)
+            name = by_storage.get(_storage(tensor))
+            return (name, tensor.shape, tensor.stride(), tensor.storage_offset()) if name else keep(tensor)
 
         def unpack(saved: Any) -> Any:
             # Any saved tensor starts the fetch, so that all ranks make it whichever weights their tokens used.
@@ -176,38 +169,43 @@ class LayerWeights:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield tensors
 
-    def _start(self, places: Sequence[str]) -> Callable[[], dict[str, Tensor]]:
+    def _start(self, names: Sequence[str]) -> Callable[[], dict[str, Tensor]]:
+        """Send for these weights. The result waits for them, and dequantizes or casts them."""
         parts: dict[str, Tensor] = {}
-        for place in places:
-            weight = self.weights[place]
-            parts |= (
-                {place: weight} if isinstance(weight, Tensor) else {place: weight.codes, f"{place}/": weight.scales}
-            )
-        narrow = {p: self.dtype for p in places if p in self.matrices or p in self.experts if f"{p}/" not in parts}
-        arrive = None if self.whole else self.placement.start(parts, narrow if self.dtype in HALF else {})
+        dtypes: dict[str, torch.dtype] = {}
+        for name in names:
+            weight = self.weights[name]
+            if isinstance(weight, Quantized):
+                parts |= {name: weight.codes, f"{name}/": weight.scales}
+                continue
+            parts[name] = weight
+            if self.dtype in HALF and (name in self.matrices or name in self.experts):
+                dtypes[name] = self.dtype
+        arrive = None if self.whole else self.placement.start(parts, dtypes)
 
         def finish() -> dict[str, Tensor]:
-            found = arrive() if arrive else {place: self.placement.ranks.whole(part) for place, part in parts.items()}
-            for place in places:
-                if isinstance(weight := self.weights[place], Quantized):
-                    gathered = attrs.evolve(weight, codes=found[place], scales=found.pop(f"{place}/"))
-                    found[place] = gathered.restore(self.dtype)
-                elif place in self.experts and self.dtype in HALF and found[place].dtype != self.dtype:
-                    found[place] = _Narrowed.apply(*self.matrix(found[place])[:2])  # type: ignore[no-untyped-call]
-                elif weight.dtype in HALF or (self.placement.sharded and place in self.matrices):
-                    # The probe widens a narrow weight. Autograd would keep autocast's copy of a gathered one.
-                    found[place] = found[place].to(self.dtype)
-            return found
+            tensors = arrive() if arrive else {name: self.placement.ranks.whole(part) for name, part in parts.items()}
+            for name in names:
+                weight = self.weights[name]
+                if isinstance(weight, Quantized):
+                    gathered = attrs.evolve(weight, codes=tensors[name], scales=tensors.pop(f"{name}/"))
+                    tensors[name] = gathered.restore(self.dtype)
+                elif name in self.experts and self.dtype in HALF and tensors[name].dtype != self.dtype:
+                    tensors[name] = _AlreadyCast.apply(*self.matrix(tensors[name])[:2])  # type: ignore[no-untyped-call]
+                elif weight.dtype in HALF or (self.placement.sharded and name in self.matrices):
+                    # The probe runs a 16-bit weight in fp32. Autograd would keep autocast's copy of a gathered one.
+                    tensors[name] = tensors[name].to(self.dtype)
+            return tensors
 
         return finish
 
 
-class _Narrowed(torch.autograd.Function):
-    """A cast that was already made."""
+class _AlreadyCast(torch.autograd.Function):
+    """Joins a 16-bit copy to its weight in the graph."""
 
     @staticmethod
-    def forward(ctx: Any, held: Tensor, narrow: Tensor) -> Tensor:
-        return narrow.detach()
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -216,3 +214,12 @@ class _Narrowed(torch.autograd.Function):
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def spill(tensor: Tensor, folder: Path | None) -> Tensor:
+    """A copy in a nameless file, which the OS can page out. It lets a rank handle more weights than it can hold."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        if tensor.nbytes and hasattr(os, "posix_fallocate"):  # or a full disk would show as SIGBUS in the copy
+            os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
+        mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+    return mapped.view(tensor.shape).copy_(tensor)

@@ -7,31 +7,27 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fstep
-from fstep.core.rng import Key
 from fstep.data import Example, Tokens
-from fstep.models import LoraConfig
-from fstep.models import probe as splitting
-from fstep.models.layout import Carry
+from fstep.models import LoraConfig, probe
+from fstep.models.layout import Chunked
+from tests.cases import full
 from tests.families import DROPOUT, FAMILIES, HYBRIDS, MIXTURES, assert_same_tensors, save_family, save_model
 from tests.models.preferences import assert_same_step, fstep_step, pairs, plain_step
-
-full = pytest.mark.full
+from tests.objectives.variants import gradient, moved
 
 
 def quick(names, *chosen):
-    return [pytest.param(name, marks=() if name in chosen else full) for name in names]
+    return [name if name in chosen else full(name) for name in names]
 
 
 def sft_gradient(model, params, budget):
-    state = fstep.init(params, fstep.optim.SGD(lr=0.1))
-    gradient = fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(pairs(), budget))
-    return gradient.metrics, gradient.grads
+    return gradient(model, params, fstep.objectives.sft(model), pairs(), budget)
 
 
 def assert_same_in_chunks(model, params, budget=24):
-    (metrics, grads), (whole_metrics, whole) = (sft_gradient(model, params, each) for each in (budget, 1000))
-    assert metrics == pytest.approx(whole_metrics, rel=1e-4)
-    assert_same_tensors(grads, whole, 1e-3)
+    chunked, whole = sft_gradient(model, params, budget), sft_gradient(model, params, 1000)
+    assert chunked.metrics == pytest.approx(whole.metrics, rel=1e-4)
+    assert_same_tensors(chunked.grads, whole.grads, 1e-3)
     assert model.capabilities.splitting == [""]
 
 
@@ -52,9 +48,7 @@ def test_a_mixtures_balancing_term_trains_its_routers(family, tmp_path):
 
 def test_dropout_draws_the_same_masks(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path, "gpt2", **DROPOUT), lora=LoraConfig(dropout=0.2))
-    assert_same_in_chunks(
-        model, {name: p + 0.1 * torch.randn(p.shape, generator=Key(0).generator()) for name, p in params.items()}
-    )
+    assert_same_in_chunks(model, moved(params, scale=0.1))
 
 
 class Shapes(TorchDispatchMode):
@@ -78,9 +72,11 @@ def long_example(length):
 @pytest.mark.parametrize("head", ["cross_entropy", "map"])
 def test_nothing_but_attention_sees_more_than_the_budget_and_only_the_layers_inputs_are_kept(head):
     model, params = fstep.testing.tiny_model(microbatch_tokens=50)
-    assert not splitting.obstacle(model, params)
-    leaves, kept = {name: param.requires_grad_() for name, param in params.items()}, {}
-    model(leaves, batch := model.batch([long_example(301)]))  # the kernels are chosen
+    assert not probe.obstacle(model, params)
+    leaves = {name: param.requires_grad_() for name, param in params.items()}
+    batch = model.batch([long_example(301)])
+    model(leaves, batch)  # the kernels are chosen
+    kept = {}
 
     def keep(x):
         kept[x.untyped_storage().data_ptr()] = x.numel() if x.is_floating_point() and 300 in x.shape else 0
@@ -89,20 +85,19 @@ def test_nothing_but_attention_sees_more_than_the_budget_and_only_the_layers_inp
     with Shapes() as seen:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
             found = model(leaves, batch)
-        (
-            found.map(lambda logits, _: logits.sum(-1)).sum() if head == "map" else found.token_totals()["loss"]
-        ).backward()
+        loss = found.map(lambda logits, _: logits.sum(-1)).sum() if head == "map" else found.token_totals()["loss"]
+        loss.backward()
     assert seen.most == 50
     assert sum(kept.values()) == 300 * (3 * 32 + 2 * 8)  # two layers and the last norm; the rotary angles
 
 
 def test_a_model_that_fails_the_check_runs_whole_with_a_warning(monkeypatch):
     model, params = fstep.testing.tiny_model()
-    attend = Carry.attend
-    monkeypatch.setattr(Carry, "attend", lambda self, kernel, q, k, v: attend(self, kernel, q, k.detach(), v))
+    attend = Chunked.attend
+    monkeypatch.setattr(Chunked, "attend", lambda self, kernel, q, k, v: attend(self, kernel, q, k.detach(), v))
     with pytest.warns(match="runs whole, since this llama model fails the check in chunks .*gradient"):
-        _, grads = sft_gradient(model, params, 24)
-    assert_same_tensors(grads, sft_gradient(model, params, 1000)[1])
+        grads = sft_gradient(model, params, 24).grads
+    assert_same_tensors(grads, sft_gradient(model, params, 1000).grads)
 
 
 def test_without_chunks_a_long_example_keeps_its_bits():

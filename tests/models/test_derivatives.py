@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import fstep
 from fstep import Loss, Sum
 from fstep.core.autograd import recomputed
-from fstep.models import heads as predictions
+from fstep.models import heads
 from tests.families import VOCABULARY, assert_same_tensors, plain_model, ragged, save_model
 from tests.sharing import shared_probes
 
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _three_chunks(monkeypatch):
-    monkeypatch.setitem(predictions.CHUNK_LOGITS, "cpu", 6 * VOCABULARY)
+    monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 6 * VOCABULARY)
     with shared_probes():
         yield
 

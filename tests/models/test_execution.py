@@ -6,8 +6,7 @@ from torch._dynamo.utils import counters
 
 import fstep
 from fstep.kernels.cpu import attention as tiles
-from fstep.models import LoraConfig
-from fstep.models import runner as compiling
+from fstep.models import LoraConfig, runner
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 from tests.objectives.variants import moved
 from tests.runs import assert_same_run, make_config, on_policy, train
@@ -37,8 +36,8 @@ def test_each_device_and_precision_gives_the_plain_loops_gradient(family, precis
     assert model.path == "packed"
     assert_same_tensors({name: grad.cpu() for name, grad in found.grads.items()}, gradients(peer), tolerance)
     state = fstep.apply(state, found)
-    held = [*found.grads.values(), *state.params.values(), *(s["exp_avg"] for s in state.opt_state.values())]
-    assert {tensor.dtype for tensor in held} == {torch.float32}
+    tensors = [*found.grads.values(), *state.params.values(), *(s["exp_avg"] for s in state.opt_state.values())]
+    assert {tensor.dtype for tensor in tensors} == {torch.float32}
 
 
 def test_sequences_too_long_for_tiles_give_the_same_gradient(tmp_path, monkeypatch):
@@ -49,14 +48,14 @@ def test_sequences_too_long_for_tiles_give_the_same_gradient(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_in_bf16_frozen_matrices_stay_narrow_and_nothing_changes(tied, tmp_path):
-    narrow = save_model(tmp_path / "narrow", dtype=torch.bfloat16, tie_word_embeddings=tied)
-    wide = save_model(tmp_path / "wide", tie_word_embeddings=tied)
-    plain_model(narrow).save_pretrained(wide)
+def test_in_bf16_frozen_matrices_stay_in_bf16_and_nothing_changes(tied, tmp_path):
+    in_bf16 = save_model(tmp_path / "in_bf16", dtype=torch.bfloat16, tie_word_embeddings=tied)
+    in_fp32 = save_model(tmp_path / "in_fp32", tie_word_embeddings=tied)
+    plain_model(in_bf16).save_pretrained(in_fp32)
     options = {"lora": LoraConfig(), "precision": "bf16", "device": "cpu"}
-    held = {name: weight.dtype for name, weight in fstep.models.load(narrow, **options)[0].frozen.items()}
-    assert {name for name in held if held[name] == torch.bfloat16} == {n for n in held if "proj" in n or "head" in n}
-    assert_same_tensors(gradient(narrow, ragged(), **options), gradient(wide, ragged(), **options), 0)
+    dtypes = {name: weight.dtype for name, weight in fstep.models.load(in_bf16, **options)[0].frozen.items()}
+    assert {n for n in dtypes if dtypes[n] == torch.bfloat16} == {n for n in dtypes if "proj" in n or "head" in n}
+    assert_same_tensors(gradient(in_bf16, ragged(), **options), gradient(in_fp32, ragged(), **options), 0)
 
 
 COMPILED = [
@@ -70,7 +69,7 @@ COMPILED = [
 def test_compiled_layers_are_right_and_compile_once_for_all_lengths(
     backend, family, options, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(compiling, "BACKEND", backend)
+    monkeypatch.setattr(runner, "BACKEND", backend)
     torch.compiler.reset()
     folder, options = save_model(tmp_path, family), {**options, "device": device, "precision": "fp32"}
     assert_same_tensors(gradient(folder, ragged(), compile=True, **options), gradient(folder, ragged(), **options))

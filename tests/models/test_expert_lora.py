@@ -6,9 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fstep
-from fstep.hf import experts as expert_lora
-from fstep.models import LoraConfig
-from fstep.models import runner as compiling
+from fstep.hf import experts
+from fstep.models import LoraConfig, runner
 from fstep.models.flops import flops
 from tests.adapters import assert_peft_agrees, named_class, save_published
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss, ragged, save_model
@@ -63,7 +62,7 @@ def test_no_update_of_an_experts_size_is_made(family, tmp_path):
     model, params = load(save_published(tmp_path, family, **sizes))
     with Shapes() as seen:
         gradient(model, params, fstep.objectives.sft(model), ragged()[4:5])  # too few rows to look like a weight
-    whole = {(*experts, 32, width) for experts in ((), (4,)) for width in (56, 112)}
+    whole = {(*stack, 32, width) for stack in ((), (4,)) for width in (56, 112)}
     assert any(shape[-1:] == (112,) for shape in seen.made)
     assert not whole & seen.made
 
@@ -78,7 +77,7 @@ def test_a_4_bit_base_gives_pefts_gradient_on_the_dequantized_experts(tmp_path):
     assert_peft_agrees(*load(folder, quantize="nf4"), base, tmp_path / "adapter")
 
 
-def test_in_bf16_experts_are_held_and_multiplied_narrow(tmp_path):
+def test_experts_are_held_and_multiplied_in_bf16(tmp_path):
     folder = save_model(tmp_path, "qwen3_moe", dtype=torch.bfloat16, initializer_range=0.05, num_experts=2)
     model, params = load(folder, precision="bf16")
     assert {weight.dtype for name, weight in model.frozen.items() if ".experts." in name} == {torch.bfloat16}
@@ -106,9 +105,9 @@ def test_experts_that_cannot_take_dropout_say_so(tmp_path):
 
 
 def test_where_our_code_for_experts_is_wrong_their_own_runs(tmp_path, monkeypatch):
-    routed, folder = expert_lora._routed, save_model(tmp_path / "base", "qwen3_moe")
-    monkeypatch.setattr(expert_lora, "_AGREES", {})
-    monkeypatch.setattr(expert_lora, "_routed", lambda *arguments: 1.1 * routed(*arguments))
+    routed, folder = experts._routed, save_model(tmp_path / "base", "qwen3_moe")
+    monkeypatch.setattr(experts, "_AGREES", {})
+    monkeypatch.setattr(experts, "_routed", lambda *arguments: 1.1 * routed(*arguments))
     with pytest.warns(UserWarning, match="does not match Qwen3MoeExperts"):
         model, params = load(folder)
     assert_peft_agrees(model, params, plain_model(folder), tmp_path / "adapter")
@@ -122,7 +121,7 @@ def test_only_the_factors_of_the_experts_that_a_token_takes_count_as_work(tmp_pa
 
 @pytest.mark.full
 def test_compiled_layers_give_the_same_gradient(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    monkeypatch.setattr(runner, "BACKEND", "aot_eager")
     folder = save_model(tmp_path, "qwen3_moe")
     assert_same_tensors(grads(*load(folder, compile=True, recompute=True)), grads(*load(folder)))
 

@@ -1,3 +1,5 @@
+"""Each family on its path, against a plain loop with transformers' own model."""
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -5,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import fstep
 from fstep.kernels import reference
 from fstep.kernels.cpu import attention as tiles
-from fstep.models import heads as prediction
+from fstep.models import heads
 from tests.cases import in_turn
 from tests.families import (
     DROPOUT,
@@ -22,14 +24,15 @@ from tests.families import (
 
 @pytest.fixture(autouse=True)
 def _several_chunks_and_blocks(monkeypatch):
-    monkeypatch.setitem(prediction.CHUNK_LOGITS, "cpu", 2000)
+    monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 2000)
     monkeypatch.setattr(reference, "_BLOCK", 4)
     monkeypatch.setattr(tiles, "_QUERIES", 12)
 
 
 def assert_trains_like_a_plain_loop(folder, path, budgets=(1, 25, 999), examples=ragged, **options):
     """Two SGD steps: stock recomputation, for one, is right on the first and wrong on the second."""
-    peer, expected = plain_model(folder), []
+    peer = plain_model(folder)
+    expected = []
     optimizer = torch.optim.SGD(peer.parameters(), lr=0.1)
     for seed in range(2):
         optimizer.zero_grad()
@@ -79,9 +82,8 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     ],
 )
 def test_unusual_models_are_right_on_the_path_they_take(family, changes, path, tmp_path):
-    assert_trains_like_a_plain_loop(
-        save_model(tmp_path, family, **changes), path, (999,), recompute=True, dropout=False
-    )
+    folder = save_model(tmp_path, family, **changes)
+    assert_trains_like_a_plain_loop(folder, path, (999,), recompute=True, dropout=False)
 
 
 def test_dynamic_rope_remembers_nothing_of_earlier_sequences(tmp_path):
@@ -149,7 +151,7 @@ def test_a_missing_weight_is_an_error_not_a_plausible_loss(tmp_path):
         model(params, model.batch(ragged()))
 
 
-def test_a_wider_tensor_in_a_bf16_checkpoint_keeps_its_digits(tmp_path):
+def test_an_fp32_tensor_in_a_bf16_checkpoint_keeps_its_digits(tmp_path):
     file = f"{save_model(tmp_path, dtype=torch.bfloat16)}/model.safetensors"
     stored = {name: tensor.clone() for name, tensor in load_file(file).items()} | {"model.norm.weight": torch.rand(32)}
     save_file(stored, file)

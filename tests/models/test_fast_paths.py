@@ -15,15 +15,11 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, Llam
 
 import fstep
 from fstep.data import Example, Tokens
-from fstep.kernels.cpu import elementwise as cheap
+from fstep.kernels.cpu import elementwise
 from fstep.kernels.elementwise import RotarySizes
-from fstep.models import LoraConfig
-from fstep.models import fused as gates
-from fstep.models import fused as linear
-from fstep.models import fused as norms
-from fstep.models import fused as rotary
+from fstep.models import LoraConfig, fused
 from tests.families import assert_same_tensors, ragged, save_model
-from tests.objectives.variants import moved
+from tests.objectives.variants import gradient, moved
 from tests.tensors import drawn, with_gradients
 
 FUSED = {"_LinearBackward", "_GateBackward", "_RotationBackward"}
@@ -49,7 +45,7 @@ class EpsOutside(LlamaRMSNorm):
 
 
 @pytest.mark.parametrize(
-    ("make", "gated", "fused"),
+    ("make", "gated", "fuses"),
     [
         (LlamaRMSNorm, False, True),
         (Gemma2RMSNorm, False, True),
@@ -59,14 +55,14 @@ class EpsOutside(LlamaRMSNorm):
         (EpsOutside, False, False),
     ],
 )
-def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fused):
-    own, fast = make(8, eps=1e-3), make(8, eps=1e-3)
-    norms.install(fast)
+def test_a_norm_is_fused_only_where_that_changes_nothing(make, gated, fuses):
+    original, fast = make(8, eps=1e-3), make(8, eps=1e-3)
+    fused.fuse_norms(fast)
     fast = pickle.loads(pickle.dumps(fast))
     x, gate, upstream, weight = drawn((2, 5, 3, 8), (2, 3, 5, 8), (2, 3, 5, 8), (8,))
     x, weight = (x * torch.logspace(-3, 1, 3)[:, None]).transpose(1, 2).requires_grad_(), weight.requires_grad_()
-    outputs = [torch.func.functional_call(m, {"weight": weight}, (x, gate)[: 1 + gated]) for m in (fast, own)]
-    assert ("_RmsNormBackward" in steps_of(outputs[0])) == fused
+    outputs = [torch.func.functional_call(m, {"weight": weight}, (x, gate)[: 1 + gated]) for m in (fast, original)]
+    assert ("_RmsNormBackward" in steps_of(outputs[0])) == fuses
     found, wanted = (with_gradients(output, (x, weight), upstream) for output in outputs)
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
@@ -88,8 +84,8 @@ def test_the_shortcuts_are_taken_and_give_the_plain_paths_gradient(family, lora,
     folder, grads = save_model(tmp_path, family), []
     for packed in (True, False):
         model, params = fstep.models.load(folder, lora=lora, packed=packed)
-        state, loss = fstep.init(moved(params), fstep.optim.SGD(lr=0.1)), fstep.objectives.sft(model)
-        grads.append(fstep.accumulate(loss).gradient(state, model.microbatches(ragged(), 25)).grads)
+        loss = fstep.objectives.sft(model)
+        grads.append(gradient(model, moved(params), loss, ragged()).grads)
         leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
         taken = steps_of(loss(leaves, model.batch(ragged())).terms["loss"].total)
         assert taken & shortcuts == (shortcuts if packed else set())
@@ -100,9 +96,8 @@ def test_only_the_ancestors_of_targets_are_computed(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path))
     rows = [([5, 6, 7, 8, 9], [0, 0, 1, 0, 0]), ([5, 6, 7, 8, 4, 3], [0, 0, 0, 0, 1, 0]), ([9, 8, 7], [0, 0, 0])]
     batch, ran = model.batch(Example((Tokens(*row),)) for row in rows), []
-    model.capabilities.packed.modules.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: ran.append(ids[0])
-    )
+    embedding = model.capabilities.packed.modules.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, ids: ran.append(ids[0]))
     model(params, batch)
     assert ran[0].tolist() == [[5, 6, 7, 8, 9]]  # a sequence without targets keeps one token
     assert batch.multiplicity.sum() == 14  # what an objective sees is whole, as on the plain path
@@ -125,11 +120,8 @@ def test_a_batch_that_an_objective_alters_is_run_as_altered(tmp_path):
 @pytest.mark.parametrize("lora", [None, LoraConfig()])
 def test_params_in_float64_give_the_same_gradient(lora, tmp_path):
     model, params = fstep.models.load(save_model(tmp_path), lora=lora)
-    step, params = fstep.accumulate(fstep.objectives.sft(model)), moved(params)
-    states = (
-        fstep.init({n: p.to(t) for n, p in params.items()}, fstep.optim.SGD(0.1)) for t in (torch.double, torch.float)
-    )
-    assert_same_tensors(*(step.gradient(state, model.microbatches(ragged())).grads for state in states))
+    casts = ({name: p.to(dtype) for name, p in moved(params).items()} for dtype in (torch.double, torch.float))
+    assert_same_tensors(*(gradient(model, cast, fstep.objectives.sft(model), ragged(), None).grads for cast in casts))
 
 
 def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
@@ -138,10 +130,10 @@ def test_in_bf16_an_adapter_keeps_an_output_that_its_layer_made_in_fp32():
             with torch.autocast("cpu", enabled=False):
                 return super().forward(x)
 
-    own = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(Router(8, 4)))
-    linear.linear_install(fast := copy.deepcopy(own))
+    original = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(Router(8, 4)))
+    fused.fuse_linear_maps(fast := copy.deepcopy(original))
     with torch.autocast("cpu", torch.bfloat16):
-        assert fast(*drawn((3, 8))).equal(own(*drawn((3, 8))))
+        assert fast(*drawn((3, 8))).equal(original(*drawn((3, 8))))
 
 
 class Clamped(LlamaMLP):
@@ -150,7 +142,7 @@ class Clamped(LlamaMLP):
 
 
 @pytest.mark.parametrize(
-    ("make", "activation", "fused"),
+    ("make", "activation", "fuses"),
     [
         (LlamaMLP, "silu", True),
         (LlamaMLP, "gelu_pytorch_tanh", True),
@@ -158,9 +150,9 @@ class Clamped(LlamaMLP):
         (Clamped, "silu", False),
     ],
 )
-def test_a_gate_is_fused_only_where_that_changes_nothing(make, activation, fused):
-    gates.gates_install(module := make(LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=activation)))
-    assert (type(module) is not make) == fused
+def test_a_gate_is_fused_only_where_that_changes_nothing(make, activation, fuses):
+    fused.fuse_gates(module := make(LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=activation)))
+    assert (type(module) is not make) == fuses
 
 
 @pytest.mark.parametrize(
@@ -168,8 +160,8 @@ def test_a_gate_is_fused_only_where_that_changes_nothing(make, activation, fused
     [("llama", 8, True), ("gpt_neox", 4, True), ("cohere", 8, False), ("gpt_oss", 4, False)],
 )
 def test_a_rotation_is_fused_only_where_that_changes_nothing(family, rotated, usual):
-    own = importlib.import_module(f"transformers.models.{family}.modeling_{family}").apply_rotary_pos_emb
-    assert rotary._is_usual(own, RotarySizes(4, 2, 8, rotated)) == usual
+    original = importlib.import_module(f"transformers.models.{family}.modeling_{family}").apply_rotary_pos_emb
+    assert fused._is_usual_rotation(original, RotarySizes(4, 2, 8, rotated)) == usual
 
 
 def test_a_bf16_copy_does_not_outlive_the_update_that_made_it(tmp_path):
@@ -199,7 +191,7 @@ def test_of_an_mlps_four_wide_tensors_two_are_kept_for_backward(lora, tmp_path):
 
 
 def test_an_output_that_was_written_to_is_not_computed_again_from_its_formula():
-    x = cheap.computed(torch.mul, *drawn((3,), (3,)))
-    assert cheap.formula_of(x).function is torch.mul
-    function, inputs = cheap.formula_of(x.add_(1))
+    x = elementwise.computed(torch.mul, *drawn((3,), (3,)))
+    assert elementwise.formula_of(x).function is torch.mul
+    function, inputs = elementwise.formula_of(x.add_(1))
     assert function(*inputs).equal(x)

@@ -7,8 +7,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import fstep
 from fstep.kernels import convolution
-from fstep.models import Decoding, LoraConfig, sample
-from fstep.models import padded as general
+from fstep.models import Decoding, LoraConfig, padded, sample
 from fstep.parallel import Mesh
 from tests.cases import full
 from tests.families import HYBRIDS, PADDED, assert_same_tensors, plain_model, ragged, save_family, save_model
@@ -58,11 +57,12 @@ def test_dpo_on_two_sharded_ranks_equals_a_plain_loop(family, groups, tmp_path):
 def test_cached_sampling_runs_each_token_once_and_equals_uncached(family, tmp_path):
     prompts = [example.sequences[0].ids.tolist() for example in ragged()[2:6]]  # one begins another; one has 2 tokens
     model, params = fstep.models.load(save_family(tmp_path, family), **PLAINLY)
-    can, sizes, decoding = model.capabilities, [], Decoding(7, 0.3, stop=range(50))
-    uncached = attrs.evolve(model, capabilities=attrs.evolve(can, packed=None, own_cache=False))
+    decoding = Decoding(7, 0.3, stop=range(50))
+    uncached = attrs.evolve(model, capabilities=attrs.evolve(model.capabilities, packed=None, own_cache=False))
     expected = sample(uncached, params, prompts, 2, decoding, fstep.Key(0))
-    embedding = (can.plain if can.pads else can.packed).modules.model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+    runner = model.capabilities.plain if model.capabilities.pads else model.capabilities.packed
+    sizes = []
+    runner.modules.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
     assert sample(model, params, prompts, 2, decoding, fstep.Key(0)) == expected
     lengths = [len(tokens) for group in expected for tokens in group]
     assert len(set(lengths)) > 2
@@ -128,7 +128,7 @@ def test_a_mixer_with_a_right_output_and_a_wrong_gradient_is_not_used(tmp_path, 
 
 
 def test_a_model_that_fails_both_probes_trains_plainly_and_says_why(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(general, "_scatter", lambda outputs: outputs)
+    monkeypatch.setattr(padded, "_scatter", lambda outputs: outputs)
     train(make_config(tmp_path, "bloom", initializer_range=0.21))  # tests share the probes of equal models
     assert "plain (one of its layers would mix the sequences of a pack)" in capsys.readouterr().err
 

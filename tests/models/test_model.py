@@ -15,6 +15,7 @@ import fstep
 from fstep.models import LoraConfig
 from tests.cases import full
 from tests.families import ragged, save_model
+from tests.objectives.variants import moved
 
 
 @pytest.fixture
@@ -23,11 +24,6 @@ def frequent_switches():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(interval)
-
-
-def moved(params, seed):
-    generator = torch.Generator().manual_seed(seed)
-    return {name: value + 0.05 * torch.randn(value.shape, generator=generator) for name, value in params.items()}
 
 
 @pytest.mark.usefixtures("frequent_switches")

@@ -1,3 +1,5 @@
+"""Sampling, against transformers' `generate` and the softmax."""
+
 from unittest import mock
 
 import pytest
@@ -19,13 +21,8 @@ def test_greedy_sampling_matches_generate(family, tmp_path):
 
     def generate(prompt, stop):
         ids = torch.tensor([prompt])
-        options = {
-            "max_new_tokens": 9,
-            "do_sample": False,
-            "eos_token_id": stop,
-            "attention_mask": torch.ones_like(ids),
-        }
-        return peer.generate(ids, **options)[0, len(prompt) :].tolist()
+        options = {"do_sample": False, "eos_token_id": stop, "attention_mask": torch.ones_like(ids)}
+        return peer.generate(ids, max_new_tokens=9, **options)[0, len(prompt) :].tolist()
 
     stop = generate(PROMPTS[0], 2)[2]  # so that the first sequence leaves the batch early
     expected = [[generate(prompt, stop)] * 2 for prompt in PROMPTS]
@@ -65,9 +62,8 @@ def test_frequencies_match_the_softmax(options, weights, monkeypatch):
 def test_a_prompt_is_run_once_and_finished_sequences_leave(tmp_path):
     model, params = fstep.models.load(save_model(tmp_path))
     sizes = []
-    model.capabilities.packed.modules.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, x: sizes.append(x[0].numel())
-    )
+    embedding = model.capabilities.packed.modules.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
     (group,) = sample(model, params, PROMPTS[:1], 6, Decoding(30, stop=range(100)), Key(0))
     assert sizes == [len(PROMPTS[0]), *(sum(len(t) > n for t in group) for n in range(1, max(map(len, group))))]
 

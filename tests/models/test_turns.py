@@ -4,8 +4,7 @@ import pytest
 
 import fstep
 from fstep import Key
-from fstep.models import Decoding
-from fstep.models import decoding as memory
+from fstep.models import Decoding, decoding
 from fstep.models.sampler import Request, Session
 from tests.cases import full
 from tests.families import HYBRIDS, ragged, save_family, save_model
@@ -37,7 +36,8 @@ def test_a_kept_cache_gives_the_tokens_of_a_fresh_one_at_any_budget(family, tmp_
 
 
 def test_a_later_turn_computes_only_what_is_new_while_the_cache_fits(tmp_path, monkeypatch):
-    (model, params), sizes = fstep.models.load(save_model(tmp_path)), []
+    model, params = fstep.models.load(save_model(tmp_path))
+    sizes = []
     embedding = model.capabilities.packed.modules.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
 
@@ -49,5 +49,5 @@ def test_a_later_turn_computes_only_what_is_new_while_the_cache_fits(tmp_path, m
         return sizes
 
     assert second_prefill() == [2 * 3]  # the last token that each drew, and the two after it
-    monkeypatch.setattr(memory, "device_memory", lambda device: 1000)
+    monkeypatch.setattr(decoding, "device_memory", lambda device: 1000)
     assert second_prefill() == [len(PROMPTS[0]) + 6] * 2

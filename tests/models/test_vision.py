@@ -12,7 +12,7 @@ import fstep
 from fstep.data import Example, Tokens
 from fstep.errors import InputError
 from fstep.hf.pretrained import open_pretrained
-from fstep.models import vision as tower
+from fstep.models import vision
 from tests.pictures import FAMILIES, OPTIONS, saved
 from tests.sweeps import published, seeing
 
@@ -68,8 +68,8 @@ def test_the_plain_path_and_recomputation_match_too(options):
 
 @pytest.mark.parametrize(("family", "change"), [("qwen2_5_vl", {"offsets": None}), ("gemma3", {"reach": {}})])
 def test_the_probe_sends_pictures_to_the_plain_path_if_positions_or_masks_are_lost(family, change, monkeypatch):
-    see = tower.see
-    monkeypatch.setattr(tower, "see", lambda *arguments: see(*arguments)._replace(**change))
+    encode = vision.encode
+    monkeypatch.setattr(vision, "encode", lambda *arguments: encode(*arguments)._replace(**change))
     (model, params), peer = fstep.models.load(saved(family), **OPTIONS), peer_of(family)
     assert model.path.startswith("packed; plain with pictures")
     assert_matches(gradient(fstep.objectives.sft(model), model, params, seeing.chats()), peer, peer.sft())
@@ -78,8 +78,10 @@ def test_the_probe_sends_pictures_to_the_plain_path_if_positions_or_masks_are_lo
 @pytest.mark.parametrize("train_vision", [None, "all"])
 def test_each_distinct_picture_goes_through_the_tower_once(train_vision, monkeypatch):
     model, params = loaded("gemma3", train_vision=train_vision)
-    batch, see, passes = model.batch(fstep.data.load(seeing.pairs(), model.tokenizer)), tower.see, []
-    monkeypatch.setattr(tower, "see", lambda *arguments: passes.append(1) or see(*arguments))
+    batch = model.batch(fstep.data.load(seeing.pairs(), model.tokenizer))
+    encode = vision.encode
+    passes = []
+    monkeypatch.setattr(vision, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
     model(params, batch)
     assert len(passes) == 3
     model(params, batch)  # a frozen tower's output serves a reference too
