@@ -19,7 +19,7 @@ else:
             "Decoding": "sampler",
             "LoraConfig": ".hf.config",
             "Model": "model",
-            "ModelInfo": "info",
+            "ModelInfo": "model",
             "Prediction": "heads",
             "Sampler": "sampler",
             "export": "exporting",
