@@ -92,8 +92,8 @@ def check_name(name: str, key: str) -> None:
         if path.is_file():
             raise InputError(f"{key}: {name} is a file. Give the folder that holds the model's config.json.")
         hub_like = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).is_dir()
-        found = path.is_dir() or hub_like
-    if not found:
+        may_exist = path.is_dir() or hub_like
+    if not may_exist:
         raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name such as owner/model.")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import huggingface_hub as hub
+import huggingface_hub
 from huggingface_hub import constants, errors
 
 from fstep.errors import InputError
@@ -20,7 +20,22 @@ _MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
 @attrs.frozen
+class Pins:
+    """What a run fixes when it begins, so that a name gives the same model for as long as the run goes on."""
+
+    commits: Mapping[str, str] = attrs.field(factory=dict)
+    """Of each model on the hub, by "name@revision": a run may use two revisions, as its student and its teacher."""
+    token_rows: Mapping[str, int] | None = None
+    """How many rows of each table train beside the adapter, by the last part of the table's name."""
+
+
+UNPINNED = Pins()
+
+
+@attrs.frozen
 class Repository:
+    """The files of one model or adapter."""
+
     name: str
     key: str
     """The config key that named it, for messages."""
@@ -38,12 +53,12 @@ class Repository:
         """The file, downloaded if need be."""
         if self.commit is None:
             return Path(self.name, file) if Path(self.name, file).is_file() else None
-        cached = hub.try_to_load_from_cache(self.name, file, revision=self.commit)
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         if cached is not None or self.refusal:  # the cache also knows which files a commit lacks
             return Path(cached) if isinstance(cached, str) else None
         with self.reading():
             try:
-                return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+                return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.commit))
             except errors.EntryNotFoundError as error:
                 if not _is_missing(error):
                     raise
@@ -53,16 +68,18 @@ class Repository:
         """The relative path of every file. Where the hub does not list them, of those that are cached."""
         if self.commit and not self.refusal:
             try:
-                return sorted(hub.list_repo_files(self.name, revision=self.commit))
+                return sorted(huggingface_hub.list_repo_files(self.name, revision=self.commit))
             except Exception as error:
                 warnings.warn(f"Only the cached files of {self.name} are used. {_explain(error)}", stacklevel=1)
         folder = _cached(self.name, self.commit) if self.commit else Path(self.name)
-        return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()) if folder else []
+        if folder is None:
+            return []
+        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
     def require(self, file: str, advice: str) -> Path:
-        if (found := self.find(file)) is None:
+        if (path := self.find(file)) is None:
             raise self.lacks(file, advice)
-        return found
+        return path
 
     def lacks(self, what: str, advice: str) -> InputError:
         if self.refusal:
@@ -86,11 +103,11 @@ class Repository:
             if self.commit and (reason := _refusal(error)):
                 raise InputError(f"{self.key}: cannot download {self.name}. {reason}") from error
             advice = f"Its cached copy may be incomplete. {self.refusal}" if self.refusal else "Check its files."
-            raise InputError(f"{self.key}: cannot read {self.name}. {advice} ({_first_line(error)})") from error
+            raise InputError(f"{self.key}: cannot read {self.name}. {advice} ({first_line(error)})") from error
 
 
 def open_repository(name: str, key: str, revision: str | None = None) -> Repository:
-    """`revision` is a commit, a branch or a tag. A folder has none."""
+    """Open a folder, or a model on the hub at `revision`, which is a commit, a branch or a tag."""
     if Path(name).is_dir():
         return Repository(name, key)
     cached = _cached(name, revision)
@@ -106,19 +123,23 @@ def open_repository(name: str, key: str, revision: str | None = None) -> Reposit
 
 
 def _commit(name: str, revision: str | None, patient: bool) -> str:
-    """It asks for a file, since the hub describes a gated model even to those who may not read it."""
+    """Ask the hub for a file's commit. It would describe a gated model even to those who may not read its files."""
 
     def ask(marker: str, retry: bool) -> str | None:
-        url, timeout = hub.hf_hub_url(name, marker, revision=revision), constants.HF_HUB_ETAG_TIMEOUT
+        url = huggingface_hub.hf_hub_url(name, marker, revision=revision)
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
         try:
-            return hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=retry).commit_hash
+            return huggingface_hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=retry).commit_hash
         except errors.HfHubHTTPError as error:
-            if patient and not retry and _is_passing(error.response.status_code):
+            status = error.response.status_code
+            if patient and not retry and (status == 429 or status >= 500):  # these pass
                 return ask(marker, retry=True)
-            if _is_missing(error) and marker != _MARKERS[-1]:
+            if not _is_missing(error):
+                raise
+            if marker != _MARKERS[-1]:
                 return None
             # The hub names the commit even for a file that it lacks.
-            if commit := _is_missing(error) and error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT):
+            if commit := error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT):
                 return str(commit)
             raise
 
@@ -129,12 +150,12 @@ def _commit(name: str, revision: str | None, patient: bool) -> str:
         raise errors.FileMetadataError("its answer names no commit")
     if revision != commit and ((cached := _cached(name, revision)) is None or cached.name != commit):
         with suppress(errors.RemoteEntryNotFoundError):  # this notes in the cache where the branch is, for offline use
-            hub.hf_hub_download(name, marker, revision=revision)
+            huggingface_hub.hf_hub_download(name, marker, revision=revision)
     return commit
 
 
 def _is_missing(error: BaseException) -> bool:
-    """A mirror answers with a bare 404, which the library may wrap as it does a lost connection."""
+    """Whether a file does not exist. A mirror's bare 404 may be wrapped as a lost connection is."""
     answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     other = isinstance(error, (errors.RevisionNotFoundError, errors.RepositoryNotFoundError))
     return answer is not None and answer.status_code == HTTPStatus.NOT_FOUND and not other
@@ -144,17 +165,13 @@ def _cached(name: str, revision: str | None) -> Path | None:
     """The cache's folder for this revision, which is named for its commit."""
     with suppress(ValueError, OSError):  # not a name that the hub would take
         for marker in _MARKERS:
-            if isinstance(found := hub.try_to_load_from_cache(name, marker, revision=revision), str):
-                return Path(found).parent
+            if isinstance(path := huggingface_hub.try_to_load_from_cache(name, marker, revision=revision), str):
+                return Path(path).parent
     return None
 
 
-def _is_passing(status: int) -> bool:
-    return status == 429 or status >= 500
-
-
 def _explain(error: BaseException, revision: str | None = None) -> str:
-    return _refusal(error, revision) or f"Check the name, HF_ENDPOINT and the cache's folder. ({_first_line(error)})"
+    return _refusal(error, revision) or f"Check the name, HF_ENDPOINT and the cache's folder. ({first_line(error)})"
 
 
 def _refusal(error: BaseException | None, revision: str | None = None) -> str | None:
@@ -179,30 +196,9 @@ def _refusal(error: BaseException | None, revision: str | None = None) -> str | 
         )
     # By name, since huggingface_hub has changed its HTTP library within the supported versions.
     if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-        return f"The hub cannot be reached, so you may be offline ({_first_line(error)}). Check your connection."
+        return f"The hub cannot be reached, so you may be offline ({first_line(error)}). Check your connection."
     return _refusal(error.__cause__, revision)
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-# What a run fixes when it begins, so that a name gives the same model for as long as the run goes on.
-
-
-@attrs.frozen
-class Pins:
-    """What a run fixes when it begins, so that a name gives the same model for as long as the run goes on."""
-
-    commits: Mapping[str, str] = attrs.field(factory=dict)
-    """Of each model on the hub, by `label`."""
-    token_rows: Mapping[str, int] | None = None
-    """How many rows of each table train beside the adapter, by the last part of the table's name."""
-
-
-UNPINNED = Pins()
-
-
-def label(name: str, revision: str | None) -> str:
-    """A run may use one model at two revisions, as its student and its teacher."""
-    return f"{name}@{revision or 'main'}"

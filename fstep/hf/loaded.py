@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.errors import InputError
-from fstep.hf import meta_model
+from fstep.hf import hub, meta_model
 from fstep.hf.pretrained import Pretrained, check_config, open_pretrained
 
 # These say how a model was stored or is called, not what it computes.
@@ -43,15 +43,16 @@ def check(model: Any, trust: bool) -> list[str]:
     for name, weight in model.named_parameters():
         if weight.is_meta or type(weight.data) is not torch.Tensor:
             raise InputError(f"model does not hold all of its weight {name}. Load it whole, or give model.name.")
-    if not type(model).__module__.startswith(("transformers.", *["transformers_modules."] * trust)):
+    packages = ("transformers.", "transformers_modules.") if trust else ("transformers.",)
+    if not type(model).__module__.startswith(packages):
         raise InputError(
             f"model is a {kind} of your own, and a run builds its model again from the config and the weights. Use "
             "transformers' class, or a model that comes with its code and model.trust_remote_code = true."
         )
     with meta_model.BUILDING, torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config))
-    ours, theirs = _structure(blank), _structure(model)
-    if altered := [name for name in theirs | ours if ours.get(name) != theirs.get(name)]:
+    expected, actual = _structure(blank), _structure(model)
+    if altered := [name for name in actual | expected if expected.get(name) != actual.get(name)]:
         raise InputError(
             f"model has a replaced, resized or hooked part, {altered[0] or kind}, that its config does not describe. A "
             "run builds its model again from the config and the weights, and would lose it. Pass the model without it."
@@ -61,13 +62,15 @@ def check(model: Any, trust: bool) -> list[str]:
 
 
 def _structure(model: nn.Module) -> dict[str, object]:
-    def added(module: nn.Module) -> bool:
-        own = vars(module)
-        hooks = [*own["_forward_pre_hooks"].values(), *own["_forward_hooks"].values(), own.get("forward")]
+    """Each module's class and whether a user has hooked it, and each weight's shape."""
+
+    def is_hooked(module: nn.Module) -> bool:
+        state = vars(module)
+        hooks = [*state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values(), state.get("forward")]
         return not all(str(getattr(hook, "func", hook).__module__).startswith(_LIBRARIES) for hook in hooks if hook)
 
     shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
-    return {**{name: (type(module), added(module)) for name, module in model.named_modules()}, **shapes}
+    return {**{name: (type(module), is_hooked(module)) for name, module in model.named_modules()}, **shapes}
 
 
 def stored_form(tokenizer: Any, trust: bool) -> Any:
@@ -79,12 +82,12 @@ def stored_form(tokenizer: Any, trust: bool) -> Any:
             tokenizer.save_pretrained(folder)
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         except Exception as error:  # whatever its own class runs into
-            cause = str(error).strip().partition("\n")[0]
+            cause = hub.first_line(error)
             raise InputError(f"tokenizer cannot be saved and loaded again, as an export needs. ({cause})") from error
 
 
 def same_tokenizer(stored: Any, source: Pretrained) -> bool:
-    """`stored` is from `stored_form`."""
+    """Whether the source has this tokenizer, which is from `stored_form`."""
     wanted = tokenizer_digest(stored)
     return wanted in (tokenizer_digest(source.tokenizer), tokenizer_digest(stored_form(source.tokenizer, source.trust)))
 
@@ -95,22 +98,17 @@ def is_stored_in(name: str, model: Any, tokenizer: Any, trust: bool) -> bool:
         source = open_pretrained(name, trust=trust)
         if source.adapter or not same_tokenizer(tokenizer, source):
             return False
-        options = {
-            **source.files.options,
-            "use_safetensors": True,
-            "local_files_only": True,
-            "output_loading_info": True,
-        }
+        options = dict(source.files.options, use_safetensors=True, local_files_only=True, output_loading_info=True)
         with meta_model.BUILDING:
             stored, report = type(model).from_pretrained(source.base, config=source.config, dtype="auto", **options)
     except (InputError, OSError, RuntimeError):
         return False
     if report["missing_keys"] or _settings(stored) != _settings(model):
         return False
-    ours, theirs = model.state_dict(), stored.state_dict()
-    return ours.keys() == theirs.keys() and all(
-        tensor.shape == theirs[name].shape and bool((tensor.cpu() == theirs[name]).all())
-        for name, tensor in ours.items()
+    in_memory, in_files = model.state_dict(), stored.state_dict()
+    return in_memory.keys() == in_files.keys() and all(
+        tensor.shape == in_files[name].shape and bool((tensor.cpu() == in_files[name]).all())
+        for name, tensor in in_memory.items()
     )
 
 

@@ -1,4 +1,7 @@
-"""Finding a model's files, and reading all but its weights."""
+"""Opening a model by its name: finding its files, and reading all but its weights.
+
+Its config alone says whether fstep can train it, and which of transformers' classes loads it.
+"""
 
 import copy
 import functools
@@ -15,130 +18,32 @@ import attrs
 import torch
 import transformers
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto import modeling_auto
 
 from fstep.data.cache import file_digest
 from fstep.data.processor import Processor
 from fstep.errors import InputError
+from fstep.hf import internals
 from fstep.hf.config import ModelConfig, check_name, check_revision
-from fstep.hf.hub import UNPINNED, Pins, Repository, label, open_repository
-
-# The checkpoints that fstep can train and the class that loads each, judged by their config alone.
-
+from fstep.hf.hub import UNPINNED, Pins, Repository, open_repository
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-BNB = "bitsandbytes 4-bit"
-CAUSAL, CLASSIFIER = "AutoModelForCausalLM", "AutoModelForSequenceClassification"
-_TEXT = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-_WRAPPERS = {
-    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-    "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # some that take sound
-}
-
-
-def is_multimodal(config: Any) -> bool:
-    """Whether it describes a language model with towers for pictures or sound."""
-    return _wrapper(config) is not None
-
-
-def auto_class(config: Any, trust: bool) -> str:
-    """The name of transformers' Auto class that gives the language model which `config` names."""
-    own_code = getattr(config, "auto_map", ()) if trust else ()
-    if own := next((kind for kind in (CAUSAL, *_WRAPPERS) if kind in own_code), None):
-        return own
-    text_class, named = _TEXT.get(config.model_type), config.architectures
-    if text_class and (not named or text_class in named):
-        return CAUSAL
-    return _wrapper(config) or CAUSAL
-
-
-def _wrapper(config: Any) -> str | None:
-    if getattr(config, "is_encoder_decoder", False) or not getattr(config, "sub_configs", None):
-        return None
-    return next((kind for kind, families in _WRAPPERS.items() if config.model_type in families), None)
-
-
-def cross_attends(config: Any) -> bool:
-    """Whether its language model reads a tower's output in layers of its own, as Mllama's and Idefics' do."""
-    text = config.get_text_config()
-    return any(getattr(text, name, None) for name in ("cross_attention_layers", "cross_layer_interval"))
-
-
-def why_no_pictures(config: Any) -> str:
-    """Empty if a picture reaches the language model as the embeddings of some tokens, which is what fstep follows."""
-    if not is_multimodal(config):
-        return "it is a model of text alone"
-    if cross_attends(config):
-        return "it reads them by cross-attention, which fstep does not support"
-    if getattr(config, "image_token_id", None) is None:
-        return "its config names no token that stands for one"
-    return ""
-
-
-def _why_not_causal(config: Any, trust: bool) -> str:
-    """transformers lists models of other kinds among its multimodal ones. Empty if this is not one of them."""
-    if getattr(config, "is_encoder_decoder", False) and config.model_type not in _TEXT:
-        return "is an encoder-decoder model"
-    if not (named := _WRAPPERS.get(auto_class(config, trust), {}).get(config.model_type)):
-        return ""
-    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
-        return "is a classifier of pictures"
-    takes = inspect.signature(getattr(transformers, named).forward).parameters
-    needed = [name for name, p in takes.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    if needed := [name for name in needed if name not in ("self", "input_ids")]:
-        return f"cannot run on tokens alone: it needs {needed[0]}"
-    if "decoder_input_ids" in takes:
-        return "is an encoder-decoder model"
-    return "" if "labels" in takes else "has no forward pass that predicts the next token"
-
-
-def quantization(config: Any) -> Mapping[str, Any] | None:
-    """The settings of a checkpoint that was published quantized."""
-    found = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
-    return found.to_dict() if hasattr(found, "to_dict") else found or None  # type: ignore[union-attr]
-
-
-def method(settings: Mapping[str, Any]) -> str:
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return BNB if settings.get("load_in_4bit") else "bitsandbytes 8-bit"
-    named = settings.get("quant_method") or ("MLX's format" if "group_size" in settings else "a format without a name")
-    return str(getattr(named, "value", named))
-
-
-def check_config(config: Any, name: str, key: str, trust: bool) -> None:
-    own_code = trust and any(kind.startswith("AutoModelFor") for kind in getattr(config, "auto_map", ()))
-    if not own_code and (why := _why_not_causal(config, trust)):
-        raise InputError(f"{key}: {name} ({config.model_type}) {why}. Give a causal language model.")
-    if not (config.model_type in _TEXT or is_multimodal(config) or own_code):
-        raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
-    # PaliGemma does so only over its prompt, which the probe cannot see.
-    if is_multimodal(config) and getattr(config.get_text_config(), "use_bidirectional_attention", None) is True:
-        raise InputError(f"{key}: {name} attends both ways within its text. Give a causal language model.")
-    if config.model_type == "reformer":
-        raise InputError(f"{key}: a Reformer's backward pass ignores the weights that it is given. Use another model.")
-    if (settings := quantization(config)) and (kind := method(settings)) not in (BNB, "mxfp4", "fp8"):
-        raise InputError(
-            f"{key}: {name} is quantized in {kind}, and fstep reads only {BNB}, MXFP4 and block-scaled FP8. Give its "
-            '16-bit original, and model.quantize = "nf4".'
-        )
-    if (file := getattr(config, "transformers_weights", None)) not in (None, SINGLE, INDEX):
-        raise InputError(
-            f"{key}: the config.json of {name} sends transformers to {file!r} for its weights, and fstep reads only "
-            f"{SINGLE} or its index. If you trust that file, load the model with transformers and save it again."
-        )
-
-
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+BNB = "bitsandbytes 4-bit"
+CAUSAL = "AutoModelForCausalLM"
+_WRAPPERS = {
+    "AutoModelForImageTextToText": "IMAGE_TEXT_TO_TEXT",
+    "AutoModelForMultimodalLM": "MULTIMODAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",  # some that take sound
+}
+"""The Auto classes of multimodal models, each with the task under which transformers lists its families."""
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @attrs.frozen(eq=False)
 class Pretrained:
+    """A model that has been opened: its config, its tokenizer, and where its weights are."""
+
     base: str
     """The hub name or folder of the full weights."""
     adapter: str | None
@@ -154,7 +59,7 @@ class Pretrained:
     scores: bool = False
     """Whether it has a trained reward head."""
     dtype: torch.dtype | None = None
-    """The dtype that the model was published in, where these files are a wider copy."""
+    """The dtype that the model was published in, where these files are a copy with more bits."""
     trust: bool = False
     """Whether code that comes with the model may run. Only `open_pretrained` sets it, so a stored config cannot."""
     token_rows: Mapping[str, int] | None = None
@@ -172,6 +77,10 @@ class Pretrained:
         return Pins(self.commits, self.token_rows)
 
     @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
     def files(self) -> Repository:
         """The base's."""
         return self._repository(self.base)
@@ -180,32 +89,21 @@ class Pretrained:
     def adapter_files(self) -> Repository | None:
         return self._repository(self.adapter) if self.adapter else None
 
-    @property
-    def tokenizer_files(self) -> Repository:
-        """The adapter's, if it has a tokenizer of its own, and else the base's."""
-        own = self.adapter_files
-        return own if own and own.find("tokenizer_config.json") else self.files
-
-    @property
-    def processor_files(self) -> Repository:
-        """Likewise."""
-        own = self._repository(self.adapter) if self.adapter else None
-        return own if own and any(map(own.find, PROCESSOR_FILES)) else self.files
+    def files_with(self, *names: str) -> Repository:
+        """The adapter's files if it has any of these, and else the base's."""
+        adapter = self.adapter_files
+        return adapter if adapter and any(map(adapter.find, names)) else self.files
 
     @property
     def adapter_folder(self) -> Path:
         """Where the adapter's config and weights lie on this machine."""
-        found = self.adapter_files.find(_ADAPTER_WEIGHTS) if self.adapter_files else None
-        if found is None:
-            raise InputError(f"{self.key}: {self.adapter} no longer has its {_ADAPTER_WEIGHTS}. Put it back.")
-        return found.parent
+        file = self.adapter_files.find(ADAPTER_WEIGHTS) if self.adapter_files else None
+        if file is None:
+            raise InputError(f"{self.key}: {self.adapter} no longer has its {ADAPTER_WEIGHTS}. Put it back.")
+        return file.parent
 
     def _repository(self, name: str) -> Repository:
         return self.repositories.get(name) or Repository(name, self.key)
-
-    @property
-    def context_length(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def weight_files(self) -> list[Path]:
         """The base's safetensors files, downloaded if need be."""
@@ -253,12 +151,10 @@ class Pretrained:
             files += [self.files.find(f"{module}.py") for module in sorted(modules) if module.isidentifier()]
         digest = hashlib.sha256()
         if self.adapter:
-            listed = self.adapter_folder / _ADAPTER_CONFIG
-            files.append(self.adapter_folder / _ADAPTER_WEIGHTS)
+            files.append(self.adapter_folder / ADAPTER_WEIGHTS)
+            settings = json.loads((self.adapter_folder / ADAPTER_CONFIG).read_bytes())
             # peft writes sets in no fixed order.
-            settings = {
-                k: sorted(v, key=str) if isinstance(v, list) else v for k, v in json.loads(listed.read_bytes()).items()
-            }
+            settings |= {key: sorted(value, key=str) for key, value in settings.items() if isinstance(value, list)}
             digest.update(json.dumps(settings | {"base_model_name_or_path": None}, sort_keys=True).encode())
         for file in filter(None, files):
             digest.update(bytes.fromhex(file_digest(file)))
@@ -268,22 +164,90 @@ class Pretrained:
 def open_pretrained(
     name: str, key: str = "model.name", *, trust: bool = False, revision: str | None = None, pins: Pins = UNPINNED
 ) -> Pretrained:
-    """`trust` lets the model's own code run. It must come from the user's command, never from a run's stored config.
+    """Open a model, an adapter or a finished run. `pins` are those of the run that it is for, if that has begun.
 
-    `pins` are those of the run that the model is for, if it has begun.
+    `trust` lets the model's own code run. It must come from the user's command, never from a run's stored config.
     """
     check_revision(name, revision)
-    files, pins = _pinned(_resolved(name, key), key, revision, pins)
+    files, pins = _open_pinned(_resolve_name(name, key), key, revision, pins)
     with files.reading():
-        if adapter := files.find(_ADAPTER_CONFIG):
+        if adapter := files.find(ADAPTER_CONFIG):
             return _with_processor(_open_adapter(files, json.loads(adapter.read_bytes()), trust, pins))
         return _with_processor(_open_model(files, trust, pins))
 
 
+def _resolve_name(name: str, key: str) -> str:
+    """A hub name as it is, and a folder by its whole path. A run stands for its export."""
+    check_name(name, key)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return name
+    if (folder / "run.json").is_file():
+        with Repository(name, key).reading():
+            finished = json.loads((folder / "run.json").read_bytes())["exported"] and (folder / "export").is_dir()
+        if not finished:
+            raise InputError(f"{key}: the run {name} is not finished. Run it again, or give one of its checkpoints.")
+        folder /= "export"
+    return str(folder.resolve())
+
+
+def _open_pinned(name: str, key: str, revision: str | None, pins: Pins) -> tuple[Repository, Pins]:
+    """The files at the commit that `pins` has for them, and `pins` with that commit."""
+    label = f"{name}@{revision or 'main'}"
+    files = open_repository(name, key, pins.commits.get(label, revision))
+    commit = {label: files.commit} if files.commit else {}
+    return files, attrs.evolve(pins, commits={**pins.commits, **commit})
+
+
+def _open_model(files: Repository, trust: bool, pins: Pins) -> Pretrained:
+    files.require("config.json", "Give a transformers model, an adapter or a run.")
+    config = transformers.AutoConfig.from_pretrained(files.name, trust_remote_code=trust, **files.options)
+    check_config(config, files.name, files.key, trust)
+    source = described(files, config, _tokenizer(files, trust), trust)
+    return attrs.evolve(source, token_rows=pins.token_rows, commits=pins.commits)
+
+
+def _tokenizer(files: Repository, trust: bool) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(files.name, trust_remote_code=trust, **files.options)
+
+
+def described(files: Repository, config: Any, tokenizer: Any, trust: bool) -> Pretrained:
+    """The model in `files`, whose config and tokenizer have been read. It changes `config`."""
+    config._attn_implementation = config._experts_implementation = None  # they can name kernels to fetch and run
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
+        raise files.lacks("tokenizer", "Save one there with tokenizer.save_pretrained.")
+    classifies = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
+    source = Pretrained(files.name, None, config, tokenizer, files.key, trust=trust, repositories={files.name: files})
+    return attrs.evolve(source, scores=classifies and config.num_labels == 1)
+
+
+def _open_adapter(files: Repository, settings: dict[str, Any], trust: bool, pins: Pins) -> Pretrained:
+    name, key = files.name, files.key
+    if settings.get("peft_type") != "LORA" or not files.find(ADAPTER_WEIGHTS):
+        if files.refusal and settings.get("peft_type") == "LORA":
+            raise files.lacks(ADAPTER_WEIGHTS, "")
+        raise InputError(f"{key}: {name} is not a LoRA adapter in safetensors. Merge it into its base with peft first.")
+    if settings.get("megatron_config"):  # peft would import whatever module its megatron_core names
+        raise InputError(f"{key}: {name} is an adapter for Megatron. Give one for a transformers model.")
+    base_key = f"{key} (the base of the adapter {name})"
+    base = _resolve_name(settings.get("base_model_name_or_path") or "", base_key)
+    base_files, pins = _open_pinned(base, base_key, settings.get("revision"), pins)
+    with base_files.reading():
+        if base_files.find(ADAPTER_CONFIG):
+            raise InputError(f"{base_key}: {base} is an adapter too. Merge it, and name the result as the base.")
+        source = _open_model(base_files, trust, pins)
+    source = attrs.evolve(source, repositories={base: base_files, name: files})
+    if files.find("tokenizer_config.json"):
+        tokenizer = _tokenizer(files, trust)
+        added = tuple(range(len(source.tokenizer), len(tokenizer)))
+        source = attrs.evolve(source, tokenizer=tokenizer, new_tokens=added)
+    return attrs.evolve(source, adapter=name, key=key, scores=settings.get("task_type") == "SEQ_CLS")
+
+
 def _with_processor(source: Pretrained, options: Mapping[str, Any] = {}, template: Any = None) -> Pretrained:
-    """If the model takes pictures, its tokenizer is given its processor."""
+    """If the model takes pictures, give its tokenizer its processor."""
     if is_multimodal(source.config) and getattr(source.config, "image_token_id", None) is not None:
-        files = source.processor_files
+        files = source.files_with(*PROCESSOR_FILES)
         loading = {**files.options, "trust_remote_code": source.trust}
         digests = functools.partial(_processor_digests, files)
         refusal = why_no_pictures(source.config)
@@ -297,77 +261,10 @@ def _processor_digests(files: Repository) -> list[str]:
     return [file_digest(file) if file else "" for file in map(files.find, (*PROCESSOR_FILES, "chat_template.json"))]
 
 
-def _pinned(name: str, key: str, revision: str | None, pins: Pins) -> tuple[Repository, Pins]:
-    """The files at the commit that `pins` has for them, and `pins` with that commit."""
-    files = open_repository(name, key, pins.commits.get(label(name, revision), revision))
-    own = {label(name, revision): files.commit} if files.commit else {}
-    return files, attrs.evolve(pins, commits={**pins.commits, **own})
-
-
-def _resolved(name: str, key: str) -> str:
-    """A hub name as it is, and a folder by its whole path. A run stands for its export."""
-    check_name(name, key)
-    if (folder := Path(name).expanduser()).is_dir():
-        if (folder / "run.json").is_file():
-            with Repository(name, key).reading():
-                finished = json.loads((folder / "run.json").read_bytes())["exported"] and (folder / "export").is_dir()
-            if not finished:
-                raise InputError(
-                    f"{key}: the run {name} is not finished. Run it again, or give one of its checkpoints."
-                )
-            folder /= "export"
-        name = str(folder.resolve())
-    return name
-
-
-def _open_model(files: Repository, trust: bool, pins: Pins) -> Pretrained:
-    files.require("config.json", "Give a transformers model, an adapter or a run.")
-    config = AutoConfig.from_pretrained(files.name, trust_remote_code=trust, **files.options)
-    check_config(config, files.name, files.key, trust)
-    source = described(files, config, _tokenizer(files, trust), trust)
-    return attrs.evolve(source, token_rows=pins.token_rows, commits=pins.commits)
-
-
-def _tokenizer(files: Repository, trust: bool) -> Any:
-    return AutoTokenizer.from_pretrained(files.name, trust_remote_code=trust, **files.options)
-
-
-def described(files: Repository, config: Any, tokenizer: Any, trust: bool) -> Pretrained:
-    """It takes over `config`."""
-    config._attn_implementation = config._experts_implementation = None  # they can name kernels to fetch and run
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds an empty one where files are missing
-        raise files.lacks("tokenizer", "Save one there with tokenizer.save_pretrained.")
-    scores = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
-    scores, places = scores and config.num_labels == 1, {files.name: files}
-    return Pretrained(files.name, None, config, tokenizer, files.key, scores=scores, trust=trust, repositories=places)
-
-
-def _open_adapter(files: Repository, settings: dict[str, Any], trust: bool, pins: Pins) -> Pretrained:
-    name, key = files.name, files.key
-    if settings.get("peft_type") != "LORA" or not files.find(_ADAPTER_WEIGHTS):
-        if files.refusal and settings.get("peft_type") == "LORA":
-            raise files.lacks(_ADAPTER_WEIGHTS, "")
-        raise InputError(f"{key}: {name} is not a LoRA adapter in safetensors. Merge it into its base with peft first.")
-    if settings.get("megatron_config"):  # peft would import whatever module its megatron_core names
-        raise InputError(f"{key}: {name} is an adapter for Megatron. Give one for a transformers model.")
-    of_base = f"{key} (the base of the adapter {name})"
-    base = _resolved(settings.get("base_model_name_or_path") or "", of_base)
-    beneath, pins = _pinned(base, of_base, settings.get("revision"), pins)
-    with beneath.reading():
-        if beneath.find(_ADAPTER_CONFIG):
-            raise InputError(f"{of_base}: {base} is an adapter too. Merge it, and name the result as the base.")
-        source = _open_model(beneath, trust, pins)
-    source = attrs.evolve(source, repositories={base: beneath, name: files})
-    if files.find("tokenizer_config.json"):
-        tokenizer = _tokenizer(files, trust)
-        added = tuple(range(len(source.tokenizer), len(tokenizer)))
-        source = attrs.evolve(source, tokenizer=tokenizer, new_tokens=added)
-    return attrs.evolve(source, adapter=name, key=key, scores=settings.get("task_type") == "SEQ_CLS")
-
-
 def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
     """The source with the config's tokens, chat template and options for pictures."""
-    source = attrs.evolve(source, train_vision=config.train_vision) if config.train_vision else source
+    if config.train_vision:
+        source = attrs.evolve(source, train_vision=config.train_vision)
     if not (config.add_tokens or config.eos_token or config.chat_template or config.processor):
         return source
     tokenizer = copy.deepcopy(source.tokenizer)
@@ -378,10 +275,8 @@ def customize(source: Pretrained, config: ModelConfig) -> Pretrained:
         tokenizer.chat_template, pins = _chat_template(config.chat_template, source.pins)
         source = attrs.evolve(source, commits=pins.commits)
     added = range(len(source.tokenizer), len(tokenizer))
-    trained = sorted({*added, *tokenizer.convert_tokens_to_ids(list(config.add_tokens))})
-    source = attrs.evolve(
-        source, tokenizer=tokenizer, new_tokens=(*source.new_tokens, *added), trained_tokens=tuple(trained)
-    )
+    trained = tuple(sorted({*added, *tokenizer.convert_tokens_to_ids(list(config.add_tokens))}))
+    source = attrs.evolve(source, tokenizer=tokenizer, new_tokens=(*source.new_tokens, *added), trained_tokens=trained)
     return _with_processor(source, config.processor, config.chat_template and tokenizer.chat_template)
 
 
@@ -393,8 +288,110 @@ def _chat_template(given: str, pins: Pins) -> tuple[Any, Pins]:
         if Path(given).is_file() or given.endswith((".jinja", ".j2", ".txt")):
             return Path(given).read_text(encoding="utf-8-sig"), pins
     check_name(given, key)
-    files, pins = _pinned(str(Path(given).expanduser()), key, None, pins)
+    files, pins = _open_pinned(str(Path(given).expanduser()), key, None, pins)
     with files.reading():
         if template := _tokenizer(files, trust=False).chat_template:
             return template, pins
     raise files.lacks("chat template either", "Give a Jinja file, or an instruction-tuned model.")
+
+
+def check_config(config: Any, name: str, key: str, trust: bool) -> None:
+    """Refuse a checkpoint that fstep cannot train."""
+    own_code = trust and any(kind.startswith("AutoModelFor") for kind in getattr(config, "auto_map", ()))
+    if not own_code and (why := _why_not_causal(config, trust)):
+        raise InputError(f"{key}: {name} ({config.model_type}) {why}. Give a causal language model.")
+    if not (_class_name(config, "CAUSAL_LM") or is_multimodal(config) or own_code):
+        raise InputError(f"{key}: {name} is a {config.model_type} model. Give a causal language model.")
+    # PaliGemma does so only over its prompt, which the probe cannot see.
+    if is_multimodal(config) and getattr(config.get_text_config(), "use_bidirectional_attention", None) is True:
+        raise InputError(f"{key}: {name} attends both ways within its text. Give a causal language model.")
+    if config.model_type == "reformer":
+        raise InputError(f"{key}: a Reformer's backward pass ignores the weights that it is given. Use another model.")
+    settings = quantization(config)
+    if settings and method(settings) not in (BNB, "mxfp4", "fp8"):
+        raise InputError(
+            f"{key}: {name} is quantized in {method(settings)}, and fstep reads only {BNB}, MXFP4 and block-scaled "
+            'FP8. Give its 16-bit original, and model.quantize = "nf4".'
+        )
+    if (file := getattr(config, "transformers_weights", None)) not in (None, SINGLE, INDEX):
+        raise InputError(
+            f"{key}: the config.json of {name} sends transformers to {file!r} for its weights, and fstep reads only "
+            f"{SINGLE} or its index. If you trust that file, load the model with transformers and save it again."
+        )
+
+
+def _why_not_causal(config: Any, trust: bool) -> str:
+    """transformers lists models of other kinds among its multimodal ones. Empty if this is not one of them."""
+    if getattr(config, "is_encoder_decoder", False) and not _class_name(config, "CAUSAL_LM"):
+        return "is an encoder-decoder model"
+    task = _WRAPPERS.get(auto_class(config, trust))
+    class_name = task and _class_name(config, task)
+    if not class_name:
+        return ""
+    if _class_name(config, "IMAGE_CLASSIFICATION"):
+        return "is a classifier of pictures"
+    arguments = inspect.signature(getattr(transformers, class_name).forward).parameters
+    for name, argument in arguments.items():
+        is_required = argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
+        if is_required and name not in ("self", "input_ids"):
+            return f"cannot run on tokens alone: it needs {name}"
+    if "decoder_input_ids" in arguments:
+        return "is an encoder-decoder model"
+    return "" if "labels" in arguments else "has no forward pass that predicts the next token"
+
+
+def auto_class(config: Any, trust: bool) -> str:
+    """The name of transformers' Auto class that gives the language model which `config` names."""
+    for kind in (CAUSAL, *_WRAPPERS):
+        if trust and kind in getattr(config, "auto_map", ()):
+            return kind
+    text_class = _class_name(config, "CAUSAL_LM")
+    if text_class and (not config.architectures or text_class in config.architectures):
+        return CAUSAL
+    return _wrapper(config) or CAUSAL
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether it describes a language model with towers for pictures or sound."""
+    return _wrapper(config) is not None
+
+
+def _wrapper(config: Any) -> str | None:
+    if getattr(config, "is_encoder_decoder", False) or not getattr(config, "sub_configs", None):
+        return None
+    return next((kind for kind, task in _WRAPPERS.items() if _class_name(config, task)), None)
+
+
+def _class_name(config: Any, task: str) -> Any:
+    """The name of the family's class for `task`, or None. The public table is second, since it imports the class."""
+    if names := internals.optional(f"transformers.models.auto.modeling_auto:MODEL_FOR_{task}_MAPPING_NAMES"):
+        return names.get(config.model_type)
+    model_class = getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None)
+    return getattr(model_class, "__name__", model_class)
+
+
+def why_no_pictures(config: Any) -> str:
+    """Empty if a picture reaches the language model as the embeddings of some tokens, which is what fstep follows."""
+    if not is_multimodal(config):
+        return "it is a model of text alone"
+    text = config.get_text_config()
+    if any(getattr(text, name, None) for name in ("cross_attention_layers", "cross_layer_interval")):  # Mllama, Idefics
+        return "it reads them by cross-attention, which fstep does not support"
+    if getattr(config, "image_token_id", None) is None:
+        return "its config names no token that stands for one"
+    return ""
+
+
+def quantization(config: Any) -> Mapping[str, Any] | None:
+    """The settings of a checkpoint that was published quantized."""
+    settings: Any = getattr(config, "quantization_config", None)
+    settings = settings or getattr(config.get_text_config(), "quantization_config", None)
+    return settings.to_dict() if hasattr(settings, "to_dict") else settings or None
+
+
+def method(settings: Mapping[str, Any]) -> str:
+    """The name of the format that those settings describe."""
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return BNB if settings.get("load_in_4bit") else "bitsandbytes 8-bit"
+    name = settings.get("quant_method") or ("MLX's format" if "group_size" in settings else "a format without a name")
+    return str(getattr(name, "value", name))

@@ -1,9 +1,8 @@
-"""Quantized frozen weights, as plain tensors of codes and scales. bitsandbytes and transformers decode them."""
+"""Quantized frozen weights, as plain tensors of codes and scales: each format, and how a checkpoint stores it."""
 
 import functools
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Protocol
 
 import attrs
@@ -11,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
-from transformers.pytorch_utils import Conv1D
 
 from fstep.errors import InputError
-from fstep.hf import pretrained as supported
-from fstep.hf.conversions import Conversion, conversions
-from fstep.hf.pretrained import Pretrained
+from fstep.hf import internals, pretrained
 
 _MOST_ELEMENTS = 2**30  # in one call of bitsandbytes, which counts in 32 bits. A stack of experts can have more.
+_FP8_DECODER = "transformers.integrations.finegrained_fp8:Fp8Dequantize"
 
 
 class Quantization(Protocol):
@@ -37,14 +34,15 @@ class FourBit:
     """transformers stores GPT-2's matrices as those of `nn.Linear`."""
 
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if (count := shape.numel()) <= _MOST_ELEMENTS:
+        count = shape.numel()
+        if count <= _MOST_ELEMENTS:
             weight = self._decode(codes, scales, count, dtype)
         else:
             weight = scales.new_empty(count, dtype=self.dtype or dtype)
             sizes = _MOST_ELEMENTS, _MOST_ELEMENTS // 2, _MOST_ELEMENTS // self.block
             pieces = (x.flatten().split(size) for x, size in zip((weight, codes, scales), sizes, strict=True))
-            for piece, *stored in zip(*pieces, strict=True):
-                piece.copy_(self._decode(stored[0], stored[1], len(piece), dtype).flatten())
+            for piece, piece_codes, piece_scales in zip(*pieces, strict=True):
+                piece.copy_(self._decode(piece_codes, piece_scales, len(piece), dtype).flatten())
         return weight.view(shape[::-1]).T.contiguous() if self.transposed else weight.view(shape)
 
     def _decode(self, codes: Tensor, scales: Tensor, count: int, dtype: torch.dtype) -> Tensor:
@@ -82,13 +80,11 @@ class BlockFp8:
 
     element: torch.dtype
     """The codes are held as bytes, which every collective takes."""
+    _dequantize: Callable[[Tensor, Tensor, torch.dtype], Tensor] = attrs.field(eq=False, repr=False)
+    """transformers' decoder."""
 
     def decode(self, codes: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
-        reader: Any = Fp8Dequantize
-        weight: Tensor = reader(None)._dequantize_one(codes.view(self.element), scales, dtype)  # noqa: SLF001
-        return weight
+        return self._dequantize(codes.view(self.element), scales, dtype)
 
 
 @attrs.frozen(eq=False)
@@ -133,12 +129,12 @@ class StandIn(Tensor):
 
 
 def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
-    """The tensors that hold it."""
+    """The tensors that hold a weight."""
     return (weight,) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
 
 
 def restored(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A tensor stays as it is."""
+    """Decode a quantized weight. A tensor stays as it is."""
     return weight if isinstance(weight, Tensor) else weight.restore(dtype)
 
 
@@ -151,83 +147,47 @@ def bitsandbytes(needed_by: str = "model.quantize") -> Any:
 
 
 def quantize(weight: Tensor) -> Quantized:
-    form = FourBit()
+    nf4 = FourBit()
     codes, scales = [], []
     for piece in weight.flatten().split(_MOST_ELEMENTS):
-        packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=form.block, quant_type=form.kind)
+        packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=nf4.block, quant_type=nf4.kind)
         codes.append(packed)
         scales.append(state.absmax)
-    return Quantized(torch.cat(codes), torch.cat(scales), weight.shape, form)
+    return Quantized(torch.cat(codes), torch.cat(scales), weight.shape, nf4)
 
 
-# Checkpoints that were published quantized: finding each weight's codes and scales among their tensors.
-
-
-Tensors = dict[str, Tensor]
-
-
-def unpack(source: Pretrained, tensors: Mapping[str, Tensor], hollow: Any) -> Weights:
-    """`tensors` under the keys that the unquantized checkpoint had, with scales and codes as one `Quantized`."""
-    if (settings := supported.quantization(source.config)) is None:
-        return tensors
-    rest = dict(tensors)
-    with source.files.reading():
-        found = _READERS[supported.method(settings)](rest, settings)
-    if stray := [key for key, tensor in rest.items() if key.endswith("weight") and tensor.element_size() == 1]:
-        raise InputError(f"{source.key}: {source.base} lacks the scales of its weight {stray[0]}. Get the model again.")
-    for conversion in conversions(hollow, found):
-        key, owner = next(iter(conversion.keys)), hollow.get_submodule(conversion.place.rpartition(".")[0])
-        if isinstance(owner, Conv1D) and isinstance(form := found[key].format, FourBit):
-            turned = attrs.evolve(form, transposed=True)
-            found[key] = attrs.evolve(found[key], shape=torch.Size(found[key].shape[::-1]), format=turned)
-    return {**rest, **found}
-
-
-def convert(conversion: Conversion, weights: Weights, dtype: torch.dtype) -> Weights:
-    """The model's weights. They stay quantized where converting the codes and the scales gives the same values."""
-    own = {key: weights[key] for key in conversion.keys}
-    if conversion.converter is None:
-        return {conversion.place: next(iter(own.values()))}
-    whole = conversion({key: restored(weight, dtype) for key, weight in own.items()})
-    packed = {key: weight for key, weight in own.items() if isinstance(weight, Quantized)}
-    if len(packed) == len(own) and len(forms := {weight.format for weight in packed.values()}) == 1:
-        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
-            codes, scales = (conversion({key: stored(w)[n] for key, w in packed.items()}) for n in (0, 1))
-            found = {p: Quantized(codes[p].contiguous(), scales[p].contiguous(), whole[p].shape, *forms) for p in whole}
-            if all(found[place].restore(dtype).equal(whole[place].to(dtype)) for place in whole):
-                return found
-    return whole
-
-
-def _bitsandbytes(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
-    library, found = bitsandbytes("A base in bitsandbytes' format"), {}
-    for described in [key for key in tensors if ".quant_state.bitsandbytes__" in key]:
-        key = described.partition(".quant_state.")[0]
-        parts = (
-            described,
-            *(f"{key}.{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")),
-        )
-        state = library.QuantState.from_dict({p: tensors.pop(p) for p in parts if p in tensors}, torch.device("cpu"))
-        codes, scales, shape = tensors.pop(key).view(torch.uint8), state.absmax, torch.Size(state.shape)
+def _take_bitsandbytes(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    library = bitsandbytes("A base in bitsandbytes' format")
+    weights = {}
+    for state_key in [key for key in tensors if ".quant_state.bitsandbytes__" in key]:
+        key = state_key.partition(".quant_state.")[0]
+        names = [f"{key}.{part}" for part in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")]
+        parts = {name: tensors.pop(name) for name in (state_key, *names) if name in tensors}
+        state = library.QuantState.from_dict(parts, torch.device("cpu"))
+        codes = tensors.pop(key).view(torch.uint8)
+        scales = state.absmax
+        shape = torch.Size(state.shape)
         if state.nested:
             scales = library.dequantize_blockwise(scales, state.state2) + state.offset
         if shape[-1] % state.blocksize == 0:  # with rows of their own, experts can be stacked
             codes, scales = codes.view(*shape[:-1], -1), scales.view(*shape[:-1], -1)
-        found[key] = Quantized(codes, scales.float(), shape, FourBit(state.quant_type, state.blocksize, state.dtype))
-    return found
+        weights[key] = Quantized(codes, scales.float(), shape, FourBit(state.quant_type, state.blocksize, state.dtype))
+    return weights
 
 
-def _mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
-    found = {}
+def _take_mxfp4(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    weights = {}
     for key in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
         codes, scales = tensors.pop(f"{key}_blocks"), tensors.pop(f"{key}_scales")
         experts, outputs, blocks, size = codes.shape
-        found[key] = Quantized(codes, scales, torch.Size((experts, 2 * blocks * size, outputs)), Mxfp4())
-    return found
+        weights[key] = Quantized(codes, scales, torch.Size((experts, 2 * blocks * size, outputs)), Mxfp4())
+    return weights
 
 
-def _fp8(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
-    found = {}
+def _take_fp8(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Quantized]:
+    internals.required(f"{_FP8_DECODER}._dequantize_one", "A base in FP8")
+    dequantize = internals.required(_FP8_DECODER, "A base in FP8")(None)._dequantize_one  # noqa: SLF001
+    weights = {}
     for key in [key for key, tensor in tensors.items() if tensor.element_size() == 1 and tensor.ndim > 1]:
         owner = key.removesuffix(".weight")
         names = [name for name in (f"{key}_scale_inv", f"{owner}.scale", f"{owner}.qscale_weight") if name in tensors]
@@ -245,12 +205,9 @@ def _fp8(tensors: Tensors, settings: Mapping[str, Any]) -> dict[str, Quantized]:
             if scales.shape[dim] == math.ceil(shape[dim] / block) > 1:
                 size = math.gcd(shape[dim], block)
                 scales = scales.repeat_interleave(block // size, dim).narrow(dim, 0, shape[dim] // size).contiguous()
-        found[key] = Quantized(codes.view(torch.uint8), scales, shape, BlockFp8(codes.dtype))
-    return found
+        weights[key] = Quantized(codes.view(torch.uint8), scales, shape, BlockFp8(codes.dtype, dequantize))
+    return weights
 
 
-_READERS: dict[str, Callable[[Tensors, Mapping[str, Any]], dict[str, Quantized]]] = {
-    supported.BNB: _bitsandbytes,
-    "mxfp4": _mxfp4,
-    "fp8": _fp8,
-}
+READERS = {pretrained.BNB: _take_bitsandbytes, "mxfp4": _take_mxfp4, "fp8": _take_fp8}
+"""For each published format, what takes the codes and scales out of a checkpoint's tensors and returns the weights."""

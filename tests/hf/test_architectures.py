@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import fstep
-from fstep.models import probe as paths
+from fstep.models import probe
 from tests.families import save_model
 from tests.runs import ROOT
 
@@ -38,7 +38,7 @@ def test_a_family_is_right_on_its_path_or_refused(family, verdict, judge):
 
 
 def test_the_sweep_finds_a_window_that_the_probe_cannot(judge, monkeypatch):
-    monkeypatch.setattr(paths, "_max_packed_length", lambda *_: (float("inf"), ""))
+    monkeypatch.setattr(probe, "_max_packed_length", lambda *_: (float("inf"), ""))
     assert judge("phimoe")[0] == "wrong"
 
 
