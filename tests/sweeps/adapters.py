@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import peft
 import torch
 import transformers
@@ -11,6 +12,8 @@ from torch import Tensor
 
 import fstep
 from fstep.data import Example, Tokens
+from fstep.hf import lora_targets, weights
+from fstep.hf.pretrained import open_pretrained
 from tests.sweeps import published
 from tests.sweeps.forking import expect
 
@@ -29,6 +32,8 @@ def fault(folder: str) -> str:
     Every adapter tensor must get a gradient, and plain peft, on the class that the config names, must give the loss and
     the gradients that fstep gives. With dropout, two splits must agree. A model that fstep refuses raises InputError.
     """
+    if wrong := fault_on_resume(weights.hollow_model(open_pretrained(str(folder)), reward=False)):
+        return wrong
     model, start = fstep.models.load(folder, lora=fstep.models.LoraConfig(rank=2), **published.OPTIONS)
     generator = torch.Generator().manual_seed(0)
     params = {name: param + 0.1 * torch.randn(param.shape, generator=generator) for name, param in start.items()}
@@ -55,6 +60,19 @@ def fault(folder: str) -> str:
     )
     wrong = published.difference(*(_step(noisy, params, examples, tokens).grads for tokens in (_SHORT, 999)))
     return f"with dropout and recomputation, between two splits, {wrong}" if wrong else "ok"
+
+
+def fault_on_resume(meta: Any) -> str:
+    """A run stores the ends of the default targets, and a resume gives them as `lora.targets`. They must agree."""
+    for lora in (fstep.models.LoraConfig(), fstep.models.LoraConfig(dora=True)):
+        default = lora_targets.choose(meta, lora)
+        try:
+            again = lora_targets.choose(meta, msgspec.structs.replace(lora, targets=default.ends))
+        except fstep.InputError as error:
+            return f"with dora = {lora.dora}, a resume is refused: {error}"
+        if others := default.names ^ again.names:
+            return f"with dora = {lora.dora}, only one of a run and its resume adapts {min(others)}"
+    return ""
 
 
 def _step(model: Any, params: Mapping[str, Tensor], examples: list[Example], tokens: int = 999) -> Any:
