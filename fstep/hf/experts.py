@@ -21,7 +21,7 @@ _AGREES: dict[type, bool] = {}
 def install(lora_layers: Iterable[Any]) -> None:
     """Give those of peft's layers that lie on a stack the methods of `ExpertLora`."""
     for layer in filter(wraps_stack, lora_layers):
-        layer.__class__ = _subclass(type(layer))
+        layer.__class__ = _subclass(layer.__class__)
 
 
 def wraps_stack(lora_layer: nn.Module) -> bool:
