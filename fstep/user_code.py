@@ -118,7 +118,7 @@ def code_digest(function: Callable[..., Any]) -> str:
     return hashlib.sha256(source.encode(errors="replace")).hexdigest()
 
 
-def call(function: Callable[[], Any], seconds: float) -> Any:
+def call_with_limit(function: Callable[[], Any], seconds: float) -> Any:
     """Call `function` with a time limit. From the main thread it runs there too, as libraries that set alarms must."""
     if threading.current_thread() is not threading.main_thread():
         with contextlib.closing(Worker()) as worker:
@@ -179,7 +179,7 @@ def _in_event_loop() -> bool:
     return False
 
 
-def each(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
+def run_all(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
     """Run the jobs on threads that never hold up an exit. Return their results in order, or raise the first error."""
     results = [Future[Any]() for _ in jobs]
     waiting = collections.deque(zip(jobs, results, strict=True))
@@ -192,7 +192,7 @@ def each(jobs: Sequence[Callable[[], Any]], at_once: int) -> list[Any]:
     try:
         for _ in range(min(at_once, len(jobs))):
             threading.Thread(target=serve, name="fstep-each", daemon=True).start()
-        return [result(future, math.inf) for future in results]
+        return [wait_for(future, math.inf) for future in results]
     finally:
         waiting.clear()
 
@@ -204,7 +204,7 @@ def _settle(function: Callable[[], Any], future: Future[Any]) -> None:
         future.set_exception(error)
 
 
-def result(future: Future[Any], seconds: float) -> Any:
+def wait_for(future: Future[Any], seconds: float) -> Any:
     started = time.monotonic()
     while not futures.wait([future], min(_POLL_SECONDS, seconds)).done:
         if error := _why_give_up(started, seconds):
@@ -245,7 +245,7 @@ class Worker:
         future = Future[Any]()
         self._jobs.put((function, future))
         try:
-            value = result(future, seconds)
+            value = wait_for(future, seconds)
         finally:
             if not future.done():
                 self.close()
@@ -282,7 +282,7 @@ class _Events:
         loop = self._running()
         task = asyncio.run_coroutine_threadsafe(settle(), loop)
         try:
-            return result(future, seconds)
+            return wait_for(future, seconds)
         finally:
             if not future.done():
                 task.cancel()

@@ -7,8 +7,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from fstep.cli import arguments, process
 from fstep.errors import InputError
-from fstep.gpu_check.check import Simulation, check
-from fstep.gpu_check.jobs import Job
+from fstep.gpu_check.check import Job, Simulation, check
 
 if __name__ == "__main__":
     parser = arguments.parsers()[1]["check-gpu"]

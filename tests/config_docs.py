@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
+from fstep.cli.init import meanings
 from fstep.data.config import Corpus, DataConfig
 from fstep.hf.config import LoraConfig, ModelConfig
 from fstep.objectives.config import BUILT_IN, CustomConfig, ObjectiveConfig, RewardEntry
-from fstep.run.config import sections as config
-from fstep.run.config.schema import meanings
+from fstep.run.config import sections
 from fstep.run.config.sections import GroupConfig, OptimizerConfig
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
@@ -25,7 +25,7 @@ A config is a TOML, YAML or JSON file with these sections. Only `output`, `model
 line. For a YAML config, begin with `# yaml-language-server: $schema=fstep.schema.json`.
 """
 SECTIONS: dict[str, type] = {
-    "## Top level": config.Config,
+    "## Top level": sections.Config,
     "## model": ModelConfig,
     "## lora": LoraConfig,
     "## data": DataConfig,
@@ -36,12 +36,12 @@ SECTIONS: dict[str, type] = {
     "### Your own": CustomConfig,
     "## optimizer": OptimizerConfig,
     "### optimizer.groups": GroupConfig,
-    "## train": config.TrainConfig,
-    "## eval": config.EvalConfig,
-    "## log": config.LogConfig,
-    "## checkpoint": config.CheckpointConfig,
-    "## export": config.ExportConfig,
-    "## execution": config.ExecutionConfig,
+    "## train": sections.TrainConfig,
+    "## eval": sections.EvalConfig,
+    "## log": sections.LogConfig,
+    "## checkpoint": sections.CheckpointConfig,
+    "## export": sections.ExportConfig,
+    "## execution": sections.ExecutionConfig,
 }
 SHARES_KEYS_WITH = {"### ppo": "### grpo", "### optimizer.groups": "## optimizer"}
 

@@ -9,15 +9,14 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from fstep.models import loading as loader
-from fstep.models import probe
+from fstep.models import loading, probe
 
 _FOUND = {}
 
 
 @contextlib.contextmanager
 def shared_probes():
-    build, find = loader.build, probe.find_capabilities
+    build, find = loading.build, probe.find_capabilities
 
     def sharing(source, config, lora=None, **options):
         mesh, how = options.get("mesh"), options.get("execution")
@@ -37,5 +36,5 @@ def shared_probes():
         with mock.patch.object(probe, "find_capabilities", once):
             return build(source, config, lora, **options)
 
-    with mock.patch.object(loader, "build", sharing):
+    with mock.patch.object(loading, "build", sharing):
         yield

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fstep
-from fstep.run.config.schema import meanings
+from fstep.cli.init import meanings
 from tests.sharing import shared_probes
 from tests.surface import MADE, PINNED
 

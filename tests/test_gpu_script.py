@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from fstep.gpu_check import plan
+from fstep.gpu_check import check
 from tests import simulator
 from tests.runs import ROOT
 
@@ -34,7 +34,7 @@ def test_the_tests_on_the_simulated_device_pass(marks):
 
 @needs_triton
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("parts", [["Qwen3", "head", "layer"], pytest.param(plan.KERNELS, marks=pytest.mark.full)])
+@pytest.mark.parametrize("parts", [["Qwen3", "head", "layer"], pytest.param(check.KERNELS, marks=pytest.mark.full)])
 def test_the_kernels_compile_without_spilling_registers(architecture, parts):
     done = run("-m", "tests.kernels.compiled", architecture, *parts)
     assert done.returncode == 0, done.stderr
@@ -60,9 +60,9 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
 
 
 def test_every_job_names_a_function_that_exists(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_installed_peers", lambda: list(plan._PEERS))
-    timings = plan.timings(plan.SECTIONS, ["sft"], tmp_path, {"fp8": True, "flash": True})
-    for job in [plan.preparation(["sft"], "qwen3-0.6b", tmp_path), *plan.checks(plan.SECTIONS, False), *timings]:
+    monkeypatch.setattr(check, "_installed_peers", lambda: list(check._PEERS))
+    timings = check.timings(check.SECTIONS, ["sft"], tmp_path, {"fp8": True, "flash": True})
+    for job in [check.preparation(["sft"], "qwen3-0.6b", tmp_path), *check.checks(check.SECTIONS, False), *timings]:
         inspect.signature(pkgutil.resolve_name(job.function)).bind(*job.arguments)
 
 

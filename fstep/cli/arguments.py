@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fstep import __version__
 from fstep.cli.init import KINDS
-from fstep.gpu_check.plan import SECTIONS
+from fstep.gpu_check.check import SECTIONS
 from fstep.gpu_check.works import WORKS
 
 AddArgument = Callable[..., argparse.Action]

@@ -16,11 +16,10 @@ from fstep.run import evaluation, origin, recipe, restoring, setup
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.console import note, show_answers
-from fstep.run.folder import RunFolder
+from fstep.run.folder import RunFolder, SavedRun
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.record import READER
 from fstep.run.request import Request
-from fstep.run.saved_run import SavedRun
 
 
 def evaluate(request: Request, saved: SavedRun | None) -> None:

@@ -22,8 +22,7 @@ from fstep.models.sampler import sample
 from fstep.objectives.rl import rollout
 from fstep.run import restoring
 from fstep.run.console import note
-from fstep.run.folder import RunFolder
-from fstep.run.saved_run import SavedRun
+from fstep.run.folder import RunFolder, SavedRun
 
 
 def generate(arguments: Namespace, saved: SavedRun | None) -> None:

@@ -20,10 +20,10 @@ from fstep.cli import init, plot, process
 from fstep.cli.arguments import parsers
 from fstep.errors import InputError
 from fstep.hf.config import check_name
-from fstep.run import console, history, saved_run, tracking
+from fstep.run import console, history, tracking
 from fstep.run.config.parsing import refuse_flags
 from fstep.run.config.sections import ExportConfig
-from fstep.run.folder import RunFolder
+from fstep.run.folder import RunFolder, SavedRun, find, rebased
 from fstep.run.request import Request, from_file
 
 
@@ -77,7 +77,7 @@ def _preview(arguments: Namespace) -> None:
     request = from_file(arguments.config, arguments.overrides)
     process.import_libraries()
     process.quieten_libraries()
-    from fstep.run.forecast import show_preview
+    from fstep.cli.preview import show_preview
 
     show_preview(request, arguments.examples, arguments.card and 1e9 * arguments.card, arguments.ranks)
 
@@ -105,7 +105,7 @@ def _eval(arguments: Namespace) -> None:
     # Rows that are named here are all that is read, so the training rows need not be at hand.
     eval_paths = [override for override in arguments.overrides if re.match("eval.path=(?!null$)", override)]
     overrides = [f"data.{override[len('eval.') :]}" for override in eval_paths] + arguments.overrides
-    saved = saved_run.find(name, arguments.step)
+    saved = find(name, arguments.step)
     if saved and saved.checkpoint is None:
         advice = f"For its export: fstep eval {name}/config.json model.name={name}"
         raise InputError(f"{name} has no checkpoint left. {advice}")
@@ -128,14 +128,14 @@ def _replay(arguments: Namespace) -> None:
     if record is None:
         raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
     losses = history.losses(folder, arguments.step)
-    request = _run_request(saved_run.SavedRun(folder, record, 0, None), arguments.overrides)
+    request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides)
     with _computing():
         from fstep.cli.replay import replay
 
         replay(request, arguments.step, losses, arguments.json)
 
 
-def _run_request(saved: saved_run.SavedRun, overrides: list[str]) -> Request:
+def _run_request(saved: SavedRun, overrides: list[str]) -> Request:
     """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process."""
     keys = {"output": str(saved.folder.path), "model.trust_remote_code": False}
     if not saved.branched:
@@ -196,8 +196,8 @@ def _export(arguments: Namespace) -> None:
         export_run(saved, path, options, arguments.original_base)
 
 
-def _find_run(name: str, arguments: Namespace) -> saved_run.SavedRun | None:
-    return saved_run.rebased(saved_run.find(name, arguments.step, arguments.trust_remote_code), arguments.base)
+def _find_run(name: str, arguments: Namespace) -> SavedRun | None:
+    return rebased(find(name, arguments.step, arguments.trust_remote_code), arguments.base)
 
 
 def _check_destination(path: Path) -> None:

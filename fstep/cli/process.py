@@ -9,6 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from fstep.hf import internals
 from fstep.run.console import labelled, say
 
 
@@ -57,10 +58,9 @@ def import_libraries() -> None:
 
 def quieten_libraries() -> None:
     """Silence transformers and peft. fstep itself reports what matters of their loading."""
-    from transformers import logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    if logging := internals.optional("transformers:logging"):
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module=r"peft\.")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from fstep.errors import InputError
+from fstep.user_code import StoppedError
 
 T = TypeVar("T")
 
@@ -29,10 +30,11 @@ class RankGroup(NamedTuple):
             if self.rank == 0:
                 result = work()
         except InputError as error:
-            self.all_gather(str(error))
+            self.all_gather((str(error), isinstance(error, StoppedError)))
             raise
         if problem := self.all_gather(None)[0]:
-            raise InputError(problem)
+            message, is_stop = problem
+            raise StoppedError(message) if is_stop else InputError(message)
         return result
 
     def from_first_rank(self, work: Callable[[], T]) -> T:

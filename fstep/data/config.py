@@ -189,6 +189,8 @@ def check_columns(columns: dict[str, str]) -> None:
         if role not in COLUMNS:
             hint = f'Write it the other way round: {name} = "{role}".' if name in COLUMNS else suggest(role, COLUMNS)
             raise InputError(f"data.columns.{role} is not a column. {hint}")
+        if (first := next(other for other in columns if columns[other] == name)) != role:
+            raise InputError(f"data.columns.{first} and {role} both name the field {name}. Give each its own.")
 
 
 def _check_reading(reading: Reading) -> None:

@@ -24,8 +24,8 @@ from tqdm import tqdm
 
 from fstep.data.config import DataConfig, Kind
 from fstep.data.encode import pictures
+from fstep.data.encode.content import Caution, Unused
 from fstep.data.encode.encoder import Encoder, Outcome
-from fstep.data.encode.messages import Caution, Unused
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.spellings import looks_like_weight
 from fstep.data.encode.tokenizer import Tokenizer

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from fstep.gpu_check.jobs import Result, verdict
+from fstep.gpu_check.check import Result, verdict
+from fstep.hf import internals
 from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear, recurrence
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
-from fstep.kernels.resumed_attention import RESUMED_ATTENTION
+from fstep.kernels.decoding import RESUMED_ATTENTION
 from fstep.models.execution import Execution, find_precision
 
 _OPTIONAL = {"liger", "fla", "flash 3", "flash 4"}
@@ -45,9 +46,8 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield from ((name, linear.LINEAR, name == "LoRA") for name in ("plain", "LoRA"))
         yield "adapted", grouped.GROUPED, True
         yield "keyed", elementwise.DROPOUT, None
-        from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
-
-        reference = inspect.unwrap(torch_chunk_gated_delta_rule)
+        name = "transformers.models.qwen3_next.modeling_qwen3_next:torch_chunk_gated_delta_rule"
+        reference = inspect.unwrap(internals.required(name, "The check of the delta rule"))
         yield "gated", recurrence.DELTA_RULE, recurrence.Sizes(reference, 2, 32, 32, True, False)
 
 

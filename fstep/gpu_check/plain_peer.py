@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fstep.gpu_check import works
-from fstep.gpu_check.jobs import Result
+from fstep.gpu_check.check import Result
 from fstep.gpu_check.rewards import odd_tokens
 from fstep.models.execution import Execution, find_precision
 

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 import fstep
 from fstep.gpu_check import models, rewards, works
-from fstep.gpu_check.jobs import Result, verdict
+from fstep.gpu_check.check import Result, verdict
 from fstep.kernels import choice
 from fstep.kernels.fp8 import has_fp8
 from fstep.run import setup

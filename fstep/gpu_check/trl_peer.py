@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from fstep.gpu_check import works
-from fstep.gpu_check.jobs import Result
+from fstep.gpu_check.check import Result
 from fstep.gpu_check.rewards import odd_tokens, recorded
 from fstep.kernels.choice import cast
 from fstep.models.execution import Execution, find_precision

@@ -18,7 +18,7 @@ import fstep
 from fstep import objectives
 from fstep.data import Example, Tokens
 from fstep.gpu_check import models
-from fstep.gpu_check.jobs import Result, failure, verdict
+from fstep.gpu_check.check import Result, failure, verdict
 from fstep.kernels import choice
 from fstep.kernels.attention import ATTENTION
 from fstep.kernels.fp8 import has_fp8

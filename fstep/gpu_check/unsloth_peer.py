@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fstep.gpu_check import works
-from fstep.gpu_check.jobs import Result
+from fstep.gpu_check.check import Result
 
 
 def timed(folder: Path, name: str, settings: dict[str, Any]) -> Iterator[Result]:

@@ -21,7 +21,7 @@ from fstep.hf.config import DEFAULT_RANK, LoraConfig, ResolvedAdapter
 from fstep.hf.lora_targets import label
 from fstep.hf.meta_model import inside
 from fstep.hf.pretrained import Pretrained
-from fstep.hf.weights import Keep, hollow_model
+from fstep.hf.weights import Keep, build_on_meta
 
 
 def attach(model: Any, source: Pretrained, lora: LoraConfig | None, key: Key, reward: bool, keep: Keep) -> Any:
@@ -66,12 +66,12 @@ def check(source: Pretrained, lora: LoraConfig, meta: Any) -> None:
 
 def preview(source: Pretrained, lora: LoraConfig, reward: bool) -> str:
     """The summary of the adapter that a run would have. None of the base's weights is read."""
-    meta = hollow_model(source, reward)
+    meta = build_on_meta(source, reward)
     trained_parts = vision.trained_parts(meta, source.train_vision)
-    return _describe(on_hollow(meta, source, lora, reward), trained_parts)
+    return _describe(attach_on_meta(meta, source, lora, reward), trained_parts)
 
 
-def on_hollow(meta: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
+def attach_on_meta(meta: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
     """The adapter that a run would have, on a model without weights."""
     check(source, lora, meta)
     if source.adapter:

@@ -129,3 +129,11 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
     if generation:
         generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
+
+
+def tokenizer_of(model: Any, trust: bool) -> Any:
+    """Open the tokenizer that lies where the model was loaded from."""
+    try:
+        return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust)
+    except Exception:  # it raises many kinds
+        raise InputError("model was not loaded from a place that has a tokenizer. Pass tokenizer= too.") from None

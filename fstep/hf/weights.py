@@ -30,7 +30,7 @@ _NATURAL_ORDER = "transformers.core_model_loading:dot_natural_key"
 _CANNOT_GROW = "model.add_tokens: this model's vocabulary cannot grow, since {}. Use tokens that it already has."
 
 
-def hollow_model(source: Pretrained, reward: bool) -> Any:
+def build_on_meta(source: Pretrained, reward: bool) -> Any:
     """Build the model with real fp32 buffers, and its weights on the meta device."""
     thread = threading.get_ident()
 

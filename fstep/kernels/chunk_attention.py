@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fstep.kernels.attention import ATTENTION, Planned, Sizes, triton_candidate
+from fstep.kernels.attention import ATTENTION, Kernel, Planned, Sizes, drop_weights, triton_candidate, ungrouped
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, cast, choose, matmul_dtype
 from fstep.kernels.forest import Chunk, Forest, Ints, upload
-from fstep.kernels.reference import Kernel, drop_weights, ungrouped
 
 _UNSEEN = -1e30
 """The score of a key that is masked. It is finite, since a block may hide all its keys from some query."""

@@ -1,4 +1,8 @@
-"""Attention for one new token of each sample, to its prompt's keys and to its own."""
+"""Attention while sampling, without gradients.
+
+`attend` takes one new token of each sample, which sees its prompt's keys and its own. `resume` takes a later turn, in
+which each sequence's new tokens see its cached ones and each other.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +11,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from fstep.kernels.attention import Sizes
+from fstep.kernels.attention import Kernel, Planned, Sizes, flash_candidates, softmax, triton_candidate
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
-from fstep.kernels.reference import Kernel, softmax
+from fstep.kernels.forest import ExampleForest, Forest
 
 
 class Past(NamedTuple):
@@ -126,4 +130,40 @@ DECODING = Op(
         Candidate("fstep", f"{__name__}:attend_on_cpu", "cpu", (torch.float32,), _fits_flash),
         Candidate("triton", "fstep.kernels.cuda.attention:decode", "cuda", HALF, lambda sizes: sizes.fits_triton),
     ),
+)
+
+
+def after(new: Any, cached: list[int]) -> Any:
+    """A copy of the forest `new`, which shares nothing, with so many cached tokens before each sequence."""
+    spans = (span._replace(length=n + span.length, shared=n) for span, n in zip(new.spans, cached, strict=True))
+    return attrs.evolve(new, spans=tuple(spans))
+
+
+def resume(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    """Attend from the forest's nodes to keys that have a row for each token. A span's `shared` tokens were cached."""
+    function = choose(RESUMED_ATTENTION, Shapes.of(q, Sizes.of(kernel, q, v)))
+    output: Tensor = function(forest, kernel, q, k, v, planned)
+    return output
+
+
+def _resumed_reference(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, planned: Planned) -> Tensor:
+    return kernel(forest, q, k, v)
+
+
+def _resumed_example(shapes: Shapes) -> tuple[Any, ...]:
+    sizes = shapes.sizes
+    new, cached = [70, 1, 9], [100, 65, 2]
+    forest = after(ExampleForest.of(([n] * length for n, length in enumerate(new)), shapes.device), cached)
+    q = shapes.random(sum(new), sizes.heads, sizes.width).detach()
+    k = shapes.random(sum(new + cached), sizes.key_heads, sizes.width, name="k").detach()
+    v = shapes.random(sum(new + cached), sizes.key_heads, sizes.value_width, name="v").detach()
+    sinks = shapes.random(sizes.heads, dtype=torch.float32, scale=3).detach() if sizes.sinks else None
+    return forest, attrs.evolve(sizes.kernel(), sinks=sinks), q, k, v, forest.planned
+
+
+RESUMED_ATTENTION = Op(
+    "attention of later turns",
+    _resumed_reference,
+    _resumed_example,
+    (*flash_candidates("resume"), triton_candidate("resume")),
 )

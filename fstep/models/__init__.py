@@ -8,9 +8,8 @@ if TYPE_CHECKING:
     from fstep.hf.config import LoraConfig
     from fstep.models.exporting import export
     from fstep.models.heads import Prediction
-    from fstep.models.info import ModelInfo
     from fstep.models.loading import load
-    from fstep.models.model import Model
+    from fstep.models.model import Model, ModelInfo
     from fstep.models.sampler import Decoding, Sampler, sample
 else:
     __getattr__ = lazy.exports(

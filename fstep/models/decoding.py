@@ -22,10 +22,9 @@ from fstep.data.example import Example, Tokens
 from fstep.kernels.choice import Shapes, fast
 from fstep.kernels.linear import LINEAR
 from fstep.models import layout
-from fstep.models.capabilities import LogitTransform
-from fstep.models.features import alone, with_pictures
+from fstep.models.capabilities import LogitTransform, alone, with_pictures
 from fstep.models.model import Model
-from fstep.models.own_cache import OwnCache
+from fstep.models.runner import OwnCache
 
 CPU_SHARE = 1 / 8
 """The most of a host's memory that sampling takes unasked, since other programs need it too."""

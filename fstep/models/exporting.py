@@ -99,7 +99,7 @@ def export(
             adapter_files.save(module, folder, source, rounded)
         else:
             module = adapters.merge(module, keep) if has_adapter else module
-            meta = weights.hollow_model(source, hasattr(module, "score"))
+            meta = weights.build_on_meta(source, hasattr(module, "score"))
             target = _DTYPES.get(dtype) or (None if source.dtype == weights.usual_dtype(source) else source.dtype)
             trained = dict(module.named_parameters(remove_duplicate=False))
             files.write_weights(files.replaced(source, meta, trained, target, key), folder, shard_size)

@@ -13,9 +13,8 @@ from torch import Tensor
 from fstep.core.rng import Key
 from fstep.data.batch import Forest
 from fstep.data.split import Split
-from fstep.kernels.attention import Planned
+from fstep.kernels.attention import Kernel, Planned
 from fstep.kernels.elementwise import Mask
-from fstep.kernels.reference import Kernel
 from fstep.models.execution import Execution
 from fstep.models.guards import OverflowWatch
 from fstep.models.layout import Layout

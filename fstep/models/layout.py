@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fstep.data.batch import Forest, to_device
 from fstep.data.split import Chunk
-from fstep.kernels import attention, chunk_attention, convolution, decoding, recurrence, resumed_attention
+from fstep.kernels import attention, chunk_attention, decoding, recurrence
+from fstep.kernels.attention import Kernel
 from fstep.kernels.choice import HALF, Shapes
-from fstep.kernels.reference import Kernel
 
 
 class Layout(Protocol):
@@ -52,10 +52,10 @@ class Packed:
         return attention.attend(self.forest, kernel, q, k, v, self.planned)
 
     def convolve(self, x: Tensor, taps: Tensor, dilation: int) -> Tensor:
-        ancestors = self.planned(convolution.ancestors, (len(taps) - 1) * dilation)
+        ancestors = self.planned(recurrence.ancestors, (len(taps) - 1) * dilation)
         if self.cache:
-            self.cache.write(convolution.windows(x, ancestors[self.forest.lasts(), 1:]))
-        return convolution.convolve(x, taps, ancestors[:, ::dilation])
+            self.cache.write(recurrence.windows(x, ancestors[self.forest.lasts(), 1:]))
+        return recurrence.convolve(x, taps, ancestors[:, ::dilation])
 
     def scan(self, rule: recurrence.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         output, states = recurrence.scan(self.planned(recurrence.plan), rule, inputs, gates, bool(self.cache))
@@ -104,11 +104,13 @@ class Chunked:
 
     def convolve(self, x: Tensor, taps: Tensor, dilation: int) -> Tensor:
         chunk = self.chunk
-        sources, taken, handed = self.planned(convolution.within, (len(taps) - 1) * dilation, chunk.start, chunk.stop)
+        sources, taken, handed = self.planned(
+            recurrence.ancestors_within, (len(taps) - 1) * dilation, chunk.start, chunk.stop
+        )
         x = chunk.dealt.gather(x)
         extended = torch.cat([x, *(row[None] for row in self._take(taken))]) if taken else x
         self._hand_on(handed, [x[node - chunk.start] for node in handed])
-        return chunk.dealt.keep(convolution.convolve(extended, taps, sources[:, ::dilation])[: len(x)])
+        return chunk.dealt.keep(recurrence.convolve(extended, taps, sources[:, ::dilation])[: len(x)])
 
     def scan(self, rule: recurrence.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         """A state must pass through every rank's nodes in order, so each rank scans the whole chunk."""
@@ -170,7 +172,7 @@ class Resuming:
         self._earlier = earlier
         self._cache = cache
         self._new_lengths = [span.length for span in new.spans]
-        self._whole = resumed_attention.after(new, [part.length for part in earlier])
+        self._whole = decoding.after(new, [part.length for part in earlier])
         self._planned = planner(self._whole)
 
         # Where each token's key and value lie, so that a few launches join them however many the sequences are.
@@ -190,7 +192,7 @@ class Resuming:
     def attend(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = self._with_earlier(self._cache.cast(k), self._cache.cast(v))
         self._cache.store(k, v)
-        return resumed_attention.attend(self._whole, kernel, q, k, v, self._planned)
+        return decoding.resume(self._whole, kernel, q, k, v, self._planned)
 
     def convolve(self, x: Tensor, taps: Tensor, dilation: int) -> Tensor:
         reach = (len(taps) - 1) * dilation

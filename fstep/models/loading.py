@@ -30,8 +30,7 @@ from fstep.models import fused, probe, runner
 from fstep.models.capabilities import Capabilities
 from fstep.models.execution import Execution, find_precision
 from fstep.models.forward_pass import ForwardPass
-from fstep.models.info import ModelInfo
-from fstep.models.model import VALUE_HEAD, Model
+from fstep.models.model import VALUE_HEAD, Model, ModelInfo
 from fstep.models.vision import Vision
 from fstep.models.weights import Placement, spill
 
@@ -201,7 +200,7 @@ def _assemble(
     pictures = config.pictures or config.train_vision
     if pictures:
         vision.check_config(source)
-    meta = weights.hollow_model(source, reward)
+    meta = weights.build_on_meta(source, reward)
     if pictures:
         if mesh and mesh.context_size > 1:
             raise InputError("execution.context_parallel does not work with pictures. Use shard = true in its place.")

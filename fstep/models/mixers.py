@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from fstep.hf import patch
 from fstep.hf.internals import MissingInternalError
+from fstep.kernels.attention import Kernel, ungrouped
 from fstep.kernels.choice import Function, Shapes, choose
 from fstep.kernels.recurrence import DELTA_RULE, Recurrence, Sizes, Stepped, chunk_size
-from fstep.kernels.reference import Kernel, ungrouped
 from fstep.models import fused
 from fstep.models.forward_pass import ForwardPass
 

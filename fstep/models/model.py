@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import attrs
 import torch
@@ -16,22 +16,72 @@ from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.data.batch import Forest, to_device
 from fstep.data.example import Example, Tokens
+from fstep.errors import InputError
+from fstep.hf.config import HeadKind
 from fstep.hf.meta_model import MetaModel
 from fstep.hf.pretrained import Pretrained
 from fstep.hf.quantized import Weights
 from fstep.models import guards, probe
 from fstep.models.batcher import Batcher, Microbatches
-from fstep.models.capabilities import Capabilities
+from fstep.models.capabilities import Capabilities, node_features
 from fstep.models.execution import Execution
-from fstep.models.features import node_features
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.heads import Prediction, SplitPrediction
-from fstep.models.info import ModelInfo, check_ids
 from fstep.models.offload import Offload
 from fstep.models.weights import Placement
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
 _ONE_TOKEN = Example((Tokens([0], [0]),))
+
+
+@attrs.frozen(eq=False)
+class ModelInfo:
+    """Facts about a loaded model, at `model.info`.
+
+    Attributes:
+        name: The hub name or folder of its base.
+        head: "lm", "reward" or "value".
+        context_length: The most tokens in a sequence, or None if its config sets no limit.
+        vocab_size: How many of the logits are real tokens. A head may be padded beyond them.
+        stop_ids: The tokens that end a generation: the tokenizer's EOS, and those of the generation config.
+        router_balance: The weight of a mixture of experts' balancing term, or 0.
+
+    Example:
+        >>> info = fstep.testing.tiny_model()[0].info
+        >>> info.vocab_size, info.stop_ids
+        (259, frozenset({2}))
+    """
+
+    name: str
+    head: HeadKind
+    context_length: int | None
+    router_balance: float
+    _width: int = attrs.field(repr=False)
+    _tokenizer: Any = attrs.field(repr=False)
+    _generation_config: Any = attrs.field(repr=False)
+
+    @property
+    def vocab_size(self) -> int:
+        tokens: int = max(self._tokenizer.get_vocab().values()) + 1
+        return tokens if self.head == "reward" else min(tokens, self._width)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        configured = getattr(self._generation_config, "eos_token_id", None)
+        ids = self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])
+        return frozenset(token for token in ids if token is not None)
+
+
+def check_ids(example: Example, rows: int, tokenizer: Any) -> None:
+    """Refuse a token beyond the embedding's `rows`. Some published tokenizers have more, which is harmless unused."""
+    for sequence in example.sequences:
+        token = 0 if sequence.media else int(sequence.ids.max())  # a placeholder is never looked up
+        if token >= rows:
+            raise InputError(
+                f"{example.origin or f'Example {example.id}'} has the token {tokenizer.decode([token])!r}, id {token}, "
+                f"and the model has rows for {rows:,}. Take it out of the data, use the model's own tokenizer, or give "
+                "the model the rows with resize_token_embeddings."
+            )
 
 
 @attrs.frozen(eq=False)
@@ -231,3 +281,42 @@ def _scored_nodes(batch: Forest, pad_token: int | None) -> Tensor:
         indices.append(start + int(real.max(initial=0)))
         start += len(sequence)
     return batch.paths[to_device(torch.tensor(indices, dtype=torch.long), batch.paths.device)]
+
+
+class Flops(NamedTuple):
+    """The FLOPs of a node, of a target, and of a node attending to another, whatever kernels do the work."""
+
+    node: float
+    target: float
+    pair: float
+
+    def of(self, batch: Forest) -> float:
+        batch = batch.computed
+        pairs = sum((span.length - span.shared) * (span.length + span.shared + 1) / 2 for span in batch.spans)
+        return self.node * len(batch.tokens) + self.target * len(batch.targets) + self.pair * pairs
+
+
+def flops(model: Model, params: Params, backward: bool = True) -> Flops:
+    """Count a model's arithmetic, without recomputation. Sliding windows are counted as full attention.
+
+    A matrix costs 2 an element forward, 2 for its input's gradient, and 2 for its own if it trains. Only the experts
+    that a token takes count.
+    """
+    runner, config = model.capabilities.plain, model.config
+    layers = tuple(runner.layer_weight_names)
+    node = target = 0.0
+    for name, weight in model.meta_model.placed(model.weights(params)).items():
+        if len(weight.shape) < 2:
+            continue
+        matmuls = 3 if model.meta_model.names[name] in params else 2
+        cost = 2.0 * weight.shape.numel() * (matmuls if backward else 1)
+        if name.startswith(runner.head_prefix):
+            target += 0 if model.info.head == "reward" else cost
+        elif name.startswith(layers):
+            experts = weight.shape[0] if len(weight.shape) == 3 and "experts" in name else 0
+            if ".lora_" in name:  # an adapter on a stack holds the factors of all its experts
+                experts = getattr(runner.template.get_submodule(name.partition(".lora_")[0]), "num_experts", 0)
+            node += cost * min(getattr(config, "num_experts_per_tok", 1) / experts, 1) if experts else cost
+    heads = getattr(config, "num_attention_heads", None) or 0
+    width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1))
+    return Flops(node, target, 4.0 * width * len(layers) * (3 if backward else 1))

@@ -29,8 +29,7 @@ from fstep.models import mixers, padded
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.execution import Execution
 from fstep.models.forward_pass import ForwardPass
-from fstep.models.own_cache import OwnCache
-from fstep.models.runner import Runner
+from fstep.models.runner import OwnCache, Runner
 from fstep.models.vision import Vision
 from fstep.models.weights import Placement
 
@@ -335,7 +334,9 @@ def find_picture_path(vision: Vision, capabilities: Capabilities, call: ForwardP
         raise InputError(f"model.name: this model's own forward fails on a picture: {error!r:.300}") from error
     # Frozen towers have no backward, which is two thirds of a token's work.
     per_token = sum(work) / sum(end - start for start, end, _ in tokens.media) / (1 if vision.trained else 3)
-    in_layers = sum(call.weights.weights[name].shape.numel() for names in plain.layer_places.values() for name in names)
+    in_layers = sum(
+        call.weights.weights[name].shape.numel() for names in plain.layer_weight_names.values() for name in names
+    )
     vision = attrs.evolve(vision, cost=per_token / max(in_layers, 1))
     if not packed or capabilities.pads:
         return attrs.evolve(vision, why_plain="only the packed path takes them")

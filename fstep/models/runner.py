@@ -26,7 +26,7 @@ from fstep.data.batch import Forest
 from fstep.errors import InputError
 from fstep.hf import meta_model, patch
 from fstep.hf.quantized import Weights
-from fstep.kernels import reference
+from fstep.kernels import attention
 from fstep.kernels.backends import no_cudnn_attention
 from fstep.kernels.choice import autocast
 from fstep.models import chunked, fused, mixers, padded
@@ -92,9 +92,9 @@ class Runner:
         head = meta_model.head_of(self.template)
         self.head_prefix = next(f"{name}." for name, module in modules.items() if module is head)
         self._head_names = _weight_names(head)
-        self.layer_places = {f"{name}.": _weight_names(layer, name) for name, layer in layers.items()}
+        self.layer_weight_names = {f"{name}.": _weight_names(layer, name) for name, layer in layers.items()}
         matrices = (f"{name}.weight" for name, module in modules.items() if isinstance(module, meta_model.LINEAR))
-        self._matrices = frozenset(name for name in matrices if name.startswith(tuple(self.layer_places)))
+        self._matrices = frozenset(name for name in matrices if name.startswith(tuple(self.layer_weight_names)))
         self._experts = frozenset(meta_model.experts(self.template))
 
     @property
@@ -107,7 +107,7 @@ class Runner:
         self, weights: Weights, dtype: torch.dtype = torch.float32, whole: bool = False, keep: bool = True
     ) -> LayerWeights:
         """Arrange `weights` by layer. With `keep`, a bf16 copy serves every call while its weight cannot change."""
-        names = self.layer_places, self._matrices, self._experts
+        names = self.layer_weight_names, self._matrices, self._experts
         return LayerWeights(weights, self._placement, *names, dtype, whole, autograd.copies() if keep else None)
 
     def run(self, call: ForwardPass, tokens: Tensor, ids: Tensor, forest: Forest | None, to_head: bool) -> list[Tensor]:
@@ -174,7 +174,7 @@ class Runner:
         self._placement.wrap_blocks(model)
         padded.share(model, self.shared)
         layers = {}
-        for prefix in self.layer_places:
+        for prefix in self.layer_weight_names:
             layer = model.get_submodule(prefix[:-1])
             layers[prefix] = copy.copy(layer)
             layer.forward = functools.partial(self._layer, prefix)
@@ -222,7 +222,7 @@ class Runner:
         """Run the layer's or the norm's own forward on `weights`."""
         weights = {name.removeprefix(prefix): weight for name, weight in weights.items()}
         modules = self.modules  # backward may be on another thread, whose copy has had no forward
-        is_layer = prefix in self.layer_places
+        is_layer = prefix in self.layer_weight_names
         if is_layer and call.routers and chunked.applies(call):
             patch.hook_routers(modules.model, prefix)
         with _entered(call, prefix), _compiled(modules.layers[prefix], call.execution.compile) as layer:
@@ -281,7 +281,7 @@ def _drop(x: Tensor, p: float, key: rng.Key) -> Tensor:
     sequences, length = torch.atleast_2d(call.ids).shape
     is_attention = x.ndim == 4 and (len(x), *x.shape[2:]) == (sequences, length, length)
     if is_attention and (call.ids.ndim == 2 or not call.forest):
-        return reference.drop_weights(x, p, key, call.ids, torch.arange(length, device=x.device), call.head_part)
+        return attention.drop_weights(x, p, key, call.ids, torch.arange(length, device=x.device), call.head_part)
     if call.forest:
         raise mixers.UnsupportedError("it applies dropout to something other than tokens")
     return rng.drop(x, p, key, call.ids[-1], torch.arange(x.numel(), device=x.device))
@@ -323,3 +323,30 @@ def _compiled(layer: nn.Module, on: bool) -> Iterator[nn.Module]:
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield vars(layer)["_fstep_compiled"]
+
+
+class OwnCache:
+    """Runs one prompt's samples through the model's own cache. They are equally long, so nothing is padded."""
+
+    def __init__(self, runner: Runner, call: ForwardPass, to_head: bool) -> None:
+        self._runner = runner
+        self._call = call
+        self._to_head = to_head
+        self._cache: dict[str, Any] = {}
+
+    def feed(self, tokens: Tensor) -> Tensor:
+        """The logits that follow `tokens`, [rows, new tokens]. The first call gives the prompt, as one row."""
+        with ExitStack() as stack:
+            if self._to_head:
+                head = self._runner.modules.head
+                stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:], *inputs[1:])))
+            output = self._runner.forward(self._call, {"input_ids": tokens, "use_cache": True, **self._cache})
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output)
+        self._cache = {name: output[name]}
+        logits: Tensor = output.logits[:, -1]
+        return logits.float()
+
+    def select(self, rows: list[int], device: torch.device) -> None:
+        """Go on with these rows. One that is named several times forks."""
+        for cache in self._cache.values():
+            cache.reorder_cache(torch.tensor(rows, device=device))

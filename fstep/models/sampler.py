@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.core import rng
-from fstep.core.ranks import Ranks
 from fstep.core.state import Params
 from fstep.data.batch import to_device
 from fstep.data.encode.tokenizer import shared_length
@@ -24,7 +23,6 @@ from fstep.errors import InputError
 from fstep.models.decoding import Passes, Way, prompt_bytes
 from fstep.models.layout import Earlier
 from fstep.models.model import Model
-from fstep.user_code import StoppedError
 
 T = TypeVar("T")
 Completions = list[list[list[int]]]
@@ -176,20 +174,6 @@ def _grouped(requests: Sequence[Request]) -> list[list[Request]]:
     """Each prompt's requests together, if all prompts have equally many that are alike; otherwise each alone."""
     groups = [list(group) for _, group in itertools.groupby(requests, lambda r: (r.prompt, r.ids, r.limit))]
     return groups if len(set(map(len, groups))) == 1 else [[request] for request in requests]
-
-
-def from_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Do work that reaches outside the run once. Every rank gets its result, by way of JSON, or its error."""
-    result = error = None
-    try:
-        result = work() if ranks.rank == 0 else None
-    except InputError as raised:
-        error = raised
-    shared: T
-    shared, problem, stopped = ranks.all_gather_json((result, error and str(error), isinstance(error, StoppedError)))[0]
-    if problem:
-        raise error or (StoppedError if stopped else InputError)(problem)
-    return shared
 
 
 class Session:

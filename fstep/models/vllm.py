@@ -29,7 +29,7 @@ from fstep.data.example import Example, Tokens
 from fstep.errors import InputError
 from fstep.models.exporting import export
 from fstep.models.model import VALUE_HEAD, Model
-from fstep.models.sampler import Decoding, Generate, Reply, Request, from_first_rank, refuse_pictures
+from fstep.models.sampler import Decoding, Generate, Reply, Request, refuse_pictures
 
 Floats = NDArray[np.float64]
 
@@ -90,7 +90,9 @@ class Vllm:
         def generate(requests: Sequence[Request], key: Key) -> list[Reply]:
             refuse_pictures(requests)
             jobs = [functools.partial(complete, request, key) for request in requests]
-            return [Reply(*reply) for reply in self._on_server(lambda: user_code.each(jobs, _REQUESTS_AT_ONCE), send)]
+            return [
+                Reply(*reply) for reply in self._on_server(lambda: user_code.run_all(jobs, _REQUESTS_AT_ONCE), send)
+            ]
 
         return generate
 
@@ -117,7 +119,7 @@ class Vllm:
                         ) from None
                 time.sleep(pause)
 
-        return from_first_rank(self._model.ranks, lambda: user_code.call(persist, math.inf))
+        return self._model.ranks.group.from_first_rank(lambda: user_code.call_with_limit(persist, math.inf))
 
     def _check_model(self, ours: Floats, decoding: Decoding) -> None:
         """Refuse a wrong server before anything is sent, since whole weights would overwrite its model."""

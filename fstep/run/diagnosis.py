@@ -110,7 +110,9 @@ def _is_non_finite(gradient: Gradient) -> bool:
     return (gradient.skipped or "").startswith("non-finite")
 
 
-def warn(config: RunConfig, model: Model, objective: Objective, state: TrainState, examples: Iterable[Example]) -> None:
+def warn_of_split_dependence(
+    config: RunConfig, model: Model, objective: Objective, state: TrainState, examples: Iterable[Example]
+) -> None:
     """Before the first step, warn if the user's own objective depends on the split. It changes nothing."""
     if state.step or not isinstance(config.objective, CustomConfig):
         return

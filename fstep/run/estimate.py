@@ -193,7 +193,7 @@ def _slot_bytes(config: OptimizerConfig) -> int:
     return 4 if config.kind == "muon" else _MOMENT_BYTES[config.moments]
 
 
-def of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> ModelSizes:
+def sizes_of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool = False) -> ModelSizes:
     """Read the sizes of a module, with its adapter if it has one. With `frozen`, none of it trains."""
     model = meta_model.inner(module)
     head = meta_model.head_of(model)
@@ -248,12 +248,12 @@ def without_loading(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, head: HeadKind, frozen: bool = False
 ) -> ModelSizes:
     """Read a model's sizes from a copy on the meta device."""
-    module = weights.hollow_model(source, head == "reward")
+    module = weights.build_on_meta(source, head == "reward")
     if lora is not None:
         from fstep.hf import adapters  # peft takes seconds to import
 
-        module = adapters.on_hollow(module, source, lora, head == "reward")
-    return of(module, source, config, frozen)
+        module = adapters.attach_on_meta(module, source, lora, head == "reward")
+    return sizes_of(module, source, config, frozen)
 
 
 def of_others(objective: ObjectiveConfig, sources: Mapping[str, Pretrained]) -> list[ModelSizes]:

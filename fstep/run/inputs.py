@@ -17,7 +17,7 @@ from fstep.data.windows import Order, StoredWindows, Windows
 from fstep.errors import InputError
 from fstep.hf.config import ModelConfig
 from fstep.hf.pretrained import Pretrained, customize, open_pretrained
-from fstep.models.info import check_ids
+from fstep.models.model import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
 from fstep.run.config.parsing import eval_data
@@ -85,7 +85,7 @@ def read_inputs(
     for dataset in filter(None, (train, held_out)):
         _check_vocabulary(dataset, source)
     objective.check(attrs.evolve(preview, examples=train))
-    if pictures := wanted(config, filter(None, (train, held_out))):
+    if pictures := takes_pictures(config, filter(None, (train, held_out))):
         others = _for_pictures(config, others)
     longest = longest_example(config.data, train)
     if stream:
@@ -154,7 +154,7 @@ def _open(other: OtherModel, trained: Pretrained) -> Pretrained:
     return source
 
 
-def wanted(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
+def takes_pictures(config: RunConfig, datasets: Iterable[Dataset]) -> bool:
     """Whether the run takes pictures. It refuses the keys that do not fit the answer."""
     in_rows = any(map(has_pictures, datasets))
     if in_rows and config.model.pictures is False:

@@ -18,8 +18,7 @@ from fstep.core.sums import Loss, Sum, means, to_host
 from fstep.data.batch import Forest
 from fstep.data.example import Example
 from fstep.data.windows import Window, sequence_lengths, total_targets
-from fstep.models.flops import flops
-from fstep.models.model import Model
+from fstep.models.model import Model, flops
 from fstep.run.config.sections import RunConfig
 from fstep.run.inputs import Inputs
 

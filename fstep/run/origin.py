@@ -16,15 +16,15 @@ from msgspec.structs import replace
 
 from fstep.core.rng import Key, seeded
 from fstep.errors import InputError
-from fstep.hf import internals, loaded, weights
+from fstep.hf import loaded, weights
 from fstep.hf.hub import Repository
 from fstep.hf.pretrained import Pretrained, customize, described, open_pretrained
 from fstep.models import exporting
 from fstep.parallel import Mesh
-from fstep.run import recipe, restoring, saved_run
+from fstep.run import recipe, restoring
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder
+from fstep.run.folder import RunFolder, SavedRun, find, is_checkpoint
 from fstep.run.record import Record
 from fstep.run.request import Request
 from fstep.storage import owned
@@ -61,7 +61,7 @@ def branch_point(config: RunConfig, folder: RunFolder) -> Path | None:
     """The checkpoint that `model.name` gives, if it has yet to be exported."""
     path = Path(config.model.name).expanduser()
     exported = folder.branched_from(config.model.name)
-    return path if saved_run.is_checkpoint(path) and not exported else None
+    return path if is_checkpoint(path) and not exported else None
 
 
 def open_start(config: RunConfig, folder: RunFolder, record: Record | None = None) -> Pretrained:
@@ -71,10 +71,10 @@ def open_start(config: RunConfig, folder: RunFolder, record: Record | None = Non
     return attrs.evolve(source, dtype=getattr(torch, record.plan.dtype)) if record else source
 
 
-def _parent(config: RunConfig, folder: RunFolder) -> saved_run.SavedRun | None:
+def _parent(config: RunConfig, folder: RunFolder) -> SavedRun | None:
     if branch_point(config, folder) is None:
         return None
-    return saved_run.find(config.model.name, trust=config.model.trust_remote_code)
+    return find(config.model.name, trust=config.model.trust_remote_code)
 
 
 @attrs.frozen(eq=False)
@@ -113,7 +113,7 @@ def adopt(request: Request, mesh: Mesh) -> tuple[Request, Unstored | None]:
         model, frozen = _read(source), []
     else:
         model, frozen = request.model, loaded.check(request.model, trust)
-    tokenizer = _tokenizer_of(model, trust) if request.tokenizer is None else request.tokenizer
+    tokenizer = loaded.tokenizer_of(model, trust) if request.tokenizer is None else request.tokenizer
     tokenizer = loaded.stored_form(tokenizer, trust)
 
     past = folder.past()
@@ -143,13 +143,4 @@ def _named(config: RunConfig, folder: RunFolder) -> Pretrained:
 
 def _read(source: Pretrained) -> Any:
     with seeded(Key(0)):
-        return weights.read_model(source, weights.hollow_model(source, source.scores), source.scores, Key(0))
-
-
-def _tokenizer_of(model: Any, trust: bool) -> Any:
-    try:
-        return internals.optional("transformers:AutoTokenizer").from_pretrained(
-            model.name_or_path, trust_remote_code=trust
-        )
-    except Exception:  # it raises many kinds
-        raise InputError("model was not loaded from a place that has a tokenizer. Pass tokenizer= too.") from None
+        return weights.read_model(source, weights.build_on_meta(source, source.scores), source.scores, Key(0))

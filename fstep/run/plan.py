@@ -124,7 +124,7 @@ def _execution(config: RunConfig, earlier: ExecutionConfig | None, loaded: Loade
 def _from_memory(config: RunConfig, longest: int, loaded: Loaded) -> Execution:
     """The fastest settings that fit the rank that has least memory."""
     model, mesh = loaded.model, loaded.mesh
-    sizes = estimate.of(model.meta_model.module, model.pretrained, config.model)
+    sizes = estimate.sizes_of(model.meta_model.module, model.pretrained, config.model)
     others = estimate.of_others(config.objective, loaded.inputs.others)
     job = estimate.Job(config, sizes, others, mesh.axes, mesh.device.type)
     least = min(mesh.all_gather_json(device_memory(mesh.device)))

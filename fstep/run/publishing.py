@@ -27,8 +27,7 @@ from fstep.models.model import Model
 from fstep.run import history, metrics, restoring
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note, number
-from fstep.run.folder import RunFolder
-from fstep.run.saved_run import SavedRun
+from fstep.run.folder import RunFolder, SavedRun
 from fstep.storage import owned
 
 _CHECK_FILE = "check.json"

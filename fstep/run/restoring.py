@@ -26,9 +26,8 @@ from fstep.models.model import Model
 from fstep.parallel import Mesh
 from fstep.run import migrate
 from fstep.run.config.sections import RunConfig
-from fstep.run.folder import RunFolder
+from fstep.run.folder import RunFolder, SavedRun
 from fstep.run.recipe import changed_inputs
-from fstep.run.saved_run import SavedRun
 from fstep.storage import checkpoint, owned
 
 FORMAT = 1

@@ -75,7 +75,7 @@ class Run:
         ready, config = self._ready, self.plan.config
         folder, group = ready.folder, ready.mesh.group
         announcement.announce(ready, self.plan, self.model, self.state)
-        diagnosis.warn(config, self.model, self.objective, self.state, ready.inputs.train)
+        diagnosis.warn_of_split_dependence(config, self.model, self.objective, self.state, ready.inputs.train)
         group.on_first_rank(self._write_folder)
         if config.eval and config.eval.patience:
             metric = self._patience.metric

@@ -12,7 +12,7 @@ from typing import Any
 
 from fstep.core.rng import Key
 from fstep.data.config import DataConfig
-from fstep.data.encode.messages import REASONING, Chat, Message, structured
+from fstep.data.encode.content import REASONING, Chat, Message, structured
 from fstep.data.encode.template import GIVE_ONE, Template
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import Conversation
@@ -20,7 +20,7 @@ from fstep.data.example import Example
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import Generate, Reply, Request, from_first_rank
+from fstep.models.sampler import Generate, Reply, Request
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import call_formats
 from fstep.objectives.rl.call_formats import Call, Definitions
@@ -64,7 +64,7 @@ class Player:
                 raise InputError(f"{row.origin} has a picture, and tools and environments do not work with pictures.")
         prompt_and_sample = [divmod(index, samples) for index in range(len(rows))]
         seeds = [(_seed(key, prompt, sample), _seed(key, prompt)) for prompt, sample in prompt_and_sample]
-        observations = from_first_rank(self._ranks, lambda: workspace.reset(seeds))
+        observations = self._ranks.group.from_first_rank(lambda: workspace.reset(seeds))
         dialogues = [
             Dialogue(self.template, row, observation, self._prompt_length)
             for row, observation in zip(rows, observations, strict=True)
@@ -95,7 +95,7 @@ class Player:
         def run() -> list[list[tuple[str, bool]]]:
             return [[(self.template.cut(text, limit), failed) for text, failed in row] for row in workspace.run(calls)]
 
-        return from_first_rank(self._ranks, run)
+        return self._ranks.group.from_first_rank(run)
 
 
 def _seed(key: Key, *indices: int) -> int:

@@ -1,5 +1,13 @@
-"""What GRPO and PPO share: their options, playing and scoring a window's episodes, and cutting those into updates."""
+"""What GRPO and PPO share: their options, playing and scoring a window's episodes, the updates, and the policy losses.
 
+Each loss is given for each sampled token, and leaves the count to its method:
+
+clipped   max(-A r, -A clip(r)),  r = policy / old policy            (Schulman et al., 2017)
+gspo      the same, where r is the geometric mean of its episode's   (Zheng et al., 2025)
+cispo     -A min(r, 1 + clip_high) log policy, with no gradient in r (MiniMax, 2025)
+"""
+
+import inspect
 import statistics
 import time
 import warnings
@@ -7,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 import attrs
+import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
@@ -23,13 +32,13 @@ from fstep.models.sampler import Sampler, engine_of, sample
 from fstep.models.vllm import Server, Vllm
 from fstep.objectives.config import POLICY_LOSSES, PolicyOptions
 from fstep.objectives.interface import Preview, Resources, Updates
-from fstep.objectives.rl import losses, rewards, rollout
+from fstep.objectives.rl import rewards, rollout
 from fstep.objectives.rl.dialogue import Player, ToolTemplate
-from fstep.objectives.rl.tools import Toolbox, Workspace
+from fstep.objectives.rl.tools import Toolbox, Workspace, accepted
 
+_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy")
 Options = TypeVar("Options", bound=PolicyOptions)
 Functions = Mapping[str, Callable[..., Any]]
-
 _SAMPLES_SHOWN = 4
 # After this many steps in a row without a reward the run stops. One that has had rewards is given longer.
 _UNSCORED_STEPS_AT_START = 3
@@ -73,7 +82,7 @@ class Policy:
         self._most_unscored_steps = _UNSCORED_STEPS_AT_START
         self._custom_loss = functions.get(config.loss)
         if self._custom_loss:
-            losses.check_custom(self._custom_loss)
+            check_custom_loss(self._custom_loss)
 
         data = data or rollout.NO_DATA
         self._player = Player(model, config, toolbox, data) if toolbox else None
@@ -157,14 +166,61 @@ class Policy:
         advantage = rollout.per_target(batch, "advantage")
         metrics = {"entropy": Sum(entropy.sum(), len(new))}
         if self._custom_loss:
-            per_token = losses.custom(self._custom_loss, batch, new, old, advantage, entropy)
+            per_token = custom_loss(self._custom_loss, batch, new, old, advantage, entropy)
         else:
-            per_token, metrics["clip_fraction"] = losses.built_in(self._config, batch, new, old, ratio, advantage)
+            per_token, metrics["clip_fraction"] = built_in_loss(self._config, batch, new, old, ratio, advantage)
         if self._config.engine:
             sampled = rollout.per_target(batch, "sampled")
-            per_token, gaps = losses.corrected(per_token, old, sampled, self._config.engine_ratio_cap)
+            per_token, gaps = corrected_loss(per_token, old, sampled, self._config.engine_ratio_cap)
             metrics |= gaps
         return per_token, metrics
+
+
+def built_in_loss(
+    config: PolicyOptions, batch: Forest, new: Tensor, old: Tensor, ratio: Tensor, advantage: Tensor
+) -> tuple[Tensor, Sum]:
+    """Each target's loss, and the share of targets that were clipped."""
+    assert config.clip_high is not None
+    high = 1 + config.clip_high
+    if config.loss == "cispo":
+        return -advantage * ratio.detach().clamp(max=high) * new, Sum((ratio > high).sum(), len(new))
+    if config.loss == "gspo":
+        # The episode's value with the token's own gradient, which also serves advantages that differ by token.
+        means = [part.mean().expand(len(part)) for part in rollout.split(batch, new.detach() - old)]
+        ratio = torch.exp(torch.cat([old[:0], *means]) + (new - new.detach()))
+    unclipped = -advantage * ratio
+    clipped = -advantage * ratio.clamp(1 - config.clip_low, high)
+    return torch.maximum(unclipped, clipped), Sum((clipped > unclipped).sum(), len(new))
+
+
+def check_custom_loss(function: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(function).bind(**accepted(function, dict.fromkeys(_ARGUMENTS)))
+    except TypeError as error:
+        raise InputError(f"objective.loss cannot be called ({error}). It is given {', '.join(_ARGUMENTS)}.") from None
+
+
+def custom_loss(function: Callable[..., Any], batch: Forest, new: Tensor, *others: Tensor) -> Tensor:
+    """Call a user's loss on one episode at a time, so that nothing which it does can depend on the split."""
+    losses = [new[:0]]
+    for tensors in zip(*(rollout.split(batch, values) for values in (new, *others)), strict=True):
+        if count := len(tensors[0]):
+            loss = function(**accepted(function, dict(zip(_ARGUMENTS, tensors, strict=True))))
+            if not isinstance(loss, Tensor) or loss.shape != (count,):
+                got = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+                raise InputError(f"objective.loss returned {got} for {count} tokens. Return a loss for each token.")
+            if new.requires_grad and not loss.requires_grad:
+                raise InputError("objective.loss returned a loss with no gradient. Compute it from logprobs.")
+            losses.append(loss)
+    return torch.cat(losses)
+
+
+def corrected_loss(losses: Tensor, old: Tensor, sampled: Tensor, cap: float) -> tuple[Tensor, dict[str, Sum]]:
+    """Weight the losses by min(old policy / engine, cap): the engine drew the tokens, and it rounds differently."""
+    gap = old - sampled
+    ratio = gap.exp()
+    metrics = {"engine_gap": Sum(gap.abs().sum(), len(gap)), "engine_capped": Sum((ratio > cap).sum(), len(gap))}
+    return losses * ratio.clamp(max=cap), metrics
 
 
 class PolicyKeywords(TypedDict, total=False):
@@ -233,7 +289,7 @@ def check(config: PolicyOptions, preview: Preview) -> None:
     if not config.entries and not (toolbox and toolbox.reward_name):
         raise InputError("objective.rewards is required, unless the environment has a get_reward method. Add it.")
     if config.loss not in POLICY_LOSSES:
-        losses.check_custom(preview.functions[config.loss])
+        check_custom_loss(preview.functions[config.loss])
     if config.engine:
         longest = max((len(example.sequences[0]) for example in examples), default=1)
         Server(config.engine, config.engine_timeout).check(preview.tokenizer, longest + config.max_new_tokens)

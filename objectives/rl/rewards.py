@@ -13,8 +13,8 @@ import attrs
 from fstep import user_code
 from fstep.core.state import Params
 from fstep.data.config import DataConfig
+from fstep.data.encode.content import Chat, Message
 from fstep.data.encode.encoder import Encoder, encode_row
-from fstep.data.encode.messages import Chat, Message
 from fstep.data.encode.template import Template
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.encode.turns import Conversation
@@ -22,7 +22,6 @@ from fstep.data.example import Example, Tokens
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import from_first_rank
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources
 from fstep.objectives.rl.checks import CHECKS
@@ -132,12 +131,12 @@ class Scorer:
         parts = [
             self._models[reward.label](episodes)
             if isinstance(reward.source, tuple)
-            else from_first_rank(self._ranks, functools.partial(self._from_function, reward, columns, rows))
+            else self._ranks.group.from_first_rank(functools.partial(self._from_function, reward, columns, rows))
             for reward in self._rewards
         ]
         weights = [reward.weight for reward in self._rewards]
         if workspace and (label := self._environment):
-            parts.append(from_first_rank(self._ranks, lambda: _checked(label, workspace.rewards(), rows)))
+            parts.append(self._ranks.group.from_first_rank(lambda: _checked(label, workspace.rewards(), rows)))
             weights.append(1.0)
         totals: Scores = []
         for scores in zip(*parts, strict=True):
@@ -151,7 +150,7 @@ class Scorer:
 
         def call(part: slice) -> Any:
             arguments = accepted(function, {name: values[part] for name, values in columns.items()})
-            return user_code.call(lambda: function(**arguments | dict(reward.options)), self._seconds)
+            return user_code.call_with_limit(lambda: function(**arguments | dict(reward.options)), self._seconds)
 
         def first_to_fail() -> Example | None:
             for index, row in enumerate(rows):

@@ -16,8 +16,8 @@ from torch import Tensor
 from fstep.core.rng import Key
 from fstep.data.batch import Forest, to_device
 from fstep.data.config import DataConfig
+from fstep.data.encode.content import Chat, Message
 from fstep.data.encode.encoder import Encoder
-from fstep.data.encode.messages import Chat, Message
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example, Tokens
 from fstep.errors import InputError

@@ -101,7 +101,7 @@ class Workspace(ExitStack):
         )
 
     def _each(self, work: Callable[[int], Any], episodes: Sequence[int]) -> list[Any]:
-        return user_code.each([functools.partial(work, episode) for episode in episodes], self._at_once)
+        return user_code.run_all([functools.partial(work, episode) for episode in episodes], self._at_once)
 
     def _call_method(self, episode: int, method: str, function: Callable[[], Any]) -> Any:
         """Call a method that is no tool. A fault in it is the environment's and not the model's, so the run stops."""

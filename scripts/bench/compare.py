@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 import fstep
 from fstep.cli.process import quieten_libraries
 from fstep.kernels import matmul
-from fstep.models.flops import flops
+from fstep.models.model import flops
 
 HEADER = "contender | s a step | range | over fstep's | peak GB | start-up s | of the floor | loss gap | norm gap"
 

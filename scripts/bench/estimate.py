@@ -23,12 +23,10 @@ import fstep
 from fstep.data import Example, Tokens
 from fstep.hf import meta_model, weights
 from fstep.hf.pretrained import Pretrained
-from fstep.models import heads as prediction
-from fstep.models import mixers as attention
+from fstep.models import heads, mixers
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.execution import Execution
-from fstep.models.info import ModelInfo
-from fstep.models.model import Model
+from fstep.models.model import Model, ModelInfo
 from fstep.models.runner import Runner
 
 SHAPES = {
@@ -56,9 +54,9 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Coun
     """`state` is a rank's bytes of weights, gradients and moments, and `peak` what it holds beyond those."""
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
     source = Pretrained("", None, config, None, "")
-    module = weights.hollow_model(source, reward=False)
+    module = weights.build_on_meta(source, reward=False)
     placement, (meta, hollow) = mesh.placement(module), meta_model.strip(module)
-    runner = Runner(module, attention.IMPLEMENTATION, placement)
+    runner = Runner(module, mixers.IMPLEMENTATION, placement)
     capabilities = Capabilities(
         runner, runner, logit_transform=LogitTransform(), width=config.vocab_size, dropout=False
     )
@@ -125,7 +123,7 @@ def speed_rows(name: str) -> Iterator[list[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    prediction.CHUNK_LOGITS["cpu"] = prediction.CHUNK_LOGITS["cuda"]
+    heads.CHUNK_LOGITS["cpu"] = heads.CHUNK_LOGITS["cuda"]
     shapes = parser.parse_args().shapes
     memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
     speed = "`shard_group`", "state, GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)

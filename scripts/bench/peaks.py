@@ -22,10 +22,10 @@ simulator.install()
 from msgspec.structs import replace
 
 from fstep.cli import process
+from fstep.cli.preview import Planner
 from fstep.run import origin, recipe
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
-from fstep.run.forecast import Planner
 from fstep.run.request import from_file
 from tests.simulator import full_size
 

@@ -15,9 +15,8 @@ from matplotlib.image import imread
 
 from fstep import settings
 from fstep.cli import plot
-from fstep.cli.init import KINDS
+from fstep.cli.init import KINDS, schema
 from fstep.objectives.config import BUILT_IN
-from fstep.run.config.schema import schema
 from fstep.run.config.sections import Config
 from tests import tutorial
 from tests.families import plain_model, save_model

@@ -8,7 +8,7 @@ import msgspec
 from fstep.data import DataConfig, load
 from fstep.data.config import COLUMNS
 from fstep.data.encode import row_forms, spellings
-from fstep.data.encode.messages import REASONING_KEYS
+from fstep.data.encode.content import REASONING_KEYS
 from tests.data.examples import TOKENIZER, chat, shown, write_jsonl
 
 PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")

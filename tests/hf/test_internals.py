@@ -16,6 +16,7 @@ from fstep.hf.pretrained import auto_class, check_config, is_multimodal
 from fstep.models import LoraConfig
 from tests.families import ragged, save_model
 from tests.published import save_fp8
+from tests.runs import ROOT
 from tests.sweeps.tiny_configs import tiny_config
 
 SOURCES = sorted(Path(internals.__file__).parent.glob("*.py"))
@@ -95,10 +96,11 @@ def nodes(file):
     return ast.walk(ast.parse(file.read_text()))
 
 
-@pytest.mark.parametrize("file", SOURCES, ids=lambda file: file.name)
-def test_no_module_imports_from_inside_either_library(file):
-    modules = [alias.name for node in nodes(file) if isinstance(node, ast.Import) for alias in node.names]
-    for node in nodes(file):
+@pytest.mark.parametrize("package", ["fstep", "objectives", "parallel"])
+def test_no_module_imports_from_inside_either_library(package):
+    everything = [node for file in (ROOT / package).rglob("*.py") for node in nodes(file)]
+    modules = [alias.name for node in everything if isinstance(node, ast.Import) for alias in node.names]
+    for node in everything:
         if isinstance(node, ast.ImportFrom):
             modules.append(node.module)
             if node.module in LIBRARIES:

@@ -12,8 +12,7 @@ from transformers import dynamic_module_utils
 import fstep
 from fstep.hf.config import ModelConfig
 from fstep.hf.pretrained import open_pretrained
-from fstep.models import LoraConfig
-from fstep.models import loading as loader
+from fstep.models import LoraConfig, loading
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 from tests.objectives.variants import gradient
 from tests.remote import edit_json, save_remote_model
@@ -119,7 +118,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     assert not ran.exists()
 
     source = open_pretrained(str(folder), trust=True)
-    model, params = loader.build(source, ModelConfig(name=str(folder)), device=torch.device("cpu"))
+    model, params = loading.build(source, ModelConfig(name=str(folder)), device=torch.device("cpu"))
     assert (ran.exists(), model.path) == (True, "packed")
     peer = plain_model(save_model(tmp_path / "same", hidden_act="tanh"))
     plain_sft_loss(peer, ragged()).backward()

@@ -12,10 +12,10 @@ from fstep.core.rank_group import RankGroup
 from fstep.data import Example, Tokens, split
 from fstep.data.batch import forest
 from fstep.kernels import chunk_attention
+from fstep.kernels.attention import Kernel
 from fstep.kernels.cpu import attention
 from fstep.kernels.cuda import tiles
 from fstep.kernels.forest import ExampleForest
-from fstep.kernels.reference import Kernel
 
 # Two letters, so that sequences share prefixes of every depth, repeat, and end inside one another.
 SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=6)

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from fstep.kernels import choice, decoding
-from fstep.kernels.attention import Sizes
+from fstep.kernels.attention import Kernel, Sizes
 from fstep.kernels.cpu.elementwise import gelu
-from fstep.kernels.reference import Kernel
 from fstep.models import vision
 from fstep.testing import tiny_model
 from tests.tensors import drawn

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import fstep
-from fstep.kernels.cpu import attention as tiles
+from fstep.kernels.cpu import attention
 from fstep.models import LoraConfig, runner
 from tests.families import assert_same_tensors, gradients, plain_model, plain_sft_loss, ragged, save_model
 from tests.objectives.variants import moved
@@ -43,7 +43,7 @@ def test_each_device_and_precision_gives_the_plain_loops_gradient(family, precis
 def test_sequences_too_long_for_tiles_give_the_same_gradient(tmp_path, monkeypatch):
     folder = save_model(tmp_path, "qwen3")
     tiled = gradient(folder, ragged())
-    monkeypatch.setattr(tiles, "LONGEST", 0)
+    monkeypatch.setattr(attention, "LONGEST", 0)
     assert_same_tensors(gradient(folder, ragged()), tiled)
 
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fstep
 from fstep.hf import experts
 from fstep.models import LoraConfig, runner
-from fstep.models.flops import flops
+from fstep.models.model import flops
 from tests.adapters import assert_peft_agrees, named_class, save_published
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss, ragged, save_model
 from tests.nf4 import by_formula

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fstep
-from fstep.kernels import reference
+from fstep.kernels import attention
 from fstep.kernels.cpu import attention as tiles
 from fstep.models import heads
 from tests.cases import in_turn
@@ -25,7 +25,7 @@ from tests.families import (
 @pytest.fixture(autouse=True)
 def _several_chunks_and_blocks(monkeypatch):
     monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 2000)
-    monkeypatch.setattr(reference, "_BLOCK", 4)
+    monkeypatch.setattr(attention, "_BLOCK", 4)
     monkeypatch.setattr(tiles, "_QUERIES", 12)
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import fstep
-from fstep.kernels import convolution
+from fstep.kernels import recurrence
 from fstep.models import Decoding, LoraConfig, padded, sample
 from fstep.parallel import Mesh
 from tests.cases import full
@@ -114,15 +114,15 @@ def test_the_padded_path_runs_mlps_once_a_node_and_its_budget_counts_the_padding
 
 
 def test_a_mixer_with_a_wrong_output_is_not_used(tmp_path, monkeypatch):
-    convolve = convolution.convolve
-    monkeypatch.setattr(convolution, "convolve", lambda x, taps, sources: -convolve(x, taps, sources))
+    convolve = recurrence.convolve
+    monkeypatch.setattr(recurrence, "convolve", lambda x, taps, sources: -convolve(x, taps, sources))
     model, _ = fstep.models.load(save_family(tmp_path, "lfm2"))
     assert model.path == "padded (its packed output differs from its own forward's)"
 
 
 def test_a_mixer_with_a_right_output_and_a_wrong_gradient_is_not_used(tmp_path, monkeypatch):
-    convolve = convolution.convolve
-    monkeypatch.setattr(convolution, "convolve", lambda x, taps, sources: convolve(x, taps.detach(), sources))
+    convolve = recurrence.convolve
+    monkeypatch.setattr(recurrence, "convolve", lambda x, taps, sources: convolve(x, taps.detach(), sources))
     model, _ = fstep.models.load(save_family(tmp_path, "lfm2"))
     assert model.path == "padded (its packed gradient differs from its own forward's)"
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from fstep.models import runner as compiling
+from fstep.models import runner
 from fstep.storage import checkpoint
 from tests.parallel.group import command
 from tests.parallel.matrix import FEATURES, PAIRS, QUICK, RANKS, REFUSED, SAMPLE, case_of, name, pairs, table
@@ -20,7 +20,7 @@ MUON_IN_BF16 = {"momentum": 0.1, "update": 0.6}
 
 
 def use_backend(name):
-    compiling.BACKEND = name
+    runner.BACKEND = name
     torch.compiler.reset()
 
 
@@ -45,7 +45,7 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
 
     # The tracing is real. Generating code takes minutes a case, and test_execution.py does it.
     backend = "eager" if case in QUICK else "aot_eager"
-    monkeypatch.setattr(compiling, "BACKEND", backend)
+    monkeypatch.setattr(runner, "BACKEND", backend)
     if "compiled" in case:
         groups(size).call(use_backend, backend) if size > 1 else use_backend(backend)
     launch = groups(size).train if size > 1 else train

@@ -15,7 +15,6 @@ import fstep
 from fstep import Loss, Sum
 from fstep.data import Example, Tokens
 from fstep.data.batch import balance, costs
-from fstep.models.sampler import from_first_rank
 from fstep.parallel import Mesh, collectives
 from fstep.parallel.mesh import side_group
 from tests.cases import full
@@ -174,7 +173,7 @@ def waits_for_a_busy_rank():
     mesh.barrier()
     world._set_default_timeout(timedelta(seconds=0.5))
     try:
-        return from_first_rank(mesh, lambda: time.sleep(2) or "a tool's answer")
+        return mesh.group.from_first_rank(lambda: time.sleep(2) or "a tool's answer")
     finally:
         world._set_default_timeout(timedelta(seconds=120))
 

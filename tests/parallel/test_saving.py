@@ -11,15 +11,13 @@ import pytest
 import torch.distributed as dist
 
 import fstep
-from fstep.models import exporting as exporter
+from fstep.models import exporting
 from fstep.parallel import Mesh
-from fstep.run import callbacks as stopping
-from fstep.run import recovery as signals
-from fstep.run import saving
+from fstep.run import callbacks, recovery, saving
 from fstep.run.config.sections import CheckpointConfig, TrainConfig
 from fstep.run.folder import RunFolder
 from fstep.storage import files as checksums
-from fstep.storage import tensors as shards
+from fstep.storage import tensors
 from tests.damage import SPOIL, files, size_limit
 from tests.parallel.group import command
 from tests.runs import make_config
@@ -92,7 +90,7 @@ def test_a_write_that_fails_on_one_rank_stops_all_at_one_step(limited, backgroun
 
 
 def train_while_one_writer_is_held(path):
-    mesh, gate, write, strays = Mesh(), threading.Event(), shards.ShardWriter.write, []
+    mesh, gate, write, strays = Mesh(), threading.Event(), tensors.ShardWriter.write, []
     state, most = counter(mesh), Mesh.all_reduce_max
 
     def held(*arguments):
@@ -104,7 +102,7 @@ def train_while_one_writer_is_held(path):
         return most(*arguments, **options)
 
     with (
-        mock.patch.object(shards.ShardWriter, "write", held),
+        mock.patch.object(tensors.ShardWriter, "write", held),
         mock.patch.object(Mesh, "all_reduce_max", watched),
         saver(path, mesh, every=5, keep=1) as each,
     ):
@@ -143,9 +141,9 @@ def test_one_ranks_clock_makes_all_save(groups, tmp_path):
 def stop_on_the_second_rank(cause):
     now, second, mesh = 0, dist.get_rank() == 1, Mesh()
     step = made_up(counter(mesh))
-    with mock.patch.object(stopping, "time", SimpleNamespace(monotonic=lambda: now)):
-        stopper = stopping.Stopper(TrainConfig(max_minutes=1), mesh)
-        with contextlib.redirect_stderr(io.StringIO()), signals.listening(stopper, signal.SIG_DFL):
+    with mock.patch.object(callbacks, "time", SimpleNamespace(monotonic=lambda: now)):
+        stopper = callbacks.Stopper(TrainConfig(max_minutes=1), mesh)
+        with contextlib.redirect_stderr(io.StringIO()), recovery.listening(stopper, signal.SIG_DFL):
             due = [stopper(step).stop]
             if second and cause.startswith("SIG"):
                 signal.raise_signal(getattr(signal, cause))
@@ -161,13 +159,13 @@ def test_one_ranks_reason_stops_all_for_that_reason(cause, groups):
 
 def export_within(limit, *arguments):
     """The limit holds only while exporting, since the test group's own store is a file too."""
-    export = exporter.export
+    export = exporting.export
 
     def limited(*own, **options):
         with size_limit(limit):
             export(*own, **options)
 
-    with mock.patch.object(exporter, "export", limited):
+    with mock.patch.object(exporting, "export", limited):
         return command("train", *arguments)
 
 

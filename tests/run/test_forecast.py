@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from fstep.run import forecast, plan
+from fstep.cli import preview
+from fstep.run import plan
 from tests.cases import full
 from tests.families import save_model
 from tests.runs import ROOT, fstep, make_config, train, write_rows
@@ -88,7 +89,7 @@ def test_a_run_takes_the_automatic_values_that_its_plan_shows(tmp_path, capsys, 
     config = make_config(tmp_path, rows=[{"text": "one two " * 200}] * 2, max_position_embeddings=512)
     chosen = []
     for megabytes in (1000, 4, 2.5):
-        for module in (plan, forecast):
+        for module in (plan, preview):
             monkeypatch.setattr(module, "device_memory", lambda _, size=megabytes * 1e6: size)
         _, text = planned(capsys, config)
         train(config, f"output={tmp_path / str(megabytes)}")

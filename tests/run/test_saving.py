@@ -11,7 +11,7 @@ from fstep import InputError, load
 from fstep.parallel import Mesh
 from fstep.run import saving
 from fstep.run.folder import RunFolder
-from fstep.storage import tensors as shards
+from fstep.storage import tensors
 from tests.damage import SPOIL, files, size_limit
 from tests.runs import assert_same_run, fstep, history, make_config, train
 from tests.saves import count, counter, kept, made_up, run, saver
@@ -36,8 +36,8 @@ def command(made, tmp_path):
 
 
 def test_a_background_save_holds_the_state_as_of_its_call_and_pruning_waits_for_it(tmp_path, monkeypatch):
-    state, gate, write = run(tmp_path, [{}]), threading.Event(), shards.ShardWriter.write
-    monkeypatch.setattr(shards.ShardWriter, "write", lambda *arguments: gate.wait(60) and write(*arguments))
+    state, gate, write = run(tmp_path, [{}]), threading.Event(), tensors.ShardWriter.write
+    monkeypatch.setattr(tensors.ShardWriter, "write", lambda *arguments: gate.wait(60) and write(*arguments))
     with saver(tmp_path, every=2, keep=1) as saving:
         for _ in range(2):
             state, _ = count(state, [None])
@@ -49,8 +49,8 @@ def test_a_background_save_holds_the_state_as_of_its_call_and_pruning_waits_for_
 
 
 def test_without_background_a_save_is_done_when_its_step_ends_and_copies_nothing(tmp_path, monkeypatch):
-    state, written, write = count(counter(), [None])[0], [], shards.ShardWriter.write
-    monkeypatch.setattr(shards.ShardWriter, "write", lambda w, f: written.append(w._own["params/a"]) or write(w, f))
+    state, written, write = count(counter(), [None])[0], [], tensors.ShardWriter.write
+    monkeypatch.setattr(tensors.ShardWriter, "write", lambda w, f: written.append(w._own["params/a"]) or write(w, f))
     with saver(tmp_path, every=1, background=False) as saving:
         saving(made_up(state))
         assert kept(tmp_path) == ["1"]

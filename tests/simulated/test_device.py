@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fstep.core import offload as transfers
+from fstep.core import offload
 from fstep.core.rng import Key
-from fstep.kernels.cuda import elementwise as dropout
+from fstep.kernels.cuda import elementwise
 from fstep.kernels.elementwise import Mask
 from fstep.models.execution import find_precision
 from tests.simulator.trace import tracing
@@ -15,7 +15,7 @@ def test_mixing_devices_raises():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda") + torch.ones(2)
     with pytest.raises(ValueError, match="cpu tensor"):
-        dropout.drop(torch.ones(2, 4, device="cuda"), Mask(0.5, Key(0), torch.arange(2)))
+        elementwise.drop(torch.ones(2, 4, device="cuda"), Mask(0.5, Key(0), torch.arange(2)))
 
 
 def test_waits_bytes_and_memory_are_counted():
@@ -50,8 +50,8 @@ def test_a_card_without_bf16_gets_fp16(monkeypatch):
 def test_a_copy_on_a_side_stream_arrives_only_when_it_is_waited_for():
     far = torch.empty(3, pin_memory=True)
     with tracing() as trace:
-        leaving = transfers.to_host(torch.arange(3.0, device="cuda"), far)
+        leaving = offload.to_host(torch.arange(3.0, device="cuda"), far)
         assert far.isnan().all()
-        back = transfers.to_device(leaving.wait(), torch.device("cuda")).wait()
+        back = offload.to_device(leaving.wait(), torch.device("cuda")).wait()
     assert (back.tolist(), trace.syncs.total()) == ([0, 1, 2], 0)
-    assert transfers.to_host(back).wait(host=True).is_pinned()
+    assert offload.to_host(back).wait(host=True).is_pinned()

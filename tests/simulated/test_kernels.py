@@ -8,12 +8,12 @@ from fstep.core import rng
 from fstep.data.batch import Targets
 from fstep.gpu_check import kernels, twins
 from fstep.kernels import attention, mixed_linear
+from fstep.kernels.attention import Kernel
 from fstep.kernels.choice import Shapes
 from fstep.kernels.cuda import elementwise, head, liger
 from fstep.kernels.elementwise import GATE, GateSizes, Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
-from fstep.kernels.reference import Kernel
 from tests.kernels.test_attention import SEQUENCES, WINDOWS, assert_attends
 from tests.tensors import drawn
 

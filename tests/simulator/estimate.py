@@ -18,9 +18,8 @@ import torch
 import fstep
 from fstep.data import Example, Tokens
 from fstep.gpu_check import models
-from fstep.gpu_check.jobs import Result, verdict
-from fstep.models import LoraConfig
-from fstep.models import heads as prediction
+from fstep.gpu_check.check import Result, verdict
+from fstep.models import LoraConfig, heads
 from tests.simulator.trace import NOW, Trace, tracing
 
 _CUT, _BANDWIDTH, _RATE = 32, 3e12, 750e12
@@ -76,7 +75,7 @@ def _step(examples: list[Example], **options: Any) -> list[Any]:
             model, params = fstep.models.load(base, device="cuda", microbatch_tokens=10**6, **options)
         state, batches = fstep.init(params, fstep.optim.AdamW(1e-5), clip_norm=1e-9), model.microbatches(examples)
         with (
-            mock.patch.dict(prediction.CHUNK_LOGITS, cuda=prediction.CHUNK_LOGITS["cuda"] // _CUT**2),
+            mock.patch.dict(heads.CHUNK_LOGITS, cuda=heads.CHUNK_LOGITS["cuda"] // _CUT**2),
             mock.patch.object(NOW, "counts_only", True),
         ):
             with tracing() as first:

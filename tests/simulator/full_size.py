@@ -23,7 +23,6 @@ from fstep.hf.pretrained import Pretrained
 from fstep.kernels import choice
 from fstep.models import mixers as attention
 from fstep.models import probe, sampler
-from fstep.models import probe as splitting
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.runner import Runner
 from fstep.run import memory, setup
@@ -120,7 +119,7 @@ def _dry() -> Iterator[None]:
             (NOW, "dry", True),
             (choice, "difference", lambda *_: 0.0),
             (probe, "find_capabilities", capabilities),
-            (splitting, "obstacle", lambda *_: ""),
+            (probe, "obstacle", lambda *_: ""),
             (memory, "check_host", lambda *_: None),  # its pinned memory is never touched
             (sampler, "draw", lambda _, __, ___, slots: 3 + slots % 200),  # or all samples would share their tokens
             (Pretrained, "fingerprint", lambda _: "zeros"),

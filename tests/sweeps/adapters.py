@@ -32,7 +32,7 @@ def fault(folder: str) -> str:
     Every adapter tensor must get a gradient, and plain peft, on the class that the config names, must give the loss and
     the gradients that fstep gives. With dropout, two splits must agree. A model that fstep refuses raises InputError.
     """
-    if wrong := fault_on_resume(weights.hollow_model(open_pretrained(str(folder)), reward=False)):
+    if wrong := fault_on_resume(weights.build_on_meta(open_pretrained(str(folder)), reward=False)):
         return wrong
     model, start = fstep.models.load(folder, lora=fstep.models.LoraConfig(rank=2), **published.OPTIONS)
     generator = torch.Generator().manual_seed(0)

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING
 
 import fstep
 from fstep.hf.pretrained import check_config, why_no_pictures
-from fstep.models.features import alone
+from fstep.models.capabilities import alone
 from tests.sweeps import published, seeing
 from tests.sweeps.forking import NotBuiltError, expect
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fstep.data.config import DataConfig, Kind
 from fstep.data.encode import pictures, truncation
-from fstep.data.encode.messages import Caution, Chat, Content, Ids, Message, Segments, Strings
+from fstep.data.encode.content import Caution, Chat, Content, Ids, Message, Segments, Strings
 from fstep.data.encode.row_forms import Forms
 from fstep.data.encode.template import GIVE_ONE, Template
 from fstep.data.encode.tokenizer import Encoded, Sequences, TargetSpan, Text, Tokenizer

@@ -9,8 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fstep.data.encode.cells import decoded_if_possible, is_blank
-from fstep.data.encode.messages import Caution, Chat, Message, Strings
+from fstep.data.encode.content import Caution, Chat, Message, Strings, decoded_if_possible, is_blank
 from fstep.data.encode.row_forms import Forms, Parsed
 from fstep.data.encode.spellings import text_or_messages
 from fstep.data.encode.template import Template

@@ -13,8 +13,22 @@ from msgspec import Struct
 
 from fstep.data.config import COLUMNS, Kind
 from fstep.data.encode import spellings
-from fstep.data.encode.cells import decoded, decoded_if_possible, from_array, is_blank, without_nulls
-from fstep.data.encode.messages import INTERNAL_KEYS, Caution, Chat, Content, Ids, Message, Segments, Strings, Unused
+from fstep.data.encode.content import (
+    INTERNAL_KEYS,
+    Caution,
+    Chat,
+    Content,
+    Ids,
+    Message,
+    Segments,
+    Strings,
+    Unused,
+    decoded,
+    decoded_if_possible,
+    from_array,
+    is_blank,
+    without_nulls,
+)
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.read.columns import RowLayout, kinds_of, layout_of, mismatch, plain
 from fstep.data.read.rows import RowError, check_depth, check_text

@@ -13,8 +13,20 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from fstep.data.encode.cells import decoded, decoded_if_possible, from_array, is_unfinished, without_nulls
-from fstep.data.encode.messages import PIECES, REASONING, REASONING_KEYS, RESPONSE, Caution, Message, Unused
+from fstep.data.encode.content import (
+    PIECES,
+    REASONING,
+    REASONING_KEYS,
+    RESPONSE,
+    Caution,
+    Message,
+    Unused,
+    decoded,
+    decoded_if_possible,
+    from_array,
+    is_unfinished,
+    without_nulls,
+)
 from fstep.data.read.columns import plain
 from fstep.data.read.rows import MAX_MESSAGES, RowError
 from fstep.errors import brief

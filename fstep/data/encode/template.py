@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fstep.data.encode.messages import REASONING_KEYS, RESPONSE, Message
+from fstep.data.encode.content import REASONING_KEYS, RESPONSE, Message
 from fstep.data.encode.tokenizer import Tokenizer, shared_length
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError, brief
@@ -328,7 +328,7 @@ def _with_responses(messages: list[Message]) -> list[Message]:
         response = {key: value for key, value in message.items() if key not in ("role", "content")}
         response["response"] = message["content"]
         if message[RESPONSE] and message["content"] != STAND_IN:
-            response["response"] = json.loads(message["content"])
+            response["response"] = json.loads(message["content"] or "[]")  # an empty list has no text
         joined[-1] = {**joined[-1], "tool_responses": [*joined[-1].get("tool_responses", ()), response]}
     return joined
 

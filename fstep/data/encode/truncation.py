@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fstep.data.encode.messages import Chat, is_trained
+from fstep.data.encode.content import Chat, is_trained
 from fstep.data.encode.tokenizer import Encoded, Sequences
 
 

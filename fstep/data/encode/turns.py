@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fstep.data.encode.messages import (
+from fstep.data.encode.content import (
     INTERNAL_KEYS,
     PIECES,
     REASONING,

@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 from fstep.kernels.forest import Forest, Ints, paths_of
 
 if TYPE_CHECKING:
-    from fstep.kernels.reference import Kernel
+    from fstep.kernels.attention import Kernel
 
 LONGEST = 1024
 """The weights are kept for backward, so beyond this the fused kernel's memory wins."""

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.kernels import chunk_attention, decoding
-from fstep.kernels.attention import Planned, Sizes
+from fstep.kernels.attention import Kernel, Planned, Sizes
 from fstep.kernels.choice import Shapes, Work, cast
 from fstep.kernels.cuda import launch, padded, tiles
 from fstep.kernels.forest import Chunk, Forest
-from fstep.kernels.reference import Kernel
 
 _LOG2E = tl.constexpr(1.4426950408889634)
 

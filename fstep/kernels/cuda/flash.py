@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import attention
 
-from fstep.kernels.attention import Planned
+from fstep.kernels.attention import Kernel, Planned
 from fstep.kernels.backends import Override, deterministic
 from fstep.kernels.choice import cast
 from fstep.kernels.forest import Forest, upload
-from fstep.kernels.reference import Kernel
 
 
 class _Sequences(NamedTuple):

@@ -233,3 +233,8 @@ def test_a_row_function_may_change_multiply_or_leave_out_rows(tmp_path):
 def test_a_wrong_option_is_refused_by_name(options, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load([{"prompt": "a", "chosen": "b", "rejected": "c"}], TOKENIZER, **options)
+
+
+def test_one_field_cannot_have_two_roles():
+    with pytest.raises(InputError, match="prompt and completion both name the field a"):
+        load([{"a": "one"}], TOKENIZER, columns={"prompt": "a", "completion": "a"})

@@ -195,6 +195,13 @@ def test_gemmas_tool_responses_are_context_in_the_templates_own_tokens():
     assert '»response:MINE7{sky:<|"|>OTHER2<|"|>}<tool_response|>«yes<turn|>»' in text
 
 
+def test_a_tool_response_may_be_an_empty_list():
+    tokenizer = tokenizer_for("gemma4")
+    row = said("yes", tool_calls=[CALL], tool_responses=[RESPONSES[0] | {"response": []}])
+    (text,) = shown([row], tokenizer)
+    assert re.sub("[«»]", "", text) == tokenizer.apply_chat_template(row["messages"], tokenize=False)
+
+
 @pytest.mark.parametrize(("name", "key"), [("qwen3", "reasoning_content"), ("gptoss", "thinking")])
 def test_reasoning_of_any_spelling_goes_where_the_template_takes_it(name, key):
     rows = [

@@ -155,9 +155,9 @@ def test_a_reward_that_misbehaves_is_an_error_that_names_it(result, message, roo
 
 
 def test_a_reward_runs_on_the_main_thread_where_alarms_work_and_has_a_time_limit_on_any_other():
-    assert user_code.call(lambda: signal.signal(signal.SIGPROF, signal.SIG_DFL), 10) == signal.SIG_DFL
+    assert user_code.call_with_limit(lambda: signal.signal(signal.SIGPROF, signal.SIG_DFL), 10) == signal.SIG_DFL
     with pytest.raises(user_code.OverdueError):
-        user_code.each([lambda: user_code.call(lambda: threading.Event().wait(30), 0.1)], 1)
+        user_code.run_all([lambda: user_code.call_with_limit(lambda: threading.Event().wait(30), 0.1)], 1)
 
 
 HANGS = """

@@ -9,7 +9,7 @@ from trl import chat_template_utils
 
 from fstep import InputError
 from fstep.data import Example, Tokens
-from fstep.data.encode.messages import REASONING, Chat
+from fstep.data.encode.content import REASONING, Chat
 from fstep.data.encode.turns import Conversation
 from fstep.data.read.rows import RowError
 from fstep.models.sampler import Reply

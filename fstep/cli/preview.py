@@ -196,7 +196,7 @@ class Planner:
 
     @functools.cached_property
     def _has_pictures(self) -> bool:
-        return inputs.wanted(self.config, [self._examples])
+        return inputs.takes_pictures(self.config, [self._examples])
 
     @functools.cached_property
     def _longest(self) -> int:
