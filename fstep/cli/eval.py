@@ -47,6 +47,8 @@ def _evaluate(config: RunConfig, request: Request, saved: SavedRun | None, mesh:
     note("data", f"{len(examples):,} examples held out" if inputs.held_out else examples.summary())
     plan, model, params = setup.make_model(config, source, mesh, inputs)
     config = plan.config
+    if saved:
+        restoring.say_corrections(saved.record, model)
     objective = setup.make_objective(config, inputs, model, params, mesh)
     state = setup.state_to_evaluate(config, model, params, objective, mesh, saved.checkpoint if saved else None)
     del params  # unless the objective keeps them as its reference
@@ -68,7 +70,7 @@ def _inputs(config: RunConfig, source: Pretrained, request: Request, saved: Save
         then = past.plan.config
         is_same_fraction = (config.eval and config.eval.fraction) == (then.eval and then.eval.fraction)
         origins = {READER: reader_digest(), "data": inputs.train.origin_digest}
-        if not (is_same_fraction and config.seed == then.seed and past.is_read_differently("data", origins)):
+        if not (is_same_fraction and config.seed == then.seed and past.is_read_differently("data", origins, config)):
             cause = "the data or eval.fraction has changed. Restore it, or give eval.path."
             raise InputError(f"These are not the rows that {request.folder.path} held out: {cause}")
         note("warning", "this fstep reads some rows better than the one that trained on them, so figures may differ.")

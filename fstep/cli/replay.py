@@ -20,6 +20,7 @@ from fstep.run.console import note, number, shorten
 from fstep.run.diagnosis import Contribution, PendingUpdate
 from fstep.run.folder import RunFolder
 from fstep.run.request import Request
+from fstep.run.restoring import say_corrections
 from fstep.run.run import Run
 from fstep.storage import checkpoint
 
@@ -93,6 +94,8 @@ def replay(request: Request, step: int, logged_losses: Mapping[int, float | None
 def _train_again(request: Request, step: int, logged_losses: Mapping[int, float | None], mesh: Mesh) -> Report:
     start, path = _checkpoint_before(request.folder, step, mesh)
     run = Run(preflight.to_replay(request, mesh, start, path))
+    if record := request.folder.record:
+        say_corrections(record, run.model)
     note("replay", f"step {step}, from {f'the checkpoint of step {start}' if path else 'the start'}")
     seen: list[_Seen] = []
 

@@ -112,7 +112,7 @@ class Microbatch(NamedTuple):
     index: int  # type: ignore[assignment]
     """Its index in the whole window, which keys its randomness."""
     batch: Any
-    counts: bool
+    is_counted: bool
     """False for a filler, which only keeps this rank in step with the others' collectives."""
 
 

@@ -102,7 +102,7 @@ def gradient(
         share: The microbatches that this rank runs.
         context: What both functions are given.
         loss_scale: In fp16, what the loss is multiplied by before backward.
-        tallies: Gives the caller's own numbers after the last microbatch. They are added over the ranks in the same
+        tallies: Gives the checks' numbers after the last microbatch. They are added over the ranks in the same
             collective as the sums, and are the second result. A tally "count/TERM" has the count that divided TERM.
     """
     leaves = Leaves(state)
@@ -113,13 +113,13 @@ def gradient(
     counts: dict[str, Value] = {}
     for microbatch in share:
         loss = loss_fn(leaves.params(), microbatch, context)
-        parts.append(sums.detached_loss(loss, microbatch.counts))
+        parts.append(sums.detached_loss(loss, microbatch.is_counted))
         loss = Loss(loss.terms)  # a metric's graph may hold much that backward would otherwise free
         if len(loss.terms) > 1 and not counts:
             counts = _window_counts(loss_fn, leaves, share, context, done=parts)
         if len(parts) == len(share):
             leaves.reduce_during_backward()
-        weight = microbatch.counts / share.ranks.context_size  # each rank of a context group has the whole loss
+        weight = microbatch.is_counted / share.ranks.context_size  # each rank of a context group has the whole loss
         leaves.backward(loss, counts, weight * _loss_factor(loss_scale, counts))
         del loss
 
@@ -143,7 +143,7 @@ def first_pass(measure: MeasureCall | None, params: Params, share: Share, contex
     """Run `measure` on every microbatch, and return `context` with the statistics of the whole window."""
     if measure is None:
         return context
-    parts = (sums.detached(measure(params, microbatch, context), microbatch.counts) for microbatch in share)
+    parts = (sums.detached(measure(params, microbatch, context), microbatch.is_counted) for microbatch in share)
     stats = _over_ranks(Loss(sums.add_named(parts)), share.ranks)
     return attrs.evolve(context, stats=stats.terms)
 
@@ -153,7 +153,7 @@ def forward(loss_fn: LossCall, params: Params, share: Share, context: Context, d
     """Add up this rank's sums, without gradients. `done` has those of the microbatches that have already run."""
     parts = list(done)
     for microbatch in share[len(done) :]:
-        parts.append(sums.detached_loss(loss_fn(params, microbatch, context), microbatch.counts))
+        parts.append(sums.detached_loss(loss_fn(params, microbatch, context), microbatch.is_counted))
     return sums.add(parts)
 
 
@@ -184,7 +184,11 @@ def _window_counts(
 
 
 def _loss_factor(loss_scale: LossScale | None, counts: Mapping[str, Value]) -> Value:
-    """What multiplies the loss in fp16. Several terms are each divided before backward, so their counts go back in."""
+    """What multiplies the loss in fp16, and is divided out again at the end.
+
+    Several terms are each divided before backward, which would make their gradients underflow. So their counts go back
+    in: added to 1, so that the factor is never 0.
+    """
     if loss_scale is None:
         return 1.0
     total: Any = 1.0
@@ -198,7 +202,7 @@ class Leaves:
     """Autograd's leaves for the params that train, on which the gradients of all microbatches add up."""
 
     def __init__(self, state: TrainState) -> None:
-        self._local = state.local()
+        self._local = state.local()  # this rank's pieces of the params. Those that train have optimizer `slots`.
         self._all_params = state.params
         self._leaves = {name: self._local.params[name].detach().requires_grad_() for name in self._local.slots}
         for leaf in self._leaves.values():

@@ -60,7 +60,7 @@ class Step(Generic[Batch]):
         gradients = []
         for index, microbatches in enumerate(list(updates) or [[]]):
             gradient = self.gradient_of_update(state, microbatches, index)
-            state = update(state, gradient, donate=self._donate or index > 0, spend=True)
+            state = update(state, gradient, donate=self._donate or index > 0, overwrite_grads=True)
             gradient = attrs.evolve(gradient, grads={})  # frees them before the next update's are computed
             gradients.append(gradient)
         return advance(state, cursor), summary(start, gradients)[0]
@@ -100,7 +100,7 @@ class Step(Generic[Batch]):
         buffers = BufferLedger(state.extra)
 
         def loss_fn(params: Params, microbatch: Microbatch, context: Context) -> Loss:
-            trains = microbatch.counts and torch.is_grad_enabled()
+            trains = microbatch.is_counted and torch.is_grad_enabled()
             with buffers.opened(microbatch.index if trains else None):
                 return checked.loss(params, microbatch, context)
 

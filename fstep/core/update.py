@@ -49,8 +49,8 @@ def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor
 
 
 @torch.no_grad()
-def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = False) -> TrainState:
-    """Make one update, unless the gradient is skipped. With `spend`, the gradient may be overwritten."""
+def update(state: TrainState, gradient: Gradient, donate: bool, overwrite_grads: bool = False) -> TrainState:
+    """Make one update, unless the gradient is skipped. With `overwrite_grads`, the gradient may be overwritten."""
     state = _writable(state, donate)
     if gradient.skipped:
         return state
@@ -62,7 +62,7 @@ def update(state: TrainState, gradient: Gradient, donate: bool, spend: bool = Fa
     # The optimizer, a few parameters at a time. It is seeded, for one that rounds or projects at random.
     with seeded(state.key.fold("optimizer", state.updates)):
         for call in _calls(state):
-            _optimize(state, call, gradient, clip, spend)
+            _optimize(state, call, gradient, clip, overwrite_grads)
 
     # The new state.
     extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
@@ -122,20 +122,20 @@ def _calls(state: TrainState) -> Iterable[_Call]:
     return calls.values()
 
 
-def _optimize(state: TrainState, call: _Call, gradient: Gradient, clip: float, spend: bool) -> None:
+def _optimize(state: TrainState, call: _Call, gradient: Gradient, clip: float, overwrite_grads: bool) -> None:
     """Divide and clip the gradients of one call, and have its optimizer write to the state's tensors."""
     local = state.local()
     optimizer = call.optimizer
     step: Callable[..., None] = optimizer.update
     grads = {name: local.ranks.split(gradient.grads[name])[0] for name in call.names}
     # On a GPU, AdamW does both in its own pass. A CPU has the gradients in cache anyway.
-    if spend and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:
+    if overwrite_grads and type(optimizer) is AdamW and not next(iter(grads.values())).is_cpu:
         step = functools.partial(optimizer.update, divisor=gradient.divisor / clip)
     else:
         if gradient.divisor != 1:
             torch._foreach_div_(list(grads.values()), gradient.divisor)
         if clip < 1:
-            grads = {name: grad.mul_(clip) if spend else grad.mul(clip) for name, grad in grads.items()}
+            grads = {name: grad.mul_(clip) if overwrite_grads else grad.mul(clip) for name, grad in grads.items()}
 
     with ExitStack() as stack:
         groups = []

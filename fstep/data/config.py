@@ -73,6 +73,8 @@ class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What metrics call it. Default: the last part of its path."""
     split: Name | None = None
     """The split of a hub or saved set (default: train), or the one to pick from a folder's files."""
+    files: Annotated[list[Name], Meta(min_length=1)] | None = None
+    """The ends of the paths of the files to read, of those in a folder or a glob. Default: all that are data."""
     subset: Name | None = None
     """The configuration of a hub set."""
     columns: dict[str, str] | None = None

@@ -86,7 +86,7 @@ def _new(model: Any, source: Pretrained, lora: LoraConfig, reward: bool) -> Any:
     targets = lora_targets.choose(model, lora)
     rank = lora.rank or DEFAULT_RANK
     alpha = lora.alpha or 2 * rank
-    lora = replace(lora, rank=rank, alpha=alpha, targets=targets.ends)
+    lora = replace(lora, rank=rank, alpha=alpha, targets=targets.ends, dora=bool(lora.dora), rslora=bool(lora.rslora))
     rows = _trained_rows(model, source, lora)
     config = peft.LoraConfig(
         task_type="SEQ_CLS" if reward else "CAUSAL_LM",

@@ -129,7 +129,7 @@ def build(
     reward = head == "reward"
     execution = execution or Execution()
     with seeded(key):  # transformers initialises from the global generator
-        module, adapter_on_towers, vision_weights = _assemble(source, config, lora, reward, key, mesh)
+        module, adapter_on_towers, vision_weights, tower_names = _assemble(source, config, lora, reward, key, mesh)
     inner = meta_model.inner(module)
     placement = mesh.placement(inner) if mesh else Placement()
     to_quantize = _layer_matrices(inner) if config.quantize else set()
@@ -140,7 +140,7 @@ def build(
         parameter.data = _in_fp32(parameter.data)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         meta_model.assign(module, name, _in_fp32(buffer).to(device))
-    trained = _trained_names(config.freeze, meta, parameters, vision_weights)
+    trained = _trained_names(config.freeze, meta, parameters, [*vision_weights, *tower_names])
     vision_weights = vision.to_device(vision_weights, config.freeze, device, execution.dtype)
     lossless = {name: weight.dtype for name, weight in parameters.items() if id(weight) in in_16_bits and not lora}
     params: dict[str, Tensor] = {}
@@ -186,10 +186,10 @@ def build(
 
 def _assemble(
     source: Pretrained, config: ModelConfig, lora: LoraConfig | None, reward: bool, key: Key, mesh: "Mesh | None"
-) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
+) -> tuple[Any, dict[str, Tensor], dict[str, Tensor], list[str]]:
     """Make an ordinary module with its new tokens, its adapter and empty towers, in the mode that it will train in.
 
-    Returns the module, the adapter's weights on the towers, and the vision weights.
+    Returns the module, the adapter's weights on the towers, the vision weights, and the names of all the towers'.
     """
     if config.quantize:
         if lora is None:
@@ -231,7 +231,7 @@ def _assemble(
     if pretrained.is_multimodal(inner.config) and inner.base_model not in (inner, inner.get_decoder()):
         inner.base_model.training = False  # it has no dropout of its own, and Molmo's would refuse text in training
     vision_weights = vision.take_weights(inner, vision.trained_parts(meta, source.train_vision)) if pictures else {}
-    return module, vision.empty_towers(inner, towers_as_read), vision_weights
+    return module, vision.empty_towers(inner, towers_as_read), vision_weights, list(towers_as_read)
 
 
 def _without_towers(meta: Any) -> Any:
@@ -273,7 +273,7 @@ def _in_fp32(tensor: Tensor) -> Tensor:
 def _trained_names(
     freeze: Iterable[str], meta: meta_model.MetaModel, parameters: Mapping[str, Tensor], vision_names: Iterable[str]
 ) -> set[str]:
-    """The parameters that require a gradient, and that no pattern in `freeze` matches."""
+    """The parameters that require a gradient, and that no pattern in `freeze` matches. One may name a tower."""
     trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
     trained = set(trainable)
     for pattern in freeze:

@@ -16,6 +16,7 @@ from fstep.run.plan import layout
 from fstep.run.preflight import Preflight
 from fstep.run.publishing import say_how_to_load
 from fstep.run.record import Plan, Record
+from fstep.run.restoring import say_corrections
 
 
 def describe_data(ready: Preflight) -> None:
@@ -87,8 +88,7 @@ def _say_what_changed(past: Record, plan: Plan, model: Model) -> None:
         changes.append("other kernels")
     if changes:
         note("note", f"the layout has changed ({', '.join(changes)}), so the result will be equal to rounding.")
-    if corrections := past.corrections(model):
-        note("warning", "\n".join(["an earlier fstep began this run. From here on:", *corrections]))
+    say_corrections(past, model)
 
 
 @torch.no_grad()

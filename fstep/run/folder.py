@@ -5,7 +5,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,7 @@ class RunFolder:
             raise InputError(damaged.replace("{}", str(error))) from None
         check_format(stored, FORMAT, path)
         try:
-            kind, stored = migrate.record(stored, self.checkpoints)
+            kind, stored = migrate.record(stored, path, self.checkpoints)
             stored["plan"]["config"] = to_config(stored["plan"]["config"])
             record = msgspec.convert(stored, kind)
             to_config(record.config)
@@ -165,10 +165,15 @@ class RunFolder:
                 return to_config(msgspec.json.decode(content)) in known
             return False
 
-        files.write_file(self.path / "run.json", _formatted(stored))
+        writes: list[Callable[[], object]] = [
+            lambda: files.write_file(self.path / "run.json", _formatted(stored)),
+            lambda: owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known),
+        ]
+        # After a kill between the two, config.json must be known by run.json or by the same command.
+        for write in writes[::-1] if self.record else writes:
+            write()
         self._record = msgspec.structs.replace(record, config=stored["config"])
         self._read_at = self._record_status()
-        owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"

@@ -68,7 +68,7 @@ class Loop(ExitStack):
         self._ahead: dict[Cursor, Future[ReadWindow]] = {}
 
     def __enter__(self) -> Self:
-        group = self.enter_context(side_group(self._model.ranks))
+        group = self.enter_context(side_group(self._model.ranks))  # the ranks share the tokenizing of a stream
         self._windows = self.enter_context(self._inputs.windows.reading(group))
         self._thread = self.enter_context(ThreadPoolExecutor(1, "fstep-window"))
         return self
@@ -101,11 +101,11 @@ class Loop(ExitStack):
         updates = self._prepare(read.window)
         gradients: list[Gradient] = []
         forests: list[Forest] = []
-        for index, examples in enumerate(list(updates) or [[]]):
+        for index, examples in enumerate(list(updates) or [[]]):  # with no update, the step is logged as skipped
             gradient, shares = self._gradient(state, examples, index, read.shares)
             if watch and isinstance(examples, Sequence) and examples:
                 self._show(watch, PendingUpdate(self._model, self._objective, state, index, examples, gradient))
-            state = update(state, gradient, donate=True, spend=True)
+            state = update(state, gradient, donate=True, overwrite_grads=True)
             gradient = attrs.evolve(gradient, grads={})  # frees them before the next update's are computed
             gradients.append(gradient)
             forests += shares.build(shares.ranks.data_rank)
@@ -143,7 +143,7 @@ class Loop(ExitStack):
         """Cut the examples into microbatches, unless they are `packed` already, and run the reducer on them."""
 
         def attempt() -> tuple[Gradient, Shares]:
-            budget = self._model.execution.microbatch_tokens
+            budget = self._model.execution.microbatch_tokens  # within a retry, the model has the lowered one
             shares = packed if packed and packed.budget == budget else self._model.batcher(examples, budget)
             return self._step.gradient_of_update(state, Microbatches(shares), index), shares
 
@@ -171,9 +171,9 @@ class ReadWindow(NamedTuple):
 
     window: Window
     following: Place
-    """Where the next window lies."""
+    """Where the next window lies: its cursor and, in a stream, its position."""
     shares: Shares | None
-    """Its microbatches, if they do not depend on the weights."""
+    """Its examples, dealt to the ranks and cut into microbatches, if they do not depend on the weights."""
     pixels: Sequence[Processed] = ()
     """Its decoded pictures. While they are held, the model need not decode them again."""
 

@@ -11,8 +11,10 @@ and give way to the corrected rule where they were wrong.
 import copy
 import functools
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +22,10 @@ import huggingface_hub
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from fstep.data.read.folders import find_files, format_of, hub_name, is_saved_set
+from fstep.data.read.folders import FoundFile, choose, find_files, format_of, hub_name
 from fstep.errors import InputError
 from fstep.run.config.parsing import dotted, to_config
+from fstep.run.config.sections import RunConfig
 from fstep.run.record import FORMAT, Machine, Record
 from fstep.storage import manifest
 
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
     from fstep.data.dataset import Dataset, Members
     from fstep.models.model import Model
 
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+_LATER_COMPRESSIONS = (".zst", ".bz2", ".xz")
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
 
 
@@ -54,6 +59,8 @@ class OldRecord(Record, frozen=True, kw_only=True):
     conventions: int
     lost: list[str]
     """What its checkpoint holds that no longer trains, or has another name."""
+    edited: str | None
+    """As `_last_edited` finds it."""
 
     def held_out_members(self, dataset: "Dataset") -> "Members | None":
         config = self.plan.config
@@ -61,8 +68,17 @@ class OldRecord(Record, frozen=True, kw_only=True):
             return None
         return dataset.draw(config.eval.fraction, config.seed, "example" if self.conventions == 1 else "row")
 
-    def is_read_differently(self, name: str, origins: Mapping[str, str]) -> bool:
-        return self.conventions == 1  # it has no hash of its rows, and many rules for reading them have changed since
+    def is_read_differently(self, name: str, origins: Mapping[str, str], config: RunConfig) -> bool:
+        """It has no hash of its rows, so they count as the same if they lie where they did and are no newer."""
+        if self.conventions > 1 or _data_paths(config) != _data_paths(self.plan.config):
+            return False
+        if self.edited:
+            raise InputError(
+                f"The examples are not those that the run began with, and {self.edited} was written after it last "
+                "ran. Restore that file. If it was only copied, then this fstep reads it better: touch the run's "
+                "run.json, and the run goes on."
+            )
+        return True
 
     def corrections(self, model: "Model") -> list[str]:
         if self.conventions > 1:
@@ -84,8 +100,12 @@ class OldRecord(Record, frozen=True, kw_only=True):
         return [*self.lost, *(rule for rule, applies in rules.items() if applies)]
 
 
-def record(stored: Any, checkpoints: Callable[[], Mapping[int, Path]]) -> tuple[type[Record], Any]:
-    """Upgrade the content of a `run.json`. Returns the class to read it as, and the content in today's format."""
+def _data_paths(config: RunConfig) -> object:
+    return config.data.path, config.eval and config.eval.path
+
+
+def record(stored: Any, path: Path, checkpoints: Callable[[], Mapping[int, Path]]) -> tuple[type[Record], Any]:
+    """Upgrade the content of the `run.json` at `path`. Returns the class to read it as, and the new content."""
     if not isinstance(stored, dict) or stored.get("format", 1) not in (1, 2):
         return Record, stored
     old = msgspec.convert(stored, _Format2)
@@ -95,9 +115,12 @@ def record(stored: Any, checkpoints: Callable[[], Mapping[int, Path]]) -> tuple[
         "chunked": old.layout.get("chunked", False),
         "matmul": old.layout.get("matmul", "torch"),
     }
-    lost, token_rows = list[str](), None
+    if (lora := planned["lora"]) and _read_json(old.base, "config.json"):  # an adapter has its own settings
+        lora["rank"] = lora["rank"] or 8
+        lora |= {"alpha": lora["alpha"] or 2 * lora["rank"], "dora": bool(lora["dora"]), "rslora": bool(lora["rslora"])}
+    lost, token_rows, edited = list[str](), None, None
     if old.conventions == 1:
-        _keep_files(planned)
+        edited = _last_edited(planned, old.base, _keep_files(planned), path)
         for checkpoint in list(checkpoints().values())[::-1]:
             with suppress(*_DAMAGE):  # the run itself sets a damaged checkpoint aside
                 planned, lost, token_rows = _keep_weights(planned, old.base, checkpoint)
@@ -121,6 +144,7 @@ def record(stored: Any, checkpoints: Callable[[], Mapping[int, Path]]) -> tuple[
         "exported": old.exported and {"rounding": "stochastic", **old.exported},
         "conventions": old.conventions,
         "lost": lost,
+        "edited": edited,
     }
 
 
@@ -135,23 +159,49 @@ def _written(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _keep_files(config: dict[str, Any]) -> None:
-    """Conventions 1 read every split in a folder, and let quotes join the rows of any table. Say so in each corpus."""
+def _keep_files(config: dict[str, Any]) -> list[Path]:
+    """Make each corpus name the files that conventions 1 read, where today's rules would not. Returns them all.
+
+    Those rules took every split and a project's files too, and let quotes join the rows of any table.
+    """
+    read: list[Path] = []
 
     def corpus_of(given: Any) -> Any:
         corpus = {"path": given} if isinstance(given, str) else given
         path, added = corpus["path"], dict[str, Any]()
         with suppress(InputError, OSError, ValueError):
-            files = [] if hub_name(path) else [found.file for found in find_files(path, "data.path")]
-            if len(files) > 1 and not is_saved_set(files[0]):
-                added["split"] = "all"
+            found = [] if hub_name(path) else find_files(path, "data.path")
+            files = list(dict.fromkeys(each.file for each in found if _was_read(each, Path(config["output"]))))
+            read.extend(files)
             if any(format_of(file) in ("csv", "tsv") for file in files):
                 added["quotes"] = True
+            if files and files != [Path(path).expanduser()]:
+                added["files"] = list(map(str, files))
+                if choose(found, path, None, "data.path", Path(config["output"]))[0] == files:
+                    del added["files"]
         return corpus | added if added else given
 
     for section in (config["data"], config["eval"]):
         if section and (given := section["path"]):
             section["path"] = list(map(corpus_of, given)) if isinstance(given, list) else corpus_of(given)
+    return read
+
+
+def _was_read(found: FoundFile, output: Path) -> bool:
+    file, folder = found
+    below = file.parts[len((folder or file).parts) :]
+    is_readable = file.is_file() and format_of(file) not in (None, "arrow") and file.suffix not in _LATER_COMPRESSIONS
+    return is_readable and not any(map(_NOT_DATA.fullmatch, below)) and output.resolve() not in file.resolve().parents
+
+
+def _last_edited(config: dict[str, Any], base: str, data_files: list[Path], record: Path) -> str | None:
+    """A file that the examples come from, and that was written after the run last ran."""
+    named = (config["model"]["chat_template"], (config["data"]["function"] or "").rpartition(":")[0])
+    for file in (*data_files, *Path(base).glob("tokenizer*"), *Path(base).glob("chat_template*"), *filter(None, named)):
+        with suppress(OSError, ValueError):
+            if Path(file).stat().st_mtime > record.stat().st_mtime:
+                return str(file)
+    return None
 
 
 def _keep_weights(
@@ -173,8 +223,10 @@ def _keep_weights(
             lora["targets"] = lora["targets"] if experts else ends or lora["targets"]
         else:
             lora["targets"] = sorted({_end_of(name) for name in trained})
-    base_config = _base_config(base)
+    base = _read_json(base, "adapter_config.json").get("base_model_name_or_path") or base
+    base_config = _read_json(base, "config.json")
     if "vision_config" in base_config and any("language_model." in name for name in keys):
+        _drop_tower_patterns(config, [name for name in keys if re.search(r"language_model\.|^(lm_head|score)\.", name)])
         lost.append("The model's towers, which text never reached, are left out. They stay as the base has them.")
     elif "vision_config" in base_config:  # only its class for text was loaded
         prefix = "language_model.model." if base_config["model_type"] == "llama4" else "model.language_model."
@@ -209,16 +261,22 @@ def _end_of(module: str) -> str:
     return f"{parents[-1]}.{name}"
 
 
-def _base_config(base: str) -> dict[str, Any]:
-    """The base's config.json, or that of an adapter's base. Empty if it is not on this machine."""
+def _read_json(model: str, file: str) -> dict[str, Any]:
+    """Read a file of a model in a folder or in the hub's cache. Empty if it is not on this machine."""
+    with suppress(*_DAMAGE):
+        path = Path(model, file) if Path(model).is_dir() else huggingface_hub.try_to_load_from_cache(model, file)
+        return dict(json.loads(Path(str(path)).read_bytes()))
+    return {}
 
-    def read(name: str, file: str) -> dict[str, Any]:
-        with suppress(*_DAMAGE):
-            path = Path(name, file) if Path(name).is_dir() else huggingface_hub.try_to_load_from_cache(name, file)
-            return dict(json.loads(Path(str(path)).read_bytes()))
-        return {}
 
-    return read(read(base, "adapter_config.json").get("base_model_name_or_path") or base, "config.json")
+def _drop_tower_patterns(config: dict[str, Any], of_text: list[str]) -> None:
+    """Leave out the groups and the entries of `lora.train` that match none of the params `of_text`."""
+    optimizer, lora = config["optimizer"], config["lora"]
+    optimizer["groups"] = [
+        group for group in optimizer["groups"] if any(fnmatchcase(name, group["pattern"]) for name in of_text)
+    ]
+    if lora and lora["train"]:
+        lora["train"] = [end for end in lora["train"] if any(f".{end}.modules_to_save." in f".{n}" for n in of_text)]
 
 
 def _rename_patterns(config: dict[str, Any], prefix: str) -> None:

@@ -158,7 +158,7 @@ def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bou
         name
         for name in ("data", "eval")
         if name in bound and bound[name] != past.fingerprints.get(name)
-        if past.is_read_differently(name, hashes.origins)
+        if past.is_read_differently(name, hashes.origins, config)
     ]
     changes = recipe.changed_inputs(config, past.fingerprints, {n: d for n, d in bound.items() if n not in reread})
     if changes:
@@ -167,8 +167,10 @@ def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bou
         note(
             "warning",
             "the examples are not quite those that the run began with, since this fstep reads some rows better. The "
-            "run goes on with them, and fstep preview shows them. If you have edited the rows yourself, restore them.",
+            "run goes on with them, and fstep preview shows them.",
         )
+    if reread and config.eval and config.eval.fraction and not past.plan.held_out:
+        note("warning", "if their number has changed, so has what is held out, which may then have been trained on.")
     for name, digest in hashes.sources.items():
         if past.sources.get(name, digest) != digest:
             note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")

@@ -52,11 +52,16 @@ class Recipe(NamedTuple):
 
 def settle(request: Request, past: Record | None) -> Recipe:
     """Fill in the request's defaults, from the run that it goes on with if there is one."""
+    for key, value in dotted(msgspec.to_builtins(request.config.objective)).items():
+        if HIDDEN in json.dumps(value):
+            raise InputError(
+                f"objective.{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override."
+            )
     stated = _with_objectives_defaults(request.config)
     if past is None:
         return Recipe(stated, with_defaults(stated), [])
     now, then = _values(stated), _values(to_config(past.config))
-    planned = _values(past.plan.config)
+    planned = _values(with_defaults(past.plan.config))
     kept: dict[KeyPath, Any] = {}
     changes: dict[KeyPath, str] = {}
     for path in then | now:
@@ -69,16 +74,17 @@ def settle(request: Request, past: Record | None) -> Recipe:
             kept[path] = then[path]
         elif not _is_recipe(key, stated):
             continue
-        elif now.get(path) == planned.get(path) or (key in _FILLED_BY_THE_RUN and now.get(path) is None):
+        elif _is_same(key, now.get(path), planned.get(path)) or (key in _FILLED_BY_THE_RUN and now.get(path) is None):
             kept[path] = then.get(path)
         else:
-            changes[path] = f"{key}: was {json.dumps(then.get(path))}, now {json.dumps(now.get(path))}"
+            was = planned.get(path) if then.get(path) is None else then[path]
+            changes[path] = f"{key}: was {json.dumps(was)}, now {json.dumps(now.get(path))}"
     if ("objective", "kind") in changes:  # its other keys would only add noise
         changes = {path: text for path, text in changes.items() if path[0] != "objective" or path[1] == "kind"}
     changed_sections = {path[0] for path in changes}
     kept = {path: value for path, value in kept.items() if path[0] not in changed_sections}
     for path, value in kept.items():
-        if (key := ".".join(path)) not in _FILLED_BY_THE_RUN and now.get(path) != planned.get(path) and not changes:
+        if (key := ".".join(path)) not in _FILLED_BY_THE_RUN and key not in request.written and not changes:
             note("note", f"{key} stays {json.dumps(value)}, as this run has it.")
     stated = _with_values(stated, kept)
 
@@ -95,12 +101,7 @@ def settle(request: Request, past: Record | None) -> Recipe:
 
 
 def _with_objectives_defaults(config: RunConfig) -> RunConfig:
-    """Fill in the dropout and the rate. A secret that a stored config lacks has no default."""
-    for key, value in dotted(msgspec.to_builtins(config.objective)).items():
-        if HIDDEN in json.dumps(value):
-            raise InputError(
-                f"objective.{key} has {HIDDEN} in place of a secret, as stored configs do. Give it as an override."
-            )
+    """Fill in the dropout and the rate."""
     model, optimizer = config.model, config.optimizer
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
@@ -135,6 +136,12 @@ def _with_values(config: RunConfig, values: Mapping[KeyPath, Any]) -> RunConfig:
             table = table.setdefault(section, {})
         table[name] = value
     return to_config(tree)
+
+
+def _is_same(key: str, value: Any, planned: Any) -> bool:
+    if key == "lora.targets" and value and planned:  # their order means nothing
+        return set(value) == set(planned)
+    return bool(value == planned)
 
 
 def _is_under(key: str, names: tuple[str, ...]) -> bool:

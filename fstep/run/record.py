@@ -102,7 +102,7 @@ class Record(_Stored, frozen=True, kw_only=True):
         """The examples of `dataset` that this run holds out, if they are known."""
         return self.plan.held_out.members(dataset) if self.plan.held_out else None
 
-    def is_read_differently(self, name: str, origins: Mapping[str, str]) -> bool:
+    def is_read_differently(self, name: str, origins: Mapping[str, str], config: RunConfig) -> bool:
         """Whether it is fstep that has changed, and not the rows, where the examples "data" or "eval" differ."""
         return self.origins.get(name) == origins[name] and self.origins.get(READER) != origins[READER]
 

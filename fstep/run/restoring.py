@@ -26,8 +26,10 @@ from fstep.models.model import Model
 from fstep.parallel import Mesh
 from fstep.run import migrate
 from fstep.run.config.sections import RunConfig
+from fstep.run.console import note
 from fstep.run.folder import RunFolder, SavedRun
 from fstep.run.recipe import changed_inputs
+from fstep.run.record import Record
 from fstep.storage import checkpoint, owned
 
 FORMAT = 1
@@ -74,6 +76,7 @@ def restore(
     model, like = loading.build(
         base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
     )
+    say_corrections(result.record, model)
     if params.keys() != like.keys() and (not alone or result.checkpoint.is_dir()):
         params = read_params(result.checkpoint, model, like)  # by the names that this model has
     of_objective = model.own_params(params)
@@ -127,6 +130,15 @@ def base_of(result: SavedRun) -> Pretrained:
     if template:
         source.tokenizer.chat_template = template
     return attrs.evolve(source, dtype=getattr(torch, result.record.plan.dtype))
+
+
+def say_corrections(record: Record, model: Model) -> None:
+    """Warn of the rules that have been corrected since this run last trained."""
+    if corrections := record.corrections(model):
+        note(
+            "warning",
+            "\n".join(["an earlier fstep began this run, and some of its rules are corrected:", *corrections]),
+        )
 
 
 def check_base(result: SavedRun, base: Pretrained) -> None:

@@ -1,6 +1,7 @@
 """What an earlier fstep stored, and what the docs say of it."""
 
 import json
+import os
 import re
 import shutil
 
@@ -87,6 +88,7 @@ def test_the_adapters_on_a_tower_had_learned_nothing_and_are_left_out(kind, fold
 def test_a_4_bit_run_goes_on_with_the_right_scales_and_says_so_once(kind, folder, capsys):
     """Its expected result had the wrong scales, so a new run on its export is the reference here."""
     assert fstep("export", "run", "adapter") == 0
+    assert "each gets its own scales" in capsys.readouterr().err
     train("config.toml", "--stop-after=4")
     assert "each gets its own scales" in capsys.readouterr().err
     train("config.toml")
@@ -113,6 +115,29 @@ def test_patterns_follow_the_weights_to_their_new_names(kind, folder):
     assert {name for name in start if start[name].equal(end[name])} == {name for name in start if ".layers.0." in name}
 
 
+@pytest.mark.parametrize("kind", ["tower"])
+def test_keys_that_name_only_a_tower_do_not_stop_a_resume(kind, folder):
+    changes = {
+        "model": {"freeze": ["*vision_tower*"]},
+        "lora": {"train": ["multi_modal_projector"]},
+        "optimizer": {"groups": [{"pattern": "*vision_tower*", "lr": 0.0}]},
+    }
+    stored = json.loads((folder / "run/run.json").read_text())
+    for section, keys in changes.items():
+        stored["config"][section] |= keys
+    (folder / "run/run.json").write_text(json.dumps(stored))
+    (folder / "run/config.json").write_text(json.dumps(stored["config"]))
+    assert fstep("replay", "run", "--step=2") == 0
+    train("run/config.json")
+    expected = load_file(folder / "expected.safetensors")
+    assert_same_tensors(as_in_format_1(exported(folder / "run")), as_in_format_1(expected), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["new-tokens"])
+def test_an_old_run_may_spell_out_its_defaults(kind, folder):
+    train("config.toml", "lora.alpha=4", "lora.dora=false", "optimizer.moments=fp32", "--stop-after=3")
+
+
 def as_of_conventions_1(run):
     edit_json(run / "run.json", conventions=1)
 
@@ -129,6 +154,13 @@ def test_a_run_of_the_first_rules_keeps_its_count_of_rows_for_new_tokens(kind, f
 def test_rows_that_are_now_read_differently_go_on_with_one_warning(kind, folder, capsys):
     rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
     write_rows(folder / "rows.jsonl", [row | {"completion": row["completion"] + "."} for row in rows])
+    os.utime("run/run.json", (0, 0))
+    before = files(folder / "run")
+    assert fstep("train", "config.toml") == 2
+    assert "rows.jsonl was written after" in capsys.readouterr().err
+    assert files(folder / "run").items() >= before.items()
+    os.utime("run/run.json")
+    assert fstep("train", "config.toml", f"data.path={shutil.copy2('rows.jsonl', 'other.jsonl')}") == 2
     train("config.toml", "--stop-after=3")
     assert "reads some rows better" in capsys.readouterr().err
     train("config.toml", "--stop-after=4")
@@ -149,11 +181,13 @@ def test_a_run_of_the_first_rules_holds_out_the_examples_that_it_did():
 
 
 @pytest.mark.parametrize("kind", ["full"])
-def test_a_folder_of_several_splits_is_still_read_whole(kind, folder):
+def test_a_folder_is_still_read_as_it_was(kind, folder):
     lines = (folder / "rows.jsonl").read_text().splitlines(True)
     (folder / "rows").mkdir()
-    (folder / "rows/test.jsonl").write_text("".join(lines[:5]))
+    (folder / "rows/test.jsonl").write_text("".join(lines[2:5]))
+    (folder / "rows/state.json").write_text("".join(lines[:2]))  # today it would count as a project's file
     (folder / "rows/train.jsonl").write_text("".join(lines[5:]))
+    (folder / "rows/README.md").write_text("Left out then, too.")
     stored = json.loads((folder / "run/run.json").read_text())
     stored["config"]["data"]["path"] = "rows"
     (folder / "run/run.json").write_text(json.dumps(stored))
@@ -181,6 +215,7 @@ def test_a_migration_that_is_killed_after_any_write_loses_nothing(kind, writes, 
         assert fstep("train", "config.toml") == 130
     train("config.toml")
     assert_same_run(folder / "run", folder / "unbroken")
+    assert not list(folder.glob("run/kept-*"))
 
 
 @pytest.mark.parametrize("kind", ["lora"])

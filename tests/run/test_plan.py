@@ -93,7 +93,14 @@ def test_a_resume_may_spell_out_a_default_and_may_not_drop_a_key(unbroken, tmp_p
     train(*arguments, "optimizer.weight_decay=0.1", "--stop-after=1")
     assert fstep("train", *arguments) == 2
     assert "optimizer.weight_decay: was 0.1, now 0.0" in capsys.readouterr().err
-    train(*arguments, "optimizer.weight_decay=0.1", "lora.rank=8", "optimizer.eps=1e-8", "--stop-after=2")
+    train(
+        *arguments,
+        "optimizer.weight_decay=0.1",
+        "lora.rank=8",
+        "lora.dora=false",
+        "optimizer.eps=1e-8",
+        "--stop-after=2",
+    )
     train(*arguments, "optimizer.weight_decay=0.1")
 
 

@@ -105,6 +105,20 @@ def find_files(pattern: str, key: str) -> list[FoundFile]:
     return files
 
 
+def named_files(pattern: str, ends: Sequence[str], key: str) -> list[Path]:
+    """Find the files of a folder or a glob whose paths have these ends, whether they look like data or not."""
+    wanted = {Path(end).parts: end for end in ends}
+    lengths = set(map(len, wanted))
+    files, matched = [], set()
+    for file in dict.fromkeys(found.file for found in find_files(pattern, key) if format_of(found.file)):
+        if own_ends := {file.parts[-length:] for length in lengths} & wanted.keys():
+            files.append(file)
+            matched |= own_ends
+    for parts in wanted.keys() - matched:
+        raise InputError(printable(f"{key}: {pattern} has no data file {wanted[parts]}. Put it back, or mend `files`."))
+    return files
+
+
 def choose(
     files: list[FoundFile], pattern: str, split: str | None, key: str, output: Path | None
 ) -> tuple[list[Path], list[str]]:

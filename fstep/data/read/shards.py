@@ -21,7 +21,7 @@ from fstep.data.config import Corpus
 from fstep.data.pictures import is_image
 from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
-from fstep.data.read.folders import choose, find_files, format_of, hub_name, is_saved_set
+from fstep.data.read.folders import choose, find_files, format_of, hub_name, is_saved_set, named_files
 from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Remark, Row, numbered, tracked
 from fstep.errors import InputError, printable, suggest
 from fstep.user_code import locate
@@ -81,6 +81,10 @@ def from_path(
 ) -> tuple[list[Shard], list[str]]:
     """The shards that a path names, and the summary's notes on them. `output` is the folder of the run."""
     split = corpus.split or "train"
+    if corpus.files:
+        if corpus.split or corpus.subset or hub_name(corpus.path):
+            raise InputError(f"{key}: `files` is for a local folder or glob, without `split` or `subset`. Remove it.")
+        return [_from_file(file, reading) for file in named_files(corpus.path, corpus.files, key)], []
     if name := hub_name(corpus.path):
         with _datasets(corpus, key) as datasets:
             if streamed:

@@ -96,3 +96,13 @@ def test_a_run_whose_output_lies_in_its_data_resumes(pattern, tmp_path):
     train(*arguments)
     train(arguments[0], f"output={tmp_path}/named")
     assert_same_run(tmp_path / "run", tmp_path / "named")
+
+
+def test_a_corpus_may_name_its_files(tmp_path):
+    fill(tmp_path, ["a/train.jsonl", "b/train.jsonl", "test.jsonl", "package.json"])
+    named = ["package.json", "b/train.jsonl", "test.jsonl"]
+    assert files_of(Corpus(path=str(tmp_path), files=named), tmp_path) == sorted(named)
+    with pytest.raises(InputError, match=r"has no data file c\.jsonl"):
+        files_of(Corpus(path=str(tmp_path), files=["c.jsonl"]), tmp_path)
+    with pytest.raises(InputError, match="without `split`"):
+        files_of(Corpus(path=str(tmp_path), files=named, split="train"), tmp_path)
