@@ -49,10 +49,10 @@ def generate(arguments: Namespace, saved: SavedRun | None) -> None:
     execution = Execution(find_precision("auto", device))
     pictures = bool(arguments.image)
     if saved:
-        model, params = restoring.restore(saved, device, how=execution, pictures=pictures)[:2]
+        model, params = restoring.restore(saved, device, execution=execution, pictures=pictures)[:2]
     else:
         model, params = restoring.published(
-            name, device, trust=trust, how=execution, pins=source.pins, pictures=pictures
+            name, device, trust=trust, execution=execution, pins=source.pins, pictures=pictures
         )
     manner = "go through the chat template" if chat else "are continued as plain text"
     note("model", f"{name}{f' at step {saved.step}' if saved else ''}; prompts {manner}")

@@ -75,14 +75,14 @@ def chunks(rows: int, vocabulary: int, most_logits: int) -> list[slice]:
 
 def fused_policy(arithmetic: Arithmetic, features: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the entropy there."""
-    inputs = features, head.weight.held, head.bias, head.weight.narrow
+    inputs = features, head.weight.param, head.bias, head.weight.cast
     outputs: tuple[Tensor, Tensor] = _Policy.apply(*inputs, arithmetic)  # type: ignore[no-untyped-call]
     return outputs
 
 
 def fused_cross_entropy(arithmetic: Arithmetic, features: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The totals of -log p and of the hits, by the targets' `weights`."""
-    inputs = features, head.weight.held, head.bias, head.weight.narrow, weights, torch.is_grad_enabled()
+    inputs = features, head.weight.param, head.bias, head.weight.cast, weights, torch.is_grad_enabled()
     totals: tuple[Tensor, Tensor] = _CrossEntropy.apply(*inputs, arithmetic)  # type: ignore[no-untyped-call]
     return totals
 
@@ -197,7 +197,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _distribution(features: Tensor, head: Head) -> Tensor:
-    logits = head.scale * functional.linear(features, head.weight.held, head.bias)
+    logits = head.scale * functional.linear(features, head.weight.param, head.bias)
     return (logits if head.cap is None else head.cap * torch.tanh(logits / head.cap)).log_softmax(-1)
 
 
@@ -221,7 +221,7 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
     weight = example_matrix(shapes, vocabulary, 64)
     node = torch.arange(count, device=shapes.device)
     token = node * 15 + 2
-    likeliest = weight.held.detach()[torch.where(node % 3 == 0, token, token + 1)]
+    likeliest = weight.param.detach()[torch.where(node % 3 == 0, token, token + 1)]
     features = (0.2 * shapes.random(count, 64).detach() + 4 * likeliest).to(shapes.dtype).requires_grad_()
     bias = shapes.random(vocabulary, dtype=torch.float32, scale=0.1) if shapes.sizes.biased else None
     head = Head(weight, bias, 0.7 if shapes.sizes.scaled else 1.0, 5.0 if shapes.sizes.capped else None)

@@ -19,9 +19,9 @@ from fstep.kernels.matmul import Library
 
 
 class Matrix(NamedTuple):
-    held: Tensor
+    param: Tensor
     """The parameter. It gets the gradient, in its own dtype."""
-    narrow: Tensor
+    cast: Tensor
     """The same in the dtype of the matmuls, without a graph."""
     library: Library = "torch"
     """Whose matmul multiplies it, in fp32 on a CPU."""
@@ -67,7 +67,7 @@ def fused_linear(arithmetic: Arithmetic, x: Tensor, weight: Matrix, bias: Tensor
     """x weight' + bias + the update. If the arithmetic `chains`, `x` is a second result."""
     if not (arithmetic.chains or torch.is_grad_enabled()):
         return _shaped(arithmetic.forward(x.reshape(-1, x.shape[-1]), weight, bias, update)[0], x)
-    params = (weight.held, update.down.held, update.up.held) if update else (weight.held,)
+    params = (weight.param, update.down.param, update.up.param) if update else (weight.param,)
     return _Linear.apply(x, bias, (arithmetic, weight, update), *params)  # type: ignore[no-untyped-call]
 
 
@@ -85,8 +85,8 @@ class _Linear(torch.autograd.Function):
         rows = x.reshape(-1, x.shape[-1])
         output, low = arithmetic.forward(rows, weight, bias, update)
         ctx.formula, inputs = arithmetic.formula(x, rows) if any(ctx.needs_input_grad[3:5]) else (None, ())
-        factors = (update.down.narrow, update.up.narrow) if update else (None, None)
-        ctx.save_for_backward(weight.narrow, *factors, low, *inputs)
+        factors = (update.down.cast, update.up.cast) if update else (None, None)
+        ctx.save_for_backward(weight.cast, *factors, low, *inputs)
         ctx.arithmetic = arithmetic
         ctx.mask = update and update.mask
         ctx.shape = x.shape
@@ -148,11 +148,11 @@ def example_matrix(shapes: Shapes, rows: int, columns: int) -> Matrix:
 
 
 def _linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> Tensor:
-    result = functional.linear(x, weight.held, bias)
+    result = functional.linear(x, weight.param, bias)
     if update is None:
         return result
     dropped = DROPOUT.reference(x, update.mask) if update.mask else x
-    return result + update.scale * dropped @ update.down.held.T @ update.up.held.T
+    return result + update.scale * dropped @ update.down.param.T @ update.up.param.T
 
 
 def _linear_example(shapes: Shapes) -> tuple[Any, ...]:

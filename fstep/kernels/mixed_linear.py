@@ -24,7 +24,7 @@ def chained(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | Non
 
     Backward then adds this map's gradient of `x` to the next one's inside the matmul, and not in a pass of its own.
     """
-    output, x = fused_linear(_Arithmetic(weight, update), x.to(weight.narrow.dtype), weight, bias, update)
+    output, x = fused_linear(_Arithmetic(weight, update), x.to(weight.cast.dtype), weight, bias, update)
     return output, x
 
 
@@ -38,16 +38,16 @@ class _Arithmetic:
         self._scale = update.scale if update else 1.0
         self._mask = update.mask if update else None
         self._fp8 = weight.fp8.for_backward() if weight.fp8 else None
-        self._dtypes = [matrix.held.dtype for matrix in ((weight, update.down, update.up) if update else (weight,))]
+        self._dtypes = [matrix.param.dtype for matrix in ((weight, update.down, update.up) if update else (weight,))]
 
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
         bias = None if bias is None else bias.to(x.dtype)
         if not update:
-            return fp8.forward(x, weight.fp8, bias) if weight.fp8 else _product(x, weight.narrow.T, bias, 1.0), None
-        low = (update.mask(x) if update.mask else x) @ update.down.narrow.T
+            return fp8.forward(x, weight.fp8, bias) if weight.fp8 else _product(x, weight.cast.T, bias, 1.0), None
+        low = (update.mask(x) if update.mask else x) @ update.down.cast.T
         if weight.fp8:
-            return fp8.forward(x, weight.fp8, bias).addmm_(low, update.up.narrow.T, alpha=update.scale), low
-        return _product(low, update.up.narrow.T, bias, update.scale).addmm_(x, weight.narrow.T), low
+            return fp8.forward(x, weight.fp8, bias).addmm_(low, update.up.cast.T, alpha=update.scale), low
+        return _product(low, update.up.cast.T, bias, update.scale).addmm_(x, weight.cast.T), low
 
     def formula(self, x: Tensor, rows: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
         return Tensor.detach, (rows,)

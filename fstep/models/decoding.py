@@ -68,7 +68,7 @@ class Passes:
         self._call = attrs.evolve(call, weights=weights, routers=False, execution=execution)
         self._head = self._capabilities.head_weights(self._call)
         if self._head.keys() <= {"weight", "bias"}:
-            self._head = {name: weights.matrix(weight).narrow for name, weight in self._head.items()}
+            self._head = {name: weights.matrix(weight).cast for name, weight in self._head.items()}
 
     def cached(self, prompts: list[Tokens], samples: int, steps: int, earlier: Sequence[layout.Earlier]) -> Way:
         """On the packed path. `earlier` is empty, or has the start of each prompt in an earlier turn's cache."""

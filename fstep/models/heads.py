@@ -205,7 +205,7 @@ class Prediction:
         if self._linear is None:
             return None
         parts = self._linear().at(temperature)
-        device, dtype = self._features.device, parts.weight.narrow.dtype
+        device, dtype = self._features.device, parts.weight.cast.dtype
         # One choice of kernel serves every temperature.
         sizes = parts.sizes._replace(scaled=True) if op is head.POLICY else parts.sizes
         kernel = fast(op, Shapes(device, dtype, sizes))

@@ -91,14 +91,14 @@ class LayerWeights:
 
     def in_fp8(self, matrix: Matrix) -> Matrix:
         """`matrix`, with its codes if it suits FP8. They last as long as its 16-bit copy does."""
-        if not fp8.suits(matrix.held):
+        if not fp8.suits(matrix.param):
             return matrix
-        original = matrix.held.dtype != self.dtype or id(matrix.held) in self._identities
+        original = matrix.param.dtype != self.dtype or id(matrix.param) in self._identities
         if self.copies is None or self.placement.sharded or not original:
-            return matrix._replace(fp8=fp8.Weight(fp8.quantized(matrix.narrow), kept=False))
-        key = matrix.held if matrix.held.dtype == self.dtype else matrix.narrow
+            return matrix._replace(fp8=fp8.Weight(fp8.quantized(matrix.cast), kept=False))
+        key = matrix.param if matrix.param.dtype == self.dtype else matrix.cast
         if key not in self.copies:
-            self.copies[key] = fp8.Weight(fp8.quantized(matrix.narrow))
+            self.copies[key] = fp8.Weight(fp8.quantized(matrix.cast))
         return matrix._replace(fp8=self.copies[key])
 
     @functools.cached_property

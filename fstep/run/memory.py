@@ -63,29 +63,29 @@ ADVICE = f"Try {', '.join(map(str, AT_THE_START))}, or several of them. {LAST_RE
 
 
 def remedies(
-    how: Execution, longest: int, at_once: int, may_recompute: bool = True, may_chunk: bool = True
+    execution: Execution, longest: int, at_once: int, may_recompute: bool = True, may_chunk: bool = True
 ) -> Iterator[Execution]:
     """Ever smaller settings: fewer examples at once, then recomputation, and then smaller chunks of one example.
 
     Args:
-        how: The settings that take too much memory.
+        execution: The settings that take too much memory.
         longest: The tokens that a rank has of the longest example.
-        at_once: The tokens that a rank ran at once under `how`.
+        at_once: The tokens that a rank ran at once under `execution`.
         may_recompute: Whether recomputation may be turned on.
         may_chunk: Whether an example may run in chunks.
     """
     while at_once > longest:
         at_once = max(longest, at_once // 2)
-        how = attrs.evolve(how, microbatch_tokens=at_once)
-        yield how
-    in_chunks = how.chunked and may_chunk and at_once < longest
-    if may_recompute and not (how.recompute or in_chunks):  # chunks recompute by themselves
-        how = attrs.evolve(how, recompute=True)
-        yield how
+        execution = attrs.evolve(execution, microbatch_tokens=at_once)
+        yield execution
+    in_chunks = execution.chunked and may_chunk and at_once < longest
+    if may_recompute and not (execution.recompute or in_chunks):  # chunks recompute by themselves
+        execution = attrs.evolve(execution, recompute=True)
+        yield execution
     chunk = at_once if in_chunks else longest
     while may_chunk and chunk > SMALLEST:
         chunk = max(SMALLEST, min(at_once, chunk // 2))
-        yield attrs.evolve(how, microbatch_tokens=chunk, chunked=True)
+        yield attrs.evolve(execution, microbatch_tokens=chunk, chunked=True)
 
 
 def fastest_that_fits(job: Job, precision: Precision, memory: float, longest: int) -> Execution:
@@ -100,39 +100,39 @@ def fastest_that_fits(job: Job, precision: Precision, memory: float, longest: in
     asked, ranks, room = job.config.execution, job.axes.context, USABLE * memory
     longest = max(longest, _FEWEST_TOKENS * ranks)
 
-    def peak(how: Execution, tokens: int) -> float:
-        return job.estimate(how, Microbatch(tokens, tokens)).peak
+    def peak(execution: Execution, tokens: int) -> float:
+        return job.estimate(execution, Microbatch(tokens, tokens)).peak
 
     # First, how the longest example runs by itself.
     alone = math.ceil(longest / ranks)
     offloads = asked.offload and job.device != "cpu"
     recompute = offloads if asked.recompute == "auto" else asked.recompute
-    how = Execution(precision, recompute, alone, asked.compile, chunked=False, offload=asked.offload)
-    for smaller in remedies(how, alone, alone, may_recompute=asked.recompute == "auto"):
-        if how.chunked or peak(how, longest) <= room:
+    execution = Execution(precision, recompute, alone, asked.compile, chunked=False, offload=asked.offload)
+    for smaller in remedies(execution, alone, alone, may_recompute=asked.recompute == "auto"):
+        if execution.chunked or peak(execution, longest) <= room:
             break
-        how = smaller
-    fits_whole = not how.chunked
+        execution = smaller
+    fits_whole = not execution.chunked
     chunked = not fits_whole or asked.microbatch_tokens is not None
-    how = attrs.evolve(how, chunked=chunked if asked.chunked == "auto" else asked.chunked)
+    execution = attrs.evolve(execution, chunked=chunked if asked.chunked == "auto" else asked.chunked)
 
     # Then the budget. A larger one gains little, and a rank that runs out stops all the others, so some room is left.
     def peak_at(budget: int) -> float:
-        return peak(attrs.evolve(how, microbatch_tokens=budget), budget * ranks if fits_whole else longest)
+        return peak(attrs.evolve(execution, microbatch_tokens=budget), budget * ranks if fits_whole else longest)
 
-    fewest = _LEAST_CHUNK if how.chunked and not fits_whole else _FEWEST_TOKENS
+    fewest = _LEAST_CHUNK if execution.chunked and not fits_whole else _FEWEST_TOKENS
     budgets = range(fewest, MOST_TOKENS[job.device] + 1, _FEWEST_TOKENS)
     least = peak_at(fewest)
     fitting = bisect.bisect_right(budgets, least + (1 - _SPARE) * (room - least), key=peak_at)
-    how = attrs.evolve(how, microbatch_tokens=asked.microbatch_tokens or budgets[max(fitting - 1, 0)])
+    execution = attrs.evolve(execution, microbatch_tokens=asked.microbatch_tokens or budgets[max(fitting - 1, 0)])
     if not job.config.objective.room:
-        return how
-    return attrs.evolve(how, sampling_gb=asked.sampling_gb or _sampling_gb(job, how, memory))
+        return execution
+    return attrs.evolve(execution, sampling_gb=asked.sampling_gb or _sampling_gb(job, execution, memory))
 
 
-def _sampling_gb(job: Job, how: Execution, memory: float) -> float:
+def _sampling_gb(job: Job, execution: Execution, memory: float) -> float:
     """Most of what is free between two updates, when there are neither gradients nor activations."""
-    parts = job.estimate(how, Microbatch(_FEWEST_TOKENS, _FEWEST_TOKENS)).parts
+    parts = job.estimate(execution, Microbatch(_FEWEST_TOKENS, _FEWEST_TOKENS)).parts
     held = parts["weights"] + parts["optimizer"] + parts["other models"] + parts["copies of weights"]
     free = max(0.9 * (USABLE * memory - held), 0.01 * memory)
     if job.device == "cpu":
@@ -146,10 +146,10 @@ def check_host(config: RunConfig, source: Pretrained, longest: int, mesh: Mesh, 
         return
     sizes = estimate.without_loading(source, config.model, config.lora, config.objective.head)
     job = Job(config, sizes, (), mesh.axes, mesh.device.type)
-    how = fastest_that_fits(job, precision, device_memory(mesh.device), longest)
-    needed = job.estimate(how, Microbatch(longest, longest)).host
+    execution = fastest_that_fits(job, precision, device_memory(mesh.device), longest)
+    needed = job.estimate(execution, Microbatch(longest, longest)).host
     if needed > (room := device_memory(torch.device("cpu"))):
-        first = "Lower data.max_length" if how.recompute else "Set execution.recompute = true"
+        first = "Lower data.max_length" if execution.recompute else "Set execution.recompute = true"
         raise InputError(
             f"execution.offload needs about {needed / 1e9:,.1f} GB of host memory on each rank, for the optimizer's "
             f"state and an example of {longest:,} tokens, and a rank has {room / 1e9:,.1f} GB. {first}, use "
@@ -190,18 +190,20 @@ class Retry:
             torch.cuda.empty_cache()
             execution = self._smaller(execution, list(window), room)
 
-    def _smaller(self, how: Execution, window: Sequence[Example], room: int) -> Execution:
+    def _smaller(self, execution: Execution, window: Sequence[Example], room: int) -> Execution:
         """Take the next remedy, or raise with advice where this run cannot."""
         sizes = [sum(map(len, example.sequences)) + room for example in window]
         longest = math.ceil(max(sizes) / self.ranks.context_size)
-        at_once = how.microbatch_tokens
+        at_once = execution.microbatch_tokens
         if not room:
             at_once = min(at_once, math.ceil(sum(sizes) / self.ranks.context_size))
-        smaller = next(remedies(how, longest, at_once, may_chunk=self.may_chunk), how)
-        if room and how.sampling_gb and how.sampling_gb > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
-            smaller = attrs.evolve(smaller, sampling_gb=float(f"{how.sampling_gb / 2:.2g}"))
+        smaller = next(remedies(execution, longest, at_once, may_chunk=self.may_chunk), execution)
+        if (
+            room and execution.sampling_gb and execution.sampling_gb > _LEAST_SAMPLING_GB
+        ):  # it may be sampling that ran out
+            smaller = attrs.evolve(smaller, sampling_gb=float(f"{execution.sampling_gb / 2:.2g}"))
         changes: dict[str, Any] = {
-            key: value for key, value in attrs.asdict(smaller).items() if value != getattr(how, key)
+            key: value for key, value in attrs.asdict(smaller).items() if value != getattr(execution, key)
         }
         keys = " ".join(str(Remedy("execution", key, value)) for key, value in changes.items())
         advice = f"Run again with {keys}." if changes else ADVICE

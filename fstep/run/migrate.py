@@ -292,7 +292,7 @@ def _rename_patterns(config: dict[str, Any], prefix: str) -> None:
 
 
 def checkpoint(
-    path: Path, names: Collection[str] = (), towers: Collection[str] = ()
+    path: Path, names: Collection[str] = (), towers: Callable[[], Collection[str]] = tuple
 ) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """The function that upgrades the manifest of a run's checkpoint, for a model whose params have these `names`."""
 
@@ -303,7 +303,7 @@ def checkpoint(
         upgraded = stored | {"progress": stored["extra"], "extra": None}
         if not names:
             return upgraded
-        new_names = dict(_new_names(path, stored, set(names), tuple(f"{tower}." for tower in towers)))
+        new_names = dict(_new_names(path, stored, set(names), towers))
         for tree in ("params", "opt_state"):
             entries = stored[tree]["dict"]
             upgraded[tree] = {"dict": [[new_names[name], value] for name, value in entries if name in new_names]}
@@ -313,16 +313,17 @@ def checkpoint(
 
 
 def _new_names(
-    path: Path, stored: dict[str, Any], names: set[str], towers: tuple[str, ...]
+    path: Path, stored: dict[str, Any], names: set[str], towers: Callable[[], Collection[str]]
 ) -> Iterator[tuple[str, str]]:
     """Each stored param that goes on, with its name in today's model. One that fits no rule keeps its name."""
+    on_towers = functools.cache(lambda: tuple(f"{tower}." for tower in towers()))
     trained = functools.cache(lambda: _trained_adapters(path, stored))
     for name, _ in stored["params"]["dict"]:
         spellings = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
         module, adapted, _ = name.partition(".lora_")
         if new_name := next((spelling for spelling in spellings if spelling in names), None):
             yield name, new_name
-        elif not f"{name}.".startswith(towers) and (not adapted or module.replace(".base_layer", "") in trained()):
+        elif not f"{name}.".startswith(on_towers()) and (not adapted or module.replace(".base_layer", "") in trained()):
             yield name, name
 
 

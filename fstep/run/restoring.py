@@ -16,7 +16,7 @@ from fstep.data.dataset import Dataset
 from fstep.data.encode.template import FIRST_PREAMBLE, PARTS_PREAMBLE
 from fstep.data.encode.tokenizer import shared_length
 from fstep.errors import InputError, check_format
-from fstep.hf import export, meta_model, vision
+from fstep.hf import export, vision, weights
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.hub import UNPINNED, Pins
 from fstep.hf.pretrained import Pretrained, customize, open_pretrained
@@ -53,7 +53,7 @@ def restore(
     mesh: Mesh | None = None,
     *,
     quantized: bool = True,
-    how: Execution | None = None,
+    execution: Execution | None = None,
     pictures: bool | None = None,
 ) -> tuple[Model, Params, Params | None]:
     """Load a run. Returns the model, its params, and those that it began with, unless only its export is left.
@@ -65,7 +65,7 @@ def restore(
     settings = settings if pictures is None else replace(settings, pictures=pictures)
     if result.checkpoint is None:
         name, pins = str(result.folder.export), result.record.plan.pins
-        model, params = published(name, device, settings.quantize, result.trust, how, pins, settings.pictures)
+        model, params = published(name, device, settings.quantize, result.trust, execution, pins, settings.pictures)
         return model, params, None
     # On one rank the checkpoint is read first, since a run that is going on may soon prune it.
     alone = not mesh or mesh.size == 1
@@ -74,7 +74,7 @@ def restore(
     check_base(result, base)
     head = config.objective.head
     model, like = loading.build(
-        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=how, mesh=mesh
+        base, settings, config.lora, head=head, seed=config.seed, device=device, execution=execution, mesh=mesh
     )
     say_corrections(result.record, model)
     if params.keys() != like.keys() and (not alone or result.checkpoint.is_dir()):
@@ -94,7 +94,7 @@ def published(
     device: torch.device,
     quantize: str | None = None,
     trust: bool = False,
-    how: Execution | None = None,
+    execution: Execution | None = None,
     pins: Pins = UNPINNED,
     pictures: bool | None = None,
 ) -> tuple[Model, Params]:
@@ -109,7 +109,7 @@ def published(
         pictures=pictures,
     )
     model, params = loading.build(
-        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=how
+        source, settings, LoraConfig() if source.adapter else None, head=head, device=device, execution=execution
     )
     return model, {**params, **model.own_params(export.read(source))}
 
@@ -150,7 +150,11 @@ def check_base(result: SavedRun, base: Pretrained) -> None:
 
 def upgrade(path: Path, model: Model, like: Params) -> checkpoint.Upgrade:
     """The function that fits a run's checkpoint to this model and its params, `like`."""
-    return migrate.checkpoint(path, like.keys(), vision.towers(meta_model.inner(model.meta_model.module)))
+    is_reward = model.info.head == "reward"
+    # The model's own towers are empty, so their names come from a new one.
+    return migrate.checkpoint(
+        path, like.keys(), lambda: vision.towers(weights.build_on_meta(model.pretrained, is_reward))
+    )
 
 
 def read_params(path: Path, model: Model, like: Params) -> Params:

@@ -6,12 +6,14 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from fstep import Key, data, optim
-from fstep.run.folder import RunFolder
+from fstep.run import restoring
+from fstep.run.folder import RunFolder, find
 from fstep.run.record import FORMAT, Plan, Record
 from fstep.storage import checkpoint, manifest
 from fstep.storage import files as storage
@@ -131,6 +133,15 @@ def test_keys_that_name_only_a_tower_do_not_stop_a_resume(kind, folder):
     train("run/config.json")
     expected = load_file(folder / "expected.safetensors")
     assert_same_tensors(as_in_format_1(exported(folder / "run")), as_in_format_1(expected), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["tower"])
+def test_a_projector_that_an_old_run_held_is_left_out(kind, folder):
+    path = folder / "run/checkpoints/step-000002"
+    model, params, _ = restoring.restore(find(str(path)), torch.device("cpu"))
+    stored = manifest.read(path)
+    stored["params"]["dict"].append(["model.multi_modal_projector.mm_input_projection_weight", {"tensor": "x"}])
+    assert {name for name, _ in restoring.upgrade(path, model, params)(stored)["params"]["dict"]} == params.keys()
 
 
 @pytest.mark.parametrize("kind", ["new-tokens"])

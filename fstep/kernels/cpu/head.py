@@ -29,7 +29,7 @@ def _inputs(
     features: Tensor, head: Head, targets: Targets, most_logits: int, entropy: bool
 ) -> tuple["_Arithmetic", Tensor, Head]:
     """Keep one row of features for each node, and move the head's scale into the features and the bias."""
-    vocabulary = len(head.weight.held)
+    vocabulary = len(head.weight.param)
     if not 0 <= targets.token.min() <= targets.token.max() < vocabulary:  # it would read the padding
         raise IndexError(f"A target's id is outside the model's vocabulary of {vocabulary}.")
     nodes, rows = targets.node.unique(return_inverse=True)
@@ -50,7 +50,7 @@ class _Arithmetic:
 
     def __init__(self, head: Head, rows: Tensor, tokens: Tensor, chunks: list[slice], entropy: bool) -> None:
         self._matmul = matmul.of(head.weight.library)
-        self._vocabulary = len(head.weight.held)
+        self._vocabulary = len(head.weight.param)
         self._entropy = entropy
         self.chunks = chunks
         self.targets = len(tokens)

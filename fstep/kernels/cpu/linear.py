@@ -30,13 +30,13 @@ class _Arithmetic:
         self._mask = update.mask if update else None
 
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
-        output = self._matmul(x, weight.narrow.T)
+        output = self._matmul(x, weight.cast.T)
         if bias is not None:
             output += bias
         if not update:
             return output, None
-        low = _project(update.mask(x) if update.mask else x, update.down.narrow, update.scale)
-        return output.addmm_(low, update.up.narrow.T), low
+        low = _project(update.mask(x) if update.mask else x, update.down.cast, update.scale)
+        return output.addmm_(low, update.up.cast.T), low
 
     def formula(self, x: Tensor, rows: Tensor) -> Formula:
         return formula_of(x)

@@ -21,12 +21,12 @@ def logprobs(features: Tensor, head: Head, targets: Targets, most_logits: int) -
 
 
 def policy(features: Tensor, head: Head, targets: Targets, most_logits: int) -> tuple[Tensor, Tensor]:
-    return fused_policy(_Arithmetic(head, targets.token, most_logits), features.to(head.weight.narrow.dtype), head)
+    return fused_policy(_Arithmetic(head, targets.token, most_logits), features.to(head.weight.cast.dtype), head)
 
 
 def cross_entropy(features: Tensor, head: Head, targets: Targets, most_logits: int) -> tuple[Tensor, Tensor]:
     arithmetic = _Arithmetic(head, targets.token, most_logits)
-    return fused_cross_entropy(arithmetic, features.to(head.weight.narrow.dtype), head, targets.weight)
+    return fused_cross_entropy(arithmetic, features.to(head.weight.cast.dtype), head, targets.weight)
 
 
 class _Arithmetic:
@@ -36,7 +36,7 @@ class _Arithmetic:
 
     def __init__(self, head: Head, tokens: Tensor, most_logits: int) -> None:
         self._tokens = tokens
-        self._vocabulary = len(head.weight.narrow)
+        self._vocabulary = len(head.weight.cast)
         self.chunks = chunks(len(tokens), self._vocabulary, most_logits)
         self.targets = len(tokens)
         self.buffer_width = triton.cdiv(self._vocabulary, 64) * 64  # so that rows start on a multiple of 128 bytes
