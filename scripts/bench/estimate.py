@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Coun
     config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
     source = Pretrained("", None, config, None, "")
     module = weights.build_on_meta(source, reward=False)
-    placement, (meta, hollow) = mesh.placement(module), meta_model.strip(module)
+    placement, (meta, shapes) = mesh.placement(module), meta_model.strip(module)
     runner = Runner(module, mixers.IMPLEMENTATION, placement)
     capabilities = Capabilities(
         runner, runner, logit_transform=LogitTransform(), width=config.vocab_size, dropout=False
@@ -66,7 +67,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Coun
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {
-            n: mesh.split(placement.piece(n, torch.empty(p.shape), mesh.device, p.dtype)) for n, p in hollow.items()
+            n: mesh.split(placement.piece(n, torch.empty(p.shape), mesh.device, p.dtype)) for n, p in shapes.items()
         }
         grads = {name: torch.zeros_like(piece) for name, (piece, _) in pieces.items()}
         for name, (piece, _) in pieces.items():
@@ -97,7 +98,9 @@ def seconds(cost: Counter[str], ranks: int, group: int, network: float, microbat
 @contextmanager
 def job(ranks: int, **layout: Any) -> Iterator[fstep.parallel.Mesh]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    yield fstep.parallel.Mesh(device="cpu", **layout)
+    with mock.patch("fstep.parallel.mesh._patient_group"):  # a real gloo group cannot be made of fake ranks
+        mesh = fstep.parallel.Mesh(device="cpu", **layout)
+    yield mesh
     dist.destroy_process_group()
 
 

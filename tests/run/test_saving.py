@@ -165,7 +165,7 @@ def test_a_newer_format_is_refused_and_nothing_is_set_aside(file, command, tmp_p
 @pytest.mark.parametrize(
     ("limit", "named", "more"),
     [
-        (100, "run.json", ()),
+        (100, "config.json", ()),
         (100_000, "checkpoints/step-000005", ("checkpoint.every=1",)),
         (100_000, "checkpoints/step-000005", ("checkpoint.every=1", "checkpoint.background=false")),
     ],
