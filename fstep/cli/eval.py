@@ -67,10 +67,8 @@ def _inputs(config: RunConfig, source: Pretrained, request: Request, saved: Save
     past = saved.record if saved else None
     inputs = read_inputs(config, source, request, past)
     if past and inputs.held_out and inputs.train.fingerprint != past.fingerprints["data"]:
-        then = past.plan.config
-        is_same_fraction = (config.eval and config.eval.fraction) == (then.eval and then.eval.fraction)
         origins = {READER: reader_digest(), "data": inputs.train.origin_digest}
-        if not (is_same_fraction and config.seed == then.seed and past.is_read_differently("data", origins, config)):
+        if not (past.plan.splits_as(config) and past.is_read_differently("data", origins, config)):
             cause = "the data or eval.fraction has changed. Restore it, or give eval.path."
             raise InputError(f"These are not the rows that {request.folder.path} held out: {cause}")
         note("warning", "this fstep reads some rows better than the one that trained on them, so figures may differ.")

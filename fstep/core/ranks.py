@@ -30,6 +30,12 @@ class Sharding(NamedTuple):
         return self.data_dim is not None or self.tensor_dim is not None
 
 
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Copy a tensor through pinned memory, so that the host need not wait for the work that the device still has."""
+    cuda = torch.device(device).type == "cuda"
+    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
+
+
 class Ranks:
     """A single process. `fstep.parallel.Mesh` is the case of several."""
 

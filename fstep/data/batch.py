@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fstep.core import rng
+from fstep.core.ranks import to_device
 from fstep.data.example import Example
 from fstep.data.windows import sequence_lengths
 
@@ -328,9 +329,3 @@ def _in_rounds(cost: NDArray[np.float64], loads: NDArray[np.float64], owners: ND
 def checksum(examples: Iterable[Example]) -> int:
     """The CRC of their tokens, in order."""
     return zlib.crc32(b"".join(tokens.ids.tobytes() for example in examples for tokens in example.sequences))
-
-
-def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Copy a tensor through pinned memory, so that the host need not wait for the work that the device still has."""
-    cuda = torch.device(device).type == "cuda"
-    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.core.rank_group import SINGLE, RankGroup
-from fstep.data.batch import Forest, to_device
+from fstep.core.ranks import to_device
+from fstep.data.batch import Forest
 
 SMALLEST = 8
 """A budget below this cuts no finer."""

@@ -254,9 +254,10 @@ def _edit_tokenizer(published: Any, trained: Any, folder: Path) -> None:
         settings.pop("chat_template", None)
     _write_json(folder / _TOKENIZER_CONFIG, settings)
     ids = {token.content: index for index, token in added.items()}
-    for legacy, changes in (("special_tokens_map.json", eos), ("added_tokens.json", ids)):
-        if changes and (folder / legacy).is_file():
-            _write_json(folder / legacy, _read_json(folder / legacy) | changes)
+    # Some tokenizers repeat these settings in two more files, which must agree.
+    for filename, changes in (("special_tokens_map.json", eos), ("added_tokens.json", ids)):
+        if changes and (folder / filename).is_file():
+            _write_json(folder / filename, _read_json(folder / filename) | changes)
 
 
 def _write_processor(source: Pretrained, folder: Path) -> None:

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fstep.core.ranks import to_device
+
 Ints = NDArray[np.int64]
 
 
@@ -72,9 +74,8 @@ def paths_of(forest: Forest) -> list[Ints]:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy an index array to `device`. It goes from pinned memory, so that the host need not wait for a GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """Copy an index array to `device`, without making the host wait."""
+    return to_device(torch.from_numpy(array), device)
 
 
 class _ExampleSpan(NamedTuple):

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fstep.core import autograd
 from fstep.core.loss_scale import overflow_error
-from fstep.core.ranks import device_memory
+from fstep.core.ranks import device_memory, to_device
 from fstep.core.state import Params
-from fstep.data.batch import Forest, forest, to_device
+from fstep.data.batch import Forest, forest
 from fstep.data.example import Example, Tokens
 from fstep.kernels.choice import Shapes, fast
 from fstep.kernels.linear import LINEAR

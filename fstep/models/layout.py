@@ -15,7 +15,8 @@ from einops import rearrange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fstep.data.batch import Forest, to_device
+from fstep.core.ranks import to_device
+from fstep.data.batch import Forest
 from fstep.data.split import Chunk
 from fstep.kernels import attention, chunk_attention, decoding, recurrence
 from fstep.kernels.attention import Kernel

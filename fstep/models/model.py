@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fstep.core import loss_scale
 from fstep.core.autograd import transformed
-from fstep.core.ranks import Ranks
+from fstep.core.ranks import Ranks, to_device
 from fstep.core.rng import Key
 from fstep.core.state import Params
-from fstep.data.batch import Forest, to_device
+from fstep.data.batch import Forest
 from fstep.data.example import Example, Tokens
 from fstep.errors import InputError
 from fstep.hf.config import HeadKind

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils import _pytree as pytree
 
+from fstep.core.ranks import to_device
 from fstep.core.rng import Key
-from fstep.data.batch import Forest, to_device
+from fstep.data.batch import Forest
 from fstep.models.forward_pass import ForwardPass
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fstep.core import rng
+from fstep.core.ranks import to_device
 from fstep.core.state import Params
-from fstep.data.batch import to_device
 from fstep.data.encode.tokenizer import shared_length
 from fstep.data.example import Tokens
 from fstep.data.pictures import Media

@@ -20,8 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
+from fstep.core.ranks import to_device
 from fstep.core.state import Params
-from fstep.data.batch import Forest, to_device
+from fstep.data.batch import Forest
 from fstep.data.example import Tokens
 from fstep.data.pictures import Picture
 from fstep.data.processor import Processed, Processor

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -165,13 +165,14 @@ class RunFolder:
                 return to_config(msgspec.json.decode(content)) in known
             return False
 
-        writes: list[Callable[[], object]] = [
-            lambda: files.write_file(self.path / "run.json", _formatted(stored)),
-            lambda: owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known),
-        ]
-        # After a kill between the two, config.json must be known by run.json or by the same command.
-        for write in writes[::-1] if self.record else writes:
-            write()
+        # A kill may come between the writes. A new folder is then ours only by its run.json, and in a begun run
+        # config.json must be one that the old record or the same command knows.
+        is_new = self.record is None
+        if is_new:
+            files.write_file(self.path / "run.json", _formatted(stored))
+        owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known)
+        if not is_new:
+            files.write_file(self.path / "run.json", _formatted(stored))
         self._record = msgspec.structs.replace(record, config=stored["config"])
         self._read_at = self._record_status()
 

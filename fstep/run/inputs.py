@@ -81,7 +81,7 @@ def read_inputs(
     if settings := eval_data(config):
         held_out, _ = load(settings, (train.kind,), "eval.path")
     elif config.eval and config.eval.fraction:
-        train, held_out, members = _hold_out(train, config.eval.fraction, config.seed, past)
+        train, held_out, members = _hold_out(train, config, past)
     for dataset in filter(None, (train, held_out)):
         _check_vocabulary(dataset, source)
     objective.check(attrs.evolve(preview, examples=train))
@@ -105,13 +105,12 @@ def read_inputs(
     return Inputs(others, functions, train, held_out, StoredWindows(train, order), longest, steps, pictures, members)
 
 
-def _hold_out(dataset: Dataset, fraction: float, seed: int, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:
+def _hold_out(dataset: Dataset, config: RunConfig, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:
     """Split off the examples that the run has held out so far, or else draw them."""
-    earlier = past.plan.config if past else None
-    is_same_split = earlier and earlier.eval and (earlier.eval.fraction, earlier.seed) == (fraction, seed)
-    members = past.held_out_members(dataset) if past and is_same_split else None
-    members = members or dataset.draw(fraction, seed, "row")
-    return *dataset.split_at(members, seed), HeldOut.store(dataset, members)
+    assert config.eval and config.eval.fraction
+    members = past.held_out_members(dataset) if past and past.plan.splits_as(config) else None
+    members = members or dataset.draw(config.eval.fraction, config.seed, "row")
+    return *dataset.split_at(members, config.seed), HeldOut.store(dataset, members)
 
 
 def longest_example(config: DataConfig, examples: Dataset) -> int:

@@ -80,9 +80,9 @@ class OldRecord(Record, frozen=True, kw_only=True):
             )
         return True
 
-    def corrections(self, model: "Model") -> list[str]:
+    def corrections(self, model: "Model") -> str:
         if self.conventions > 1:
-            return []
+            return ""
         config = self.plan.config
         has_experts = any(hasattr(module, "has_gate") for module in model.meta_model.module.modules())
         rules = {
@@ -97,7 +97,12 @@ class OldRecord(Record, frozen=True, kw_only=True):
             "and LaTeX.": config.objective.kind in ("grpo", "ppo"),
             "Random draws in the function that makes your objective follow the seed.": ":" in config.objective.kind,
         }
-        return [*self.lost, *(rule for rule, applies in rules.items() if applies)]
+        lines = [*self.lost, *(rule for rule, applies in rules.items() if applies)]
+        return (
+            "\n".join(["an earlier fstep began this run, and some of its rules are corrected:", *lines])
+            if lines
+            else ""
+        )
 
 
 def _data_paths(config: RunConfig) -> object:

@@ -60,7 +60,23 @@ def settle(request: Request, past: Record | None) -> Recipe:
     stated = _with_objectives_defaults(request.config)
     if past is None:
         return Recipe(stated, with_defaults(stated), [])
-    now, then = _values(stated), _values(to_config(past.config))
+    kept, changes = _compare(request, stated, past)
+    changed_sections = {path[0] for path in changes}
+    kept = {path: value for path, value in kept.items() if path[0] not in changed_sections}
+    for path, value in kept.items():
+        key = ".".join(path)
+        if not changes and key not in request.written and key not in _FILLED_BY_THE_RUN:
+            note("note", f"{key} stays {json.dumps(value)}, as this run has it.")
+    stated = _with_values(stated, kept)
+    answers = {path: value for path, value in _answers(stated, past).items() if path[0] not in changed_sections}
+    config = with_defaults(_with_values(with_defaults(stated), answers))
+    return Recipe(stated, config, list(changes.values()))
+
+
+def _compare(request: Request, stated: RunConfig, past: Record) -> tuple[dict[KeyPath, Any], dict[KeyPath, str]]:
+    """Sort the keys that differ from the run's: those that keep the run's value, and those that change its recipe."""
+    now = _values(stated)
+    then = _values(to_config(past.config))
     planned = _values(with_defaults(past.plan.config))
     kept: dict[KeyPath, Any] = {}
     changes: dict[KeyPath, str] = {}
@@ -81,23 +97,20 @@ def settle(request: Request, past: Record | None) -> Recipe:
             changes[path] = f"{key}: was {json.dumps(was)}, now {json.dumps(now.get(path))}"
     if ("objective", "kind") in changes:  # its other keys would only add noise
         changes = {path: text for path, text in changes.items() if path[0] != "objective" or path[1] == "kind"}
-    changed_sections = {path[0] for path in changes}
-    kept = {path: value for path, value in kept.items() if path[0] not in changed_sections}
-    for path, value in kept.items():
-        if (key := ".".join(path)) not in _FILLED_BY_THE_RUN and key not in request.written and not changes:
-            note("note", f"{key} stays {json.dumps(value)}, as this run has it.")
-    stated = _with_values(stated, kept)
+    return kept, changes
 
-    # The plan then answers for the recipe, and for the data's paths if those have not moved.
-    config = with_defaults(stated)
-    filled = _values(config)
-    answers = {
-        path: value
-        for path, value in planned.items()
-        if value not in (None, filled.get(path)) and path[0] not in changed_sections and _may_inherit(value)
-        if _is_recipe(key := ".".join(path), stated) or (key in _DATA_PATHS and now.get(path) == then.get(path))
-    }
-    return Recipe(stated, with_defaults(_with_values(config, answers)), list(changes.values()))
+
+def _answers(stated: RunConfig, past: Record) -> dict[KeyPath, Any]:
+    """The plan's values that today's defaults would not give: for the recipe, and for data that has not moved."""
+    now = _values(with_defaults(stated))
+    then = _values(to_config(past.config))
+    answers = {}
+    for path, value in _values(with_defaults(past.plan.config)).items():
+        key = ".".join(path)
+        is_unmoved_data = key in _DATA_PATHS and now.get(path) == then.get(path)
+        if (_is_recipe(key, stated) or is_unmoved_data) and value not in (None, now.get(path)) and _may_inherit(value):
+            answers[path] = value
+    return answers
 
 
 def _with_objectives_defaults(config: RunConfig) -> RunConfig:

@@ -81,6 +81,11 @@ class Plan(_Stored, frozen=True, kw_only=True):
     def pins(self) -> Pins:
         return Pins(self.commits, self.token_rows)
 
+    def splits_as(self, config: RunConfig) -> bool:
+        """Whether `config` holds out the same fraction, by the same seed."""
+        ours, theirs = ((each.eval and each.eval.fraction, each.seed) for each in (self.config, config))
+        return ours == theirs
+
 
 class Record(_Stored, frozen=True, kw_only=True):
     format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
@@ -106,6 +111,6 @@ class Record(_Stored, frozen=True, kw_only=True):
         """Whether it is fstep that has changed, and not the rows, where the examples "data" or "eval" differ."""
         return self.origins.get(name) == origins[name] and self.origins.get(READER) != origins[READER]
 
-    def corrections(self, model: "Model") -> list[str]:
-        """The corrected rules under which this run goes on from here."""
-        return []
+    def corrections(self, model: "Model") -> str:
+        """A warning that names the corrected rules under which this run goes on. Empty if there are none."""
+        return ""

@@ -135,10 +135,7 @@ def base_of(result: SavedRun) -> Pretrained:
 def say_corrections(record: Record, model: Model) -> None:
     """Warn of the rules that have been corrected since this run last trained."""
     if corrections := record.corrections(model):
-        note(
-            "warning",
-            "\n".join(["an earlier fstep began this run, and some of its rules are corrected:", *corrections]),
-        )
+        note("warning", corrections)
 
 
 def check_base(result: SavedRun, base: Pretrained) -> None:

@@ -19,7 +19,6 @@ from fstep.storage import files
 LIST = "fstep.json"
 """Under "files", it has the SHA-256 of each file that fstep wrote in its folder."""
 _FORMAT = 2
-"""Format 1 had no other key than its number."""
 _DECISIVE = re.compile(r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)?model[-\w]*\.(safetensors|bin).*")
 """Left among a new model's files, these would change what loads."""
 

@@ -1,19 +1,17 @@
 """Assertions on a loss function. A failure names the term and the likely cause."""
 
 import functools
-import itertools
 import math
 import random
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack
 
 import attrs
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fstep import optim
@@ -25,16 +23,12 @@ from fstep.core.step import accumulate
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.example import Example
 from fstep.storage import checkpoint
+from fstep.testing import variations
 
 AnyLossFn = Callable[..., Any]
 Collate = Callable[[list[Any]], Any]
-_Terms = dict[str, tuple[float, float]]
-"""The total and the count of each term."""
 
 _SPLIT_TOLERANCE = 1e-4
-_SLOPE_TOLERANCE = 0.02
-_STEP_SIZES = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)  # of finite differences
-_CHAIN_SEQUENCES, _CHAIN_TARGETS = 3, 12  # how many sequences lose their targets one by one, and how many each loses
 _WRONG_MASK = "The {} takes its count from the wrong mask: {}. Count exactly the things that are added up."
 
 
@@ -206,10 +200,10 @@ def assert_counts_match(
     case = _Case(loss_fn, params, examples, collate, **options)
     context = case.context()
 
-    def terms(window: list[Any], params: Params = case.params) -> _Terms:
+    def terms(window: list[Any], params: Params = case.params) -> variations.Terms:
         return checks.named(Loss(case.call(params, collate(window), context).terms))
 
-    def try_terms(window: list[Any], params: Params = case.params) -> _Terms:
+    def try_terms(window: list[Any], params: Params = case.params) -> variations.Terms:
         try:
             return terms(window, params)
         except Exception:  # it keeps something for each target where the kit cannot find it
@@ -224,23 +218,23 @@ def assert_counts_match(
                 raise AssertionError(_WRONG_MASK.format(name, "an example counts and adds nothing"))
         return
 
-    halved = [try_terms(window) for window in _halved(case.window)]
-    reweighted = try_terms([_reweighted(example) for example in case.window])
+    halved = [try_terms(window) for window in variations.halved_windows(case.window)]
+    reweighted = try_terms([variations.reweighted(example) for example in case.window])
     for name in names:
-        if any(name in sums and _one_moves(sums[name], whole[name]) for sums in halved):
+        if any(name in sums and variations.one_moves(sums[name], whole[name]) for sums in halved):
             raise AssertionError(_WRONG_MASK.format(name, "the count does not follow what is in the total"))
-        if name in reweighted and whole[name][0] and _one_moves(reweighted[name], whole[name]):
+        if name in reweighted and whole[name][0] and variations.one_moves(reweighted[name], whole[name]):
             raise AssertionError(
                 f"The {name} has the targets' weights in only one of its total and its count. Use them in both: "
                 "Sum((losses * weights).sum(), weights.sum())."
             )
-    for chain in _chains(case.window):
-        suspects = _odd_steps([try_terms([example]) for example in chain], names)
+    for chain in variations.target_chains(case.window):
+        suspects = variations.odd_steps([try_terms([example]) for example in chain], names)
         # Which targets a hinge or a clip leaves out depends on the params. A mask's do not.
         for seed in (1, 2, 3):
             if suspects:
-                moved = _noisy(case.params, 1.0, seed, relative=True)
-                again = _odd_steps([try_terms([example], moved) for example in chain], suspects)
+                moved = variations.noisy(case.params, 1.0, seed, relative=True)
+                again = variations.odd_steps([try_terms([example], moved) for example in chain], suspects)
                 suspects = {name: steps for name, steps in suspects.items() if again.get(name) == steps}
         for name in suspects:
             raise AssertionError(_WRONG_MASK.format(name, "some targets are in only one of the total and the count"))
@@ -274,7 +268,7 @@ def assert_gradients_match(
 
     for term in [term for term in case.call(params, batch, context).terms if term not in case.detached]:
         grads = zeros | {name: grad for name, grad in case.gradient_of_total(term).items() if name in zeros}
-        if slopes := _differing_slopes(functools.partial(value, term), grads):
+        if slopes := variations.differing_slopes(functools.partial(value, term), grads):
             raise AssertionError(
                 f"The gradient of the term {term!r} is not that of its value: along one direction it is "
                 f"{slopes[0]:.4g}, and finite differences give {slopes[1]:.4g}. Look for .detach(), .item(), no_grad "
@@ -374,7 +368,7 @@ class _Case:
         objective_params = getattr(loss_fn, "params", None)
         self.objective_params = objective_params if isinstance(objective_params, dict) else {}
         # The params are moved a little: zero adapters, or a policy that equals its reference, would hide faults.
-        self.state = init(_noisy({**self.objective_params, **params}, 0.02), optim.AdamW(1e-3), extra=extra)
+        self.state = init(variations.noisy({**self.objective_params, **params}, 0.02), optim.AdamW(1e-3), extra=extra)
         self.params = self.state.params
         prepare = getattr(loss_fn, "prepare", None)
         self.window = list(next(iter(prepare(self.params, examples, self.state.key))) if prepare else examples)
@@ -426,16 +420,6 @@ class _Case:
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
-def _noisy(params: Params, scale: float, seed: int = 0, relative: bool = False) -> Params:
-    """Add Gaussian noise to the params. With `relative`, `scale` is a share of each tensor's own size."""
-
-    def moved(name: str, param: Tensor) -> Tensor:
-        noise = torch.randn(param.shape, generator=rng.Key(seed).fold(name).generator()).to(param)
-        return param.detach() + scale * noise * (param.square().mean().sqrt() if relative else 1)
-
-    return {name: moved(name, param) for name, param in params.items()}
-
-
 def _tensors(tree: Any) -> list[Tensor]:
     return [tensor for _, tensor in tensors_in(tree)]
 
@@ -458,116 +442,3 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
         a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
         for a, b in zip(first, second, strict=True)
     )
-
-
-def _moves(after: tuple[float, float], before: tuple[float, float]) -> tuple[bool, bool]:
-    """Whether the total moves, and whether the count does."""
-    total, count = (abs(a - b) > 1e-5 * max(abs(a), abs(b)) for a, b in zip(after, before, strict=True))
-    return total, count
-
-
-def _one_moves(after: tuple[float, float], before: tuple[float, float]) -> bool:
-    return sum(_moves(after, before)) == 1
-
-
-def _odd_steps(chain: list[_Terms], names: Iterable[str]) -> dict[str, list[int]]:
-    """For each term, where along the chain only one of its total and its count moves.
-
-    A sequence whose total never moves proves nothing: its advantage, say, may be 0.
-    """
-    steps = {}
-    for name in names:
-        moves = [_moves(b[name], a[name]) for a, b in itertools.pairwise(chain) if name in a and name in b]
-        odd = [index for index, (total, count) in enumerate(moves) if total != count]
-        if odd and all(map(any, zip(*moves, strict=True))):
-            steps[name] = odd
-    return steps
-
-
-def _chains(window: list[Example]) -> Iterator[list[Example]]:
-    """The longest sequences, losing their targets one after another: from the end, and from the start."""
-    branches = [(e, branch, len(sequence.targets)) for e in window for branch, sequence in enumerate(e.sequences)]
-    for example, branch, count in sorted(branches, key=lambda entry: -entry[2])[:_CHAIN_SEQUENCES]:
-        order = np.arange(count)
-        lost = range(max(0, count - _CHAIN_TARGETS), count + 1)
-        yield [_keeping(example, branch, order < count - n) for n in lost]
-        yield [_keeping(example, branch, order >= n) for n in lost]
-
-
-def _halved(window: list[Example]) -> Iterator[list[Example]]:
-    """For each branch, the window without the second half of that branch's targets."""
-    for branch in range(min(len(example.sequences) for example in window)):
-        counts = [len(example.sequences[branch].targets) for example in window]
-        yield [_keeping(e, branch, np.arange(n) < (n + 1) // 2) for e, n in zip(window, counts, strict=True)]
-
-
-def _reweighted(example: Example) -> Example:
-    sequences = (attrs.evolve(s, weights=s.weights * (1.5 + np.arange(len(s)) % 3)) for s in example.sequences)
-    return attrs.evolve(example, sequences=tuple(sequences))
-
-
-def _keeping(example: Example, branch: int, kept: NDArray[np.bool_]) -> Example:
-    """The example with only the `kept` targets of one sequence. Fields with a value for each target follow."""
-    sequences = list(example.sequences)
-    weights = sequences[branch].weights.copy()
-    weights[sequences[branch].targets[~kept]] = 0
-    masks = [kept if index == branch else np.ones(len(s.targets), bool) for index, s in enumerate(sequences)]
-    sequences[branch] = attrs.evolve(sequences[branch], weights=weights)
-    return attrs.evolve(example, sequences=tuple(sequences), fields=_thinned(example.fields, masks))
-
-
-def _thinned(value: Any, masks: list[NDArray[np.bool_]]) -> Any:
-    """Drop the lost targets' entries from a field, which runs over all targets or has a part for each sequence."""
-    if isinstance(value, Mapping):
-        return {key: _thinned(part, masks) for key, part in value.items()}
-    listed = isinstance(value, list | tuple)
-    kept = np.concatenate(masks)
-    if not (listed or (isinstance(value, Tensor | np.ndarray) and value.ndim)):
-        return value
-    if len(value) == len(kept):
-        return list(itertools.compress(value, kept)) if listed else value[kept]
-    if listed and len(value) == len(masks):
-        return [_thinned(part, [mask]) for part, mask in zip(value, masks, strict=True)]
-    return value
-
-
-def _differing_slopes(value: Callable[[Params, float], float], grads: Params) -> tuple[float, float] | None:
-    """A slope by the gradient and by finite differences, along a direction in which they differ.
-
-    Along the gradient a wrong size shows. A random direction shows a part that is missing altogether.
-    """
-    norm = _dot(grads, grads) ** 0.5
-    zeros = {name: torch.zeros_like(grad) for name, grad in grads.items()}
-    drawn = [_noisy(zeros, 1.0, seed) for seed in (1, 2)]
-    centre = value(zeros, 0)
-    # Over so short a step the value is a line, but for its rounding.
-    rounding = 2e-6 * abs(centre) + 2 * max(abs(value(d, 2e-5) + value(d, -2e-5) - 2 * centre) for d in drawn)
-    along = [{name: grad / norm for name, grad in grads.items()}] if norm else []
-    for direction in (*along, *drawn):
-        slope = _dot(grads, direction)
-        estimates = ((step, (value(direction, step) - value(direction, -step)) / (2 * step)) for step in _STEP_SIZES)
-        if (estimate := _contradiction(estimates, slope, norm, rounding)) is not None:
-            # A policy's ratio to itself, exp(logprobs - logprobs.detach()), is a gradient with a constant value.
-            is_surrogate = bool(along) and direction is along[0] and abs(estimate) < 0.1 * slope
-            return None if is_surrogate else (slope, estimate)
-    return None
-
-
-def _contradiction(estimates: Iterable[tuple[float, ...]], slope: float, norm: float, rounding: float) -> float | None:
-    """The estimate that contradicts `slope`, if none confirms it.
-
-    A long step meets curvature and kinks, and a short one rounding. So it takes two that agree with each other.
-    """
-    verdict = None
-    for (_, longer), (step, estimate) in itertools.pairwise(estimates):
-        error = abs(estimate - slope)
-        allowed = _SLOPE_TOLERANCE * max(norm, abs(slope), abs(estimate))
-        if error <= allowed:
-            return None
-        if error > allowed + rounding / step and abs(estimate - longer) < 0.1 * error:
-            verdict = estimate
-    return verdict
-
-
-def _dot(first: Params, second: Params) -> float:
-    return sum(float((first[name].double() * second[name].double()).sum()) for name in first)

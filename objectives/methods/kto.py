@@ -15,10 +15,11 @@ from msgspec.structs import asdict
 from torch import Tensor
 
 from fstep import settings
+from fstep.core.ranks import to_device
 from fstep.core.state import Params
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
-from fstep.data.batch import Forest, to_device
+from fstep.data.batch import Forest
 from fstep.data.example import Example, Tokens
 from fstep.errors import InputError
 from fstep.models.heads import Prediction

@@ -13,8 +13,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from fstep.core.ranks import to_device
 from fstep.core.rng import Key
-from fstep.data.batch import Forest, to_device
+from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.encode.content import Chat, Message
 from fstep.data.encode.encoder import Encoder
