@@ -82,7 +82,7 @@ def check(arguments: Namespace, simulation: Simulation | None = None) -> int:
     report = Report(arguments.json, simulated=bool(simulation))
     with tempfile.TemporaryDirectory(prefix="fstep-gpu-") as folder:
         os.environ |= {"FSTEP_CACHE": folder, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-        libraries = ["fstep.gpu_check.twins", "fstep.run.api"]
+        libraries = ["fstep.gpu_check.libraries"]
         preload([simulation.module, *libraries] if simulation else libraries)
         (machine,) = run([Job("device", "device", "fstep.gpu_check.runs:describe")], 1, deadline)
         if machine["status"] == "failed":
