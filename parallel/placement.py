@@ -18,6 +18,7 @@ from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import Sharding
 from fstep.errors import InputError
 from fstep.hf import meta_model
+from fstep.kernels.rounding import rounded
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.weights import Placement
 from fstep.parallel.collectives import Gathering, all_gather_rows, enter, gather, leave
@@ -57,11 +58,11 @@ class MeshPlacement(Placement):
             if data_dim is not None:
                 cuts[id(weight)] = data_dim, shape[data_dim]
         # A weight that is also used in another way, as a tied embedding is, travels as it is held.
-        casts = {id(weights[name]): dtypes[name] for name in dtypes if name not in self._plan.copies}
-        uncast = {id(weight) for name, weight in weights.items() if name not in dtypes}
+        uncast = {id(weight) for name, weight in weights.items() if name not in dtypes or name in self._plan.copies}
+        casts = {id(weights[name]): dtypes[name] for name in dtypes if id(weights[name]) not in uncast}
         wait = None
         if cuts:
-            sent = [pieces[key].detach().to(None if key in uncast else casts.get(key)) for key in cuts]
+            sent = [rounded(pieces[key], casts.get(key, pieces[key].dtype)) for key in cuts]
             wait = gather(Gathering(sent, list(cuts.values()), self._mesh.shard_group), [pieces[key] for key in cuts])
 
         def finish() -> dict[str, Tensor]:

@@ -5,8 +5,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from fstep.core.ranks import find_device
 from fstep.core.rng import Key
 from fstep.data.config import DataConfig
@@ -52,9 +50,7 @@ def generate(arguments: Namespace, saved: SavedRun | None) -> None:
     given = [_encode(encoder, prompt, chat, arguments) for prompt in arguments.prompts]
 
     device = find_device(arguments.device)
-    # bf16 would round away much of what has trained in fp32.
-    is_in_bf16 = bool(saved.config.lora) if saved else source.dtypes()[0] == torch.bfloat16
-    execution = Execution(find_precision("auto", device, source.width if is_in_bf16 else 0))
+    execution = Execution(find_precision("auto", device, source.width))
     quantize = config.model.quantize if config else None
     pictures = bool(arguments.image)
     if saved:

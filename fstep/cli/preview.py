@@ -118,7 +118,7 @@ class Planner:
         job = estimate.Job(config, self._sizes[key], self._other_sizes, axes, self.device.type)
         precision = config.execution.precision
         if not self.card:
-            precision = find_precision(precision, self.device, self.source.width if config.lora else 0)
+            precision = find_precision(precision, self.device, self.source.width)
         elif precision == "auto":
             precision = "bf16"
         execution = memory.fastest_that_fits(job, precision, self.capacity, self._longest + config.objective.room)

@@ -9,7 +9,7 @@ import torch
 
 from fstep.gpu_check.check import Result, verdict
 from fstep.hf import internals
-from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear, recurrence
+from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear, recurrence, rounding
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
 from fstep.kernels.decoding import RESUMED_ATTENTION
 from fstep.models.execution import Execution, find_precision
@@ -45,6 +45,7 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield from ((name, elementwise.GATE, elementwise.GateSizes(name, 6144)) for name in elementwise.ACTIVATIONS)
         yield from ((name, linear.LINEAR, name == "LoRA") for name in ("plain", "LoRA"))
         yield "adapted", grouped.GROUPED, True
+        yield "of weights", rounding.ROUNDING, None
         yield "keyed", elementwise.DROPOUT, None
         name = "transformers.models.qwen3_next.modeling_qwen3_next:torch_chunk_gated_delta_rule"
         reference = inspect.unwrap(internals.required(name, "The check of the delta rule"))

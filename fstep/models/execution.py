@@ -55,14 +55,10 @@ class Execution:
         return attrs.evolve(execution, precision="fp32") if is_fp32_required() else execution
 
 
-def find_precision(precision: Precision, device: torch.device, frozen_width: int = 0) -> Precision:
-    """Resolve "auto", and refuse or replace a precision that this device lacks.
-
-    `frozen_width` is the hidden size of a model whose own weights do not train. Where they do, a CPU stays in fp32:
-    their copies in bf16 hide an update until it has grown to half a step of bf16, so a short run learns more slowly.
-    """
+def find_precision(precision: Precision, device: torch.device, width: int = 0) -> Precision:
+    """Resolve "auto" for a model of this hidden size, and refuse or replace a precision that this device lacks."""
     if device.type != "cuda":
-        fastest: Precision = "bf16" if device.type == "cpu" and gains_from_bf16(frozen_width) else "fp32"
+        fastest: Precision = "bf16" if device.type == "cpu" and gains_from_bf16(width) else "fp32"
         return fastest if precision == "auto" else precision
     card = torch.cuda.get_device_name(device)
     capability = torch.cuda.get_device_capability(device)

@@ -79,8 +79,7 @@ def load(
         head: "reward" scores sequences, and "value" adds a value head to the language model.
         seed: It initialises what is new: adapters, and a reward or value head.
         device: "auto" is a GPU if there is one.
-        precision: The dtype of matmuls. "auto" is bf16 on a GPU, or fp16 on an older one. A CPU takes bf16 for an
-            adapter where that is faster, and else fp32.
+        precision: The dtype of matmuls. "auto" is bf16 where that is faster, fp16 on an older GPU, and else fp32.
         recompute: Whether backward computes each layer again, to save memory.
         microbatch_tokens: The most positions that the model runs at once. A longer example runs in chunks.
         sampling_gb: The memory, in GB, that sets how many samples are drawn at once. Default: from what is free.
@@ -107,7 +106,7 @@ def load(
     device = mesh.device if mesh and device == "auto" else find_device(device)
     source = pretrained.open_pretrained(config.name, trust=config.trust_remote_code, revision=config.revision)
     source = pretrained.customize(source, config)
-    matmuls = find_precision(precision, device, source.width if lora else 0)
+    matmuls = find_precision(precision, device, source.width)
     execution = Execution(matmuls, recompute, microbatch_tokens, compile, offload=offload, sampling_gb=sampling_gb)
     execution = attrs.evolve(execution, matmul=matmul.fastest(source.width))
     return build(

@@ -28,7 +28,8 @@ from fstep.hf import meta_model, patch
 from fstep.hf.quantized import Weights
 from fstep.kernels import attention
 from fstep.kernels.backends import no_cudnn_attention
-from fstep.kernels.choice import autocast
+from fstep.kernels.choice import HALF, autocast
+from fstep.kernels.rounding import rounded, with_gradient
 from fstep.models import chunked, fused, mixers, padded
 from fstep.models.forward_pass import ForwardPass, Pictures
 from fstep.models.layout import Chunked, Packed, planner
@@ -84,9 +85,12 @@ class Runner:
         if implementation:
             self.template.config._attn_implementation = implementation
         layers = meta_model.layers(self.template)
+        self._fused_matrices: set[str] = set()
         if self._packed or shared:  # the plain path stays the model's own, and checks these
             fused.fuse_norms(self.template)
             fused.fuse_gates(self.template)
+            maps = (name for name, module in self.template.named_modules() if type(module) is nn.Linear)
+            self._fused_matrices = {f"{name}.weight" for name in maps}
             fused.fuse_linear_maps(self.template, layers.values())
         modules = dict(self.template.named_modules())
         head = meta_model.head_of(self.template)
@@ -159,6 +163,8 @@ class Runner:
 
     def apply_head(self, dtype: torch.dtype, weights: dict[str, Tensor], features: Tensor) -> Tensor:
         head = self.modules.head
+        if dtype in HALF and isinstance(head, meta_model.LINEAR) and not autograd.transformed():
+            weights = weights | {"weight": with_gradient(weights["weight"], rounded(weights["weight"], dtype))}
         # An adapter on the head runs without dropout: its rows are targets, whose masks would follow the chunks.
         with autocast(features.device, dtype), KeyedDropout(lambda: None, lambda x, p, key: x):
             logits: Tensor = functional_call(head, weights, features, tie_weights=False)
@@ -220,6 +226,9 @@ class Runner:
 
     def _unwrapped(self, prefix: str, call: ForwardPass, weights: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
         """Run the layer's or the norm's own forward on `weights`."""
+        if call.weights.dtype in HALF and not autograd.transformed():
+            left = self._matrices.intersection(weights) - (set() if call.execution.compile else self._fused_matrices)
+            weights = weights | {name: call.weights.operand(weights[name]) for name in left}
         weights = {name.removeprefix(prefix): weight for name, weight in weights.items()}
         modules = self.modules  # backward may be on another thread, whose copy has had no forward
         is_layer = prefix in self.layer_weight_names

@@ -94,7 +94,7 @@ class Vllm:
         self._rollouts += 1
         in_bf16 = model.execution.dtype == torch.bfloat16 and not is_adapter
         folder = self._root / str(self._rollouts)
-        export(model, params, folder, dtype="bf16" if in_bf16 else "fp32", merge=not is_adapter, rounding="nearest")
+        export(model, params, folder, dtype="bf16" if in_bf16 else "fp32", merge=not is_adapter)
         # A new name each time, since the server's prefix cache may outlive a change of an adapter in place.
         adapter = f"{self._name}-{self._rollouts}" if is_adapter else None
         send = functools.partial(self._send, folder, adapter, ours)

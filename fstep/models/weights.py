@@ -21,6 +21,7 @@ from fstep.kernels import fp8
 from fstep.kernels.choice import HALF
 from fstep.kernels.linear import Matrix
 from fstep.kernels.matmul import Library
+from fstep.kernels.rounding import rounded, with_gradient
 from fstep.models.offload import Offload
 
 
@@ -85,10 +86,14 @@ class LayerWeights:
     def matrix(self, weight: Tensor) -> Matrix:
         """`weight`, with its copy in the dtype of the matmuls."""
         if weight.dtype == self.dtype or self.copies is None:
-            return Matrix(weight, weight.detach().to(self.dtype), self.library)
+            return Matrix(weight, rounded(weight, self.dtype), self.library)
         if (copy := self.copies.get(weight)) is None:
-            copy = self.copies[weight] = weight.detach().to(self.dtype)
+            copy = self.copies[weight] = rounded(weight, self.dtype)
         return Matrix(weight, copy, self.library)
+
+    def operand(self, weight: Tensor) -> Tensor:
+        """That copy with a gradient, for a module that multiplies by itself. Autocast would round to the nearest."""
+        return weight if weight.dtype == self.dtype else with_gradient(weight, self.matrix(weight).cast)
 
     def in_fp8(self, matrix: Matrix) -> Matrix:
         """`matrix`, with its codes if it suits FP8. They last as long as its 16-bit copy does."""
@@ -191,10 +196,9 @@ class LayerWeights:
                 if isinstance(weight, Quantized):
                     gathered = attrs.evolve(weight, codes=tensors[name], scales=tensors.pop(f"{name}/"))
                     tensors[name] = gathered.restore(self.dtype)
-                elif name in self.experts and self.dtype in HALF and tensors[name].dtype != self.dtype:
-                    tensors[name] = _AlreadyCast.apply(*self.matrix(tensors[name])[:2])  # type: ignore[no-untyped-call]
-                elif weight.dtype in HALF or (self.placement.sharded and name in self.matrices):
-                    # The probe runs a 16-bit weight in fp32. Autograd would keep autocast's copy of a gathered one.
+                elif name in dtypes and (name in self.experts or self.placement.sharded):
+                    tensors[name] = self.operand(tensors[name])  # autograd would keep a module's copy of a gathered one
+                elif weight.dtype in HALF:  # the probe runs it in fp32
                     tensors[name] = _cast(tensors[name], self.dtype)
             return tensors
 
@@ -213,18 +217,6 @@ def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     block = np.empty(weight.numel() + 16, np.float32)
     aligned = block[-block.ctypes.data % 64 // 4 :][: weight.numel()]  # BLAS rounds by the alignment
     return torch.from_numpy(aligned.reshape(weight.shape)).copy_(weight)
-
-
-class _AlreadyCast(torch.autograd.Function):
-    """Joins a 16-bit copy to its weight in the graph."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
-        return copy.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
 
 
 def _storage(tensor: Tensor) -> int:

@@ -79,7 +79,7 @@ def before_loading(config: RunConfig, record: Record | None, source: Pretrained,
     precision = asked.precision
     if precision == "auto" and record and record.plan.machine.device == mesh.device.type:
         precision = record.plan.config.execution.precision
-    precision = find_precision(precision, mesh.device, source.width if config.lora else 0)
+    precision = find_precision(precision, mesh.device, source.width)
     if mesh.device.type == "cpu":  # the hosts of one job may have other processors
         precision = mesh.group.from_first_rank(lambda: precision)
     return Execution(precision, compile=asked.compile, offload=asked.offload)

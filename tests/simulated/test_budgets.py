@@ -55,7 +55,7 @@ def test_a_weight_is_cast_once_an_update_and_experts_multiply_in_bf16(load, coun
     counting()
     trace = traced_step(model, params, fstep.objectives.sft(model), [[example] for example in examples])
     assert {launch.dtype for launch in trace.launches if launch.flops and "grouped" in launch.name} == {torch.bfloat16}
-    casts = [launch.bytes for launch in trace.launches if launch.name == "cast"]
+    casts = [launch.bytes for launch in trace.launches if launch.name in ("cast", "_round")]
     assert casts.count(6 * params["lm_head.weight"].numel()) == 1
     # The experts' gradients come in bf16, and are widened for each of the three microbatches.
     assert casts.count(6 * params["model.layers.0.mlp.experts.gate_up_proj"].numel()) == 2 * (1 + 3)
@@ -94,7 +94,7 @@ def test_sampling_replays_a_graph_casts_no_weight_and_reads_once_in_16_tokens(fa
     assert [trace.syncs.total() for trace in traces] == [1, 2]
     later = traces[1].launches[len(traces[0].launches) :]
     assert sum(not launch.name.startswith("replayed") for launch in later) <= 16 * 175  # drawing a token
-    assert {launch.bytes for launch in later if "cast" in launch.name}.isdisjoint(
+    assert {launch.bytes for launch in later if "cast" in launch.name or "_round" in launch.name}.isdisjoint(
         6 * weight.numel() for name, weight in params.items() if "proj" in name and weight.numel() > 256
     )
 

@@ -14,6 +14,7 @@ from fstep.kernels.cuda import elementwise, head, liger
 from fstep.kernels.elementwise import GATE, GateSizes, Mask
 from fstep.kernels.head import Head
 from fstep.kernels.linear import Matrix
+from fstep.kernels.rounding import rounded
 from tests.kernels.test_attention import SEQUENCES, WINDOWS, assert_attends
 from tests.tensors import drawn
 
@@ -51,6 +52,12 @@ def test_dropout_draws_the_masks_that_a_cpu_draws(p, seed):
     key = rng.Key(seed)
     found = elementwise.drop(x.cuda(), Mask(p, key, rows.cuda(), 520)).cpu()
     torch.testing.assert_close(found, rng.drop(x, p, key, rows, torch.arange(520, 780)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_are_rounded_as_a_cpu_rounds_them(dtype):
+    (weight,) = drawn((35, 260))
+    assert elementwise.rounded(weight.cuda(), dtype).cpu().equal(rounded(weight, dtype))
 
 
 def test_the_head_spans_blocks_of_an_odd_vocabulary_and_the_first_of_equal_logits_is_the_hit():

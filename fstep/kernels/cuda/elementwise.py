@@ -1,4 +1,4 @@
-"""Triton kernels that make one pass: the RMS norm with the residual addition before it, dropout, and the cast to FP8.
+"""Triton kernels that make one pass: the RMS norm with the residual addition before it, dropout, and the casts.
 
 Between layers the hidden states are fp32, and matmuls take 16 bits. So apart, each norm would come with an addition and
 a cast in forward, and with an addition and two casts in backward. Here each direction is one pass.
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fstep.core import rng
+from fstep.kernels import rounding
 from fstep.kernels.choice import matmul_dtype
 from fstep.kernels.cuda import launch, padded
 from fstep.kernels.elementwise import Mask
@@ -178,6 +179,24 @@ def _drop(
     kept = tl.where(bits.to(tl.int32, bitcast=True) >= threshold, tl.load(x + at, real).to(tl.float32) * scale, 0.0)
     tl.store(output + at, kept.to(output.dtype.element_ty), real)
 # fmt: on
+
+
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bits of `fstep.kernels.rounding`."""
+    result = torch.empty_like(weight, dtype=dtype)
+    settings = rounding.DROPPED_BITS[dtype], rounding.SPREAD[dtype], _TILE
+    launch(_round, (triton.cdiv(weight.numel(), _TILE),), weight, result, weight.numel(), *settings)
+    return result
+
+
+@triton.jit
+def _round(weight, result, size, DROPPED: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(weight + at, at < size)
+    bits = values.to(tl.int32, bitcast=True)
+    bits = (bits + ((bits >> DROPPED) * SPREAD & 2**DROPPED - 1)) & -(2**DROPPED)
+    values = tl.where(values == values, bits.to(tl.float32, bitcast=True), values)  # a GPU's NaN would wrap to zero
+    tl.store(result + at, values.to(result.dtype.element_ty), at < size)
 
 
 def cast(x: Tensor) -> tuple[Tensor, Tensor]:

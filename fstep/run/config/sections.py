@@ -265,7 +265,7 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     sampling_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     """The memory, in GB, that sets how many samples are drawn at once. Default: most of what the run leaves free."""
     precision: Precision = "auto"
-    """The dtype of matmuls. auto is bf16 on a GPU, or for an adapter on a CPU that gains; else fp16 or fp32."""
+    """The dtype of matmuls. auto is bf16 on a GPU or a CPU that gains from it, fp16 on an older GPU, and else fp32."""
     matmul: Literal["auto", "torch", "onednn"] = "auto"
     """The library for fp32 matmuls on a CPU. auto is onednn on an AMD processor with AVX-512, and else torch."""
     recompute: bool | Literal["auto"] = "auto"
