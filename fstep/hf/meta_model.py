@@ -135,6 +135,12 @@ def experts(model: Any) -> dict[str, nn.Parameter]:
     }
 
 
+def plain_embedding(model: Any) -> nn.Embedding | None:
+    """The embedding of tokens, if it only looks rows up. Such a table may stay in its published dtype."""
+    embedding = model.get_input_embeddings()
+    return embedding if type(embedding) is nn.Embedding and not embedding.max_norm else None
+
+
 def head_of(model: Any) -> Any:
     """The last linear map: to a score, or to the vocabulary."""
     head = model.score if hasattr(model, "score") else model.get_output_embeddings()

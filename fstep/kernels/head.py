@@ -3,6 +3,7 @@
 The loop over the chunks and the gradients are here. `cpu/head.py` and `cuda/head.py` give the `Arithmetic` of a chunk.
 """
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from fstep.core import loss_scale
 from fstep.core.autograd import transformed
 from fstep.kernels.choice import HALF, ON_CPU, Candidate, Op, Shapes
 from fstep.kernels.forest import Targets
+from fstep.kernels.gradient_sums import handed_over
 from fstep.kernels.linear import Matrix, example_matrix
 
 LOGPROB, LOG_NORMALIZER, ENTROPY, HIT = range(4)
@@ -174,7 +176,7 @@ class _Policy(torch.autograd.Function):
             work.backward(last, scores, upstream, ctx.needs_input_grad, scored=True)
         for chunk in remaining:
             work.backward(chunk, scores, upstream, ctx.needs_input_grad, scored=False)
-        return *work.grads, None, None
+        return *_with_weights_handed_over(ctx, work.grads), None, None
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -204,7 +206,12 @@ class _CrossEntropy(torch.autograd.Function):
             upstream = upstream / ctx.loss_scale
         if not (upstream.is_cpu and upstream == 1):  # on a GPU, to look would make the host wait
             grads = [None if grad is None else grad * upstream for grad in grads]
-        return *grads, None, None, None, None
+        return *_with_weights_handed_over(ctx, grads), None, None, None, None
+
+
+def _with_weights_handed_over(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    of_features, of_weight, of_bias = grads
+    return of_features, handed_over(ctx.next_functions[1][0], of_weight), of_bias
 
 
 def _distribution(features: Tensor, head: Head) -> Tensor:

@@ -3,7 +3,6 @@
 What backward saves and where the gradients go is here. `cpu/linear.py` and `mixed_linear.py` give the `Arithmetic`.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +14,7 @@ from torch.nn import functional
 from fstep.kernels.choice import HALF, ON_CPU, Candidate, Op, Shapes
 from fstep.kernels.elementwise import DROPOUT, Mask, example_mask
 from fstep.kernels.fp8 import Weight
+from fstep.kernels.gradient_sums import accumulated
 from fstep.kernels.matmul import Library
 
 
@@ -113,33 +113,14 @@ class _Linear(torch.autograd.Function):
 
         x = ctx.formula(*inputs).reshape(-1, weight.shape[1]) if ctx.formula else None
         if needs[0]:
-            grads[0] = _accumulated(ctx.next_functions[-len(needs)][0], arithmetic.grad_weight, grad, x)
+            grads[0] = accumulated(ctx.next_functions[-len(needs)][0], arithmetic.grad_weight, grad, x)
         if low is not None:
             nodes = [node for node, _ in ctx.next_functions[-2:]] if arithmetic.adds_factors else (None, None)
             if needs[1]:
-                grads[1] = _accumulated(nodes[0], arithmetic.grad_down, grad_low, ctx.mask(x) if ctx.mask else x)
+                grads[1] = accumulated(nodes[0], arithmetic.grad_down, grad_low, ctx.mask(x) if ctx.mask else x)
             if needs[2]:
-                grads[2] = _accumulated(nodes[1], arithmetic.grad_up, grad, low)
+                grads[2] = accumulated(nodes[1], arithmetic.grad_up, grad, low)
         return grad_x, grad.sum(0, dtype=torch.float32) if needs_bias else None, None, *grads
-
-
-def _accumulated(node: Any, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor | None:
-    """A matrix's gradient on its way to this node of the graph, or None if `product` added it to that leaf's `grad`.
-
-    Adding inside the matmul saves a copy and a pass.
-    """
-    total = None if node is None else _open_sum(node)
-    grad = product(*operands, total)
-    return None if grad is total else grad
-
-
-def _open_sum(node: Any) -> Tensor | None:
-    """The fp32 `grad` of the leaf at this node, if this backward would add to it and no hook would see the term."""
-    leaf = getattr(node, "variable", None)
-    if leaf is not None and leaf.grad is not None and leaf.grad.dtype == torch.float32 and not leaf._backward_hooks:
-        with contextlib.suppress(RuntimeError):  # as under torch.autograd.grad, which adds to nothing
-            return leaf.grad if torch._C._will_engine_execute_node(node) else None
-    return None
 
 
 def example_matrix(shapes: Shapes, rows: int, columns: int) -> Matrix:

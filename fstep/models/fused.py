@@ -1,4 +1,4 @@
-"""Faster forwards for a model's norms, gated MLPs, linear maps and rotations.
+"""Faster forwards for a model's norms, gated MLPs, linear maps, embeddings and rotations.
 
 A module is fused only if it is seen to compute the usual formula, and its shortcut may still decline any call.
 """
@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from fstep.core.rng import Key
 from fstep.hf import patch
-from fstep.kernels import fp8, mixed_linear
+from fstep.kernels import fp8, gradient_sums, mixed_linear
 from fstep.kernels.choice import Function, Shapes, choose, fast
 from fstep.kernels.elementwise import ACTIVATIONS, ADD_NORM, GATE, NORM, ROTARY, GateSizes, RotarySizes
 from fstep.kernels.linear import LINEAR, LOW_RANK, Matrix, Update
@@ -179,6 +179,17 @@ def fuse_linear_maps(model: Any, layers: Iterable[nn.Module] = ()) -> None:
                 _give(module, _adapted_linear, *module.lora_A)
         elif module in inside and type(module) is nn.Linear:
             _give(module, _linear)
+
+
+def fuse_embeddings(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq or module.sparse):
+            _give(module, _embedding)
+
+
+def _embedding(module: Any, tokens: Tensor) -> Tensor | None:
+    applies = tokens.is_cpu and tokens.ndim and module.weight.requires_grad and torch.is_grad_enabled()
+    return gradient_sums.embedding(tokens, module.weight, module.padding_idx) if applies else None
 
 
 def runs_in_fp8(layers: Iterable[nn.Module]) -> bool:

@@ -260,13 +260,15 @@ def _layer_matrices(model: Any) -> set[int]:
 
 
 def _kept_in_16_bits(model: Any, dtype: torch.dtype) -> set[int]:
-    """The ids of the matrices that were published in 16 bits and are only multiplied, so fp32 would add nothing."""
+    """The ids of the matrices that were published in 16 bits and are only multiplied or looked up."""
     kept = {torch.bfloat16, dtype} if dtype in choice.HALF else set()
+    table = meta_model.plain_embedding(model)
     matrices, others = set[int](), set[int]()
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             is_matrix = isinstance(module, meta_model.LINEAR) and name == "weight" and parameter.dtype in kept
-            (matrices if is_matrix else others).add(id(parameter))
+            is_table = module is table and parameter.dtype == dtype == torch.bfloat16
+            (matrices if is_matrix or is_table else others).add(id(parameter))
     stacks = [stack for module in model.modules() for stack in getattr(module, "multiplied_stacks", ())]
     stacks += meta_model.experts(model).values()
     return (matrices - others) | {id(stack) for stack in stacks if stack.dtype in kept}

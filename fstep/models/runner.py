@@ -85,10 +85,13 @@ class Runner:
         if implementation:
             self.template.config._attn_implementation = implementation
         layers = meta_model.layers(self.template)
+        if embedding := meta_model.plain_embedding(self.template):
+            embedding.register_forward_hook(_rows_in_fp32)
         self._fused_matrices: set[str] = set()
         if self._packed or shared:  # the plain path stays the model's own, and checks these
             fused.fuse_norms(self.template)
             fused.fuse_gates(self.template)
+            fused.fuse_embeddings(self.template)
             maps = (name for name, module in self.template.named_modules() if type(module) is nn.Linear)
             self._fused_matrices = {f"{name}.weight" for name in maps}
             fused.fuse_linear_maps(self.template, layers.values())
@@ -238,6 +241,11 @@ class Runner:
             run = functools.partial(functional_call, layer, weights, kwargs=kwargs, tie_weights=False)
             defers = is_layer and self._defers and not call.execution.compile
             return fused.deferring(run, args) if defers else run(args)
+
+
+def _rows_in_fp32(embedding: nn.Module, inputs: object, rows: Tensor) -> Tensor:
+    """The hidden states are in fp32, though a frozen embedding may be held in bf16."""
+    return rows.float() if rows.dtype in HALF else rows
 
 
 def _weight_names(module: nn.Module, prefix: str = "") -> list[str]:

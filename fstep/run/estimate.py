@@ -222,7 +222,8 @@ def sizes_of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool 
         elif is_matrix and is_quantized and name.startswith(layers):
             kind = "quantized"
         else:
-            kind = "bf16" if is_matrix and is_bf16 and weight is not embedding else "fp32"
+            is_widened = weight is embedding and not meta_model.plain_embedding(model)
+            kind = "bf16" if is_matrix and is_bf16 and not is_widened else "fp32"
         counts = inside if name.startswith(layers) else outside
         counts[kind] += weight.numel()
 

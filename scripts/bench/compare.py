@@ -174,8 +174,9 @@ def race(arguments: argparse.Namespace, trial: Trial, work: str) -> list[Result]
 
 def result(trial: Trial, contender: Contender, ours: Contender, timed: slice, floor: float) -> Result:
     pairs = list(zip(contender.rows, ours.rows, strict=True))
-    if precision_of(contender) != precision_of(ours):
-        pairs = pairs[:1]  # a small update shows at once in fp32, and only later in a weight's bf16 copy
+    if not contender.name.startswith("fstep") and precision_of(contender) != "fp32" and "lora" not in trial.config:
+        # A peer rounds its weights to the nearest, which hides the first updates. So it takes another course than fp32.
+        pairs = pairs[:1]
     seconds = contender.seconds[timed]
     gaps = {
         "loss": max(abs(a["loss"] - b["loss"]) for a, b in pairs),

@@ -25,7 +25,7 @@ class Work(NamedTuple):
     settings: dict[str, dict[str, Any]]
     """The peers', by name."""
     variants: tuple[str, ...] = ()
-    """Overrides under which fstep also runs: to hold less memory, or to share no prefix."""
+    """Overrides under which fstep also runs: to hold less memory, to share no prefix, or in fp32."""
     command: tuple[str, ...] = ("-m", "fstep")
     pictures: int = 0
     """The distinct pictures in a step."""
@@ -71,7 +71,8 @@ def _sequences(task: Task) -> list[fstep.data.Tokens]:
 
 
 def sft(task: Task) -> Work:
-    return _tokens(task, "SFT", _sequences(task)[: task.batch * task.steps])
+    work = _tokens(task, "SFT", _sequences(task)[: task.batch * task.steps])
+    return work._replace(variants=(*work.variants, "execution.precision=fp32"))  # whose losses bf16's must follow
 
 
 def lora(task: Task) -> Work:
