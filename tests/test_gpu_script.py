@@ -47,6 +47,7 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
         "_score",
         "_to_gradient",
         "_drop",
+        "_round",
         "_normalize",
         "_by_rows",
     }

@@ -28,7 +28,8 @@ from fstep.hf import meta_model, patch
 from fstep.hf.quantized import Weights
 from fstep.kernels import attention
 from fstep.kernels.backends import no_cudnn_attention
-from fstep.kernels.choice import HALF, autocast
+from fstep.kernels.choice import HALF, Shapes, autocast, fast
+from fstep.kernels.linear import LINEAR
 from fstep.kernels.rounding import rounded, with_gradient
 from fstep.models import chunked, fused, mixers, padded
 from fstep.models.forward_pass import ForwardPass, Pictures
@@ -227,11 +228,18 @@ class Runner:
         with call.offload.layer() if call.offload else nullcontext():
             return chunked.run(call, functools.partial(self._unwrapped, prefix), lambda _: weights, args, kwargs)
 
+    def _unfused(self, call: ForwardPass, weights: dict[str, Tensor]) -> frozenset[str]:
+        """The matrices among `weights` that no kernel of fstep's will round."""
+        names = self._matrices.intersection(weights)
+        if not names or call.execution.compile:
+            return names
+        shapes = Shapes(weights[min(names)].device, call.weights.dtype, False)
+        return names - self._fused_matrices if self._fused_matrices and fast(LINEAR, shapes) else names
+
     def _unwrapped(self, prefix: str, call: ForwardPass, weights: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
         """Run the layer's or the norm's own forward on `weights`."""
         if call.weights.dtype in HALF and not autograd.transformed():
-            left = self._matrices.intersection(weights) - (set() if call.execution.compile else self._fused_matrices)
-            weights = weights | {name: call.weights.operand(weights[name]) for name in left}
+            weights = weights | {name: call.weights.operand(weights[name]) for name in self._unfused(call, weights)}
         weights = {name.removeprefix(prefix): weight for name, weight in weights.items()}
         modules = self.modules  # backward may be on another thread, whose copy has had no forward
         is_layer = prefix in self.layer_weight_names

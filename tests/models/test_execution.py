@@ -54,7 +54,7 @@ def test_in_bf16_frozen_matrices_stay_in_bf16_and_nothing_changes(tied, tmp_path
     plain_model(in_bf16).save_pretrained(in_fp32)
     options = {"lora": LoraConfig(), "precision": "bf16", "device": "cpu"}
     dtypes = {name: weight.dtype for name, weight in fstep.models.load(in_bf16, **options)[0].frozen.items()}
-    assert {n for n in dtypes if dtypes[n] == torch.bfloat16} == {n for n in dtypes if "proj" in n or "head" in n}
+    assert {n for n in dtypes if dtypes[n] == torch.bfloat16} == {n for n in dtypes if "norm" not in n}
     assert_same_tensors(gradient(in_bf16, ragged(), **options), gradient(in_fp32, ragged(), **options), 0)
 
 

@@ -101,7 +101,8 @@ def test_in_bf16_the_shortcuts_are_taken_and_round_no_more_than_autocast(family,
         loss = fstep.objectives.sft(model)
         leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
         taken = steps_of(loss(leaves, model.batch(ragged())).terms["loss"].total)
-        return torch.cat([g.flatten() for g in gradient(model, moved(params), loss, ragged()).grads.values()]), taken
+        grads = (gradient(model, moved(params), loss, ragged(seed)).grads for seed in range(3))
+        return torch.cat([grad.flatten() for of_window in grads for grad in of_window.values()]), taken
 
     exact, _ = gradient_of(precision="fp32", packed=False)
     autocast, _ = gradient_of(precision="bf16", packed=False)

@@ -51,7 +51,7 @@ def test_the_state_takes_its_bytes_for_each_weight(keys, bytes_each, large, caps
     parts, _ = planned(capsys, large, "--card=80", *keys, *teacher)
     for name, size in bytes_each.items():
         assert parts[name] == pytest.approx(size * WEIGHTS / 1e9, abs=0.06)
-    assert parts.get("other models", 0) == pytest.approx(17.6 * bool(teacher), abs=0.06)  # its embedding stays fp32
+    assert parts.get("other models", 0) == pytest.approx(2 * WEIGHTS / 1e9 * bool(teacher), abs=0.06)
     assert parts.pop("in all") == pytest.approx(sum(parts.values()), abs=0.3)
 
 
