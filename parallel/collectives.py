@@ -125,11 +125,11 @@ class Gathering:
         self.group = group
         self._ranks = ranks = dist.get_world_size(group)
         with torch.no_grad():
-            padded = [_padded(piece, dim, -(-size // ranks)) for piece, (dim, size) in zip(pieces, cuts, strict=True)]
+            filled = [padded(piece, dim, -(-size // ranks)) for piece, (dim, size) in zip(pieces, cuts, strict=True)]
             # Each starts on a multiple of 16 bytes, so that it can be viewed as its dtype again.
-            raw = [_padded(piece.flatten().view(torch.uint8), 0, -(-piece.nbytes // 16) * 16) for piece in padded]
+            raw = [padded(piece.flatten().view(torch.uint8), 0, -(-piece.nbytes // 16) * 16) for piece in filled]
             flat = torch.cat(raw)
-        self._forms = [(piece.shape, piece.dtype, len(part)) for piece, part in zip(padded, raw, strict=True)]
+        self._forms = [(piece.shape, piece.dtype, len(part)) for piece, part in zip(filled, raw, strict=True)]
         self._rows = flat.new_empty(ranks * len(flat))
         self._work = all_gather(self._rows, flat, group=group, async_op=True)
 
@@ -183,7 +183,7 @@ class _Gather(torch.autograd.Function):
             shape, dtype, device = ctx.forms[index]
             # Every rank sends every gradient, even that of a weight which it did not use.
             grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad.to(dtype)
-            blocks[index] = _padded(grad, dim, ranks * -(-size // ranks)).unflatten(dim, (ranks, -1)).movedim(dim, 0)
+            blocks[index] = padded(grad, dim, ranks * -(-size // ranks)).unflatten(dim, (ranks, -1)).movedim(dim, 0)
         rows = torch.cat([block.reshape(ranks, -1) for block in blocks.values()], dim=1)
         flat = rows.new_empty(rows.shape[1])
         ctx.scattering.append(reduce_scatter(flat, rows.flatten(), group=ctx.group, async_op=True))
@@ -202,7 +202,7 @@ def _outputs(ctx: Any, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     return tuple(tensors)
 
 
-def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+def padded(tensor: Tensor, dim: int, size: int) -> Tensor:
     if tensor.shape[dim] == size:
         return tensor
     zeros = tensor.new_zeros(*tensor.shape[:dim], size - tensor.shape[dim], *tensor.shape[dim + 1 :])

@@ -12,7 +12,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -25,7 +25,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from fstep.core.rank_group import SINGLE, RankGroup
 from fstep.core.ranks import Ranks, Region, Sharding, find_device
 from fstep.errors import InputError
+from fstep.hf.config import check_exact
 from fstep.parallel import collectives
+from fstep.parallel import exact as exactness
 
 if TYPE_CHECKING:
     from fstep.models.weights import Placement
@@ -41,6 +43,8 @@ class Mesh(Ranks):
         tensor_parallel: Neighbouring ranks form groups of this size, which split each block. The groups share a window.
         shard_group: Split the weights among so many neighbouring groups, and replicate them beyond. It implies `shard`.
         context_parallel: So many neighbouring groups run the same microbatches, and split their tokens.
+        exact: Make a step's bits the same on any number of ranks and threads. Until `close`, torch's own operations run
+            on one thread, and fstep's kernels use the others.
         device: "auto" gives each rank its own GPU, if there are any.
 
     Example:
@@ -56,8 +60,10 @@ class Mesh(Ranks):
         tensor_parallel: int = 1,
         shard_group: int | None = None,
         context_parallel: int = 1,
+        exact: bool = False,
         device: torch.device | str = "auto",
     ) -> None:
+        check_exact(exact, tensor_parallel=tensor_parallel > 1, context_parallel=context_parallel > 1)
         self.size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
         self.axes = axes = Axes.of(self.size, shard, tensor_parallel, shard_group, context_parallel)
         self.device = _claim_device(device, self.size)
@@ -81,9 +87,13 @@ class Mesh(Ranks):
                 self._weights = self._copies["data", "tensor"]
         self._group_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
         self.data_rank, self.context_rank = divmod(self._group_rank, self.context_size)
+        self.exact = exact
+        self.process_settings = exactness.settings(self.device) if exact else ExitStack()
+        """Closing them gives torch its threads back."""
 
     def close(self) -> None:
         """End the process group, if this mesh began it."""
+        self.process_settings.close()
         if self._launched and dist.is_initialized():
             dist.destroy_process_group()
             _release_grids()
@@ -116,7 +126,7 @@ class Mesh(Ranks):
         values = [*sums, *per_rank]
         if self.size == 1 or not values:
             return values
-        tensors = [torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True) for value in values]
+        tensors = self._in_float64(values)
         flat = collectives.concatenated(tensors)
         if self.tensor_rank or self.context_rank:  # the first rank of the group has the same sums
             flat[: sum(tensor.numel() for tensor in tensors[: len(sums)])] = 0
@@ -148,9 +158,34 @@ class Mesh(Ranks):
     ) -> Callable[[], None] | None:
         """Reduce during backward, unless that has collectives of its own, which ranks could order differently."""
         split = any(sharding.is_split for sharding in shardings.values())
-        if self.data_size == 1 or self.data_size < self.size or self.shard or split:
+        if self.data_size == 1 or self.data_size < self.size or self.shard or split or self.exact:
             return None
         return collectives.all_reduce_as_ready(list(leaves.values()), self._work.get_group("data"))
+
+    def exchange_parts(self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> Iterator[dict[str, Tensor]]:
+        if self.size == 1:
+            return super().exchange_parts(grads, shardings)
+        return exactness.exchange(grads, {name: self.axes.shard if shardings[name].is_split else 1 for name in grads})
+
+    def gather_parts(self, parts: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
+        if self.size == 1:
+            return parts
+        shapes = {name: [span.stop - span.start for span in self.region(shardings[name])] for name in parts}
+        sharded = {name: parts.pop(name) for name in list(parts) if shardings[name].is_split}
+        holders = self._copies.get_group("replicate") if sharded and self.axes.replicate > 1 else None
+        return exactness.gather(parts, shapes, dist.group.WORLD) | exactness.gather(sharded, shapes, holders)
+
+    def all_gather_values(self, values: Sequence[Tensor | float]) -> list[Sequence[Tensor | float]]:
+        if self.size == 1 or not values:
+            return [values] * self.size
+        tensors = self._in_float64(values)
+        flat = collectives.concatenated(tensors)
+        rows = flat.new_empty(self.size * len(flat))
+        collectives.all_gather(rows, flat)
+        return [collectives.split_like(row, tensors) for row in rows.view(self.size, -1)]
+
+    def _in_float64(self, values: Sequence[Tensor | float]) -> list[Tensor]:
+        return [torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True) for value in values]
 
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
         if not isinstance(tensor, DTensor):

@@ -5,7 +5,7 @@ Tensor parallelism follows the model's own plan, which is checked against its re
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any
@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from fstep.core.ordered import whole_leaf
 from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import Sharding
 from fstep.errors import InputError
@@ -22,6 +23,7 @@ from fstep.kernels.rounding import rounded
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.weights import Placement
 from fstep.parallel.collectives import Gathering, all_gather_rows, enter, gather, leave
+from fstep.parallel.exact import with_gradients
 from fstep.parallel.mesh import Mesh
 
 _KEY = "execution.tensor_parallel"
@@ -60,13 +62,17 @@ class MeshPlacement(Placement):
         # A weight that is also used in another way, as a tied embedding is, travels as it is held.
         uncast = {id(weight) for name, weight in weights.items() if name not in dtypes or name in self._plan.copies}
         casts = {id(weights[name]): dtypes[name] for name in dtypes if id(weights[name]) not in uncast}
+        leaves = self._exact_leaves(weights.values(), casts)
         wait = None
         if cuts:
             sent = [rounded(pieces[key], casts.get(key, pieces[key].dtype)) for key in cuts]
-            wait = gather(Gathering(sent, list(cuts.values()), self._mesh.shard_group), [pieces[key] for key in cuts])
+            gathering = Gathering(sent, list(cuts.values()), self._mesh.shard_group)
+            wait = gathering.wait if leaves else gather(gathering, [pieces[key] for key in cuts])
 
         def finish() -> dict[str, Tensor]:
             wholes = dict(zip(cuts, wait(), strict=True)) if wait else {}
+            values = [wholes.get(key, pieces[key]) for key in leaves]
+            wholes.update(zip(leaves, with_gradients(values, list(leaves.values())), strict=True))
             tensors = {name: wholes.get(id(weight), pieces[id(weight)]) for name, weight in weights.items()}
             factors = {name: self._plan.copies[name] for name in tensors if name in self._plan.copies}
             if trained := [name for name in factors if tensors[name].requires_grad]:
@@ -75,6 +81,20 @@ class MeshPlacement(Placement):
             return tensors | {name: tensors[name] * factor for name, factor in factors.items() if factor != 1}
 
         return finish
+
+    def _exact_leaves(self, weights: Iterable[Tensor], rounded_ahead: Container[int]) -> dict[int, Tensor]:
+        """In an exact run, where each weight's gradient goes, by the weight's identity.
+
+        A gathered weight's uses add up before they reach its leaf. So those of one that is not sharded must too: by
+        this way, or by way of its copy in 16 bits.
+        """
+        if not (self._mesh.exact and torch.is_grad_enabled()):
+            return {}
+        trained = [weight for weight in weights if weight.requires_grad]
+        if not self.sharded:
+            return {id(weight): weight for weight in trained if id(weight) not in rounded_ahead}
+        leaves = {id(weight): leaf for weight in trained if (leaf := whole_leaf(weight)) is not None}
+        return leaves if leaves.keys() == set(map(id, trained)) else {}  # outside a step, a param has no such leaf
 
     def wrap_blocks(self, model: Any) -> None:
         for names, wrapper in ((self._plan.blocks, _block), (self._plan.rows, _rows)):

@@ -19,6 +19,7 @@ from fstep.core.autograd import leaves_under
 from fstep.core.fingerprint import fingerprint
 from fstep.core.module_dropout import MaskLog
 from fstep.core.ranks import Microbatch, Ranks
+from fstep.core.ordered import whole_leaf
 from fstep.core.reducer import MeasureCall, Tally
 from fstep.core.state import Params, tensors_in
 from fstep.core.sums import SEVERAL_TERMS, Context, Loss, Pooled, Sum, Value, has_gradient
@@ -202,6 +203,7 @@ class _Strays:
         if not self._looking:
             return
         known = {id(leaf) for leaf in leaves_under(params.values())}
+        known |= {id(whole_leaf(param)) for param in params.values()}
         totals = (term.total for term in loss.terms.values() if isinstance(term.total, Tensor))
         if strays := [leaf for leaf in leaves_under(totals) if id(leaf) not in known]:
             inputs = {id(tensor) for _, tensor in tensors_in(batch)}

@@ -47,6 +47,8 @@ class Ranks:
     context_rank = 0
     context_size = 1
     """How many ranks split the tokens of one part."""
+    exact = False
+    """Whether the bits of a step must not depend on the ranks. See `fstep.core.ordered`."""
 
     @property
     def group(self) -> RankGroup:
@@ -70,6 +72,18 @@ class Ranks:
         Return None where these ranks cannot do that, and `all_reduce_gradients` is then needed.
         """
         return None
+
+    def exchange_parts(self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> Iterator[dict[str, Tensor]]:
+        """The part that this rank adds up of every rank's whole `grads`, as [ranks, ...], some names at a time."""
+        yield {name: grad[None] for name, grad in grads.items()}
+
+    def gather_parts(self, parts: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
+        """This rank's pieces of the tensors whose `parts` the ranks have added up."""
+        return parts
+
+    def all_gather_values(self, values: Sequence[Tensor | float]) -> list[Sequence[Tensor | float]]:
+        """Every rank's `values`, in float64."""
+        return [values]
 
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
         """This rank's piece as a plain tensor, and where it belongs."""

@@ -5,6 +5,7 @@ backward on the total. It then adds the sums and the gradients over the ranks, a
 count of the whole window. So the result does not depend on how the window was cut.
 
 The checks on the user's code are in `checks.py`, and fp16's retries in `loss_scale.py`. `Step` puts them together.
+In an exact run, `ordered.py` makes the sums.
 """
 
 import math
@@ -15,7 +16,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from fstep.core import sums
+from fstep.core import ordered, sums
 from fstep.core.loss_scale import LossScale
 from fstep.core.ranks import ALONE, Microbatch, Ranks, Share
 from fstep.core.state import LocalState, Params, TrainState, TreePath, working_dtype
@@ -127,7 +128,7 @@ def gradient(
     grads = leaves.reduced_gradients()
     numbers = {"squares": _squared_norm(grads, state.local(), share.ranks), **tallies()}
     numbers |= {f"count/{name}": count for name, count in counts.items()}
-    total, tallied = reduce(sums.add(parts), numbers, share.ranks)
+    total, tallied = reduce(_own_sum(parts, share.ranks), numbers, share.ranks)
 
     # One division, by the count of the whole window. Several terms were each divided by their own before backward.
     divisor = float(_loss_factor(loss_scale, {name: tallied[f"count/{name}"].own for name in counts}))
@@ -144,7 +145,7 @@ def first_pass(measure: MeasureCall | None, params: Params, share: Share, contex
     if measure is None:
         return context
     parts = (sums.detached(measure(params, microbatch, context), microbatch.is_counted) for microbatch in share)
-    stats = _over_ranks(Loss(sums.add_named(parts)), share.ranks)
+    stats = _over_ranks(_own_sum(map(Loss, parts), share.ranks), share.ranks)
     return attrs.evolve(context, stats=stats.terms)
 
 
@@ -154,7 +155,12 @@ def forward(loss_fn: LossCall, params: Params, share: Share, context: Context, d
     parts = list(done)
     for microbatch in share[len(done) :]:
         parts.append(sums.detached_loss(loss_fn(params, microbatch, context), microbatch.is_counted))
-    return sums.add(parts)
+    return _own_sum(parts, share.ranks)
+
+
+def _own_sum(parts: Iterable[Loss], ranks: Ranks) -> Loss:
+    """What this rank gives to the sum over the ranks, from the sums of its microbatches."""
+    return ordered.total(parts, ranks) if ranks.exact else sums.add(parts)
 
 
 def reduce(own: Loss, numbers: Mapping[str, Value], ranks: Ranks) -> tuple[Loss, dict[str, Tally]]:
@@ -208,10 +214,14 @@ class Leaves:
         for leaf in self._leaves.values():
             leaf.grad_dtype = working_dtype(leaf)
         self._finish_reduction: Callable[[], None] | None = None
+        self._in_order = ordered.GradientSum(self._leaves, self._local) if self._local.ranks.exact else None
 
     def params(self) -> Params:
         """The params as a loss function gets them. Every pass gets the same leaves, so all share one bf16 copy."""
-        return {**self._all_params, **self._local.joined(self._leaves)}
+        params = {**self._all_params, **self._local.joined(self._leaves)}
+        if self._in_order:
+            self._in_order.mark(params)
+        return params
 
     def backward(self, loss: Loss, counts: Mapping[str, Value], factor: Value) -> None:
         """Add the gradient of `factor` times each term's total, over its entry in `counts` if it has one."""
@@ -223,6 +233,8 @@ class Leaves:
         if roots:
             torch.autograd.backward(roots)
         _unalias(self._leaves.values())
+        if self._in_order:
+            self._in_order.end_microbatch()
 
     def reduce_during_backward(self) -> None:
         """Where the ranks can, send each gradient as soon as the next backward pass has completed it."""
@@ -230,6 +242,8 @@ class Leaves:
 
     def reduced_gradients(self) -> dict[str, Tensor]:
         """This rank's pieces of the gradients, added over the ranks. A param that was not used gets zeros."""
+        if self._in_order:
+            return self._in_order.result()
         if self._finish_reduction:
             self._finish_reduction()
         grads = {
@@ -253,11 +267,12 @@ def _unalias(leaves: Iterable[Tensor]) -> None:
 
 def _squared_norm(grads: Params, local: LocalState, ranks: Ranks) -> Tensor:
     """This rank's part of the squared norm. Each element counts once, however many ranks hold it."""
-    rows = []
-    for index, (name, grad) in enumerate(grads.items()):
-        if ranks.rank in ranks.owners(local.shardings[name], index):
-            # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
-            rows.append((torch.linalg.vector_norm(grad, dim=-1) if grad.ndim > 1 else grad).flatten())
+    owners = (ranks.owners(local.shardings[name], index) for index, name in enumerate(grads))
+    owned = [grad for grad, holders in zip(grads.values(), owners, strict=True) if ranks.rank in holders]
+    if local.ranks.exact:
+        return ordered.squared_norm(owned, ranks, next(iter(grads.values())).device)
+    # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
+    rows = [(torch.linalg.vector_norm(grad, dim=-1) if grad.ndim > 1 else grad).flatten() for grad in owned]
     return torch.cat(rows or [torch.zeros(0)]).double().square().sum()
 
 

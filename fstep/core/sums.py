@@ -151,8 +151,13 @@ def detached(sums: Mapping[str, Sum], counts: bool) -> dict[str, Sum]:
     return {name: Sum(in_float64(part.total), in_float64(part.count)) for name, part in sums.items()}
 
 
-def add(losses: Sequence[Loss]) -> Loss:
-    return Loss(add_named([loss.terms for loss in losses]), add_named([loss.metrics for loss in losses]))
+def add(losses: Iterable[Loss]) -> Loss:
+    """Add up the losses, each as it comes."""
+    losses = iter(losses)
+    total = next(losses, Loss({}))
+    for loss in losses:
+        total = Loss(add_named([total.terms, loss.terms]), add_named([total.metrics, loss.metrics]))
+    return total
 
 
 def add_named(parts: Iterable[Mapping[str, Sum]]) -> dict[str, Sum]:

@@ -8,22 +8,24 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 
+from fstep.core import threads
 from fstep.core.loss_scale import LossScale
 from fstep.core.reducer import Gradient, with_current_norm
 from fstep.core.rng import Key, rounded_at_random, seeded
 from fstep.core.state import Cursor, Params, TrainState, copy_tree, map_tree, working_dtype
-from fstep.optim.optimizers import AdamW, Optimizer, Slots, is_elementwise
+from fstep.optim.optimizers import SGD, AdamW, Muon, Optimizer, Slots, is_elementwise
 from fstep.optim.rule import Group, group_of
 from fstep.optim.torch_adapter import ParamGroup, Torch
 
 _BUCKET_ELEMENTS = {True: 2**20, False: 2**26}
 """About how many elements one call of an optimizer takes, by whether they are on the CPU."""
+_VECTORS = 64  # elements: the most that a CPU's vectorized loop takes at once
 
 
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
@@ -61,8 +63,12 @@ def update(state: TrainState, gradient: Gradient, donate: bool, overwrite_grads:
 
     # The optimizer, a few parameters at a time. It is seeded, for one that rounds or projects at random.
     with seeded(state.key.fold("optimizer", state.updates)):
-        for call in _calls(state):
-            _optimize(state, call, gradient, clip, overwrite_grads)
+        optimize = functools.partial(_optimize, state, gradient=gradient, clip=clip, overwrite_grads=overwrite_grads)
+        if _calls_are_independent(state):
+            threads.each(optimize, _calls(state))
+        else:
+            for call in _calls(state):
+                optimize(call)
 
     # The new state.
     extra = map_tree(state.extra, gradient.buffers.get) if gradient.buffers else state.extra
@@ -123,6 +129,17 @@ def _calls(state: TrainState) -> Iterable[_Call]:
     return calls.values()
 
 
+def _calls_are_independent(state: TrainState) -> bool:
+    """Whether they may run at once on a CPU: each is of a built-in optimizer, and waits for no other rank."""
+    local = state.local()
+
+    def is_independent(name: str) -> bool:
+        kind = type(state.rule.optimizer_of(name, local.params[name].ndim))
+        return local.params[name].is_cpu and (kind in (AdamW, SGD) or (kind is Muon and local.ranks.size == 1))
+
+    return threads.are_fixed() and not local.offload and all(map(is_independent, local.slots))
+
+
 def _optimize(state: TrainState, call: _Call, gradient: Gradient, clip: float, overwrite_grads: bool) -> None:
     """Divide and clip the gradients of one call, and have its optimizer write to the state's tensors."""
     local = state.local()
@@ -164,7 +181,11 @@ def _operands(
         params[name] = local.whole(name, params[name])
         grads[name] = local.whole(name, grads[name]).contiguous()
         slots[name] = {key: local.ranks.whole(x) if isinstance(x, Tensor) else x for key, x in slots[name].items()}
-    yield list(params.values()), list(grads.values()), list(slots.values())
+    with ExitStack() as stack:
+        operands = [(params[name], grads[name], slots[name]) for name in names]
+        if elementwise and local.ranks.exact:
+            operands = [stack.enter_context(_in_whole_vectors(*each)) for each in operands]
+        yield [each[0] for each in operands], [each[1] for each in operands], [each[2] for each in operands]
     for name in gathered:
         params[name] = params[name][local.ranks.region(local.shardings[name])]
         local.slots[name] = local.split_slots(name, slots[name])
@@ -175,3 +196,30 @@ def _operands(
         if param.dtype != stored.dtype:  # to round to the nearest would undo every small update
             key = Key(state.seed).fold("rounding", state.updates, name)
             stored.copy_(rounded_at_random(stored, param - stored, key))
+
+
+@contextmanager
+def _in_whole_vectors(param: Tensor, grad: Tensor, slots: Slots) -> Iterator[tuple[Tensor, Tensor, Slots]]:
+    """Give a piece to an elementwise optimizer as flat copies that are padded to whole vectors, if it needs that.
+
+    A CPU's kernel computes the elements after its last whole vector by other code, which rounds otherwise. Which
+    elements those are depends on the piece.
+    """
+    padding = -param.numel() % _VECTORS
+    if not (padding and param.ndim and param.is_cpu):
+        yield param, grad, slots
+        return
+
+    def padded(x: Any) -> Any:
+        is_piece = isinstance(x, Tensor) and x.shape == param.shape
+        return torch.cat([x.flatten(), x.new_zeros(padding)]) if is_piece else x
+
+    def cut(x: Any) -> Any:
+        is_padded = isinstance(x, Tensor) and x.shape == flat.shape
+        return x[:-padding].view(param.shape).clone() if is_padded else x
+
+    flat = padded(param)
+    flat_slots = {key: padded(slot) for key, slot in slots.items()}
+    yield flat, padded(grad), flat_slots
+    param.copy_(cut(flat))
+    slots.update({key: cut(slot) for key, slot in flat_slots.items()})

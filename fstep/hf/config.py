@@ -101,6 +101,18 @@ def check_name(name: str, key: str) -> None:
         raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name such as owner/model.")
 
 
+def check_exact(exact: bool, **is_set: bool) -> None:
+    """Refuse those of these keys of `[execution]` that are set, if the run is to be exact."""
+    reasons = {
+        "tensor_parallel": "which adds a matmul's parts over the ranks",
+        "context_parallel": "which adds a microbatch's gradient over the ranks",
+        "compile": "whose kernels depend on the lengths that they met first",
+        "sampling_gb": "since an exact run cuts its samples by execution.microbatch_tokens",
+    }
+    for key in filter(is_set.get, reasons if exact else ()):
+        raise InputError(f"execution.exact cannot hold with execution.{key}, {reasons[key]}. Leave one of them out.")
+
+
 def check_fp8(precision: Precision, compile: bool, packed: bool, tensor_parallel: int) -> None:
     """Refuse settings that would bypass fstep's linear maps, or make a token's FP8 scale depend on the layout."""
     conflicts = {"compile = true": compile, "packed = false": not packed, "tensor_parallel": tensor_parallel > 1}

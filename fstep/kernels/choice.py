@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fstep.core.rng import Key
-from fstep.kernels.backends import true_fp32
+from fstep.kernels.backends import Override, true_fp32
 from fstep.storage.files import cache_home
 
 T = TypeVar("T")
@@ -43,6 +43,9 @@ CHOICES: dict[tuple["Op", "Shapes"], "Choice"] = {}
 PICKS: dict[str, str] = {}
 """The winner of each timed contest that this process uses."""
 _refused: set[tuple[str, str]] = set()  # the names of an operation and of a candidate
+_settings = {"timed": True}
+untimed = Override(lambda: _settings["timed"], lambda timed: _settings.update(timed=timed), False)
+"""Pick the first contender that runs, since a timing may pick another on the next machine."""
 
 
 class Shapes(NamedTuple):
@@ -218,7 +221,8 @@ def fastest(device: torch.device, what: str, names: list[str], works: Callable[[
     """
     contest = f"{torch.cuda.get_device_name(device)}: {what}"
     if PICKS.get(contest) not in names:
-        PICKS[contest] = _cached([contest, names], lambda: _winner(device, works()))
+        timed = functools.partial(_cached, [contest, names], lambda: _winner(device, works()))
+        PICKS[contest] = timed() if _settings["timed"] else next(iter(works()))
     return PICKS[contest]
 
 

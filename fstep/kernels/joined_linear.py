@@ -44,7 +44,7 @@ def joined(maps: Sequence[Map]) -> Product:
     large = _product(matrix, biases)
     if not downs:
         return large
-    ups = [update.scale * update.up.param if update else weight.cast[:, :0] for weight, _, update in maps]
+    ups = [update.scale * update.up.cast.float() if update else weight.cast[:, :0] for weight, _, update in maps]
     blocks = torch.block_diag(*ups)
     small = _in_fp32(blocks) if widths[1] <= _THIN else _product(blocks.to(matrix.dtype), None)
 

@@ -3,12 +3,14 @@
 They round differently, so the choice among them follows from the kind of processor, and never from a timing.
 """
 
+import functools
 import os
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from fstep.core import threads
 from fstep.kernels.choice import Candidate, Op, Shapes, choose
 
 Library = Literal["torch", "onednn"]
@@ -21,6 +23,8 @@ _LEAST_COLUMNS = 64  # for each thread
 _FEWEST_ROWS = 6  # up to here, the transposed product is faster by a quarter
 _ONEDNN_ROWS = 8  # with fewer, BLAS is faster
 _BLOCK = 4096  # oneDNN cannot write in place, so `out` is filled in blocks, and a head's product is never held twice
+_PART = 512  # rows or columns. Each part packs the other operand again, so smaller ones are slower.
+_LEAST_SHARED = 2**24  # multiplications, which repay waking a thread
 
 # oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape, and a kernel takes 0.6 MB. Ragged
 # lengths would fill both caches, so they are cut to what a microbatch needs. Both read this at their first use.
@@ -34,7 +38,23 @@ class Matmul(Protocol):
 
 
 def of(library: Library, dtype: torch.dtype = torch.float32) -> Matmul:
-    return choose(MATMUL, Shapes(_CPU, dtype, library)) if dtype == torch.float32 else in_bf16
+    matmul = choose(MATMUL, Shapes(_CPU, dtype, library)) if dtype == torch.float32 else in_bf16
+    return functools.partial(_in_parts, matmul) if threads.are_fixed() else matmul
+
+
+def _in_parts(matmul: Matmul, left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+    """Cut the result's longer side, for an exact run. No part's sums then depend on the threads."""
+    rows, columns = len(left), right.shape[1]
+    if left.numel() * columns < _LEAST_SHARED:
+        return matmul(left, right, out, add)
+    result = left.new_empty(rows, columns) if out is None else out
+    if 4 * rows >= columns:  # rows are contiguous, so they are preferred
+        threads.each(lambda part: matmul(left[part], right, result[part], add), threads.parts(rows, _PART))
+    else:
+        write = Tensor.add_ if add else Tensor.copy_
+        parts = threads.parts(columns, max(_PART, columns // 16))
+        threads.each(lambda part: write(result[:, part], matmul(left, right[:, part])), parts)
+    return result
 
 
 def fastest(width: int) -> Library:
@@ -73,11 +93,11 @@ def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = Fal
     """BLAS deals the rows to its threads, and each then reads all of `right`. With few rows, as in sampling, that
     reading is most of the work, so the columns are dealt instead."""
     inner, columns = right.shape
-    threads = torch.get_num_threads()
-    divisible = 1 < threads <= columns // _LEAST_COLUMNS and not columns % threads
+    count = torch.get_num_threads()
+    divisible = 1 < count <= columns // _LEAST_COLUMNS and not columns % count
     if add or len(left) > _FEW_ROWS or not divisible or right.stride() != (1, inner):
         return reference(left, right, out, add)
-    lefts, rights = left.expand(threads, -1, -1), right.T.view(threads, -1, inner)
+    lefts, rights = left.expand(count, -1, -1), right.T.view(count, -1, inner)
     parts = torch.bmm(rights, lefts.mT).mT if len(left) <= _FEWEST_ROWS else torch.bmm(lefts, rights.mT)
     return torch.cat(parts.unbind(), 1, out=out)
 

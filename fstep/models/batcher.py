@@ -1,5 +1,6 @@
 """Cutting a window into microbatches. A rank reads, packs and builds only its own share."""
 
+import bisect
 import functools
 import itertools
 from collections import UserList
@@ -50,6 +51,15 @@ class Batcher:
         shared = pack(packed, budget * self.ranks.context_size, self._sharing, capabilities.pads, tower)
         return shared + pack(plain, budget, "none", tower=tower)
 
+    def even_groups(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        """As `groups`, but of like sizes and, where they can be, a power of two. So they suit most numbers of ranks."""
+        cut = functools.cache(lambda tokens: self.groups(examples, tokens))
+        count = 1 << max(len(cut(budget)) - 1, 0).bit_length()
+        if count == 1:
+            return cut(budget)
+        budgets = [budget * n // 32 for n in range(12, 33)]
+        return cut(budgets[bisect.bisect_left(budgets, True, hi=len(budgets) - 1, key=lambda n: len(cut(n)) <= count)])
+
     def trims(self, examples: Iterable[Example]) -> bool:
         """Whether tokens after the last target can be dropped. The plain path's outputs may depend on the length."""
         return not self.needs_tails and self.capabilities.packs(examples)
@@ -75,10 +85,21 @@ class Shares:
     def build(self, rank: int) -> list[Forest]:
         """One data-parallel rank's forests, on the host. No other rank and no device is needed, so any thread may."""
         if rank not in self._built:
-            indices = self._balanced[rank].tolist() if self.ranks.data_size > 1 else range(len(self._examples))
-            groups = self._batcher.groups([self._examples[index] for index in indices], self.budget)
-            self._built[rank] = [self._batcher.forest(group, budget=self.budget) for group in groups]
+            self._built[rank] = [self._batcher.forest(group, budget=self.budget) for group in self._groups(rank)]
         return self._built[rank]
+
+    @property
+    def idle(self) -> int:
+        """In an exact run, the ranks that get no microbatch."""
+        return max(0, self.ranks.data_size - len(self._exact_groups)) if self.ranks.exact else 0
+
+    def busy_budget(self) -> int | None:
+        """About the largest budget at which an exact run has no idle rank. None if there are too few examples."""
+        examples = list(self._examples)
+        budget = self.budget
+        while budget and len(self._batcher.even_groups(examples, budget)) < self.ranks.data_size:
+            budget = budget * 7 // 8
+        return budget or None
 
     def local(self) -> list[Forest]:
         """This rank's forests, as many as every other rank's. Every rank must ask."""
@@ -102,6 +123,17 @@ class Shares:
     def to_fingerprint(self) -> object:
         """What the ranks must agree on. A `Window` stands for itself, since a rank reads only its own share."""
         return self._examples if isinstance(self._examples, Window) else contents(self._examples)
+
+    def _groups(self, rank: int) -> list[list[Example]]:
+        if self.ranks.exact:
+            return self._exact_groups[rank :: self.ranks.data_size]
+        indices = self._balanced[rank].tolist() if self.ranks.data_size > 1 else range(len(self._examples))
+        return self._batcher.groups([self._examples[index] for index in indices], self.budget)
+
+    @functools.cached_property
+    def _exact_groups(self) -> list[list[Example]]:
+        """A cut that ignores the ranks. Each of them reads the whole window for it."""
+        return self._batcher.even_groups(list(self._examples), self.budget)
 
     @functools.cached_property
     def _costs(self) -> NDArray[np.float64]:

@@ -64,18 +64,21 @@ class Passes:
         for_weights = _WEIGHTS_SHARE * self.room
         call = model.forward_pass(params)
         weights = attrs.evolve(call.weights, copies=autograd.copies())
+        # On a CPU a recorded step rounds otherwise, so in an exact run neither memory nor sharding may decide on it.
+        fixed = model.ranks.exact and model.device.type == "cpu"
+        may_record = _may_record(model, steps) and not (fixed and any(map(weights.converts, weights.weights)))
         if not weights.placement.sharded:
-            weights, size = weights.converted(for_weights)
+            weights, size = (weights.as_gathered() if model.ranks.exact else weights).converted(for_weights)
             self.room -= size
-        elif size := _gathered_bytes(model, params):
+        elif size := _weight_bytes(model, params) if fixed else _gathered_bytes(model, params):
             weights = weights.gathered()
             self.room = max(self.room - size, (1 - _WEIGHTS_SHARE) * self.room)
         self._placement = weights.placement
         self._is_local = not (self._placement.sharded or model.placement.splits_blocks)
         self._replays: Replays | None = None
-        if self._is_local and _may_record(model, steps) and not any(map(weights.converts, weights.weights)):
+        if self._is_local and may_record and not any(map(weights.converts, weights.weights)):
             copy = _weight_bytes(model, params)
-            if size + copy <= for_weights:
+            if fixed or size + copy <= for_weights:
                 self._replays = Replays(weights.dtype)
                 self.room -= copy
         execution = attrs.evolve(call.execution, compile=False)

@@ -23,7 +23,7 @@ from fstep.data.example import Example, Tokens
 from fstep.data.processor import Processor
 from fstep.errors import InputError
 from fstep.hf import export, meta_model, pretrained, quantized, vision, weights
-from fstep.hf.config import HeadKind, LoraConfig, ModelConfig, Precision, check_fp8
+from fstep.hf.config import HeadKind, LoraConfig, ModelConfig, Precision, check_exact, check_fp8
 from fstep.hf.pretrained import Pretrained
 from fstep.kernels import choice, matmul
 from fstep.models import fused, probe, runner
@@ -130,6 +130,7 @@ def build(
     key = Key(seed).fold("model")
     reward = head == "reward"
     execution = execution or Execution()
+    check_exact(bool(mesh and mesh.exact), compile=execution.compile)
     with seeded(key):  # transformers initialises from the global generator
         module, adapter_on_towers, vision_weights, tower_names = _assemble(source, config, lora, reward, key, mesh)
     inner = meta_model.inner(module)

@@ -28,6 +28,7 @@ T = TypeVar("T")
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
 _BLOCK = 128  # tokens of the vocabulary
+_GPU_BUDGETS = 8  # in an exact run, a GPU samples for so many microbatches' tokens at once
 
 
 def _token_set(ids: Iterable[int]) -> frozenset[int]:
@@ -187,6 +188,7 @@ class Session:
         self._packed = bool(model.capabilities.packed) and not model.capabilities.pads
         self._kept: dict[tuple[int, int], tuple[Earlier, list[int]]] = {}
         """Where each episode's cache lies, and the tokens that are in it."""
+        self._cohorts: dict[int, int] = {}  # by prompt
 
     @torch.inference_mode(False)  # in which a recording could not tell a cast from a view
     @torch.no_grad()
@@ -196,17 +198,22 @@ class Session:
         for _, _, ids, limit, _ in requests:
             if len(ids) + limit > context:
                 raise InputError(f"A prompt of {len(ids)} tokens and {limit} more exceed the context of {context}.")
-        local = [request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]
+        cohorts = self._local_cohorts(requests)
+        local = [request for cohort in cohorts for request in cohort]
         earlier = {request.episode: self._earlier(request) for request in local}
         self._kept = {}
-        passes = Passes(self._model, self._params, max((request.limit for request in local), default=0))
+        steps = max((request.limit for request in (requests if ranks.exact else local)), default=0)
+        passes = Passes(self._model, self._params, steps)
         # The last turn's caches, this turn's and the running batch may all be held at once.
-        for_batch = passes.room / 3 if self._remember else passes.room
+        for_batch = math.inf if ranks.exact else passes.room / 3 if self._remember else passes.room
         room = for_batch if self._remember else 0  # beyond it, a context is computed again
-        fresh = _grouped([request for request in local if not earlier[request.episode]])
-        resumed = [[request] for request in local if earlier[request.episode]]
+        batches: list[list[list[Request]]] = []
+        for cohort in cohorts:
+            fresh = _grouped([request for request in cohort if not earlier[request.episode]])
+            resumed = [[request] for request in cohort if earlier[request.episode]]
+            batches += [*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)]
         drawn: list[tuple[tuple[int, int], list[int], list[float]]] = []
-        for batch in (*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)):
+        for batch in batches:
             members = [request for group in batch for request in group]
             way = self._way(passes, batch, [*filter(None, (earlier.pop(request.episode, None) for request in members))])
             slots = to_device(rng.combine(*torch.tensor([r.episode for r in members]).T), self._model.device)
@@ -222,6 +229,24 @@ class Session:
         of_all_ranks = itertools.chain.from_iterable(ranks.all_gather_json(drawn))
         replies = {tuple(episode): _reply(ids, self._decoding, logprobs) for episode, ids, logprobs in of_all_ranks}
         return [replies[request.episode] for request in requests]
+
+    def _local_cohorts(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """This rank's requests, in the sets that may share a batch. A prompt stays in its set for all its turns.
+
+        A row's bits depend on its batch. So an exact run cuts the prompts by their tokens, and deals whole sets.
+        """
+        ranks = self._model.ranks
+        if not ranks.exact:
+            return [[request for request in requests if request.prompt % ranks.data_size == ranks.data_rank]]
+        most = self._model.execution.microbatch_tokens * (1 if self._model.device.type == "cpu" else _GPU_BUDGETS)
+        cohort, held = max(self._cohorts.values(), default=-1), math.inf
+        for prompt, (first, *others) in itertools.groupby(requests, lambda request: request.prompt):
+            if prompt not in self._cohorts:
+                tokens = len(first.ids) + first.limit * (1 + len(others))
+                cohort, held = (cohort + 1, tokens) if held + tokens > most else (cohort, held + tokens)
+                self._cohorts[prompt] = cohort
+        local = range(ranks.data_rank, cohort + 1, ranks.data_size)
+        return [[request for request in requests if self._cohorts[request.prompt] == number] for number in local]
 
     def _earlier(self, request: Request) -> Earlier | None:
         """The part of its context that is cached. A recurrent state is known only where the last context ended."""

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -137,6 +137,12 @@ class LayerWeights:
             whole |= self.fetch(prefix, forward=True)
         return attrs.evolve(self, weights=whole, placement=Placement())
 
+    def as_gathered(self) -> "LayerWeights":
+        """Whole weights, as `gathered` would give them from sharded ones, but still quantized."""
+        names = (name for name in self.matrices | self.experts if self.dtype in HALF and not self.converts(name))
+        copies = {name: rounded(cast(Tensor, self.weights[name]), self.dtype) for name in names}
+        return attrs.evolve(self, weights={**self.weights, **copies}, placement=Placement())
+
     def fetch(self, prefix: str, forward: bool) -> dict[str, Tensor]:
         """A layer's weights. Those of the layer that comes next, forward or backward, are sent for meanwhile."""
         tracking = torch.is_grad_enabled()
@@ -196,8 +202,9 @@ class LayerWeights:
                 if isinstance(weight, Quantized):
                     gathered = attrs.evolve(weight, codes=tensors[name], scales=tensors.pop(f"{name}/"))
                     tensors[name] = gathered.restore(self.dtype)
-                elif name in dtypes and (name in self.experts or self.placement.sharded):
-                    tensors[name] = self.operand(tensors[name])  # autograd would keep a module's copy of a gathered one
+                # Autograd would keep a module's own copy of a gathered weight. An exact run rounds as a sharded one does.
+                elif name in dtypes and (name in self.experts or self.placement.sharded or self.placement.ranks.exact):
+                    tensors[name] = self.operand(tensors[name])
                 elif weight.dtype in HALF:  # the probe runs it in fp32
                     tensors[name] = _cast(tensors[name], self.dtype)
             return tensors

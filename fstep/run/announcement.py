@@ -20,6 +20,8 @@ from fstep.run.record import Plan, Record
 from fstep.run.restoring import say_corrections
 from fstep.settings import shown
 
+_KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "recompute", "offload", "deterministic")
+
 
 def describe_data(ready: Preflight) -> None:
     note("data", ready.inputs.train.summary())
@@ -77,18 +79,24 @@ def _say_layout(plan: Plan, longest: int) -> None:
     text += ", offloading to the host" if now["offload"] and now["device"] != "cpu" else ""
     text += f", sampling in {now['sampling_gb']:g} GB" if now["sampling_gb"] else ""
     text += ", compiled, so a resume is equal to rounding" if now["compile"] else ""
+    text += ", exact" if now["exact"] else ""
     note("layout", text)
+    if now["exact"] and " and " in now["processor"]:
+        note("warning", f"the ranks have different processors ({now['processor']}), so this run is not exact.")
     if now["device"] == "cpu" and torch.backends.mps.is_available():
         note("note", "the CPU trains, since fstep does not run on Apple's GPU.")
 
 
 def _say_what_changed(past: Record, plan: Plan, model: Model) -> None:
     then, now = layout(past.plan), layout(plan)
-    changes = [f"{key} {then[key]} -> {now[key]}" for key in now if then[key] != now[key]]
+    is_exact = then["exact"] and now["exact"]
+    keys = [key for key in now if then[key] not in (now[key], "") and not (is_exact and key in _KEEPS_EXACT)]
+    changes = [f"{key} {then[key]} -> {now[key]}" for key in keys]
     if past.plan.kernels.items() - plan.kernels.items():
         changes.append("other kernels")
     if changes:
-        note("note", f"the layout has changed ({', '.join(changes)}), so the result will be equal to rounding.")
+        result = "the run is no longer exact, and its result" if then["exact"] else "the result"
+        note("note", f"the layout has changed ({', '.join(changes)}), so {result} will be equal to rounding.")
     say_corrections(past, model)
 
 

@@ -110,7 +110,7 @@ class Job:
         checking = 4 * sizes.outside.bf16 if itemsize == 2 else 0
         parts = {
             "weights": self._weights(sizes, itemsize),
-            "gradients": 4 * trained,
+            "gradients": 4 * trained + self._gradient_of_microbatch(),
             "optimizer": optimizer,
             "other models": self._reference(itemsize) + sum(self._weights(other, itemsize) for other in self.others),
             "copies of weights": self._copies(itemsize, keeps_copies),
@@ -122,6 +122,12 @@ class Job:
     def _on_one_rank(self, in_layers: float, outside: float) -> float:
         return (in_layers / self.axes.tensor + outside) / self.axes.shard
 
+    def _gradient_of_microbatch(self) -> float:
+        """An exact run holds it beside the sum: whole, or with sharding what lies outside the layers and one layer."""
+        sizes = self.sizes
+        layers = sizes.layers if self.axes.shard > 1 else 1
+        return 4 * (sizes.in_layers.trained / layers + sizes.outside.trained) if self.config.execution.exact else 0
+
     def _weights(self, sizes: ModelSizes, itemsize: int) -> float:
         def bytes_of(part: Weights) -> float:
             return 4 * (part.trained + part.fp32) + itemsize * part.bf16 + sizes.quantized_bytes * part.quantized
@@ -132,7 +138,7 @@ class Job:
         if not self.config.objective.keeps_reference:
             return 0
         layer_itemsize = itemsize if self.sizes.published_in_bf16 and not self.config.lora else 4
-        return self._on_one_rank(layer_itemsize * self.sizes.in_layers.trained, 4 * self.sizes.outside.trained)
+        return self._on_one_rank(layer_itemsize * self.sizes.in_layers.trained, layer_itemsize * self.sizes.outside.trained)
 
     def _copies(self, itemsize: int, keeps_copies: bool) -> float:
         """The bytes of weights that are cast to bf16, gathered from other ranks, or restored from 4 bits."""

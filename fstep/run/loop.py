@@ -24,6 +24,7 @@ from fstep.objectives.interface import Objective, Updates, sole_update, updates_
 from fstep.parallel.mesh import side_group
 from fstep.run import metrics
 from fstep.run.callbacks import Callback, StepInfo
+from fstep.run.console import note
 from fstep.run.diagnosis import PendingUpdate
 from fstep.run.inputs import Inputs
 from fstep.run.memory import Retry
@@ -65,6 +66,7 @@ class Loop(ExitStack):
         self._meter = meter
         self._room = room
         self._execution = model.execution  # a retry may lower it
+        self._said_idle = False
         self._ahead: dict[Cursor, Future[ReadWindow]] = {}
 
     def __enter__(self) -> Self:
@@ -108,6 +110,9 @@ class Loop(ExitStack):
             state = update(state, gradient, donate=True, overwrite_grads=True)
             gradient = attrs.evolve(gradient, grads={})  # frees them before the next update's are computed
             gradients.append(gradient)
+            if examples and shares.idle and not self._said_idle:
+                self._said_idle = True
+                _say_idle(shares)
             forests += shares.build(shares.ranks.data_rank)
 
         row, sums = summary(self.state, gradients)
@@ -190,6 +195,16 @@ def read_window(
     shares = batcher(examples, budget)
     shares.build(shares.ranks.data_rank)
     return ReadWindow(window, following, shares)
+
+
+def _say_idle(shares: Shares) -> None:
+    budget = shares.busy_budget()
+    remedy = f"execution.microbatch_tokens={budget}" if budget else "a larger train.batch_size"
+    note(
+        "note",
+        f"{shares.idle} of {shares.ranks.data_size} ranks are idle in this step, since an exact run deals whole "
+        f"microbatches. A new run would use them all with {remedy}, and would have other bits.",
+    )
 
 
 def _moved_to(state: TrainState, place: Place) -> TrainState:

@@ -198,9 +198,10 @@ class Retry:
         if not room:
             at_once = min(at_once, math.ceil(sum(sizes) / self.ranks.context_size))
         smaller = next(remedies(execution, longest, at_once, may_chunk=self.may_chunk), execution)
-        if (
-            room and execution.sampling_gb and execution.sampling_gb > _LEAST_SAMPLING_GB
-        ):  # it may be sampling that ran out
+        if self.ranks.exact:
+            smaller = self._with_equal_bits(execution, smaller)
+        elif room and (execution.sampling_gb or 0) > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
+            assert execution.sampling_gb
             smaller = attrs.evolve(smaller, sampling_gb=float(f"{execution.sampling_gb / 2:.2g}"))
         changes: dict[str, Any] = {
             key: value for key, value in attrs.asdict(smaller).items() if value != getattr(execution, key)
@@ -216,3 +217,13 @@ class Retry:
             raise InputError(f"Out of memory: {advice}")
         note("memory", f"ran out, so the work is done again with {keys}. The result is the same, to rounding.")
         return smaller
+
+    def _with_equal_bits(self, execution: Execution, smaller: Execution) -> Execution:
+        """Recomputation is the only remedy that changes no bit."""
+        if not execution.recompute:
+            return attrs.evolve(execution, recompute=True)
+        budget = min(smaller.microbatch_tokens, max(1, execution.microbatch_tokens // 2))
+        raise InputError(
+            "Out of memory, and an exact run does not lower its budget by itself. execution.offload=true and "
+            f"execution.shard=true on more ranks keep its bits. execution.microbatch_tokens={budget} changes them."
+        )

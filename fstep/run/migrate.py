@@ -158,7 +158,7 @@ def record(stored: Any, path: Path, checkpoints: Callable[[], Mapping[int, Path]
                 break
     plan = {
         "config": planned,
-        "machine": {key: old.layout.get(key) for key in Machine.__struct_fields__},
+        "machine": {key: old.layout.get(key) for key in Machine.__struct_fields__ if key != "processor"},
         "base": old.base,
         "dtype": old.dtype,
         "commits": old.commits,

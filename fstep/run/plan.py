@@ -3,6 +3,8 @@
 `recipe.settle` has filled in what follows from other keys. Whatever the run's record has already answered is inherited.
 """
 
+import math
+import statistics
 import warnings
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from fstep.core import threads
 from fstep.core.ranks import device_memory
 from fstep.core.state import Params
 from fstep.hf.config import ResolvedAdapter
@@ -27,6 +30,8 @@ from fstep.run.console import note
 from fstep.run.inputs import Inputs
 from fstep.run.record import Machine, Plan, Record
 
+_SAMPLED_EXAMPLES = 64
+
 
 class Loaded(NamedTuple):
     """What a run has read by the time that its plan is made."""
@@ -41,10 +46,20 @@ def machine_of(mesh: Mesh) -> Machine:
     return Machine(
         device=mesh.device.type,
         ranks=mesh.size,
-        threads=torch.get_num_threads(),
+        threads=threads.count(),
         torch=version("torch"),
         transformers=version("transformers"),
+        processor=" and ".join(sorted(set(mesh.all_gather_json(_processor(mesh.device))))),
     )
+
+
+def _processor(device: torch.device) -> str:
+    """What the libraries choose their kernels by."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    capabilities = torch.cpu.get_capabilities()
+    in_bf16 = sorted(name for name, has in capabilities.items() if has and "bf16" in name)
+    return " ".join([capabilities.get("cpu_name", "CPU"), torch.backends.cpu.get_cpu_capability(), *in_bf16])
 
 
 def resolve(config: RunConfig, record: Record | None, machine: Machine, loaded: Loaded) -> Plan:
@@ -52,6 +67,8 @@ def resolve(config: RunConfig, record: Record | None, machine: Machine, loaded: 
     inputs, model = loaded.inputs, loaded.model
     source = model.pretrained
     adapter: ResolvedAdapter | None = getattr(model.meta_model.module, "resolved", None)
+    if config.execution.exact:
+        config = replace(config, execution=_for_equal_bits(config, record, loaded))
     config = replace(
         config,
         model=replace(config.model, router_balance=model.info.router_balance),
@@ -104,6 +121,35 @@ def _inherited(asked: ExecutionConfig, record: Record | None, machine: Machine) 
     return earlier if is_alike else None
 
 
+def _for_equal_bits(config: RunConfig, record: Record | None, loaded: Loaded) -> ExecutionConfig:
+    """Settle the automatic values that an exact run's bits depend on. A resume keeps them, on any ranks."""
+    asked = config.execution
+    budget, library = asked.microbatch_tokens, asked.matmul
+    if record and record.plan.config.execution.exact:
+        earlier = record.plan.config.execution
+        budget = budget or earlier.microbatch_tokens
+        library = earlier.matmul if library == "auto" else library
+    return replace(asked, microbatch_tokens=budget or _exact_budget(config, loaded), matmul=library)
+
+
+def _exact_budget(config: RunConfig, loaded: Loaded) -> int:
+    """The largest budget that fits and gives every rank a microbatch, but none that would cut an example in chunks."""
+    room, ranks = config.objective.room, loaded.mesh.data_size
+    longest = loaded.inputs.longest + room
+    fitting = _from_memory(config, longest, loaded)
+    if fitting.chunked:
+        return fitting.microbatch_tokens
+    budget = max(fitting.microbatch_tokens, longest)
+    if ranks == 1:
+        return budget
+    examples = loaded.inputs.train[:_SAMPLED_EXAMPLES]
+    cuts = loaded.model.batcher.groups(examples, 0)
+    sizes = [len(loaded.model.batcher.forest(alone).tokens) + room for alone in cuts]
+    window = statistics.fmean(sizes) * config.train.batch_size
+    # A window that needs over half of a power of two of microbatches is cut into that many.
+    return min(budget, max(math.ceil(window / (0.75 * 2 ** math.ceil(math.log2(ranks)))), *sizes))
+
+
 def _execution(config: RunConfig, earlier: ExecutionConfig | None, loaded: Loaded) -> ExecutionConfig:
     """Each value is the one asked for, or else the run's `earlier` one, or else the fastest that fits."""
     asked = config.execution
@@ -113,13 +159,13 @@ def _execution(config: RunConfig, earlier: ExecutionConfig | None, loaded: Loade
     assert budget is not None
     chunked = asked.chunked
     if chunked == "auto":
-        chunked = fallback.chunked is True or budget != fallback.microbatch_tokens
+        chunked = asked.exact or fallback.chunked is True or budget != fallback.microbatch_tokens
     return replace(
         asked,
         device=loaded.mesh.device.type,
         precision=loaded.model.execution.precision,
         microbatch_tokens=budget,
-        sampling_gb=asked.sampling_gb or fallback.sampling_gb,
+        sampling_gb=None if asked.exact else asked.sampling_gb or fallback.sampling_gb,
         recompute=bool(fallback.recompute if asked.recompute == "auto" else asked.recompute),
         matmul=_matmul(asked, earlier, loaded.model),
         chunked=_can_split(asked, chunked, budget, longest, loaded),

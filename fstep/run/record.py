@@ -30,6 +30,8 @@ class Machine(_Stored, frozen=True, kw_only=True):
     threads: int
     torch: str
     transformers: str
+    processor: str = ""
+    """The kind of CPU or GPU, where it is known."""
 
 
 class HeldOut(_Stored, frozen=True, kw_only=True):

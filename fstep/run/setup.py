@@ -38,7 +38,7 @@ _PROTOCOL = ("lr", "weight_decay", "init", "update")
 
 
 def make_mesh(config: ExecutionConfig) -> Mesh:
-    return Mesh(**config.splits, device=config.device)
+    return Mesh(**config.splits, exact=config.exact, device=config.device)
 
 
 def determinism(config: ExecutionConfig) -> AbstractContextManager[None]:

@@ -26,6 +26,7 @@ class _Arithmetic:
 
     def __init__(self, weight: Matrix, update: Update | None) -> None:
         self._matmul = matmul.of(weight.library, weight.cast.dtype)
+        self._dtype = weight.param.dtype
         self._scale = update.scale if update else 1.0
         self._mask = update.mask if update else None
 
@@ -51,7 +52,7 @@ class _Arithmetic:
         return total.add_(self._mask(grad_low @ down)) if self._mask else total.addmm_(grad_low, down)
 
     def grad_weight(self, grad: Tensor, x: Tensor, total: Tensor | None) -> Tensor:
-        out = torch.empty(grad.shape[1], x.shape[1]) if total is None and x.dtype != torch.float32 else total
+        out = torch.empty(grad.shape[1], x.shape[1]) if total is None and x.dtype != self._dtype else total
         return self._matmul(grad.T, x, out, total is not None)
 
     def grad_down(self, grad_low: Tensor, masked: Tensor, total: Tensor | None) -> Tensor:

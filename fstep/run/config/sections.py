@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fstep.data.config import Corpus, DataConfig
 from fstep.errors import InputError, suggest
-from fstep.hf.config import LoraConfig, ModelConfig, Precision, Rounding, check_fp8
+from fstep.hf.config import LoraConfig, ModelConfig, Precision, Rounding, check_exact, check_fp8
 from fstep.objectives.config import ObjectiveConfig, Weight
 from fstep.settings import Count, Name, Section
 
@@ -280,6 +280,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """auto, cpu, cuda or cuda:N."""
     deterministic: bool = False
     """Use only deterministic kernels. On CUDA, a bit-for-bit resume needs it."""
+    exact: bool = False
+    """Give the same bits on any number of ranks and threads, sharded or not. It implies `deterministic`."""
     shard: bool = False
     """Split weights, gradients and optimizer state among the data-parallel ranks."""
     shard_group: Count | None = None
@@ -293,6 +295,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_fp8(self.precision, self.compile, self.packed, self.tensor_parallel)
+        splits = {"tensor_parallel": self.tensor_parallel > 1, "context_parallel": self.context_parallel > 1}
+        check_exact(self.exact, compile=self.compile, sampling_gb=bool(self.sampling_gb), **splits)
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -335,6 +339,11 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
         if self.eval and self.eval.samples and self.objective.head == "reward":
             raise InputError("eval.samples: a reward model writes no text. Leave it out.")
         self.objective.check_batch_size(self.train.batch_size)
+        if self.execution.exact and self.objective != self.objective.without_engine():
+            raise InputError(
+                "execution.exact cannot hold with objective.engine, whose samples depend on how it batches them. "
+                "Leave one of them out."
+            )
         if self.data.stream:
             self._check_stream()
 

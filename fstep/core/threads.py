@@ -1,0 +1,97 @@
+"""Using a CPU's threads so that their number changes no bit.
+
+torch cuts an operation into as many parts as it has threads. A sum then adds in another order, and a vectorized
+function computes other elements by its scalar code. So in an exact run torch has one thread, and fstep's kernels cut
+their own work into parts that depend only on its size. The parts run on as many threads as torch had.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Helpers(NamedTuple):
+    pool: ThreadPoolExecutor
+    threads: int
+    """As many as torch had, the caller's among them."""
+
+
+_helpers: _Helpers | None = None
+_entered = 0
+_lock = threading.Lock()
+_within = threading.local()
+
+
+@contextmanager
+def fixed() -> Iterator[None]:
+    """In this block, and in the whole process, no result depends on the number of threads."""
+    global _helpers, _entered
+    with _lock:
+        if not _entered:
+            threads = torch.get_num_threads()
+            _helpers = _Helpers(ThreadPoolExecutor(max(1, threads - 1), "fstep-part"), threads)
+            torch.set_num_threads(1)
+        _entered += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _entered -= 1
+            if _helpers and not _entered:
+                _helpers.pool.shutdown()
+                torch.set_num_threads(_helpers.threads)
+                _helpers = None
+
+
+def are_fixed() -> bool:
+    return _helpers is not None
+
+
+def count() -> int:
+    """The threads that do this process's arithmetic."""
+    return _helpers.threads if _helpers else torch.get_num_threads()
+
+
+def parts(size: int, most: int) -> list[slice]:
+    """Cut `size` into a power of two of nearly equal parts of about `most` or fewer. Outside `fixed` it stays whole."""
+    if _helpers is None or size <= most:
+        return [slice(0, size)]
+    step = -(-size // 2 ** ((size - 1) // most).bit_length())
+    step += -step % 16  # whole vectors, and few distinct shapes
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Call `function` on every item, without gradients or autocast. Within `fixed`, several run at once."""
+    items = list(items)
+    results: dict[int, R] = {}
+    tickets = itertools.count()
+    inference = torch.is_inference_mode_enabled()
+
+    def work() -> None:
+        nested, _within.part = getattr(_within, "part", False), True
+        try:
+            with torch.inference_mode(inference), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                while (index := next(tickets)) < len(items):
+                    results[index] = function(items[index])
+        finally:
+            _within.part = nested
+
+    # A dispatch mode, such as a recording, sees only its own thread.
+    alone = getattr(_within, "part", False) or torch._C._len_torch_dispatch_stack()
+    helpers = None if alone else _helpers
+    helping = [helpers.pool.submit(work) for _ in range(min(helpers.threads, len(items)) - 1)] if helpers else []
+    try:
+        work()
+    finally:
+        for helper in helping:
+            helper.cancel() or helper.result()
+    return [results[index] for index in range(len(items))]
