@@ -1,7 +1,7 @@
 """The collectives and the settings of an exact run. `fstep.core.ordered` says how its sums are made.
 
-Each rank adds up one flat part of every gradient. The piece that a rank holds is cut among the ranks that hold copies of
-it: all of them for a replicated weight, and none but itself for one that is sharded over all.
+Each rank adds up one flat part of every gradient. The piece that a rank holds is cut among the ranks that hold copies
+of it: all of them for a replicated weight, and none but itself for one that is sharded over all.
 """
 
 import math
@@ -55,7 +55,7 @@ def gather(parts: dict[str, Tensor], shapes: Mapping[str, Sequence[int]], group:
         collectives.all_gather(rows, own, group=group)
         for name, columns in zip(names, rows.view(copies, -1).split(widths, 1), strict=True):
             joined[name] = columns.flatten()
-    return {name: flat[: math.prod(shapes[name])].view(*shapes[name] or [()]) for name, flat in (parts | joined).items()}
+    return {name: flat[: math.prod(shapes[name])].view(tuple(shapes[name])) for name, flat in (parts | joined).items()}
 
 
 def _by_owner(grad: Tensor, pieces: int, ranks: int) -> Tensor:

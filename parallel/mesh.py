@@ -162,7 +162,9 @@ class Mesh(Ranks):
             return None
         return collectives.all_reduce_as_ready(list(leaves.values()), self._work.get_group("data"))
 
-    def exchange_parts(self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> Iterator[dict[str, Tensor]]:
+    def exchange_parts(
+        self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]
+    ) -> Iterator[dict[str, Tensor]]:
         if self.size == 1:
             return super().exchange_parts(grads, shardings)
         return exactness.exchange(grads, {name: self.axes.shard if shardings[name].is_split else 1 for name in grads})

@@ -144,12 +144,12 @@ def _replay(arguments: Namespace) -> None:
         record = folder.record
     if record is None:
         raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
-    losses = history.losses(folder, arguments.step)
+    logged = history.by_step(folder, arguments.step)
     request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides)
     with _computing():
         from fstep.cli.replay import replay
 
-        replay(request, arguments.step, losses, arguments.json)
+        replay(request, arguments.step, logged, arguments.json)
 
 
 def _run_request(saved: SavedRun, overrides: list[str]) -> Request:

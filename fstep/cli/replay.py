@@ -24,6 +24,8 @@ from fstep.run.restoring import say_corrections
 from fstep.run.run import Run
 from fstep.storage import checkpoint
 
+Logged = Mapping[int, Mapping[str, Any]]
+"""The run's metrics, by step."""
 _WORST_TOKENS = 3  # shown of each example
 _CONTEXT_TOKENS = 8  # shown before each of those
 _TEXT_TOKENS = 60
@@ -59,7 +61,9 @@ class Report(msgspec.Struct, frozen=True):
     loss: float | None
     logged_loss: float | None
     first_difference: int | None
-    """The first step whose loss is not the logged one, beyond rounding."""
+    """The first step whose loss is not the logged one, beyond rounding. In an exact run, any bit counts."""
+    equal_bits: bool
+    """Whether every step that was replayed has the logged loss and gradient norm, to the bit."""
     skipped: str | None
     examples: list[ExampleShare]
     """Those that raise the loss most come first."""
@@ -73,16 +77,17 @@ class _Seen(NamedTuple):
     worst_tokens: list[Token]
 
 
-def replay(request: Request, step: int, logged_losses: Mapping[int, float | None], as_json: bool) -> None:
+def replay(request: Request, step: int, logged: Logged, as_json: bool) -> None:
     """Replay `step`, and print the report. Nothing is written to the run."""
     mesh = setup.make_mesh(request.config.execution)
-    with setup.determinism(request.config.execution):
-        report = _train_again(request, step, logged_losses, mesh)
+    with mesh.process_settings, setup.determinism(request.config.execution):
+        report = _train_again(request, step, logged, mesh)
     if report.first_difference:
+        other = "the processor, a library's version or microbatch_tokens" if mesh.exact else "the layout"
         note(
             "warning",
-            f"from step {report.first_difference} on, the loss differs from the log, so this is not quite the step "
-            "that the run took. Your own functions may have changed or may not be deterministic, or the layout is "
+            f"from step {report.first_difference} on, the replay differs from the log, so this is not quite the step "
+            f"that the run took. Your own functions may have changed or may not be deterministic, or {other} is "
             "another.",
         )
     if mesh.rank == 0:
@@ -91,7 +96,7 @@ def replay(request: Request, step: int, logged_losses: Mapping[int, float | None
     mesh.close()
 
 
-def _train_again(request: Request, step: int, logged_losses: Mapping[int, float | None], mesh: Mesh) -> Report:
+def _train_again(request: Request, step: int, logged: Logged, mesh: Mesh) -> Report:
     start, path = _checkpoint_before(request.folder, step, mesh)
     run = Run(preflight.to_replay(request, mesh, start, path))
     if record := request.folder.record:
@@ -109,14 +114,17 @@ def _train_again(request: Request, step: int, logged_losses: Mapping[int, float 
         seen.extend(new)  # all at once, since running out of memory begins this again
 
     first_difference = None
+    equal_bits = True
     with run.loop() as loop:
         for current in _progress(range(start + 1, step + 1), step - start, "step"):
             row = loop.step(watch if current == step else None).metrics
             loss = row.get("loss")
-            if current in logged_losses and not _agrees(loss, logged_losses[current], run.model.execution.precision):
+            then = logged.get(current, row)
+            equal_bits &= all(row.get(key) == then.get(key) for key in ("loss", "grad_norm"))
+            if not (equal_bits if mesh.exact else _agrees(loss, then.get("loss"), run.model.execution.precision)):
                 first_difference = first_difference or current
     shares = _shares(seen, run.model.tokenizer)
-    return Report(step, start, loss, logged_losses[step], first_difference, row.get("skipped"), shares)
+    return Report(step, start, loss, logged[step].get("loss"), first_difference, equal_bits, row.get("skipped"), shares)
 
 
 def _checkpoint_before(folder: RunFolder, step: int, mesh: Mesh) -> tuple[int, Path | None]:
@@ -180,6 +188,8 @@ def _table(report: Report) -> Iterator[str]:
     skipped = f" It was skipped: {report.skipped}." if report.skipped else ""
     losses = f"the loss is {number(report.loss)}, and the log has {number(report.logged_loss)}"
     yield f"Step {report.step}: {losses}.{skipped}"
+    if report.equal_bits:
+        yield "The loss and the gradient's norm are the logged ones, to the bit."
     yield f"\n{'loss':>9}{'weight':>9}{'gradient':>10}  example"
     has_several_updates = any(share.update for share in report.examples)
     for share in report.examples:

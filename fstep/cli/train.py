@@ -16,7 +16,7 @@ _STATUS: dict[str | None, int] = {DIVERGED: 3, STOP_AFTER: 0, "SIGINT": 130}
 def train(request: Request, stop_after: int | None) -> int:
     mesh = setup.make_mesh(request.config.execution)
     stopper = Stopper(request.config.train, mesh, stop_after)
-    with preflight(request, mesh, stop_after) as ready:
+    with mesh.process_settings, preflight(request, mesh, stop_after) as ready:
         status = _train(ready, stopper, stop_after)
     mesh.close()
     return status

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,9 @@ class Trial:
     ranks: int = 1
     execution: dict[str, Any] = attrs.field(factory=dict)
     resumed: bool = False
+    threads: int | None = None
+    keeps_cut: bool = True
+    """Whether an exact run has the same microbatches and kernels in this trial, and so must have the same bits."""
 
 
 class Problem(NamedTuple):
@@ -48,8 +52,9 @@ class Problem(NamedTuple):
 
 def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
     """Run the trials and print their table. Return 0 if every one that could run agrees with the first, else 1."""
-    if config.execution.precision == "auto" and find_device(config.execution.device).type == "cpu":
-        config = replace(config, execution=replace(config.execution, precision="fp32"))  # rounding would hide faults
+    asked = config.execution
+    if asked.precision == "auto" and find_device(asked.device).type == "cpu" and not asked.exact:
+        config = replace(config, execution=replace(asked, precision="fp32"))  # rounding would hide faults
     first, *others = _trials(config, ranks, steps)
     failed = refused = 0
     with tempfile.TemporaryDirectory(prefix="fstep-verify-") as scratch:
@@ -61,6 +66,7 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
         assert baseline.record is not None
         planned = baseline.record.plan.config
         others.insert(1, _in_chunks(first, planned, baseline))
+        budget = [f"execution.microbatch_tokens={planned.execution.microbatch_tokens}"] if asked.exact else []
         unmoved = RunFolder(Path(scratch, "unmoved"))
         _run(first, recipe, unmoved, 1, 'optimizer={"kind": "sgd", "lr": 0}')  # the user's own may refuse that rate
         movement = _distance(unmoved, baseline)
@@ -71,13 +77,13 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
         for trial in others:
             with tempfile.TemporaryDirectory(dir=scratch) as output:
                 folder = RunFolder(Path(output))
-                if problem := _run(trial, recipe, folder, steps):
+                if problem := _run(trial, recipe, folder, steps, *budget):
                     cells = [""] * 4
                     verdict = ": ".join(problem)
                 else:
                     gaps = [*_metric_gaps(folder, baseline), _distance(folder, baseline) / (movement or 1.0)]
                     cells = [f"{gap:.0e}" if gap else "0" for gap in gaps]
-                    verdict = "same" if _agrees(trial, gaps, planned.execution) else "DIFFERENT"
+                    verdict = _verdict(trial, gaps, planned.execution)
             failed += verdict.startswith(("DIFFERENT", "FAILED"))
             refused += verdict.startswith("refused")
             print(_ROW.format(trial.name, *cells, verdict), flush=True)
@@ -96,8 +102,13 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
     ranks = ranks or max(min(2, room), asked.fewest_ranks)
     usual = ranks if asked.shard or asked.fewest_ranks > 1 else 1
     yield Trial("as configured", usual)
-    yield Trial("one example a microbatch", usual, {"microbatch_tokens": 1, "recompute": True, "chunked": False})
-    yield Trial("the plain path" if asked.packed else "the packed path", usual, {"packed": not asked.packed})
+    alone = {"microbatch_tokens": 1, "recompute": True, "chunked": False}
+    yield Trial("one example a microbatch", usual, alone, keeps_cut=False)
+    other_path = "the plain path" if asked.packed else "the packed path"
+    yield Trial(other_path, usual, {"packed": not asked.packed}, keeps_cut=False)
+    if asked.exact:
+        yield Trial("recomputed, with offload", usual, {"recompute": True, "offload": True})
+        yield Trial("one thread", usual, threads=1)
     if steps > 1:
         yield Trial("stopped and resumed", usual, resumed=True)
     layouts = [Trial("one process")]
@@ -113,6 +124,8 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
         layouts.append(Trial(f"2 copies, sharded {half} ways", ranks, {"shard_group": half}))
     for layout in layouts:
         splits = ExecutionConfig(**layout.execution).splits  # all of them, so that none of the config's remains
+        if asked.exact and layout.execution.keys() & {"tensor_parallel", "context_parallel"}:
+            continue
         if layout.ranks != usual or splits != asked.splits:
             yield Trial(layout.name, layout.ranks, splits)
 
@@ -123,17 +136,18 @@ def _in_chunks(first: Trial, planned: RunConfig, baseline: RunFolder) -> Trial:
     third = row["computed_tokens"] // (3 * planned.train.batch_size * planned.execution.context_parallel)
     budget = max(1, min(third, (planned.execution.microbatch_tokens or 0) // 2))
     execution = {"microbatch_tokens": budget, "chunked": True, "offload": True}
-    return Trial("in chunks, with offload", first.ranks, execution)
+    return Trial("in chunks, with offload", first.ranks, execution, keeps_cut=False)
 
 
 def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *overrides: str) -> Problem | None:
     """Train the trial into `folder`, in processes of its own. Return what went wrong, if anything."""
     launcher = [*_TORCHRUN, f"--nproc-per-node={trial.ranks}"] if trial.ranks > 1 else []
     keys = [f"execution.{key}={json.dumps(value)}" for key, value in trial.execution.items()]
-    keys += [*overrides, f"output={folder.path}", "execution.deterministic=true"]
+    keys = [*overrides, *keys, f"output={folder.path}", "execution.deterministic=true"]
+    environment = os.environ | ({"OMP_NUM_THREADS": str(trial.threads)} if trial.threads else {})
     command = [sys.executable, *launcher, "-m", "fstep", "train", str(recipe), *keys]
     for stop in (1, steps) if trial.resumed else (steps,):
-        done = subprocess.run([*command, f"--stop-after={stop}"], capture_output=True, text=True)
+        done = subprocess.run([*command, f"--stop-after={stop}"], capture_output=True, text=True, env=environment)
         if done.returncode:
             lines = done.stderr.splitlines() or [f"status {done.returncode}"]
             if refusal := next((line for line in lines if line.startswith("error: ")), None):
@@ -143,12 +157,13 @@ def _run(trial: Trial, recipe: Path, folder: RunFolder, steps: int, *overrides: 
     return None
 
 
-def _agrees(trial: Trial, gaps: list[float], execution: ExecutionConfig) -> bool:
-    """Whether the gaps in the metrics, and lastly in the weights, are only rounding. A resume must be exact."""
-    if trial.resumed and not execution.compile:
-        return not any(gaps)
+def _verdict(trial: Trial, gaps: list[float], execution: ExecutionConfig) -> str:
+    """Judge the gaps in the metrics, and lastly in the weights. A resume and an exact run may have none."""
+    if (trial.resumed and not execution.compile) or (execution.exact and trial.keeps_cut):
+        return "DIFFERENT bits" if any(gaps) else "same bits"
     precision = execution.precision
-    return max(gaps[:-1]) <= SPLIT_TOLERANCES[precision] and gaps[-1] <= _WEIGHT_TOLERANCES[precision]
+    is_rounding = max(gaps[:-1]) <= SPLIT_TOLERANCES[precision] and gaps[-1] <= _WEIGHT_TOLERANCES[precision]
+    return "same" if is_rounding else "DIFFERENT"
 
 
 def _metric_gaps(run: RunFolder, baseline: RunFolder) -> list[float]:

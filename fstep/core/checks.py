@@ -18,8 +18,8 @@ from fstep.core import rng
 from fstep.core.autograd import leaves_under
 from fstep.core.fingerprint import fingerprint
 from fstep.core.module_dropout import MaskLog
-from fstep.core.ranks import Microbatch, Ranks
 from fstep.core.ordered import whole_leaf
+from fstep.core.ranks import Microbatch, Ranks
 from fstep.core.reducer import MeasureCall, Tally
 from fstep.core.state import Params, tensors_in
 from fstep.core.sums import SEVERAL_TERMS, Context, Loss, Pooled, Sum, Value, has_gradient

@@ -20,6 +20,7 @@ from fstep.core.module_dropout import EveryDropout, check_batch_first
 from fstep.core.ranks import Ranks
 from fstep.core.rng import Key
 from fstep.core.state import Params, TreePath, tensors_in
+from fstep.errors import InputError
 
 _LEDGER: ContextVar["BufferLedger | None"] = ContextVar("ledger", default=None)
 
@@ -202,9 +203,17 @@ class BufferLedger:
         BatchNorm's statistics are those that one process would get. Of the rest, integers add up the ranks' changes,
         and floats take their mean.
         """
+        starts = dict(tensors_in(self._extra))
+        if ranks.exact:
+            changed = any(not value.equal(starts[path]) for path, value in self._latest.items())
+            if ranks.all_reduce_max(changed, everyone=True):
+                raise InputError(
+                    "An exact step cannot hold with a module that changes its buffers, as BatchNorm does, since each "
+                    "rank changes its own. Put such layers in eval mode, or leave out exact."
+                )
+            return {}
         if ranks.data_size == 1:
             return self._latest
-        starts = dict(tensors_in(self._extra))
         reports = ranks.all_gather_json([self._report(path) for path in starts])
         reports = reports[:: ranks.size // ranks.data_size]  # the ranks of one tensor-parallel group did the same
         parts = {}

@@ -1,8 +1,8 @@
 """Sums whose bits do not depend on the ranks that computed their terms, for an exact run.
 
-Floating-point addition rounds, so its order matters. Here every microbatch's gradient and totals are computed from zero,
-and added in the order of the window: ((first + second) + third) and so on. With n ranks, each round has the next n
-microbatches. Every rank adds up one part of each gradient, and gets that part of each of the round's terms.
+Floating-point addition rounds, so its order matters. Here every microbatch's gradient and totals are computed from
+zero, and added in the order of the window: ((first + second) + third) and so on. With n ranks, each round has the next
+n microbatches. Every rank adds up one part of each gradient, and gets that part of each of the round's terms.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +29,8 @@ class GradientSum:
     """The sum of the microbatches' gradients. Those of one microbatch at a time lie on the `leaves`."""
 
     def __init__(self, leaves: Mapping[str, Tensor], local: LocalState) -> None:
+        if threads.are_fixed() and torch.get_num_threads() > 1:
+            raise InputError("An exact step needs torch's threads as its mesh set them. Set yours before making it.")
         self._leaves = leaves
         self._ranks = local.ranks
         self._shardings = local.shardings
@@ -91,15 +93,18 @@ class GradientSum:
             leaf.grad = None
         self._sent.update(names)
         for bucket in self._ranks.exchange_parts(grads, self._shardings):
-            threads.each(self._add, bucket.items())
+            totals = threads.each(_added, map(self._totals.get, bucket), bucket.values())
+            self._totals.update(zip(bucket, totals, strict=True))
 
-    def _add(self, terms: tuple[str, Tensor]) -> None:
-        name, by_rank = terms
-        for term in by_rank:
-            if name in self._totals:
-                self._totals[name].add_(term)
-            else:  # a view would keep the other ranks' terms alive
-                self._totals[name] = term if self._ranks.size == 1 else term.clone()
+
+def _added(total: Tensor | None, by_rank: Tensor) -> Tensor:
+    """Add the ranks' terms to `total` in turn."""
+    if total is None:
+        total, by_rank = by_rank[0], by_rank[1:]
+        total = total.clone() if len(by_rank) else total  # a view would keep the other ranks' terms alive
+    for term in by_rank:
+        total.add_(term)
+    return total
 
 
 def _not_exact(name: str) -> InputError:

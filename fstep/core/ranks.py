@@ -73,7 +73,9 @@ class Ranks:
         """
         return None
 
-    def exchange_parts(self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> Iterator[dict[str, Tensor]]:
+    def exchange_parts(
+        self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]
+    ) -> Iterator[dict[str, Tensor]]:
         """The part that this rank adds up of every rank's whole `grads`, as [ranks, ...], some names at a time."""
         yield {name: grad[None] for name, grad in grads.items()}
 

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-T = TypeVar("T")
 R = TypeVar("R")
+_ELEMENTS = 2**18  # of a part of a tensor, which stays in the cache between passes
 
 
 class _Helpers(NamedTuple):
@@ -37,7 +38,9 @@ def fixed() -> Iterator[None]:
     with _lock:
         if not _entered:
             threads = torch.get_num_threads()
-            _helpers = _Helpers(ThreadPoolExecutor(max(1, threads - 1), "fstep-part"), threads)
+            _helpers = _Helpers(
+                ThreadPoolExecutor(max(1, threads - 1), "fstep-part", torch.set_num_threads, (1,)), threads
+            )
             torch.set_num_threads(1)
         _entered += 1
     try:
@@ -69,9 +72,40 @@ def parts(size: int, most: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Call `function` on every item, without gradients or autocast. Within `fixed`, several run at once."""
-    items = list(items)
+def by_rows(function: Callable[..., Any], *tensors: Tensor, dim: int = -2) -> Any:
+    """`function(*tensors)`, where it gives one tensor or several, and treats each index along `dim` alone."""
+    size = tensors[0].shape[dim] if _helpers and tensors[0].numel() > _ELEMENTS and tensors[0].ndim > 1 else 0
+    if not size:
+        return function(*tensors)
+    outputs: list[Tensor] = []
+    allocating = threading.Lock()
+
+    def fill(part: slice) -> bool:
+        def cut(x: Tensor) -> Tensor:
+            return x.narrow(dim, part.start, part.stop - part.start)
+
+        result = function(*map(cut, tensors))
+        pieces = (result,) if isinstance(result, Tensor) else result
+        with allocating:
+            outputs.extend(_extended(piece, dim, size) for piece in pieces[len(outputs) :])
+        for output, piece in zip(outputs, pieces, strict=True):
+            cut(output).copy_(piece)
+        return isinstance(result, Tensor)
+
+    is_one, *_ = each(fill, parts(size, max(1, _ELEMENTS * size // tensors[0].numel())))
+    return outputs[0] if is_one else tuple(outputs)
+
+
+def _extended(piece: Tensor, dim: int, size: int) -> Tensor:
+    """An empty tensor that lies in memory as `piece` does, with `size` along `dim`."""
+    shape = list(piece.shape)
+    shape[dim] = size
+    return torch.empty_permuted(shape, piece.dim_order(), dtype=piece.dtype)
+
+
+def each(function: Callable[..., R], *arguments: Iterable[Any]) -> list[R]:
+    """`map`, without gradients or autocast. Within `fixed`, several calls run at once."""
+    items = list(zip(*arguments, strict=True))
     results: dict[int, R] = {}
     tickets = itertools.count()
     inference = torch.is_inference_mode_enabled()
@@ -81,12 +115,12 @@ def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         try:
             with torch.inference_mode(inference), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 while (index := next(tickets)) < len(items):
-                    results[index] = function(items[index])
+                    results[index] = function(*items[index])
         finally:
             _within.part = nested
 
     # A dispatch mode, such as a recording, sees only its own thread.
-    alone = getattr(_within, "part", False) or torch._C._len_torch_dispatch_stack()
+    alone = getattr(_within, "part", False) or torch._C._len_torch_dispatch_stack()  # noqa: SLF001
     helpers = None if alone else _helpers
     helping = [helpers.pool.submit(work) for _ in range(min(helpers.threads, len(items)) - 1)] if helpers else []
     try:

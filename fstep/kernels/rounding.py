@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core import threads
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
 
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -51,9 +52,12 @@ def _rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     dropped = DROPPED_BITS[dtype]
     result = torch.empty_like(weight, dtype=dtype)
     block = _BLOCK if weight.is_cpu else weight.numel()
-    for bits, part in zip(weight.view(-1).view(torch.int32).split(block), result.view(-1).split(block), strict=True):
+
+    def round_into(bits: Tensor, part: Tensor) -> None:
         threshold = (bits >> dropped).mul_(SPREAD[dtype]).bitwise_and_(2**dropped - 1)
         part.copy_(threshold.add_(bits).bitwise_and_(-(2**dropped)).view(torch.float32))
+
+    threads.each(round_into, weight.view(-1).view(torch.int32).split(block), result.view(-1).split(block))
     return result
 
 

@@ -202,7 +202,7 @@ class LayerWeights:
                 if isinstance(weight, Quantized):
                     gathered = attrs.evolve(weight, codes=tensors[name], scales=tensors.pop(f"{name}/"))
                     tensors[name] = gathered.restore(self.dtype)
-                # Autograd would keep a module's own copy of a gathered weight. An exact run rounds as a sharded one does.
+                # Autograd would keep a module's own copy of a gathered weight. An exact run rounds as if sharded.
                 elif name in dtypes and (name in self.experts or self.placement.sharded or self.placement.ranks.exact):
                     tensors[name] = self.operand(tensors[name])
                 elif weight.dtype in HALF:  # the probe runs it in fp32

@@ -87,7 +87,11 @@ def train(
     # The mesh stays open: the result's tensors may lie on it, and torchrun's group cannot be made a second time.
     mesh = setup.make_mesh(request.config.execution)
     stopper = Stopper(request.config.train, mesh)
-    with mesh.process_settings, console.showing() if mesh.rank == 0 else nullcontext(), preflight(request, mesh) as ready:
+    with (
+        mesh.process_settings,
+        console.showing() if mesh.rank == 0 else nullcontext(),
+        preflight(request, mesh) as ready,
+    ):
         if ready.finished:
             return _reopened(ready)
         run, row, signals = train_run(ready, stopper, signal.default_int_handler, callbacks)

@@ -138,7 +138,9 @@ class Job:
         if not self.config.objective.keeps_reference:
             return 0
         layer_itemsize = itemsize if self.sizes.published_in_bf16 and not self.config.lora else 4
-        return self._on_one_rank(layer_itemsize * self.sizes.in_layers.trained, layer_itemsize * self.sizes.outside.trained)
+        return self._on_one_rank(
+            layer_itemsize * self.sizes.in_layers.trained, layer_itemsize * self.sizes.outside.trained
+        )
 
     def _copies(self, itemsize: int, keeps_copies: bool) -> float:
         """The bytes of weights that are cast to bf16, gathered from other ranks, or restored from 4 bits."""

@@ -31,9 +31,9 @@ def read(folder: RunFolder) -> list[dict[str, Any]]:
     return rows
 
 
-def losses(folder: RunFolder, step: int) -> dict[int, float | None]:
-    """Read each step's loss, in a run that must have reached `step`."""
-    logged = {row["step"]: row.get("loss") for row in read(folder) if row["step"]}
+def by_step(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
+    """Read each step's metrics, in a run that must have reached `step`."""
+    logged = {row["step"]: row for row in read(folder) if row["step"]}
     if step not in logged:
         advice = f"Its log ends at step {max(logged)}. Choose an earlier one." if logged else "Train it first."
         raise InputError(f"{folder.path} never reached step {step}. {advice}")

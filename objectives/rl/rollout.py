@@ -229,8 +229,9 @@ def per_example(model: Model, examples: Sequence[Example], function: Callable[[F
     """`function`'s tensor for each example, as lists. The ranks share the work, and all get every result."""
     local = []
     for batch in model.local_microbatches(examples):
-        for example, tensor in zip(batch.examples, function(batch), strict=True):
-            local.append((example.id, tensor.tolist()))
+        results = zip(batch.examples, function(batch), strict=True)
+        if not batch.filler:  # its example rounds otherwise than among the others
+            local += [(example.id, tensor.tolist()) for example, tensor in results]
     by_id = dict(pair for of_rank in model.ranks.all_gather_json(local) for pair in of_rank)
     return [by_id[example.id] for example in examples]
 

@@ -121,7 +121,7 @@ def test_a_non_finite_step_names_its_row_and_another_loss_than_the_logged_one_is
     assert (lines(report)[0], [share["non_finite"] for share in report["examples"]]) == (7, [True, False, False, False])
     monkeypatch.setenv("SCALE", "2")
     assert fstep("replay", tmp_path / "run", "--step", 3) == 0
-    assert "from step 1 on, the loss differs from the log" in capsys.readouterr().err
+    assert "from step 1 on, the replay differs from the log" in capsys.readouterr().err
 
 
 def test_of_the_examples_that_prepare_makes_only_the_non_finite_one_is_marked(tmp_path, capsys):

@@ -34,10 +34,11 @@ def keys(*values):
     return [key for known in FEATURES.values() for value in values for key in known.get(value, ())]
 
 
-def recipe(folder, chosen):
+def recipe(folder, chosen, **sizes):
     """The arguments of `fstep train`. `chosen` has a value for each feature."""
     arguments = [*_objective(folder, chosen["objective"]), *COMMON, *keys(chosen["weights"], chosen["optimizer"])]
     model, (family, changes) = folder / "chosen", _FOR_TEXT[chosen["model"]]
+    changes = changes | sizes
     if chosen["rows"] == "pictures":
         shutil.copytree(_seeing(chosen["model"]).name, model)
         pictures.write_pictured(folder, pictures.rows_for(chosen["objective"]))

@@ -184,7 +184,29 @@ def test_verify_passes_a_sound_recipe_and_reports_a_refused_layout(tmp_path, cap
     assert run_command("verify", make_config(tmp_path), "lora.dora=true", "train.epochs=2") == 0
     found = verdicts(capsys.readouterr().out)
     assert found.pop("2 ranks, tensor parallel").startswith("refused: execution.tensor_parallel: DoRA")
-    assert list(found.values()) == ["same"] * 7
+    assert found.pop("stopped and resumed") == "same bits"
+    assert list(found.values()) == ["same"] * 6
+
+
+@pytest.mark.full
+def test_verify_demands_equal_bits_of_an_exact_run(tmp_path, capsys):
+    (tmp_path / "nudged.py").write_text(
+        "import fstep\n"
+        "def nudged(model):\n"
+        "    sft, factor = fstep.objectives.sft(model), 1 + 1e-6 * model.ranks.shard\n"
+        "    def loss_fn(params, batch, context):\n"
+        "        (term,) = sft(params, batch, context).terms.values()\n"
+        "        return fstep.Sum(factor * term.total, term.count)\n"
+        "    return loss_fn\n"
+    )
+    keys = "execution.exact=true", "execution.microbatch_tokens=25", f"objective.kind={tmp_path}/nudged.py:nudged"
+    assert run_command("verify", make_config(tmp_path), *keys, "--steps", 2) == 1
+    assert verdicts(capsys.readouterr().out) == {
+        **dict.fromkeys(["one example a microbatch", "in chunks, with offload", "the plain path"], "same"),
+        **dict.fromkeys(["recomputed, with offload", "one thread", "stopped and resumed"], "same bits"),
+        "2 ranks, replicated": "same bits",
+        "2 ranks, sharded": "DIFFERENT bits",
+    }
 
 
 @pytest.mark.full

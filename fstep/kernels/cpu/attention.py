@@ -5,7 +5,8 @@ cut into lanes: runs of nodes, each with the keys that it sees. Lanes with prefi
 bundle, and a tile is the same few rows of each of them, so that threads get equal work and few pairs are wasted.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.core import threads
 from fstep.kernels.choice import cast
 from fstep.kernels.forest import Forest, Ints, paths_of
 
@@ -27,6 +29,7 @@ _LONGEST_KEPT = 1024  # for a longer sequence backward computes the weights agai
 _QUERIES = 128  # of one key head, in one lane of a tile
 _KEYS = 2048  # in a bundle, so that its tiles stay in the cache
 _SLACK = 48  # by which the prefixes in a bundle may differ
+_STRANDS = 4  # into which an exact run cuts a bundle's tiles, for its threads
 _COPY = 16  # the pairs that take as long as copying a key does
 
 
@@ -100,6 +103,9 @@ def plan(forest: Forest, window: int | None, heads: int, group: int, dtype: torc
         else:
             side_by_side.append([lane])
     bundles = [_bundle(lanes, window, heads, height, multiple, dtype) for lanes in side_by_side]
+    if threads.are_fixed():
+        bundles = [Bundle(keys, tiles[::-1][n::_STRANDS]) for keys, tiles in bundles for n in range(_STRANDS)]
+        bundles = [bundle for bundle in bundles if bundle.tiles]
     queries = torch.cat([tile.queries.index_fill(0, tile.padding, -1) for b in bundles for tile in b.tiles])
     return Tiling(bundles, queries.argsort()[-len(forest.depth) * heads :], is_short)
 
@@ -180,11 +186,11 @@ def _gathered(x: Tensor, bundle: Bundle) -> Tensor:
     return x.index_select(0, bundle.keys.flatten()).view(*bundle.keys.shape, x.shape[-1])
 
 
-def _by_tile(like: Tensor, width: int, plan: Tiling) -> tuple[Tensor, Iterator[Tensor]]:
-    """A buffer with a result for each query of each tile, and each tile's part of it."""
-    sizes = [len(tile.queries) for bundle in plan.bundles for tile in bundle.tiles]
-    buffer = like.new_empty(sum(sizes), like.shape[1], width)
-    return buffer, iter(buffer.split(sizes))
+def _by_tile(like: Tensor, width: int, plan: Tiling) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+    """A buffer with a result for each query of each tile, and for each bundle its tiles' parts of it."""
+    sizes = [[len(tile.queries) for tile in bundle.tiles] for bundle in plan.bundles]
+    buffer = like.new_empty(sum(map(sum, sizes)), like.shape[1], width)
+    return buffer, list(map(Tensor.split, buffer.split(list(map(sum, sizes))), sizes))
 
 
 class _Tiled(torch.autograd.Function):
@@ -193,17 +199,20 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, heads: int, plan: Tiling) -> Tensor:
         output, parts = _by_tile(q, v.shape[-1], plan)
-        kept: list[Tensor | None] = []
-        for bundle in plan.bundles:
+
+        def attend(bundle: Bundle, outputs: Sequence[Tensor]) -> list[Tensor | None]:
             keys, values = _gathered(k, bundle), _gathered(v, bundle)
-            for tile in bundle.tiles:
+            kept: list[Tensor | None] = []
+            for tile, part in zip(bundle.tiles, outputs, strict=True):
                 count = len(tile.bias) * heads
                 queries = q.index_select(0, tile.queries).view(count, -1, q.shape[-1])
                 weights = _weights(queries, keys[:count, tile.keys], scale, tile, q.shape[1])
-                torch.bmm(weights, values[:count, tile.keys], out=next(parts).view(count, -1, v.shape[-1]))
+                torch.bmm(weights, values[:count, tile.keys], out=part.view(count, -1, v.shape[-1]))
                 if any(ctx.needs_input_grad):
                     kept += [queries, weights if plan.keeps_weights else None]
-        ctx.save_for_backward(k, v, *kept)
+            return kept
+
+        ctx.save_for_backward(k, v, *itertools.chain(*threads.each(attend, plan.bundles, parts)))
         ctx.scale = scale
         ctx.plan = plan
         return output.index_select(0, plan.positions)
@@ -212,15 +221,16 @@ class _Tiled(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         k, v, *kept = ctx.saved_tensors
-        saved = iter(kept)
+        bundles = ctx.plan.bundles
+        in_turn = iter(kept)
+        saved = [[(next(in_turn), next(in_turn)) for _ in bundle.tiles] for bundle in bundles]
         grad_q, parts = _by_tile(grad, k.shape[-1], ctx.plan)
-        grad_k, grad_v = torch.zeros(k.shape), torch.zeros(v.shape)  # sums stay in fp32
         grad = grad.contiguous()
-        for bundle in ctx.plan.bundles:
+
+        def differentiate(bundle: Bundle, outputs: Sequence[Tensor], kept: Sequence[Any]) -> tuple[Tensor, Tensor]:
             keys, values = _gathered(k, bundle), _gathered(v, bundle)
-            grad_keys, grad_values = torch.zeros(keys.shape), torch.zeros(values.shape)
-            for tile in bundle.tiles:
-                queries, weights = next(saved), next(saved)
+            grad_keys, grad_values = torch.zeros(keys.shape), torch.zeros(values.shape)  # sums stay in fp32
+            for tile, part, (queries, weights) in zip(bundle.tiles, outputs, kept, strict=True):
                 seen = slice(len(queries)), tile.keys
                 if weights is None:
                     weights = _weights(queries, keys[seen], ctx.scale, tile, grad.shape[1])
@@ -229,8 +239,16 @@ class _Tiled(torch.autograd.Function):
                 grad_values[seen].add_(torch.bmm(weights.mT, upstream))
                 grad_scores = torch.bmm(upstream, values[seen].mT)
                 torch._softmax_backward_data(grad_scores, weights, -1, weights.dtype, grad_input=grad_scores)
-                next(parts).view(queries.shape).baddbmm_(grad_scores, keys[seen], beta=0, alpha=ctx.scale)
+                part.view(queries.shape).baddbmm_(grad_scores, keys[seen], beta=0, alpha=ctx.scale)
                 grad_keys[seen].add_(torch.bmm(grad_scores.mT, queries), alpha=ctx.scale)
-            grad_k.index_add_(0, bundle.keys.flatten(), grad_keys.flatten(0, 1))
-            grad_v.index_add_(0, bundle.keys.flatten(), grad_values.flatten(0, 1))
+            return grad_keys, grad_values
+
+        def added(x: Tensor, terms: Sequence[Tensor]) -> Tensor:
+            total = torch.zeros(x.shape)
+            for bundle, term in zip(bundles, terms, strict=True):
+                total.index_add_(0, bundle.keys.flatten(), term.flatten(0, 1))
+            return total
+
+        terms = threads.each(differentiate, bundles, parts, saved)
+        grad_k, grad_v = threads.each(added, (k, v), zip(*terms, strict=True))
         return grad_q.index_select(0, ctx.plan.positions), grad_k, grad_v, None, None, None

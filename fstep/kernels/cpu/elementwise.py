@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.core.threads import by_rows
 from fstep.kernels.choice import matmul_dtype
 from fstep.kernels.elementwise import ACTIVATIONS
 
@@ -45,9 +46,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """In fp32, and then rounded once for all the matmuls that read it."""
     dtype = matmul_dtype(x)
     x = x.float()
-    if not torch.is_grad_enabled():
-        return (x * _inverse_rms(x, eps)).mul_(weight).to(dtype)
-    output: Tensor = _RmsNorm.apply(x, weight, eps, dtype)  # type: ignore[no-untyped-call]
+    output: Tensor
+    if torch.is_grad_enabled():
+        output = _RmsNorm.apply(x, weight, eps, dtype)  # type: ignore[no-untyped-call]
+    else:
+        output = by_rows(lambda x: (x * _inverse_rms(x, eps)).mul_(weight).to(dtype), x)
     return output
 
 
@@ -61,23 +64,35 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        scale = _inverse_rms(x, eps)
-        unit = x * scale
-        ctx.save_for_backward(unit.to(dtype), weight, scale)
+        def normalized(x: Tensor) -> tuple[Tensor, ...]:
+            scale = _inverse_rms(x, eps)
+            unit = x * scale
+            return (scale, unit) if dtype == unit.dtype else (scale, unit.to(dtype), unit.mul_(weight).to(dtype))
+
+        scale, unit, *output = by_rows(normalized, x)
+        ctx.save_for_backward(unit, weight, scale)
         # In bf16 the output and `unit` together take the room that `unit` alone does in fp32.
-        return computed(torch.mul, unit, weight) if dtype == unit.dtype else unit.mul_(weight).to(dtype)
+        return output[0] if output else computed(torch.mul, unit, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         unit, weight, scale = ctx.saved_tensors
-        grad, unit, scale = grad.float().contiguous(), unit.float(), scale.contiguous()
         needed = [True, ctx.needs_input_grad[1], False]
-        grad_unit, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
-        )
-        mean_part = (grad @ weight)[..., None] * scale / len(weight)
-        return torch.addcmul(mean_part, grad_unit, scale, out=grad_unit), grad_weight, None, None
+        grads_of_weight = {}  # by where their rows start
+
+        def differentiate(grad: Tensor, unit: Tensor, scale: Tensor) -> Tensor:
+            start = scale.storage_offset()
+            grad, unit, scale = grad.float().contiguous(), unit.float().contiguous(), scale.contiguous()
+            grad_unit, grads_of_weight[start], _ = torch.ops.aten.native_layer_norm_backward(
+                grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
+            )
+            mean_part = (grad @ weight)[..., None] * scale / len(weight)
+            return torch.addcmul(mean_part, grad_unit, scale, out=grad_unit)
+
+        grad_x = by_rows(differentiate, grad, unit, scale)
+        terms = [grads_of_weight[start] for start in sorted(grads_of_weight)]
+        return grad_x, functools.reduce(torch.add, terms) if needed[1] else None, None, None
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,8 +103,13 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """The result lies in memory as `x` does, node after node, which is how attention takes it."""
+    rotated: Tensor = by_rows(functools.partial(_rotated_rows, direction=direction), x, cos, sin)
+    return rotated
+
+
+def _rotated_rows(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     if x.dtype != torch.float32:  # rounded once
-        return _rotated(x.float(), cos.float(), sin.float(), direction).to(x.dtype)
+        return _rotated_rows(x.float(), cos.float(), sin.float(), direction).to(x.dtype)
     half = sin.shape[-1]
     if 2 * half == x.shape[-1]:
         rotated = x * cos
@@ -131,7 +151,9 @@ def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
-    return (gelu(gate) if activation == "gelu" else ACTIVATIONS[activation](gate)).mul_(up)
+    activate = gelu if activation == "gelu" else ACTIVATIONS[activation]
+    output: Tensor = by_rows(lambda gate, up: activate(gate).mul_(up), gate, up)
+    return output
 
 
 class _Gate(torch.autograd.Function):
@@ -146,7 +168,10 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        grad_gate = grad * up
-        _DERIVATIVES[ctx.activation](grad_gate, gate, grad_input=grad_gate)
-        return None, grad_gate, _gated(ctx.activation, gate, grad)
+        def differentiate(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+            grad_gate = grad * up
+            _DERIVATIVES[ctx.activation](grad_gate, gate, grad_input=grad_gate)
+            return grad_gate, _gated(ctx.activation, gate, grad)
+
+        grad_gate, grad_up = by_rows(differentiate, grad, *ctx.saved_tensors)
+        return None, grad_gate, grad_up

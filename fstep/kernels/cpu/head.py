@@ -1,11 +1,11 @@
 """The fused head's arithmetic on a CPU. A node that predicts several tokens gets one row of logits."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fstep.core import threads
 from fstep.kernels import matmul
 from fstep.kernels.forest import Targets
 from fstep.kernels.head import ENTROPY, HIT, LOGPROB, Head, Upstream, chunks, fused_cross_entropy, fused_policy
@@ -74,9 +74,10 @@ class _Arithmetic:
         self.targets = len(tokens)
         self.buffer_width = (-(-self._vocabulary // _BLOCK) | 1) * _BLOCK if self._is_fp32 else self._vocabulary
         self._cells: dict[int, list[_Cells]] = {}  # by a chunk's start
+        all_rows = int(rows.max()) + 1
         for chunk in chunks:
-            size = chunk.stop - chunk.start
-            height = size if self._is_fp32 else _COPIED_ROWS
+            size = min(chunk.stop, all_rows) - chunk.start
+            height = size if self._is_fp32 and not threads.are_fixed() else _COPIED_ROWS
             self._cells[chunk.start] = []
             for start in range(0, size, height):
                 first, stop = chunk.start + start, min(chunk.start + start + height, chunk.stop)
@@ -92,25 +93,11 @@ class _Arithmetic:
 
     def score(self, chunk: slice, buffer: Tensor, scores: Tensor) -> None:
         """In fp32 it leaves the probabilities in the buffer."""
-        for (_, targets, row, token), logits in self._in_fp32(chunk, buffer):
-            logits[:, self._vocabulary :] = -torch.inf
-            blocks = logits.unflatten(1, (-1, _BLOCK))
-            all_rows = torch.arange(len(logits))
-            block = blocks.amax(-1).argmax(-1)  # amax is vectorized, and argmax is not
-            top = block * _BLOCK + blocks[all_rows, block].argmax(-1)
-            highest = logits[all_rows, top]
-            below_top = logits[row, token] - highest[row]
-            if self._entropy:
-                parts = zip(logits[:, : self._vocabulary].split(_CACHED_ROWS), highest.split(_CACHED_ROWS), strict=True)
-                mean_below_top = torch.cat([_softmax_and_mean(part.sub_(tops[:, None])) for part, tops in parts])
-                scores[targets, ENTROPY] = -(mean_below_top + logits[all_rows, top].log())[row]
-            else:
-                torch.softmax(logits, -1, out=logits)
-                scores[targets, HIT] = (top[row] == token).float()
-            scores[targets, LOGPROB] = below_top + logits[all_rows, top].log()[row]
+        threads.each(lambda cells: self._score(cells, self._in_fp32(cells, buffer), scores), self._cells[chunk.start])
 
     def to_gradient(self, chunk: slice, buffer: Tensor, scores: Tensor, upstream: Upstream, scored: bool) -> None:
-        for cells, logits in self._in_fp32(chunk, buffer):
+        def overwrite(cells: _Cells) -> None:
+            logits = self._in_fp32(cells, buffer)
             if not (scored and self._is_fp32):
                 logits[:, self._vocabulary :] = -torch.inf
                 torch.softmax(logits, -1, out=logits)
@@ -119,16 +106,34 @@ class _Arithmetic:
             if not self._is_fp32:
                 buffer[cells.rows] = grad
 
-    def _in_fp32(self, chunk: slice, buffer: Tensor) -> Iterator[tuple[_Cells, Tensor]]:
-        """The buffer itself, or else copies of its rows in turn, padded to whole blocks."""
+        threads.each(overwrite, self._cells[chunk.start])
+
+    def _score(self, cells: _Cells, logits: Tensor, scores: Tensor) -> None:
+        _, targets, row, token = cells
+        logits[:, self._vocabulary :] = -torch.inf
+        blocks = logits.unflatten(1, (-1, _BLOCK))
+        all_rows = torch.arange(len(logits))
+        block = blocks.amax(-1).argmax(-1)  # amax is vectorized, and argmax is not
+        top = block * _BLOCK + blocks[all_rows, block].argmax(-1)
+        highest = logits[all_rows, top]
+        below_top = logits[row, token] - highest[row]
+        if self._entropy:
+            parts = zip(logits[:, : self._vocabulary].split(_CACHED_ROWS), highest.split(_CACHED_ROWS), strict=True)
+            mean_below_top = torch.cat([_softmax_and_mean(part.sub_(tops[:, None])) for part, tops in parts])
+            scores[targets, ENTROPY] = -(mean_below_top + logits[all_rows, top].log())[row]
+        else:
+            torch.softmax(logits, -1, out=logits)
+            scores[targets, HIT] = (top[row] == token).float()
+        scores[targets, LOGPROB] = below_top + logits[all_rows, top].log()[row]
+
+    def _in_fp32(self, cells: _Cells, buffer: Tensor) -> Tensor:
+        """These rows of the buffer, or else a copy of them that is padded to whole blocks."""
+        rows = buffer[cells.rows]
         if self._is_fp32:
-            yield self._cells[chunk.start][0], buffer
-            return
-        copy = torch.empty(_COPIED_ROWS, -(-self._vocabulary // _BLOCK) * _BLOCK)
-        for cells in self._cells[chunk.start]:
-            if count := len(buffer[cells.rows]):
-                copy[:count, : self._vocabulary] = buffer[cells.rows]
-                yield cells, copy[:count]
+            return rows
+        copy = torch.empty(len(rows), -(-self._vocabulary // _BLOCK) * _BLOCK)
+        copy[:, : self._vocabulary] = rows
+        return copy
 
 
 def _to_gradient(probabilities: Tensor, cells: _Cells, upstream: Upstream) -> None:
