@@ -27,7 +27,7 @@ def evaluate(request: Request, saved: SavedRun | None) -> None:
     config = recipe.settle(request, saved.record if saved else None).config
     config = replace(config, objective=config.objective.for_evaluation())
     mesh = setup.make_mesh(config.execution)
-    with setup.determinism(config.execution), ExitStack() as stack:
+    with mesh.process_settings, setup.determinism(config.execution), ExitStack() as stack:
         if origin.is_branch_point(config):  # its copy must not land in the config's output
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fstep-eval-"))
             request = attrs.evolve(request, folder=RunFolder(Path(mesh.group.from_first_rank(lambda: scratch))))

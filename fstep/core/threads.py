@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 R = TypeVar("R")
-_ELEMENTS = 2**18  # of a part of a tensor, which stays in the cache between passes
+PART = 512
+"""Rows or columns. Handing a part to a thread takes about 0.1 ms, so smaller ones are slower."""
 
 
 class _Helpers(NamedTuple):
@@ -63,44 +64,34 @@ def count() -> int:
     return _helpers.threads if _helpers else torch.get_num_threads()
 
 
-def parts(size: int, most: int) -> list[slice]:
-    """Cut `size` into a power of two of nearly equal parts of about `most` or fewer. Outside `fixed` it stays whole."""
-    if _helpers is None or size <= most:
+def parts(size: int, most: int = PART) -> list[slice]:
+    """Cut `size` into a power of two of nearly equal parts, of about `most` or fewer."""
+    if size <= most:
         return [slice(0, size)]
     step = -(-size // 2 ** ((size - 1) // most).bit_length())
     step += -step % 16  # whole vectors, and few distinct shapes
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def by_rows(function: Callable[..., Any], *tensors: Tensor, dim: int = -2) -> Any:
-    """`function(*tensors)`, where it gives one tensor or several, and treats each index along `dim` alone."""
-    size = tensors[0].shape[dim] if _helpers and tensors[0].numel() > _ELEMENTS and tensors[0].ndim > 1 else 0
-    if not size:
+def by_rows(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """`function(*tensors)`, where all are [..., rows, columns], as are its results, and it treats each row alone."""
+    if _helpers is None or tensors[0].ndim < 2 or tensors[0].shape[-2] <= PART:
         return function(*tensors)
+    rows = tensors[0].shape[-2]
     outputs: list[Tensor] = []
     allocating = threading.Lock()
 
     def fill(part: slice) -> bool:
-        def cut(x: Tensor) -> Tensor:
-            return x.narrow(dim, part.start, part.stop - part.start)
-
-        result = function(*map(cut, tensors))
+        result = function(*(x[..., part, :] for x in tensors))
         pieces = (result,) if isinstance(result, Tensor) else result
         with allocating:
-            outputs.extend(_extended(piece, dim, size) for piece in pieces[len(outputs) :])
+            outputs.extend(x.new_empty(*x.shape[:-2], rows, x.shape[-1]) for x in pieces[len(outputs) :])
         for output, piece in zip(outputs, pieces, strict=True):
-            cut(output).copy_(piece)
+            output[..., part, :] = piece
         return isinstance(result, Tensor)
 
-    is_one, *_ = each(fill, parts(size, max(1, _ELEMENTS * size // tensors[0].numel())))
+    is_one, *_ = each(fill, parts(rows))
     return outputs[0] if is_one else tuple(outputs)
-
-
-def _extended(piece: Tensor, dim: int, size: int) -> Tensor:
-    """An empty tensor that lies in memory as `piece` does, with `size` along `dim`."""
-    shape = list(piece.shape)
-    shape[dim] = size
-    return torch.empty_permuted(shape, piece.dim_order(), dtype=piece.dtype)
 
 
 def each(function: Callable[..., R], *arguments: Iterable[Any]) -> list[R]:

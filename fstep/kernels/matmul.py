@@ -23,8 +23,7 @@ _LEAST_COLUMNS = 64  # for each thread
 _FEWEST_ROWS = 6  # up to here, the transposed product is faster by a quarter
 _ONEDNN_ROWS = 8  # with fewer, BLAS is faster
 _BLOCK = 4096  # oneDNN cannot write in place, so `out` is filled in blocks, and a head's product is never held twice
-_PART = 512  # rows or columns. Each part packs the other operand again, so smaller ones are slower.
-_LEAST_SHARED = 2**24  # multiplications, which repay waking a thread
+_LEAST_SHARED = 2**26  # multiplications, which repay waking a thread
 
 # oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape, and a kernel takes 0.6 MB. Ragged
 # lengths would fill both caches, so they are cut to what a microbatch needs. Both read this at their first use.
@@ -49,10 +48,10 @@ def _in_parts(matmul: Matmul, left: Tensor, right: Tensor, out: Tensor | None = 
         return matmul(left, right, out, add)
     result = left.new_empty(rows, columns) if out is None else out
     if 4 * rows >= columns:  # rows are contiguous, so they are preferred
-        threads.each(lambda part: matmul(left[part], right, result[part], add), threads.parts(rows, _PART))
+        threads.each(lambda part: matmul(left[part], right, result[part], add), threads.parts(rows))
     else:
         write = Tensor.add_ if add else Tensor.copy_
-        parts = threads.parts(columns, max(_PART, columns // 16))
+        parts = threads.parts(columns, max(threads.PART, columns // 16))
         threads.each(lambda part: write(result[:, part], matmul(left, right[:, part])), parts)
     return result
 

@@ -198,11 +198,11 @@ class Retry:
         if not room:
             at_once = min(at_once, math.ceil(sum(sizes) / self.ranks.context_size))
         smaller = next(remedies(execution, longest, at_once, may_chunk=self.may_chunk), execution)
+        sampling_gb = execution.sampling_gb or 0
         if self.ranks.exact:
             smaller = self._with_equal_bits(execution, smaller)
-        elif room and (execution.sampling_gb or 0) > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
-            assert execution.sampling_gb
-            smaller = attrs.evolve(smaller, sampling_gb=float(f"{execution.sampling_gb / 2:.2g}"))
+        elif room and sampling_gb > _LEAST_SAMPLING_GB:  # it may be sampling that ran out
+            smaller = attrs.evolve(smaller, sampling_gb=float(f"{sampling_gb / 2:.2g}"))
         changes: dict[str, Any] = {
             key: value for key, value in attrs.asdict(smaller).items() if value != getattr(execution, key)
         }
@@ -215,7 +215,8 @@ class Retry:
             raise InputError(f"Rank {self.ranks.rank} ran out of memory. {advice}")
         if not changes or ("recompute" in changes and not self.may_recompute):
             raise InputError(f"Out of memory: {advice}")
-        note("memory", f"ran out, so the work is done again with {keys}. The result is the same, to rounding.")
+        limit = "the bit" if self.ranks.exact else "rounding"
+        note("memory", f"ran out, so the work is done again with {keys}. The result is the same, to {limit}.")
         return smaller
 
     def _with_equal_bits(self, execution: Execution, smaller: Execution) -> Execution:

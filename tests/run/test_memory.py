@@ -51,6 +51,15 @@ def test_the_window_is_cut_finer_and_no_step_changes(options, kept, tmp_path, ca
     assert_same_result(tmp_path / "run", tmp_path / "roomy")
 
 
+def test_an_exact_run_recomputes_with_the_same_bits_and_never_lowers_its_budget(tmp_path, capsys):
+    exact = "execution.exact=true", "--stop-after", 2
+    train(*greedy(tmp_path, most=1, start=9), f"output={tmp_path / 'roomy'}", *exact)
+    train(*greedy(tmp_path, most=1, start=1, unless_recomputing=True), *exact)
+    assert history(tmp_path / "run") == history(tmp_path / "roomy")
+    assert fstep("train", *greedy(tmp_path, most=20, start=1), f"output={tmp_path / 'tight'}", *exact) == 2
+    assert "an exact run does not lower its budget by itself" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("released", [False, True])
 def test_an_example_that_does_not_fit_whole_goes_on_in_chunks(released, tmp_path, capsys, monkeypatch):
     """Format 1 recorded no `chunked`. Its runs take a long example whole, as they did, until memory runs out."""

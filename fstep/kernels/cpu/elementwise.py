@@ -46,11 +46,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """In fp32, and then rounded once for all the matmuls that read it."""
     dtype = matmul_dtype(x)
     x = x.float()
-    output: Tensor
-    if torch.is_grad_enabled():
-        output = _RmsNorm.apply(x, weight, eps, dtype)  # type: ignore[no-untyped-call]
-    else:
-        output = by_rows(lambda x: (x * _inverse_rms(x, eps)).mul_(weight).to(dtype), x)
+    if not torch.is_grad_enabled():
+        return (x * _inverse_rms(x, eps)).mul_(weight).to(dtype)
+    output: Tensor = _RmsNorm.apply(x, weight, eps, dtype)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -64,35 +62,23 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        def normalized(x: Tensor) -> tuple[Tensor, ...]:
-            scale = _inverse_rms(x, eps)
-            unit = x * scale
-            return (scale, unit) if dtype == unit.dtype else (scale, unit.to(dtype), unit.mul_(weight).to(dtype))
-
-        scale, unit, *output = by_rows(normalized, x)
-        ctx.save_for_backward(unit, weight, scale)
+        scale = _inverse_rms(x, eps)
+        unit = x * scale
+        ctx.save_for_backward(unit.to(dtype), weight, scale)
         # In bf16 the output and `unit` together take the room that `unit` alone does in fp32.
-        return output[0] if output else computed(torch.mul, unit, weight)
+        return computed(torch.mul, unit, weight) if dtype == unit.dtype else unit.mul_(weight).to(dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         unit, weight, scale = ctx.saved_tensors
+        grad, unit, scale = grad.float().contiguous(), unit.float(), scale.contiguous()
         needed = [True, ctx.needs_input_grad[1], False]
-        grads_of_weight = {}  # by where their rows start
-
-        def differentiate(grad: Tensor, unit: Tensor, scale: Tensor) -> Tensor:
-            start = scale.storage_offset()
-            grad, unit, scale = grad.float().contiguous(), unit.float().contiguous(), scale.contiguous()
-            grad_unit, grads_of_weight[start], _ = torch.ops.aten.native_layer_norm_backward(
-                grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
-            )
-            mean_part = (grad @ weight)[..., None] * scale / len(weight)
-            return torch.addcmul(mean_part, grad_unit, scale, out=grad_unit)
-
-        grad_x = by_rows(differentiate, grad, unit, scale)
-        terms = [grads_of_weight[start] for start in sorted(grads_of_weight)]
-        return grad_x, functools.reduce(torch.add, terms) if needed[1] else None, None, None
+        grad_unit, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
+        )
+        mean_part = (grad @ weight)[..., None] * scale / len(weight)
+        return torch.addcmul(mean_part, grad_unit, scale, out=grad_unit), grad_weight, None, None
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,13 +89,8 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """The result lies in memory as `x` does, node after node, which is how attention takes it."""
-    rotated: Tensor = by_rows(functools.partial(_rotated_rows, direction=direction), x, cos, sin)
-    return rotated
-
-
-def _rotated_rows(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     if x.dtype != torch.float32:  # rounded once
-        return _rotated_rows(x.float(), cos.float(), sin.float(), direction).to(x.dtype)
+        return _rotated(x.float(), cos.float(), sin.float(), direction).to(x.dtype)
     half = sin.shape[-1]
     if 2 * half == x.shape[-1]:
         rotated = x * cos

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fstep.core.threads import by_rows
 from fstep.kernels import matmul
 from fstep.kernels.cpu.elementwise import Formula, formula_of
 from fstep.kernels.linear import Matrix, Update, fused_linear
@@ -33,11 +34,16 @@ class _Arithmetic:
     def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None) -> tuple[Tensor, Any]:
         if not update:
             return _biased(self._matmul(x, weight.cast.T), bias), None
-        low = _project(update.mask(x) if update.mask else x, update.down.cast, update.scale)
-        if x.dtype == torch.float32:
-            return _biased(self._matmul(x, weight.cast.T), bias).addmm_(low, update.up.cast.T), low
-        # In bf16 the update comes first. Added to a product that is rounded already, a small one would be lost.
-        return self._matmul(x, weight.cast.T, _biased(low @ update.up.cast.T, bias), add=True), low
+
+        def updated(x: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
+            low = _project(masked, update.down.cast, update.scale)
+            if x.dtype == torch.float32:
+                return _biased(self._matmul(x, weight.cast.T), bias).addmm_(low, update.up.cast.T), low
+            # In bf16 the update comes first. Added to a product that is rounded already, a small one would be lost.
+            return self._matmul(x, weight.cast.T, _biased(low @ update.up.cast.T, bias), add=True), low
+
+        output, low = by_rows(updated, x, update.mask(x) if update.mask else x)
+        return output, low
 
     def formula(self, x: Tensor, rows: Tensor) -> Formula:
         return formula_of(x)
@@ -46,10 +52,12 @@ class _Arithmetic:
         return _project(grad, up.T.contiguous(), self._scale)
 
     def grad_x(self, grad: Tensor, weight: Tensor, grad_low: Tensor | None, down: Tensor, later: None) -> Tensor:
-        total = self._matmul(grad, weight)
         if grad_low is None:
-            return total
-        return total.add_(self._mask(grad_low @ down)) if self._mask else total.addmm_(grad_low, down)
+            return self._matmul(grad, weight)
+        if self._mask:
+            return self._matmul(grad, weight).add_(self._mask(grad_low @ down))
+        total: Tensor = by_rows(lambda grad, low: self._matmul(grad, weight).addmm_(low, down), grad, grad_low)
+        return total
 
     def grad_weight(self, grad: Tensor, x: Tensor, total: Tensor | None) -> Tensor:
         out = torch.empty(grad.shape[1], x.shape[1]) if total is None and x.dtype != self._dtype else total
