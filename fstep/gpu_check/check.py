@@ -48,11 +48,13 @@ TWINS = {
     "sinks": [["sft", "sampling", "in chunks"]],
 }
 _RESUMES = (
-    ("dense", "grpo", "auto"),
-    ("hybrid", "sft", "auto"),
-    ("mixture", "dpo", "auto"),
-    ("dense", "sft", "fp16"),
-    ("dense", "sft", "fp8"),
+    ("dense", "grpo", "auto", "deterministic"),
+    ("hybrid", "sft", "auto", "deterministic"),
+    ("mixture", "dpo", "auto", "deterministic"),
+    ("dense", "sft", "fp16", "deterministic"),
+    ("dense", "sft", "fp8", "deterministic"),
+    ("dense", "grpo", "auto", "exact"),
+    ("mixture", "dpo", "auto", "exact"),
 )
 _PEERS = {"TRL": "trl_peer", "Unsloth": "unsloth_peer", "a plain loop": "plain_peer"}
 _UNLISTED = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "picks", "elapsed")
@@ -126,7 +128,7 @@ def timings(only: Sequence[str], works: Sequence[str], folder: Path, machine: Re
     if not {"speed", "peers"} & set(only):
         return []
     jobs = [_job("speed", f"{work}, fstep", "runs:ours", folder, work, {}) for work in works]
-    variants: dict[str, dict[str, Any]] = {"deterministic": {"deterministic": True}}
+    variants: dict[str, dict[str, Any]] = {key: {key: True} for key in ("deterministic", "exact")}
     if machine["fp8"]:
         variants["fp8"] = {"precision": "fp8"}
     if "sft" in works and "speed" in only:

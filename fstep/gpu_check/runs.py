@@ -62,16 +62,22 @@ def small_run(folder: Path, family: str, kind: str, simulated: bool, rows: int =
     }
 
 
-def resume(family: str, kind: str, precision: str, simulated: bool) -> Iterator[Result]:
-    """With `execution.deterministic`, a stopped run ends on the bits of an unbroken one."""
+def resume(family: str, kind: str, precision: str, promise: str, simulated: bool) -> Iterator[Result]:
+    """A stopped run ends on the bits of an unbroken one. An exact one goes on with recomputation and offload.
+
+    `promise` is the key of `execution` that is on: "deterministic" or "exact".
+    """
     if precision == "fp8" and not has_fp8(torch.device("cuda")):
         yield {"status": "skipped", "why": "it needs a card with FP8"}
         return
     with tempfile.TemporaryDirectory() as name:
-        config = small_run(Path(name), family, kind, simulated, precision=precision, deterministic=True)
+        config = small_run(Path(name), family, kind, simulated, precision=precision)
+        config["execution"][promise] = True
         config["export"] = {"dtype": "fp32"}
         unbroken = fstep.train(config | {"output": f"{name}/unbroken"})
         fstep.train(config | {"output": f"{name}/stopped"}, callbacks=[lambda info: fstep.Control(stop=True)])
+        if promise == "exact":
+            config["execution"] |= {"recompute": True, "offload": True}
         resumed = fstep.train(config | {"output": f"{name}/stopped"})
         wanted, actual = (load_file(run.output / "export/model.safetensors") for run in (unbroken, resumed))
         differing = [name for name in wanted if not actual[name].equal(wanted[name])]
