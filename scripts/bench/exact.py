@@ -83,7 +83,8 @@ if __name__ == "__main__":
     if asked.keys:
         parser.error("--keys is not used here")
     quieten_libraries()
-    print("| work | layout | usual, s a step | exact over usual (range) | usual peak, GB | exact |\n" + "|---" * 6 + "|")
+    print("| work | layout | usual, s a step | exact over usual (range) | usual peak, GB | exact |")
+    print("|---" * 6 + "|")
     for work in asked.works:
         with tempfile.TemporaryDirectory(prefix="fstep-bench-") as folder:
             trial = Trial(asked, work, 8, 1 + asked.steps, Path(folder))
