@@ -62,7 +62,7 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
 
 def test_every_job_names_a_function_that_exists(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "_installed_peers", lambda: list(check._PEERS))
-    timings = check.timings(check.SECTIONS, ["sft"], tmp_path, {"fp8": True, "flash": True})
+    timings = check.timings(check.SECTIONS, ["sft"], tmp_path, {"fp8": True, "flash": True, "gb": 80})
     for job in [check.preparation(["sft"], "qwen3-0.6b", tmp_path), *check.checks(check.SECTIONS, False), *timings]:
         inspect.signature(pkgutil.resolve_name(job.function)).bind(*job.arguments)
 

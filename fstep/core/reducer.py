@@ -271,6 +271,8 @@ def _squared_norm(grads: Params, local: LocalState, ranks: Ranks) -> Tensor:
     owned = [grad for grad, holders in zip(grads.values(), owners, strict=True) if ranks.rank in holders]
     if local.ranks.exact:
         return ordered.squared_norm(owned, ranks, next(iter(grads.values())).device)
+    if owned and owned[0].is_cuda:
+        return torch.stack(torch._foreach_norm(owned)).double().square().sum()
     # Row by row, then in float64: one fp32 pass over millions of elements loses digits on CPU.
     rows = [(torch.linalg.vector_norm(grad, dim=-1) if grad.ndim > 1 else grad).flatten() for grad in owned]
     return torch.cat(rows or [torch.zeros(0)]).double().square().sum()

@@ -59,6 +59,7 @@ _RESUMES = (
 _PEERS = {"TRL": "trl_peer", "Unsloth": "unsloth_peer", "a plain loop": "plain_peer"}
 _UNLISTED = ("name", "status", "section", "work", "traceback", "profile", "output", "kernels", "picks", "elapsed")
 _MOST_WORKERS = 12  # each holds a context of about half a gigabyte on the device
+_LARGE_CARD_GB = 120
 
 
 class Job:
@@ -139,7 +140,7 @@ def timings(only: Sequence[str], works: Sequence[str], folder: Path, machine: Re
         (preference, _job("peers", f"{work}, {peer}, {_label(keys)}", f"{_PEERS[peer]}:timed", folder, work, keys))
         for peer in _installed_peers()
         for work in works
-        for preference, keys in enumerate(_settings(work, peer, machine["flash"]))
+        for preference, keys in enumerate(_settings(work, peer, machine))
     ]
     # Every work's likeliest best setting comes before any work's second, in case the time runs out.
     return jobs + [job for _, job in sorted(peers, key=lambda pair: pair[0])]
@@ -155,12 +156,15 @@ def _installed_peers() -> list[str]:
     return ["TRL", "Unsloth"] if importlib.util.find_spec("unsloth") else ["TRL"]
 
 
-def _settings(work: str, peer: str, has_flash: bool) -> list[dict[str, Any]]:
-    """A peer's settings for this work, the likeliest to be fastest first."""
+def _settings(work: str, peer: str, machine: Result) -> list[dict[str, Any]]:
+    """A peer's settings for this work, the likeliest to be fastest first. A large card takes larger batches."""
+    has_flash = machine["flash"]
+    factor = 2 if machine["gb"] > _LARGE_CARD_GB else 1
 
     def batches(*sizes: int, **more: bool) -> list[dict[str, Any]]:
         common = {"gradient_checkpointing": work == "long", **more}
-        return [{"per_device_train_batch_size": size, **common} for size in ([1] if work == "long" else sizes)]
+        tried = [1] if work == "long" else [factor * size for size in sizes]
+        return [{"per_device_train_batch_size": size, **common} for size in tried]
 
     if peer == "a plain loop":
         return batches(4, 8)

@@ -12,6 +12,7 @@ from fstep.hf import internals
 from fstep.kernels import attention, choice, decoding, elementwise, fp8, grouped, head, linear, recurrence, rounding
 from fstep.kernels.chunk_attention import CHUNK_ATTENTION
 from fstep.kernels.decoding import RESUMED_ATTENTION
+from fstep.kernels.draw import DRAW
 from fstep.models.execution import Execution, find_precision
 
 _OPTIONAL = {"liger", "fla", "flash 3", "flash 4"}
@@ -46,7 +47,7 @@ def cases(part: str, simulated: bool) -> Iterator[tuple[str, choice.Op, Any]]:
         yield from ((name, linear.LINEAR, name == "LoRA") for name in ("plain", "LoRA"))
         yield "adapted", grouped.GROUPED, True
         yield "of weights", rounding.ROUNDING, None
-        yield "keyed", elementwise.DROPOUT, None
+        yield from (("keyed", op, None) for op in (elementwise.DROPOUT, DRAW))
         name = "transformers.models.qwen3_next.modeling_qwen3_next:torch_chunk_gated_delta_rule"
         reference = inspect.unwrap(internals.required(name, "The check of the delta rule"))
         yield "gated", recurrence.DELTA_RULE, recurrence.Sizes(reference, 2, 32, 32, True, False)

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import pkgutil
+import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,8 @@ ON_CPU = (torch.float32, torch.bfloat16)
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2, torch.float32: 2e-3}  # of each tensor's norm
 _PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
 _MARGIN = 1.05  # a later contender must win by more than the noise, so that cards of one kind pick alike
+_TIMINGS = 5
+_HEAD_START = 2**25  # cycles, or about 20 ms, that the device waits while the host queues the work
 
 CHOICES: dict[tuple["Op", "Shapes"], "Choice"] = {}
 """The choices that this process has made."""
@@ -227,10 +230,18 @@ def fastest(device: torch.device, what: str, names: list[str], works: Callable[[
 
 
 def milliseconds(work: Work) -> float:
-    """The median time of `work` on the current device."""
-    from triton.testing import do_bench
-
-    return float(do_bench(work, warmup=5, rep=30, return_mode="median"))
+    """The median time of `work` on the current device, however slowly the host launches it."""
+    work()
+    times = []
+    for _ in range(_TIMINGS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START)  # noqa: SLF001
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(statistics.median(times))
 
 
 def _winner(device: torch.device, works: Mapping[str, Work]) -> str:

@@ -72,17 +72,18 @@ class _Arithmetic:
         return _gradient(grad_low.T, masked, total, self._dtypes[1])
 
     def grad_up(self, grad: Tensor, low: Tensor, total: Tensor | None) -> Tensor:
-        return _gradient(grad.T, low * self._scale, total, self._dtypes[2])
+        return _gradient(grad.T, low, total, self._dtypes[2], self._scale)
 
 
-def _gradient(left: Tensor, right: Tensor, total: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """left @ right, for a parameter in `dtype`."""
+def _gradient(left: Tensor, right: Tensor, total: Tensor | None, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """scale left @ right, for a parameter in `dtype`."""
     if left.is_cpu:  # it has no matmul from 16 bits to fp32
-        return left.float() @ right.float()
-    if total is not None:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-        return total
-    return torch.mm(left, right, out_dtype=torch.float32) if dtype == torch.float32 else left @ right
+        return _product(left.float(), right.float(), None, scale)
+    if total is None and dtype != torch.float32:
+        return _product(left, right, None, scale)
+    result = left.new_empty(len(left), right.shape[1], dtype=torch.float32) if total is None else total
+    torch.addmm(result, left, right, out_dtype=torch.float32, beta=int(total is not None), alpha=scale, out=result)
+    return result
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor:

@@ -8,10 +8,12 @@ gap then moves a hundredth of the weights by a whole one, which is right on aver
 The threshold depends only on the weight's value. So the result is the same for any piece of a tensor, on any device.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from fstep.core import threads
 from fstep.kernels.choice import HALF, Candidate, Op, Shapes, choose
@@ -30,6 +32,12 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype)
     result: Tensor = choose(ROUNDING, Shapes(weight.device, dtype))(weight.contiguous(), dtype)
     return result
+
+
+@torch.no_grad()
+def rounded_together(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Each of `weights` rounded, in one pass. The results share their memory."""
+    return list(_unflatten_dense_tensors(rounded(_flatten_dense_tensors(weights), dtype), weights))
 
 
 def with_gradient(weight: Tensor, copy: Tensor) -> Tensor:

@@ -266,8 +266,8 @@ class Replayed:
     """`step` as a CUDA graph, which the host launches in one call in place of thousands.
 
     `step` must keep its shapes, and change its state only in place. Each result is overwritten by the next call.
-    The first call chooses the kernels, and the second is watched. If that one waits for the device, as a dynamic RoPE
-    does, the step cannot be captured and goes on being run.
+    It is captured after a call that does not wait for the device. The first may wait while it chooses its kernels. If
+    the second waits too, as a dynamic RoPE does, the step goes on being run.
     """
 
     _last = _LastGraphs()
@@ -275,15 +275,13 @@ class Replayed:
     def __init__(self, step: Callable[[Tensor], Tensor]) -> None:
         self._step = step
         self._calls = 0
-        self._waits = False
+        self._waits = True
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         self._calls += 1
-        if self._calls == 2:
-            return self._watched(x)
-        if self._calls == 1 or self._waits:
-            return self._step(x)
+        if self._waits:
+            return self._watched(x) if self._calls <= 2 else self._step(x)
         self._captured = self._captured or self._capture(x.clone())
         graph, argument, result = self._captured
         argument.copy_(x)

@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol, TypeVar
 import attrs
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fstep.core import rng
 from fstep.core.ranks import to_device
@@ -20,6 +19,8 @@ from fstep.data.encode.tokenizer import shared_length
 from fstep.data.example import Tokens
 from fstep.data.pictures import Media
 from fstep.errors import InputError
+from fstep.kernels.choice import Shapes, choose
+from fstep.kernels.draw import DRAW
 from fstep.models.decoding import Passes, Way, prompt_bytes
 from fstep.models.layout import Earlier
 from fstep.models.model import Model
@@ -27,7 +28,6 @@ from fstep.models.model import Model
 T = TypeVar("T")
 Completions = list[list[list[int]]]
 """For each prompt, each sample's tokens, with the stop token if it reached one."""
-_BLOCK = 128  # tokens of the vocabulary
 _GPU_BUDGETS = 8  # in an exact run, a GPU samples for so many microbatches' tokens at once
 
 
@@ -310,10 +310,7 @@ def _decode(
     running = list(range(len(slots)))
     newest = None
     steps = max(limits)
-
-    def ended(slot: int) -> bool:
-        return len(tokens[slot]) == limits[slot] or bool(decoding.stop.intersection(tokens[slot][-1:]))
-
+    wanted = list(limits)  # the most tokens that each slot may still draw
     for start in range(0, steps, way.stride):
         drawn = []
         scores = []
@@ -321,13 +318,14 @@ def _decode(
             newest, score = draw(way.advance(running, tokens, newest), decoding, key.fold(position), slots)
             drawn.append(newest)
             scores.append(score)
-        both = torch.stack([torch.stack(drawn, 1).float(), torch.stack(scores, 1).float()], -1)  # one read of a device
-        for slot, row in zip(running, both.tolist(), strict=True):
-            for token, logprob in row:
-                if not ended(slot):
-                    tokens[slot].append(int(token))
-                    logprobs[slot].append(logprob)
-        live = [row for row, slot in enumerate(running) if not ended(slot)]
+        both = torch.stack([torch.stack(drawn, 1).float(), torch.stack(scores, 1).float()]).cpu()  # one read
+        for slot, ids, values in zip(running, both[0].long().tolist(), both[1].tolist(), strict=True):
+            if stops := decoding.stop.intersection(ids):
+                wanted[slot] = min(wanted[slot], 1 + min(map(ids.index, stops)))
+            tokens[slot] += ids[: wanted[slot]]
+            logprobs[slot] += values[: wanted[slot]]
+            wanted[slot] = max(0, wanted[slot] - len(ids))
+        live = [row for row, slot in enumerate(running) if wanted[slot]]
         if not live:
             break
         # New shapes cost a GPU a new graph, so there the batch shrinks only by half or more.
@@ -339,22 +337,15 @@ def _decode(
 
 
 def draw(logits: Tensor, decoding: Decoding, key: rng.Key, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw a token for each row, and give its log-probability at the temperature, before `top_k` and `top_p`.
-
-    It draws first a block of the vocabulary, then a token in it, to need few random numbers.
-    """
+    """Draw a token for each row, and give its log-probability at the temperature, before `top_k` and `top_p`."""
     if decoding.temperature == 0:
         return logits.argmax(-1), logits.new_zeros(len(logits))
     logits = logits if decoding.temperature == 1 else logits / decoding.temperature
     narrowed = _narrowed(logits, decoding)
-    probabilities = narrowed.softmax(-1)
-    padding = -logits.shape[-1] % _BLOCK
-    blocks = (functional.pad(probabilities, (0, padding)) if padding else probabilities).unflatten(-1, (-1, _BLOCK))
-    block = _race(blocks.sum(-1), key.fold("block"), ids)
-    tokens = block * _BLOCK + _race(blocks[torch.arange(len(ids), device=ids.device), block], key.fold("token"), ids)
+    tokens, logprobs = choose(DRAW, Shapes(logits.device, logits.dtype))(narrowed, key, ids)
     if narrowed is not logits:
-        probabilities = logits.softmax(-1)
-    return tokens, probabilities.gather(-1, tokens[:, None])[:, 0].log()
+        logprobs = logits.softmax(-1).gather(-1, tokens[:, None])[:, 0].log()
+    return tokens, logprobs
 
 
 def _narrowed(logits: Tensor, decoding: Decoding) -> Tensor:
@@ -368,10 +359,3 @@ def _narrowed(logits: Tensor, decoding: Decoding) -> Tensor:
         kept = (probabilities.cumsum(-1) - probabilities < decoding.top_p).sum(-1, keepdim=True)
         logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
     return logits
-
-
-def _race(weights: Tensor, key: rng.Key, ids: Tensor) -> Tensor:
-    """Draw an index a row by a race of exponentials. Unlike a cumulative sum's, it changes only at a rounding tie."""
-    bits = rng.random_bits(key, ids, torch.arange(weights.shape[-1], device=weights.device))
-    uniform = ((bits & 0x7FFFFFFF).float() + 0.5).div(2**31).clamp(max=1 - 2**-24)
-    return (weights / uniform.neg().log1p().neg()).argmax(-1)

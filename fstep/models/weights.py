@@ -21,8 +21,11 @@ from fstep.kernels import fp8
 from fstep.kernels.choice import HALF
 from fstep.kernels.linear import Matrix
 from fstep.kernels.matmul import Library
-from fstep.kernels.rounding import rounded, with_gradient
+from fstep.kernels.rounding import rounded, rounded_together, with_gradient
 from fstep.models.offload import Offload
+
+_SMALL = 2**19  # elements
+_ALIGNED = 128  # elements, so that each copy starts where it would by itself
 
 
 class Placement:
@@ -87,9 +90,20 @@ class LayerWeights:
         """`weight`, with its copy in the dtype of the matmuls."""
         if weight.dtype == self.dtype or self.copies is None:
             return Matrix(weight, rounded(weight, self.dtype), self.library)
-        if (copy := self.copies.get(weight)) is None:
+        if (copy := self.copies.get(weight)) is None and id(weight) in self._small:
+            small = list(self._small.values())
+            self.copies.update(zip(small, rounded_together(small, self.dtype), strict=True))
+            copy = self.copies[weight]
+        elif copy is None:
             copy = self.copies[weight] = rounded(weight, self.dtype)
         return Matrix(weight, copy, self.library)
+
+    @functools.cached_property
+    def _small(self) -> dict[int, Tensor]:
+        """By identity, the matrices that a GPU rounds in less time than the host takes to ask, such as an adapter's."""
+        weights = (self.weights[name] for name in sorted(self.matrices.intersection(self.weights)))
+        in_fp32 = (x for x in weights if isinstance(x, Tensor) and x.is_cuda and x.dtype == torch.float32)
+        return {id(x): x for x in in_fp32 if x.numel() <= _SMALL and x.numel() % _ALIGNED == 0}
 
     def operand(self, weight: Tensor) -> Tensor:
         """That copy with a gradient, for a module that multiplies by itself. Autocast would round to the nearest."""

@@ -51,7 +51,7 @@ def test_tokens_do_not_depend_on_batching_or_the_path(tmp_path):
     ],
 )
 def test_frequencies_match_the_softmax(options, weights, monkeypatch):
-    monkeypatch.setattr("fstep.models.sampler._BLOCK", 2)
+    monkeypatch.setattr("fstep.kernels.draw.BLOCK", 2)
     logits, count = torch.tensor([8.0, 1, 4, 2, 1]).log(), 40_000
     drawn, _ = draw(logits.expand(count, -1), Decoding(1, **options), Key(0), torch.arange(count))
     expected = torch.tensor(weights) / sum(weights)

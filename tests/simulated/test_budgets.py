@@ -9,7 +9,7 @@ from fstep.data import Example, Tokens
 from fstep.gpu_check import twins
 from fstep.models import Decoding, LoraConfig
 from fstep.models.decoding import Replayed
-from fstep.models.sampler import Request, Session
+from fstep.models.sampler import Request, Session, draw
 from fstep.objectives.interface import updates_of
 from tests.simulator.trace import tracing
 
@@ -93,7 +93,7 @@ def test_sampling_replays_a_graph_casts_no_weight_and_reads_once_in_16_tokens(fa
         traces.append(trace)
     assert [trace.syncs.total() for trace in traces] == [1, 2]
     later = traces[1].launches[len(traces[0].launches) :]
-    assert sum(not launch.name.startswith("replayed") for launch in later) <= 16 * 175  # drawing a token
+    assert sum(not launch.name.startswith("replayed") for launch in later) <= 16 * 3  # drawing a token
     assert {launch.bytes for launch in later if "cast" in launch.name or "_round" in launch.name}.isdisjoint(
         6 * weight.numel() for name, weight in params.items() if "proj" in name and weight.numel() > 256
     )
@@ -119,3 +119,14 @@ def test_a_later_turn_starts_from_the_cache_and_reads_the_device_no_more_often(f
 def test_a_step_that_waits_for_the_device_is_run_and_not_captured():
     step = Replayed(lambda x: x + x.item())
     assert [step(torch.tensor([n], device="cuda")).item() for n in range(5)] == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_k": 5}, {"top_p": 0.3}])
+def test_a_gpu_draws_the_tokens_that_a_cpu_does(options):
+    logits = 3 * torch.randn(12, 20_000, generator=torch.Generator().manual_seed(0))[:, :19_001]
+    ids, decoding = torch.arange(12) * 2**59 - 2**62, Decoding(1, **options)
+    expected, _ = draw(logits, decoding, fstep.Key(3), ids)
+    tokens, logprobs = draw(logits.cuda(), decoding, fstep.Key(3), ids.cuda())
+    assert tokens.tolist() == expected.tolist()
+    by_formula = (logits / decoding.temperature).log_softmax(-1)[torch.arange(12), expected]
+    torch.testing.assert_close(logprobs.cpu(), by_formula, atol=1e-4, rtol=0)

@@ -97,7 +97,7 @@ def install() -> None:
         set_per_process_memory_fraction=lambda fraction: heap.set_limit(int(fraction * MEMORY)),
     )
     # It has no clock. All kernels tie, so the first is picked unless a check has pinned another.
-    vars(importlib.import_module("triton.testing")).update(do_bench=lambda work, **_: 1.0)
+    vars(importlib.import_module("fstep.kernels.choice")).update(milliseconds=lambda work: 1.0)
     deepcopy: Any = Tensor.__deepcopy__
 
     def copied(x: Tensor, memo: dict[int, Any]) -> Any:

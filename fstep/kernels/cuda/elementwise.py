@@ -142,7 +142,7 @@ class _Dropout(torch.autograd.Function):
         x = x.contiguous()
         output = torch.empty_like(x)
         rows, width = mask.rows.numel(), x.shape[-1]
-        seeds = (mask.key.fold(axis).seed for axis in ("row", "column"))
+        seeds = seeds_of(mask.key)
         settings = mask.first_column, rng.threshold(mask.p), 1 / (1 - mask.p) if mask.p < 1 else 0.0
         grid = triton.cdiv(rows, _DROP_TILE[0]), triton.cdiv(width, _DROP_TILE[1])
         launch(_drop, grid, x, output, mask.rows.contiguous(), rows, width, *seeds, *settings, *_DROP_TILE)
@@ -151,6 +151,11 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return drop(grad, ctx.mask), None
+
+
+def seeds_of(key: rng.Key) -> tuple[int, int]:
+    """The seeds of `random_bits` for its rows and its columns."""
+    return key.fold("row").seed, key.fold("column").seed
 
 
 @triton.jit
@@ -165,6 +170,15 @@ def _combine(seed, ids):
     return _mix(_mix(ids.to(tl.uint64) + 0x9E3779B97F4A7C15) + tl.cast(seed, tl.uint64)).to(tl.uint32)
 
 
+@triton.jit
+def random_bits(row_seed, rows, column_seed, columns):
+    """Those of `fstep.core.rng`. The ids are broadcast against each other."""
+    bits = _combine(row_seed, rows) ^ _combine(column_seed, columns)
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits.to(tl.int32, bitcast=True)
+
+
 # fmt: off
 @triton.jit(do_not_specialize=["rows", "row_seed", "column_seed", "first_column", "threshold"])
 def _drop(
@@ -172,11 +186,9 @@ def _drop(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
     i, j = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    bits = _combine(row_seed, tl.load(ids + i, i < rows, 0))[:, None] ^ _combine(column_seed, j + first_column)[None, :]
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    bits = random_bits(row_seed, tl.load(ids + i, i < rows, 0)[:, None], column_seed, (j + first_column)[None, :])
     at, real = i[:, None].to(tl.int64) * width + j[None, :], (i[:, None] < rows) & (j[None, :] < width)
-    kept = tl.where(bits.to(tl.int32, bitcast=True) >= threshold, tl.load(x + at, real).to(tl.float32) * scale, 0.0)
+    kept = tl.where(bits >= threshold, tl.load(x + at, real).to(tl.float32) * scale, 0.0)
     tl.store(output + at, kept.to(output.dtype.element_ty), real)
 # fmt: on
 
