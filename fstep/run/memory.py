@@ -25,7 +25,7 @@ from fstep.run.console import note
 from fstep.run.estimate import Job, Microbatch
 
 T = TypeVar("T")
-MOST_TOKENS = {"cpu": 2048, "cuda": 32768}  # beyond these, a step is no faster
+MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
 USABLE = 0.85
 """The share of a device that tensors may fill. CUDA itself and the allocator's fragments take the rest."""
 _FEWEST_TOKENS = 256
