@@ -46,6 +46,7 @@ def test_the_kernels_compile_without_spilling_registers(architecture, parts):
         "_decode",
         "_score",
         "_to_gradient",
+        "_draw",
         "_drop",
         "_round",
         "_normalize",

@@ -123,6 +123,24 @@ def speed_rows(name: str) -> Iterator[list[object]]:
         yield [name, ranks, group, f"{state:.1f}", *(cells if state < CARD else ["does not fit"] * len(cells))]
 
 
+def network_rows(name: str) -> Iterator[list[object]]:
+    """The gigabytes of a step, as usual and in an exact run: what a rank sends, and what leaves a host.
+
+    A gather or a reduction crosses between hosts once for all of a host's ranks. An exact run's all-to-all crosses for
+    each of them, since terms may not be added on the way.
+    """
+    with job(HOST) as mesh:
+        gradient = extrapolated(SHAPES[name], mesh, MICROBATCH)["state"] / 4 / 1e9
+    for ranks in (8, 64, 512):
+        rounds = BATCH / MICROBATCH / ranks
+        # In gradients, of which two gathers of weights in bf16 are one. Each has the usual, then the exact run's two.
+        layouts = {"replicated": (2, 1, rounds), "sharded": (2 * rounds, rounds, rounds)}
+        for layout, (usual, gathered, exchanged) in layouts.items():
+            by_rank = [size * (1 - 1 / ranks) for size in (usual, gathered + exchanged)]
+            by_host = [size * (1 - HOST / ranks) for size in (usual, gathered + HOST * exchanged)]
+            yield [name, ranks, layout, *(f"{gradient * size:,.0f}" for size in by_rank + by_host)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
@@ -130,7 +148,8 @@ def main() -> None:
     shapes = parser.parse_args().shapes
     memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
     speed = "`shard_group`", "state, GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
-    for columns, rows in ((memory, memory_rows), (speed, speed_rows)):
+    sent = "layout", "a rank sends, GB", "exact", "a host sends, GB", "exact"
+    for columns, rows in ((memory, memory_rows), (speed, speed_rows), (sent, network_rows)):
         print("\n| " + " | ".join(["shape", "ranks", *columns]) + " |\n" + "|---" * (len(columns) + 2) + "|")
         for cells in (cells for name in shapes for cells in rows(name)):
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -75,7 +75,7 @@ def test_a_rank_reads_only_its_own_rows(groups, tmp_path):
 @pytest.mark.parametrize("use", [list, copy.copy, lambda found: found[:], lambda found: found + []])  # noqa: RUF005
 def test_on_a_mesh_the_microbatches_are_still_a_list_of_every_ranks(use, tmp_path):
     model, _ = fstep.models.load(save_model(tmp_path))
-    ranks = SimpleNamespace(context_size=1, data_size=3, data_rank=1)
+    ranks = SimpleNamespace(context_size=1, data_size=3, data_rank=1, exact=False)
     found = use(batcher.Microbatches(attrs.evolve(model.batcher, ranks=ranks)(ragged(), 20)))
     assert len(found) % 3 == 0
     assert sorted(example.id for batch in found if not batch.filler for example in batch.examples) == list(range(8))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,6 +151,20 @@ def test_a_run_that_is_resumed_on_other_ranks_keeps_its_budget_and_its_bits(grou
     assert not re.search("are idle|rounding", printed + capsys.readouterr().err)
     train(*arguments, f"execution.microbatch_tokens={budget}", f"output={tmp_path / 'alone'}", "--stop-after", 3)
     assert differences(tmp_path / "run", tmp_path / "alone") == []
+
+
+@pytest.mark.full
+def test_twenty_steps_of_grpo_on_a_real_model_end_on_the_same_bits_after_two_resumes(groups, tmp_path):
+    root = Path(__file__).parents[2]
+    rows = f"data.path={root / 'scripts/data/booking_days.jsonl'}"
+    arguments = root / "scripts/configs/grpo.toml", rows, EXACT, "execution.microbatch_tokens=128", "train.steps=20"
+    train(*arguments, f"output={tmp_path / 'unbroken'}")
+    arguments += (f"output={tmp_path / 'run'}",)
+    train_in("2 sharded, recomputed", groups, *arguments, "--stop-after", 3)
+    train_in("3 replicated", groups, *arguments, "--stop-after", 8)
+    train_in("2 threads", groups, *arguments)
+    assert sum(bool(row.get("grad_norm")) for row in history(tmp_path / "run")[9:]) > 1
+    assert differences(tmp_path / "run", tmp_path / "unbroken") == []
 
 
 def test_one_process_replays_a_step_of_three_ranks_to_the_bit(groups, tmp_path, capsys):
