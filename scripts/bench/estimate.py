@@ -24,6 +24,7 @@ import fstep
 from fstep.data import Example, Tokens
 from fstep.hf import meta_model, weights
 from fstep.hf.pretrained import Pretrained
+from fstep.kernels.cpu import attention
 from fstep.models import heads, mixers
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.execution import Execution
@@ -145,6 +146,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     heads.CHUNK_LOGITS["cpu"] = heads.CHUNK_LOGITS["cuda"]
+    # The CPU's own attention and head read their data, which these tensors do not have.
+    attention.LONGEST.clear()
+    mock.patch("fstep.models.heads.fast", return_value=None).start()
+    mock.patch("fstep.kernels.rounding.choose", return_value=torch.Tensor.to).start()  # a GPU's takes no scratch memory
     shapes = parser.parse_args().shapes
     memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
     speed = "`shard_group`", "state, GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
