@@ -83,12 +83,12 @@ def replay(request: Request, step: int, logged: Logged, as_json: bool) -> None:
     with mesh.process_settings, setup.determinism(request.config.execution):
         report = _train_again(request, step, logged, mesh)
     if report.first_difference:
-        other = "the processor, a library's version or microbatch_tokens" if mesh.exact else "the layout"
+        other = "another processor, version of a library or [execution]" if mesh.exact else "another layout"
         note(
             "warning",
             f"from step {report.first_difference} on, the replay differs from the log, so this is not quite the step "
-            f"that the run took. Your own functions may have changed or may not be deterministic, or {other} is "
-            "another.",
+            f"that the run took. It may have had {other} then: a replay takes the run's latest [execution], unless you "
+            "override it. Any functions of your own may also have changed, or may not be deterministic.",
         )
     if mesh.rank == 0:
         # msgspec writes what is not finite as null, and json escapes every character that a terminal could obey.

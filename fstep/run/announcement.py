@@ -95,8 +95,10 @@ def _say_what_changed(past: Record, plan: Plan, model: Model) -> None:
     if past.plan.kernels.items() - plan.kernels.items():
         changes.append("other kernels")
     if changes:
-        result = "the run is no longer exact, and its result" if then["exact"] else "the result"
-        note("note", f"the layout has changed ({', '.join(changes)}), so {result} will be equal to rounding.")
+        result = "the result will be equal to rounding"
+        if then["exact"]:
+            result = "the run is no longer exact as a whole: it will equal an unbroken one only to rounding"
+        note("note", f"the layout has changed ({', '.join(changes)}), so {result}.")
     say_corrections(past, model)
 
 

@@ -4,6 +4,7 @@
 """
 
 import math
+import os
 import statistics
 import warnings
 from importlib.metadata import version
@@ -31,6 +32,11 @@ from fstep.run.inputs import Inputs
 from fstep.run.record import Machine, Plan, Record
 
 _SAMPLED_EXAMPLES = 64
+_KERNEL_VARIABLES = (
+    *(f"{prefix}_{name}" for prefix in ("ONEDNN", "DNNL") for name in ("MAX_CPU_ISA", "DEFAULT_FPMATH_MODE")),
+    *("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR"),
+)
+"""The environment variables that make oneDNN or MKL take other kernels on the same processor."""
 
 
 class Loaded(NamedTuple):
@@ -59,7 +65,8 @@ def _processor(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     capabilities = torch.cpu.get_capabilities()
     in_bf16 = sorted(name for name, has in capabilities.items() if has and "bf16" in name)
-    return " ".join([capabilities.get("cpu_name", "CPU"), torch.backends.cpu.get_cpu_capability(), *in_bf16])
+    limits = [f"{name}={os.environ[name]}" for name in _KERNEL_VARIABLES if os.environ.get(name)]
+    return " ".join([capabilities.get("cpu_name", "CPU"), torch.backends.cpu.get_cpu_capability(), *in_bf16, *limits])
 
 
 def resolve(config: RunConfig, record: Record | None, machine: Machine, loaded: Loaded) -> Plan:

@@ -29,6 +29,7 @@ _LENGTHS = ("train.epochs", "train.steps")
 _STANDING = (
     *("checkpoint", "export", *_LENGTHS, "train.max_non_finite", schedule.KEY),
     *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
+    *("execution.exact", "execution.deterministic"),
 )
 """A resume may change these, and otherwise they stay as an earlier command gave them."""
 _MAY_CHANGE = (

@@ -268,6 +268,25 @@ def test_a_resume_on_another_kind_of_processor_goes_on_and_says_that_it_is_not_e
     assert len(history(tmp_path / "run")) == 2
 
 
+def test_a_variable_that_limits_the_processor_counts_as_another_one(tmp_path, capsys, monkeypatch):
+    arguments = make_config(tmp_path), EXACT
+    train(*arguments, "--stop-after", 1)
+    monkeypatch.setenv("DNNL_MAX_CPU_ISA", "ALL")
+    train(*arguments, "--stop-after", 2)
+    assert "DNNL_MAX_CPU_ISA=ALL), so the run is no longer exact" in capsys.readouterr().err
+
+
+def test_a_resume_stays_exact_until_it_is_told_otherwise(tmp_path, capsys):
+    config = make_config(tmp_path)
+    train(config, EXACT, "--stop-after", 1)
+    train(config, "--stop-after", 2)
+    printed = capsys.readouterr().err
+    assert "execution.exact stays true" in printed
+    assert "no longer exact" not in printed
+    train(config, "execution.exact=false", "--stop-after", 3)
+    assert "exact True -> False" in capsys.readouterr().err
+
+
 def test_idle_ranks_are_counted_and_the_named_budget_uses_them(groups, tmp_path):
     arguments = make_config(tmp_path), EXACT, "train.batch_size=8", "--stop-after", 1
     printed = groups(3).train(*arguments, "execution.microbatch_tokens=1000")
