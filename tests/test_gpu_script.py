@@ -68,6 +68,7 @@ def test_every_job_names_a_function_that_exists(tmp_path, monkeypatch):
         inspect.signature(pkgutil.resolve_name(job.function)).bind(*job.arguments)
 
 
+@pytest.mark.full
 def test_without_a_device_the_script_names_the_simulated_one():
     done = run("scripts/gpu.py", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

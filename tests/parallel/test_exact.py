@@ -116,7 +116,7 @@ def assert_same_bits(arguments, layouts, groups, folder):
         assert differences(folder / str(index), folder / "run") == [], layout
 
 
-@pytest.mark.parametrize("case", QUICK, ids="-".join)
+@pytest.mark.parametrize("case", [QUICK[0], full(QUICK[1])], ids="-".join)
 def test_a_run_has_the_same_bits_replicated_and_sharded(case, groups, tmp_path):
     assert_same_bits(arguments_of(tmp_path, case), ["2 sharded, recomputed", "3 replicated"], groups, tmp_path)
 

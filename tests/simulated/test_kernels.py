@@ -19,7 +19,7 @@ from tests.kernels.test_attention import SEQUENCES, WINDOWS, assert_attends
 from tests.tensors import drawn
 
 
-@pytest.mark.parametrize("part", ["gpt-oss", "latent heads", "head", "layer"])
+@pytest.mark.parametrize("part", ["gpt-oss", pytest.param("latent heads", marks=pytest.mark.full), "head", "layer"])
 def test_each_kernel_passes_its_proof(part):
     results = [result for result in kernels.check(part, simulated=True) if "delta rule" not in result["name"]]
     assert {result["status"] for result in results} == {"passed"}, results

@@ -77,6 +77,7 @@ def test_all_ranks_take_the_first_ones_choice(new_process, monkeypatch):
     assert chosen() == "triton"
 
 
+@pytest.mark.full
 def test_a_resume_on_another_machine_keeps_the_runs_kernels(new_process, monkeypatch, tmp_path):
     config = runs.small_run(tmp_path, "dense", "sft", True) | {"output": str(tmp_path / "run")}
     clock(monkeypatch, "flash")
@@ -152,7 +153,7 @@ def test_fp8_is_refused_on_a_card_without_it(capability, instead, monkeypatch):
         find_precision("fp8", CUDA)
 
 
-@pytest.mark.parametrize("attends", ["triton", "flash 2"])
+@pytest.mark.parametrize("attends", ["triton", pytest.param("flash 2", marks=pytest.mark.full)])
 @pytest.mark.parametrize("microbatches", [12, pytest.param(100, marks=pytest.mark.full)])
 def test_ragged_microbatches_and_turns_compile_few_kernels_and_plan_no_attention(
     attends, microbatches, new_process, monkeypatch, load, counting
