@@ -76,6 +76,10 @@ def _seeing(model):
     text = {"num_hidden_layers": 2} | ({"layer_types": _HYBRID["layer_types"]} if model == "hybrid" else {})
     with torch.random.fork_rng():
         seeing.save(family, folder.name, sizes=(changes | {"text_config": text}, *others))
+    # As it is drawn, a recurrent layer forgets at once, and plain autocast is then 20% off in the second update.
+    file = Path(folder.name, "model.safetensors")
+    weights = {name: torch.full_like(w, -3) if name.endswith("A_log") else w for name, w in load_file(file).items()}
+    save_file(weights, file, metadata={"format": "pt"})
     return folder
 
 
