@@ -24,6 +24,7 @@ EXACT = "execution.exact=true"
 SHARD = "execution.shard=true"
 ADAMW = "optimizer.kind=adamw"
 DROPOUT = "lora.dropout=0.2"
+LARGE_GROUPS = "objective.group_size=8"
 # Each has the ranks, the threads of each, and its keys.
 LAYOUTS = {
     "2 threads": (1, 2, ()),
@@ -53,9 +54,9 @@ CASES = [
     ("grpo", "tools", "bf16"),
     ("ppo", "tools", "LoRA"),
     ("grpo", "hybrid", "bf16"),
-    ("grpo", "experts", "LoRA", "bf16"),
+    ("grpo", "experts", "LoRA", "bf16", ADAMW, LARGE_GROUPS),
     ("grpo", "pictures", "bf16"),
-    ("grpo", "QLoRA", "bf16"),
+    ("grpo", "QLoRA", "bf16", ADAMW, LARGE_GROUPS),
     ("distill", "bf16", "objective.max_new_tokens=4"),
     ("sft", "execution.precision=fp16"),
 ]
@@ -104,6 +105,8 @@ def arguments_of(folder, case, sizes=ODD):
     own = [value for value in case if "=" in value]
     if ADAMW in own:
         own += ["optimizer.lr=0.003", "optimizer.momentum=null"]
+    if "bf16" in case and {"LoRA", "DoRA", "QLoRA"} & set(case):
+        own += ["lora.rank=251"]  # terms of 8 bits seldom round in fp32, so only many of them show the sum's order
     common = EXACT, f"execution.microbatch_tokens={budget}", "train.batch_size=7", "train.steps=3", "--stop-after", 2
     return *recipe(folder, chosen, **sizes), *keys(*values), *own, *common
 
@@ -136,8 +139,9 @@ def test_a_run_has_the_same_bits_in_every_layout(case, groups, tmp_path):
     ids="-".join,
 )
 def test_a_model_wide_enough_for_threads_has_the_same_bits_on_any(case, groups, tmp_path):
-    arguments = *arguments_of(tmp_path, case, WIDE), "execution.microbatch_tokens=700", "train.batch_size=120"
-    write_rows(tmp_path / "rows.jsonl", make_rows(case[0], 240))
+    rows = 120 if case in QUICK else 480  # it takes three microbatches for the order of their sum to matter
+    arguments = *arguments_of(tmp_path, case, WIDE), "execution.microbatch_tokens=700", f"train.batch_size={rows}"
+    write_rows(tmp_path / "rows.jsonl", make_rows(case[0], 2 * rows))
     layouts = ["2 threads"] if case in QUICK else ["2 threads", "3 sharded, 2 threads"]
     assert_same_bits(arguments, layouts, groups, tmp_path)
 
