@@ -175,14 +175,8 @@ def printed(*arguments):
         return command(*arguments), out.getvalue()
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "shard=true",
-        pytest.param("shard=false", marks=pytest.mark.full),
-        pytest.param("tensor_parallel=2", marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["shard=true", "shard=false", "tensor_parallel=2"])
 def test_two_ranks_find_the_same_shares(layout, folder, groups, capsys):
     alone = replayed(capsys, folder / "run", 10)
     (status, text), (_, other) = groups(2).call(

@@ -153,8 +153,9 @@ def test_fp8_is_refused_on_a_card_without_it(capability, instead, monkeypatch):
         find_precision("fp8", CUDA)
 
 
-@pytest.mark.parametrize("attends", ["triton", pytest.param("flash 2", marks=pytest.mark.full)])
-@pytest.mark.parametrize("microbatches", [12, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("attends", ["triton", "flash 2"])
+@pytest.mark.parametrize("microbatches", [12, 100])
 def test_ragged_microbatches_and_turns_compile_few_kernels_and_plan_no_attention(
     attends, microbatches, new_process, monkeypatch, load, counting
 ):
