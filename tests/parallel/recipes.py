@@ -76,18 +76,22 @@ def _seeing(model):
     text = {"num_hidden_layers": 2} | ({"layer_types": _HYBRID["layer_types"]} if model == "hybrid" else {})
     with torch.random.fork_rng():
         seeing.save(family, folder.name, sizes=(changes | {"text_config": text}, *others))
-    # As it is drawn, a recurrent layer forgets at once, and plain autocast is then 20% off in the second update.
-    file = Path(folder.name, "model.safetensors")
-    weights = {name: torch.full_like(w, -3) if name.endswith("A_log") else w for name, w in load_file(file).items()}
-    save_file(weights, file, metadata={"format": "pt"})
+    # A_log sets how fast a recurrent layer forgets. At its random start, plain autocast is 20% off in update 2.
+    _change_weights(folder.name, lambda name, w: torch.full_like(w, -3) if name.endswith("A_log") else w)
     return folder
 
 
 def _noisy_copy(model, folder):
-    file, generator = Path(shutil.copytree(model, folder), "model.safetensors"), torch.Generator().manual_seed(0)
-    weights = {name: w + 0.1 * torch.randn(w.shape, generator=generator) for name, w in load_file(file).items()}
-    save_file(weights, file, metadata={"format": "pt"})
+    shutil.copytree(model, folder)
+    generator = torch.Generator().manual_seed(0)
+    _change_weights(folder, lambda _, w: w + 0.1 * torch.randn(w.shape, generator=generator))
     return folder
+
+
+def _change_weights(model, change):
+    file = Path(model, "model.safetensors")
+    weights = {name: change(name, weight) for name, weight in load_file(file).items()}
+    save_file(weights, file, metadata={"format": "pt"})
 
 
 def _take_every_expert(file):

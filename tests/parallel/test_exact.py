@@ -106,7 +106,8 @@ def arguments_of(folder, case, sizes=ODD):
     if ADAMW in own:
         own += ["optimizer.lr=0.003", "optimizer.momentum=null"]
     if "bf16" in case and {"LoRA", "DoRA", "QLoRA"} & set(case):
-        own += ["lora.rank=251"]  # terms of 8 bits seldom round in fp32, so only many of them show the sum's order
+        # bf16 gradients nearly always add up exactly in fp32, so only a large adapter shows the order of the sum.
+        own += ["lora.rank=251"]
     common = EXACT, f"execution.microbatch_tokens={budget}", "train.batch_size=7", "train.steps=3", "--stop-after", 2
     return *recipe(folder, chosen, **sizes), *keys(*values), *own, *common
 
@@ -139,10 +140,12 @@ def test_a_run_has_the_same_bits_in_every_layout(case, groups, tmp_path):
     ids="-".join,
 )
 def test_a_model_wide_enough_for_threads_has_the_same_bits_on_any(case, groups, tmp_path):
-    rows = 120 if case in QUICK else 480  # it takes three microbatches for the order of their sum to matter
+    if case in QUICK:
+        rows, layouts = 120, ["2 threads"]
+    else:  # the order of a sum matters only from three microbatches on
+        rows, layouts = 480, ["2 threads", "3 sharded, 2 threads"]
     arguments = *arguments_of(tmp_path, case, WIDE), "execution.microbatch_tokens=700", f"train.batch_size={rows}"
     write_rows(tmp_path / "rows.jsonl", make_rows(case[0], 2 * rows))
-    layouts = ["2 threads"] if case in QUICK else ["2 threads", "3 sharded, 2 threads"]
     assert_same_bits(arguments, layouts, groups, tmp_path)
 
 
