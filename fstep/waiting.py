@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import inspect
 import math
 import os
@@ -23,6 +24,8 @@ _stop_asked: list[float] = []
 _handlers: list[tuple[int, Callable[..., None], Any]] = []
 """Each signal that fstep handles, with its handler and the one before it."""
 _forking = threading.local()
+_abandoned: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("abandoned", default=None)
+"""It is set once nobody needs the result that this thread is waiting for."""
 
 
 class OverdueError(Exception):
@@ -39,10 +42,8 @@ class _Interrupt(BaseException):
 
 def call_with_limit(function: Callable[[], Any], seconds: float) -> Any:
     """Call `function` with a time limit. From the main thread it runs there too, as libraries that set alarms must."""
-    if threading.current_thread() is not threading.main_thread():
-        future = Future[Any]()
-        threading.Thread(target=settle, args=(function, future), name="fstep-call", daemon=True).start()
-        value = wait_for(future, seconds)
+    if not is_main_thread():
+        value = wait_for(on_thread(function), seconds)
         return EVENTS.wait(value, seconds) if inspect.isawaitable(value) else value
     started = time.monotonic()
     running = True
@@ -62,6 +63,45 @@ def call_with_limit(function: Callable[[], Any], seconds: float) -> Any:
                 running = False
     except _Interrupt as interruption:
         raise interruption.args[0] from None
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def on_thread(function: Callable[[], Any], abandoned: threading.Event | None = None) -> Future[Any]:
+    """Call `function` on a thread that never holds up an exit. Once `abandoned` is set, its waits give up at once."""
+    future = Future[Any]()
+    context = contextvars.copy_context()
+    if abandoned:
+        context.run(_abandoned.set, abandoned)
+    threading.Thread(target=context.run, args=(settle, function, future), name="fstep-call", daemon=True).start()
+    return future
+
+
+def is_aside() -> bool:
+    """Whether a call from `on_thread` is still at work."""
+    return any(thread.name == "fstep-call" for thread in threading.enumerate())
+
+
+@contextlib.contextmanager
+def even_if_abandoned() -> Iterator[None]:
+    """Let the waits in this block go on, as those of a clean-up must."""
+    token = _abandoned.set(None)
+    try:
+        yield
+    finally:
+        _abandoned.reset(token)
+
+
+def is_beside_training() -> bool:
+    """Whether this thread waits for a task, while training goes on."""
+    return _abandoned.get() is not None
+
+
+def _is_abandoned() -> bool:
+    abandoned = _abandoned.get()
+    return bool(abandoned and abandoned.is_set())
 
 
 @contextlib.contextmanager
@@ -169,7 +209,7 @@ def wait_for(future: Future[Any], seconds: float) -> Any:
 
 def _why_give_up(started: float, seconds: float) -> Exception | None:
     now = time.monotonic()
-    if any(now > max(asked, started) + GRACE_SECONDS for asked in _stop_asked):
+    if _is_abandoned() or any(now > max(asked, started) + GRACE_SECONDS for asked in _stop_asked):
         return StoppedError("A signal came while a reward, a tool or the engine was not answering.")
     return OverdueError(f"did not return within {seconds:g} seconds") if now > started + seconds else None
 
@@ -189,7 +229,7 @@ def is_stop_asked() -> bool:
 
 def raise_if_stopped() -> None:
     """Give up the step if a signal has asked the run to stop."""
-    if is_stop_asked():
+    if is_stop_asked() or _is_abandoned():
         raise StoppedError("A signal came while a reward or a tool was at work.")
 
 

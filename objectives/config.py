@@ -41,6 +41,7 @@ DpoLoss = Literal[
 POLICY_LOSSES = ("clipped", "gspo", "cispo")
 _LOW_RATES = (1e-6, 1e-5)
 _ENGINE_KEYS = ("engine_folder", "engine_timeout", "engine_ratio_cap")
+_MOVABLE = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
 
 
 class OtherModel(NamedTuple):
@@ -83,6 +84,11 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
     def keeps_reference(self) -> bool:
         """Whether the run holds the starting policy beside the one that trains."""
         return False
+
+    @property
+    def steps_ahead(self) -> int:
+        """Its lag."""
+        return getattr(self, "lag", 0)
 
     @property
     def samples(self) -> int:
@@ -261,17 +267,21 @@ class DistillConfig(DistillOptions, frozen=True, kw_only=True):
 
 class RewardEntry(Section, frozen=True, kw_only=True):
     source: Name
-    """A "file.py:function"; exact_match, final_number, regex or length; or a reward model's hub name, folder or run."""
+    """A "file.py:function"; a built-in, such as final_number; or a reward model's hub name, folder or run."""
     weight: Annotated[float, Meta(ge=-1e6, le=1e6)] = 1.0
     """Its weight in the sum."""
     name: Name | None = None
     """What metrics call it. Default: the end of `source`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for a function."""
+    split: bool = False
+    """Each rank calls the function on its own prompts' groups. Default: one rank calls it on the whole rollout."""
 
     def __post_init__(self) -> None:
         if self.options and self.is_model:
             raise InputError(f"objective.rewards: {self.source} is a model, which takes no options. Leave them out.")
+        if self.split and not self.is_function:
+            raise InputError(f"objective.rewards: split is for your own functions. {self.source} always is split.")
 
     @property
     def is_function(self) -> bool:
@@ -308,6 +318,10 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     """The ratio is held above 1 - clip_low."""
     clip_high: Positive | None = None
     """The ratio is held below 1 + clip_high. Default: clip_low."""
+    entropy_weight: Weight = 0.0
+    """The weight of a bonus for each token's entropy."""
+    lag: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """How many rollouts are under way while the run trains. Each samples with weights that are so many steps old."""
     epochs: Count = 1
     """The passes over each rollout."""
     minibatches: Count = 1
@@ -317,15 +331,15 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     tools: tuple[Name, ...] = ()
     """Functions that the model may call, each a "file.py:function"."""
     environment: Name | None = None
-    """A "file.py:Class", made once for each episode. Its public methods are tools."""
+    """A "file.py:Class", made once for each episode. It may reply to the model, and offer its methods as tools."""
     max_turns: Count | None = None
     """The most turns of the model in an episode. Default: as many as fit in max_new_tokens."""
     max_result_tokens: Count | None = None
-    """A tool's result is cut after this many tokens. Default: half of max_new_tokens."""
+    """A tool's result or an environment's reply is cut after this many tokens. Default: half of max_new_tokens."""
     tool_timeout: Positive = 60.0
     """The seconds that a call may take. Then the model is told that it failed."""
     tool_concurrency: Count = 64
-    """The most episodes whose tools run at the same time."""
+    """The most episodes whose tools run at the same time, over all ranks and all rollouts under way."""
     engine: Name | None = None
     """The URL of a vLLM server that does the sampling. Default: fstep samples."""
     engine_folder: Name | None = None
@@ -339,7 +353,7 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     dropout = False
     default_rates = _LOW_RATES
     reads = "logprobs"
-    movable = ("reward_timeout", "tool_timeout", "tool_concurrency", "engine", "engine_folder", "engine_timeout")
+    movable: ClassVar[tuple[str, ...]] = _MOVABLE
 
     def __post_init__(self) -> None:
         if self.loss not in POLICY_LOSSES and not _names_function(self.loss):
@@ -427,6 +441,29 @@ class GrpoOptions(PolicyOptions, frozen=True, kw_only=True):
     """Do not train on completions that reached max_new_tokens or max_turns without stopping."""
     drop_equal_groups: bool = False
     """Leave out the groups whose rewards are all equal, from the update and from its count."""
+    refill: bool = False
+    """Replace the groups whose rewards are all equal by those of the next prompts."""
+    max_refills: Count = 10
+    """The most times that a step draws further prompts. Then it trains on the groups that it has."""
+    advantage: Name | None = None
+    """Your own "file.py:function", in place of the comparison with the group's mean."""
+
+    movable = (*_MOVABLE, "max_refills")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.refill:
+            self._refuse_unused(("max_refills",), "without objective.refill")
+        if self.advantage:
+            if not _names_function(self.advantage):
+                raise InputError(f'objective.advantage cannot be {self.advantage!r}. Give a "file.py:function".')
+            self._refuse_unused(("baseline", "scale_rewards"), "by your own advantage")
+
+    def functions(self) -> dict[str, str]:
+        return super().functions() | ({self.advantage: "objective.advantage"} if self.advantage else {})
+
+    def for_evaluation(self) -> Self:
+        return super().for_evaluation()._reset("advantage")  # noqa: SLF001
 
     @property
     def keeps_reference(self) -> bool:

@@ -12,15 +12,16 @@ in the first pass, so the term is a plain sum over tokens. A shared node counts 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from fstep.core.checks import as_loss
+from fstep.core.checks import as_loss, with_context
 from fstep.core.rng import Key, seeded
-from fstep.core.state import Params
+from fstep.core.state import Params, TrainState
 from fstep.core.step import Stats
 from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch import Forest
@@ -31,9 +32,57 @@ from fstep.errors import InputError
 from fstep.hf.config import ModelConfig
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
+from fstep.storage.tensors import as_loaded
 
-Prepare = Callable[[Params, Sequence[Example], Key | None], Iterable[Sequence[Example]]]
+if TYPE_CHECKING:
+    from fstep.objectives.rl.episode import Episode
+
+Prepared = Iterable[Sequence[Example]]
+Prepare = (
+    Callable[[Params, Sequence[Example], Key | None], Prepared]
+    | Callable[[Params, Sequence[Example], Key | None, "PrepareContext"], Prepared]
+)
 MeasureForest = Callable[[Params, Forest, Context], Stats]
+
+
+def _nothing_to_draw(count: int) -> list[Example]:
+    raise InputError(
+        "There are no further rows to draw here. Only a run's training steps have them; in your own loop, pass "
+        "prepare a fstep.objectives.PrepareContext(draw=...)."
+    )
+
+
+@attrs.frozen(eq=False)
+class PrepareContext:
+    """The optional fourth argument of `prepare`.
+
+    Args:
+        step: The steps that are taken before the one that trains on this window.
+        extra: The `extra` of the state that the params are from.
+        lag: How many steps older the params are than those that will train.
+        draw: `draw(count)` gives the next rows in the data's order, and the run's cursor moves past them.
+
+    Example:
+        >>> def counted(params, window, key, context):
+        ...     return fstep.objectives.Updates([window], extra=(context.extra or 0) + len(window))
+        >>> counted({}, fstep.testing.ragged_examples(count=5), None, fstep.objectives.PrepareContext(extra=2)).extra
+        7
+    """
+
+    step: int = 0
+    extra: Any = None
+    lag: int = 0
+    draw: Callable[[int], Sequence[Example]] = _nothing_to_draw
+
+
+_ENCLOSING: ContextVar[PrepareContext] = ContextVar("context", default=PrepareContext())  # noqa: B039 - it is frozen
+
+
+def context_in_force(context: PrepareContext | Context | None) -> PrepareContext:
+    """The context that was given, or else that of the `prepare` which is running."""
+    if isinstance(context, Context):
+        return PrepareContext(context.step, context.extra)
+    return context or _ENCLOSING.get()
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +93,9 @@ class Updates:
         updates: The examples of each update. Iterating gives them.
         metrics: Numbers for the step's row. Those whose name ends in "_seconds" add up over steps.
         samples: A few rows for `samples.jsonl`, such as completions for people to read.
+        extra: The state's new `extra`, which this step's loss already sees. It may be a function from the state's
+            latest `extra` to the new one, and with a lag it must be. None leaves it alone, as evaluation does.
+        episodes: All that were played, scored, if it is a rollout's.
 
     Example:
         >>> def halves(params, window, key):
@@ -55,12 +107,14 @@ class Updates:
     updates: Sequence[Sequence[Example]]
     metrics: Mapping[str, float | None] = attrs.field(factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
+    extra: Any = None
+    episodes: Sequence["Episode"] = attrs.field(default=(), repr=False)
 
     def __iter__(self) -> Iterator[Sequence[Example]]:
         return iter(self.updates)
 
 
-def one_update(params: Params, window: Sequence[Example], key: Key | None) -> Iterable[Sequence[Example]]:
+def one_update(params: Params, window: Sequence[Example], key: Key | None, context: object = None) -> Prepared:
     return [window]
 
 
@@ -70,7 +124,7 @@ class Annotating:
 
     annotate: Annotate
 
-    def __call__(self, params: Params, window: Sequence[Example], key: Key | None) -> Iterator[Sequence[Example]]:
+    def __call__(self, params: Params, window: Sequence[Example], key: Key | None, context: object = None) -> Prepared:
         yield [self.annotate(window, index) for index in range(len(window))]
 
 
@@ -80,14 +134,25 @@ class _Seeded:
 
     prepare: Prepare
 
-    def __call__(self, params: Params, window: Sequence[Example], key: Key | None) -> Iterable[Sequence[Example]]:
-        with seeded(key.fold("global"), exclusive=False) if key else nullcontext():
-            prepared = self.prepare(params, window, key)
-            updates = [list(update) for update in prepared]  # a generator draws only as it is read
+    def __call__(
+        self,
+        params: Params,
+        window: Sequence[Example],
+        key: Key | None,
+        context: PrepareContext | Context | None = None,
+    ) -> Prepared:
+        context = context_in_force(context)
+        token = _ENCLOSING.set(context)  # for another objective's `prepare`, which this one may call without it
+        try:
+            with seeded(key.fold("global"), exclusive=False) if key else nullcontext():
+                prepared = with_context(self.prepare, 3)(params, window, key, context)
+                updates = [list(update) for update in prepared]  # a generator draws only as it is read
+        finally:
+            _ENCLOSING.reset(token)
         return attrs.evolve(prepared, updates=updates) if isinstance(prepared, Updates) else updates
 
 
-def _seeding(prepare: Prepare) -> Prepare:
+def _seeding(prepare: Prepare) -> Callable[..., Any]:
     return prepare if prepare is one_update or isinstance(prepare, Annotating | _Seeded) else _Seeded(prepare)
 
 
@@ -97,9 +162,11 @@ class Objective:
 
     Attributes:
         measure: The first pass, which `accumulate` finds here.
-        prepare: `prepare(params, window, key)` gives the examples of each update, before they are cut.
+        prepare: `prepare(params, window, key, context)` gives the examples of each update, before they are cut. The
+            context may be left out.
         params: The first values of its own params. Start from `{**params, **objective.params}`.
         detached: The terms that stop a gradient on purpose, which the test kit leaves out of that check.
+        lag: A run gives `prepare` the weights of this many steps ago, and calls it that far ahead.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -110,9 +177,10 @@ class Objective:
 
     _loss_fn: Callable[[Params, Forest, Context], Sum | Loss]
     measure: MeasureForest | None = None
-    prepare: Prepare = attrs.field(default=one_update, converter=_seeding)
+    prepare: Callable[..., Any] = attrs.field(default=one_update, converter=_seeding)
     params: Params = attrs.field(factory=dict, eq=False, repr=False)
     detached: tuple[str, ...] = ()
+    lag: int = 0
 
     def __call__(self, params: Params, batch: Forest, context: Context = Context()) -> Any:  # noqa: B008
         """The `Sum` or the `Loss` of one `batch` at `params`. `context` is what `accumulate` passes."""
@@ -136,7 +204,7 @@ def objective(
         measure: `measure(params, batch, context)`, as for `accumulate`. It should give each term's count under the
             term's name, or under "loss" for a lone `Sum`.
         prepare: `prepare(params, window, key)`, which gives the examples of each update. Default: one of the window.
-            The global generators of torch, Python and numpy are seeded from `key` while it runs.
+            It may take a `PrepareContext` too. The global generators of torch, Python and numpy are seeded from `key`.
         params: The first values of your own weights, such as a head's. `loss` reads them from `prediction.params`.
         last_hidden: Set it if `loss` calls `prediction.last_hidden()`, which otherwise runs the model again.
 
@@ -251,13 +319,35 @@ def sole_update(objective: Objective, window: Sequence[Example]) -> Sequence[Exa
     return window if objective.prepare is one_update else None
 
 
-def updates_of(objective: Objective, params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+def updates_of(
+    objective: Objective,
+    params: Params,
+    window: Sequence[Example],
+    key: Key | None,
+    context: PrepareContext | None = None,
+) -> Updates:
     """Run the objective's `prepare`. Where it can, the window stays unread."""
     if (update := sole_update(objective, window)) is not None:
         return Updates([update])
     with seeded(Key(0), exclusive=False):  # for evaluation, which has no key and draws the same numbers every time
-        prepared = objective.prepare(params, list(window), key)
+        prepared = objective.prepare(params, list(window), key, context)
     return prepared if isinstance(prepared, Updates) else Updates(list(prepared))
+
+
+def with_extra_of(updates: Updates, state: TrainState, lag: int = 0) -> TrainState:
+    """Give the state the `extra` that `prepare` has returned, if it has. It must be one that can be saved."""
+    if updates.extra is None:
+        return state
+    if lag and not callable(updates.extra):
+        raise InputError(
+            "prepare returned an extra, but with a lag it began from an older one, so the steps in between would be "
+            "lost. Return a function of the latest: Updates(..., extra=lambda extra: ...)."
+        )
+    extra = updates.extra(state.extra) if callable(updates.extra) else updates.extra
+    try:
+        return state.with_extra(as_loaded(extra, "extra"))  # so that it has the same types after a resume
+    except TypeError as error:
+        raise InputError(f"prepare's {error}") from None
 
 
 def with_fields(example: Example, fields: Mapping[str, Any]) -> Example:

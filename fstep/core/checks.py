@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fstep import waiting
 from fstep.core import rng
 from fstep.core.autograd import leaves_under
 from fstep.core.fingerprint import fingerprint
@@ -83,16 +84,16 @@ class Checked:
                 )
 
 
-def with_context(function: Function) -> Callable[[Any, Any, Context], Any]:
-    """Give `function` a third argument, the context, if it has none.
+def with_context(function: Function, position: int = 2) -> Function:
+    """Give `function` a last argument, the context, if it has none at this `position`.
 
-    It has one if its third positional parameter is required or is called `context`.
+    It has one if the positional parameter there is required or is called `context`.
     """
     parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if any(p.default is p.empty or p.name == "context" for p in positional[2:3]):
+    if any(p.default is p.empty or p.name == "context" for p in positional[position : position + 1]):
         return function
-    return lambda params, batch, context: function(params, batch)
+    return lambda *arguments: function(*arguments[:position])
 
 
 def call(function: Function, params: Params, microbatch: Microbatch, context: Context) -> Any:
@@ -102,7 +103,7 @@ def call(function: Function, params: Params, microbatch: Microbatch, context: Co
         with watching_modules(True):
             result = with_context(function)(dict(params), microbatch.batch, context)
         libraries = rng.drawn_from(key) if microbatch.index else []
-    if libraries:
+    if libraries and not waiting.is_aside():  # the draw may be that of a reward, in a rollout that runs ahead
         warnings.warn(
             f"The loss function draws from {libraries[0]}'s global generator. The run still resumes exactly, but the "
             "draws depend on the split into microbatches. Use context.key, with fstep.dropout or fstep.functional.",

@@ -7,6 +7,7 @@ from fstep.errors import InputError
 from fstep.waiting import StoppedError
 
 T = TypeVar("T")
+_ON_EVERY_RANK = "on_every_rank"
 
 
 class RankGroup(NamedTuple):
@@ -26,16 +27,34 @@ class RankGroup(NamedTuple):
         The other ranks get None.
         """
         result = None
-        try:
-            if self.rank == 0:
-                result = work()
-        except InputError as error:
-            self.all_gather((str(error), isinstance(error, StoppedError)))
-            raise
-        if problem := self.all_gather(None)[0]:
-            message, is_stop = problem
-            raise StoppedError(message) if is_stop else InputError(message)
+
+        def keep_result() -> None:
+            nonlocal result
+            result = work() if self.rank == 0 else None
+
+        self.from_each_rank(keep_result)
         return result
+
+    def from_each_rank(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank, and return all the results, which must fit JSON.
+
+        If it raises InputError on any rank, every rank does. A stop goes before a fault, which it may have caused.
+        """
+        result = raised = None
+        try:
+            result = work()
+        except InputError as error:
+            raised = error
+        own_problem = raised and [not isinstance(raised, StoppedError), str(raised)]
+        results, problems = zip(*self.all_gather([result, own_problem]), strict=True)
+        if problem := min(filter(None, problems), key=lambda problem: problem[0], default=None):
+            is_fault, message = problem
+            shared = (
+                raised if raised and problem == own_problem else (InputError if is_fault else StoppedError)(message)
+            )
+            vars(shared)[_ON_EVERY_RANK] = True
+            raise shared
+        return list(results)
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` as `on_first_rank` does, and give its result, which must fit JSON, to every rank."""
@@ -44,3 +63,8 @@ class RankGroup(NamedTuple):
 
 
 SINGLE = RankGroup()
+
+
+def is_on_every_rank(error: BaseException) -> bool:
+    """Whether a group has raised this error on all its ranks at once."""
+    return _ON_EVERY_RANK in vars(error)

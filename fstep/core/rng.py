@@ -142,7 +142,7 @@ def seeded(key: Key, exclusive: bool = True) -> Iterator[None]:
     """
     with _SEEDING if exclusive else nullcontext():
         with _SEEDING:
-            restore = _restorer()
+            restore = restorer()
             _seed(key)
         try:
             yield
@@ -173,7 +173,7 @@ def _seed(key: Key) -> None:
     np.random.seed(key.seed % 2**32)
 
 
-def _restorer() -> Callable[[], None]:
+def restorer() -> Callable[[], None]:
     """A function that puts the global generators back as they are now."""
     of_torch = [(generator, generator.get_state()) for generator in global_generators()]
     of_python = random.getstate()

@@ -50,6 +50,15 @@ def _read_only(tree: Any) -> Any:
     return map_tree(tree, lambda _, leaf: leaf, dict_type=ReadOnlyDict, list_type=ReadOnlyList)
 
 
+class Past(NamedTuple):
+    """What a state held after an earlier step. A run with a lag keeps it for the rollout that began from there."""
+
+    step: int
+    pieces: dict[str, Tensor]
+    """This rank's pieces of the params. Nothing writes to them."""
+    extra: Any
+
+
 @attrs.frozen(eq=False)
 class TrainState:
     """Everything that a run needs to go on, as one immutable value. `fstep.init` and `fstep.load` make it.
@@ -83,6 +92,8 @@ class TrainState:
     loss_scale: LossScale | None = attrs.field(default=None, repr=False)
     progress: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     """What `fstep train` keeps, apart from the user's `extra`: the tokens so far, and a stream's position."""
+    past: tuple[Past, ...] = attrs.field(default=(), repr=False)
+    """The oldest comes first."""
 
     @property
     def params(self) -> Params:

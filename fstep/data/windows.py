@@ -176,10 +176,39 @@ class Window(Sequence[Example]):
         """A window of `annotate(self, index)` at each index, again only for the examples that are asked for."""
         return Window(self._dataset, self._indices, functools.partial(annotate, self))
 
+    def part(self, start: int, end: int) -> "Window":
+        return Window(self._dataset, self._indices[start:end], lambda index: self[start + index])
+
+    @staticmethod
+    def joined(parts: Sequence["Window"]) -> "Window":
+        """One window of several, which have the same corpora."""
+        if len(parts) == 1:
+            return parts[0]
+        examples = _Listed([example for part in parts for example in part], parts[0]._dataset.corpora)  # noqa: SLF001
+        return Window(examples, np.arange(sum(map(len, parts))))
+
     def by_corpus(self) -> dict[str, int]:
         """How many examples each corpus gave."""
         names = self._dataset.corpora
         return dict(zip(names, np.bincount(self.sizes.corpus, minlength=len(names)).tolist(), strict=True))
+
+
+@frozen(eq=False)
+class _Listed:
+    """Examples that have been read, as `Packed` ones."""
+
+    _examples: list[Example]
+    corpora: Sequence[str]
+
+    def __getitem__(self, index: int) -> Example:
+        return self._examples[index]
+
+    def sizes_at(self, indices: _Ints) -> ExampleSizes:
+        examples = [self._examples[index] for index in indices.tolist()]
+        corpus = np.array([self.corpora.index(example.corpus) for example in examples], np.int64)
+        targets = np.array([total_targets([example]) for example in examples], np.int64)
+        lengths, sequences = sequence_lengths(examples)
+        return ExampleSizes(corpus, sequences, targets, lengths)
 
 
 class LazyExamples(UserList[Example]):
@@ -237,10 +266,24 @@ class Place(NamedTuple):
     cursor: Cursor = Cursor()
     position: Any = None
     """What a stream needs beside the cursor, as plain values. It is None at the start, and for stored data."""
+    drawn: int = 0
+    """How many of the examples there have already been drawn. Only `draw` leaves a part of a window."""
 
 
 Read = Callable[[Place], tuple[Window, Place]]
 """Gives the window at a place and the next place, from the place alone. All ranks must ask for the same, in order."""
+
+
+def draw(read: Read, place: Place, count: int) -> tuple[Window, Place]:
+    """The next `count` examples from `place` on, wherever the windows end, and the place after them."""
+    parts: list[Window] = []
+    while count:
+        window, following = read(place._replace(drawn=0))
+        parts.append(window.part(place.drawn, place.drawn + count))
+        count -= len(parts[-1])
+        end = place.drawn + len(parts[-1])
+        place = place._replace(drawn=end) if end < len(window) else following
+    return Window.joined(parts), place
 
 
 class Windows(Protocol):

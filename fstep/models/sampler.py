@@ -144,14 +144,14 @@ class Reply(NamedTuple):
 Generate = Callable[[Sequence[Request], rng.Key], list[Reply]]
 """A reply to each request. On a mesh, every rank makes the call and gets every reply."""
 
-Engine = Callable[[Params, Decoding, bool], Generate]
-"""It takes a rollout's weights, and whether its episodes may have more than one turn."""
+Engine = Callable[[Params, Decoding, float], Generate]
+"""It takes a rollout's weights, and its share of the memory for caches between turns, or 0 if there is one turn."""
 
 
 def engine_of(model: Model, sampler: Sampler) -> Engine:
     """`sampler` as an engine. A user's is asked afresh for each turn, and fstep's own keeps its cache."""
 
-    def start(params: Params, decoding: Decoding, turns: bool) -> Generate:
+    def start(params: Params, decoding: Decoding, turns: float) -> Generate:
         def generate(requests: Sequence[Request], key: rng.Key) -> list[Reply]:
             refuse_pictures(requests)
             groups = _grouped(requests)
@@ -180,7 +180,8 @@ def _grouped(requests: Sequence[Request]) -> list[list[Request]]:
 class Session:
     """The turns of one rollout. An episode stays on the rank of its prompt, which holds its cache."""
 
-    def __init__(self, model: Model, params: Params, decoding: Decoding, remember: bool) -> None:
+    def __init__(self, model: Model, params: Params, decoding: Decoding, remember: float) -> None:
+        """`remember` is its share of the memory for caches between turns."""
         self._model = model
         self._params = params
         self._decoding = decoding
@@ -206,7 +207,7 @@ class Session:
         passes = Passes(self._model, self._params, steps)
         # The last turn's caches, this turn's and the running batch may all be held at once.
         for_batch = math.inf if ranks.exact else passes.room / 3 if self._remember else passes.room
-        room = for_batch if self._remember else 0  # beyond it, a context is computed again
+        room = for_batch * self._remember if self._remember else 0  # beyond it, a context is computed again
         batches: list[list[list[Request]]] = []
         for cohort in cohorts:
             fresh = _grouped([request for request in cohort if not earlier[request.episode]])

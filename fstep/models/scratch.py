@@ -36,10 +36,6 @@ class Scratch:
         folder = weights.parent
         return folder.parent == self.path.parent and folder.name.startswith(_PREFIX) and not folder.exists()
 
-    def keep_only(self, weights: Path) -> None:
-        for older in set(self.path.iterdir()) - {weights, self.path / _LOCK}:
-            shutil.rmtree(older, ignore_errors=True)
-
     def remove(self) -> None:
         self._lock.release()
         shutil.rmtree(self.path, ignore_errors=True)

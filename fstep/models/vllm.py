@@ -3,10 +3,14 @@
 A server does not say which weights it has: its model keeps its name when it restarts, or when any client replaces them.
 So it scores a fixed text, the probe. That must give what fstep computes once the weights are sent, and must give the
 same again after each batch of requests. Otherwise the weights are sent again, and the batch is drawn again.
+
+The rollouts that are under way with a lag have different weights, so they take turns on the server.
 """
 
 import functools
 import math
+import shutil
+import threading
 import time
 import uuid
 import weakref
@@ -22,6 +26,7 @@ import torch
 from fstep import waiting
 from fstep.core.rng import Key
 from fstep.core.state import Params
+from fstep.core.tasks import aside_on_first_rank
 from fstep.data.cache import file_digest
 from fstep.data.example import Example, Tokens
 from fstep.errors import InputError
@@ -55,6 +60,16 @@ class _Held:
     """The server's, once it had the latest weights."""
 
 
+@attrs.frozen(eq=False)
+class _Weights:
+    """One rollout's."""
+
+    folder: Path
+    adapter: str | None
+    """Its name on the server, if they are one."""
+    ours: Scores
+
+
 class Vllm:
     """An `Engine` that samples on a server. Every rank writes the weights, and the first alone talks to it."""
 
@@ -65,6 +80,10 @@ class Vllm:
         self._name = f"fstep-{uuid.uuid4().hex[:8]}"
         self._can_reload = _can_reload(model.pretrained)
         self._rollouts = 0
+        self._spent: list[Path] = []
+        """The folders of the rollouts that have ended."""
+        self._sent: Path | None = None
+        self._turn = threading.Lock()
         self._allowed_gap = _QUANTIZED_GAP
         self._rounding = 0.0
         """The gap that was left when all had been loaded twice, and so is the server's own."""
@@ -82,7 +101,7 @@ class Vllm:
             self._server.unload_adapters(orphans)
         return str(scratch.path)
 
-    def __call__(self, params: Params, decoding: Decoding, turns: bool) -> Generate:
+    def __call__(self, params: Params, decoding: Decoding, turns: float) -> Generate:
         model = self._model
         with torch.no_grad():
             batch = model.batch([Example((Tokens(self._probe, [1] * len(self._probe)),))])
@@ -90,33 +109,34 @@ class Vllm:
         # vLLM takes plain LoRA matrices as an adapter. DoRA and modules that train in full go merged.
         is_adapter = all(".lora_A." in name or ".lora_B." in name or name in VALUE_HEAD for name in params)
         if not self._rollouts:
-            self._on_server(lambda: self._check_model(ours, decoding, is_adapter))
+            self._model.ranks.group.on_first_rank(lambda: self._persist(self._check_model, ours, decoding, is_adapter))
         self._rollouts += 1
         in_bf16 = model.execution.dtype == torch.bfloat16 and not is_adapter
         folder = self._root / str(self._rollouts)
-        export(model, params, folder, dtype="bf16" if in_bf16 else "fp32", merge=not is_adapter)
         # A new name each time, since the server's prefix cache may outlive a change of an adapter in place.
-        adapter = f"{self._name}-{self._rollouts}" if is_adapter else None
-        send = functools.partial(self._send, folder, adapter, ours)
-        self._on_server(send)
+        weights = _Weights(folder, f"{self._name}-{self._rollouts}" if is_adapter else None, ours)
+        weakref.finalize(weights, self._spent.append, folder)
+        export(model, params, folder, dtype="bf16" if in_bf16 else "fp32", merge=not is_adapter)
 
         def complete(request: Request, key: Key) -> Reply:
             limited = attrs.evolve(decoding, max_new_tokens=request.limit)
             seed = key.fold(request.prompt, request.sample).seed
-            return self._server.complete(adapter or self._server.base.id, request.ids, limited, seed)
+            return self._server.complete(weights.adapter or self._server.base.id, request.ids, limited, seed)
 
         def generate(requests: Sequence[Request], key: Key) -> list[Reply]:
             refuse_pictures(requests)
             jobs = [functools.partial(complete, request, key) for request in requests]
-            return [Reply(*reply) for reply in self._on_server(lambda: self._draw(jobs, adapter, send), send)]
+            replies = aside_on_first_rank(model.ranks.group, lambda: self._persist(self._draw, jobs, weights))
+            return [Reply(*reply) for reply in replies]
 
         return generate
 
-    def _draw(self, jobs: Sequence[Callable[[], Reply]], adapter: str | None, send: Callable[[], None]) -> list[Reply]:
+    def _draw(self, jobs: Sequence[Callable[[], Reply]], weights: _Weights) -> list[Reply]:
         """Run the requests until the server still has our weights after them. No other client can have sent those."""
+        adapter = weights.adapter
         for attempt in range(_DRAWS):
-            if attempt:
-                send()
+            if attempt or self._sent != weights.folder:
+                self._send(weights)
             replies = waiting.run_all(jobs, _REQUESTS_AT_ONCE)
             # A server repeats its scores unless other requests share their batch, as those for other adapters may.
             noise = min(2 * self._rounding, _BF16_GAP) if adapter or attempt else 0
@@ -127,18 +147,19 @@ class Vllm:
             "Another run is sending it whole weights, or it keeps restarting. Give this run a server of its own.",
         )
 
-    def _on_server(self, work: Callable[[], Any], restore: Callable[[], None] = lambda: None) -> Any:
-        """Run `work` on the first rank. A server that has worked is retried, after `restore` in case it restarted."""
+    def _persist(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `work` when it is its turn. A server that has worked is retried, and is then sent the weights again."""
 
         def persist() -> Any:
             deadline = math.inf
             pause = 0.0
             while True:
                 try:
-                    if pause:
-                        restore()
-                    return work()
+                    with self._turn:
+                        waiting.raise_after_grace(started)
+                        return work(*arguments)
                 except UnavailableError as error:
+                    self._sent = None  # it may have restarted
                     if self._last is None:
                         raise
                     deadline = min(deadline, time.monotonic() + self._server.seconds)
@@ -150,7 +171,8 @@ class Vllm:
                         ) from None
                 time.sleep(pause)
 
-        return self._model.ranks.group.from_first_rank(lambda: waiting.call_with_limit(persist, math.inf))
+        started = time.monotonic()
+        return waiting.call_with_limit(persist, math.inf)
 
     def _check_model(self, ours: Scores, decoding: Decoding, is_adapter: bool) -> None:
         """Refuse a wrong server before anything is sent, since whole weights would overwrite its model."""
@@ -172,9 +194,11 @@ class Vllm:
         if is_adapter and not is_quantized and not (same_files and self._can_reload):
             self._allowed_gap = _BF16_GAP
 
-    def _send(self, folder: Path, adapter: str | None, ours: Scores) -> None:
-        """Have the server load the weights in `folder`, and check by the probe that it now computes what we do."""
+    def _send(self, weights: _Weights) -> None:
+        """Have the server load the weights, and check by the probe that it now computes what we do."""
         server = self._server
+        folder, adapter, ours = attrs.astuple(weights, recurse=False)
+        self._sent = None
         theirs = self._load(folder, adapter)
         if _gap(theirs, ours) > 2 * self._rounding + _FP32_GAP:
             # This is its rounding, or else it has just restarted, or has another run's weights.
@@ -183,7 +207,8 @@ class Vllm:
             theirs = self._load(folder, adapter)
             self._rounding = _gap(theirs, ours)
         self._held.scores = theirs
-        self._held.scratch.keep_only(folder)
+        while self._spent:
+            shutil.rmtree(self._spent.pop(), ignore_errors=True)
 
         advice = "It must serve the model that trains, reload every weight that trains, and have no other client."
         gap = _gap(theirs, ours)
@@ -196,6 +221,7 @@ class Vllm:
             self._last = theirs, ours
         elif gap > 4 * _gap(*self._last) + _FP32_GAP:
             raise server.error("did not take the new weights: its log-probabilities have not changed", advice)
+        self._sent = folder
 
     def _load(self, folder: Path, adapter: str | None) -> Scores:
         server, adapters = self._server, self._held.adapters

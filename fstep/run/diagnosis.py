@@ -25,7 +25,7 @@ from fstep.data.example import Example
 from fstep.errors import SplitWarning
 from fstep.models.model import Model
 from fstep.objectives.config import CustomConfig
-from fstep.objectives.interface import Objective, updates_of
+from fstep.objectives.interface import Objective, PrepareContext, updates_of, with_extra_of
 from fstep.run.config.sections import SPLIT_TOLERANCES, RunConfig
 from fstep.run.console import note
 
@@ -134,8 +134,10 @@ def warn_of_split_dependence(
 def _compare_splits(model: Model, objective: Objective, state: TrainState, window: list[Example]) -> str | None:
     """Compute the loss of a few examples together and one at a time, with no gradient, and say how they differ."""
     params = _with_noisy_heads(model, state.params)
-    context = Context(state.key, extra=state.extra)
-    update = list(next(iter(updates_of(objective, params, window, state.key)), ()))[:_TRIAL_EXAMPLES]
+    again = PrepareContext(draw=lambda count: list(itertools.islice(itertools.cycle(window), count)))
+    updates = updates_of(objective, params, window, state.key, again)
+    context = Context(state.key, extra=with_extra_of(updates, state).extra)
+    update = list(next(iter(updates), ()))[:_TRIAL_EXAMPLES]
     if len(update) < 2:
         return None
 

@@ -117,7 +117,13 @@ class Job:
             "activations": activations,
             "working memory": max(working, self._head(execution, batch, keeps_copies), checking - activations),
         }
+        if lag := self.config.objective.steps_ahead:
+            parts["older weights"] = self.older_weights(lag)
         return Estimate(parts, host)
+
+    def older_weights(self, lag: int) -> float:
+        """The bytes of a lag's copies: one for each rollout under way, and one for the rollout that trains."""
+        return 4 * (lag + 1) * self._on_one_rank(self.sizes.in_layers.trained, self.sizes.outside.trained)
 
     def _on_one_rank(self, in_layers: float, outside: float) -> float:
         return (in_layers / self.axes.tensor + outside) / self.axes.shard

@@ -14,7 +14,7 @@ from fstep.data.windows import Window
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.sampler import sample
-from fstep.objectives.interface import Objective, updates_of
+from fstep.objectives.interface import Objective, PrepareContext, updates_of
 from fstep.objectives.rl import rollout
 from fstep.run.config.sections import EvalConfig
 from fstep.run.metrics import MetricsRow, with_perplexity
@@ -35,7 +35,7 @@ def evaluate(model: Model, objective: Objective, state: TrainState, examples: Da
 
 
 def _evaluate_window(model: Model, objective: Objective, state: TrainState, window: Window) -> MetricsRow:
-    prepared = updates_of(objective, state.params, window, None)
+    prepared = updates_of(objective, state.params, window, None, PrepareContext(state.step, state.extra))
     rows = prepared.updates[0] if len(prepared.updates) == 1 else [example for update in prepared for example in update]
     # An objective that prepares no update from the window has no loss.
     means = with_perplexity(accumulate(objective).evaluate(state, model.microbatches(rows))) if rows else {}

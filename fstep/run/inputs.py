@@ -45,6 +45,7 @@ class Inputs:
     longest: int
     """The most tokens to expect in an example."""
     steps: int
+    batch_size: int
     pictures: bool = False
     """Whether its models need their towers."""
     held_out_members: HeldOut | None = None
@@ -107,7 +108,9 @@ def read_inputs(
         assert config.train.steps
         if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
             note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
-        return Inputs(others, functions, train, held_out, stream, longest, config.train.steps, pictures)
+        return Inputs(
+            others, functions, train, held_out, stream, longest, config.train.steps, config.train.batch_size, pictures
+        )
 
     order = Order(
         train,
@@ -118,7 +121,9 @@ def read_inputs(
     )
     steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
     windows = StoredWindows(train, order)
-    return Inputs(others, functions, train, held_out, windows, longest, steps, pictures, members, run_id)
+    return Inputs(
+        others, functions, train, held_out, windows, longest, steps, config.train.batch_size, pictures, members, run_id
+    )
 
 
 def _hold_out(dataset: Dataset, config: RunConfig, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:

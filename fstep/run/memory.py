@@ -134,6 +134,8 @@ def _sampling_gb(job: Job, execution: Execution, memory: float) -> float:
     """Most of what is free between two updates, when there are neither gradients nor activations."""
     parts = job.estimate(execution, Microbatch(_FEWEST_TOKENS, _FEWEST_TOKENS)).parts
     held = parts["weights"] + parts["optimizer"] + parts["other models"] + parts["copies of weights"]
+    if "older weights" in parts:  # with a lag, it also samples between two microbatches
+        held += parts["older weights"] + parts["gradients"]
     free = max(0.9 * (USABLE * memory - held), 0.01 * memory)
     if job.device == "cpu":
         free = min(free, CPU_SHARE * memory)
@@ -154,6 +156,24 @@ def check_host(config: RunConfig, source: Pretrained, longest: int, mesh: Mesh, 
             f"execution.offload needs about {needed / 1e9:,.1f} GB of host memory on each rank, for the optimizer's "
             f"state and an example of {longest:,} tokens, and a rank has {room / 1e9:,.1f} GB. {first}, use "
             'optimizer.moments = "8bit", or spread the run over more hosts with execution.shard or context_parallel.'
+        )
+
+
+def check_lag(config: RunConfig, source: Pretrained, lag: int, mesh: Mesh, precision: Precision) -> None:
+    """Refuse a lag whose copies of the weights do not fit beside the least that the run needs without them."""
+    sizes = estimate.without_loading(source, config.model, config.lora, config.objective.head)
+    job = Job(config, sizes, (), mesh.axes, mesh.device.type)
+    least = Execution(precision, recompute=True, offload=config.execution.offload)
+    parts = job.estimate(least, Microbatch(_FEWEST_TOKENS, _FEWEST_TOKENS)).parts
+    rest = sum(size for part, size in parts.items() if part != "older weights")
+    room = USABLE * min(mesh.all_gather_json(device_memory(mesh.device)))
+    if rest + job.older_weights(lag) > room:
+        fitting = int((room - rest) // job.older_weights(0)) - 1
+        raise InputError(
+            f"objective.lag = {lag} keeps {lag + 1} copies of the weights that train, which take "
+            f"{job.older_weights(lag) / 1e9:,.1f} GB on each rank. The rest of the run needs {rest / 1e9:,.1f} GB, and "
+            f"a rank has {room / 1e9:,.1f} GB to use. Lower it to {max(fitting, 0)}, train an adapter with "
+            "lora={}, or spread the weights over more ranks with execution.shard=true."
         )
 
 

@@ -154,6 +154,7 @@ class Saver(ExitStack):
         """Whether the host can hold a copy of the state. It is decided once, since the allocator keeps that memory."""
         if self._room is None:
             size = sum(t.numel() * t.element_size() for _, t in tensors_in((state.params, state.opt_state)))
+            size += sum(t.nbytes for _, t in tensors_in(state.past)) * self._mesh.size
             share = size * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / self._mesh.size
             self._room = share < 0.8 * free_host_memory()
             if not self._room:

@@ -56,6 +56,8 @@ def make_model(
     machine = plan.machine_of(mesh)
     execution = plan.before_loading(config, past, source, mesh)
     memory.check_host(config, source, inputs.longest + config.objective.room, mesh, execution.precision)
+    if lag := config.objective.steps_ahead:
+        memory.check_lag(config, source, lag, mesh, execution.precision)
     model, params = loading.build(
         source,
         config.model,
@@ -88,7 +90,10 @@ def make_objective(config: RunConfig, inputs: Inputs, model: Model, start: Param
     }
     # A head that the user's function draws at random must be the same on every rank, and in every run of this seed.
     with seeded(Key(config.seed).fold("objective")):
-        return config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
+        objective = config.objective.build(Resources(model, start, others, inputs.functions, config.model, config.data))
+    if objective.lag > config.objective.steps_ahead:  # a user's own says so only now
+        memory.check_lag(config, model.pretrained, objective.lag, mesh, model.execution.precision)
+    return objective
 
 
 def make_state(
@@ -135,6 +140,7 @@ def state_to_evaluate(
     idle = optim.SGD(0.0)
     if saved is None:
         return init(params, idle, seed=config.seed, mesh=mesh)
+    upgrade = restoring.upgrade(saved, model, params)
     return checkpoint.restore(
         saved,
         optimizer=idle,
@@ -142,7 +148,7 @@ def state_to_evaluate(
         device=mesh.device,
         mesh=mesh,
         like=params,
-        upgrade=restoring.upgrade(saved, model, params),
+        upgrade=lambda manifest: upgrade(manifest) | {"past": []},  # only training needs a lag's older weights
     )
 
 

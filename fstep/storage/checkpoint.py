@@ -21,7 +21,7 @@ from fstep.core.loss_scale import LossScale
 from fstep.core.offload import StateOffload
 from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import ALONE, Ranks, Sharding
-from fstep.core.state import Cursor, LocalState, Params, TrainState
+from fstep.core.state import Cursor, LocalState, Params, Past, TrainState
 from fstep.errors import InputError
 from fstep.optim import SGD, AdamW, Group, Muon, Optimizer, Schedule
 from fstep.optim.optimizers import is_elementwise
@@ -62,6 +62,13 @@ class _Group(_Record, frozen=True):
     optimizer: _Optimizer | msgspec.UnsetType = msgspec.UNSET
 
 
+class _Past(_Record, frozen=True):
+    step: _Count
+    params: dict[str, str]
+    """The name under which each is stored."""
+    extra: Any
+
+
 class _Manifest(_Record, frozen=True):
     format: Annotated[int, msgspec.Meta(ge=1)]
     seed: int
@@ -79,6 +86,7 @@ class _Manifest(_Record, frozen=True):
     tensors: dict[str, Stored]
     loss_scale: LossScale | None = None
     progress: Any = None
+    past: tuple[_Past, ...] = ()
 
 
 def save(state: TrainState, path: str | os.PathLike[str]) -> None:
@@ -119,8 +127,15 @@ def snapshot(state: TrainState, metrics: dict[str, float | None], *, copy: bool)
         writer.stored,
         state.loss_scale,
         encode(state.progress, "progress", partial(writer.add, first_rank=True)),
+        tuple(_saved_past(past, local, writer) for past in state.past),
     )
     return Snapshot(saved, writer)
+
+
+def _saved_past(past: Past, local: LocalState, writer: ShardWriter) -> _Past:
+    path = f"past/{past.step}"
+    keys = {name: writer.add(f"{path}/params/{name}", x, local.shardings[name]) for name, x in past.pieces.items()}
+    return _Past(past.step, keys, encode(past.extra, f"{path}/extra", partial(writer.add, first_rank=True)))
 
 
 @attrs.frozen(eq=False)
@@ -260,8 +275,12 @@ def restore(
                 local.add_slots(name, local.split_slots(name, decode(tree, partial(reader.read, device=device))))
         extra = decode(saved.extra, reader.read)
         progress = decode(saved.progress, reader.read) or {}
+        past = tuple(
+            Past(step, {name: read(name, then[name]) for name in keys}, decode(its_extra, reader.read))
+            for step, then, its_extra in map(msgspec.structs.astuple, saved.past)
+        )
     counters = saved.step, saved.updates, saved.cursor
-    return TrainState(local, rule, saved.seed, *counters, extra, saved.loss_scale, progress)
+    return TrainState(local, rule, saved.seed, *counters, extra, saved.loss_scale, progress, past)
 
 
 def load_params(

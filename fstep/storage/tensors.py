@@ -212,6 +212,17 @@ def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
     return tree
 
 
+def as_loaded(tree: Any, path: str) -> Any:
+    """`tree` as it would come back from a checkpoint, with the same tensors."""
+    tensors: list[Tensor] = []
+
+    def store(name: str, tensor: Tensor) -> str:
+        tensors.append(tensor)
+        return str(len(tensors) - 1)
+
+    return decode(encode(tree, path, store), lambda name: tensors[int(name)])
+
+
 def structure(tree: Any, kind: type[T]) -> T:
     """Turn the dicts of a decoded tree back into the attrs classes of `kind`, such as `list[Average]`."""
     try:

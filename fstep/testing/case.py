@@ -51,19 +51,27 @@ class Case:
         moved = variations.noisy({**self.objective_params, **params}, 0.02)
         self.state = attrs.evolve(init(moved, optim.AdamW(1e-3), extra=extra), step=step)
         self.params = self.state.params
+        self._before = {"extra": self.state.extra, "step": step}
 
     def updates(self, key: rng.Key | None) -> list[list[Any]]:
         """What `prepare` makes of the examples. It is seeded, as in a run."""
-        prepare = getattr(self.loss_fn, "prepare", lambda params, window, key: [window])
+        return self._prepared(key)[0]
+
+    def _prepared(self, key: rng.Key | None) -> tuple[list[list[Any]], Any]:
+        """The updates, and the `extra` that comes with them."""
+        prepare = checks.with_context(getattr(self.loss_fn, "prepare", lambda params, window, key: [window]), 3)
         with rng.seeded(key or rng.Key(0), exclusive=False):
-            return [list(update) for update in prepare(self.params, list(self._examples), key)]
+            prepared = prepare(self.params, list(self._examples), key, Context(key, **self._before))
+            return [list(update) for update in prepared], getattr(prepared, "extra", None)
 
     @functools.cached_property
     def window(self) -> list[Any]:
-        """The examples of the largest update."""
-        window = max(self.updates(self.state.key), key=len, default=[])
-        if not window:
+        """The examples of the largest update. From then on, the state has any `extra` that `prepare` returned."""
+        updates, extra = self._prepared(self.state.key)
+        if not (window := max(updates, key=len, default=[])):
             raise InputError("prepare makes no update of these examples, so they show nothing. Give other ones.")
+        if extra is not None:
+            self.state = self.state.with_extra(extra(self.state.extra) if callable(extra) else extra)
         return window
 
     def splits(self) -> list[list[int]]:
@@ -77,9 +85,9 @@ class Case:
         return [self.collate([next(rest) for _ in range(size)]) for size in sizes]
 
     def context(self) -> Context:
+        window = [self.collate(self.window)]
         context = Context(self.state.key, extra=self.state.extra, step=self.state.step)
         with BufferLedger(self.state.extra).opened():
-            window = [self.collate(self.window)]
             measure = checks.Checked(self.loss_fn, self.measure, window, ALONE).measure
             return reducer.first_pass(measure, self.params, Share.of(window, ALONE), context)
 
@@ -99,7 +107,8 @@ class Case:
         return [name for name in results[0] if repr(results[0][name]) != repr(results[1].get(name))]
 
     def gradient(self, sizes: Sequence[int], loss_fn: AnyLossFn | None = None) -> reducer.Gradient:
-        return accumulate(loss_fn or self.loss_fn, measure=self.measure).gradient(self.state, self.batches(sizes))
+        batches = self.batches(sizes)
+        return accumulate(loss_fn or self.loss_fn, measure=self.measure).gradient(self.state, batches)
 
     def differs_at(self, step: int) -> bool:
         """Whether the sums or the gradient change when `context.step` alone does."""

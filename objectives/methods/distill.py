@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -23,10 +22,11 @@ from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models.heads import Prediction, totals_of_logits
 from fstep.models.model import Model
-from fstep.models.sampler import Sampler, engine_of, sample
+from fstep.models.sampler import Sampler, sample
 from fstep.objectives.config import DistillConfig, DistillOptions
 from fstep.objectives.interface import Objective, Preview, Resources, Updates, objective
 from fstep.objectives.rl import rollout
+from fstep.objectives.rl.episode import Episode, Turn
 
 
 class DistillKeywords(TypedDict, total=False):
@@ -92,24 +92,23 @@ def distill(
     if not config.max_new_tokens:
         return objective(model, loss, measure=measure)
 
-    decoding = rollout.decoding(model, config.max_new_tokens, temperature=config.temperature)
-    prompter = rollout.Prompter(model, data or rollout.NO_DATA, decoding)
+    actor = rollout.actor(
+        model, sampler=sampler, data=data, max_new_tokens=config.max_new_tokens, temperature=config.temperature
+    )
 
     def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
-        started = time.perf_counter()
-        generate = engine_of(model, sampler)(params, prompter.decoding(window), False)
-        episodes = prompter.episodes(generate, window, 1, rollout.sampling_key(key))
-        examples = [_within(episode, vocab_size).example(index) for index, episode in enumerate(episodes)]
-        return Updates([examples], rollout.metrics(episodes, time.perf_counter() - started))
+        with actor.playing(params, window, 1, key) as (episodes, seconds, _):
+            examples = [_example(episode, index, vocab_size) for index, episode in enumerate(episodes)]
+        return Updates([examples], rollout.metrics(episodes, seconds), episodes=episodes)
 
     return objective(model, loss, measure=measure, prepare=prepare)
 
 
-def _within(episode: rollout.Episode, vocab_size: int) -> rollout.Episode:
+def _example(episode: Episode, index: int, vocab_size: int) -> Example:
     """End an episode before a token that only the student has, such as a pad token. The teacher could not read it."""
     (turn,) = episode.turns
-    ids = list(itertools.takewhile(lambda token: token < vocab_size, turn.reply.ids))
-    return attrs.evolve(episode, turns=[turn._replace(reply=turn.reply._replace(ids=ids))])
+    tokens = list(itertools.takewhile(lambda token: token < vocab_size, turn.tokens))
+    return attrs.evolve(episode, turns=[Turn(turn.context, tokens)]).example(index)
 
 
 def _divergence(student: Tensor, teacher: Tensor, config: DistillOptions) -> Tensor:

@@ -3,7 +3,7 @@
 loss = max(-A ratio, -A clip(ratio)) + beta ratio (q - log q - 1),   q = reference / policy,   for each token
 """
 
-import statistics
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Unpack
 
@@ -17,23 +17,41 @@ from fstep.core.sums import Context, Loss, Sum
 from fstep.data.batch import Forest
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
+from fstep.errors import InputError
 from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler, sample
 from fstep.objectives.config import GrpoConfig, GrpoOptions
-from fstep.objectives.interface import Objective, Resources, Updates, objective, with_fields
-from fstep.objectives.rl import needs, policy, ratio, rollout
-from fstep.objectives.rl.rewards import Reward, Scores
+from fstep.objectives.interface import Objective, PrepareContext, Resources, Updates, objective, with_fields
+from fstep.objectives.rl import advantages, needs, policy, ratio, targets
+from fstep.objectives.rl.advantages import Advantage
+from fstep.objectives.rl.episode import Episode
+from fstep.objectives.rl.losses import TokenLoss
+from fstep.objectives.rl.options import Functions, LossKeywords, PolicyKeywords, configure, refuse_others
+from fstep.objectives.rl.rewards import Reward
+
+Group = list[Episode]
+Normalization = Literal["token", "sequence", "constant"]
 
 
-class GrpoKeywords(policy.PolicyKeywords, total=False):
+class PolicyLossKeywords(LossKeywords, total=False):
+    beta: float
+    normalization: Normalization
+    temperature: float
+    max_new_tokens: int
+
+
+class GrpoKeywords(PolicyKeywords, total=False):
     group_size: int
     beta: float
-    normalization: Literal["token", "sequence", "constant"]
+    normalization: Normalization
     baseline: Literal["mean", "leave_one_out"]
     scale_rewards: bool
+    advantage: str | Callable[..., Any] | None
     mask_cut_off: bool
     drop_equal_groups: bool
+    refill: bool
+    max_refills: int
 
 
 def grpo(
@@ -53,7 +71,7 @@ def grpo(
         reference: The starting policy's params; it is needed exactly where `beta` is above 0.
         sampler: What draws the completions.
         data: The settings that the prompts were loaded with, if they have `template_options`.
-        **options: The other keys of `[objective]` for grpo. `tools`, `environment` and `loss` also take the objects.
+        **options: The other keys of `[objective]` for grpo. Those that name a function or a class also take it itself.
 
     Example:
         >>> def length(completions):
@@ -66,33 +84,128 @@ def grpo(
         >>> state.step, state.updates
         (1, 2)
     """
-    config, functions = policy.configure(options, GrpoOptions, reference)
+    config, functions = configure(options, GrpoOptions, reference)
     actor = policy.Policy(model, config, functions, rewards, sampler, data)
+    drought = policy.Drought()
 
-    @torch.no_grad()
-    def logprobs(params: Params, batch: Forest) -> torch.Tensor:
-        return model(params, batch).with_entropy(config.temperature)[0]
-
-    def with_logprobs(params: Params, examples: list[Example], field: str) -> list[Example]:
-        if not examples:
-            return examples
-        values = rollout.per_example(model, examples, lambda batch: rollout.split(batch, logprobs(params, batch)))
-        return [with_fields(example, {field: value}) for example, value in zip(examples, values, strict=True)]
-
-    def prepare(params: Params, window: Sequence[Example], key: Key | None) -> Updates:
+    def prepare(params: Params, window: Sequence[Example], key: Key | None, context: PrepareContext) -> Updates:
         played = actor.roll_out(params, window, config.group_size if key else 1, key)
         if key is None:
             return actor.report(played)
-        examples = _with_advantages(played, config)
-        if config.drop_equal_groups:
-            played.metrics["dropped_groups"] = 1 - len(examples) / len(played.episodes)
-        if config.epochs * config.minibatches > 1:
-            examples = with_logprobs(params, examples, "old")
-        else:
-            if sampler is not sample:  # a user's gives no log-probabilities
-                examples = with_logprobs(params, examples, "sampled")
-            examples = ratio.marked(examples, params, model.ranks)
-        return actor.updates(played, examples, key, config.group_size)
+
+        metrics = {}
+        if config.refill:
+            played = refilled(played, params, key, context)
+            metrics["refilled_prompts"] = float(len(played.episodes) // config.group_size - len(window))
+        actor.stop_if_unscored(played)
+        groups = _groups(played, config)
+        if config.drop_equal_groups or config.refill:
+            metrics["dropped_groups"] = 1 - len(groups) * config.group_size / len(played.episodes)
+
+        examples = [
+            _example(episode, episode.group * config.group_size + number, advantage, config)
+            for group, of_group in zip(groups, advantages_of(groups, key, context.step), strict=True)
+            for number, (episode, advantage) in enumerate(zip(group, of_group, strict=True))
+        ]
+        examples = with_old_policy(params, examples, context.lag)
+        return actor.updates(actor.report(played, **metrics), examples, key, config.group_size)
+
+    def refilled(played: policy.Rollout, params: Params, key: Key, context: PrepareContext) -> policy.Rollout:
+        """Play further prompts, until as many groups have unequal rewards as the window had prompts."""
+        wanted = len(played.episodes) // config.group_size
+        for number in range(config.max_refills):
+            if not (missing := wanted - len(_groups(played, config))):
+                break
+            played += actor.roll_out(params, context.draw(missing), config.group_size, key.fold("refill", number))
+        model.ranks.group.on_first_rank(lambda: _explain_refill(played, config, drought))
+        return played
+
+    def advantages_of(groups: list[Group], key: Key, step: int) -> Sequence[Sequence[Advantage]]:
+        if config.advantage:
+            function = functions[config.advantage]
+            return advantages.of_function(function, groups, step, key, config.reward_timeout, model.ranks.group)
+        return [advantages.group_advantages(_rewards(group), config.baseline, config.scale_rewards) for group in groups]
+
+    def with_old_policy(params: Params, examples: list[Example], lag: int) -> list[Example]:
+        """Give the examples what the ratio's denominator needs. `params` sampled them."""
+        is_computed = bool(config.engine) if lag else config.epochs * config.minibatches > 1
+        if is_computed:
+            return with_logprobs(params, examples, "old")
+        if sampler is not sample:  # a user's gives no log-probabilities
+            examples = with_logprobs(params, examples, "sampled")
+        return examples if lag else ratio.marked(examples, params, model.ranks)
+
+    def with_logprobs(params: Params, examples: list[Example], field: str) -> list[Example]:
+        def logprobs(batch: Forest) -> Sequence[torch.Tensor]:
+            return targets.split(batch, model(params, batch).with_entropy(config.temperature)[0])
+
+        values = targets.per_example(model, examples, logprobs) if examples else []
+        return [with_fields(example, {field: value}) for example, value in zip(examples, values, strict=True)]
+
+    return attrs.evolve(_policy_loss(model, reference, config, functions), prepare=prepare, lag=config.lag)
+
+
+def _rewards(group: Group) -> list[float | None]:
+    return [episode.reward for episode in group]
+
+
+def _groups(played: policy.Rollout, config: GrpoOptions) -> list[Group]:
+    """The groups to train on."""
+    size = config.group_size
+    groups = [played.episodes[start : start + size] for start in range(0, len(played.episodes), size)]
+    drops = config.drop_equal_groups or config.refill
+    return [group for group in groups if not (drops and advantages.are_equal(_rewards(group)))]
+
+
+def _example(episode: Episode, index: int, advantage: Advantage, config: GrpoOptions) -> Example:
+    example = episode.example(index, advantage=advantage)
+    if episode.finished or not config.mask_cut_off:
+        return example
+    masked = tuple(attrs.evolve(tokens, weights=0 * tokens.weights) for tokens in example.sequences)
+    return attrs.evolve(example, sequences=masked, fields={"sampled": [], "advantage": 0.0})
+
+
+def _explain_refill(played: policy.Rollout, config: GrpoOptions, drought: policy.Drought) -> None:
+    """Say why a step has found no group to train on, and stop a run that keeps finding none."""
+    has_groups = bool(_groups(played, config))
+    seen = sorted({episode.reward for episode in played.episodes if episode.reward is not None})
+    rewards = f"from {seen[0]:g} to {seen[-1]:g}" if len(seen) > 1 else f"all {next(iter(seen), None)}"
+    why = (
+        f"Refilling stopped at objective.max_refills, {config.max_refills}: each of "
+        f"{len(played.episodes) // config.group_size} prompts got one reward for its whole group ({rewards}). The "
+        "prompts are too hard or too easy, or the rewards do not tell the completions apart. See samples.jsonl."
+    )
+    if drought.is_too_long(has_groups):
+        raise InputError(f"{why} That has been so for {drought.steps} steps, so the run stops.")
+    if not has_groups:
+        warnings.warn(f"{why} The step makes no update.", stacklevel=1)
+
+
+def policy_loss(model: Model, reference: Params | None = None, **options: Unpack[PolicyLossKeywords]) -> Objective:
+    """GRPO's loss alone, for examples that `Episode.example` has made with an `advantage`.
+
+    The advantage is a number, or one for each token. The ratio is against the log-probabilities that were sampled.
+
+    Args:
+        model: From `fstep.models.load`.
+        reference: The starting policy's params; it is needed exactly where `beta` is above 0.
+        **options: The keys of `[objective]` for the loss. Give the `temperature` that the episodes were sampled at.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> actor = fstep.objectives.actor(model, max_new_tokens=3)
+        >>> episodes = actor.play(params, fstep.testing.ragged_examples("prompt", 1), 2, fstep.Key(0))
+        >>> examples = [episode.example(index, advantage=0.5) for index, episode in enumerate(episodes)]
+        >>> loss = fstep.objectives.policy_loss(model)(params, model.batch(examples))
+        >>> round(float(loss.terms["policy"].mean), 3)
+        -0.5
+    """
+    refuse_others(options, PolicyLossKeywords, "policy_loss")
+    return _policy_loss(model, reference, *configure(options, GrpoOptions, reference))
+
+
+def _policy_loss(model: Model, reference: Params | None, config: GrpoOptions, functions: Functions) -> Objective:
+    token_loss = TokenLoss(config, functions)
 
     def count(batch: Forest) -> int:
         if config.normalization == "token":
@@ -104,51 +217,21 @@ def grpo(
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
         new, entropy = prediction.with_entropy(config.temperature)
-        if all("old" in example.fields for example in batch.examples):
-            old = rollout.per_target(batch, "old")
-        else:
-            old = ratio.old_logprobs(batch, new, prediction.params, model.ranks)
+        old = ratio.old_logprobs(batch, new, prediction.params, model.ranks)
         ratios = torch.exp(new - old)
-        losses, metrics = actor.losses(batch, new, old, ratios, entropy)
+        losses, metrics = token_loss(batch, new, old, ratios, entropy)
         if reference is not None:
-            log_q = logprobs(reference, batch) - new
+            with torch.no_grad():
+                anchor = model(reference, batch).with_entropy(config.temperature)[0]
+            log_q = anchor - new
             kl = ratios * (log_q.expm1() - log_q)
             losses = losses + config.beta * kl
             metrics["kl"] = Sum(kl.sum(), len(new))
         if config.normalization == "sequence":
-            losses = losses / rollout.spread(batch, rollout.target_counts(batch))
+            losses = losses / targets.spread(batch, targets.target_counts(batch))
         return Loss({"policy": Sum(losses.sum(), count(batch))}, metrics)
 
-    return attrs.evolve(objective(model, loss, measure=measure, prepare=prepare), detached=actor.detached)
-
-
-def advantages(rewards: Scores, config: GrpoOptions) -> list[float]:
-    """The advantages in one group. A completion with no reward has none, and equal rewards give exactly 0."""
-    known = [reward for reward in rewards if reward is not None]
-    if len(set(known)) < 2:
-        return [0.0] * len(rewards)
-    # Against the mean of the others, a reward stands out by n / (n - 1) more than against the mean of all.
-    scale = len(known) / (len(known) - 1) if config.baseline == "leave_one_out" else 1.0
-    if config.scale_rewards:
-        scale /= statistics.stdev(known) + 1e-4
-    return [0.0 if reward is None else scale * (reward - statistics.fmean(known)) for reward in rewards]
-
-
-def _with_advantages(played: policy.Rollout, config: GrpoOptions) -> list[Example]:
-    """The examples to train on, each with its advantage."""
-    examples = played.examples()
-    kept = []
-    for start in range(0, len(examples), config.group_size):
-        in_group = advantages(played.scores["reward"][start : start + config.group_size], config)
-        if config.drop_equal_groups and not any(in_group):
-            continue
-        for index, advantage in enumerate(in_group, start):
-            example = examples[index]
-            if config.mask_cut_off and not played.episodes[index].finished:
-                masked = tuple(attrs.evolve(tokens, weights=0 * tokens.weights) for tokens in example.sequences)
-                example = attrs.evolve(example, sequences=masked, fields={"sampled": []})
-            kept.append(with_fields(example, {"advantage": advantage}))
-    return kept
+    return attrs.evolve(objective(model, loss, measure=measure), detached=token_loss.detached)
 
 
 check = needs.check

@@ -51,7 +51,14 @@ def length(completion_ids: list[list[int]], target: int) -> list[float]:
     return [1 - abs(len(ids) - target) / target for ids in completion_ids]
 
 
-CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length)}
+def overlong(completion_ids: list[list[int]], limit: int, buffer: int) -> list[float]:
+    """DAPO's penalty (Yu et al., 2025): 0 up to `limit - buffer` tokens, and from there down to -1 at `limit`."""
+    if not 0 < buffer <= limit:
+        raise ValueError("the option buffer must be above 0, and at most limit")
+    return [max(-1.0, min(0.0, (limit - buffer - len(ids)) / buffer)) for ids in completion_ids]
+
+
+CHECKS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, final_number, regex, length, overlong)}
 
 
 def _agree(read: Callable[[str], object], completions: list[Any], answers: list[Any]) -> list[float | None]:
@@ -61,10 +68,11 @@ def _agree(read: Callable[[str], object], completions: list[Any], answers: list[
 
 
 def _text(completion: Any) -> str:
-    """A completion's text. Of an episode it is the assistant's last message: a tool's result is no answer."""
+    """A completion's text. Of an episode it is the assistant's last message: a result or a reply is no answer."""
     if isinstance(completion, str):
         return completion
-    return next((str(message["content"]) for message in reversed(completion) if message.get("role") != "tool"), "")
+    answers = (message for message in reversed(completion) if message.get("role") not in ("tool", "user"))
+    return next((str(message["content"]) for message in answers), "")
 
 
 def _last_number(text: str) -> Fraction | None:

@@ -1,4 +1,4 @@
-"""Episodes with tools: the model's turns and the tools' results between them, in the model's chat template.
+"""Episodes of several turns: the model's, and the results or the replies between them, in the model's chat template.
 
 Where the template only adds to its text, the next context is the last one, the sampled tokens as they are, and the
 tokens of what it adds. Where it rewrites an earlier turn, the context is the new text, as it would be at inference.
@@ -7,13 +7,10 @@ Writing all messages for every turn would cost the square of an episode's length
 prompt and its last turns, and compares that with the whole text each time that its length has doubled.
 """
 
-import itertools
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fstep.core.rng import Key
 from fstep.data.config import DataConfig
 from fstep.data.encode.content import REASONING, Chat, Message, structured
 from fstep.data.encode.template import GIVE_ONE, Template
@@ -22,89 +19,29 @@ from fstep.data.encode.turns import Conversation
 from fstep.data.example import Example
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError
-from fstep.models.model import Model
-from fstep.models.sampler import Generate, Reply, Request
-from fstep.objectives.config import PolicyOptions
+from fstep.models.sampler import Reply
 from fstep.objectives.rl import call_formats
+from fstep.objectives.rl.answers import Answers, joined
 from fstep.objectives.rl.call_formats import Call, Definitions
-from fstep.objectives.rl.rollout import Answers, Episode, Turn
-from fstep.objectives.rl.tools import Toolbox, Workspace
+from fstep.objectives.rl.episode import Turn
 
 # Strings that no text has.
 _BREAK = "Zq7Break"
 _RESULT = "Zq7Result"
 # A question, a tool and a call of it, which show how a template writes calls.
 _ASK: Message = {"role": "user", "content": "Zq7Ask"}
+_ANSWER: Message = {"role": "assistant", "content": "Zq7Answer"}
 _TYPES = {"city": {"type": "string", "description": "A city."}, "days": {"type": "integer", "description": "Days."}}
 _TOOL = {"name": "forecast", "description": "A forecast.", "parameters": {"type": "object", "properties": _TYPES}}
 _CALL = Call("forecast", {"city": "Oslo", "days": 3})
 _LONG_EPISODE = 8  # turns
 
 
-class Player:
-    """Plays episodes with tools. Every rank plays every episode, with the same replies and the same results."""
+class Gain(NamedTuple):
+    """The context of an episode's next turn, as a `Turn` has it."""
 
-    def __init__(self, model: Model, config: PolicyOptions, toolbox: Toolbox, data: DataConfig) -> None:
-        self.toolbox = toolbox
-        self.template = ToolTemplate(model.tokenizer, toolbox.definitions, data)
-        self._config = config
-        self._ranks = model.ranks
-        self._context_length = limit = model.info.context_length or math.inf
-        self._prompt_length = data.max_length or limit - config.max_new_tokens
-        if self.template.shortest_prompt >= limit:
-            raise InputError(
-                f"objective.tools: their definitions alone fill the context of {limit:,} tokens. Shorten them."
-            )
-        dialect = self.template.template.for_tools
-        if dialect.as_text:
-            model.tokenizer.chat_template = dialect.text  # the export must write tools as training did
-
-    def episodes(
-        self, generate: Generate, workspace: Workspace, rows: Sequence[Example], samples: int, key: Key
-    ) -> list[Episode]:
-        """Play an episode for each of `rows`, which has each prompt `samples` times."""
-        for row in rows:
-            if row.sequences[0].media:
-                raise InputError(f"{row.origin} has a picture, and tools and environments do not work with pictures.")
-        prompt_and_sample = [divmod(index, samples) for index in range(len(rows))]
-        seeds = [(_seed(key, prompt, sample), _seed(key, prompt)) for prompt, sample in prompt_and_sample]
-        observations = self._ranks.group.from_first_rank(lambda: workspace.reset(seeds))
-        dialogues = [
-            Dialogue(self.template, row, observation, self._prompt_length)
-            for row, observation in zip(rows, observations, strict=True)
-        ]
-        ends = [int(min(len(d.context) + self._config.max_new_tokens, self._context_length)) for d in dialogues]
-        running = list(range(len(rows)))
-        for turn in itertools.count():
-            contexts = {i: dialogues[i].context for i in running if len(dialogues[i].context) < ends[i]}
-            if not contexts:
-                break
-            requests = [Request(*prompt_and_sample[i], ids, ends[i] - len(ids)) for i, ids in contexts.items()]
-            replies = dict(zip(contexts, generate(requests, key.fold("turn", turn) if turn else key), strict=True))
-            calls = {i: dialogues[i].hear(reply) for i, reply in replies.items()}
-            has_next_turn = turn + 1 < (self._config.max_turns or math.inf)
-            calls = {i: made for i, made in calls.items() if made and has_next_turn}
-            running = []
-            for i, results in zip(calls, self._results(workspace, calls), strict=True):
-                dialogues[i].failures += [failed for _, failed in results]
-                if dialogues[i].answer(replies[i], [text for text, _ in results]):
-                    running.append(i)
-        self._ranks.group.on_first_rank(self.toolbox.record.end_rollout)
-        return [dialogue.episode() for dialogue in dialogues]
-
-    def _results(self, workspace: Workspace, calls: dict[int, list[Call]]) -> list[list[tuple[str, bool]]]:
-        """Run each episode's calls. A result is its text, cut to the limit, and whether it failed."""
-        limit = self._config.max_result_tokens
-        assert limit is not None
-
-        def run() -> list[list[tuple[str, bool]]]:
-            return [[(self.template.cut(text, limit), failed) for text, failed in row] for row in workspace.run(calls)]
-
-        return self._ranks.group.from_first_rank(run)
-
-
-def _seed(key: Key, *indices: int) -> int:
-    return key.fold("environment", *indices).seed % 2**32  # numpy's global generator takes no more
+    tokens: list[int]
+    continues: bool
 
 
 class _Addition(NamedTuple):
@@ -122,11 +59,12 @@ class Dialogue:
         """A prompt that is longer than `limit` tokens loses its oldest exchanges, as the rows do."""
         self.prompt: list[Message] = list(example.fields["prompt"])
         self.messages: list[Message] = []
-        self.failures: list[bool] = []
+        self._failures: list[bool] = []
         """For each call that has run, whether it failed."""
         self._template = template
         self._example = example
         self._turns: list[Turn] = []
+        self._calls = 0
         self._finished = False
         self._written = ""
         self._added: list[int] | None = None
@@ -151,25 +89,52 @@ class Dialogue:
                 break
             del self._history[questions[0] : questions[1]]
 
+    @property
+    def gain(self) -> Gain:
+        return Gain(self.context, False) if self._added is None else Gain(self._added, True)
+
+    @property
+    def conversation(self) -> list[Message]:
+        return joined(self.prompt, self.messages)
+
     def hear(self, reply: Reply) -> list[Call]:
         """Add the model's turn, and give its calls. A turn that was cut off makes none."""
         template = self._template
         reasoning, text = template.answers.parts(self._history, self.context, reply)
-        before, calls = template.parse(text + template.closing, template.tools) if reply.finished else (text, [])
+        may_call = reply.finished and template.tools
+        before, calls = template.parse(text + template.closing, template.tools) if may_call else (text, [])
         message = template.answers.message(reasoning, before if calls else text)
         if calls:
             message["content"] = message["content"].rstrip()
-            made = len(self.messages) - len(self._turns)  # each earlier call has its result
-            message["tool_calls"] = [tool_call(call, number) for number, call in enumerate(calls, made)]
+            message["tool_calls"] = [tool_call(call, number) for number, call in enumerate(calls, self._calls)]
+            self._calls += len(calls)
         self._written = template.answers.written(self._history, self.context, reply)
         if self._history[-1]["role"] == "assistant":  # the words that it was given are now part of its message
             self._history.pop()
         self.messages.append(message)
         self._starts.append(len(self._history))
         self._history.append(template.shielded(message))
-        self._turns.append(Turn(self.context, reply) if self._added is None else Turn(self._added, reply, True))
+        self._turns.append(Turn(self.gain.tokens, reply.ids, reply.logprobs, self.gain.continues))
         self._finished = reply.finished and not calls
         return calls
+
+    def judge(self, reward: float | None, done: bool, failures: Sequence[bool]) -> None:
+        """Note what came of the last turn: its reward, whether it ended the episode, and which of its calls failed."""
+        self._turns[-1] = self._turns[-1]._replace(reward=reward)
+        self._finished = done
+        self._failures += failures
+
+    def tell(self, reply: Reply, words: Sequence[str]) -> bool:
+        """Add the user's messages that follow a turn with no call. Returns False if the template cannot write it."""
+        messages = [{"role": "user", "content": text} for text in words]
+        self.messages += messages
+        shielded = self._template.shielded(messages)
+        try:
+            self._write(self._history[-1], reply, shielded)
+        except RowError:
+            return False
+        self._history += shielded
+        return True
 
     def answer(self, reply: Reply, results: Sequence[str]) -> bool:
         """Add the results of the last turn's calls. Returns False if the template cannot write that turn."""
@@ -192,17 +157,17 @@ class Dialogue:
             return True
         return False
 
-    def episode(self) -> Episode:
-        return Episode(
-            self._example,
-            self.prompt,
-            self.messages or [{"role": "assistant", "content": ""}],
-            self._turns,
-            self._finished,
-            calls=len(self.failures),
-            failed_calls=sum(self.failures),
-            written=self._written,
-        )
+    def fields(self) -> dict[str, Any]:
+        """Those of its `Episode` that do not follow from the window."""
+        return {
+            "prompt": self.prompt,
+            "completion": self.messages or [{"role": "assistant", "content": ""}],
+            "turns": self._turns,
+            "finished": self._finished,
+            "written": self._written,
+            "calls": len(self._failures),
+            "failed_calls": sum(self._failures),
+        }
 
     def _write(self, turn: Message, reply: Reply, results: list[Message]) -> None:
         """Have the template write the last turn and its results, and make the next context of that."""
@@ -233,12 +198,12 @@ class Dialogue:
         self, history: list[Message], before: str, turn: Message, reply: Reply, results: list[Message]
     ) -> tuple[str, _Addition | None]:
         """The text of `history` and the results, and what it adds to `before`, unless it rewrites that or the reply."""
-        closing = self._template.closing
+        closing = self._template.closing if "tool_calls" in turn else self._template.ending
         text = self._render(history + results)
         marked = self._render(history + [message | {"content": _RESULT} for message in results])
         end = marked.rfind(closing, len(before), marked.find(_RESULT, len(before)))
         kept = self._template.answers.keeps_reasoning(text[len(before) : end], turn, reply)
-        if end >= 0 and text.startswith(before) and kept:
+        if closing and end >= 0 and text.startswith(before) and kept:
             return text, _Addition(text[len(before) :], text[end + len(closing) :])
         return text, None
 
@@ -250,39 +215,55 @@ class Dialogue:
 class ToolTemplate:
     """A chat template, with the format of its calls. That is found by having it write one, and reading it back."""
 
-    def __init__(self, tokenizer: Any, tools: Definitions, data: DataConfig) -> None:
+    def __init__(self, tokenizer: Any, tools: Definitions, data: DataConfig, has_replies: bool = False) -> None:
+        """With `has_replies`, a user's message may follow a turn of the model."""
         self.tokenizer = Tokenizer(tokenizer)
         self.answers = Answers(tokenizer)
         self.tools = tools
         self._data = data
         if not tokenizer.chat_template:
-            raise InputError(f"Tools need a chat template, and the model has none: {GIVE_ONE}.")
+            raise InputError(f"Tools and environments need a chat template, and the model has none: {GIVE_ONE}.")
         self.template = Template(self.tokenizer, data.template_options)
-        probe = [{"type": "function", "function": _TOOL}]
-        calling = {"role": "assistant", "content": "", "tool_calls": [tool_call(_CALL, 0)]}
+        self.closing = ""
+        """The token that ends a turn with calls."""
+        self.ending = ""
+        """The token that ends one without."""
         try:
-            text, start, end = self._conversation([_ASK], probe, {}).turn([_ASK, calling], 1)
+            if tools:
+                self.closing, self.parse = self._find_format(tokenizer)
+            if has_replies:
+                text, start, end = self._conversation([_ASK], tools, {}).turn([_ASK, _ANSWER], 1)
+                self.ending = self._last_token(text[start:end])
             self.shortest_prompt = len(self.encode(self._conversation([_ASK], tools, {}).prompt().text))
         except RowError as error:
-            raise InputError(f"objective.tools cannot be used with this model: {error}.") from None
-        written = text[start:end]
-        self.closing = max((token for token in self.tokenizer.added if written.endswith(token)), key=len, default="")
-        """The token that ends a turn with calls."""
-        context = self.tokenizer.ids([text[:start]])[0]
-        reply = Reply(self.tokenizer.ids([written], continuing=True)[0], finished=True)
-        body = self.answers.parts([_ASK], context, reply)[1] + self.closing
-        parse = next((parse for parse in call_formats.parsers(tokenizer) if parse(body, probe)[1] == [_CALL]), None)
-        if not (parse and self.closing):
-            remedy = "give the tokenizer a response_template" if self.closing else "make its end a special token"
-            raise InputError(
-                f"objective.tools: fstep cannot read a call as this chat template writes it, {written!r:.200}. "
-                f"Either {remedy}, or {GIVE_ONE}."
-            )
-        self.parse = parse
+            key = "tools" if tools else "environment"
+            raise InputError(f"objective.{key} cannot be used with this model: {error}.") from None
+        self.stops = (self.closing,) if tools else ()
         markers = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         markers |= {token for token in self.tokenizer.added if token in self.template.for_tools.text}
         any_marker = "|".join(re.escape(marker) for marker in (_BREAK, *markers) if len(marker) > 1)
         self._marker = re.compile(f"(?=(?:{any_marker}))(.)", re.DOTALL)
+
+    def _find_format(self, tokenizer: Any) -> tuple[str, call_formats.Parse]:
+        probe = [{"type": "function", "function": _TOOL}]
+        calling = {"role": "assistant", "content": "", "tool_calls": [tool_call(_CALL, 0)]}
+        text, start, end = self._conversation([_ASK], probe, {}).turn([_ASK, calling], 1)
+        written = text[start:end]
+        closing = self._last_token(written)
+        context = self.tokenizer.ids([text[:start]])[0]
+        reply = Reply(self.tokenizer.ids([written], continuing=True)[0], finished=True)
+        body = self.answers.parts([_ASK], context, reply)[1] + closing
+        parse = next((parse for parse in call_formats.parsers(tokenizer) if parse(body, probe)[1] == [_CALL]), None)
+        if not (parse and closing):
+            remedy = "give the tokenizer a response_template" if closing else "make its end a special token"
+            raise InputError(
+                f"objective.tools: fstep cannot read a call as this chat template writes it, {written!r:.200}. "
+                f"Either {remedy}, or {GIVE_ONE}."
+            )
+        return closing, parse
+
+    def _last_token(self, text: str) -> str:
+        return max((token for token in self.tokenizer.added if text.endswith(token)), key=len, default="")
 
     def conversation(self, example: Example, prompt: list[Message]) -> Conversation:
         column = self._data.columns.get("chat_template_kwargs", "chat_template_kwargs")
@@ -308,7 +289,7 @@ class ToolTemplate:
         return [token for piece in pieces for token in piece]
 
     def cut(self, result: str, limit: int) -> str:
-        """A tool's result, as at most `limit` tokens and a line that says so."""
+        """A tool's result or a reply, as at most `limit` tokens and a line that says so."""
         head = result[: 64 * limit].encode(errors="replace").decode()  # a lone surrogate is no text
         ids = self.encode(self.shielded(head), continuing=True)
         if len(ids) <= limit and len(head) == len(result):

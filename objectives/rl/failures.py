@@ -5,12 +5,13 @@ An exception does not say whose it is, so this goes by its class, by where it wa
 
 import dis
 import inspect
+import itertools
 import json
 import re
 import traceback
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,7 +38,9 @@ _SAYS_BAD_VALUE = re.compile(
     r"|\d+ values|no column named"
 )
 _QUOTE = re.compile(r"""'([^']+)'|"([^"]+)"|: ([\w.]+)(?:\(\))?$""")
-_OWN_FILES = {str(Path(__file__).with_name(name)) for name in ("tools.py", "workers.py")} | {waiting.__file__}
+_OWN_FILES = {str(Path(__file__).with_name(name)) for name in ("tools.py", "workers.py", "calling.py")} | {
+    waiting.__file__
+}
 
 
 def pauses(limit: float) -> Iterator[float]:
@@ -146,6 +149,12 @@ def advice(error: BaseException) -> str:
             "Tools, coroutines and rewards run on different threads. Make the object where it is used, or give "
             f"sqlite3.connect check_same_thread=False. {MEND}"
         )
+    if any("main thread" in str(cause) for cause in _causes(error)):
+        return (
+            "Only the main thread can set an alarm or a signal's handler. Tools never run there, nor do rewards under "
+            "objective.lag. Turn the library's own time limit off, as Math-Verify's parsing_timeout=None and "
+            "timeout_seconds=None do, and run the same command to go on."
+        )
     return "Once its server answers, run the same command to go on." if is_transient(error) else MEND
 
 
@@ -163,10 +172,35 @@ class ToolRecord:
 
     def __init__(self) -> None:
         self._shown: set[tuple[str, type]] = set()
-        self._calls = defaultdict[str, Counter[str]](Counter)
-        """This rollout's calls of each tool, by how they went."""
-        self._last_error: dict[str, BaseException] = {}
         self._failed_rollouts = Counter[str]()
+
+    def show(self, tool: str, error: BaseException) -> None:
+        if (tool, type(error)) not in self._shown:
+            self._shown.add((tool, type(error)))
+            message = f"The tool {tool} {summary(error)}. The model is told so, and more of this kind are only counted."
+            warnings.warn(message + trace(error), stacklevel=1)
+
+    def end_rollout(self, summaries: Sequence[Mapping[str, Any]]) -> None:
+        """Stop the run if, rollout after rollout, a tool has never worked and the model's calls do not explain it.
+
+        It takes each rank's `Tally.summary`.
+        """
+        for tool in dict.fromkeys(itertools.chain(*summaries)):
+            parts, complaints = zip(*(of_rank[tool] for of_rank in summaries if tool in of_rank), strict=True)
+            counts = sum(map(Counter, parts), Counter[str]())
+            has_failed = not counts["success"] and counts["unknown"] > counts["model"]
+            self._failed_rollouts[tool] = self._failed_rollouts[tool] + 1 if has_failed else 0
+            if self._failed_rollouts[tool] >= _FAILED_ROLLOUTS:
+                raise InputError(next(filter(None, complaints)))
+
+
+class Tally:
+    """One rank's calls of each tool in one rollout, by how they went."""
+
+    def __init__(self, record: ToolRecord) -> None:
+        self._record = record
+        self._calls = defaultdict[str, Counter[str]](Counter)
+        self._last_error: dict[str, BaseException] = {}
 
     def add_success(self, tool: str) -> None:
         self._calls[tool]["success"] += 1
@@ -175,21 +209,14 @@ class ToolRecord:
         self._calls[tool]["model" if is_models else "unknown"] += 1
         if not is_models:
             self._last_error[tool] = error
-        if (tool, type(error)) not in self._shown:
-            self._shown.add((tool, type(error)))
-            message = f"The tool {tool} {summary(error)}. The model is told so, and more of this kind are only counted."
-            warnings.warn(message + trace(error), stacklevel=1)
+        self._record.show(tool, error)
 
-    def end_rollout(self) -> None:
-        """Stop the run if, rollout after rollout, a tool has never worked and the model's calls do not explain it."""
-        calls, self._calls = self._calls, defaultdict(Counter)
-        errors, self._last_error = self._last_error, {}
-        for tool, counts in calls.items():
-            has_failed = not counts["success"] and counts["unknown"] > counts["model"]
-            self._failed_rollouts[tool] = self._failed_rollouts[tool] + 1 if has_failed else 0
-            if self._failed_rollouts[tool] >= _FAILED_ROLLOUTS:
-                raise InputError(
-                    f"No call of the tool {tool} has worked in {_FAILED_ROLLOUTS} rollouts. It "
-                    f"{summary(errors[tool])}. {advice(errors[tool])} If the model's calls are at fault, have the tool "
-                    f"raise a ValueError for them.{trace(errors[tool])}"
-                )
+    def summary(self) -> dict[str, tuple[Counter[str], str | None]]:
+        """For each tool, its counts, and what to say if it never works."""
+        complaints = {
+            tool: f"No call of the tool {tool} has worked in {_FAILED_ROLLOUTS} rollouts. It {summary(error)}. "
+            f"{advice(error)} If the model's calls are at fault, have the tool raise a ValueError for them."
+            f"{trace(error)}"
+            for tool, error in self._last_error.items()
+        }
+        return {tool: (counts, complaints.get(tool)) for tool, counts in self._calls.items()}

@@ -1,7 +1,6 @@
 """What GRPO and PPO need of their functions, rows, reward models and engine. It is checked before any weights load."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fstep.data.dataset import Dataset
@@ -9,17 +8,16 @@ from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models import scratch
 from fstep.models.vllm_server import Server
-from fstep.objectives.config import POLICY_LOSSES, PolicyOptions, RewardEntry
+from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Preview
-from fstep.objectives.rl import rewards, rollout
+from fstep.objectives.rl import advantages, rewards, rollout
+from fstep.objectives.rl.calling import ALWAYS_GIVEN, Caller
 from fstep.objectives.rl.checks import CHECKS
 from fstep.objectives.rl.dialogue import ToolTemplate
-from fstep.objectives.rl.tools import Toolbox, accepted
+from fstep.objectives.rl.losses import TokenLoss
+from fstep.objectives.rl.options import Functions
+from fstep.objectives.rl.tools import Toolbox, check_chats, toolbox
 
-Functions = Mapping[str, Callable[..., Any]]
-
-LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy")
-_NOT_COLUMNS = {"prompts", "completions", "completion_ids", "environments"}
 _ROWS_TRIED = 1000
 
 
@@ -29,70 +27,59 @@ def check(config: PolicyOptions, preview: Preview) -> None:
     if preview.examples:
         _check_rows(config, preview, tools)
         return
-    _check_reward_names(config, tools)
-    if config.loss not in POLICY_LOSSES:
-        check_custom_loss(preview.functions[config.loss])
+    of_environment = [tools.reward_name] if tools and tools.reward_name else []
+    check_reward_names([entry.metric_name for entry in config.entries] + of_environment)
+    TokenLoss(config, preview.functions)
     rollout.stop_ids(preview.tokenizer, config.stop)
     if tools:
-        ToolTemplate(preview.tokenizer, tools.definitions, rollout.NO_DATA)
+        ToolTemplate(preview.tokenizer, tools.definitions, rollout.NO_DATA, tools.responds)
     if config.engine:
         scratch.parent_folder(config.engine_folder)
         _check_server(config, preview, 1)
 
 
-def toolbox(config: PolicyOptions, functions: Functions) -> Toolbox | None:
-    environment = functions[config.environment] if config.environment else None
-    return Toolbox([functions[name] for name in config.tools], environment) if config.tools or environment else None
+def _callers(config: PolicyOptions, functions: Functions) -> dict[str, Caller]:
+    """The functions that are given the rows' fields, by what a message calls them."""
+    callers = {
+        f"objective.rewards: {entry.metric_name}": Caller(
+            CHECKS.get(entry.source) or functions[entry.source], entry.options
+        )
+        for entry in config.entries
+        if not entry.is_model
+    }
+    if advantage := getattr(config, "advantage", None):
+        callers["objective.advantage"] = Caller(functions[advantage], given=advantages.GIVEN)
+    return callers
 
 
 def reward_columns(config: PolicyOptions, functions: Functions) -> set[str]:
-    """The fields of the rows that the reward functions cannot be called without."""
-    columns = set()
-    for entry in config.entries:
-        if not entry.is_model:
-            for name, parameter in inspect.signature(
-                CHECKS.get(entry.source) or functions[entry.source]
-            ).parameters.items():
-                is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-                if is_named and parameter.default is parameter.empty and name not in entry.options:
-                    columns.add(name)
-    return columns - _NOT_COLUMNS
+    """The fields of the rows that the rewards and the advantage cannot be called without."""
+    return {name for caller in _callers(config, functions).values() for name in caller.required_columns()}
 
 
-def check_custom_loss(function: Callable[..., Any]) -> None:
-    try:
-        inspect.signature(function).bind(**accepted(function, dict.fromkeys(LOSS_ARGUMENTS)))
-    except TypeError as error:
-        raise InputError(
-            f"objective.loss cannot be called ({error}). It is given {', '.join(LOSS_ARGUMENTS)}."
-        ) from None
-
-
-def check_chats(examples: Iterable[Example]) -> None:
-    for example in examples:
-        if not isinstance(example.fields.get("prompt"), list):
+def _check_columns(config: PolicyOptions, functions: Functions, columns: set[str]) -> None:
+    """Refuse a function that needs what neither the rows nor its options give."""
+    for name, caller in _callers(config, functions).items():
+        has_environments = config.environment and not caller.given
+        if problem := caller.why_not_callable(columns | {"environments"} if has_environments else columns):
+            given = ", ".join([*ALWAYS_GIVEN, *caller.given])
             raise InputError(
-                f"Tools need a conversation, and the prompt of {example.origin} is plain text. Set data.chat = true."
+                f"{name} cannot be called ({problem}). It is given {given}, its options and the rows' fields: "
+                f"{', '.join(sorted(columns))}."
             )
 
 
-def _check_reward_names(config: PolicyOptions, tools: Toolbox | None) -> None:
-    names = [entry.metric_name for entry in config.entries]
-    if tools and tools.reward_name:
-        names.append(tools.reward_name)
+def check_reward_names(names: Sequence[str]) -> None:
+    """`names` are those of all rewards, the environment's among them."""
     if not names:
         raise InputError("objective.rewards is required, unless the environment has a get_reward method. Add it.")
-    if len(set(names)) < len(names):
-        raise InputError(
-            f"objective.rewards: two are called {max(names, key=names.count)}. Give each its own name, as in "
-            '{ source = "regex", name = "format" }.'
-        )
+    rewards.check_names(names)
 
 
 def _check_rows(config: PolicyOptions, preview: Preview, tools: Toolbox | None) -> None:
     examples = preview.examples
     tried = _spread(examples)
-    rewards.check_columns(config, preview.functions, _columns(examples, reward_columns(config, preview.functions)))
+    _check_columns(config, preview.functions, _columns(examples, reward_columns(config, preview.functions)))
     if tools:
         check_chats(tried)
         for fields in dict.fromkeys(frozenset(example.fields) for example in tried):  # reset gets only its own row's

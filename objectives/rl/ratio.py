@@ -1,8 +1,9 @@
-"""The ratio's denominator in a rollout that makes one update: the log-probabilities under the weights that sampled.
+"""GRPO's denominator of the ratio: the log-probabilities under the weights that sampled.
 
-Usually those weights are the ones that train, and the update's own forward pass gives them, so the ratio is exactly 1.
-A loop of the user's may sample with older ones, or train on a rollout twice. So each example keeps a checksum of the
-weights that sampled it, and the sampler's log-probabilities, which serve where the checksum is another.
+A rollout may have computed them, as "old". If not, the weights that sampled are usually those that train, and the
+update's own forward pass gives them, so the ratio is exactly 1. But a loop of the user's may sample with older ones, or
+train on a rollout twice. So each example keeps a checksum of the weights that sampled it, and the sampler's
+log-probabilities serve where the checksum is another. They also serve where there is none, as with a lag.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from fstep.core.state import Params
 from fstep.data.batch import Forest
 from fstep.data.example import Example
 from fstep.objectives.interface import with_fields
-from fstep.objectives.rl import rollout
+from fstep.objectives.rl import targets
 
 _CHECKSUMS = "fstep/sampled_by"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
@@ -32,10 +33,14 @@ def marked(examples: Sequence[Example], params: Params, ranks: Ranks) -> list[Ex
 
 def old_logprobs(batch: Forest, new: Tensor, params: Params, ranks: Ranks) -> Tensor:
     """Each target's log-probability when it was sampled. `new` has those under `params`. It never reads the device."""
+    if all("old" in example.fields for example in batch.examples):
+        return targets.per_target(batch, "old")
+    if not all(_CHECKSUMS in example.fields for example in batch.examples):
+        return targets.per_target(batch, "sampled")
     by_example = torch.tensor([example.fields[_CHECKSUMS][ranks.rank] for example in batch.examples], dtype=torch.long)
-    by_target = by_example.repeat_interleave(torch.tensor(rollout.target_counts(batch), dtype=torch.long))
+    by_target = by_example.repeat_interleave(torch.tensor(targets.target_counts(batch), dtype=torch.long))
     is_current = to_device(by_target, new.device) == _checksum(params, ranks)
-    return torch.where(is_current, new.detach(), rollout.per_target(batch, "sampled"))
+    return torch.where(is_current, new.detach(), targets.per_target(batch, "sampled"))
 
 
 def _checksum(params: Params, ranks: Ranks) -> Tensor:

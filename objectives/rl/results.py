@@ -1,10 +1,12 @@
-"""The text that the model is shown for what a tool or an environment returns or raises."""
+"""Reading what the user's functions return or raise: as text that the model is shown, or as a number."""
 
 import dataclasses
 import enum
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +16,7 @@ import msgspec
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}")  # it differs from run to run
 _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _MEDIA_KEYS = {*_MEDIA, "url", "path", "data", "source"}
+_LARGEST = 1e30  # with its weight, it still fits fp32
 
 
 class NotTextError(Exception):
@@ -34,6 +37,25 @@ def as_text(result: object) -> str:
     except Exception as error:  # the value's own methods may fail, and it may hold itself
         raise NotTextError(f"a {type(result).__name__} ({error_text(error):.100})") from None
     return text.encode(errors="replace").decode()  # a lone surrogate is no text
+
+
+def as_number(value: Any) -> float:
+    """A reward or an advantage. For anything else it raises a ValueError, whose message follows a function's name."""
+    number = math.nan
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        number = float(value) if hasattr(value, "__float__") else number
+    if not abs(number) <= _LARGEST:
+        wanted = (
+            f"which is beyond {_LARGEST:g}, not a smaller number" if math.isfinite(number) else "not a finite number"
+        )
+        raise ValueError(f"returned {value!r:.80}, {wanted}")
+    return number
+
+
+def is_list(value: Any) -> bool:
+    """Whether it is a list, or something that serves as one, such as an array."""
+    is_sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0
+    return is_sized and not isinstance(value, Mapping | Set | str | bytes)
 
 
 def error_text(error: BaseException) -> str:

@@ -1,40 +1,33 @@
-"""Scoring a rollout, with functions of TRL's signature, with reward models and by the environment."""
+"""Scoring episodes, with functions of TRL's signature and with reward models."""
 
-import copy
-import functools
 import inspect
-import math
+import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import attrs
-import torch
 
 from fstep import waiting
+from fstep.core.rng import Key
 from fstep.core.state import Params
-from fstep.data.config import DataConfig
-from fstep.data.encode.content import Chat, Message
-from fstep.data.encode.encoder import Encoder, encode_row
-from fstep.data.encode.template import Template
-from fstep.data.encode.tokenizer import Tokenizer
-from fstep.data.encode.turns import Conversation
-from fstep.data.example import Example, Tokens
-from fstep.data.read.rows import RowError
+from fstep.core.tasks import aside
 from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.objectives.config import PolicyOptions, RewardEntry
-from fstep.objectives.interface import Resources
-from fstep.objectives.rl import failures
+from fstep.objectives.interface import Resources, context_in_force
+from fstep.objectives.rl import calling
+from fstep.objectives.rl.answers import Answers
+from fstep.objectives.rl.calling import Caller, Request
 from fstep.objectives.rl.checks import CHECKS, regex
-from fstep.objectives.rl.rollout import Answers, Episode, per_example
-from fstep.objectives.rl.tools import Workspace, accepted
+from fstep.objectives.rl.episode import Episode
+from fstep.objectives.rl.results import as_number
+from fstep.objectives.rl.reward_model import RewardModel
+from fstep.objectives.rl.tools import accepted
 
 Scores = list[float | None]
-Columns = dict[str, list[Any]]
-_LARGEST = 1e30  # with its weight, it still fits fp32
 _CONSTANT_ROLLOUTS = 3  # after these, a reward that has never varied is a warning
 
 
@@ -48,6 +41,7 @@ class Reward:
         weight: Its weight in the sum.
         name: What metrics call it. Default: the function's name.
         options: Further keyword arguments for a function.
+        split: Each rank calls the function on its own prompts' groups. Default: one calls it on the whole rollout.
 
     Example:
         >>> def says(completions, word):
@@ -60,6 +54,7 @@ class Reward:
     weight: float = 1.0
     name: str | None = None
     options: Mapping[str, Any] = attrs.field(factory=dict)
+    split: bool = False
 
     @property
     def label(self) -> str:
@@ -71,134 +66,196 @@ def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     return [
         Reward(resources.others[entry.label], entry.weight, entry.metric_name)
         if entry.is_model
-        else Reward(_function(entry, resources.functions), entry.weight, entry.metric_name, entry.options)
+        else Reward(_function(entry, resources.functions), entry.weight, entry.metric_name, entry.options, entry.split)
         for entry in config.entries
     ]
-
-
-def check_columns(config: PolicyOptions, functions: Mapping[str, Callable[..., Any]], columns: set[str]) -> None:
-    """Refuse a function that needs what neither the rows nor its options give."""
-    arguments = dict.fromkeys(("prompts", "completions", "completion_ids", *columns))
-    if config.environment:
-        arguments["environments"] = None
-    for entry in config.entries:
-        if not entry.is_model:
-            function = _function(entry, functions)
-            try:
-                inspect.signature(function).bind(**accepted(function, arguments) | entry.options)
-            except TypeError as error:
-                raise InputError(
-                    f"objective.rewards: {entry.metric_name} cannot be called ({error}). It is given prompts, "
-                    f"completions, its options and the rows' fields: {', '.join(sorted(columns))}."
-                ) from None
 
 
 def _function(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
     return CHECKS.get(entry.source) or functions[entry.source]
 
 
-class Scorer:
-    """Gives each episode its rewards. `environment` is the name of the environment's own reward, if it has one.
+def _is_built_in(reward: Reward) -> bool:
+    return reward.source in CHECKS.values()
 
-    One rank calls a function on the whole rollout, so that one which compares completions does not see the layout.
+
+def _reads_environments(reward: Reward) -> bool:
+    return callable(reward.source) and bool(accepted(reward.source, {"environments": None}))
+
+
+def reads_all_environments(reward: Reward) -> bool:
+    """Whether it needs every episode's environment on one rank."""
+    return _reads_environments(reward) and not reward.split
+
+
+class Scorer:
+    """Gives episodes their rewards.
+
+    One rank calls a function on all the episodes, so that one which compares them does not see the layout. The
+    functions are dealt to the ranks in turn, and those that are `async` run together.
+
+    Args:
+        model: The one that plays the episodes.
+        rewards: Functions with TRL's signature, or `Reward`s.
+        timeout: The seconds that a function may take.
+
+    Example:
+        >>> def length(completion_ids):
+        ...     return [len(ids) for ids in completion_ids]
+        >>> model, params = fstep.testing.tiny_model()
+        >>> actor = fstep.objectives.actor(model, max_new_tokens=3)
+        >>> episodes = actor.play(params, fstep.testing.ragged_examples("prompt", 1), 2, fstep.Key(0))
+        >>> [episode.rewards for episode in fstep.objectives.Scorer(model, [length])(episodes)]
+        [{'length': 3.0}, {'length': 3.0}]
     """
 
-    def __init__(
-        self, model: Model, sources: Iterable[Reward | Callable[..., Any]], environment: str | None, seconds: float
-    ) -> None:
-        self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in sources]
+    def __init__(self, model: Model, rewards: Iterable[Reward | Callable[..., Any]], timeout: float = 1200.0) -> None:
+        self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in rewards]
         self._models = {r.label: RewardModel(*r.source) for r in self._rewards if isinstance(r.source, tuple)}
-        self._ranks = model.ranks
-        self._environment = environment
-        self._seconds = seconds
+        self._group = model.ranks.group
+        self._seconds = timeout
         self._tags = Answers(model.tokenizer).marks
         self._rollouts = 0
         self._rollouts_with_reasoning = 0
-        self.labels = [reward.label for reward in self._rewards] + ([environment] if environment else [])
-        if not self.labels or len(set(self.labels)) < len(self.labels):
-            raise InputError(
-                f"objective.rewards needs one or more rewards, each with its own name, not {self.labels}. An "
-                "environment's get_reward counts as one."
-            )
-        self._seen: dict[str, set[float]] = {label: set() for label in self.labels}
+        self._seen: dict[str, set[float]] = {}
         """Each reward's scores, up to the first that differs."""
 
-    def __call__(self, episodes: Sequence[Episode], workspace: Workspace | None) -> dict[str, Scores]:
-        """Each reward as "reward/NAME", and their weighted sum as "reward", which is None only where none applies."""
-        group = self._ranks.group
-        rows = [episode.row for episode in episodes]
-        columns = _columns(episodes, workspace)
-        parts: dict[str, Scores] = {}
-        for reward in self._rewards:
-            if isinstance(reward.source, tuple):
-                parts[reward.label] = self._models[reward.label](episodes)
-            else:
-                function = RewardFunction(reward, episodes, columns, self._seconds)
-                parts[reward.label] = group.from_first_rank(function.scores)
-        weights = {reward.label: reward.weight for reward in self._rewards}
-        if workspace and (label := self._environment):
-            parts[label] = group.from_first_rank(lambda: _checked(label, workspace.rewards(), rows))
-            weights[label] = 1.0
-        group.on_first_rank(lambda: self._warn_of_constants(parts, weights))
-        group.on_first_rank(lambda: self._refuse_readers_of_tags(parts, episodes, columns))
-        totals: Scores = []
-        for scores in zip(*parts.values(), strict=True):
-            pairs = zip(weights.values(), scores, strict=True)
-            weighted = [weight * score for weight, score in pairs if score is not None]
-            totals.append(sum(weighted) if weighted else None)
-        return {"reward": totals} | {f"reward/{label}": part for label, part in parts.items()}
+    def __call__(self, episodes: Sequence[Episode], key: Key | None = None) -> list[Episode]:
+        """These `episodes` with their rewards added. `key` seeds the global generators. Every rank makes the call."""
+        return self.score(episodes, key, ())
 
-    def _warn_of_constants(self, parts: Mapping[str, Scores], weights: Mapping[str, float]) -> None:
+    def score(self, episodes: Sequence[Episode], key: Key | None, environments: Sequence[Any]) -> list[Episode]:
+        """As calling it, where the functions may also read each episode's environment."""
+        earlier = list(dict.fromkeys(name for episode in episodes for name in episode.rewards))
+        check_names([*(reward.label for reward in self._rewards), *earlier])
+        if not episodes:
+            return []
+        parts = self._of_functions(episodes, key or Key(0), environments)
+        parts |= {label: model(episodes) for label, model in self._models.items()}
+        scored = []
+        for index, episode in enumerate(episodes):
+            scores = {reward.label: parts[reward.label][index] for reward in self._rewards}
+            pairs = [*((reward.weight, scores[reward.label]) for reward in self._rewards), (1.0, episode.reward)]
+            weighted = [weight * score for weight, score in pairs if score is not None]
+            total = sum(weighted) if weighted else None
+            scored.append(attrs.evolve(episode, rewards={**scores, **episode.rewards}, reward=total))
+        self._note_constants(scored)
+        return scored
+
+    def _of_functions(self, episodes: Sequence[Episode], key: Key, environments: Sequence[Any]) -> dict[str, Scores]:
+        columns = calling.columns_of(episodes) | ({"environments": list(environments)} if environments else {})
+        step = context_in_force(None).step
+        shares = {r: indices for r, indices in self._shares(episodes, environments).items() if indices}
+        requests = {}
+        for reward, indices in shares.items():
+            assert callable(reward.source)
+            given = {"completions": [episode.written for episode in episodes]} if reward.source is regex else columns
+            requests[reward] = Request(
+                f"The reward {reward.label}",
+                Caller(reward.source, reward.options),
+                [episodes[index].row for index in indices],
+                calling.picked(given, indices),
+                step,
+                key.fold("reward", reward.label),
+                self._seconds,
+            )
+        tries_tags = self._is_time_to_try_tags(episodes)
+
+        def call_all() -> list[tuple[str, list[int], Scores]]:
+            # A signal cannot have spoilt a built-in's score.
+            with nullcontext() if all(map(_is_built_in, requests)) else waiting.void_after_signal():
+                scores = _scores_of(requests)
+                for reward, request in requests.items() if tries_tags else ():
+                    self._refuse_reader_of_tags(reward, request, [episodes[i] for i in shares[reward]], scores[reward])
+            return [(reward.label, shares[reward], scores[reward]) for reward in requests]
+
+        parts: dict[str, Scores] = {}
+        for label, indices, scores in itertools.chain(*self._group.from_each_rank(lambda: aside(call_all))):
+            part = parts.setdefault(label, [None] * len(episodes))
+            for index, score in zip(indices, scores, strict=True):
+                part[index] = score
+        return parts
+
+    def _shares(self, episodes: Sequence[Episode], environments: Sequence[Any]) -> dict[Reward, list[int]]:
+        """The episodes on which this rank calls each function."""
+        rank, size = self._group.rank, self._group.size
+        everything = list(range(len(episodes)))
+        turns = itertools.cycle(range(size))
+        shares = {}
+        for reward in self._rewards:
+            if not callable(reward.source):
+                continue
+            if environments and _reads_environments(reward):
+                shares[reward] = [index for index in everything if environments[index] is not None]
+            elif reward.split or _is_built_in(reward):
+                shares[reward] = [index for index in everything if episodes[index].group % size == rank]
+            else:
+                shares[reward] = everything if next(turns) == rank else []
+        return shares
+
+    def _note_constants(self, episodes: Sequence[Episode]) -> None:
         self._rollouts += 1
-        for label, seen in self._seen.items():
+        unweighted = {reward.label for reward in self._rewards if not reward.weight}
+        for label in episodes[0].rewards:
+            seen = self._seen.setdefault(label, set())
             if len(seen) < 2:
-                seen.update(score for score in parts[label] if score is not None)
-            if len(seen) < 2 and weights[label] and self._rollouts == _CONSTANT_ROLLOUTS:
+                seen.update(score for episode in episodes if (score := episode.rewards.get(label)) is not None)
+            is_due = self._rollouts == _CONSTANT_ROLLOUTS and self._group.rank == 0
+            if is_due and len(seen) < 2 and label not in unweighted:
                 warnings.warn(
                     f"The reward {label} has given {next(iter(seen), None)} and nothing else in {self._rollouts} "
                     "rollouts, so it teaches nothing yet. Compare it with the completions in samples.jsonl.",
                     stacklevel=1,
                 )
 
-    def _refuse_readers_of_tags(
-        self, parts: Mapping[str, Scores], episodes: Sequence[Episode], columns: Columns
-    ) -> None:
-        """Stop for a function that looks for the reasoning's tags in a message's content, where they never are.
-
-        The trial calls it again, so it is made ever more rarely, and only where there is a sign of that.
-        """
+    def _is_time_to_try_tags(self, episodes: Sequence[Episode]) -> bool:
+        """The trial calls the functions again, so it is made ever more rarely."""
         if not self._tags or not any(isinstance(e.prompt, list) and self._tags[1] in e.written for e in episodes):
-            return
+            return False
         self._rollouts_with_reasoning += 1
-        if self._rollouts_with_reasoning.bit_count() > 1:
-            return
+        return self._rollouts_with_reasoning.bit_count() == 1
+
+    def _refuse_reader_of_tags(
+        self, reward: Reward, request: Request, episodes: Sequence[Episode], paid: Scores
+    ) -> None:
+        """Stop for a function that looks for the reasoning's tags in a message's content, where they never are."""
+        assert self._tags
         closing = self._tags[1]
-        for reward in self._rewards:
-            if isinstance(reward.source, tuple) or reward.source in CHECKS.values():
-                continue
-            is_suspect = len(self._seen[reward.label]) < 2 or _mentions(reward, closing)
-            function = RewardFunction(reward, episodes, columns, self._seconds)
-            if is_suspect and function.would_pay_for(self._tags, parts[reward.label]):
-                raise InputError(
-                    f"The reward {reward.label} pays for {closing} in a message's content, where it never is: the "
-                    'reasoning is in the message\'s "reasoning_content", without its tags. Read it there, or use the '
-                    "built-in regex, which sees the whole text. Then run the same command to go on."
-                )
+        has_varied = len({*self._seen.get(reward.label, ()), *paid} - {None}) > 1
+        is_suspect = not _is_built_in(reward) and (not has_varied or _mentions(reward, closing))
+        if is_suspect and _would_pay_for(self._tags, request, episodes, paid):
+            raise InputError(
+                f"The reward {reward.label} pays for {closing} in a message's content, where it never is: the "
+                'reasoning is in the message\'s "reasoning_content", without its tags. Read it there, or use the '
+                "built-in regex, which sees the whole text. Then run the same command to go on."
+            )
 
 
-def _columns(episodes: Sequence[Episode], workspace: Workspace | None) -> Columns:
-    """All that a reward function may take."""
-    rows = [episode.row for episode in episodes]
-    names = dict.fromkeys(name for row in rows for name in row.fields if name != "prompt")
-    columns: dict[str, list[Any]] = {name: [row.fields.get(name) for row in rows] for name in names}
-    columns |= {
-        "prompts": [episode.prompt for episode in episodes],
-        "completions": [episode.completion for episode in episodes],
-        "completion_ids": [episode.sampled for episode in episodes],
-    }
-    if workspace and workspace.environments:
-        columns["environments"] = workspace.environments
-    return columns
+def check_names(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        raise InputError(
+            f"objective.rewards: two are called {max(names, key=names.count)}. Give each its own name, as in "
+            '{ source = "regex", name = "format" }.'
+        )
+
+
+def _scores_of(requests: Mapping[Reward, Request]) -> dict[Reward, Scores]:
+    """Call the plain functions in turn, and then the asynchronous ones together."""
+    awaited = {reward: request for reward, request in requests.items() if request.caller.is_async}
+    scores = {r: _checked(request, request.values()) for r, request in requests.items() if r not in awaited}
+    for (reward, request), outcome in zip(awaited.items(), calling.first_tries([*awaited.values()]), strict=True):
+        scores[reward] = _checked(request, request.values(outcome))
+    return scores
+
+
+def _checked(request: Request, values: Iterable[Any]) -> Scores:
+    scores: Scores = []
+    for index, value in enumerate(values):
+        try:
+            scores.append(None if value is None else as_number(value))
+        except ValueError as error:
+            raise request.fault(f"{error} or None", index) from None
+    return scores
 
 
 def _mentions(reward: Reward, tag: str) -> bool:
@@ -209,100 +266,28 @@ def _mentions(reward: Reward, tag: str) -> bool:
     return tag in source + repr(reward.options)
 
 
-@attrs.frozen(eq=False)
-class RewardFunction:
-    """A reward function, with the rollout that it is to score."""
+def _would_pay_for(tags: tuple[str, str], request: Request, episodes: Sequence[Episode], paid: Scores) -> bool:
+    """Whether it gives some completion more than it was `paid` once the tags are back, and because of the tags."""
 
-    _reward: Reward
-    _episodes: Sequence[Episode]
-    _columns: Columns
-    _seconds: float
+    def with_tags(rewrite: Callable[[str], str]) -> Scores:
+        pattern = "|".join(map(re.escape, tags))
+        completions = [
+            _with_last_answer(episode.completion, re.sub(pattern, lambda tag: rewrite(tag[0]), episode.written))
+            for episode in episodes
+        ]
+        return _checked(request, request.call(request.columns | {"completions": completions}))
 
-    def scores(self) -> Scores:
-        """Its scores. If it fails, the error names it, and the row if one alone makes it fail."""
-        label = self._reward.label
-        rows = [episode.row for episode in self._episodes]
-        columns = self._columns
-        if self._reward.source is regex:
-            columns = {"completions": [episode.written for episode in self._episodes]}
-        with nullcontext() if self._reward.source in CHECKS.values() else waiting.void_after_signal():
-            try:
-                result = self._call_patiently(columns)
-            except waiting.StoppedError:
-                raise
-            except waiting.OverdueError as error:
-                raise _fault(label, f"{error} (objective.reward_timeout)", None, rows) from None
-            except (Exception, SystemExit) as error:
-                index = None if failures.is_from_server(error) else self._first_to_fail(columns)
-                row = None if index is None else rows[index]
-                raise _fault(label, failures.summary(error), row, rows, failures.advice(error)) from error
-            return _checked(label, result, rows)
+    def gains(more: Scores, less: Scores) -> set[int]:
+        pairs = enumerate(zip(more, less, strict=True))
+        return {index for index, (high, low) in pairs if high is not None and high > (low or 0)}
 
-    def would_pay_for(self, tags: tuple[str, str], paid: Scores) -> bool:
-        """Whether it gives some completion more than it was `paid` once the tags are back, and because of the tags."""
-
-        def with_tags(rewrite: Callable[[str], str]) -> Scores:
-            pattern = "|".join(map(re.escape, tags))
-            completions = [
-                _with_last_answer(episode.completion, re.sub(pattern, lambda tag: rewrite(tag[0]), episode.written))
-                for episode in self._episodes
-            ]
-            result = self._call(self._columns | {"completions": completions})
-            return _checked(self._reward.label, result, [episode.row for episode in self._episodes])
-
-        def gains(more: Scores, less: Scores) -> set[int]:
-            pairs = enumerate(zip(more, less, strict=True))
-            return {index for index, (high, low) in pairs if high is not None and high > (low or 0)}
-
-        with waiting.void_after_signal(), torch.random.fork_rng(devices=[]), suppress(Exception, SystemExit):
-            tagged = with_tags(str)
-            if gained := gains(tagged, paid):
-                # Misspelt tags rule out a gain from the reasoning's words, and a repeat rules out a judge's noise.
-                misspelt = with_tags(lambda tag: re.sub(r"\w", "x", tag))
-                return bool(gained & gains(tagged, misspelt)) and with_tags(str) == tagged
-        return False
-
-    def _call(self, columns: Columns) -> Any:
-        function = self._reward.source
-        assert not isinstance(function, tuple)
-        # It may change what it is given, which a second try and the other rewards must not see.
-        arguments = {
-            name: [copy.deepcopy(value) if name in ("prompts", "completions") else value for value in values]
-            for name, values in accepted(function, columns).items()
-        }
-        return waiting.call_with_limit(lambda: function(**arguments | dict(self._reward.options)), self._seconds)
-
-    def _call_patiently(self, columns: Columns) -> Any:
-        """Call it, and try again for as long as its server fails in a way that may pass."""
-        draws = torch.get_rng_state()
-        for seconds in failures.pauses(self._seconds):
-            try:
-                return self._call(columns)
-            except Exception as error:
-                if not failures.is_transient(error):
-                    raise
-                waiting.raise_if_stopped()
-                warnings.warn(f"The reward {self._reward.label} {failures.summary(error)}. Trying again.", stacklevel=1)
-            waiting.pause(seconds)
-            torch.set_rng_state(draws)
-        return self._call(columns)
-
-    def _first_to_fail(self, columns: Columns) -> int | None:
-        """Find a completion on which it fails alone, by halving."""
-
-        def fails(start: int, end: int) -> bool:
-            waiting.raise_if_stopped()
-            try:
-                self._call({name: values[start:end] for name, values in columns.items()})
-            except (Exception, SystemExit):
-                return True
-            return False
-
-        start, end = 0, len(self._episodes)
-        while end - start > 1:
-            middle = (start + end) // 2
-            start, end = (start, middle) if fails(start, middle) else (middle, end)
-        return start if fails(start, end) else None
+    with suppress(Exception, SystemExit):
+        tagged = with_tags(str)
+        if gained := gains(tagged, paid):
+            # Misspelt tags rule out a gain from the reasoning's words, and a repeat rules out a judge's noise.
+            misspelt = with_tags(lambda tag: re.sub(r"\w", "x", tag))
+            return bool(gained & gains(tagged, misspelt)) and with_tags(str) == tagged
+    return False
 
 
 def _with_last_answer(completion: Any, text: str) -> Any:
@@ -310,87 +295,3 @@ def _with_last_answer(completion: Any, text: str) -> Any:
     if isinstance(completion, str) or completion[-1]["role"] != "assistant":
         return completion
     return [*completion[:-1], completion[-1] | {"content": text}]
-
-
-def _fault(
-    label: str, what: str, row: Example | None, rows: Sequence[Example], advice: str = failures.MEND
-) -> InputError:
-    origin = row.origin if row else f"the window that begins with {rows[0].origin}"
-    return InputError(f"The reward {label} {what}, on {origin}. {advice}")
-
-
-def _checked(label: str, result: Any, rows: Sequence[Example]) -> Scores:
-    """A reward's result as a number or None for each row."""
-    is_sized = hasattr(result, "__len__") and getattr(result, "ndim", 1) != 0
-    if not is_sized or isinstance(result, Mapping | Set | str | bytes):
-        raise _fault(label, f"returned a {type(result).__name__}, not a list of {len(rows)} numbers", None, rows)
-    if len(result) != len(rows):
-        raise _fault(label, f"returned {len(result)} values for {len(rows)} completions", None, rows)
-    scores: Scores = []
-    for value, row in zip(result, rows, strict=True):
-        number = math.nan
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            number = float(value) if hasattr(value, "__float__") else number
-        if value is not None and not abs(number) <= _LARGEST:
-            wanted = f"which is beyond {_LARGEST:g}" if math.isfinite(number) else "not a finite number or None"
-            raise _fault(label, f"returned {value!r:.80}, {wanted}", row, rows)
-        scores.append(None if value is None else number)
-    return scores
-
-
-@attrs.frozen(eq=False, slots=False)
-class RewardModel:
-    """Scores episodes with a model. Each is encoded as its training pairs were, and a long one keeps its end."""
-
-    model: Model
-    params: Params
-
-    def __call__(self, episodes: Sequence[Episode]) -> Scores:
-        examples = [Example((self._tokens(episode),), id=index) for index, episode in enumerate(episodes)]
-        return per_example(self.model, examples, lambda batch: self.model(self.params, batch).scores().unbind())
-
-    def _tokens(self, episode: Episode) -> Tokens:
-        try:
-            if episode.row.sequences[0].media:
-                return self._with_pictures(episode)
-            ids = self._ids(episode.prompt, episode.completion)
-        except RowError as error:
-            name = self.model.info.name
-            raise InputError(f"{name} cannot score the episode of {episode.row.origin}: {error}.") from None
-        ids = ids[-(self.model.info.context_length or len(ids)) :]
-        return Tokens(ids, [0] * len(ids))
-
-    def _ids(self, prompt: Any, completion: Any) -> list[int]:
-        tokenizer = self.model.tokenizer
-        if not isinstance(prompt, list):
-            (continuation,) = self._tokenizer.ids([completion], continuing=True)  # it has its own first space
-            return [*tokenizer.encode(prompt), *continuation, tokenizer.eos_token_id]
-        messages = _joined(prompt, completion)
-        if not any("tool_calls" in message for message in completion):
-            return list(tokenizer.apply_chat_template(messages, return_dict=False))
-        conversation = Conversation(self._template, Chat(messages, ()), True, set())
-        return self._tokenizer.ids([conversation.render(messages)])[0]
-
-    def _with_pictures(self, episode: Episode) -> Tokens:
-        """Encode it with this model's own processor. A placeholder that was sampled stands for no picture."""
-        token = self.model.capabilities.seeing().processor.token
-        answer = [message | {"content": message["content"].replace(token, "")} for message in episode.completion]
-        images = [media.picture for media in episode.row.sequences[0].media]
-        return encode_row(self._encoder, {"messages": _joined(episode.prompt, answer), "images": images})
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.model.tokenizer)
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        return Template(self._tokenizer, {})
-
-    @functools.cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._tokenizer, DataConfig(path="-", max_length=self.model.info.context_length), "sequence")
-
-
-def _joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
-    """The whole conversation. The completion already has any words of the assistant that the prompt ends in."""
-    return (prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt) + completion

@@ -1,127 +1,163 @@
-"""A rollout's episodes: sampling them from a window's prompts, reading their answers, and passes over their examples.
-
-An episode has one turn here. Those with tools, which have several, are played in `dialogue.py`.
-"""
+"""The actor, which plays a window's episodes. Those with tools or an environment go on in `dialogue.py`."""
 
 import functools
-import re
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Unpack
 
 import attrs
-import torch
-from torch import Tensor
 
-from fstep.core.ranks import to_device
 from fstep.core.rng import Key
-from fstep.data.batch import Forest
+from fstep.core.state import Params
 from fstep.data.config import DataConfig
-from fstep.data.encode.content import Chat, Message
+from fstep.data.encode.content import Chat
 from fstep.data.encode.encoder import Encoder
 from fstep.data.encode.tokenizer import Tokenizer
-from fstep.data.example import Example, Tokens
+from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import Decoding, Generate, Reply, Request
+from fstep.models.sampler import Decoding, Generate, Request, Sampler, engine_of, sample
+from fstep.models.vllm import Vllm
+from fstep.models.vllm_server import Server
+from fstep.objectives.config import PolicyOptions
+from fstep.objectives.interface import context_in_force
+from fstep.objectives.rl.answers import Answers
+from fstep.objectives.rl.episode import Episode, Turn
+from fstep.objectives.rl.options import ActorKeywords, Functions, configure, refuse_others
+from fstep.objectives.rl.player import Player
+from fstep.objectives.rl.tools import toolbox
 
 NO_DATA = DataConfig(path="-")
 
-_REASONING_MARKS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|channel>thought", "<channel|>"),
-    ("<|channel|>analysis<|message|>", "<|end|>"),
-    ("to=self<|message|>", "<|eom|>"),
-    ("<|content_thinking|>", "<|end_message|>"),
-)
-# Where a turn has several parts, such as "<|channel|>final<|message|>", the model writes their headers too.
-_HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>|<\|turn>model\n")
-_TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
+
+class Played(NamedTuple):
+    episodes: list[Episode]
+    """Group after group."""
+    seconds: float
+    environments: Sequence[Any] = ()
+    """Each episode's, still open, if it has one. It is None where another rank has it."""
 
 
-class Turn(NamedTuple):
-    context: list[int]
-    """The tokens that the reply was sampled from. If the turn `continues`, only those after the last reply."""
-    reply: Reply
-    continues: bool = False
+class Actor:
+    """The model as it acts: it plays episodes, with its tools and its environment. `actor` makes it.
 
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> prompts = fstep.testing.ragged_examples("prompt", 2)
+        >>> episodes = fstep.objectives.actor(model, max_new_tokens=3).play(params, prompts, 2, fstep.Key(0))
+        >>> [episode.group for episode in episodes]
+        [0, 0, 1, 1]
+    """
 
-@attrs.frozen(eq=False)
-class Episode:
-    """One sample of one prompt."""
-
-    row: Example
-    prompt: Any
-    """The text or the messages that it began from."""
-    completion: Any
-    """What followed, as a reward reads it."""
-    turns: Sequence[Turn]
-    """There is none where the prompt alone fills the context."""
-    finished: bool
-    """Whether the model ended it, and not a limit."""
-    calls: int = 0
-    failed_calls: int = 0
-    written: str = ""
-    """Its last turn as the model wrote it, with the reasoning and its tags, and without the stop token."""
-
-    @property
-    def sampled(self) -> list[int]:
-        return [token for turn in self.turns for token in turn.reply.ids]
-
-    def example(self, index: int) -> Example:
-        """The example whose targets are the sampled tokens. A turn whose context was rewritten begins a sequence."""
-        sequences: list[tuple[list[int], list[int]]] = []
-        for context, reply, continues in self.turns:
-            ids, weights = sequences[-1] if sequences else ([], [])
-            if not continues and (not ids or context[: len(ids)] != ids):
-                ids, weights = [], []
-                sequences.append((ids, weights))
-            added = context if continues else context[len(ids) :]
-            weights += [0] * len(added) + [1] * len(reply.ids)
-            ids += added + reply.ids
-        prompt = self.row.sequences[0]
-        tokens = tuple(Tokens(*sequence, prompt.media) for sequence in sequences) or (Tokens(prompt.ids[:1], [0]),)
-        return attrs.evolve(self.row, sequences=tokens, id=index)
-
-
-class Prompter:
-    """Samples episodes of one turn from a window's prompts."""
-
-    def __init__(self, model: Model, data: DataConfig, decoding: Decoding) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: PolicyOptions,
+        functions: Functions,
+        sampler: Sampler,
+        data: DataConfig | None,
+        spreads: bool = True,
+    ) -> None:
+        """Unless it `spreads` them over the ranks, the first rank has all the environments."""
         self._model = model
-        self._data = data
-        self._decoding = decoding
+        self._config = config
+        self._data = data or NO_DATA
         self._answers = Answers(model.tokenizer)
+        self.toolbox = toolbox(config, functions)
+        self._player = Player(model, config, self.toolbox, self._data, spreads) if self.toolbox else None
+        stop = (*config.stop, *self._player.template.stops) if self._player else config.stop
+        options = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
+        self._decoding = decoding(model, config.max_new_tokens, stop, **options)
+        self._engine = engine_of(model, sampler)
+        if config.engine:
+            if sampler is not sample:
+                raise InputError("Give either a sampler or an engine.")
+            self._engine = Vllm(model, Server(config.engine, config.engine_timeout), config.engine_folder)
+            if model.ranks.rank == 0:
+                warnings.warn(
+                    "objective.engine draws the tokens, so this run resumes only in distribution: a resume or "
+                    "another layout gives other samples of the same policy.",
+                    stacklevel=4,
+                )
 
-    def decoding(self, window: Sequence[Example]) -> Decoding:
-        """How to sample this window. A conversation also stops where its template ends a turn."""
-        has_chats = any(isinstance(example.fields.get("prompt"), list) for example in window)
-        return self._chat_decoding if has_chats else self._decoding
+    def play(self, params: Params, window: Sequence[Example], samples: int, key: Key | None) -> list[Episode]:
+        """Play `samples` episodes of each prompt in `window` with `params`. They come group after group.
+
+        The draws follow `key`. With None, as in evaluation, they are the same every time. Every rank makes the call,
+        and gets every episode. An environment's own reward is already in them.
+        """
+        with self.playing(params, window, samples, key) as played:
+            return played.episodes
+
+    @contextmanager
+    def playing(self, params: Params, window: Sequence[Example], samples: int, key: Key | None) -> Iterator[Played]:
+        """As `play`, for a block after which the environments are closed."""
+        started = time.perf_counter()
+        context = context_in_force(None)
+        key = (key or Key(0)).fold("sample")
+        rows = [row for row in window for _ in range(samples)]
+        has_chats = any(isinstance(row.fields.get("prompt"), list) for row in window)
+        # The rollouts that are under way share the memory in which caches are kept between turns.
+        share = 1 / (self._config.lag + 1) if self._player else 0
+        generate = self._engine(params, self._chat_decoding if has_chats else self._decoding, share)
+
+        def played(episodes: list[Episode], environments: Sequence[Any] = ()) -> Played:
+            dated = [attrs.evolve(episode, step=context.step - context.lag) for episode in episodes]
+            return Played(dated, time.perf_counter() - started, environments)
+
+        if self._player:
+            with self._player.playing(generate, rows, samples, key) as (episodes, environments):
+                yield played(episodes, environments)
+        else:
+            yield played(self._of_one_turn(generate, rows, samples, key))
 
     @functools.cached_property
     def _chat_decoding(self) -> Decoding:
+        """A conversation also stops where its template ends a turn."""
         data = DataConfig(path="-", template_options=self._data.template_options)
         encoder = Encoder(Tokenizer(self._model.tokenizer), data, "prompt")
         encoder.encode([Chat([{"role": "user", "content": "?"}], ())])
         return attrs.evolve(self._decoding, stop=self._decoding.stop | encoder.terminators)
 
-    def episodes(self, generate: Generate, rows: Sequence[Example], samples: int, key: Key) -> list[Episode]:
-        """Sample an episode for each of `rows`, which has each prompt `samples` times."""
+    def _of_one_turn(self, generate: Generate, rows: Sequence[Example], samples: int, key: Key) -> list[Episode]:
         contexts = [row.sequences[0].ids.tolist() for row in rows]
         requests = [
             Request(*divmod(index, samples), contexts[index], self._decoding.max_new_tokens, row.sequences[0].media)
             for index, row in enumerate(rows)
         ]
+        replies = generate(requests, key) if requests else []
         episodes = []
-        for row, context, reply in zip(rows, contexts, generate(requests, key), strict=True):
+        for row, context, request, reply in zip(rows, contexts, requests, replies, strict=True):
             prompt = row.fields.get("prompt")
             completion = self._answers.completion(prompt, context, reply)
             written = self._answers.written(prompt, context, reply)
-            episodes.append(Episode(row, prompt, completion, [Turn(context, reply)], reply.finished, written=written))
+            turns = [Turn(context, reply.ids, reply.logprobs)]
+            episodes.append(Episode(row, request.prompt, prompt, completion, turns, reply.finished, written))
         return episodes
+
+
+def actor(
+    model: Model, *, sampler: Sampler = sample, data: DataConfig | None = None, **options: Unpack[ActorKeywords]
+) -> Actor:
+    """The part of GRPO, PPO and on-policy distillation that plays episodes.
+
+    Args:
+        model: From `fstep.models.load`.
+        sampler: What draws the completions.
+        data: The settings that the prompts were loaded with, if they have `template_options`.
+        **options: The keys of `[objective]` for sampling, tools, an environment and an engine.
+
+    Example:
+        >>> model, params = fstep.testing.tiny_model()
+        >>> actor = fstep.objectives.actor(model, max_new_tokens=3, temperature=0.7)
+        >>> len(actor.play(params, fstep.testing.ragged_examples("prompt", 2), 4, fstep.Key(0)))
+        8
+    """
+    refuse_others(options, ActorKeywords, "actor")
+    return Actor(model, *configure({"kind": "actor", **options}, PolicyOptions, None), sampler, data)
 
 
 def decoding(model: Model, max_new_tokens: int, stop: Sequence[str] = (), **options: Any) -> Decoding:
@@ -138,82 +174,9 @@ def stop_ids(tokenizer: Any, stop: Sequence[str]) -> set[int]:
     return {vocabulary[token] for token in stop}
 
 
-def sampling_key(key: Key | None) -> Key:
-    """The key of a rollout's draws. Evaluation has no key, and draws the same numbers every time."""
-    return (key or Key(0)).fold("sample")
-
-
-class Answers:
-    """Turns sampled tokens into the text that a reward reads: no special token, and the reasoning set apart."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        template, added = str(tokenizer.chat_template), tokenizer.get_added_vocab()
-        known = (pair for pair in _REASONING_MARKS if all(mark in template or mark in added for mark in pair))
-        self.marks = next(known, None)
-        """The tags that open and close the model's reasoning, if it has any."""
-        specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        specials |= set(tokenizer.all_special_tokens)
-        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-    def completion(self, prompt: Any, context: Sequence[int], reply: Reply) -> str | list[Message]:
-        """The reply as text, or as messages if the prompt is, as TRL has it."""
-        if isinstance(prompt, list):
-            return [self.message(*self.parts(prompt, context, reply))]
-        tags = self.marks or ()  # they stay, since a text has no other place for its reasoning
-        return self._special.sub(lambda token: token[0] if token[0] in tags else "", self._continuation(context, reply))
-
-    def written(self, prompt: Any, context: Sequence[int], reply: Reply) -> str:
-        """A turn's whole text but for its stop token. It begins with any words or opening tag that it was given."""
-        if not isinstance(prompt, list):
-            return self._continuation(context, reply)
-        if prompt and prompt[-1]["role"] == "assistant" and prompt[-1]["content"]:
-            return str(prompt[-1]["content"]) + self._continuation(context, reply)
-        text = self.decode(_without_stop(reply))
-        if not self.marks:
-            return text
-        # The template may have opened the block. A model that ends its turn without closing it has answered at once.
-        opening, closing = self.marks
-        _, opened, space = self.decode(context[-_TAIL:]).rpartition(opening)
-        is_inside = opened and not space.strip() and (closing in text or not reply.finished)
-        return opening + space + text if is_inside else text
-
-    def parts(self, messages: list[Message], context: Sequence[int], reply: Reply) -> tuple[str, str]:
-        """A turn's reasoning, and the rest with its special tokens."""
-        text = self.written(messages, context, reply)
-        if not self.marks:
-            return "", text
-        opening, closing = self.marks
-        before, has_block, after = text.partition(opening)
-        reasoning, _, rest = after.partition(closing)
-        return (reasoning.strip(), (before + rest).strip()) if has_block else ("", text)
-
-    def keeps_reasoning(self, written: str, message: Message, reply: Reply) -> bool:
-        """Whether a template's text for a turn still has its block of reasoning, even an empty one."""
-        closing = self.marks[1] if self.marks else ""
-        lost_block = closing not in written and closing in self.decode(reply.ids)
-        return not lost_block and message.get("reasoning_content", "") in written
-
-    def message(self, reasoning: str, text: str) -> Message:
-        message: Message = {"role": "assistant", "content": self._special.sub("", _HEADER.sub("", text))}
-        return message | {"reasoning_content": reasoning} if reasoning else message
-
-    def _continuation(self, context: Sequence[int], reply: Reply) -> str:
-        """Decode the reply after its context. Alone, it would lose its first space to SentencePiece."""
-        tail = list(context[-_TAIL:])
-        return self.decode([*tail, *_without_stop(reply)]).removeprefix(self.decode(tail))
-
-
-def _without_stop(reply: Reply) -> list[int]:
-    return reply.ids[:-1] if reply.finished else reply.ids
-
-
 def metrics(episodes: Sequence[Episode], seconds: float) -> dict[str, float | None]:
     return {
-        "completion_length": mean([len(episode.sampled) for episode in episodes]),
+        "completion_length": mean([len(episode.tokens) for episode in episodes]),
         "cut_off": mean([not episode.finished for episode in episodes]),
         "sampling_seconds": seconds,
     }
@@ -222,36 +185,3 @@ def metrics(episodes: Sequence[Episode], seconds: float) -> dict[str, float | No
 def mean(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
-
-
-@torch.no_grad()
-def per_example(model: Model, examples: Sequence[Example], function: Callable[[Forest], Sequence[Tensor]]) -> list[Any]:
-    """`function`'s tensor for each example, as lists. The ranks share the work, and all get every result."""
-    local = []
-    for batch in model.local_microbatches(examples):
-        results = zip(batch.examples, function(batch), strict=True)
-        if not batch.filler:  # its example rounds otherwise than among the others
-            local += [(example.id, tensor.tolist()) for example, tensor in results]
-    by_id = dict(pair for of_rank in model.ranks.all_gather_json(local) for pair in of_rank)
-    return [by_id[example.id] for example in examples]
-
-
-def target_counts(batch: Forest) -> list[int]:
-    """How many targets each example has, over all its sequences."""
-    spans = iter(batch.spans)
-    return [sum(next(spans).targets for _ in example.sequences) for example in batch.examples]
-
-
-def split(batch: Forest, values: Tensor) -> Sequence[Tensor]:
-    """Cut the targets' values into a tensor for each example."""
-    return values.split(target_counts(batch)) if batch.spans else ()
-
-
-def spread(batch: Forest, values: Sequence[Any]) -> Tensor:
-    """A number for each example, or for each of its targets, as one value a target."""
-    parts = [torch.tensor(value).expand(count) for value, count in zip(values, target_counts(batch), strict=True)]
-    return to_device(torch.cat([torch.zeros(0), *parts]).float(), batch.tokens.device)
-
-
-def per_target(batch: Forest, field: str) -> Tensor:
-    return spread(batch, [example.fields[field] for example in batch.examples])

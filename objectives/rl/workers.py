@@ -10,7 +10,7 @@ import inspect
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -43,15 +43,37 @@ class _Call(NamedTuple):
     """It is set once the call has become a coroutine on the event loop."""
 
 
+class Slots:
+    """The calls that may be under way at once, in all the rollouts of a rank."""
+
+    def __init__(self, count: int) -> None:
+        self.count = self._free = count
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taken(self, count: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= count)
+            self._free -= count
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += count
+                self._changed.notify_all()
+
+
 class Workers:
-    """Runs jobs on `count` threads, with a limit of `seconds` for each call.
+    """Runs the jobs of these `episodes` on a thread for each of the `slots`, with a limit of `seconds` for each call.
 
     If they are `pinned`, an episode always gets the same thread, since some objects, such as SQLite's, serve only the
     thread that made them.
     """
 
-    def __init__(self, count: int, seconds: float, pinned: bool) -> None:
-        self._count = count
+    def __init__(self, episodes: Sequence[int], slots: Slots, seconds: float, pinned: bool) -> None:
+        self._slots = slots
+        self._count = min(slots.count, len(episodes))
+        self._lanes = {episode: index % self._count for index, episode in enumerate(episodes)}
         self._seconds = seconds
         self._tick_seconds = min(max(seconds / 20, 0.1), 1)
         self._pinned = pinned
@@ -60,8 +82,12 @@ class Workers:
         self._lost_to: dict[int, int] = {}
         """For each lane that has lost a thread, the episode whose call first kept it."""
 
-    def run(self, jobs: Mapping[int, Job[T]]) -> list[T]:
-        """Run each episode's job, and return their results in order. After an error, the calls under way still end."""
+    def run(self, jobs: Mapping[int, Job[T]]) -> dict[int, T]:
+        """Run each episode's job, and return their results. After an error, the calls under way still end."""
+        with self._slots.taken(min(self._count, len(jobs))):
+            return self._run(jobs)
+
+    def _run(self, jobs: Mapping[int, Job[T]]) -> dict[int, T]:
         backlogs = self._backlogs(list(jobs))
         results: dict[int, T] = {}
 
@@ -88,11 +114,11 @@ class Workers:
             raise
         finally:
             self._abandon()
-        return [results[episode] for episode in jobs]
+        return {episode: results[episode] for episode in jobs}
 
     def was_moved(self, episode: int) -> bool:
         """Whether another episode's call has cost this one its thread."""
-        return self._pinned and self._lost_to.get(episode % self._count, episode) != episode
+        return self._pinned and self._lost_to.get(self._lanes[episode], episode) != episode
 
     def close(self) -> None:
         while self._threads:
@@ -102,7 +128,7 @@ class Workers:
         """The episodes that each lane is to take. Lanes that are not pinned draw on one backlog."""
         if not self._pinned:
             return [iter(episodes)] * self._count
-        return [iter([e for e in episodes if e % self._count == lane]) for lane in range(self._count)]
+        return [iter([e for e in episodes if self._lanes[e] == lane]) for lane in range(self._count)]
 
     def _start(self, lane: int, episode: int, function: Callable[[], Any]) -> None:
         if lane not in self._threads:

@@ -24,7 +24,7 @@ from fstep.data.windows import Place, StoredWindows
 from fstep.models.batcher import Microbatches
 from fstep.models.model import Model
 from fstep.models.weights import Placement
-from fstep.run.loop import read_window
+from fstep.run.supply import read_window
 
 
 def side_by_side(label: str, works: Mapping[int, Callable[[int], object]], rounds: int) -> None:

@@ -35,7 +35,7 @@ def written(request):
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.response_template = chat_template_utils.qwen3_5_template
         template = ToolTemplate(tokenizer, TOOLS, NO_DATA)
-    return template, tokenizer.decode(first.reply.ids[:-1])
+    return template, tokenizer.decode(first.tokens[:-1])
 
 
 def answered(template, text):

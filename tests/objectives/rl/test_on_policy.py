@@ -8,8 +8,6 @@ from datasets import Dataset
 
 import fstep
 from fstep import Key, objectives, testing
-from fstep.objectives.config import GrpoOptions
-from fstep.objectives.methods.grpo import advantages
 from fstep.objectives.rl import checks
 from tests.cases import in_turn
 from tests.families import assert_same_tensors, gradients, plain_model, save_model
@@ -126,9 +124,11 @@ def test_the_updates_pass_the_kit_and_the_ratio_starts_at_1_in_any_chunking(meth
 
 
 def test_advantages_follow_their_formulas():
-    plain = GrpoOptions(scale_rewards=False, baseline="leave_one_out")
-    assert advantages([1, 0, None, 5], plain) == pytest.approx([1 - 2.5, 0 - 3, 0, 5 - 0.5])
-    assert advantages([0.1] * 3, GrpoOptions()) == advantages([None, 2, None], GrpoOptions()) == [0, 0, 0]
+    advantages = objectives.group_advantages
+    assert advantages([1, 0, None, 5], "leave_one_out", scale_rewards=False) == pytest.approx(
+        [1 - 2.5, 0 - 3, 0, 5 - 0.5]
+    )
+    assert advantages([0.1] * 3) == advantages([None, 2, None]) == [0, 0, 0]
 
 
 def test_equal_rewards_give_no_gradient_and_cut_off_completions_can_be_masked(student):

@@ -15,7 +15,7 @@ import fstep
 from fstep import InputError, Key, objectives, testing, waiting
 from fstep.models.sampler import Reply
 from fstep.objectives.rl import checks
-from fstep.objectives.rl.rollout import Answers
+from fstep.objectives.rl.answers import Answers
 from tests.data.stock import tokenizer_for
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, play

@@ -16,7 +16,8 @@ from fstep.models.sampler import Reply
 from fstep.objectives.rl import call_formats
 from fstep.objectives.rl.call_formats import FORMATS, Call
 from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate, tool_call
-from fstep.objectives.rl.rollout import NO_DATA, Episode, Turn
+from fstep.objectives.rl.episode import Episode, Turn
+from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.stock import NAMES, tokenizer_for
 from tests.objectives.rl.agents import ask
 from tests.tokenizer import CHATML, small_tokenizer
@@ -57,13 +58,14 @@ def episode(tokenizer, reasoning=None, length=3):
             text, start, end = conversation.turn(conversation.chat.prompt, len(messages) - 1)
         except RowError:  # DeepSeek's has no header for a turn that follows a result
             text, start, end = conversation.turn([messages[0], conversation.chat.prompt[-1]], 1)
-        turns.append(Turn(dialogue.context, reply := Reply(tokenizer.encode(text[start:end]), True)))
+        reply = Reply(tokenizer.encode(text[start:end]), True)
+        turns.append(Turn(dialogue.context, reply.ids))
         assert dialogue.hear(reply) == calls
         assert dialogue.messages[-1]["content"].strip() == message["content"]
         if calls:
             assert dialogue.answer(reply, [f"OTHER{number + 1}"])
             messages.append(dialogue.messages[-1])
-    return dialogue, turns, Episode(row, None, None, turns, True).example(0)
+    return dialogue, turns, Episode(row, 0, None, None, turns, True).example(0)
 
 
 def judge(name):
@@ -74,13 +76,11 @@ def judge(name):
     except InputError:
         return "refused"
     trained = [token for tokens in example.sequences for token in tokens.ids[tokens.targets].tolist()]
-    assert trained == [token for turn in turns for token in turn.reply.ids]
+    assert trained == [token for turn in turns for token in turn.tokens]
     assert "OTHER" not in tokenizer.decode(trained)
     assert all(f"OTHER{n}" in tokenizer.decode(turns[2].context) for n in range(3))
-    for context, reply, _ in turns:
-        assert any(
-            tokens.ids[: len(context + reply.ids)].tolist() == context + reply.ids for tokens in example.sequences
-        )
+    for ids in (turn.context + turn.tokens for turn in turns):
+        assert any(tokens.ids[: len(ids)].tolist() == ids for tokens in example.sequences)
     return "one sequence" if len(example.sequences) == 1 else "branches"
 
 
@@ -101,7 +101,9 @@ def test_reasoning_is_set_apart_and_a_call_in_it_is_not_made(name):
 def test_a_long_episodes_contexts_are_the_templates_text_and_its_example_is_that_of_the_whole_contexts(name):
     dialogue, turns, expected = episode(tokenizer_for(name), length=12)
     assert len(turns) == 12
-    for tokens, wanted in zip(dialogue.episode().example(0).sequences, expected.sequences, strict=True):
+    for tokens, wanted in zip(
+        Episode(expected, 0, **dialogue.fields()).example(0).sequences, expected.sequences, strict=True
+    ):
         assert (tokens.ids.tolist(), tokens.targets.tolist()) == (wanted.ids.tolist(), wanted.targets.tolist())
 
 
@@ -120,11 +122,12 @@ def test_where_the_template_strips_thinking_each_turn_trains_on_the_context_that
     calling = {"role": "assistant", "content": "", "tool_calls": [tool_call(Call("search", {}), 0)]}
     whole, start, end = template.conversation(row, dialogue.prompt).turn([*dialogue.prompt, calling], 1)
     for text in (f"MINE1</think>{whole[start:end]}", f"MINE2</think>done{tokenizer.eos_token}"):
-        turns.append(Turn(dialogue.context, reply := Reply(tokenizer.encode(text), True)))
+        reply = Reply(tokenizer.encode(text), True)
+        turns.append(Turn(dialogue.context, reply.ids))
         if dialogue.hear(reply):
             dialogue.answer(reply, ["OTHER1"])
-    first, second = Episode(row, None, None, turns, True).example(0).sequences
-    assert [tokens.ids[tokens.targets].tolist() for tokens in (first, second)] == [turn.reply.ids for turn in turns]
+    first, second = Episode(row, 0, None, None, turns, True).example(0).sequences
+    assert [tokens.ids[tokens.targets].tolist() for tokens in (first, second)] == [turn.tokens for turn in turns]
     assert [word in tokenizer.decode(second.ids) for word in ("MINE1", "OTHER1", "MINE2")] == [False, True, True]
 
 

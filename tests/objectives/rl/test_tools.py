@@ -312,7 +312,7 @@ class Needy:
         ("tools=[mine.py:fine] data.chat=false", "is plain text. Set data.chat = true"),
         ("tools=[mine.py:fine] data.tool_format=template", "the chat template does not write tools"),
         ("environment=mine.py:NoReset", "NoReset must be a class with a reset method"),
-        ("environment=mine.py:Door", "Door.close takes arguments"),
+        ("environment=mine.py:Door", "Door.close takes other arguments"),
         ("environment=mine.py:Needy", "Needy cannot be started (missing a required argument: 'level')"),
         ("environment=mine.py:Needy rewards=[]", "objective.rewards is required, unless the environment has"),
         ("rewards=[]", "objective.rewards is required"),
