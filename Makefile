@@ -16,6 +16,7 @@ test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-full: lint
+	$(PIP) -e '.[dev-full]'
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m ""
 
 lint: .venv/.dev
@@ -26,6 +27,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev | $(UNSLOTH)
 	$(BIN)/python scripts/bench/compare.py $(if $(UNSLOTH),--unsloth-folder $(UNSLOTH)) $(ARGS)
+	$(if $(ARGS),,$(BIN)/python scripts/bench/lag.py)
 
 gpu: .venv/.dev
 	$(BIN)/python scripts/gpu.py $(ARGS)

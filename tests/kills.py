@@ -34,7 +34,7 @@ from fstep.cli import process
 from tests.sweeps import calling
 
 STEPS, PATIENCE = 6, 120
-RECIPES = ("stored", "stream", "tools")
+RECIPES = ("stored", "stream", "tools", "lag")
 TIMES = re.compile("second|mfu")
 # The audit events of each phase's file operations.
 AIMS = {
@@ -99,7 +99,7 @@ def prepare(recipe: str) -> None:
         "checkpoint": {"every": 2, "keep": 1, "highest": "eval/loss"},
         "execution": {"shard": True, "microbatch_tokens": 40},
     }
-    changes = {"stream": streamed, "tools": with_tools}[recipe](rows) if recipe != "stored" else {}
+    changes = {"stream": streamed, "tools": with_tools, "lag": with_a_lag}[recipe](rows) if recipe != "stored" else {}
     Path("config.json").write_text(json.dumps(config | changes))
     with Path("log").open("w") as log, contextlib.redirect_stderr(log):
         status = cli.main(["train", "config.json", f"output={recipe}-first"])
@@ -130,6 +130,17 @@ def with_tools(rows: list[Any]) -> dict[str, Any]:
         "checkpoint": {"every": 2, "keep": 1},
         "execution": {"shard": True},
     }
+
+
+def with_a_lag(rows: list[Any]) -> dict[str, Any]:
+    """It also refills, and its tool and its reward take a random time."""
+    config = with_tools(rows)
+    delay = "time.sleep(random.SystemRandom().random() / 50)"
+    tool = Path("tools.py").read_text().replace("return", f"{delay}\n    return")
+    reward = f"def odd(completion_ids):\n    {delay}\n    return [len(ids) % 2 for ids in completion_ids]\n"
+    Path("slow.py").write_text(f"import random, time\n{tool}\n{reward}")
+    config["objective"] |= {"tools": ["slow.py:double"], "rewards": ["slow.py:odd"], "lag": 2, "refill": True}
+    return config
 
 
 def write(name: str, rows: list[Any]) -> str:

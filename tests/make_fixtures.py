@@ -75,6 +75,7 @@ def varied(completion_ids):
 '''
 SAMPLING = 'objective.rewards = ["functions.py:varied"]\nobjective.kind = "{}"\nobjective.max_new_tokens = {}\n'
 TOOLS = 'objective.tools = ["functions.py:double"]\nobjective.group_size = 4\noptimizer.lr = 0.002\n'
+LAG = "objective.lag = 2\nobjective.refill = true\nobjective.group_size = 2\n"
 
 
 def with_functions() -> None:
@@ -133,6 +134,7 @@ KINDS = {
     "new-tokens": Kind(LORA + 'model.add_tokens = ["<sum>", "</sum>"]\n', rewrite=with_new_tokens),
     "shared-prompts": Kind(rewrite=with_shared_prompts),
     "fp16": Kind(LORA, precision="fp16"),
+    "lag": Kind(LORA + SAMPLING.format("grpo", 6) + LAG, rewrite=with_functions),
     "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }
 

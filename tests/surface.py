@@ -21,7 +21,7 @@ from tests.tokenizer import small_tokenizer
 PINNED = Path(__file__).with_name("surface.txt")
 # fstep makes these, so only the members that the reference lists are public.
 MADE = ("Dataset", "Forest", "Gradient", "Model", "ModelInfo", "Objective", "Prediction", "Result", "Step", "StepInfo")
-MADE += ("TrainState",)
+MADE += ("TrainState", "Actor", "Episode")
 REFERENCE = (PINNED.parent.parent / "docs/reference.md").read_text()
 
 

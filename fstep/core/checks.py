@@ -99,11 +99,12 @@ def with_context(function: Function, position: int = 2) -> Function:
 def call(function: Function, params: Params, microbatch: Microbatch, context: Context) -> Any:
     """Run a user's function on one microbatch. Whatever it draws from the global generators is repeatable."""
     key = (context.key or rng.Key(0)).fold("microbatch", microbatch.index)
+    is_alone = not waiting.is_aside()  # or a draw may be that of a reward, in a rollout that runs ahead
     with rng.seeded(key):
         with watching_modules(True):
             result = with_context(function)(dict(params), microbatch.batch, context)
-        libraries = rng.drawn_from(key) if microbatch.index else []
-    if libraries and not waiting.is_aside():  # the draw may be that of a reward, in a rollout that runs ahead
+        libraries = rng.drawn_from(key) if microbatch.index and is_alone else []
+    if libraries:
         warnings.warn(
             f"The loss function draws from {libraries[0]}'s global generator. The run still resumes exactly, but the "
             "draws depend on the split into microbatches. Use context.key, with fstep.dropout or fstep.functional.",

@@ -177,7 +177,8 @@ class Window(Sequence[Example]):
         return Window(self._dataset, self._indices, functools.partial(annotate, self))
 
     def part(self, start: int, end: int) -> "Window":
-        return Window(self._dataset, self._indices[start:end], lambda index: self[start + index])
+        indices = range(len(self))[start:end]
+        return Window(self._dataset, self._indices[start:end], lambda index: self[indices[index]])
 
     @staticmethod
     def joined(parts: Sequence["Window"]) -> "Window":

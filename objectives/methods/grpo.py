@@ -56,7 +56,7 @@ class GrpoKeywords(PolicyKeywords, total=False):
 
 def grpo(
     model: Model,
-    rewards: Iterable[Reward | Callable[..., Any]],
+    rewards: Iterable[Reward | Callable[..., Any] | str],
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
@@ -67,7 +67,7 @@ def grpo(
 
     Args:
         model: From `fstep.models.load`.
-        rewards: Functions with TRL's signature, or `Reward`s.
+        rewards: Functions with TRL's signature, the names of built-in ones, or `Reward`s.
         reference: The starting policy's params; it is needed exactly where `beta` is above 0.
         sampler: What draws the completions.
         data: The settings that the prompts were loaded with, if they have `template_options`.

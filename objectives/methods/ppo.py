@@ -45,7 +45,7 @@ class PpoKeywords(PolicyKeywords, total=False):
 
 def ppo(
     model: Model,
-    rewards: Iterable[Reward | Callable[..., Any]],
+    rewards: Iterable[Reward | Callable[..., Any] | str],
     reference: Params | None = None,
     *,
     sampler: Sampler = sample,
@@ -56,7 +56,7 @@ def ppo(
 
     Args:
         model: From `fstep.models.load`, with `head="value"`.
-        rewards: Functions with TRL's signature, or `Reward`s.
+        rewards: Functions with TRL's signature, the names of built-in ones, or `Reward`s.
         reference: The starting policy's params; it is needed exactly where `beta` is above 0.
         sampler: What draws the completions.
         data: The settings that the prompts were loaded with, if they have `template_options`.

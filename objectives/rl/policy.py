@@ -58,7 +58,7 @@ class Policy:
         model: Model,
         config: PolicyOptions,
         functions: Functions,
-        sources: Iterable[rewards.Reward | Callable[..., Any]],
+        sources: Iterable[rewards.Reward | Callable[..., Any] | str],
         sampler: Sampler,
         data: DataConfig | None,
     ) -> None:

@@ -14,7 +14,7 @@ from fstep import waiting
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.tasks import aside
-from fstep.errors import InputError
+from fstep.errors import InputError, suggest
 from fstep.models.model import Model
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources, context_in_force
@@ -31,13 +31,22 @@ Scores = list[float | None]
 _CONSTANT_ROLLOUTS = 3  # after these, a reward that has never varied is a warning
 
 
+Source = Callable[..., Any] | tuple[Model, Params]
+
+
+def _source(source: Source | str) -> Source:
+    if isinstance(source, str) and source not in CHECKS:
+        raise InputError(f"{source!r} is no built-in reward. Give your function itself. {suggest(source, CHECKS)}")
+    return CHECKS[source] if isinstance(source, str) else source
+
+
 @attrs.frozen(eq=False)
 class Reward:
     """One of a policy's rewards, with its weight.
 
     Args:
         source: A `function(prompts, completions, **columns)`, which returns a number for each completion, or None
-            where it does not apply; or a reward model with its params.
+            where it does not apply; a built-in one's name; or a reward model with its params.
         weight: Its weight in the sum.
         name: What metrics call it. Default: the function's name.
         options: Further keyword arguments for a function.
@@ -50,7 +59,7 @@ class Reward:
         0.5
     """
 
-    source: Callable[..., Any] | tuple[Model, Params]
+    source: Source = attrs.field(converter=_source)
     weight: float = 1.0
     name: str | None = None
     options: Mapping[str, Any] = attrs.field(factory=dict)
@@ -96,7 +105,7 @@ class Scorer:
 
     Args:
         model: The one that plays the episodes.
-        rewards: Functions with TRL's signature, or `Reward`s.
+        rewards: Functions with TRL's signature, the names of built-in ones, or `Reward`s.
         timeout: The seconds that a function may take.
 
     Example:
@@ -109,7 +118,9 @@ class Scorer:
         [{'length': 3.0}, {'length': 3.0}]
     """
 
-    def __init__(self, model: Model, rewards: Iterable[Reward | Callable[..., Any]], timeout: float = 1200.0) -> None:
+    def __init__(
+        self, model: Model, rewards: Iterable[Reward | Callable[..., Any] | str], timeout: float = 1200.0
+    ) -> None:
         self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in rewards]
         self._models = {r.label: RewardModel(*r.source) for r in self._rewards if isinstance(r.source, tuple)}
         self._group = model.ranks.group

@@ -26,7 +26,7 @@ FIXTURES = ROOT / "tests/fixtures"
 # Format 1 loaded these by other rules: what the adapter lies on, the class, and the 4-bit weights.
 LOADED_OTHERWISE = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
 OF_FORMAT_2 = ["muon", "stream", "pictures", "tools", "ppo", "new-tokens", "shared-prompts"]
-LATER_FORMATS = dict.fromkeys(OF_FORMAT_2, 2) | {"fp16": 3}
+LATER_FORMATS = dict.fromkeys(OF_FORMAT_2, 2) | {"fp16": 3, "lag": 3}
 
 
 @pytest.fixture
@@ -305,7 +305,7 @@ def test_a_released_run_is_evaluated_sampled_exported_and_branched_as_it_was_tra
 def test_what_is_written_has_the_keys_of_the_latest_fixture_and_the_docs_list_them(title, file, written, version):
     table = (ROOT / "docs/formats.md").read_text().partition(f"| {title} |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-    stored = json.loads((FIXTURES / "format-3/fp16/run" / file).read_text())
+    stored = json.loads((FIXTURES / "format-3/lag/run" / file).read_text())
     keys = stored if version else stored["plan"]
     assert sorted(written.__struct_fields__) == sorted(keys) == sorted(listed), "a new key needs a new format"
     if version:
