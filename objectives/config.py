@@ -76,6 +76,11 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
         return self.data_kinds
 
     @property
+    def has_agent(self) -> bool:
+        """Whether an agent writes the prompts, so that the rows say nothing of an example's form or length."""
+        return bool(getattr(self, "agent", None))
+
+    @property
     def room(self) -> int:
         """The tokens to leave free after a prompt."""
         return getattr(self, "max_new_tokens", None) or 0
@@ -303,7 +308,7 @@ class RewardEntry(Section, frozen=True, kw_only=True):
 
 class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     max_new_tokens: Count = 256
-    """The most tokens in a completion, tool results included. Prompts are cut to leave this room."""
+    """The most tokens in a completion, with tool results, or in one answer to an agent. Prompts leave this room."""
     temperature: Positive = 1.0
     """For sampling, and for the log-probabilities of the update."""
     top_k: Annotated[int, Meta(ge=0)] = 0
@@ -332,14 +337,16 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     """Functions that the model may call, each a "file.py:function"."""
     environment: Name | None = None
     """A "file.py:Class", made once for each episode. It may reply to the model, and offer its methods as tools."""
+    agent: Name | None = None
+    """A "file.py:function" that plays one episode through the OpenAI protocol, and may return its reward."""
     max_turns: Count | None = None
-    """The most turns of the model in an episode. Default: as many as fit in max_new_tokens."""
+    """The most turns of the model in an episode. Default: as many as fit in max_new_tokens, or 100 for an agent."""
     max_result_tokens: Count | None = None
     """A tool's result or an environment's reply is cut after this many tokens. Default: half of max_new_tokens."""
     tool_timeout: Positive = 60.0
-    """The seconds that a call may take. Then the model is told that it failed."""
+    """The seconds that a call may take. Then the model is told that it failed. An agent has as long between calls."""
     tool_concurrency: Count = 64
-    """The most episodes whose tools run at the same time, over all ranks and all rollouts under way."""
+    """The most episodes whose tools run at the same time, over all ranks and rollouts. Agents count by rollout."""
     engine: Name | None = None
     """The URL of a vLLM server that does the sampling. Default: fstep samples."""
     engine_folder: Name | None = None
@@ -360,9 +367,15 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
             raise InputError(f"objective.loss cannot be {self.loss!r}. {suggest(self.loss, POLICY_LOSSES)}")
         if self.engine and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", self.engine):
             raise InputError(f"objective.engine: {self.engine!r} is not a server's URL, such as http://localhost:8000.")
-        if not (getattr(self, "rewards", True) or self.environment):
+        if not (getattr(self, "rewards", True) or self.environment or self.agent):
             raise InputError("objective.rewards is required. Add it.")
-        if not (self.tools or self.environment):
+        if self.agent:
+            if not _names_function(self.agent):
+                raise InputError(f'objective.agent cannot be {self.agent!r}. Give a "file.py:function".')
+            self._refuse_unused(
+                ("tools", "environment", "max_result_tokens"), "with an agent, which runs its own tools"
+            )
+        if not self.has_turns:
             self._refuse_unused(("max_turns", "max_result_tokens", "tool_timeout", "tool_concurrency"), "without tools")
         if not self.engine:
             self._refuse_unused(_ENGINE_KEYS, "without objective.engine")
@@ -374,8 +387,14 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     def with_defaults(self) -> Self:
         return self._or_default(
             clip_high=self.clip_low if self.loss in POLICY_LOSSES else None,
+            max_turns=100 if self.agent else None,
             max_result_tokens=max(1, self.max_new_tokens // 2) if self.tools or self.environment else None,
         )
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether an episode may have several."""
+        return bool(self.tools or self.environment or self.agent)
 
     def without_engine(self) -> Self:
         return self._reset("engine", *_ENGINE_KEYS)
@@ -407,6 +426,8 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         keys |= dict.fromkeys(self.tools, "objective.tools")
         if self.environment:
             keys[self.environment] = "objective.environment"
+        if self.agent:
+            keys[self.agent] = "objective.agent"
         if self.loss not in POLICY_LOSSES:
             keys[self.loss] = "objective.loss"
         return keys
@@ -416,7 +437,7 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
             raise InputError("objective.minibatches is above train.batch_size, the prompts that it cuts. Lower it.")
 
     def check_pictures(self) -> None:
-        for key in ("tools", "environment", "engine"):
+        for key in ("tools", "environment", "agent", "engine"):
             if getattr(self, key):
                 raise InputError(f"objective.{key} does not work with pictures. Leave out one or the other.")
 
@@ -496,12 +517,12 @@ class PpoOptions(PolicyOptions, frozen=True, kw_only=True):
 
 class GrpoConfig(GrpoOptions, frozen=True, kw_only=True):
     rewards: tuple[Name | RewardEntry, ...]
-    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
+    """Each is a source, or a table. It may be left out with an agent, or an environment that gives rewards."""
 
 
 class PpoConfig(PpoOptions, frozen=True, kw_only=True):
     rewards: tuple[Name | RewardEntry, ...]
-    """Each is a source, or a table. It may be left out where the environment has `get_reward`."""
+    """Each is a source, or a table. It may be left out with an agent, or an environment that gives rewards."""
 
 
 class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):

@@ -61,18 +61,29 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--step", type=_count, required=True, metavar="N", help="the step, as metrics.jsonl numbers it")
     add("--json", action="store_true", help="print it as JSON")
 
-    add = command("generate", "Answer prompts with a run, or any model.")
-    add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")
+    def answering(name: str, purpose: str) -> AddArgument:
+        """Add a command that has a model answer."""
+        add = command(name, purpose)
+        commands.choices[name].set_defaults(image=[])
+        add("model", metavar="MODEL", help="a run, a checkpoint, a model's folder or a hub name")
+        _add_step(add)
+        _add_base(add)
+        add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
+        add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
+        add("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="default: as a run would choose")
+        return add
+
+    add = answering("generate", "Answer prompts with a run, or any model.")
     add("prompts", nargs="*", default=[], metavar="PROMPT", help="default: each line of the standard input")
-    _add_step(add)
-    _add_base(add)
-    add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: as the run trained)")
     add("--image", action="append", default=[], metavar="FILE", help="a picture for each prompt; it may be repeated")
-    add("--system", metavar="TEXT", help="a system turn before each prompt")
-    add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
-    add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--seed", type=_seed, metavar="N", help="for a temperature above 0 (default: 0)")
-    add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
+    _add_sampling(add, 256)
+
+    _add_sampling(answering("chat", "Talk with a run, or any model, in the terminal."), 1024)
+
+    add = answering("serve", "Serve a run, or any model, through OpenAI's API.")
+    add("--port", type=_port, default=8000, metavar="N", help="0 takes any that is free (default: 8000)")
+    add("--host", default="127.0.0.1", help="any but loopback needs a key in FSTEP_API_KEY (default: 127.0.0.1)")
+    add("--name", help="what requests call the model (default: MODEL)")
 
     add = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
     add("run", metavar="RUN", help="a run, finished or not, or a checkpoint")
@@ -108,6 +119,19 @@ def _add_step(add: AddArgument) -> None:
 def _add_base(add: AddArgument) -> None:
     add("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def _add_sampling(add: AddArgument, tokens: int) -> None:
+    add("--system", metavar="TEXT", help="a system turn to begin with")
+    add("--max-new-tokens", type=_count, default=tokens, metavar="N", help=f"in an answer (default: {tokens})")
+    add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--seed", type=_seed, metavar="N", help="for a temperature above 0 (default: 0)")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
+    return int(text)
 
 
 def _count(text: str) -> int:

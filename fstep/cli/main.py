@@ -26,6 +26,7 @@ from fstep.run.config.parsing import refuse_flags
 from fstep.run.config.sections import ExportConfig
 from fstep.run.folder import RunFolder, SavedRun, find, rebased, run_of_export
 from fstep.run.request import Request, from_file
+from fstep.serving import listening
 from fstep.storage import owned
 
 
@@ -184,15 +185,46 @@ def _model_request(name: str, overrides: list[str]) -> Request:
 
 
 def _generate(arguments: Namespace) -> None:
-    _refuse_torchrun("generate")
-    check_name(arguments.model, "fstep generate")
-    if arguments.seed is not None and not arguments.temperature:
-        raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
-    saved = _find_run(arguments.model, arguments)
+    saved = _to_answer("generate", arguments)
     with _computing():
         from fstep.cli.generate import generate
 
         generate(arguments, saved)
+
+
+def _chat(arguments: Namespace) -> None:
+    saved = _to_answer("chat", arguments)
+    with _computing():
+        from fstep.cli.chat import chat
+
+        chat(arguments, saved)
+
+
+def _serve(arguments: Namespace) -> None:
+    listening.require_web_server("fstep serve")
+    saved = _to_answer("serve", arguments)
+    key = os.environ.get("FSTEP_API_KEY", "").strip() or None
+    if not (key or listening.is_loopback(arguments.host)):
+        raise InputError(
+            f"--host {arguments.host} lets other machines in, so it needs a key. Set FSTEP_API_KEY to one."
+        )
+    try:
+        listener = listening.listen(arguments.host, arguments.port)
+    except (OSError, UnicodeError) as error:
+        place = f"port {arguments.port} of {arguments.host}"
+        raise InputError(f"Cannot listen on {place}: {error}. Give another --port or --host.") from None
+    with listener, _computing():
+        from fstep.cli.serve import serve
+
+        serve(arguments, saved, listener, key)
+
+
+def _to_answer(command: str, arguments: Namespace) -> SavedRun | None:
+    _refuse_torchrun(command)
+    check_name(arguments.model, f"fstep {command}")
+    if getattr(arguments, "seed", None) is not None and not arguments.temperature:
+        raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
+    return _find_run(arguments.model, arguments)
 
 
 def _export(arguments: Namespace) -> None:
@@ -296,6 +328,8 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "eval": _eval,
     "replay": _replay,
     "generate": _generate,
+    "chat": _chat,
+    "serve": _serve,
     "export": _export,
     "verify": _verify,
     "check-gpu": _check_gpu,

@@ -217,15 +217,16 @@ class _Lookups(NamedTuple):
             indices = np.concatenate(parts, 2, dtype=np.int32).repeat(q.shape[1] // heads, 1)
             return _Bags(torch.from_numpy(indices), past.own_k.dtype)
 
-        used = 0 if grouped else longest
-        mask = torch.where(_hidden(kernel, place, longest, seen), -1e30, 0.0)  # a window may hide a whole prompt
+        filled = longest if grouped else _in_pages(int(place.lengths.numpy()[prompt].max()))
+        used = 0 if grouped else filled
+        mask = torch.where(_hidden(kernel, place, filled, seen), -1e30, 0.0)  # a window may hide a whole prompt
         return cls(
             torch.from_numpy(own * width + across * steps + step),
             torch.from_numpy(own + step).flatten(),
             bags(pages(shared, longest, used), pages(own, steps, seen)),
             bags(shared + np.arange(used), own + np.arange(seen)),
-            mask[prompt[:, 0], longest - used :],
-            mask[:, None, None, :longest].contiguous(),
+            mask[prompt[:, 0], filled - used :],
+            mask[:, None, None, :filled].contiguous(),
         )
 
 

@@ -34,7 +34,7 @@ CPU_SHARE = 1 / 8
 _WEIGHTS_SHARE = 0.6  # the most of sampling's memory that copies of weights take
 _PREFILL_WIDTHS = 24  # one layer's activations for a token, as a multiple of the model's width
 _LOGIT_COPIES = 6  # in fp32, while a token is drawn
-_STRIDE = 16  # a GPU draws this many tokens between two looks at which samples have ended
+STRIDE = 16  # a GPU draws this many tokens between two looks at which samples have ended
 _RECORDED_STEPS = 16  # fewer tokens do not repay a recording
 _RECORDED_WIDTH = 256  # a narrower model's step is short anyway
 _CAPTURING = threading.Lock()  # the watch for syncs is a setting of the whole process
@@ -112,12 +112,7 @@ class Passes:
             call = self._call  # which lets go of the earlier turn's caches
             return self._logits(features).repeat_interleave(samples, 0)
 
-        def forward(mixers: layout.Layout, tokens: Tensor, positions: Tensor) -> Tensor:
-            nodes = attrs.evolve(batch, tokens=tokens, depth=positions.clamp(max=last) if last else positions)
-            self._placement.runs(1)
-            features = runner.run(attrs.evolve(self._call, layout=mixers), tokens, tokens, nodes, to_head)[0]
-            return self._logits(features, mixers.linear if isinstance(mixers, Recording) else None)
-
+        forward = functools.partial(self._forward, batch, last)
         run = self._replays.of(forward, cache) if self._replays else functools.partial(forward, layout.Decoding(cache))
 
         def decode(newest: Tensor) -> Tensor:
@@ -136,7 +131,26 @@ class Passes:
                 step = Replayed(decode) if static and self._is_local else decode
             return step(newest)
 
-        return Way(advance, _STRIDE if static else 1, cache)
+        return Way(advance, STRIDE if static else 1, cache)
+
+    def of_changing_rows(self, cache: layout.Cache) -> Callable[[Tensor, Tensor], Tensor]:
+        """The logits after a new token at each position, for a cache whose rows come and go."""
+        forward = functools.partial(self._forward, forest([Example((Tokens([0], [0]),))]).to(self._model.device), None)
+        if self._replays:
+            return self._replays.of_changing_rows(forward, cache)
+        return functools.partial(forward, layout.Decoding(cache))
+
+    def _forward(
+        self, batch: Forest, last: int | None, mixers: layout.Layout, tokens: Tensor, positions: Tensor
+    ) -> Tensor:
+        """One step of decoding. No position goes beyond `last`."""
+        runner = self._capabilities.packed
+        assert runner is not None
+        nodes = attrs.evolve(batch, tokens=tokens, depth=positions.clamp(max=last) if last else positions)
+        self._placement.runs(1)
+        call = attrs.evolve(self._call, layout=mixers)
+        features = runner.run(call, tokens, tokens, nodes, self._capabilities.to_head)[0]
+        return self._logits(features, mixers.linear if isinstance(mixers, Recording) else None)
 
     def own_cache(self, prompt: Tokens, samples: int) -> Way:
         """Through the model's own cache, which serves one prompt."""

@@ -330,6 +330,10 @@ class Cache:
             for of_prompts, of_samples in ((past.prompt_k, past.own_k), (past.prompt_v, past.own_v))
         ]
 
+    def of_prompts(self) -> tuple[dict[int, decoding.Past], dict[int, Tensor]]:
+        """By mixer, the prompts' keys and values, and their states."""
+        return self._pasts, self._after_prompts
+
     def state_after_prompt(self, mixer: int, slot: int) -> Tensor:
         return self._after_prompts[mixer][slot // self._samples]
 

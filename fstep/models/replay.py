@@ -27,6 +27,7 @@ Action = Callable[[], object]
 
 _aten = torch.ops.aten
 _SPARE_ROWS = 12  # with fewer to drop, a new recording would cost more than it saves
+_SIZES_KEPT = 5
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # of the logits' norm, after the rounding of every layer
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}  # the dispatcher does not see these
 _UNREPEATABLE = {
@@ -66,6 +67,25 @@ class Replays:
                 recording = self._proven(step, cache, tokens, positions)
                 self._possible = recording is not None
             return recording.logits[: len(tokens)] if recording else step(Decoding(cache), tokens, positions)
+
+        return run
+
+    def of_changing_rows(self, step: Step, cache: Cache) -> Callable[[Tensor, Tensor], Tensor]:
+        """As `of`, for rows that come and go. It keeps a recording for each of the last few sizes."""
+        recordings: dict[int, Recording] = {}
+
+        def run(tokens: Tensor, positions: Tensor) -> Tensor:
+            size = _rounded(len(tokens))
+            if size in recordings:
+                recordings[size] = recordings.pop(size)
+                return recordings[size].replay(tokens, positions)
+            if len(recordings) == _SIZES_KEPT:
+                del recordings[next(iter(recordings))]
+            if self._possible and (recording := self._proven(step, cache, tokens, positions)):
+                recordings[size] = recording
+                return recording.logits[: len(tokens)]
+            self._possible = False
+            return step(Decoding(cache), tokens, positions)
 
         return run
 

@@ -3,6 +3,7 @@
 A rollout sends `Request`s to whatever draws its tokens: fstep's own `Session`, a user's `Sampler`, or a server.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,8 +22,8 @@ from fstep.data.pictures import Media
 from fstep.errors import InputError
 from fstep.kernels.choice import Shapes, choose
 from fstep.kernels.draw import DRAW
-from fstep.models.decoding import Passes, Way, prompt_bytes
-from fstep.models.layout import Earlier
+from fstep.models.decoding import STRIDE, Passes, Way, prompt_bytes
+from fstep.models.layout import Cache, Earlier
 from fstep.models.model import Model
 
 T = TypeVar("T")
@@ -118,7 +119,7 @@ def sample(
 
 
 class Request(NamedTuple):
-    """One turn of one episode. Its draws are keyed by `prompt` and `sample`, which name the episode."""
+    """One turn of one episode. Its draws are keyed by `prompt` and `sample`, which name the episode, and by `call`."""
 
     prompt: int
     sample: int
@@ -127,6 +128,14 @@ class Request(NamedTuple):
     """The most tokens to draw."""
     media: tuple[Media, ...] = ()
     """The pictures among `ids`."""
+    call: int | None = None
+    """What tells it from the episode's other requests, where an agent may make several at once."""
+    until: Sequence[str] = ()
+    """Once its text has one of these, no more tokens are needed. An engine may still give more."""
+
+    @property
+    def name(self) -> tuple[int, ...]:
+        return self.episode if self.call is None else (*self.episode, self.call)
 
     @property
     def episode(self) -> tuple[int, int]:
@@ -187,8 +196,8 @@ class Session:
         self._decoding = decoding
         self._remember = remember
         self._packed = bool(model.capabilities.packed) and not model.capabilities.pads
-        self._kept: dict[tuple[int, int], tuple[Earlier, list[int]]] = {}
-        """Where each episode's cache lies, and the tokens that are in it."""
+        self._kept: dict[tuple[int, int], list[tuple[Earlier, list[int]]]] = {}
+        """For each of an episode's last requests: where its cache lies, and the tokens that are in it."""
         self._cohorts: dict[int, int] = {}  # by prompt
 
     @torch.inference_mode(False)  # in which a recording could not tell a cast from a view
@@ -196,12 +205,12 @@ class Session:
     def __call__(self, requests: Sequence[Request], key: rng.Key) -> list[Reply]:
         ranks = self._model.ranks
         context = self._model.info.context_length or math.inf
-        for _, _, ids, limit, _ in requests:
+        for _, _, ids, limit, *_ in requests:
             if len(ids) + limit > context:
                 raise InputError(f"A prompt of {len(ids)} tokens and {limit} more exceed the context of {context}.")
         cohorts = self._local_cohorts(requests)
         local = [request for cohort in cohorts for request in cohort]
-        earlier = {request.episode: self._earlier(request) for request in local}
+        earlier = {request.name: self._earlier(request) for request in local}
         self._kept = {}
         steps = max((request.limit for request in (requests if ranks.exact else local)), default=0)
         passes = Passes(self._model, self._params, steps)
@@ -210,26 +219,38 @@ class Session:
         room = for_batch * self._remember if self._remember else 0  # beyond it, a context is computed again
         batches: list[list[list[Request]]] = []
         for cohort in cohorts:
-            fresh = _grouped([request for request in cohort if not earlier[request.episode]])
-            resumed = [[request] for request in cohort if earlier[request.episode]]
+            fresh = _grouped([request for request in cohort if not earlier[request.name]])
+            resumed = [[request] for request in cohort if earlier[request.name]]
             batches += [*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)]
-        drawn: list[tuple[tuple[int, int], list[int], list[float]]] = []
+        drawn: list[tuple[tuple[int, ...], list[int], list[float]]] = []
         for batch in batches:
             members = [request for group in batch for request in group]
-            way = self._way(passes, batch, [*filter(None, (earlier.pop(request.episode, None) for request in members))])
-            slots = to_device(rng.combine(*torch.tensor([r.episode for r in members]).T), self._model.device)
+            way = self._way(passes, batch, [*filter(None, (earlier.pop(request.name, None) for request in members))])
+            names = torch.tensor([request.name for request in members])
+            slots = to_device(functools.reduce(rng.combine, names.T), self._model.device)
             limits = [request.limit for request in members]
-            tokens, logprobs = _decode(passes.watching(way), slots, limits, self._decoding, key)
-            drawn += zip((request.episode for request in members), tokens, logprobs, strict=True)
+            has_enough = functools.partial(self._has_enough, members)
+            tokens, logprobs = _decode(passes.watching(way), slots, limits, self._decoding, key, has_enough)
+            drawn += zip((request.name for request in members), tokens, logprobs, strict=True)
             room -= way.cache.bytes if way.cache else 0
             if way.cache and room > 0:
-                for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
-                    self._kept[request.episode] = Earlier(way.cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
+                self._keep(way.cache, members, tokens)
             del way  # or its cache would stay while the next is made
         passes.finish()
         of_all_ranks = itertools.chain.from_iterable(ranks.all_gather_json(drawn))
-        replies = {tuple(episode): _reply(ids, self._decoding, logprobs) for episode, ids, logprobs in of_all_ranks}
-        return [replies[request.episode] for request in requests]
+        replies = {tuple(name): _reply(ids, self._decoding, logprobs) for name, ids, logprobs in of_all_ranks}
+        return [replies[request.name] for request in requests]
+
+    def _keep(self, cache: Cache, members: Sequence[Request], tokens: Sequence[list[int]]) -> None:
+        for slot, (request, ids) in enumerate(zip(members, tokens, strict=True)):
+            cached = Earlier(cache, slot, len(request.ids)), [*request.ids, *ids[:-1]]
+            self._kept.setdefault(request.episode, []).append(cached)
+
+    def _has_enough(self, members: Sequence[Request], slot: int, tokens: list[int]) -> bool:
+        if not (until := members[slot].until):
+            return False
+        text = self._model.tokenizer.decode(tokens[-STRIDE - max(len(end.encode()) for end in until) :])
+        return any(end in text for end in until)
 
     def _local_cohorts(self, requests: Sequence[Request]) -> list[list[Request]]:
         """This rank's requests, in the sets that may share a batch. A prompt stays in its set for all its turns.
@@ -253,11 +274,18 @@ class Session:
         """The part of its context that is cached. A recurrent state is known only where the last context ended."""
         if request.episode not in self._kept or not self._packs(request):
             return None
-        earlier, ids = self._kept[request.episode]
-        shared = shared_length(ids, list(request.ids[:-1]))
-        if earlier.cache.recurrent:
-            return earlier if shared >= earlier.length else None
-        return earlier._replace(length=shared) if shared else None
+        context = list(request.ids[:-1])
+        parts = []
+        for earlier, ids in self._kept[request.episode]:
+            shared = shared_length(ids, context)
+            if not earlier.cache.recurrent:
+                parts.append(earlier._replace(length=shared))
+            elif shared >= earlier.length:
+                parts.append(earlier)
+        longest = max(parts, key=lambda part: part.length, default=None)
+        # A call that begins anew gains more from sharing its start with the others' than from a few cached tokens.
+        least = 1 if request.call is None else max(1, len(context) // 4)
+        return longest if longest and longest.length >= least else None
 
     def _packs(self, request: Request) -> bool:
         return len(request.ids) + request.limit <= self._model.capabilities.max_packed_length
@@ -275,14 +303,14 @@ class Session:
         return passes.own_cache(prompts[0], samples)
 
     def _batches(
-        self, groups: list[list[Request]], earlier: dict[tuple[int, int], Earlier | None], room: float
+        self, groups: list[list[Request]], earlier: dict[tuple[int, ...], Earlier | None], room: float
     ) -> Iterator[list[list[Request]]]:
         """Whole groups, as many as fit in `room` bytes. A cache is as long for each as for its longest."""
         batch: list[list[Request]] = []
         length = uncached = steps = 0
         for group in groups:
             first = group[0]
-            cached = earlier[first.episode]
+            cached = earlier[first.name]
             sizes = len(first.ids), len(first.ids) - (cached.length if cached else 0), first.limit
             length, uncached, steps = map(max, (length, uncached, steps), sizes)
             needed = (len(batch) + 1) * prompt_bytes(self._model, length, uncached, len(group), steps)
@@ -300,7 +328,12 @@ def _reply(ids: list[int], decoding: Decoding, logprobs: list[float] | None = No
 
 
 def _decode(
-    way: Way, slots: Tensor, limits: list[int], decoding: Decoding, key: rng.Key
+    way: Way,
+    slots: Tensor,
+    limits: list[int],
+    decoding: Decoding,
+    key: rng.Key,
+    has_enough: Callable[[int, list[int]], bool],
 ) -> tuple[list[list[int]], list[list[float]]]:
     """Draw each slot's tokens, and give their log-probabilities too.
 
@@ -325,7 +358,7 @@ def _decode(
                 wanted[slot] = min(wanted[slot], 1 + min(map(ids.index, stops)))
             tokens[slot] += ids[: wanted[slot]]
             logprobs[slot] += values[: wanted[slot]]
-            wanted[slot] = max(0, wanted[slot] - len(ids))
+            wanted[slot] = 0 if has_enough(slot, tokens[slot]) else max(0, wanted[slot] - len(ids))
         live = [row for row, slot in enumerate(running) if wanted[slot]]
         if not live:
             break

@@ -120,7 +120,7 @@ class Vllm:
 
         def complete(request: Request, key: Key) -> Reply:
             limited = attrs.evolve(decoding, max_new_tokens=request.limit)
-            seed = key.fold(request.prompt, request.sample).seed
+            seed = key.fold(*request.name).seed
             return self._server.complete(weights.adapter or self._server.base.id, request.ids, limited, seed)
 
         def generate(requests: Sequence[Request], key: Key) -> list[Reply]:

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from fstep.core.state import Params, TrainState
-from fstep.data.dataset import overlap
+from fstep.data.dataset import Dataset, overlap
+from fstep.data.encode.encoder import NO_TEMPLATE
 from fstep.kernels import choice
 from fstep.models.model import Model
 from fstep.run import history, terminators
@@ -24,10 +25,15 @@ _KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "recompute", "offloa
 
 
 def describe_data(ready: Preflight) -> None:
-    note("data", ready.inputs.train.summary())
+    def described(dataset: Dataset) -> str:
+        """An agent writes its own messages, so its prompts may well be strings."""
+        has_agent = ready.config.objective.has_agent
+        return "\n".join(line for line in dataset.summary().split("\n") if not (has_agent and NO_TEMPLATE in line))
+
+    note("data", described(ready.inputs.train))
     held_out = ready.inputs.held_out
     if ready.config.eval and held_out:
-        account = held_out.summary() if ready.config.eval.path else f"{len(held_out):,} examples held out"
+        account = described(held_out) if ready.config.eval.path else f"{len(held_out):,} examples held out"
         caveat = " (only the stream's first rows were compared)" if ready.config.data.stream else ""
         note("eval", f"{account}\n{overlap(held_out, ready.inputs.train)}{caveat}")
 

@@ -26,6 +26,7 @@ from fstep.run.estimate import Job, Microbatch
 
 T = TypeVar("T")
 MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # beyond these, matmuls run no faster
+_AGENTS_TOKENS = 8192  # episodes share a long system prompt only within a microbatch
 USABLE = 0.85
 """The share of a device that tensors may fill. CUDA itself and the allocator's fragments take the rest."""
 _FEWEST_TOKENS = 256
@@ -113,7 +114,8 @@ def fastest_that_fits(job: Job, precision: Precision, memory: float, longest: in
             break
         execution = smaller
     fits_whole = not execution.chunked
-    chunked = not fits_whole or asked.microbatch_tokens is not None
+    has_agent = job.config.objective.has_agent
+    chunked = not fits_whole or asked.microbatch_tokens is not None or has_agent
     execution = attrs.evolve(execution, chunked=chunked if asked.chunked == "auto" else asked.chunked)
 
     # Then the budget. A larger one gains little, and a rank that runs out stops all the others, so some room is left.
@@ -121,7 +123,8 @@ def fastest_that_fits(job: Job, precision: Precision, memory: float, longest: in
         return peak(attrs.evolve(execution, microbatch_tokens=budget), budget * ranks if fits_whole else longest)
 
     fewest = _LEAST_CHUNK if execution.chunked and not fits_whole else _FEWEST_TOKENS
-    budgets = range(fewest, MOST_TOKENS[job.device] + 1, _FEWEST_TOKENS)
+    most = max(MOST_TOKENS[job.device], _AGENTS_TOKENS if has_agent else 0)
+    budgets = range(fewest, most + 1, _FEWEST_TOKENS)
     least = peak_at(fewest)
     fitting = bisect.bisect_right(budgets, least + (1 - _SPARE) * (room - least), key=peak_at)
     execution = attrs.evolve(execution, microbatch_tokens=asked.microbatch_tokens or budgets[max(fitting - 1, 0)])

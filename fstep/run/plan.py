@@ -147,7 +147,7 @@ def _exact_budget(config: RunConfig, loaded: Loaded) -> int:
     if fitting.chunked:
         return fitting.microbatch_tokens
     budget = max(fitting.microbatch_tokens, longest)
-    if ranks == 1:
+    if ranks == 1 or config.objective.has_agent:
         return budget
     examples = loaded.inputs.train[:_SAMPLED_EXAMPLES]
     cuts = loaded.model.batcher.groups(examples, 0)
@@ -167,6 +167,8 @@ def _execution(config: RunConfig, earlier: ExecutionConfig | None, loaded: Loade
     chunked = asked.chunked
     if chunked == "auto":
         chunked = asked.exact or fallback.chunked is True or budget != fallback.microbatch_tokens
+    if config.objective.has_agent:
+        longest = loaded.model.info.context_length or budget + 1
     return replace(
         asked,
         device=loaded.mesh.device.type,

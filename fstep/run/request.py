@@ -153,7 +153,7 @@ def from_python(
             for entry in rewards
         ]
     if isinstance(section, dict):
-        section |= {key: named(section[key]) for key in ("environment", "loss", "advantage") if key in section}
+        section |= {key: named(section[key]) for key in ("environment", "agent", "loss", "advantage") if key in section}
         if isinstance(tools := section.get("tools"), list):
             section["tools"] = [named(tool) for tool in tools]
     at_hand = [*rows, *functions, *(["model.name"] if model is not None else [])]

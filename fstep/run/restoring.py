@@ -194,6 +194,7 @@ def prompting_of(config: RunConfig, train: Dataset, tokenizer: Any) -> Prompting
     firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
     header = _header(tokenizer, template_variables(config.data.template_options))
     chat = bool(header) and any(header in "".join(tokenizer.decode(ids).split()) for ids in firsts)
+    chat = chat or config.objective.has_agent
     stops = {*train.terminators, *tokenizer.convert_tokens_to_ids(list(config.objective.stop_tokens))}
     return Prompting(chat=chat, chat_template=tokenizer.chat_template, stop_tokens=sorted(stops))
 

@@ -187,7 +187,7 @@ class Supply(ExitStack):
     def _window_at(self, place: Place, step: int) -> ReadWindow:
         """Take the window that the thread has read, and set the thread to read the one after it."""
         self._reads = {cursor: read for cursor, read in self._reads.items() if cursor >= place.cursor}
-        read = self._reading(place).result()
+        read = self._reading(place).result() if self._reads else self._read(place, self._budget())
         if step + 1 < self._inputs.steps:
             self._reading(read.following)
         return read

@@ -150,9 +150,10 @@ def _rewards(group: Group) -> list[float | None]:
 
 
 def _groups(played: policy.Rollout, config: GrpoOptions) -> list[Group]:
-    """The groups to train on."""
+    """The groups to train on, without the episodes whose agent has failed."""
     size = config.group_size
-    groups = [played.episodes[start : start + size] for start in range(0, len(played.episodes), size)]
+    whole = (played.episodes[start : start + size] for start in range(0, len(played.episodes), size))
+    groups = filter(None, ([episode for episode in group if not episode.failed] for group in whole))
     drops = config.drop_equal_groups or config.refill
     return [group for group in groups if not (drops and advantages.are_equal(_rewards(group)))]
 

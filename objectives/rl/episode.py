@@ -40,9 +40,11 @@ class Episode:
         prompt: The text or the messages that it began from.
         completion: What followed, as a reward reads it.
         turns: The model's `Turn`s. There is none where the prompt alone fills the context.
+            An agent has one for each answer.
         tokens: The sampled tokens of all turns.
         logprobs: Those that they were sampled with. It is empty with a sampler of your own.
         finished: Whether the model or the environment ended it, and not a limit.
+        failed: Whether its agent raised an error or ran out of time. It then has no turns and no reward.
         step: How many steps the weights that sampled it had taken.
         rewards: Each reward by its name. One that does not apply is None.
         reward: Their weighted sum, or None if none applies.
@@ -66,6 +68,7 @@ class Episode:
     """Its last turn as the model wrote it, with the reasoning and its tags, and without the stop token."""
     calls: int = 0
     failed_calls: int = 0
+    failed: bool = False
     step: int = 0
     rewards: Mapping[str, float | None] = attrs.field(factory=dict)
     reward: float | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fstep.chat.template import ToolTemplate
 from fstep.data.dataset import Dataset
 from fstep.data.example import Example
 from fstep.errors import InputError
@@ -10,10 +11,10 @@ from fstep.models import scratch
 from fstep.models.vllm_server import Server
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Preview
-from fstep.objectives.rl import advantages, rewards, rollout
+from fstep.objectives.rl import advantages, agent_player, rewards, rollout
+from fstep.objectives.rl.agent_runs import Agent
 from fstep.objectives.rl.calling import ALWAYS_GIVEN, Caller
 from fstep.objectives.rl.checks import CHECKS
-from fstep.objectives.rl.dialogue import ToolTemplate
 from fstep.objectives.rl.losses import TokenLoss
 from fstep.objectives.rl.options import Functions
 from fstep.objectives.rl.tools import Toolbox, check_chats, toolbox
@@ -24,11 +25,12 @@ _ROWS_TRIED = 1000
 def check(config: PolicyOptions, preview: Preview) -> None:
     """Refuse the settings, or else the rows if `preview` has any."""
     tools = toolbox(config, preview.functions)
+    agent = agent_player.check(preview.functions[config.agent], preview.tokenizer) if config.agent else None
     if preview.examples:
-        _check_rows(config, preview, tools)
+        _check_rows(config, preview, tools or agent)
         return
-    of_environment = [tools.reward_name] if tools and tools.reward_name else []
-    check_reward_names([entry.metric_name for entry in config.entries] + of_environment)
+    own_reward = tools.reward_name if tools else agent.name if agent else None
+    check_reward_names([entry.metric_name for entry in config.entries] + list(filter(None, [own_reward])))
     TokenLoss(config, preview.functions)
     rollout.stop_ids(preview.tokenizer, config.stop)
     if tools:
@@ -76,14 +78,15 @@ def check_reward_names(names: Sequence[str]) -> None:
     rewards.check_names(names)
 
 
-def _check_rows(config: PolicyOptions, preview: Preview, tools: Toolbox | None) -> None:
+def _check_rows(config: PolicyOptions, preview: Preview, player: Toolbox | Agent | None) -> None:
     examples = preview.examples
     tried = _spread(examples)
     _check_columns(config, preview.functions, _columns(examples, reward_columns(config, preview.functions)))
-    if tools:
+    if isinstance(player, Toolbox):
         check_chats(tried)
-        for fields in dict.fromkeys(frozenset(example.fields) for example in tried):  # reset gets only its own row's
-            tools.check_columns(set(fields))
+    if player:
+        for fields in dict.fromkeys(frozenset(example.fields) for example in tried):  # it gets only its own row's
+            player.check_columns(set(fields))
     for entry in config.entries:
         if entry.is_model:
             _check_reward_model(entry, preview.other_tokenizers[entry.label], tried)

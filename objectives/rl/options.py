@@ -22,6 +22,7 @@ class ActorKeywords(TypedDict, total=False):
     stop: Sequence[str]
     tools: Sequence[str | Callable[..., Any]]
     environment: str | Callable[..., Any] | None
+    agent: str | Callable[..., Any] | None
     max_turns: int | None
     max_result_tokens: int | None
     tool_timeout: float

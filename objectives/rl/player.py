@@ -13,6 +13,8 @@ from typing import Any
 
 import attrs
 
+from fstep.chat.template import ToolTemplate
+from fstep.core.rank_group import RankGroup
 from fstep.core.rng import Key
 from fstep.core.tasks import aside
 from fstep.data.config import DataConfig
@@ -21,7 +23,7 @@ from fstep.errors import InputError
 from fstep.models.model import Model
 from fstep.models.sampler import Generate, Reply, Request
 from fstep.objectives.config import PolicyOptions
-from fstep.objectives.rl.dialogue import Dialogue, Gain, ToolTemplate
+from fstep.objectives.rl.dialogue import Dialogue, Gain
 from fstep.objectives.rl.episode import Episode, Turn
 from fstep.objectives.rl.failures import ToolRecord
 from fstep.objectives.rl.tools import Move, Response, Toolbox, Workspace, check_chats
@@ -45,9 +47,10 @@ class Player:
             raise InputError(
                 f"objective.tools: their definitions alone fill the context of {limit:,} tokens. Shorten them."
             )
-        dialect = self.template.template.for_tools
-        if toolbox.definitions and dialect.as_text:
-            model.tokenizer.chat_template = dialect.text  # the export must write tools as training did
+        if toolbox.definitions:
+            self.template.keep_for_export()
+        self.stops = self.template.stops
+        """The tokens that end a turn, beside the model's own."""
 
     @contextmanager
     def playing(
@@ -74,12 +77,12 @@ class Player:
         dialogues: dict[int, Dialogue] = {}
 
         def begin() -> dict[int, Gain]:
-            seeds = {i: (_seed(key, *divmod(i, samples)), _seed(key, i // samples)) for i in workspace.rows}
+            seeds = {i: seeds_of(key, i, samples) for i in workspace.rows}
             for i, observation in aside(lambda: workspace.reset(seeds)).items():
                 dialogues[i] = Dialogue(self.template, rows[i], observation, self._prompt_length)
             return {i: dialogue.gain for i, dialogue in dialogues.items()}
 
-        contexts = {i: tokens for i, (tokens, _) in self._from_owners(begin).items()}
+        contexts = {i: tokens for i, (tokens, _) in from_owners(self._group, begin).items()}
         ends = {
             i: int(min(len(ids) + self._config.max_new_tokens, self._context_length)) for i, ids in contexts.items()
         }
@@ -90,7 +93,7 @@ class Player:
             requests = [Request(*divmod(i, samples), ids, ends[i] - len(ids)) for i, ids in contexts.items()]
             replies = dict(zip(contexts, generate(requests, key.fold("turn", turn) if turn else key), strict=True))
             is_last = turn + 1 == self._config.max_turns
-            gains = self._from_owners(functools.partial(self._answer, workspace, dialogues, replies, is_last))
+            gains = from_owners(self._group, functools.partial(self._answer, workspace, dialogues, replies, is_last))
             contexts = {
                 i: [*contexts[i], *replies[i].ids, *tokens] if continues else tokens
                 for i, (tokens, continues) in gains.items()
@@ -98,13 +101,8 @@ class Player:
 
         by_rank = self._group.all_gather(workspace.tally.summary())
         self._group.on_first_rank(lambda: self._record.end_rollout(by_rank))
-        ended = self._from_owners(lambda: self._ended(workspace, dialogues))
-        return [_episode(rows[i], i // samples, fields) for i, fields in ended.items()]
-
-    def _from_owners(self, work: Callable[[], Mapping[int, Any]]) -> dict[int, Any]:
-        """Have each rank work on its own episodes. Return the values of all, in the episodes' order."""
-        by_rank = self._group.from_each_rank(lambda: list(work().items()))
-        return dict(sorted(itertools.chain(*by_rank), key=lambda pair: pair[0]))
+        ended = from_owners(self._group, lambda: self._ended(workspace, dialogues))
+        return [episode_of(rows[i], i // samples, fields) for i, fields in ended.items()]
 
     def _answer(
         self, workspace: Workspace, dialogues: Mapping[int, Dialogue], replies: Mapping[int, Reply], is_last: bool
@@ -142,10 +140,18 @@ class Player:
         return ended
 
 
-def _episode(row: Example, group: int, fields: Mapping[str, Any]) -> Episode:
+def episode_of(row: Example, group: int, fields: Mapping[str, Any]) -> Episode:
     episode = Episode(row, group, **fields)
     return attrs.evolve(episode, turns=[Turn(*turn) for turn in episode.turns])  # JSON has made lists of them
 
 
-def _seed(key: Key, *indices: int) -> int:
-    return key.fold("environment", *indices).seed % 2**32  # numpy's global generator takes no more
+def seeds_of(key: Key, index: int, samples: int) -> tuple[int, int]:
+    """An episode's own seed, and its group's. numpy's global generator takes no more than 32 bits."""
+    group, sample = divmod(index, samples)
+    return key.fold("environment", group, sample).seed % 2**32, key.fold("environment", group).seed % 2**32
+
+
+def from_owners(group: RankGroup, work: Callable[[], Mapping[int, Any]]) -> dict[int, Any]:
+    """Have each rank work on its own episodes. Return the values of all, in the episodes' order."""
+    by_rank = group.from_each_rank(lambda: list(work().items()))
+    return dict(sorted(itertools.chain(*by_rank), key=lambda pair: pair[0]))

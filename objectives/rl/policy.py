@@ -1,5 +1,6 @@
 """What GRPO and PPO share: playing and scoring a window, reporting it, and dealing it into updates."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -67,8 +68,7 @@ class Policy:
         listed = [source if isinstance(source, rewards.Reward) else rewards.Reward(source) for source in sources]
         spreads = not any(map(rewards.reads_all_environments, listed)) or not config.environment
         self._actor = rollout.Actor(model, config, functions, sampler, data, spreads)
-        of_environment = self._actor.toolbox and self._actor.toolbox.reward_name
-        self._names = [reward.label for reward in listed] + ([of_environment] if of_environment else [])
+        self._names = [reward.label for reward in listed] + list(filter(None, [self._actor.reward_name]))
         needs.check_reward_names(self._names)
         self._scorer = rewards.Scorer(model, listed, timeout=config.reward_timeout)
         self._drought = Drought()
@@ -97,9 +97,9 @@ class Policy:
         self._model.ranks.group.on_first_rank(check)
 
     def updates(self, report: Updates, examples: list[Example], key: Key, group_size: int = 1) -> Updates:
-        """Deal the groups of examples into minibatches, in another order for each epoch."""
+        """Deal the groups of examples, by their ids, into minibatches, in another order for each epoch."""
         minibatches = self._config.minibatches
-        groups = [examples[start : start + group_size] for start in range(0, len(examples), group_size)]
+        groups = [list(group) for _, group in itertools.groupby(examples, lambda example: example.id // group_size)]
         updates = []
         for epoch in range(self._config.epochs):
             order = sorted(range(len(groups)), key=lambda index: key.fold("minibatch", epoch, index).seed)
@@ -115,14 +115,17 @@ class Policy:
         metrics = {name: rollout.mean([row[name] for row in scores]) for name in next(iter(scores), ())}
         metrics["reward_std"] = statistics.pstdev(known) if known else None
         metrics |= rollout.metrics(episodes, played.seconds)
-        if self._actor.toolbox:
-            metrics["turns"] = rollout.mean([len(episode.turns) for episode in episodes])
-            metrics["tool_calls"] = rollout.mean([episode.calls for episode in episodes])
+        if self._config.has_turns:
+            metrics["turns"] = rollout.mean([len(episode.turns) for episode in episodes if not episode.failed])
+            metrics["tool_calls"] = rollout.mean([episode.calls for episode in episodes if not episode.failed])
+        if self._config.agent:
+            metrics["failed_episodes"] = rollout.mean([episode.failed for episode in episodes])
+        elif self._config.has_turns:
             metrics["failed_tool_calls"] = rollout.mean([episode.failed_calls for episode in episodes])
         stride = max(1, len(episodes) // _SAMPLES_SHOWN)
         samples = []
         for episode, row in list(zip(episodes, scores, strict=True))[::stride][:_SAMPLES_SHOWN]:
-            completion = episode.completion if self._actor.toolbox else self._model.tokenizer.decode(episode.tokens)
+            completion = episode.completion if self._config.has_turns else self._model.tokenizer.decode(episode.tokens)
             samples.append({"prompt": episode.prompt, "completion": completion, **row})
         return Updates([], metrics | more, samples, episodes=episodes)
 
@@ -136,7 +139,7 @@ def build(method: Callable[..., Objective], config: PolicyOptions, resources: Re
         "data": resources.data_config,
         "tools": [functions[name] for name in config.tools],
     }
-    for key in ("environment", "loss", "advantage"):
+    for key in ("environment", "agent", "loss", "advantage"):
         if keywords.get(key) in functions:
             keywords[key] = functions[keywords[key]]
     objective = method(resources.model, **keywords)

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from fstep.chat.answers import joined
 from fstep.core.state import Params
 from fstep.data.config import DataConfig
 from fstep.data.encode.content import Chat
@@ -17,7 +18,6 @@ from fstep.data.example import Example, Tokens
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.objectives.rl.answers import joined
 from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.targets import per_example
 

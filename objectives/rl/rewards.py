@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from fstep import waiting
+from fstep.chat.answers import Answers
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.core.tasks import aside
@@ -19,7 +20,6 @@ from fstep.models.model import Model
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources, context_in_force
 from fstep.objectives.rl import calling
-from fstep.objectives.rl.answers import Answers
 from fstep.objectives.rl.calling import Caller, Request
 from fstep.objectives.rl.checks import CHECKS, regex
 from fstep.objectives.rl.episode import Episode
@@ -139,6 +139,10 @@ class Scorer:
         """As calling it, where the functions may also read each episode's environment."""
         earlier = list(dict.fromkeys(name for episode in episodes for name in episode.rewards))
         check_names([*(reward.label for reward in self._rewards), *earlier])
+        if any(episode.failed for episode in episodes):
+            others = iter(self.score([episode for episode in episodes if not episode.failed], key, environments))
+            unscored = dict.fromkeys([*(reward.label for reward in self._rewards), *earlier])
+            return [attrs.evolve(e, rewards=unscored) if e.failed else next(others) for e in episodes]
         if not episodes:
             return []
         parts = self._of_functions(episodes, key or Key(0), environments)

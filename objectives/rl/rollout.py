@@ -1,4 +1,4 @@
-"""The actor, which plays a window's episodes. Those with tools or an environment go on in `dialogue.py`."""
+"""The actor, which plays a window's episodes. Those of several turns are left to a player."""
 
 import functools
 import statistics
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Unpack
 
 import attrs
 
+from fstep.chat.answers import Answers
 from fstep.core.rng import Key
 from fstep.core.state import Params
 from fstep.data.config import DataConfig
@@ -24,7 +25,7 @@ from fstep.models.vllm import Vllm
 from fstep.models.vllm_server import Server
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import context_in_force
-from fstep.objectives.rl.answers import Answers
+from fstep.objectives.rl.agent_player import AgentPlayer
 from fstep.objectives.rl.episode import Episode, Turn
 from fstep.objectives.rl.options import ActorKeywords, Functions, configure, refuse_others
 from fstep.objectives.rl.player import Player
@@ -42,7 +43,7 @@ class Played(NamedTuple):
 
 
 class Actor:
-    """The model as it acts: it plays episodes, with its tools and its environment. `actor` makes it.
+    """The model as it acts: it plays episodes, with its tools and its environment, or an agent. `actor` makes it.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -67,8 +68,16 @@ class Actor:
         self._data = data or NO_DATA
         self._answers = Answers(model.tokenizer)
         self.toolbox = toolbox(config, functions)
-        self._player = Player(model, config, self.toolbox, self._data, spreads) if self.toolbox else None
-        stop = (*config.stop, *self._player.template.stops) if self._player else config.stop
+        self.reward_name = self.toolbox.reward_name if self.toolbox else None
+        """That of the environment's or the agent's own reward."""
+        self._player: Player | AgentPlayer | None = None
+        if self.toolbox:
+            self._player = Player(model, config, self.toolbox, self._data, spreads)
+        elif config.agent:
+            stop_tokens = stop_ids(model.tokenizer, config.stop)
+            self._player = AgentPlayer(model, config, functions[config.agent], self._data, stop_tokens)
+            self.reward_name = self._player.agent.name
+        stop = (*config.stop, *self._player.stops) if self._player else config.stop
         options = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
         self._decoding = decoding(model, config.max_new_tokens, stop, **options)
         self._engine = engine_of(model, sampler)
@@ -148,7 +157,7 @@ def actor(
         model: From `fstep.models.load`.
         sampler: What draws the completions.
         data: The settings that the prompts were loaded with, if they have `template_options`.
-        **options: The keys of `[objective]` for sampling, tools, an environment and an engine.
+        **options: The keys of `[objective]` for sampling, tools, an environment, an agent and an engine.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -175,6 +184,7 @@ def stop_ids(tokenizer: Any, stop: Sequence[str]) -> set[int]:
 
 
 def metrics(episodes: Sequence[Episode], seconds: float) -> dict[str, float | None]:
+    episodes = [episode for episode in episodes if not episode.failed]
     return {
         "completion_length": mean([len(episode.tokens) for episode in episodes]),
         "cut_off": mean([not episode.finished for episode in episodes]),

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from fstep import waiting
+from fstep.chat.call_formats import Call, Definitions
 from fstep.data.encode.content import Message
 from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.hf import internals
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import failures
-from fstep.objectives.rl.call_formats import Call, Definitions
 from fstep.objectives.rl.options import Functions
 from fstep.objectives.rl.results import NotTextError, as_number, as_text, error_text
 from fstep.objectives.rl.workers import Job, Slots, Workers

@@ -77,7 +77,7 @@ class Workers:
         self._seconds = seconds
         self._tick_seconds = min(max(seconds / 20, 0.1), 1)
         self._pinned = pinned
-        self._threads: dict[int, _Thread] = {}
+        self._threads: dict[int, WorkerThread] = {}
         self._running: dict[int, _Call] = {}
         self._lost_to: dict[int, int] = {}
         """For each lane that has lost a thread, the episode whose call first kept it."""
@@ -132,8 +132,8 @@ class Workers:
 
     def _start(self, lane: int, episode: int, function: Callable[[], Any]) -> None:
         if lane not in self._threads:
-            with _starting_a_thread():
-                self._threads[lane] = _Thread()
+            with starting_a_thread():
+                self._threads[lane] = WorkerThread()
         self._running[lane] = _Call(episode, self._threads[lane].submit(function))
 
     def _next_to_end(self) -> dict[int, _Call]:
@@ -163,7 +163,7 @@ class Workers:
                 continue
             del self._running[lane]
             if call.outcome.exception() is None and inspect.isawaitable(awaitable := call.outcome.result()):
-                with _starting_a_thread():
+                with starting_a_thread():
                     self._running[lane] = _Call(call.episode, *waiting.EVENTS.start(awaitable))
             else:
                 ended[lane] = call
@@ -186,7 +186,7 @@ class Workers:
 
 
 @contextmanager
-def _starting_a_thread() -> Iterator[None]:
+def starting_a_thread() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -196,13 +196,17 @@ def _starting_a_thread() -> Iterator[None]:
         ) from error
 
 
-class _Thread:
+class WorkerThread:
     """A thread for a series of calls. It never holds up an exit."""
 
     def __init__(self) -> None:
         self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
         self._thread = threading.Thread(target=self._serve, name="fstep-worker", daemon=True)
         self._thread.start()
+
+    @property
+    def ident(self) -> int:
+        return self._thread.ident or 0
 
     def submit(self, function: Callable[[], Any]) -> Future[Any]:
         outcome = Future[Any]()
@@ -211,9 +215,7 @@ class _Thread:
 
     def interrupt(self) -> None:
         """Raise an exception in its call, at the next line of Python. An endless loop would slow all later calls."""
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Interrupt)
-        )
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(_Interrupt))
 
     def close(self) -> None:
         self._calls.put(None)

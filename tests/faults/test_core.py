@@ -426,7 +426,9 @@ def typed(code):
     types = TYPES | ({"batch": "fstep.data.Forest"} if "model" in code else {})
     for function in ast.walk(tree):
         for node in function.args.args if isinstance(function, ast.FunctionDef) else ():
-            if node.arg in types and not node.annotation:
+            if (function.name, node.arg) == ("prepare", "context"):
+                node.annotation = ast.Name("fstep.objectives.PrepareContext")
+            elif node.arg in types and not node.annotation:
                 node.annotation = ast.Name(types[node.arg])
     return f"{AS_A_USER_RUNS_IT}import fstep, typing\ntokenizer: typing.Any\n{ast.unparse(tree)}\n"
 

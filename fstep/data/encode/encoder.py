@@ -29,7 +29,7 @@ from fstep.errors import InputError
 
 _MANY_TURNS = 8
 _LONG_TEXT = 2**17
-_NO_TEMPLATE = Caution(
+NO_TEMPLATE = Caution(
     "the model has a chat template, and these strings do not go through it; to make them a user's and an "
     "assistant's turn, set data.chat = true"
 )
@@ -115,7 +115,7 @@ class Encoder:
             answers = self.tokenizer.ids(row.completions)
             notes.add("the prompt is empty")
         elif self.tokenizer.has_template and self.tokenizer.markers.isdisjoint(prompt):  # else it was applied by hand
-            notes.add(_NO_TEMPLATE)
+            notes.add(NO_TEMPLATE)
         if bos and (prompt or next(iter(answers), []))[: len(bos)] != bos:
             prompt = bos + prompt
         self.terminators.add(eos)

@@ -227,7 +227,7 @@ def to_config(tree: dict[str, Any]) -> RunConfig:
         if key not in chosen.__struct_fields__ and (users or chosen is CustomConfig):
             advice = "Put it under objective.options" if chosen is CustomConfig else f"It is for {', '.join(users)}"
             raise InputError(f"objective.{key} is not used by kind = {kind!r}. {advice}.")
-    if objective.get("environment"):  # it may have its own reward
+    if objective.get("environment") or objective.get("agent"):  # it may have its own reward
         tree["objective"] = {"rewards": [], **objective}
     config: RunConfig = settings.convert(tree, Config[chosen])  # type: ignore[valid-type]
     return config

@@ -10,9 +10,10 @@ import pytest
 
 import fstep
 from fstep import InputError, Key, objectives
+from fstep.chat.template import ToolTemplate
 from fstep.data.example import Example, Tokens
 from fstep.models.sampler import Reply
-from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate
+from fstep.objectives.rl.dialogue import Dialogue
 from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.families import save_model

@@ -8,9 +8,10 @@ import re
 import pytest
 from trl import chat_template_utils
 
+from fstep.chat.template import ToolTemplate
 from fstep.data import Example, Tokens
 from fstep.models.sampler import Reply
-from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate
+from fstep.objectives.rl.dialogue import Dialogue
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.read.test_fuzzed_rows import SEEDS
 from tests.data.stock import tokenizer_for

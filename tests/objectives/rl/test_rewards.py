@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 import fstep
 from fstep import InputError, Key, objectives, testing, waiting
+from fstep.chat.answers import Answers
 from fstep.models.sampler import Reply
 from fstep.objectives.rl import checks
-from fstep.objectives.rl.answers import Answers
 from tests.data.stock import tokenizer_for
 from tests.families import save_model
 from tests.objectives.rl.agents import Script, ask, play

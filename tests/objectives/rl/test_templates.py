@@ -8,14 +8,15 @@ from transformers.utils import get_json_schema
 from trl import chat_template_utils
 
 from fstep import InputError
+from fstep.chat import call_formats
+from fstep.chat.call_formats import FORMATS, Call
+from fstep.chat.template import ToolTemplate, tool_call
 from fstep.data import Example, Tokens
 from fstep.data.encode.content import REASONING, Chat
 from fstep.data.encode.turns import Conversation
 from fstep.data.read.rows import RowError
 from fstep.models.sampler import Reply
-from fstep.objectives.rl import call_formats
-from fstep.objectives.rl.call_formats import FORMATS, Call
-from fstep.objectives.rl.dialogue import Dialogue, ToolTemplate, tool_call
+from fstep.objectives.rl.dialogue import Dialogue
 from fstep.objectives.rl.episode import Episode, Turn
 from fstep.objectives.rl.rollout import NO_DATA
 from tests.data.stock import NAMES, tokenizer_for

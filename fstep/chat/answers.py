@@ -19,7 +19,7 @@ _REASONING_MARKS = (
 )
 # Where a turn has several parts, such as "<|channel|>final<|message|>", the model writes their headers too.
 _HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>|<\|turn>model\n")
-_TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
+TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
 
 
 class Answers:
@@ -27,23 +27,33 @@ class Answers:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._letter = tokenizer.encode("a", add_special_tokens=False)
         template, added = str(tokenizer.chat_template), tokenizer.get_added_vocab()
         known = (pair for pair in _REASONING_MARKS if all(mark in template or mark in added for mark in pair))
         self.marks = next(known, None)
         """The tags that open and close the model's reasoning, if it has any."""
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         specials |= set(tokenizer.all_special_tokens)
+        self.has_headers = "<|message|>" in specials or "<|turn>" in specials
+        """Whether the model may write the header of a turn or of its parts."""
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
+    def token(self, id: int) -> str:
+        """One token's text, with the space that SentencePiece would drop from the first."""
+        return self.decode([*self._letter, id])[len(self.decode(self._letter)) :]
+
     def completion(self, prompt: Any, context: Sequence[int], reply: Reply) -> str | list[Message]:
         """The reply as text, or as messages if the prompt is, as TRL has it."""
         if isinstance(prompt, list):
             return [self.message(*self.parts(prompt, context, reply))]
-        tags = self.marks or ()  # they stay, since a text has no other place for its reasoning
-        return self._special.sub(lambda token: token[0] if token[0] in tags else "", self._continuation(context, reply))
+        return self.plain(self._continuation(context, reply))
+
+    def plain(self, text: str) -> str:
+        """Remove the special tokens. The reasoning's tags stay, since a text has no other place for it."""
+        return self._special.sub(lambda token: token[0] if token[0] in (self.marks or ()) else "", text)
 
     def written(self, prompt: Any, context: Sequence[int], reply: Reply) -> str:
         """A turn's whole text but for its stop token. It begins with any words or opening tag that it was given."""
@@ -51,18 +61,24 @@ class Answers:
             return self._continuation(context, reply)
         if prompt and prompt[-1]["role"] == "assistant" and prompt[-1]["content"]:
             return str(prompt[-1]["content"]) + self._continuation(context, reply)
-        text = self.decode(_without_stop(reply))
+        return self.reopened(context, self.decode(_without_stop(reply)), reply.finished)
+
+    def reopened(self, context: Sequence[int], text: str, finished: bool) -> str:
+        """A turn's text, after the opening tag of its reasoning if the template has written that."""
         if not self.marks:
             return text
-        # The template may have opened the block. A model that ends its turn without closing it has answered at once.
+        # A model that ends its turn without closing the block has answered at once.
         opening, closing = self.marks
-        _, opened, space = self.decode(context[-_TAIL:]).rpartition(opening)
-        is_inside = opened and not space.strip() and (closing in text or not reply.finished)
+        _, opened, space = self.decode(context[-TAIL:]).rpartition(opening)
+        is_inside = opened and not space.strip() and (closing in text or not finished)
         return opening + space + text if is_inside else text
 
     def parts(self, messages: list[Message], context: Sequence[int], reply: Reply) -> tuple[str, str]:
         """A turn's reasoning, and the rest with its special tokens."""
-        text = self.written(messages, context, reply)
+        return self.split(self.written(messages, context, reply))
+
+    def split(self, text: str) -> tuple[str, str]:
+        """As `parts`, of a turn's whole text."""
         if not self.marks:
             return "", text
         opening, closing = self.marks
@@ -82,7 +98,7 @@ class Answers:
 
     def _continuation(self, context: Sequence[int], reply: Reply) -> str:
         """Decode the reply after its context. Alone, it would lose its first space to SentencePiece."""
-        tail = list(context[-_TAIL:])
+        tail = list(context[-TAIL:])
         return self.decode([*tail, *_without_stop(reply)]).removeprefix(self.decode(tail))
 
 
