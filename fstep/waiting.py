@@ -1,6 +1,7 @@
 """Waiting for a user's code, which may never return. A time limit ends the wait, and so does a signal to stop."""
 
 import asyncio
+import atexit
 import collections
 import contextlib
 import contextvars
@@ -10,7 +11,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -23,6 +24,7 @@ _POLL_SECONDS = 0.1
 _stop_asked: list[float] = []
 _handlers: list[tuple[int, Callable[..., None], Any]] = []
 """Each signal that fstep handles, with its handler and the one before it."""
+_runners: list[asyncio.Runner] = []
 _forking = threading.local()
 _abandoned: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("abandoned", default=None)
 """It is set once nobody needs the result that this thread is waiting for."""
@@ -58,11 +60,23 @@ def call_with_limit(function: Callable[[], Any], seconds: float) -> Any:
                 value = function()
                 if not inspect.iscoroutine(value):
                     return value
-                return EVENTS.wait(value, seconds) if _in_event_loop() else asyncio.run(value)
+                return EVENTS.wait(value, seconds) if _in_event_loop() else _run_here(value)
             finally:
                 running = False
     except _Interrupt as interruption:
         raise interruption.args[0] from None
+
+
+def _run_here(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Await it on the main thread's own event loop. That is kept, since a client or a semaphore is bound to it."""
+    if not _runners:
+        _runners.append(asyncio.Runner())
+        atexit.register(_runners[0].close)
+    try:
+        return _runners[0].run(coroutine, context=contextvars.copy_context())
+    except (_Interrupt, KeyboardInterrupt):
+        _runners.pop().close()  # which cancels what was under way
+        raise
 
 
 def is_main_thread() -> bool:
@@ -159,6 +173,7 @@ def _leave_the_run() -> None:
         if signal.getsignal(number) is handler:
             signal.signal(number, before)
     _stop_asked.clear()
+    _runners.clear()
     _unblock_signals()
 
 

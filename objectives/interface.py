@@ -47,8 +47,8 @@ MeasureForest = Callable[[Params, Forest, Context], Stats]
 
 def _nothing_to_draw(count: int) -> list[Example]:
     raise InputError(
-        "There are no further rows to draw here. Only a run's training steps have them; in your own loop, pass "
-        "prepare a fstep.objectives.PrepareContext(draw=...)."
+        "There are no further rows to draw here. Only a run's training steps have them, so draw nothing in "
+        "evaluation, where key is None. In your own loop, pass prepare a fstep.objectives.PrepareContext(draw=...)."
     )
 
 

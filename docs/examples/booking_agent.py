@@ -6,9 +6,9 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 TRIES = 3
 
 
-def find_day(client, model, request):
+def find_day(client, model, question):
     """Return the day, or None, and how many calls that took."""
-    messages = [{"role": "system", "content": "You read restaurant bookings."}, {"role": "user", "content": request}]
+    messages = [{"role": "system", "content": "You read restaurant bookings."}, *question]
     for calls in range(1, TRIES + 1):
         reply = client.chat.completions.create(model=model, messages=messages).choices[0].message
         named = [day for day in DAYS if day in reply.content]

@@ -172,8 +172,8 @@ def _metric_gaps(run: RunFolder, baseline: RunFolder) -> list[float]:
     for row, expected in zip(history.read(run), history.read(baseline), strict=True):
         for key in (key for key in row | expected if not key.endswith(_LAYOUT_METRICS + _DERIVED + _DISCRETE)):
             column = key if key in gaps else "metrics"
-            # A metric such as a margin may be near 0 by cancellation, so below 1 its difference is absolute.
-            floor = 1.0 if column == "metrics" else 0.0
+            # A margin may be near 0 by cancellation, as a policy's loss is, so below 1 its difference is absolute.
+            floor = 1.0 if column == "metrics" or (column == "loss" and "reward" in expected) else 0.0
             gaps[column] = max(gaps[column], _gap(row.get(key), expected.get(key), floor))
     return list(gaps.values())
 

@@ -32,9 +32,9 @@ class _LikeBuiltIn(type):
 
 class _ReadOnly:
     advice = (
-        "What a state or a context holds is read-only. For a state with other values, use "
-        "state.with_params({**state.params, name: value}) or state.with_extra(tree). For a copy that you may edit, use "
-        "dict(...), list(...) or copy.deepcopy."
+        "What a state or a context holds is read-only. For a copy that you may edit, use dict(...), list(...) or "
+        "copy.deepcopy. For a state with other values, use state.with_params({**state.params, name: value}) or "
+        "state.with_extra(tree)."
     )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:

@@ -23,7 +23,9 @@ from fstep.kernels import choice
 from fstep.kernels.attention import ATTENTION
 from fstep.kernels.fp8 import has_fp8
 from fstep.models import Decoding, LoraConfig, Model
+from fstep.models.decoding import Passes
 from fstep.models.sampler import Request, Session
+from fstep.models.slots import Slot, Slots
 from fstep.objectives.interface import Objective, updates_of
 
 Weights = dict[str, Tensor]
@@ -148,7 +150,7 @@ def _pick_another_attention() -> bool:
 def _sampling(load: Load, case: str, simulated: bool) -> Result:
     """Greedy tokens must be the twin's likeliest, to rounding. Some samples end early, so that the batch shrinks.
 
-    A second turn then goes on from the first one's cache.
+    A second turn then goes on from the first one's cache, and two prompts are served.
     """
     load = functools.partial(load, **SAMPLERS[case])
     model, params = load(device="cuda")
@@ -162,6 +164,8 @@ def _sampling(load: Load, case: str, simulated: bool) -> Result:
         groups = sample(prompts, 1 if simulated else 4, Decoding(steps, temperature=0, stop=stop))
     pairs = [(prompt, tokens) for prompt, group in zip(prompts, groups, strict=True) for tokens in group]
     turns = pairs + _second_turn(model, params, prompts)
+    if model.capabilities.packed and not model.capabilities.pads:
+        turns += _in_slots(model, params, prompts)
     batch = twin.batch(Example((Tokens(p + t, [0] * len(p) + [1] * len(t)),)) for p, t in turns)
     logits = twin(params, batch).logits()
     behind = (logits.amax(-1) - logits.gather(-1, batch.targets.token[:, None])[:, 0]) / logits.std(-1)
@@ -179,6 +183,25 @@ def _second_turn(model: Model, params: Weights, prompts: list[list[int]]) -> lis
     contexts = [[*p, *reply.ids, *p[::2]] for p, reply in zip(prompts, replies, strict=True)]
     replies = session([Request(n, 0, context, 4) for n, context in enumerate(contexts)], fstep.Key(0))
     return [(context, reply.ids) for context, reply in zip(contexts, replies, strict=True)]
+
+
+@torch.no_grad()
+def _in_slots(model: Model, params: Weights, prompts: list[list[int]]) -> list[tuple[list[int], list[int]]]:
+    """Each prompt and its reply, as a server draws them: the second joins the first, and goes on from its start."""
+    slots = Slots(model, Passes(model, params, 16))
+    first = [prompts[0][index % len(prompts[0])] for index in range(40)]  # long enough to be worth caching
+    turns: list[tuple[list[int], list[int]]] = []
+    busy: list[Slot] = []
+    for _ in range(2):
+        prompt = [*busy[0].tokens, *prompts[0]] if busy else first
+        started, logits = slots.start([prompt])
+        busy.append(started[0])
+        turns.append((prompt, logits.argmax(-1).tolist()))
+        for _ in range(4):
+            tokens = slots.advance(list(busy), [reply[-1] for _, reply in turns]).argmax(-1).tolist()
+            for (_, reply), token in zip(turns, tokens, strict=True):
+                reply.append(token)
+    return turns
 
 
 @contextmanager

@@ -128,13 +128,15 @@ class Supply(ExitStack):
         lag, local = self._objective.lag, state.local()
         self._past.append(Past(state.step, copy_tree(local.params), state.extra))
         end = max(state.step + 1, min(state.step + 1 + lag, self._inputs.steps))
-        for step in range(state.step + len(self._begun), end):
+        for step in range(state.step + len(self._begun), state.step + 1 + lag):
             try:
-                read = self._deal(len(self._begun), step)
+                read = self._deal(step - state.step, step)
             except InputError:
                 if self._begun:  # it is raised again for the step that needs these rows
                     return
                 raise
+            if step >= end:  # it still has its window, so that `draw` gives the same rows if the run is extended
+                continue
             past = next(past for past in self._past if past.step >= step - lag)
             key = attrs.evolve(state, step=step).key
             context = PrepareContext(step, past.extra, lag=step - past.step)

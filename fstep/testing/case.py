@@ -1,6 +1,7 @@
 """A loss function under test, and the ways in which the assertions run it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from fstep.core.state import Params, copy_tree, init
 from fstep.core.step import accumulate
 from fstep.core.sums import Context, Loss, Sum
 from fstep.errors import InputError
+from fstep.objectives.interface import PrepareContext
 from fstep.testing import variations
 
 AnyLossFn = Callable[..., Any]
@@ -59,9 +61,11 @@ class Case:
 
     def _prepared(self, key: rng.Key | None) -> tuple[list[list[Any]], Any]:
         """The updates, and the `extra` that comes with them."""
+        further = itertools.cycle(self._examples)
+        context = PrepareContext(**self._before, draw=lambda count: list(itertools.islice(further, count)))
         prepare = checks.with_context(getattr(self.loss_fn, "prepare", lambda params, window, key: [window]), 3)
         with rng.seeded(key or rng.Key(0), exclusive=False):
-            prepared = prepare(self.params, list(self._examples), key, Context(key, **self._before))
+            prepared = prepare(self.params, list(self._examples), key, context)
             return [list(update) for update in prepared], getattr(prepared, "extra", None)
 
     @functools.cached_property

@@ -153,9 +153,11 @@ def _groups(played: policy.Rollout, config: GrpoOptions) -> list[Group]:
     """The groups to train on, without the episodes whose agent has failed."""
     size = config.group_size
     whole = (played.episodes[start : start + size] for start in range(0, len(played.episodes), size))
-    groups = filter(None, ([episode for episode in group if not episode.failed] for group in whole))
+    groups: Iterable[Group] = filter(None, ([episode for episode in group if not episode.failed] for group in whole))
     drops = config.drop_equal_groups or config.refill
-    return [group for group in groups if not (drops and advantages.are_equal(_rewards(group)))]
+    groups = (group for group in groups if not (drops and advantages.are_equal(_rewards(group))))
+    replaces_masked = config.refill and config.mask_cut_off
+    return [group for group in groups if not replaces_masked or any(episode.finished for episode in group)]
 
 
 def _example(episode: Episode, index: int, advantage: Advantage, config: GrpoOptions) -> Example:
@@ -176,6 +178,8 @@ def _explain_refill(played: policy.Rollout, config: GrpoOptions, drought: policy
         f"{len(played.episodes) // config.group_size} prompts got one reward for its whole group ({rewards}). The "
         "prompts are too hard or too easy, or the rewards do not tell the completions apart. See samples.jsonl."
     )
+    if config.mask_cut_off:
+        why += " With mask_cut_off, a group that is all cut off at max_new_tokens is replaced too."
     if drought.is_too_long(has_groups):
         raise InputError(f"{why} That has been so for {drought.steps} steps, so the run stops.")
     if not has_groups:

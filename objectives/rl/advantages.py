@@ -1,6 +1,7 @@
 """GRPO's advantages: the comparison with a group's mean, or a function of the user's."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from fstep import user_code, waiting
 from fstep.core.rank_group import RankGroup
 from fstep.core.rng import Key
 from fstep.core.tasks import aside_on_first_rank
+from fstep.errors import InputError
 from fstep.objectives.rl.calling import Caller, Request, columns_of
 from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.results import as_number, is_list
@@ -32,6 +34,11 @@ def group_advantages(
         >>> fstep.objectives.group_advantages([1.0, 0.0, None], scale_rewards=False)
         [0.5, -0.5, 0.0]
     """
+    if baseline not in ("mean", "leave_one_out"):
+        raise InputError(f'baseline is "mean" or "leave_one_out", and not {baseline!r}.')
+    rewards = [None if reward is None else float(reward) for reward in rewards]
+    if not all(math.isfinite(reward or 0) for reward in rewards):
+        raise InputError(f"group_advantages takes finite rewards, or None for one that does not apply: {rewards}.")
     if are_equal(rewards):
         return [0.0] * len(rewards)
     known = [reward for reward in rewards if reward is not None]

@@ -21,6 +21,7 @@ from fstep.objectives.rl.results import is_list
 from fstep.objectives.rl.tools import accepted
 
 Columns = dict[str, list[Any]]
+_FAILURES = Exception, SystemExit, asyncio.CancelledError
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "step")
 
 
@@ -99,7 +100,7 @@ class Request:
             raise
         except waiting.OverdueError as error:
             raise self.fault(f"{error} (objective.reward_timeout)") from None
-        except (Exception, SystemExit) as error:
+        except _FAILURES as error:
             index = None if failures.is_from_server(error) else self._first_to_fail()
             raise self.fault(failures.summary(error), index, failures.advice(error)) from error
         if not is_list(result):
@@ -143,7 +144,7 @@ class Request:
             waiting.raise_if_stopped()
             try:
                 self.call(picked(self.columns, range(start, end)))
-            except (Exception, SystemExit):
+            except _FAILURES:
                 return True
             return False
 
@@ -161,7 +162,7 @@ def first_tries(requests: Sequence[Request]) -> list[Future[Any]]:
     async def settle(request: Request, outcome: Future[Any]) -> None:
         try:
             outcome.set_result(await request.caller(request.columns, request.step))
-        except (Exception, SystemExit) as error:
+        except _FAILURES as error:
             outcome.set_exception(error)
 
     async def settle_all() -> None:

@@ -53,8 +53,8 @@ def length(completion_ids: list[list[int]], target: int) -> list[float]:
 
 def overlong(completion_ids: list[list[int]], limit: int, buffer: int) -> list[float]:
     """DAPO's penalty (Yu et al., 2025): 0 up to `limit - buffer` tokens, and from there down to -1 at `limit`."""
-    if not 0 < buffer <= limit:
-        raise ValueError("the option buffer must be above 0, and at most limit")
+    if not (isinstance(limit, int) and isinstance(buffer, int) and 0 < buffer <= limit):
+        raise ValueError("its options are whole numbers, with buffer above 0 and at most limit")
     return [max(-1.0, min(0.0, (limit - buffer - len(ids)) / buffer)) for ids in completion_ids]
 
 

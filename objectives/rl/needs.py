@@ -31,6 +31,12 @@ def check(config: PolicyOptions, preview: Preview) -> None:
         return
     own_reward = tools.reward_name if tools else agent.name if agent else None
     check_reward_names([entry.metric_name for entry in config.entries] + list(filter(None, [own_reward])))
+    for entry in config.entries:
+        if entry.source == "overlong" and entry.options.keys() == {"limit", "buffer"}:
+            try:
+                CHECKS[entry.source]([], **entry.options)
+            except ValueError as error:
+                raise InputError(f"objective.rewards: {entry.metric_name} cannot be used: {error}.") from None
     TokenLoss(config, preview.functions)
     rollout.stop_ids(preview.tokenizer, config.stop)
     if tools:

@@ -121,6 +121,7 @@ class Scorer:
     def __init__(
         self, model: Model, rewards: Iterable[Reward | Callable[..., Any] | str], timeout: float = 1200.0
     ) -> None:
+        rewards = [rewards] if isinstance(rewards, str) else rewards
         self._rewards = [reward if isinstance(reward, Reward) else Reward(reward) for reward in rewards]
         self._models = {r.label: RewardModel(*r.source) for r in self._rewards if isinstance(r.source, tuple)}
         self._group = model.ranks.group

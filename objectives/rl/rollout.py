@@ -104,6 +104,8 @@ class Actor:
     @contextmanager
     def playing(self, params: Params, window: Sequence[Example], samples: int, key: Key | None) -> Iterator[Played]:
         """As `play`, for a block after which the environments are closed."""
+        if samples < 1:
+            raise InputError(f"An actor plays at least one episode of each prompt, and not {samples}.")
         started = time.perf_counter()
         context = context_in_force(None)
         key = (key or Key(0)).fold("sample")

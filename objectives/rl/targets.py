@@ -51,7 +51,7 @@ def per_target(batch: Forest, field: str) -> Tensor:
     for example, value, count in zip(batch.examples, values, target_counts(batch), strict=True):
         if value is None or (is_list(value) and len(value) != count):
             raise InputError(
-                f"The example of {example.origin} needs the field {field!r}, with one number or one for each of its "
+                f"The example {f'of {example.origin}' if example.origin else example.id} needs the field {field!r}, with one number or one for each of its "
                 f"{count} targets, and has {'none' if value is None else len(value)}."
             )
     return spread(batch, values)

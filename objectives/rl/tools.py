@@ -209,6 +209,11 @@ class Workspace(ExitStack):
         respond = self.environments[episode].respond
         # It gets no second try, since it may have changed its environment before it failed.
         reply = yield from self._required(episode, name, lambda: respond(copy.deepcopy(conversation)), lambda _: False)
+        if isinstance(reply, tuple):
+            raise InputError(
+                f"{name} returned a tuple, on {self.rows[episode].origin}. Return the reply alone, give its reward in "
+                "get_turn_reward and its end in done, and run the same command to go on."
+            )
         messages = reply if isinstance(reply, list) else [] if reply is None else [reply]
         if not all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages):
             return [self._text(episode, name, reply)]

@@ -208,9 +208,9 @@ def test_a_client_that_hangs_up_frees_its_work(stream, folder):
     scheduler._draw = lambda *arguments: (drawn.append(time.sleep(0.02)), draw(*arguments))
     with serving(scheduler) as served:
         body = json.dumps({"prompt": "one", "max_tokens": 500, "stream": stream})
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
         with socket.create_connection(("127.0.0.1", served.client.base_url.port)) as connection:
-            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             while not drawn:
                 time.sleep(0.01)
         while not scheduler.is_idle:

@@ -313,7 +313,7 @@ def test_where_failure_is_the_rule_the_run_saves_stops_and_shows_the_traceback(s
     count = iter(range(-4, 100))
 
     async def agent(base_url, api_key):
-        if 0 <= (number := next(count)) and number % 4 < 4 * share:
+        if (number := next(count)) >= 0 and number % 4 < 4 * share:
             await asyncio.sleep(0)
             raise KeyError("broken")
         return number

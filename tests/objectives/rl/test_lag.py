@@ -169,6 +169,15 @@ def test_delays_and_stops_change_no_bit(keys, slow, tmp_path, monkeypatch):
     assert any(row.get("refilled_prompts", True) for row in history(tmp_path / "run"))
 
 
+def test_a_finished_run_that_refills_is_extended_bit_for_bit(student, tmp_path):
+    def uneven(number):
+        return [bool(n % 3) and index % 3 for index, n in enumerate(number)]
+
+    for output, steps in ("unbroken", 4), ("run", 2), ("run", 4):
+        call(settings(student, tmp_path / output, steps, rewards=[uneven], lag=2, refill=True), data=ROWS)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
 def _delayed(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DELAY", "0.05")
@@ -245,14 +254,15 @@ def test_a_reward_that_sets_an_alarm_is_told_why_it_cannot(student, tmp_path):
         call(settings(student, tmp_path / "run", rewards=[timed], lag=1), data=ROWS)
 
 
-def test_an_async_reward_has_one_event_loop_in_training_and_evaluation(student, tmp_path):
+@pytest.mark.parametrize("lag", [0, 1])
+def test_an_async_reward_has_one_event_loop_in_training_and_evaluation(lag, student, tmp_path):
     loops = set()
 
     async def judge(completion_ids):
         loops.add(asyncio.get_running_loop())
         return varied(completion_ids)
 
-    call(settings(student, tmp_path / "run", 2, rewards=[judge], lag=1), data=ROWS, eval_data=ROWS[:2])
+    call(settings(student, tmp_path / "run", 2, rewards=[judge], lag=lag), data=ROWS, eval_data=ROWS[:2])
     assert len(loops) == 1
 
 

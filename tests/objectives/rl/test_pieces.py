@@ -181,6 +181,23 @@ def test_refilling_stops_at_its_limit_and_says_why(student, tmp_path):
     assert [(row["examples"], bool(row["skipped"])) for row in history(tmp_path / "run")] == [(6, True)] * 2
 
 
+def test_refilling_replaces_a_group_that_is_wholly_masked(student):
+    model, params = fstep.models.load(student)
+    replies = iter([[[5, 6], [5, 7]], [[5, 2], [6, 7]]])  # only one of them ends
+    options = {"group_size": 2, "max_new_tokens": 2, "refill": True, "mask_cut_off": True}
+    objective = fstep.objectives.grpo(model, [varied], sampler=lambda *_: [next(replies)], **options)
+    first, second = fstep.testing.ragged_examples("prompt", 2)
+    updates = objective.prepare(params, [first], Key(0), fstep.objectives.PrepareContext(draw=lambda count: [second]))
+    assert [len(example.sequences[0].targets) for example in updates.updates[0]] == [2, 0]
+
+
+def test_group_advantages_take_a_tensor_and_refuse_what_they_cannot_use():
+    assert fstep.objectives.group_advantages(torch.tensor([1.0, 0.0]), scale_rewards=False) == [0.5, -0.5]
+    for arguments in ([1.0, 0.0], "median"), ([1.0, float("nan")],):
+        with pytest.raises(InputError, match=r"median|finite"):
+            fstep.objectives.group_advantages(*arguments)
+
+
 # State.
 
 
