@@ -28,6 +28,8 @@ lint: .venv/.dev
 bench: .venv/.dev | $(UNSLOTH)
 	$(BIN)/python scripts/bench/compare.py $(if $(UNSLOTH),--unsloth-folder $(UNSLOTH)) $(ARGS)
 	$(if $(ARGS),,$(BIN)/python scripts/bench/lag.py)
+	$(if $(ARGS),,$(BIN)/python scripts/bench/agent_calls.py)
+	$(if $(ARGS),,$(BIN)/python scripts/bench/serving.py)
 
 gpu: .venv/.dev
 	$(BIN)/python scripts/gpu.py $(ARGS)

@@ -22,7 +22,7 @@ def shared_probes():
         mesh, how = options.get("mesh"), options.get("execution")
         if source.trust or (how and how.compile):  # the probe's modules would hold their code, or compiled graphs
             return build(source, config, lora, **options)
-        layout = mesh and mesh.axes
+        layout = mesh and (mesh.axes, mesh.exact)
         settings = [options.get(name) for name in ("head", "packed", "device")]
         generation = Path(source.base, "generation_config.json")  # the modules hold it too
         settings += [repr(source.token_rows), len(source.tokenizer), generation.is_file() and generation.read_bytes()]

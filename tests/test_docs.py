@@ -165,6 +165,7 @@ def test_each_shipped_config_runs_at_tiny_size(config, tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", max_position_embeddings=2**17)
     # A random model's rewards are all equal.
     whole = ["objective.drop_equal_groups=false", "eval=null"] * (config.stem == "calculator")
+    whole += ["train.batch_size=1", "objective.group_size=2", "eval=null"] * (config.stem == "agent")
     train(config, f"model.name={model}", f"output={tmp_path / 'run'}", "train.steps=2", *teacher, *whole)
     assert [math.isfinite(row["loss"]) for row in history(tmp_path / "run")] == [True, True]
 

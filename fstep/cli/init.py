@@ -133,6 +133,9 @@ def schema() -> dict[str, Any]:
         table.pop("title", None)
         for key, meaning in meanings(section).items():
             table["properties"][key]["description"] = meaning
+        if "rewards" in table.get("required", ()):
+            table["required"].remove("rewards")
+            table["anyOf"] = [{"required": [key]} for key in ("rewards", "environment", "agent")]
 
     def case(rule: dict[str, str], table: Any) -> dict[str, Any]:
         required = [] if rule == {"const": "sft"} else ["kind"]  # sft is the default

@@ -164,8 +164,10 @@ class Scheduler:
             own = logits if len(alike) == 1 else logits[at]
             tokens[at] = draw(own, decoding, rng.Key(0), to_device(ids[rows], device))[0]
         for row, (job, token) in enumerate(zip(jobs, tokens.tolist(), strict=True)):
-            count = job.call.request.alternatives
-            job.choice.add(Draw(token, 0.0) if count is None else _with_logprobs(token, logits[row], count))
+            if (count := job.call.request.alternatives) is None:
+                job.choice.add(Draw(token, 0.0))
+            else:
+                job.choice.add(_with_logprobs(token, logits[row].float() / (job.decoding.temperature or 1), count))
             if delta := job.choice.delta():
                 job.call.send(delta)
         self._drop([job for job in jobs if job.choice.finish_reason])
@@ -192,6 +194,6 @@ def _decoding(request: Request) -> Decoding:
 
 
 def _with_logprobs(token: int, logits: Tensor, alternatives: int) -> Draw:
-    logprobs = logits.float().log_softmax(-1)
+    logprobs = logits.log_softmax(-1)
     values, tokens = logprobs.topk(min(alternatives, len(logprobs)))
     return Draw(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))

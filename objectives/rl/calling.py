@@ -175,5 +175,6 @@ def first_tries(requests: Sequence[Request]) -> list[Future[Any]]:
     except waiting.OverdueError as error:
         overdue = Future[Any]()
         overdue.set_exception(error)
-        return [outcome if outcome.done() else overdue for outcome in outcomes]
+        ended = (o.done() and not isinstance(o.exception(), asyncio.CancelledError) for o in outcomes)
+        return [outcome if has_ended else overdue for outcome, has_ended in zip(outcomes, ended, strict=True)]
     return outcomes

@@ -45,7 +45,9 @@ def as_number(value: Any) -> float:
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         number = float(value) if hasattr(value, "__float__") else number
     if not abs(number) <= _LARGEST:
-        wanted = f"which is beyond the limit of {_LARGEST:g}" if math.isfinite(number) else "not a finite number"
+        wanted = (
+            f"which is beyond {_LARGEST:g}. Give a smaller number" if math.isfinite(number) else "not a finite number"
+        )
         raise ValueError(f"returned {value!r:.80}, {wanted}")
     return number
 

@@ -50,8 +50,9 @@ def per_target(batch: Forest, field: str) -> Tensor:
     values = [example.fields.get(field) for example in batch.examples]
     for example, value, count in zip(batch.examples, values, target_counts(batch), strict=True):
         if value is None or (is_list(value) and len(value) != count):
+            which = f"of {example.origin}" if example.origin else example.id
             raise InputError(
-                f"The example {f'of {example.origin}' if example.origin else example.id} needs the field {field!r}, with one number or one for each of its "
+                f"The example {which} needs the field {field!r}, with one number or one for each of its "
                 f"{count} targets, and has {'none' if value is None else len(value)}."
             )
     return spread(batch, values)

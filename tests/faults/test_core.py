@@ -426,6 +426,8 @@ def typed(code):
     types = TYPES | ({"batch": "fstep.data.Forest"} if "model" in code else {})
     for function in ast.walk(tree):
         for node in function.args.args if isinstance(function, ast.FunctionDef) else ():
+            if function.name == "agent":  # its model is a name
+                break
             if (function.name, node.arg) == ("prepare", "context"):
                 node.annotation = ast.Name("fstep.objectives.PrepareContext")
             elif node.arg in types and not node.annotation:

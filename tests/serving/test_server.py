@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from fstep.serving import protocol
 from tests.families import plain_model, save_model
 from tests.serving.served import greedy, scheduler_of, serving
+from tests.test_docs import blocks
 from tests.tokenizer import small_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of completions
@@ -84,7 +85,9 @@ def test_completions_take_texts_or_ids_and_give_the_models_log_probabilities(ser
     assert choices[0].token_ids != choices[1].token_ids
     for choice in choices:
         prompt = TOKENIZER.encode(texts[choice.index // 2])
-        logprobs = peer(torch.tensor([prompt + choice.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        logprobs = (
+            peer(torch.tensor([prompt + choice.token_ids])).logits[0, len(prompt) - 1 : -1].div(0.7).log_softmax(-1)
+        )
         assert choice.prompt_token_ids == prompt
         assert choice.logprobs.token_logprobs == pytest.approx(logprobs[range(3), choice.token_ids].tolist(), abs=1e-4)
         assert next(iter(choice.logprobs.top_logprobs[0].values())) in (
@@ -216,3 +219,10 @@ def test_a_client_that_hangs_up_frees_its_work(stream, folder):
         while not scheduler.is_idle:
             time.sleep(0.01)
     assert len(drawn) < 400
+
+
+def test_the_documented_client_gets_an_answer(server, capsys):
+    (code,) = blocks("docs/serving.md", "python")
+    exec(code.replace("http://127.0.0.1:8000/v1", server.url).replace('"mine"', '"tiny"'), names := {})
+    assert capsys.readouterr().out == f"{names['answer'].choices[0].message.content}\n"
+    assert 0 < names["answer"].usage.completion_tokens <= 20

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+import tomllib
 
 import openai
 import pytest
@@ -24,6 +25,7 @@ from tests.runs import assert_same_run, history, train, write_rows
 from tests.runs import call as train_in_python
 from tests.runs import fstep as command
 from tests.sweeps import calling
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The reward .* has given", "ignore:deprecated")
 
@@ -372,3 +374,15 @@ def test_an_agent_that_cannot_work_is_refused(source, keys, words, folder, tmp_p
     assert command("train", folder / "config.json", *given) == 2
     assert words in (said := capsys.readouterr().err)
     assert "do not go through" not in said
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_documented_agents_are_paid_for_the_right_answer(index, roomy, tmp_path):
+    model, params = roomy
+    (tmp_path / "documented.py").write_text(blocks("docs/own-agent.md", "python")[index])
+    (settings,) = (tomllib.loads(text)["objective"] for text in blocks("docs/own-agent.md", "toml"))
+    script = Script(*["It is 5.", "4"][index:])
+    options = {"agent": f"{tmp_path}/documented.py:agent", "max_new_tokens": settings["max_new_tokens"]}
+    rows = prompts(model, [{"prompt": "2 + 2?", "answer": answer} for answer in (4, 5)])
+    episodes = objectives.actor(model, sampler=script, **options).play(params, rows, 1, Key(0))
+    assert [episode.reward for episode in episodes] == [1, 0]

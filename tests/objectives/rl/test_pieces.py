@@ -139,10 +139,10 @@ def test_the_penalty_for_overlong_answers_follows_dapos_formula():
 @pytest.mark.parametrize("stream", [False, full(True)])
 @pytest.mark.parametrize(
     ("lag", "expected"),
-    [(0, [[0, 1, 2], [3, 4, 5], [6, 0, 1]]), (1, [[0, 1, 4], [2, 3, 0, 1], [5, 6, 2]])],
+    [(0, [[0, 1, 2], [3, 4, 5], [6, 0, 1]]), (1, [[0, 1, 4], [2, 3, 0, 1], [5, 6, 4]])],
 )
 def test_refilling_takes_the_next_prompts_and_a_resume_goes_on_after_them(lag, expected, stream, student, tmp_path):
-    """Every third prompt gets equal rewards. With a lag, a later step has been given its window first."""
+    """Every third prompt gets equal rewards. With a lag, a later step has its window first, even past the end."""
     played, trained = {}, {}
 
     def uneven(number, step):

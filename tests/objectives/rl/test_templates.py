@@ -145,7 +145,7 @@ def test_a_tokenizers_own_response_template_comes_first():
 def test_a_template_whose_calls_cannot_be_read_is_refused():
     calls = "{% for c in m.tool_calls or [] %}RUN {{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
     tokenizer = small_tokenizer("{{ tools | tojson }}" + CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls))
-    with pytest.raises(InputError, match="cannot read a call as this chat template writes it, 'RUN forecast"):
+    with pytest.raises(InputError, match="cannot read a call as its chat template writes it, 'RUN forecast"):
         ToolTemplate(tokenizer, TOOLS, NO_DATA)
 
 
