@@ -23,7 +23,7 @@ from fstep.models.model import Model
 
 _MOST_SLOTS = {"cpu": 64, "cuda": 256}
 _CACHE_SHARE = 2 / 3  # of sampling's memory; the rest is for the prompts that are being computed
-_WORTH_SHARING = 32  # tokens
+_WORTH_SHARING = 16  # tokens
 
 
 @attrs.define(eq=False)
@@ -238,10 +238,11 @@ class _SlotCache(Cache):
 
     def _past_with(self, k: Tensor, v: Tensor) -> Past:
         """One layer's slots, of which the first have these keys and values."""
-        wholes = [x.new_zeros(self._slots, x.shape[1], self.capacity, x.shape[3]) for x in (k, v)]
-        for whole, x in zip(wholes, (k, v), strict=True):
-            whole[: len(x), :, : x.shape[2]] = x
-        return Past.of(wholes[0], wholes[1], 1, 1)
+        no_k, no_v = (x.new_zeros(()).expand(self._slots, x.shape[1], self.capacity, x.shape[3]) for x in (k, v))
+        past = Past.of(no_k, no_v, 1, 1)
+        past.prompt_k[: len(k), :, : k.shape[2]] = k
+        past.prompt_v[: len(v), :, : v.shape[2]] = v
+        return past
 
     def _state_with(self, rows: Tensor) -> Tensor:
         return torch.cat([rows, rows.new_zeros(self._slots - len(rows), *rows.shape[1:])])

@@ -83,8 +83,10 @@ async def ask_all(url: str, asked: list[Request], clients: int, hang_up: float =
         nonlocal tokens
         for request in waiting:
             leaves = draw.random() < hang_up
-            options: Request = {"stream": True, "stream_options": {"include_usage": True}}
-            async with await client.chat.completions.create(**request, **options) as stream:
+            stream = await client.chat.completions.create(
+                **request, stream=True, stream_options={"include_usage": True}
+            )
+            async with stream:
                 usage = None
                 async for chunk in stream:
                     usage = chunk.usage or usage
@@ -102,10 +104,10 @@ async def ask_all(url: str, asked: list[Request], clients: int, hang_up: float =
 def race(arguments: argparse.Namespace) -> None:
     commands = {"fstep": ["fstep", "serve", arguments.model]}
     commands |= {f"transformers, {n}": ["transformers", "serve", arguments.model, *PEERS[n]] for n in arguments.peers}
-    print("| server | tokens | s | tokens a second | fstep's over that | GB |", "|---" * 6 + "|", sep="\n")
+    print("| server | tokens | s | tokens a second | fstep's over that |", "|---" * 5 + "|", sep="\n")
     rates = []
     for name, command in commands.items():
-        with started(*command) as (url, process):
+        with started(*command) as (url, _):
             warm_up = [
                 request | {"max_tokens": 4 + n} for n, request in enumerate(requests(arguments, arguments.clients, 0))
             ]
@@ -116,7 +118,7 @@ def race(arguments: argparse.Namespace) -> None:
             seconds = time.perf_counter() - start
             rates.append(tokens / seconds)
             figures = f"{tokens} | {seconds:.1f} | {rates[-1]:.0f} | {rates[0] / rates[-1]:.2f}"
-            print(f"| {name} | {figures} | {process.memory_info().rss / 1e9:.2f} |", flush=True)
+            print(f"| {name} | {figures} |", flush=True)
 
 
 def load_test(arguments: argparse.Namespace) -> None:

@@ -426,8 +426,6 @@ def typed(code):
     types = TYPES | ({"batch": "fstep.data.Forest"} if "model" in code else {})
     for function in ast.walk(tree):
         for node in function.args.args if isinstance(function, ast.FunctionDef) else ():
-            if function.name == "agent":  # its model is a name
-                break
             if (function.name, node.arg) == ("prepare", "context"):
                 node.annotation = ast.Name("fstep.objectives.PrepareContext")
             elif node.arg in types and not node.annotation:
@@ -452,7 +450,8 @@ def documented_programs():
 
 def test_mypy_finds_no_error_in_the_documented_examples(tmp_path):
     for name, code in documented_programs():
-        (tmp_path / f"{name}.py").write_text(typed(code))
+        if "from openai import" not in code:  # those use nothing of fstep
+            (tmp_path / f"{name}.py").write_text(typed(code))
     files = sorted(tmp_path.glob("*.py"))
     done = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=ROOT, capture_output=True, text=True)
     assert len(files) > 25
