@@ -43,6 +43,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     meaning = "plan for so many processes (default: the fewest that the layout has)"
     add("--ranks", type=_count, metavar="N", help=meaning)
 
+    add = command("convert", "Write an fstep config from one of Axolotl, LLaMA-Factory, TRL, ms-swift or torchtune.")
+    add("theirs", type=Path, metavar="THEIRS", help="the other trainer's config")
+    add("ours", type=Path, metavar="OURS", help="a new TOML file")
+    meaning = "whose config it is (default: found from its keys)"
+    add("--from", dest="trainer", choices=("axolotl", "llamafactory", "trl", "swift", "torchtune"), help=meaning)
+    add("--gpus", type=_count, metavar="N", help="how many it ran on, which multiplies its batch (default: 1)")
+
     add = command("train", "Train, or go on with the run in the config's output folder.", "CONFIG")
     add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
 
@@ -52,9 +59,19 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--keys", type=lambda text: text.split(","), default=[], metavar="A,B", help="the metrics to draw")
     add("--x", choices=("step", "epoch", "total_tokens"), default="step", help="the horizontal axis (default: step)")
 
+    add = command("compare", "Print the settings that differ among runs, and each one's best and last figures.")
+    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("--json", action="store_true", help="print it as JSON, with every metric")
+
     meaning = "a run or a checkpoint; a config, for the model that it starts from; or a model, with eval.path=FILE"
     add = command("eval", "Evaluate a run, or any model, and print the metrics as JSON.", "WHAT", meaning)
     _add_step(add)
+
+    meaning = "run these tasks of lm-evaluation-harness instead, by their names or their YAML files"
+    add("--tasks", type=lambda text: text.split(","), metavar="A,B", help=meaning)
+    add("--shots", type=_whole, metavar="N", help="the examples before each question (default: the task's own)")
+    add("--limit", type=_count, metavar="N", help="the first so many questions of each task")
+    add("--chat", action="store_true", help="put the tasks' prompts through the chat template")
 
     purpose = "Train one step of a run again, and list its examples by their share of the loss and the gradient."
     add = command("replay", purpose, "RUN", "a run's folder")
@@ -137,6 +154,12 @@ def _port(text: str) -> int:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 

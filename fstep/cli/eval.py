@@ -17,7 +17,7 @@ from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.console import note, show_answers
 from fstep.run.folder import RunFolder, SavedRun
-from fstep.run.inputs import Inputs, read_inputs
+from fstep.run.inputs import Inputs, read_exam, read_inputs
 from fstep.run.record import READER
 from fstep.run.request import Request
 
@@ -54,6 +54,8 @@ def _evaluate(config: RunConfig, request: Request, saved: SavedRun | None, mesh:
     state = setup.state_to_evaluate(config, model, params, objective, mesh, saved.checkpoint if saved else None)
     del params  # unless the objective keeps them as its reference
     row = evaluation.evaluate(model, objective, state, examples)
+    if inputs.exam:
+        row |= inputs.exam.scores(model, objective, state)
     if config.eval:
         show_answers(evaluation.answers(model, state.params, examples, config.eval, examples.terminators))
     if mesh.rank == 0:
@@ -64,7 +66,8 @@ def _inputs(config: RunConfig, source: Pretrained, request: Request, saved: Save
     """Read the rows to evaluate. With `eval.path`, the training rows are not read."""
     if rows := eval_data(config):
         only_eval = replace(config, data=rows, eval=None, checkpoint=CheckpointConfig())
-        return read_inputs(only_eval, source, request, key="eval.path")
+        inputs = read_inputs(only_eval, source, request, key="eval.path")
+        return attrs.evolve(inputs, exam=read_exam(config, source, request, inputs.train))
     past = saved.record if saved else None
     inputs = read_inputs(config, source, request, past)
     if past and inputs.held_out and inputs.train.fingerprint != past.fingerprints["data"]:

@@ -2,10 +2,9 @@
 
 import io
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fstep.errors import InputError, one_line, suggest
 from fstep.run import history
@@ -15,18 +14,26 @@ from fstep.storage import owned
 
 Rows = list[dict[str, Any]]
 Style = dict[str, Any]
-_USUAL_KEYS = ("loss", "eval/loss", "reward", "eval/reward", "lr", "tokens_per_second")
+_ALWAYS_DRAWN = ("lr", "tokens_per_second")
 _LINE_STYLES = ("-", "--", "-.", ":")
 _SMOOTHED_FROM = 60  # points in a curve
 _MARKED_UP_TO = 25
 _MAKER = "drawn by fstep plot"
 
 
+class Run(NamedTuple):
+    rows: Rows
+    main: Sequence[str] = ("loss", "eval/loss")
+    """The metrics that its objective is judged by."""
+    best: dict[str, Any] | None = None
+    """The row of its best checkpoint."""
+
+
 def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> None:
     if output.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--output: {output} must end in .png or .svg.")
-    runs = [_rows(name) for name in names]
-    drawn = figure(dict(zip(_labels(names), runs, strict=True)), keys, x)
+    runs = [_run(name) for name in names]
+    drawn = figure(dict(zip(history.labels(names), runs, strict=True)), keys, x)
     picture = io.BytesIO()
     drawn.savefig(picture, format=output.suffix[1:].lower(), dpi=130, metadata={"Creator": _MAKER})
     try:
@@ -36,7 +43,7 @@ def plot(names: Sequence[str], output: Path, keys: Sequence[str], x: str) -> Non
         raise InputError(f"--output: cannot write {output} ({error.strerror}). Choose another file.") from None
 
 
-def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
+def figure(runs: dict[str, Run], keys: Sequence[str], x: str) -> Any:
     """Draw a matplotlib figure with a panel for each key, and a colour for each run."""
     keys = _keys(runs, keys)
     try:
@@ -51,10 +58,12 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
     styles: list[Style] = [{"color": f"C{n % 10}", "linestyle": _LINE_STYLES[n % 4]} for n in range(len(runs))]
     for index, key in enumerate(keys, 1):
         axes = drawn.add_subplot(lines, columns, index, sharex=drawn.axes[0] if drawn.axes else None)
-        for rows, style in zip(runs.values(), styles, strict=True):
+        for (rows, _, best), style in zip(runs.values(), styles, strict=True):
             # The baseline of step 0 comes before any epoch or token.
             points = [(row.get(x, 0), row[key]) for row in rows if key in row and (x in row or not row["step"])]
             _curve(axes, points, style, key)
+            if best and key.startswith("eval/") and isinstance(best.get(key), int | float):
+                axes.scatter(best[x], best[key], s=140, marker="*", color=style["color"], zorder=3)
         axes.set_title(one_line(key), parse_math=False)
         axes.set_xlabel(x)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=x != "epoch", steps=[1, 2, 5, 10]))
@@ -65,7 +74,10 @@ def figure(runs: dict[str, Rows], keys: Sequence[str], x: str) -> Any:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     labels = [one_line(label).replace("$", r"\$") for label in runs]
     handles = [Line2D([], [], **style) for style in styles]
-    drawn.legend(handles, labels, loc="outside upper center", ncols=min(len(runs), 2 * columns), frameon=False)
+    if any(run.best for run in runs.values()):
+        labels.append("best checkpoint")
+        handles.append(Line2D([], [], color="grey", marker="*", markersize=11, linestyle=""))
+    drawn.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 2 * columns), frameon=False)
     return drawn
 
 
@@ -91,27 +103,22 @@ def _running_mean(values: list[float], reach: int) -> list[float]:
     return list(np.where(count > 0, total / np.maximum(count, 1), np.nan))
 
 
-def _keys(runs: dict[str, Rows], asked: Sequence[str]) -> list[str]:
+def _keys(runs: dict[str, Run], asked: Sequence[str]) -> list[str]:
     """Choose the metrics to draw: those asked for, or else the usual ones that were logged."""
-    logged = {key for rows in runs.values() for row in rows for key in row if isinstance(row[key], int | float)}
+    logged = {key for run in runs.values() for row in run.rows for key in row if isinstance(row[key], int | float)}
     for key in asked:
         if key not in logged:
             raise InputError(f"--keys: no run has logged {key}. {suggest(key, logged)}")
-    return list(asked) or [key for key in _USUAL_KEYS if key in logged] or ["step"]
+    usual = dict.fromkeys([*(key for run in runs.values() for key in run.main), *_ALWAYS_DRAWN])
+    return list(asked) or [key for key in usual if key in logged] or ["step"]
 
 
-def _rows(name: str) -> Rows:
+def _run(name: str) -> Run:
     with using_path(name, "the run"):
-        rows = history.read(RunFolder(Path(name).expanduser()))
+        folder = RunFolder(Path(name).expanduser())
+        rows = history.read(folder)
+        config = folder.record.plan.config if folder.record else None
     if not rows:
         raise InputError(f"{name} has no metrics.jsonl with a step in it. Give the folder of a run that has begun.")
-    return rows
-
-
-def _labels(names: Sequence[str]) -> list[str]:
-    """Label each run by its path, less the folders that they all share."""
-    paths = [Path(os.path.abspath(Path(name).expanduser())) for name in names]  # noqa: PTH100 (a link keeps its name)
-    if len(set(paths)) < len(paths):
-        raise InputError("A run is given twice. Give each once.")
-    shared = os.path.commonpath([path.parent for path in paths])
-    return [str(path.relative_to(shared)) for path in paths]
+    best = history.best_row(config, rows) if config and config.checkpoint.metric else None
+    return Run(rows, history.main_metrics(config, rows), best)

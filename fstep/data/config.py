@@ -57,6 +57,8 @@ Truncation = Literal["left", "right", "drop", "split"]
 Separator = Annotated[str, Meta(min_length=1)]
 LineNumber = Annotated[int, Meta(ge=0, le=10**6)]
 
+MostRows = Annotated[int, Meta(ge=1, le=10**9)]
+
 
 class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One entry of `data.path`, written as a table. Its arguments are described under each field.
@@ -78,6 +80,8 @@ class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The ends of the paths of the files to read, of those in a folder or a glob. Default: all that are data."""
     subset: Name | None = None
     """The configuration of a hub set."""
+    max_rows: MostRows | None = None
+    """Replaces `data.max_rows` for this corpus."""
     columns: dict[str, str] | None = None
     """Replaces `data.columns` for this corpus."""
     function: Name | None = None
@@ -108,6 +112,8 @@ class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields to read where their names are not the usual ones, such as `{ prompt = "mr" }`."""
     function: Name | None = None
     """A "file.py:function" that turns each row into a row, a list of rows, or None to leave it out."""
+    max_rows: MostRows | None = None
+    """Read only the first so many rows of each corpus of `data.path`. Default: all."""
     max_length: Annotated[int, Meta(ge=2)] | None = None
     """The most tokens in one sequence. Default: the model's context."""
     truncation: Truncation | None = None
@@ -140,6 +146,8 @@ class DataConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The rows that a stream shuffles at a time. Default: 10,000."""
 
     def __post_init__(self) -> None:
+        if self.stream and (self.max_rows or any(corpus.max_rows for corpus in corpora(self))):
+            raise InputError("max_rows is not for a stream, which train.steps limits. Remove it, or data.stream.")
         if self.shuffle_buffer and not (self.stream and self.shuffle):
             raise InputError("data.shuffle_buffer is only for a shuffled stream, with data.stream = true. Remove it.")
 

@@ -52,6 +52,7 @@ _PINNED = "these are the rows that data.function returned when the run began; a 
 class DataKeywords(TypedDict, total=False):
     columns: dict[str, str]
     function: str | None
+    max_rows: int | None
     max_length: int | None
     truncation: Truncation | None
     targets: Literal["assistant", "last", "all"]
@@ -133,7 +134,11 @@ def resolve(
             shards, notes = from_path(corpus, reading, key, config.stream, output)
         else:
             shards, notes = from_rows(rows, "the given"), []
-        sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(all_rows, shards))
+        if most := corpus.max_rows or config.max_rows:
+            sources = first_rows(shards, most, of_stream=False)
+            notes = [*notes, f"no more than its first {most:,} rows are read, as max_rows says"]
+        else:
+            sources = first_rows(shards, FIRST_ROWS[0]) if config.stream else list(map(all_rows, shards))
         picture_root = PictureRoot(picture_root_of(config, corpus, key), Path.cwd())
         inputs.append(RawCorpus(name, shards, sources, columns, function, corpus.weight, notes, picture_root))
     return config, inputs

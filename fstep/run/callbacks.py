@@ -150,8 +150,8 @@ class Evaluator:
         if not config:
             return False
         if step == 0:
-            return config.at_start
-        return step == self._inputs.steps or step % (config.every or self._inputs.steps) == 0
+            return config.has_baseline
+        return step == self._inputs.steps or step % self._inputs.interval(config.every or self._inputs.steps) == 0
 
     def evaluate(self, state: TrainState, execution: Execution) -> Findings:
         config = self._config.eval
@@ -162,6 +162,9 @@ class Evaluator:
         # Recomputation cannot help here, so a retry is not to offer it. What it lowers is for this evaluation alone.
         execution = attrs.evolve(execution, recompute=True)
         metrics, execution = self._retry(measure, execution, rows, self._config.objective.room)
+        if exam := self._inputs.exam:
+            score = partial(exam.scores, self._model, self._objective, state)
+            metrics |= self._retry(score, execution, rows, exam.max_new_tokens)[0]
         samples, _ = self._retry(answer, execution, rows, self._config.objective.room)
         return Findings(metrics=metrics, samples=samples, evaluated=True)
 

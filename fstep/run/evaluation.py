@@ -43,10 +43,10 @@ def _evaluate_window(model: Model, objective: Objective, state: TrainState, wind
 
 
 def new_tokens(config: EvalConfig, context: int | None) -> int:
-    """Return the most tokens in a sample answer, and refuse a limit that leaves no room for a prompt."""
+    """Return the most tokens in an answer, and refuse a limit that leaves no room for a prompt."""
     if context and config.max_new_tokens and config.max_new_tokens >= context:
         raise InputError(f"eval.max_new_tokens leaves no room for a prompt in a context of {context:,}. Lower it.")
-    return config.max_new_tokens or min(64, (context or 128) // 2)
+    return config.max_new_tokens or min(256 if config.scores else 64, (context or 512) // 2)
 
 
 def answers(
@@ -59,7 +59,7 @@ def answers(
     stops = model.tokenizer.convert_ids_to_tokens(list(terminators))
     decoding = rollout.decoding(model, new_tokens(config, context), stops, temperature=0)
     room = context and context - decoding.max_new_tokens
-    pairs = [pair for example in examples[: config.samples] if (pair := _prompt_and_answer(example.sequences[0], room))]
+    pairs = [pair for example in examples[: config.samples] if (pair := prompt_and_answer(example.sequences[0], room))]
     completions = sample(model, params, [prompt for prompt, _ in pairs], 1, decoding, Key(0))
     decode = model.tokenizer.decode
     return [
@@ -68,7 +68,7 @@ def answers(
     ]
 
 
-def _prompt_and_answer(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
+def prompt_and_answer(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
     """Split a sequence into its last run of targets, and a prompt of at most `room` tokens before that."""
     ids = tokens.ids.tolist()
     targets = tokens.targets

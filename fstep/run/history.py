@@ -2,16 +2,28 @@
 
 import json
 import math
+import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from fstep.errors import InputError
-from fstep.run.config.sections import RunConfig
+from fstep.run.config.sections import CheckpointConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.record import Record
+
+_MAIN_METRICS = {
+    "sft": ("loss",),
+    "distill": ("loss",),
+    "dpo": ("loss", "reward/accuracy", "reward/margin"),
+    "kto": ("loss", "reward/chosen", "reward/rejected"),
+    "reward": ("loss", "reward/accuracy", "reward/margin"),
+    "grpo": ("reward", "completion_length", "entropy"),
+    "ppo": ("reward", "kl", "loss/value"),
+}
 
 
 def read(folder: RunFolder) -> list[dict[str, Any]]:
@@ -52,6 +64,40 @@ def skipped_steps(folder: RunFolder, last: float = math.inf) -> str | None:
         return None
     causes = ", and ".join(f"{count:,} of {len(rows):,} steps {cause}" for cause, count in counts.items())
     return f"{causes}. They changed no weight, so only {len(rows) - len(reasons):,} trained."
+
+
+def main_metrics(config: RunConfig | None, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those of the logged metrics that a run of this objective is judged by."""
+    own = _MAIN_METRICS.get(config.objective.method if config else "", ("loss", "reward"))
+    names = [f"{prefix}{name}" for name in own for prefix in ("", "eval/")]
+    if config and config.eval:
+        names += [*(f"eval/score/{entry.metric_name}" for entry in config.eval.entries), config.checkpoint.metric or ""]
+    logged = {key for row in rows for key in row}
+    return [name for name in dict.fromkeys(names) if name in logged]
+
+
+def ranking(config: RunConfig, rows: Sequence[Mapping[str, Any]]) -> CheckpointConfig:
+    """What ranks a run's evaluations: its own choice, or else its first score, its reward or its loss."""
+    if config.checkpoint.metric:
+        return config.checkpoint
+    scores = [f"eval/score/{entry.metric_name}" for entry in config.eval.entries] if config.eval else []
+    rising = next((key for key in (*scores, "eval/reward") if any(key in row for row in rows)), None)
+    return CheckpointConfig(highest=rising) if rising else CheckpointConfig(lowest="eval/loss")
+
+
+def best_row(config: RunConfig, rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The row of the best evaluation after step 0, if there is one."""
+    by_step = {row["step"]: row for row in rows if row["step"]}
+    return by_step.get(ranking(config, rows).best(by_step))
+
+
+def labels(names: Sequence[str]) -> list[str]:
+    """Label each run by its path, less the folders that they all share."""
+    paths = [Path(os.path.abspath(Path(name).expanduser())) for name in names]  # noqa: PTH100 (a link keeps its name)
+    if len(set(paths)) < len(paths):
+        raise InputError("A run is given twice. Give each once.")
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
 
 
 class Patience:

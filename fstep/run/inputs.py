@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from msgspec.structs import asdict
@@ -13,6 +13,7 @@ from fstep.data.config import DataConfig, Kind, stored
 from fstep.data.dataset import Dataset, first_beyond, has_pictures
 from fstep.data.loader import dataset_of, resolve
 from fstep.data.processor import Processor
+from fstep.data.read.shards import RawCorpus
 from fstep.data.stream import Stream
 from fstep.data.windows import Order, StoredWindows, Windows
 from fstep.errors import InputError
@@ -22,6 +23,7 @@ from fstep.hf.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
+from fstep.run import scores
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
@@ -52,6 +54,14 @@ class Inputs:
     """What `eval.fraction` held out."""
     run_id: str | None = None
     """As in `Record.origins`."""
+    exam: scores.Exam | None = None
+
+    def interval(self, every: int | Literal["epoch"]) -> int:
+        """The steps that `eval.every` or `checkpoint.every` stands for."""
+        if every != "epoch":
+            return every
+        assert isinstance(self.windows, StoredWindows)
+        return self.windows.order.steps_per_epoch
 
 
 def read_inputs(
@@ -79,10 +89,7 @@ def read_inputs(
     files: dict[str, set[Path]] = {}
 
     def load(settings: DataConfig, kinds: tuple[Kind, ...], key: str) -> tuple[Dataset, Stream | None]:
-        settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
-        rows = request.rows.get(key, settings)
-        options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
-        settings, corpora = resolve(rows, context, key, options, request.folder.path)
+        settings, corpora = _open_rows(settings, context, key, request)
         dataset = dataset_of(settings, corpora, source.tokenizer, kinds, key, run_id)
         files[key] = {file.resolve() for corpus in corpora for shard in corpus.shards for file in shard.files}
         if not settings.stream:
@@ -104,12 +111,14 @@ def read_inputs(
     if pictures := takes_pictures(config, filter(None, (train, held_out)), trains=key == "data.path"):
         others = _for_pictures(config, source, others)
     longest = longest_example(config.data, train)
+    exam = read_exam(config, source, request, held_out, run_id) if held_out else None
     if stream:
         assert config.train.steps
         if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
             note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
+        steps = config.train.steps
         return Inputs(
-            others, functions, train, held_out, stream, longest, config.train.steps, config.train.batch_size, pictures
+            others, functions, train, held_out, stream, longest, steps, config.train.batch_size, pictures, exam=exam
         )
 
     order = Order(
@@ -119,11 +128,48 @@ def read_inputs(
         shuffle=config.data.shuffle,
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
-    steps = config.train.steps or (config.train.epochs or 1) * order.steps_per_epoch
+    steps = config.train.steps or math.ceil(round((config.train.epochs or 1) * order.steps_per_epoch, 6))
     windows = StoredWindows(train, order)
     return Inputs(
-        others, functions, train, held_out, windows, longest, steps, config.train.batch_size, pictures, members, run_id
+        others,
+        functions,
+        train,
+        held_out,
+        windows,
+        longest,
+        steps,
+        config.train.batch_size,
+        pictures,
+        members,
+        run_id,
+        exam,
     )
+
+
+def read_exam(
+    config: RunConfig, source: Pretrained, request: Request, held_out: Dataset, run_id: str | None = None
+) -> scores.Exam | None:
+    """Read the held-out rows again as prompts, if there are `eval.scores`."""
+    if not (config.eval and config.eval.scores):
+        return None
+    in_files = {name: key for name, key in config.eval.functions().items() if name not in request.functions}
+    functions = {**request.functions, **user_code.load_functions(in_files)}
+    key = "eval.path" if eval_data(config) else "data.path"
+
+    def as_prompts(settings: DataConfig, context: int | None) -> Dataset:
+        return dataset_of(*_open_rows(settings, context, key, request), source.tokenizer, ("prompt",), key, run_id)
+
+    data = eval_data(config) or config.data
+    return scores.exam(config, functions, source.tokenizer, source.context_length, held_out, as_prompts, data)
+
+
+def _open_rows(
+    settings: DataConfig, context: int | None, key: str, request: Request
+) -> tuple[DataConfig, list[RawCorpus]]:
+    settings = settings if key == "data.path" else stored(settings)  # held-out rows are read again and again
+    rows = request.rows.get(key, settings)
+    options = {} if isinstance(rows, DataConfig) else {k: v for k, v in asdict(settings).items() if k != "path"}
+    return resolve(rows, context, key, options, request.folder.path)
 
 
 def _hold_out(dataset: Dataset, config: RunConfig, past: Record | None) -> tuple[Dataset, Dataset, HeldOut]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import torch
@@ -20,7 +20,9 @@ from fstep.data.example import Example
 from fstep.data.windows import Window, sequence_lengths, total_targets
 from fstep.models.model import Model, flops
 from fstep.run.config.sections import RunConfig
-from fstep.run.inputs import Inputs
+
+if TYPE_CHECKING:
+    from fstep.run.inputs import Inputs
 
 MetricsRow = dict[str, Any]
 
@@ -64,7 +66,7 @@ class Measured:
 class Meter:
     """Measures a step's tokens, speed and memory, whatever the objective."""
 
-    def __init__(self, config: RunConfig, inputs: Inputs, model: Model, params: Params, ranks: Ranks) -> None:
+    def __init__(self, config: RunConfig, inputs: "Inputs", model: Model, params: Params, ranks: Ranks) -> None:
         self._windows = inputs.windows
         self._device = model.device
         self._ranks = ranks

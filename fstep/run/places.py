@@ -108,6 +108,8 @@ def _rewrite(config: RunConfig, change: Callable[[str], str]) -> dict[str, Any]:
     for section in ("objective", "optimizer", "log"):
         tree[section] = functions(tree[section])
     tree["data"]["function"] = functions(tree["data"]["function"])
+    if tree["eval"]:
+        tree["eval"]["scores"] = functions(tree["eval"]["scores"])
     for table in filter(None, (tree["data"], tree["eval"])):
         table["path"] = rows(table["path"])
     for section, key in _PATH_KEYS:

@@ -82,7 +82,7 @@ def resolve(config: RunConfig, record: Record | None, machine: Machine, loaded: 
         lora=adapter.lora if adapter else config.lora,
         execution=_execution(config, _inherited(config.execution, record, machine), loaded),
     )
-    if config.eval and config.eval.samples:
+    if config.eval and (config.eval.samples or config.eval.scores):
         new_tokens = evaluation.new_tokens(config.eval, source.context_length)
         config = replace(config, eval=replace(config.eval, max_new_tokens=new_tokens))
     return Plan(

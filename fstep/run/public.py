@@ -56,7 +56,7 @@ def hub_commit(name: str, record: Record) -> str | None:
 
 
 def metric_names(keys: Iterable[str], config: RunConfig) -> list[str]:
-    """The keys of one row of metrics, with each set and each of the user's rewards numbered in place of its name.
+    """The keys of one row of metrics, with each set, reward and score of the user's numbered in place of its name.
 
     Those names come from paths and settings. The name that the user's code gives a metric of its own stays.
     """
@@ -65,11 +65,14 @@ def metric_names(keys: Iterable[str], config: RunConfig) -> list[str]:
     if len(corpora(config.data)) > 1:
         names = _numbered(names, "examples/(.+)")
     if config.eval and len(corpora(eval_data(config) or config.data)) > 1:
-        # The name of a set or a reward may have slashes.
-        metric = f"(?:[^/]+|loss/[^/]+|reward/{'.+' if has_rewards else '[^/]+'})"
+        # The name of a set, a reward or a score may have slashes.
+        of_scores = "|score/.+|stderr/.+" if config.eval.scores else ""
+        metric = f"(?:[^/]+|loss/[^/]+|reward/{'.+' if has_rewards else '[^/]+'}{of_scores})"
         names = _numbered(names, f"eval/(?!{metric}$)(.+?)/{metric}")
     if has_rewards:
         names = _numbered(names, r"(?:eval/(?:[^/]+/)??)?reward/(.+)")
+    if config.eval and config.eval.scores:
+        names = _numbered(names, r"eval/(?:[^/]+/)??(?:score|stderr)/(.+)")
     return names
 
 

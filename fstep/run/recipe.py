@@ -29,6 +29,7 @@ _LENGTHS = ("train.epochs", "train.steps")
 _STANDING = (
     *("checkpoint", "export", *_LENGTHS, "train.max_non_finite", schedule.KEY),
     *("eval.every", "eval.at_start", "eval.patience", "eval.min_delta", "eval.samples", "eval.max_new_tokens"),
+    "eval.scores",
     *("execution.exact", "execution.deterministic"),
 )
 """A resume may change these, and otherwise they stay as an earlier command gave them."""
@@ -232,6 +233,7 @@ def sources(request: Request) -> dict[str, str]:
     given = request.functions
     named = {corpus.function or config.data.function: "data.function" for corpus in corpora(config.data)}
     named |= (config.objective.functions() | config.optimizer.functions()).items()
+    named |= config.eval.functions().items() if config.eval else ()
 
     def digest(name: str, key: str) -> str:
         if name in given:

@@ -1,7 +1,7 @@
 """A request: what a command or a program asks for, before anything is inherited or filled in. It imports no torch."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -137,7 +137,10 @@ def from_python(
             put(key, _plain(source))
         elif source is not None:
             put(key, IN_MEMORY)
-            rows[key] = source
+            is_read_twice = isinstance(tree.get("eval"), dict) and tree["eval"].get("scores")
+            rows[key] = (
+                list(source) if isinstance(source, Iterator) and is_read_twice and not _streams(tree, key) else source
+            )
     if model is not None:
         put("model.name", IN_MEMORY)
         parsing.cleared(tree, "model.revision", origin)  # it is part of the name
@@ -145,20 +148,25 @@ def from_python(
         if not callable(objective):
             raise InputError("objective must be a function that takes the model. Name a built-in one in the config.")
         put("objective.kind", named(objective))
-    if isinstance(section := tree.get("objective"), dict) and isinstance(rewards := section.get("rewards"), list):
-        section["rewards"] = [
-            {**entry, "source": named(entry["source"])}
-            if isinstance(entry, dict) and "source" in entry
-            else named(entry)
-            for entry in rewards
-        ]
-    if isinstance(section, dict):
+    for table, key in (tree.get("objective"), "rewards"), (tree.get("eval"), "scores"):
+        if isinstance(table, dict) and isinstance(entries := table.get(key), list):
+            table[key] = [
+                {**entry, "source": named(entry["source"])}
+                if isinstance(entry, dict) and "source" in entry
+                else named(entry)
+                for entry in entries
+            ]
+    if isinstance(section := tree.get("objective"), dict):
         section |= {key: named(section[key]) for key in ("environment", "agent", "loss", "advantage") if key in section}
         if isinstance(tools := section.get("tools"), list):
             section["tools"] = [named(tool) for tool in tools]
     at_hand = [*rows, *functions, *(["model.name"] if model is not None else [])]
     request = from_tree(tree, origin, at_hand, folder)
     return attrs.evolve(request, rows=rows, model=model, tokenizer=tokenizer, functions=functions)
+
+
+def _streams(tree: dict[str, Any], key: str) -> bool:
+    return key == "data.path" and bool(tree["data"].get("stream"))
 
 
 def _read(path: str, folder: RunFolder | None = None) -> tuple[dict[str, Any], RunFolder | None]:
@@ -197,7 +205,7 @@ def _check_files(config: RunConfig, resolved: Places, at_hand: Collection[str]) 
             check_paths(rows, key)
     for other in config.objective.models().values():
         check_name(resolved.get(other.name, other.name), other.key)
-    for reference, key in config.objective.functions().items():
+    for reference, key in (config.objective.functions() | (config.eval.functions() if config.eval else {})).items():
         if reference not in at_hand:
             user_code.locate(reference, key)
 

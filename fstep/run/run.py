@@ -131,9 +131,10 @@ class Run:
                 logger(latest)
             saver.rescue(state)
 
+        checkpoints = replace(config.checkpoint, every=inputs.interval(config.checkpoint.every))
         with (
             Logger(first_ranks_folder, self._trackers, bar, config.log.every, self.state.step) as logger,
-            saving.Saver(config.checkpoint, folder, mesh, self._kept) as saver,
+            saving.Saver(checkpoints, folder, mesh, self._kept) as saver,
             self.loop() as loop,
             Rescue(mesh, lambda: loop.state, salvage) as rescue,
             stopper.giving_up(),

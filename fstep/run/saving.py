@@ -121,7 +121,7 @@ class Saver(ExitStack):
         busy = self._write and not self._write.done()
         aged = not busy and time.monotonic() - self._saved_at >= 60 * minutes
         failed = self._folder.failures or (self._write and self._write.done() and self._write.exception())
-        due = info.save or improved or aged or state.step % self._config.every == 0
+        due = info.save or improved or aged or state.step % int(self._config.every) == 0
         verdict = self._mesh.all_reduce_max(_FAIL if failed else _SAVE if due else _GO_ON, everyone=True)
         if info.stop or verdict == _FAIL or self._metric_missing():
             self.save(state)

@@ -69,12 +69,16 @@ def _check_columns(config: PolicyOptions, functions: Functions, columns: set[str
     """Refuse a function that needs what neither the rows nor its options give."""
     for name, caller in _callers(config, functions).items():
         has_environments = config.environment and not caller.given
-        if problem := caller.why_not_callable(columns | {"environments"} if has_environments else columns):
-            given = ", ".join([*ALWAYS_GIVEN, *caller.given])
-            raise InputError(
-                f"{name} cannot be called ({problem}). It is given {given}, its options and the rows' fields: "
-                f"{', '.join(sorted(columns))}."
-            )
+        check_callable(name, caller, columns | {"environments"} if has_environments else columns)
+
+
+def check_callable(name: str, caller: Caller, columns: set[str]) -> None:
+    if problem := caller.why_not_callable(columns):
+        given = ", ".join([*ALWAYS_GIVEN, *caller.given])
+        raise InputError(
+            f"{name} cannot be called ({problem}). It is given {given}, its options and the rows' fields: "
+            f"{', '.join(sorted(columns - {'environments'}))}."
+        )
 
 
 def check_reward_names(names: Sequence[str]) -> None:

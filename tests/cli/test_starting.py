@@ -97,7 +97,7 @@ def made_up(folder, steps, scale=1.0):
 
 def test_a_plot_has_each_runs_own_points(tmp_path):
     runs = {"short": made_up(tmp_path / "a", 4, 3.0), "long": made_up(tmp_path / "b", 120)}
-    loss, evaluation, *others = plot.figure(runs, [], "epoch").axes
+    loss, evaluation, *others = plot.figure({name: plot.Run(rows) for name, rows in runs.items()}, [], "epoch").axes
     titles = [axes.get_title() for axes in (loss, evaluation, *others)]
     assert titles == ["loss", "eval/loss", "lr", "tokens_per_second"]
     short, faint, mean = loss.lines

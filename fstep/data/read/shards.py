@@ -170,17 +170,18 @@ def all_rows(shard: Shard) -> RowSource:
     return RowSource(shard.name, shard.digest(file_digest), lambda progress: shard.rows(Bookmark(), progress))
 
 
-def first_rows(shards: Sequence[Shard], count: int) -> list[RowSource]:
-    """A stream's first `count` rows, or fewer if they are long, held in memory."""
+def first_rows(shards: Sequence[Shard], count: int, of_stream: bool = True) -> list[RowSource]:
+    """The first `count` rows, held in memory. Of a stream they are fewer if they are long."""
     sources = []
     taken = size = 0
     for shard in shards:
         rows: list[Row] = []
         digest = hashlib.sha256(shard.name.encode(errors="replace"))
-        digest.update(date.today().isoformat().encode())  # a template may write it, as the rest of the stream will
+        if of_stream:
+            digest.update(date.today().isoformat().encode())  # a template may write it, as the rest of the stream will
         full = False
         for row in shard.rows(Bookmark(), None):
-            if full := taken >= count or size >= count * _FIRST_ROW_BYTES:
+            if full := taken >= count or (of_stream and size >= count * _FIRST_ROW_BYTES):
                 break
             rows.append(row)
             content = bytes_of(row.value)

@@ -261,4 +261,6 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 def eval_data(config: RunConfig) -> DataConfig | None:
     """Return the settings that read `eval.path`, if there is one."""
-    return msgspec.structs.replace(config.data, path=config.eval.path) if config.eval and config.eval.path else None
+    if not (config.eval and config.eval.path):
+        return None
+    return msgspec.structs.replace(config.data, path=config.eval.path, max_rows=None)

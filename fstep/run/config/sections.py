@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from fstep.data.config import Corpus, DataConfig
 from fstep.errors import InputError, suggest
 from fstep.hf.config import LoraConfig, ModelConfig, Precision, Rounding, check_exact, check_fp8
-from fstep.objectives.config import ObjectiveConfig, Weight
+from fstep.objectives.config import ObjectiveConfig, RewardEntry, Weight
+from fstep.objectives.rl.checks import CHECKS
 from fstep.settings import Count, Name, Section
 
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
@@ -141,8 +142,8 @@ class OptimizerConfig(OptimizerKeys, frozen=True, kw_only=True):
 class TrainConfig(Section, frozen=True, kw_only=True):
     batch_size: Count = 8
     """The examples in one update, over all ranks. An epoch's last window may be short."""
-    epochs: Count | None = None
-    """The run's length. Default: 1."""
+    epochs: Count | Annotated[float, Meta(ge=1e-6, le=1e9)] | None = None
+    """The run's length. A fraction is rounded up to whole steps. Default: 1."""
     steps: Count | None = None
     """The run's length, in place of `epochs`."""
     max_steps_per_epoch: Count | None = None
@@ -162,28 +163,50 @@ class EvalConfig(Section, frozen=True, kw_only=True):
     """Held-out rows, read with the settings of `[data]`."""
     fraction: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The share of `data.path` to hold out, in place of `path`."""
-    every: Count | None = None
-    """The steps between evaluations. The last step always evaluates."""
-    at_start: bool = False
-    """Also evaluate before the first step, as step 0, so that a gain has a baseline."""
+    every: Count | Literal["epoch"] | None = None
+    """The steps between evaluations, or "epoch". The last step always evaluates."""
+    at_start: bool | None = None
+    """Also evaluate before the first step, as step 0, so that a gain has a baseline. Default: only with `scores`."""
     patience: Count | None = None
     """End the run after so many evaluations without a gain in `checkpoint.lowest` or `highest`, and export the best."""
     min_delta: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
     """What an evaluation must gain on the last such gain, to count as one for `patience`."""
     samples: Annotated[int, Meta(ge=0)] = 0
     """Each evaluation also answers the first so many held-out prompts, greedily, into `samples.jsonl`."""
+    scores: tuple[Name | RewardEntry, ...] = ()
+    """Functions, named as in `objective.rewards`, that judge a greedy answer to every held-out prompt."""
     max_new_tokens: Count | None = None
-    """The most tokens in one of those answers. Default: 64."""
+    """The most tokens in one of those answers. Default: 64, or 256 with `scores`."""
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens and not self.samples:
-            raise InputError("eval.max_new_tokens is only for sample answers. Set eval.samples, or leave it out.")
+        if self.max_new_tokens and not (self.samples or self.scores):
+            raise InputError("eval.max_new_tokens is only for answers. Set eval.samples or scores, or leave it out.")
+        names = [entry.metric_name for entry in self.entries]
+        for entry in self.entries:
+            if entry.is_model:
+                advice = suggest(entry.source, CHECKS)
+                raise InputError(f'eval.scores: {entry.source!r} is no built-in and no "file.py:function". {advice}')
+            if entry.weight != 1:
+                raise InputError(f"eval.scores: each stands alone, so {entry.metric_name} has no weight. Leave it out.")
+            if names.count(entry.metric_name) > 1:
+                raise InputError(f"eval.scores: two are called {entry.metric_name}. Give each its own name.")
         if self.min_delta and not self.patience:
             raise InputError("eval.min_delta is only for early stopping. Set eval.patience, or leave it out.")
         if self.patience and not self.every:
             raise InputError("eval.patience counts evaluations, and there is only one, at the end. Set eval.every.")
         if (self.path is None) == (self.fraction is None):
             raise InputError("[eval] needs its rows from one of eval.path and eval.fraction. Give exactly one.")
+
+    @property
+    def entries(self) -> list[RewardEntry]:
+        return [RewardEntry(source=entry) if isinstance(entry, str) else entry for entry in self.scores]
+
+    @property
+    def has_baseline(self) -> bool:
+        return bool(self.scores) if self.at_start is None else self.at_start
+
+    def functions(self) -> dict[str, str]:
+        return {entry.source: "eval.scores" for entry in self.entries if entry.is_function}
 
 
 class LogConfig(Section, frozen=True, kw_only=True):
@@ -213,8 +236,8 @@ class LogConfig(Section, frozen=True, kw_only=True):
 
 
 class CheckpointConfig(Section, frozen=True, kw_only=True):
-    every: Count = 100
-    """The steps between checkpoints. A run also saves when it stops or ends."""
+    every: Count | Literal["epoch"] = 100
+    """The steps between checkpoints, or "epoch". A run also saves when it stops or ends."""
     keep: Count = 2
     """How many of the latest to keep."""
     minutes: Minutes | None = None
@@ -336,8 +359,8 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
             raise InputError(f"checkpoint: {best} must be a metric such as eval/loss, of a run with an [eval] section.")
         if self.eval and self.eval.patience and not best:
             raise InputError('eval.patience needs a metric to watch. Set checkpoint.lowest = "eval/loss", or highest.')
-        if self.eval and self.eval.samples and self.objective.head == "reward":
-            raise InputError("eval.samples: a reward model writes no text. Leave it out.")
+        if self.eval:
+            self._check_answers(self.eval)
         self.objective.check_batch_size(self.train.batch_size)
         if self.execution.exact and self.objective != self.objective.without_engine():
             raise InputError(
@@ -347,9 +370,24 @@ class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
         if self.data.stream:
             self._check_stream()
 
+    def _check_answers(self, config: EvalConfig) -> None:
+        if self.objective.head == "reward" and (config.samples or config.scores):
+            key = "samples" if config.samples else "scores"
+            raise InputError(f"eval.{key}: a reward model writes no text. Leave it out.")
+        if config.scores and getattr(self.objective, "has_turns", False):
+            raise InputError(
+                "eval.scores judges one answer, and this run's evaluation plays whole episodes. Add the function to "
+                "objective.rewards with weight = 0, and it is logged as eval/reward/NAME."
+            )
+        known = [f"eval/score/{entry.metric_name}" for entry in config.entries]
+        if (best := self.checkpoint.metric or "").startswith("eval/score/") and best not in known:
+            raise InputError(f"checkpoint: {best} is not one of eval.scores. {suggest(best, known)}")
+
     def _check_stream(self) -> None:
         if not self.train.steps:
             raise InputError("data.stream needs train.steps, since the length of an epoch is not known. Set it.")
+        if "epoch" in (self.checkpoint.every, self.eval and self.eval.every):
+            raise InputError('every = "epoch" is not for a stream, whose length is not known. Give a number of steps.')
         if self.train.max_steps_per_epoch:
             raise InputError("train.max_steps_per_epoch is not for a stream, which leaves no row out. Remove it.")
         if self.eval and self.eval.fraction:

@@ -1,0 +1,1 @@
+"""Other trainers' configs, written as fstep's."""

@@ -1,0 +1,1 @@
+"""Taking an export to where it is used: llama.cpp, Ollama and the hub."""
