@@ -16,7 +16,7 @@ from pathlib import Path
 import attrs
 
 from fstep import settings
-from fstep.cli import compare, convert, export, init, plot, process
+from fstep.cli import compare, convert, export, init, plot, process, tasks
 from fstep.cli.arguments import parsers
 from fstep.errors import InputError
 from fstep.hf.config import check_name
@@ -102,6 +102,13 @@ def _plot(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
+    if arguments.tasks:
+        _refuse_torchrun("eval --tasks")
+        work = tasks.checked(arguments)
+        with _computing():
+            work()
+        return
+    tasks.refuse_their_options(arguments)
     name = arguments.config
     # Rows that are named here are all that is read, so the training rows need not be at hand.
     eval_paths = [override for override in arguments.overrides if re.match("eval.path=(?!null$)", override)]
