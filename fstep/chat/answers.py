@@ -19,6 +19,10 @@ _REASONING_MARKS = (
 )
 # Where a turn has several parts, such as "<|channel|>final<|message|>", the model writes their headers too.
 _HEADER = re.compile(r"(?:^|<\|start\|>)(?:(?!<\|start\|>).)*?<\|message\|>|<\|turn>model\n")
+# A byte-level vocabulary spells the printable bytes as themselves, and the others as the letters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_LEVEL |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide a first space
 
 
@@ -44,6 +48,15 @@ class Answers:
     def token(self, id: int) -> str:
         """One token's text, with the space that SentencePiece would drop from the first."""
         return self.decode([*self._letter, id])[len(self.decode(self._letter)) :]
+
+    def bytes_of(self, id: int) -> bytes:
+        """One token's bytes, which may be a part of a character."""
+        text, spelling = self.token(id), str(self._tokenizer.convert_ids_to_tokens(id))
+        if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling)):  # SentencePiece's
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and _BYTE_LEVEL.keys() >= set(spelling):
+            return bytes(_BYTE_LEVEL[letter] for letter in spelling)
+        return text.encode()
 
     def completion(self, prompt: Any, context: Sequence[int], reply: Reply) -> str | list[Message]:
         """The reply as text, or as messages if the prompt is, as TRL has it."""

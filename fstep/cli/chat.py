@@ -41,9 +41,9 @@ def chat(arguments: Namespace, saved: SavedRun | None) -> None:
             request = protocol.from_fields(fields | {"seed": Key(arguments.seed or 0).fold(turn).seed}, ChatRequest)
             messages = [*asked, _answer(scheduler, request, arguments.max_new_tokens)]
         except ApiError as error:
-            advice = f" {_CLEAR} begins anew." if error.code == "context_length_exceeded" else ""
             if not sys.stdin.isatty():
-                raise InputError(f"{error}{advice}") from None
+                raise InputError(str(error)) from None
+            advice = f" {_CLEAR} begins anew." if error.code == "context_length_exceeded" else ""
             note("error", f"{error}{advice}")
 
 

@@ -31,6 +31,8 @@ def describe_data(ready: Preflight) -> None:
         return "\n".join(line for line in dataset.summary().split("\n") if not (has_agent and NO_TEMPLATE in line))
 
     note("data", described(ready.inputs.train))
+    if ready.config.objective.has_agent and any(action == "cut" for _, action, _ in ready.inputs.train.changes()):
+        note("warning", 'the agent gets the prompts that count as cut whole. data.truncation = "drop" leaves them out.')
     held_out = ready.inputs.held_out
     if ready.config.eval and held_out:
         account = described(held_out) if ready.config.eval.path else f"{len(held_out):,} examples held out"

@@ -37,6 +37,8 @@ class Door(NamedTuple):
 
     key: str | None
     submit: Callable[[Call], None]
+    note_refusal: Callable[[ApiError], None] = lambda _: None
+    """It is told of each request that is refused before it is submitted."""
 
 
 class Server:
@@ -116,8 +118,12 @@ class Server:
 
     async def _complete(self, http: HttpRequest, kind: type[Request]) -> HttpResponse:
         door = self._door(http)
-        request = protocol.parse(await _body(http), kind)
-        self._check_model(request.model)
+        try:
+            request = protocol.parse(await _body(http), kind)
+            self._check_model(request.model)
+        except ApiError as error:
+            door.note_refusal(error)
+            raise
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Delta | ApiError]()
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from fstep.chat.answers import Answers
 from fstep.chat.call_formats import Definitions
 from fstep.chat.template import ToolTemplate
@@ -54,7 +56,7 @@ class Prompter:
         self.context = model.info.context_length or _NO_CONTEXT
         self._tokenizer = model.tokenizer
         self._vocab_size = model.info.vocab_size
-        self._data = data
+        self._data = data = replace(data, max_length=None, truncation=None)  # a request is never cut
         self._chat = chat and bool(model.tokenizer.chat_template)
         self._encoder = Encoder(Tokenizer(model.tokenizer), data, "prompt")
         if self._chat:

@@ -192,7 +192,6 @@ class ChatRequest(Request, kw_only=True):
 
 class TextRequest(Request, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
-    max_tokens: _Count | None = 16
     logprobs: _Alternatives | None = None
 
     def __post_init__(self) -> None:

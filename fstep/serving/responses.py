@@ -88,9 +88,8 @@ class Response:
 
     def _of_chat(self, draws: Sequence[Draw]) -> Body:
         def entry(token: int, logprob: float) -> Body:
-            text = self._answers.token(token)
-            whole = None if "\ufffd" in text else list(text.encode())
-            return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": whole}
+            text, raw = self._answers.token(token), self._answers.bytes_of(token)
+            return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(raw)}
 
         return {
             "content": [

@@ -21,11 +21,12 @@ from fstep.models.sampler import Decoding, draw
 from fstep.models.slots import Slot, Slots
 from fstep.serving.choices import Call, Choice, Draw
 from fstep.serving.prompts import Prompter
-from fstep.serving.protocol import ApiError, Request
+from fstep.serving.protocol import ApiError, Request, TextRequest
 
 MOST_WAITING = 1024
 """Choices, under way or in the queue."""
 _MOST_UNPACKED = 4  # off the packed path each choice has a cache of its own, and they take turns
+_COMPLETION_TOKENS = 16  # OpenAI's default
 _GREEDY_BELOW = 1e-5
 
 
@@ -79,7 +80,8 @@ class Scheduler:
         jobs = []
         for index, (prompt, sample) in enumerate(itertools.product(call.prompts, range(request.n))):
             room = prompter.context - len(prompt.ids)
-            if (limit := request.max_tokens or room) > room:
+            usual = min(room, _COMPLETION_TOKENS) if isinstance(request, TextRequest) else room
+            if (limit := request.max_tokens or usual) > room:
                 raise prompter.too_long(
                     f"The prompt has {len(prompt.ids):,} tokens, max_tokens is {limit:,}", "max_tokens"
                 )

@@ -28,8 +28,7 @@ class Transcript:
     """One episode's calls. Those of a round are `asked` together, and then `answered`."""
 
     def __init__(self, prompter: Prompter, config: PolicyOptions, group: int, sample: int) -> None:
-        self.is_over_limit = False
-        """Whether a call has been refused for `max_turns`, or since its prompt fills the context."""
+        self.refusals: list[ApiError] = []
         self.rounds = 0
         self._prompter = prompter
         self._config = config
@@ -41,6 +40,11 @@ class Transcript:
         self._times = Counter[Content]()
         """How often each has been answered. A call that is made again gets other draws."""
 
+    @property
+    def is_over_limit(self) -> bool:
+        """Whether a call has been refused for `max_turns`, or since its prompt fills the context."""
+        return any(error.code in ("context_length_exceeded", "max_turns") for error in self.refusals)
+
     def ask(self, calls: Sequence[Call]) -> list[Request]:
         """Refuse some of these calls, and return what the others need sampled. Their order does not matter."""
         self.rounds += 1
@@ -51,7 +55,7 @@ class Transcript:
             try:
                 call.prompts = self._prompts_of(call)
             except ApiError as error:
-                self.is_over_limit |= error.code in ("context_length_exceeded", "max_turns")
+                self.refusals.append(error)
                 call.send(error)
                 continue
             for index, prompt in enumerate(prompt for prompt in call.prompts for _ in range(request.n)):

@@ -30,6 +30,7 @@ from fstep.objectives.rl.results import as_number
 from fstep.serving.choices import Call
 from fstep.serving.listening import require_web_server
 from fstep.serving.prompts import Prompter
+from fstep.serving.protocol import ApiError
 
 _SPARE_ROUNDS = 10  # beyond max_turns, for an agent that keeps making calls that are refused
 _FAILED_ROLLOUTS = 3  # after so many in which most episodes fail, the run stops
@@ -107,7 +108,7 @@ class AgentPlayer:
         for call in calls:
             self._mention_other_settings(call)
         if transcript.rounds > (self._config.max_turns or 0) + _SPARE_ROUNDS:
-            run.abandon(waiting.OverdueError("kept making calls that were refused"))
+            run.abandon(ApiError("It kept making calls that were refused."))
             return transcript.ask(())
         requests = transcript.ask(calls)
         run.is_being_sampled = len({id(call) for call in calls if call.prompts}) == len(calls)
@@ -122,6 +123,13 @@ class AgentPlayer:
                 "share a batch, so the run repeats only up to rounding."
             )
         fields = transcript.fields(row.fields.get("prompt")) | {"rewards": {name: None}}
+        refusals = [error for error in (*run.refusals, *transcript.refusals) if error.code != "max_turns"]
+        if refusals:
+            self._say_once(
+                f"A call of the agent {name} was refused, on {row.origin}: {refusals[0]}", refusals[0].param or ApiError
+            )
+        if refusals and not fields["turns"]:
+            return _failed(fields, f"Every call of the agent {name} was refused, on {row.origin}: {refusals[0]}")
         error = run.outcome.exception()
         if error is None and (value := run.outcome.result()) is not None:
             try:
@@ -129,14 +137,13 @@ class AgentPlayer:
             except ValueError as problem:
                 raise InputError(f"The agent {name} {problem}, on {row.origin}. {failures.MEND}") from None
             return fields | {"rewards": {name: reward}, "reward": reward}
-        if error is None or transcript.is_over_limit:  # it was the model that did not come to an end
+        if error is None or (
+            transcript.is_over_limit and failures.is_refusal(error)
+        ):  # the model did not come to an end
             return fields
-        what = f"The agent {name} {failures.summary(error)}, on {row.origin}."
-        self._say_once(
-            f"{what} The episode is left out, and more of this kind are only counted.{failures.trace(error)}",
-            type(error),
-        )
-        return fields | {"turns": [], "failed": True, "complaint": f"{what} {_advice(error)}{failures.trace(error)}"}
+        what, trace = f"The agent {name} {failures.summary(error)}, on {row.origin}.", failures.trace(error)
+        self._say_once(f"{what} The episode is left out, and more of this kind are only counted.{trace}", type(error))
+        return _failed(fields, f"{what} {_advice(error)}{trace}")
 
     def _stop_if_failing(self, complaints: Sequence[str], episodes: int) -> None:
         self._failed_rollouts = self._failed_rollouts + 1 if 2 * len(complaints) > episodes else 0
@@ -156,6 +163,10 @@ class AgentPlayer:
         if (topic or message) not in self._said:
             self._said.add(topic or message)
             warnings.warn(message, stacklevel=1)
+
+
+def _failed(fields: dict[str, Any], complaint: str) -> dict[str, Any]:
+    return fields | {"turns": [], "failed": True, "complaint": complaint}
 
 
 def _advice(error: BaseException) -> str:

@@ -52,6 +52,11 @@ class Agent:
             )
 
     def check_columns(self, columns: set[str]) -> None:
+        if clashes := accepted(self.function, dict.fromkeys(sorted(columns.intersection(_GIVEN[:3])))):
+            raise InputError(
+                f"objective.agent: the rows have a field {next(iter(clashes))}, and {self.name} gets fstep's in its "
+                "place. Rename it with data.function."
+            )
         try:
             inspect.signature(self.function).bind(
                 **accepted(self.function, dict.fromkeys((*_GIVEN, *_SEEDS, *columns)))
@@ -65,7 +70,7 @@ class Agent:
     def arguments(self, fields: Mapping[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
         """Those that come from a row. They are copies, since an agent may well append to its prompt."""
         asked = {name: seed for name, seed in zip(_SEEDS, seeds, strict=True) if name in self._parameters}
-        return copy.deepcopy(dict(fields)) | asked
+        return asked | copy.deepcopy(dict(fields))
 
 
 class Run:
@@ -74,6 +79,7 @@ class Run:
     def __init__(self, note_event: Callable[[], None]) -> None:
         self.outcome = Future[Any]()
         self.is_being_sampled = False
+        self.refusals: list[ApiError] = []
         self.has_late_call = False
         """Whether a call has come while another of its calls was being sampled."""
         self._note_event = note_event
@@ -184,8 +190,8 @@ class Stage(ExitStack):
 
         with starting_a_thread():
             self.runs[episode] = run = Run(self._note_event)
-        door, key = f"episode-{episode}", secrets.token_urlsafe(24)
-        self._doors[door] = http.Door(key, run.submit)
+        door, key = f"episode-{episode}", f"sk-0{secrets.token_hex(24)}"  # messages hide a key of this form
+        self._doors[door] = http.Door(key, run.submit, run.refusals.append)
         given = {**arguments, "base_url": f"{self._origin}/{door}/v1", "api_key": key, "model": MODEL}
         run.start(lambda: self._agent.function(**accepted(self._agent.function, given)))
 

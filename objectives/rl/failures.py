@@ -65,6 +65,12 @@ def is_from_server(error: BaseException) -> bool:
     return is_transient(error) or any(_status(cause) in _UNAUTHORIZED for cause in _causes(error))
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether it is a server's error 400, or was raised from one. One from a handler of that is not."""
+    wrapped = [*filter(None, [error.__cause__]), *(error.exceptions if isinstance(error, ExceptionGroup) else ())]
+    return _status(error) == 400 or any(map(is_refusal, wrapped))
+
+
 def _was_turned_away(error: BaseException) -> bool:
     """Whether a server did not take the request at all."""
     return any(

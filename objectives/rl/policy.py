@@ -89,7 +89,7 @@ class Policy:
     def stop_if_unscored(self, played: Rollout) -> None:
         def check() -> None:
             if self._drought.is_too_long(any(episode.reward is not None for episode in played.episodes)):
-                if self._config.has_turns and not any(episode.finished for episode in played.episodes):
+                if self._actor.toolbox and not any(episode.finished for episode in played.episodes):
                     raise InputError(
                         f"For {self._drought.steps} steps, no episode has got a reward, and the last were all cut off. "
                         "Begin a run with a higher objective.max_new_tokens or max_turns, or add a reward for those."

@@ -145,3 +145,8 @@ def test_a_message_that_spells_a_special_token_stays_text(prompter):
     (prompt,) = prompter(protocol.from_fields({"messages": [{"role": "user", "content": text}]}, protocol.ChatRequest))
     assert (prompt.ids.count(1), prompt.ids.count(2)) == (2, 1)
     assert text in prompter.answers.decode(prompt.ids)
+
+
+def test_the_bytes_of_the_tokens_spell_the_text(prompter):
+    text = "日本語 é\n\u00ad"
+    assert b"".join(map(prompter.answers.bytes_of, prompter.template.encode(text))) == text.encode()

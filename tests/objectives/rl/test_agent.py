@@ -1,6 +1,7 @@
 """`objective.agent`: an agent on a real client plays the episodes, and the tokens that were sampled train."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -386,3 +387,39 @@ def test_the_documented_agents_are_paid_for_the_right_answer(index, roomy, tmp_p
     rows = prompts(model, [{"prompt": "2 + 2?", "answer": answer} for answer in (4, 5)])
     episodes = objectives.actor(model, sampler=script, **options).play(params, rows, 1, Key(0))
     assert [episode.reward for episode in episodes] == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:The agent")
+def test_an_error_in_the_handler_of_a_refusal_is_a_failure(roomy):
+    def agent(base_url, api_key, prompt):
+        try:
+            while True:
+                say(base_url, api_key, prompt)
+        except openai.BadRequestError:
+            return {}[api_key]
+
+    with pytest.warns(UserWarning, match=r"raised KeyError\('<hidden>'\)"):
+        assert play(roomy, agent, max_turns=1, max_new_tokens=1)[0].failed
+
+
+@pytest.mark.parametrize(("fields", "words"), [({"user": "me"}, "field `user`"), ({"n": 1}, "maximum context length")])
+def test_an_agent_that_hides_that_all_its_calls_are_refused_stops_the_run_with_the_reason(fields, words, roomy):
+    def agent(base_url, api_key):
+        with contextlib.suppress(Exception):
+            say(base_url, api_key, [{"role": "user", "content": "x" * 5000}], **fields)
+        return 0
+
+    with pytest.warns(UserWarning, match=words), pytest.raises(InputError, match=f"All 4 episodes.*refused.*{words}"):
+        play(roomy, agent, samples=4)
+
+
+def test_a_rows_own_seed_goes_before_the_episodes_and_a_completion_has_the_runs_limit(roomy):
+    def agent(base_url, api_key, seed):
+        with branching.client_for(base_url, api_key) as client:
+            client.completions.create(model="policy", prompt="one")
+        return seed
+
+    model, params = roomy
+    actor = objectives.actor(model, agent=agent, sampler=Script([5] * 30), max_new_tokens=20)
+    (episode,) = actor.play(params, prompts(model, [ask("go", seed=7)]), 1, Key(0))
+    assert (episode.reward, len(episode.tokens)) == (7, 20)
