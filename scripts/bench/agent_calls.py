@@ -22,8 +22,9 @@ from fstep.cli.process import quieten_libraries
 BOOKINGS = Path(__file__).parents[1] / "data/bookings.jsonl"
 CALLS = 10
 SETTINGS: dict[str, dict[str, Any]] = {
-    "batch 1": {"per_device_train_batch_size": 1},
-    "batch 2": {"per_device_train_batch_size": 2},
+    f"batch {size}, {precision}": {"per_device_train_batch_size": size, "bf16": precision == "bf16"}
+    for precision in ("fp32", "bf16")
+    for size in (1, 2)
 }
 Row = dict[str, list[int]]
 
@@ -64,7 +65,7 @@ def ours(arguments: argparse.Namespace, folder: str) -> tuple[dict[str, Any], li
     return *steps[-1], result.model.execution.precision == "bf16"
 
 
-def theirs(model: str, rows: list[Row], settings: dict[str, Any], bf16: bool, folder: str) -> float:
+def theirs(model: str, rows: list[Row], settings: dict[str, Any], folder: str) -> float:
     """The seconds of one update on all the rows. An update on two of them warms up."""
     times = []
 
@@ -82,7 +83,6 @@ def theirs(model: str, rows: list[Row], settings: dict[str, Any], bf16: bool, fo
             gradient_checkpointing=False,
             completion_only_loss=True,
             max_length=None,
-            bf16=bf16,
             use_cpu=True,
             save_strategy="no",
             report_to=[],
@@ -101,7 +101,7 @@ def main(arguments: argparse.Namespace) -> None:
         tokens = sum(len(row["input_ids"]) for row in rows)
         lines = [f"| fstep | {metrics['computed_tokens']:,} | {update:.1f} | |"]
         for name in arguments.trl:
-            seconds = theirs(arguments.model, rows, SETTINGS[name], bf16, folder)
+            seconds = theirs(arguments.model, rows, SETTINGS[name], folder)
             lines.append(f"| TRL, {name} | {tokens:,} | {seconds:.1f} | {seconds / update:.1f} |")
     print("| contender | tokens computed | s an update | over fstep's |", "|---" * 4 + "|", *lines, sep="\n")
     print(f"In {'bf16' if bf16 else 'fp32'}. The episodes took {metrics['sampling_seconds']:.1f} s to play.")
@@ -110,7 +110,7 @@ def main(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--episodes", type=int, default=4)
+    parser.add_argument("--episodes", type=int, default=2)
     parser.add_argument("--system-tokens", type=int, default=1000)
-    parser.add_argument("--trl", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--trl", nargs="*", choices=SETTINGS, default=["batch 1, fp32", "batch 1, bf16"])
     main(parser.parse_args())
