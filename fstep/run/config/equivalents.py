@@ -1,9 +1,24 @@
-"""Other trainers' settings in fstep's terms. Errors and docs/moving-over.md are both made from these tables."""
+"""Other trainers' settings in fstep's terms. Errors, `fstep convert` and docs/moving-over.md use these tables."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 from fstep.errors import InputError
+
+
+class Same(str):
+    """The advice for a key that fstep has under another name. `fstep convert` copies its value."""
+
+    key: str
+
+    def __new__(cls, key: str) -> Self:
+        advice = super().__new__(cls, f"`{key}`")
+        advice.key = key
+        return advice
+
+
+class Needless(str):
+    """The advice for a key that does not change what is learned. `fstep convert` leaves it out, with no warning."""
 
 
 class Trainer(NamedTuple):
@@ -24,22 +39,23 @@ class Equivalent(NamedTuple):
 
 _AXOLOTL = {
     "base_model": "`model.name`, a hub name or a folder",
-    "revision_of_model": "`model.revision`",
-    "model_type tokenizer_type tokenizer_config processor_type": "no classes are named: `model.name` gives them all",
+    "revision_of_model": Same("model.revision"),
+    "model_type tokenizer_type processor_type": Needless("no classes are named: `model.name` gives them all"),
+    "tokenizer_config": "the tokenizer is that of `model.name`",
     "chat_template chat_template_jinja": "`model.chat_template`, a file or a model's name; the default is its own",
     "tokens special_tokens eot_tokens": "`model.add_tokens` and `model.eos_token`; nothing is padded",
     "unfrozen_parameters": "`model.freeze`, with the opposite meaning",
     "freeze_mm_modules": "the towers are frozen unless `model.train_vision` is set",
     "processor_kwargs image_size": "`model.processor`, in the names of the model's own processor",
     "adapter": 'a `[lora]` section, and for qlora `model.quantize = "nf4"`',
-    "quantize_moe_experts": '`model.quantize = "nf4"` includes the experts',
+    "quantize_moe_experts": Needless('`model.quantize = "nf4"` includes the experts'),
     "lora_model_dir": "give the adapter's folder as `model.name`",
     "lora_target_linear": "`lora.targets`, whose default is the linear layers and the experts",
-    "peft_use_dora": "`lora.dora`",
-    "peft_use_rslora": "`lora.rslora`",
+    "peft_use_dora": Same("lora.dora"),
+    "peft_use_rslora": Same("lora.rslora"),
     "datasets": "`data.path`, a list of files and hub sets",
     "pretraining_dataset streaming": "`data.path`, with `data.stream = true`",
-    "streaming_multipack_buffer_size": "`data.shuffle_buffer`",
+    "streaming_multipack_buffer_size": Same("data.shuffle_buffer"),
     "type ds_type message_property_mappings": "the form of the rows in `data.path` is recognised",
     "field_messages field_prompt field_chosen field_rejected field_tools": "`data.columns`",
     "message_field_training message_field_training_detail": "the usual keys are read; rename others in `data.function`",
@@ -48,52 +64,56 @@ _AXOLOTL = {
     "excess_length_strategy": "`data.truncation`",
     "shuffle_merged_datasets": "`data.shuffle`",
     "dataset_prepared_path dataset_processes skip_prepare_dataset": (
-        "`data.path` is tokenized once, on every core, and cached"
+        Needless("`data.path` is tokenized once, on every core, and cached")
     ),
-    "sample_packing eval_sample_packing": "packing is on (`execution.packed`), and changes no result",
-    "pad_to_sequence_len group_by_length": "nothing is padded under `execution.packed`",
+    "sample_packing eval_sample_packing": Needless("packing is on (`execution.packed`), and changes no result"),
+    "pad_to_sequence_len group_by_length": Needless("nothing is padded under `execution.packed`"),
     "micro_batch_size batch_size": "`train.batch_size`, which is the examples in one update, over all ranks",
-    "num_epochs": "`train.epochs`",
+    "num_epochs": "`train.epochs`, which may be a fraction",
     "optimizer": '`optimizer.kind`: adamw, sgd, muon or your own. For 8-bit Adam, `optimizer.moments = "8bit"`',
     "cosine_min_lr_ratio": "`optimizer.final_lr_ratio`",
     "lr_groups embedding_lr": "`optimizer.groups`",
     "rl reward_model": "`objective.kind`",
-    "rl_beta dpo_beta orpo_alpha": "`objective.beta`",
-    "dpo_loss_type dpo_label_smoothing": "`objective.loss` and `objective.label_smoothing`",
-    "kto_desirable_weight kto_undesirable_weight": "`objective.desirable_weight` and `objective.undesirable_weight`",
+    "rl_beta dpo_beta orpo_alpha": Same("objective.beta"),
+    "dpo_loss_type": "`objective.loss`",
+    "dpo_label_smoothing": Same("objective.label_smoothing"),
+    "kto_desirable_weight": Same("objective.desirable_weight"),
+    "kto_undesirable_weight": Same("objective.undesirable_weight"),
     "trl": "GRPO's keys are in `[objective]`",
-    "vllm": "start the server yourself, and give its URL as `objective.engine`",
+    "vllm": Needless("start the server yourself, and give its URL as `objective.engine`"),
     "val_set_size": "`eval.fraction`",
     "test_datasets": "`eval.path`",
-    "evals_per_epoch": "`eval.every`, in steps",
-    "generate_samples num_generation_samples": "`eval.samples`",
-    "eval_batch_size": "evaluation is cut by `execution.microbatch_tokens`",
-    "saves_per_epoch": "`checkpoint.every`, in steps, or `checkpoint.minutes`",
+    "evals_per_epoch": '`eval.every`, in steps or "epoch"',
+    "generate_samples num_generation_samples": Needless("`eval.samples`"),
+    "do_causal_lm_eval eval_causal_lm_metrics": "`eval.scores`",
+    "eval_batch_size": Needless("evaluation is cut by `execution.microbatch_tokens`"),
+    "saves_per_epoch": '`checkpoint.every`, in steps or "epoch"',
     "auto_resume_from_checkpoints": "run the same command again, with the same `output`",
     "wandb_project wandb_entity wandb_name wandb_watch wandb_log_model use_tensorboard use_mlflow": (
-        "`log.trackers` and `log.project`"
+        Needless("`log.trackers` and `log.project`")
     ),
-    "tf32": "`execution.precision`",
-    "flash_attention sdp_attention flex_attention": "`execution.packed` has its own attention",
-    "plugins lora_mlp_kernel lora_qkv_kernel lora_o_kernel": "`execution.packed` has its own kernels",
+    "tf32": Needless("`execution.precision`"),
+    "flash_attention sdp_attention flex_attention": Needless("`execution.packed` has its own attention"),
+    "plugins lora_mlp_kernel lora_qkv_kernel lora_o_kernel": Needless("`execution.packed` has its own kernels"),
     "liger_rope liger_rms_norm liger_layer_norm liger_glu_activation liger_fused_linear_cross_entropy": (
-        "`execution.packed` chooses the kernels, among them Liger's if it is installed"
+        Needless("`execution.packed` chooses the kernels, among them Liger's if it is installed")
     ),
-    "tiled_mlp tiled_mlp_num_shards": "an example over `execution.microbatch_tokens` runs in chunks",
-    "fsdp_version dp_shard_size": "`execution.shard`",
-    "dp_replicate_size": "`execution.shard_group`, which is the ranks that share one copy",
-    "tensor_parallel_size": "`execution.tensor_parallel`",
-    "context_parallel_size sequence_parallel_degree": "`execution.context_parallel`",
+    "tiled_mlp tiled_mlp_num_shards": Needless("an example over `execution.microbatch_tokens` runs in chunks"),
+    "fsdp_version dp_shard_size": Needless("`execution.shard`"),
+    "dp_replicate_size": Needless("`execution.shard_group`, which is the ranks that share one copy"),
+    "tensor_parallel_size": Same("execution.tensor_parallel"),
+    "context_parallel_size sequence_parallel_degree": Same("execution.context_parallel"),
 }
 _LLAMA_FACTORY = {
     "stage pref_loss": "`objective.kind`, then for dpo `objective.loss`",
-    "pref_beta": "`objective.beta`",
-    "pref_ftx": "`objective.sft_weight`",
-    "dpo_label_smoothing": "`objective.label_smoothing`",
-    "kto_chosen_weight kto_rejected_weight": "`objective.desirable_weight` and `objective.undesirable_weight`",
+    "pref_beta": Same("objective.beta"),
+    "pref_ftx": Same("objective.sft_weight"),
+    "dpo_label_smoothing": Same("objective.label_smoothing"),
+    "kto_chosen_weight": Same("objective.desirable_weight"),
+    "kto_rejected_weight": Same("objective.undesirable_weight"),
     "reward_model ppo_epochs": "`objective.rewards` and `objective.epochs`",
     "ref_model": "the reference is `model.name` as the run found it",
-    "moe_aux_loss_coef": "`model.router_balance`",
+    "moe_aux_loss_coef": Same("model.router_balance"),
     "finetuning_type freeze_trainable_layers": "a `[lora]` section, or `model.freeze`, or neither",
     "lora_target": "`lora.targets`, whose default is the linear layers and the experts",
     "additional_target": "`lora.train`",
@@ -105,24 +125,25 @@ _LLAMA_FACTORY = {
     "template": "the model's own is used, or `model.chat_template`",
     "enable_thinking": "`data.template_options`",
     "dataset_dir": "`data.path` names the files themselves, and no dataset_info.json is needed",
-    "media_dir": "`data.picture_root`",
+    "media_dir": Same("data.picture_root"),
     "mix_strategy interleave_probs": "`data.path.weight`, for each corpus",
-    "max_samples": "`train.steps` or `train.max_steps_per_epoch` shortens a run",
+    "max_samples": Same("data.max_rows"),
     "disable_shuffling": "`data.shuffle`, with the opposite meaning",
-    "neat_packing": "under `execution.packed`, no example attends to another",
+    "neat_packing": Needless("under `execution.packed`, no example attends to another"),
     "cutoff_len": "`data.max_length`",
     "train_on_prompt mask_history": "`data.targets`",
-    "buffer_size": "`data.shuffle_buffer`",
+    "buffer_size": Same("data.shuffle_buffer"),
     "use_muon": '`optimizer.kind = "muon"`',
     "early_stopping_steps": "`eval.patience`",
-    "preprocessing_num_workers overwrite_cache": "`data.path` is tokenized once, on every core, and cached",
+    "preprocessing_num_workers overwrite_cache": Needless("`data.path` is tokenized once, on every core, and cached"),
     "val_size eval_dataset": "`eval.fraction` or `eval.path`",
-    "overwrite_output_dir": "nothing is overwritten: a run resumes, or takes a new `output`",
-    "plot_loss": "fstep plot draws the run in `output`",
+    "predict_with_generate compute_accuracy": "`eval.scores`",
+    "overwrite_output_dir": Needless("nothing is overwritten: a run resumes, or takes a new `output`"),
+    "plot_loss": Needless("fstep plot draws the run in `output`"),
     "export_dir export_size": "the result is in `output`, under export/; see `export.merge` and `export.shard_size`",
-    "pure_bf16": "trained weights stay fp32 under any `execution.precision`",
-    "disable_gradient_checkpointing": "`execution.recompute`, with the opposite meaning",
-    "flash_attn enable_liger_kernel use_unsloth": "`execution.packed` has its own attention and kernels",
+    "pure_bf16": Needless("trained weights stay fp32 under any `execution.precision`"),
+    "disable_gradient_checkpointing": Needless("`execution.recompute`, with the opposite meaning"),
+    "flash_attn enable_liger_kernel use_unsloth": Needless("`execution.packed` has its own attention and kernels"),
 }
 _SWIFT = {
     "model adapters": "`model.name`, a hub name, a folder or an adapter",
@@ -134,11 +155,15 @@ _SWIFT = {
     "ROOT_IMAGE_DIR": "`data.picture_root`, in place of that environment variable",
     "max_pixels": "`model.processor`, in the names of the model's own processor",
     "template": "the model's own is used, or `model.chat_template`",
+    "system": "add the system turn to the rows, or in `data.function`",
     "loss_scale": "`data.targets`, and a weight on a message",
     "truncation_strategy": "`data.truncation`",
-    "shuffle_buffer_size": "`data.shuffle_buffer`",
+    "shuffle_buffer_size": Same("data.shuffle_buffer"),
     "early_stop_interval": "`eval.patience`",
-    "sequence_parallel_size": "`execution.context_parallel`",
+    "predict_with_generate eval_use_evalscope": "`eval.scores`",
+    "overlong_filter": Same("objective.mask_cut_off"),
+    "dynamic_sample": Same("objective.refill"),
+    "sequence_parallel_size": Same("execution.context_parallel"),
     "split_dataset_ratio val_dataset": "`eval.fraction` or `eval.path`",
 }
 
@@ -153,21 +178,29 @@ TRAINERS = {
 _ROWS = {
     "Model": [
         ("checkpointer checkpoint_dir", "model_name_or_path", "`model.name`, a hub name or a folder"),
-        ("_component_ model_type checkpoint_files", "", "no classes or files are named: `model.name` gives the model"),
-        ("tokenizer", "pad_token pad_to_multiple_of", "the tokenizer is that of `model.name`, and nothing is padded"),
-        ("", "model_revision", "`model.revision`"),
-        ("", "trust_remote_code", "`model.trust_remote_code`"),
+        (
+            "_component_ model_type checkpoint_files",
+            "",
+            Needless("no classes or files are named: `model.name` gives the model"),
+        ),
+        (
+            "tokenizer",
+            "pad_token pad_to_multiple_of",
+            Needless("the tokenizer is that of `model.name`, and nothing is padded"),
+        ),
+        ("", "model_revision", Same("model.revision")),
+        ("", "trust_remote_code", Same("model.trust_remote_code")),
         ("", "model_init_kwargs", "save the model that you want to a folder, and give it as `model.name`"),
-        ("", "chat_template_path", "`model.chat_template`"),
+        ("", "chat_template_path", Same("model.chat_template")),
         ("prompt_template new_system_prompt", "", "build the row in `data.function`, or set `model.chat_template`"),
         ("resize_token_embeddings", "", "`model.add_tokens`"),
-        ("", "eos_token", "`model.eos_token`"),
+        ("", "eos_token", Same("model.eos_token")),
         ("", "disable_dropout", "`model.dropout`, with the opposite meaning"),
-        ("", "router_aux_loss_coef", "`model.router_balance`"),
+        ("", "router_aux_loss_coef", Same("model.router_balance")),
         ("", "use_peft lora_task_type", "a `[lora]` section, which may be empty"),
-        ("lora_rank", "lora_r", "`lora.rank`"),
-        ("lora_alpha", "lora_alpha", "`lora.alpha`"),
-        ("lora_dropout", "lora_dropout", "`lora.dropout`"),
+        ("lora_rank", "lora_r", Same("lora.rank")),
+        ("lora_alpha", "lora_alpha", Same("lora.alpha")),
+        ("lora_dropout", "lora_dropout", Same("lora.dropout")),
         (
             "lora_attn_modules apply_lora_to_mlp apply_lora_to_output",
             "lora_target_modules",
@@ -175,8 +208,8 @@ _ROWS = {
         ),
         ("", "lora_modules_to_save", "`lora.train`"),
         ("", "lora_target_parameters", "`lora.targets`, whose default includes the experts"),
-        ("use_dora", "use_dora", "`lora.dora`"),
-        ("", "use_rslora", "`lora.rslora`"),
+        ("use_dora", "use_dora", Same("lora.dora")),
+        ("", "use_rslora", Same("lora.rslora")),
         ("quantize_base", "load_in_4bit bnb_4bit_quant_type", '`model.quantize = "nf4"`'),
         ("", "load_in_8bit", 'there is only 4-bit: `model.quantize = "nf4"`'),
     ],
@@ -189,18 +222,18 @@ _ROWS = {
         ("max_seq_len", "max_length max_seq_length max_prompt_length", "`data.max_length`"),
         ("truncation_type", "truncation_mode", '`data.truncation`, where "right" keeps the start'),
         ("train_on_input masking_strategy", "completion_only_loss assistant_only_loss", "`data.targets`"),
-        ("", "chat_template_kwargs", "`data.template_options`"),
+        ("", "chat_template_kwargs", Same("data.template_options")),
         ("", "dataset_streaming streaming", "`data.stream = true`, which needs `train.steps`"),
         ("shuffle", "shuffle_dataset train_sampling_strategy", "`data.shuffle`"),
         (
             "packed",
             "packing packing_strategy padding_free eval_packing",
-            "packing is on (`execution.packed`) and changes no result: `train.batch_size` counts examples, not packs",
+            Needless("packing is on (`execution.packed`), and `train.batch_size` counts examples, not packs"),
         ),
         (
             "",
             "dataset_num_proc dataloader_num_workers remove_unused_columns",
-            "`data.path` is tokenized once, on every core, and cached",
+            Needless("`data.path` is tokenized once, on every core, and cached"),
         ),
     ],
     "Updates": [
@@ -210,19 +243,19 @@ _ROWS = {
             "`train.batch_size`, which is batch per device x accumulation steps x data-parallel ranks. "
             "`execution.microbatch_tokens` bounds the memory",
         ),
-        ("epochs", "num_train_epochs", "`train.epochs`"),
+        ("epochs", "num_train_epochs", "`train.epochs`, which may be a fraction"),
         ("", "max_steps", "`train.steps`"),
-        ("max_steps_per_epoch", "", "`train.max_steps_per_epoch`"),
-        ("", "data_seed", "`seed`"),
+        ("max_steps_per_epoch", "", Same("train.max_steps_per_epoch")),
+        ("", "data_seed", Needless("`seed`")),
         (
             "fused optimizer_in_bwd",
             "optim optim_args",
             '`optimizer.kind`: adamw, sgd, muon or your own. For 8-bit Adam, `optimizer.moments = "8bit"`',
         ),
-        ("", "learning_rate", "`optimizer.lr`"),
-        ("", "weight_decay", "`optimizer.weight_decay`"),
+        ("", "learning_rate", Same("optimizer.lr")),
+        ("", "weight_decay", Same("optimizer.weight_decay")),
         ("", "adam_beta1 adam_beta2 adam_epsilon", "`optimizer.betas` and `optimizer.eps`"),
-        ("clip_grad_norm", "max_grad_norm", "`optimizer.clip_norm`"),
+        ("clip_grad_norm", "max_grad_norm", Same("optimizer.clip_norm")),
         (
             "lr_scheduler",
             "lr_scheduler_type lr_scheduler_kwargs",
@@ -240,31 +273,35 @@ _ROWS = {
         ("loss", "loss_type", "`objective.kind`, then `objective.loss`, and for grpo `objective.normalization`"),
         ("", "beta", "`objective.beta`; for distill, `objective.divergence` and `objective.jsd_weight`"),
         ("", "loss_weights cpo_alpha", "`objective.sft_weight` adds an SFT term to dpo"),
-        ("", "label_smoothing", "`objective.label_smoothing`"),
-        ("", "desirable_weight undesirable_weight", "`objective.desirable_weight` and `objective.undesirable_weight`"),
+        ("", "label_smoothing", Same("objective.label_smoothing")),
+        ("", "desirable_weight", Same("objective.desirable_weight")),
+        ("", "undesirable_weight", Same("objective.undesirable_weight")),
         ("", "simpo_gamma discopop_tau", "`objective.gamma` and `objective.tau`"),
         ("ref_checkpointer", "precompute_ref_log_probs", "the reference is `model.name` as the run found it"),
-        ("", "center_rewards_coefficient", "`objective.center_weight`"),
+        ("", "center_rewards_coefficient", Same("objective.center_weight")),
         ("teacher_model teacher_checkpointer", "teacher_model_name_or_path", "`objective.teacher`"),
         ("kd_loss kd_ratio", "", "`objective.divergence`, and `objective.sft_weight` at (1 - kd_ratio) / kd_ratio"),
         ("", "reward_funcs reward_weights", "`objective.rewards`, each with its `objective.rewards.weight`"),
         ("", "num_generations", "`objective.group_size`; `train.batch_size` counts prompts, not completions"),
         ("", "max_completion_length", "`objective.max_new_tokens`"),
-        ("", "temperature top_k top_p", "`objective.temperature`, `objective.top_k` and `objective.top_p`"),
+        ("", "temperature", Same("objective.temperature")),
+        ("", "top_k", "`objective.top_k`"),
+        ("", "top_p", Same("objective.top_p")),
         ("", "scale_rewards", "`objective.scale_rewards`, which is by group or off"),
-        ("", "epsilon epsilon_high", "`objective.clip_low` and `objective.clip_high`"),
-        ("", "num_iterations", "`objective.epochs`"),
+        ("", "epsilon", Same("objective.clip_low")),
+        ("", "epsilon_high", Same("objective.clip_high")),
+        ("", "num_iterations", Same("objective.epochs")),
         ("", "steps_per_generation generation_batch_size", "a step is one rollout, cut into `objective.minibatches`"),
-        ("", "mask_truncated_completions", "`objective.mask_cut_off`"),
+        ("", "mask_truncated_completions", Same("objective.mask_cut_off")),
         ("", "importance_sampling_level", '`objective.loss = "gspo"`'),
         ("", "tools environment_factory", "`objective.tools` and `objective.environment`"),
         ("", "max_tool_calling_iterations", "`objective.max_turns`, which is one more"),
         (
             "",
             "use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port",
-            "`objective.engine`, the URL of a vLLM server; without it, the model in training samples",
+            Needless("`objective.engine`, the URL of a vLLM server; without it, the model in training samples"),
         ),
-        ("", "vllm_server_timeout", "`objective.engine_timeout`"),
+        ("", "vllm_server_timeout", Needless("`objective.engine_timeout`")),
         (
             "",
             "vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_cap",
@@ -274,13 +311,21 @@ _ROWS = {
     "Evaluating, saving and logging": [
         ("output_dir", "output_dir run_name", "`output`"),
         ("dataset_val", "dataset_test_split test_split_size do_eval", "`eval.path` or `eval.fraction`"),
-        ("run_val_every_n_steps", "eval_steps eval_strategy", "`eval.every`, in steps"),
-        ("", "eval_on_start", "`eval.at_start`"),
+        ("run_val_every_n_steps", "eval_steps eval_strategy", '`eval.every`, in steps or "epoch"'),
+        ("", "eval_on_start", Same("eval.at_start")),
         ("", "early_stopping_patience early_stopping_threshold", "`eval.patience` and `eval.min_delta`"),
-        ("batch_size_val", "per_device_eval_batch_size", "evaluation is cut by `execution.microbatch_tokens`"),
-        ("save_every_n_steps", "save_steps save_strategy", "`checkpoint.every`, in steps, or `checkpoint.minutes`"),
-        ("keep_last_n_checkpoints", "save_total_limit", "`checkpoint.keep`"),
-        ("enable_async_checkpointing", "", "`checkpoint.background`"),
+        (
+            "batch_size_val",
+            "per_device_eval_batch_size",
+            Needless("evaluation is cut by `execution.microbatch_tokens`"),
+        ),
+        (
+            "save_every_n_steps save_every_n_epochs",
+            "save_steps save_strategy",
+            '`checkpoint.every`, in steps or "epoch"',
+        ),
+        ("keep_last_n_checkpoints", "save_total_limit", Same("checkpoint.keep")),
+        ("enable_async_checkpointing", "", Same("checkpoint.background")),
         (
             "",
             "load_best_model_at_end metric_for_best_model greater_is_better",
@@ -291,46 +336,71 @@ _ROWS = {
             "resume_from_checkpoint",
             "run the same command again, with the same `output`",
         ),
-        ("save_adapter_weights_only", "", "`export.merge`, with the opposite meaning"),
-        ("", "push_to_hub hub_model_id hub_token", "nothing is uploaded; the result is in `output`, under export/"),
-        ("log_every_n_steps", "logging_steps logging_strategy", "`log.every`, in steps"),
-        ("log_peak_memory_stats", "skip_memory_metrics", "`log.peak_memory`"),
-        ("metric_logger", "report_to", "`log.trackers`"),
-        ("", "log_completions", "`eval.samples`"),
+        ("save_adapter_weights_only", "", Needless("`export.merge`, with the opposite meaning")),
+        (
+            "",
+            "push_to_hub hub_model_id hub_token",
+            Needless("fstep export --hub uploads the result, which is in `output`"),
+        ),
+        ("log_every_n_steps", "logging_steps logging_strategy", Needless("`log.every`, in steps")),
+        ("log_peak_memory_stats", "skip_memory_metrics", Same("log.peak_memory")),
+        ("metric_logger", "report_to", Needless("`log.trackers`")),
+        ("", "log_completions", Needless("`eval.samples`")),
     ],
     "Speed and memory": [
-        ("device", "use_cpu", "`execution.device`"),
-        ("dtype", "bf16 fp16 dtype torch_dtype", "`execution.precision`; `export.dtype` for the result"),
+        ("device", "use_cpu", Needless("`execution.device`")),
+        (
+            "dtype",
+            "bf16 fp16 dtype torch_dtype",
+            Needless("`execution.precision`, by default bf16 on a GPU; `export.dtype` for the result"),
+        ),
         (
             "enable_activation_checkpointing",
             "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
-            "`execution.recompute`",
+            Needless("`execution.recompute`, which is on where the memory needs it"),
         ),
-        ("enable_activation_offloading fsdp_cpu_offload", "activation_offloading", "`execution.offload`"),
-        ("compile", "torch_compile", "`execution.compile`"),
-        ("", "attn_implementation use_liger_kernel", "`execution.packed` has its own attention and chunked head"),
-        ("data_parallel_shard_dim custom_sharded_layers", "fsdp fsdp_config deepspeed", "`execution.shard`"),
-        ("data_parallel_replicate_dim", "", "`execution.shard_group`, which is the ranks that share one copy"),
+        ("enable_activation_offloading fsdp_cpu_offload", "activation_offloading", Needless("`execution.offload`")),
+        ("compile", "torch_compile", Needless("`execution.compile`")),
+        (
+            "",
+            "attn_implementation use_liger_kernel",
+            Needless("`execution.packed` has its own attention and chunked head"),
+        ),
+        ("data_parallel_shard_dim custom_sharded_layers", "fsdp fsdp_config deepspeed", Needless("`execution.shard`")),
+        (
+            "data_parallel_replicate_dim",
+            "",
+            Needless("`execution.shard_group`, which is the ranks that share one copy"),
+        ),
         (
             "tensor_parallel_dim tensor_parallel_plan context_parallel_dim",
             "parallelism_config",
             "`execution.tensor_parallel` and `execution.context_parallel`",
         ),
-        ("cudnn_deterministic_mode", "full_determinism", "`execution.deterministic`"),
+        ("cudnn_deterministic_mode", "full_determinism", Same("execution.deterministic")),
     ],
 }
 EQUIVALENTS = {topic: [Equivalent(*row) for row in rows] for topic, rows in _ROWS.items()}
 _ADVICE = {key: advice for rows in _ROWS.values() for tune, trl, advice in rows for key in f"{tune} {trl}".split()}
 
 
+def advice_for(trainer: str) -> dict[str, str]:
+    """Return the advice on each key that a trainer may have: its own keys, and those of TRL and torchtune."""
+    rows = TRAINERS[trainer].advice if trainer in TRAINERS else {}
+    return _ADVICE | {key: advice for keys, advice in rows.items() for key in keys.split()}
+
+
+def marked_trainer(keys: Iterable[str]) -> str:
+    """Return which of `TRAINERS` a config with these keys belongs to, or an empty name."""
+    names = {str(key).replace("-", "_") for key in keys}
+    return next((name for name, trainer in TRAINERS.items() if names & set(trainer.marks.split())), "")
+
+
 def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
     """Refuse a config with other trainers' keys, and give all their equivalents. `known` has our own keys, dotted."""
     sections = {key.rpartition(".")[0] for key in known}
-    names = {str(name).replace("-", "_") for name in tree}
-    whose = next((name for name, trainer in TRAINERS.items() if names & set(trainer.marks.split())), "")
-    table = dict(_ADVICE)
-    if whose:
-        table |= {key: advice for keys, advice in TRAINERS[whose].advice.items() for key in keys.split()}
+    whose = marked_trainer(tree)
+    table = advice_for(whose)
 
     def foreign(value: Any, path: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, list):
@@ -352,5 +422,5 @@ def refuse_foreign(tree: dict[str, Any], known: set[str]) -> None:
         raise InputError(
             f"these keys are {owner}. In fstep:\n"
             + "".join(f"  {', '.join(names)} -> {advice}.\n" for advice, names in keys.items())
-            + "docs/moving-over.md has the whole table, and says where the numbers will differ."
+            + "fstep convert writes the config for you. docs/moving-over.md says where the numbers will differ."
         )

@@ -1,0 +1,138 @@
+"""Read another trainer's config, or the script that starts it, and tell whose it is."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fstep.convert import shell
+from fstep.errors import InputError, brief
+from fstep.run.config import parsing
+from fstep.run.config.equivalents import marked_trainer
+
+NAMES = {
+    "axolotl": "Axolotl",
+    "llamafactory": "LLaMA-Factory",
+    "trl": "TRL",
+    "swift": "ms-swift",
+    "torchtune": "torchtune",
+}
+"""Each trainer's name, by what `--from` calls it."""
+_CONFIGS = (".yaml", ".yml", ".json", ".toml")
+_PROGRAMS = [
+    ("ms-swift", r"(?:swift |swift/cli/)(?P<method>sft|pt|rlhf)(?:\.py)?"),
+    ("ms-swift", r"(?P<method>megatron (?:sft|pt|rlhf))"),
+    ("LLaMA-Factory", r"(?:llamafactory-cli|lmf) train"),
+    ("Axolotl", r"axolotl train|axolotl\.cli\.train"),
+    ("torchtune", r"tune run"),
+    ("TRL", r"trl (?P<method>(?!vllm-serve|env|skills)\w+)"),
+    ("", r"(?P<method>[\w-]+)\.py(?= (?:.* )?--(?:model|model_name_or_path|dataset_name)[ =])"),
+]
+"""The words that start each trainer. A script of the user's own is known by its options."""
+_PROCESSES = ("nproc_per_node", "num_processes", "num_gpus")
+
+
+class Source(NamedTuple):
+    """Another trainer's settings."""
+
+    path: Path
+    trainer: str
+    tree: dict[str, Any]
+    method: str = ""
+    """The subcommand or the script that the settings were given to, if the file says."""
+    gpus: int | None = None
+    """The number of processes, if the file says."""
+
+
+def read(path: Path, trainer: str | None) -> Source:
+    """Read a config or a shell script. `trainer` is a key of `NAMES`, or None to find it from the file."""
+    if path.suffix.lower() in _CONFIGS:
+        source = Source(path, "", read_tree(path))
+    elif path.suffix.lower() == ".py":
+        raise InputError(f"{path} is a program, and fstep runs none. Give a config, or a file with the shell command.")
+    else:
+        source = _from_script(path)
+    parsing.check_plain(source.tree)
+    name = NAMES[trainer] if trainer else source.trainer or _recognise(source.tree)
+    if not name:
+        raise InputError(f"{path} has none of the keys that tell whose training config it is. Say it with --from.")
+    return source._replace(trainer=name)
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    """Read a YAML, JSON or TOML file, within the limits of fstep's own configs."""
+    return parsing.read_settings(str(path))
+
+
+def find_near(name: str, config: Path) -> Path | None:
+    """Find a file that a config names: from the working folder, or else from a folder above the config."""
+    folders = [Path(), *config.absolute().parents]
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def _recognise(tree: dict[str, Any]) -> str:
+    if any(isinstance(value, dict) and "_component_" in value for value in tree.values()):
+        return "torchtune"
+    if "base_model" in tree:
+        return "Axolotl"
+    if isinstance(tree.get("model"), str) and tree.keys() & {"dataset", "cached_dataset"}:
+        return "ms-swift"
+    if tree.keys() & {"stage", "cutoff_len"} or {"model_name_or_path", "template"} <= tree.keys():
+        return "LLaMA-Factory"
+    return marked_trainer(tree) or ("TRL" if tree.keys() & {"model_name_or_path", "dataset_name"} else "")
+
+
+def _from_script(path: Path) -> Source:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > parsing.MAX_BYTES:
+        raise InputError(f"{path} is over a config's limit of {parsing.MAX_BYTES // 1024} KB.")
+    try:
+        script = path.read_text(json.detect_encoding(path.read_bytes()))
+        sources = [source for command in shell.commands(script) if (source := _from_command(command, path))]
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not sources:
+        raise InputError(f"{path} has no command that starts training. A config's name ends in .yaml or .json.")
+    if len(sources) > 1:
+        raise InputError(f"{path} starts training {len(sources)} times. Give a file with one such command.")
+    return sources[0]
+
+
+def _from_command(command: shell.Command, path: Path) -> Source | None:
+    """Return the settings of a command that starts training: those of its config file, and over them its own."""
+    line = " ".join(word.replace(" ", "_") for word in command.words)
+    for trainer, pattern in _PROGRAMS:
+        if program := re.search(rf"(?<![^ /])(?:{pattern})(?= |$)", line):
+            start = line.count(" ", 0, program.end()) + 1
+            words = command.words[start:]
+            has_overrides = trainer in ("torchtune", "LLaMA-Factory")
+            overrides = [word for word in words if has_overrides and re.match(r"[\w.]+=", word)]
+            given = shell.options([word for word in words if word not in overrides])
+            gpus = _processes(shell.options(command.words[:start]) | given, command.variables)
+            if trainer == "torchtune":  # its options are the launcher's
+                given = {"config": given.get("config")}
+            file = words[0] if words and words[0].endswith(_CONFIGS) else given.pop("config", None)
+            tree = _named_config(str(file), path) if file else {}
+            for key, _, value in (word.partition("=") for word in overrides):
+                table, name = parsing.cleared(tree, key, key)
+                table[name] = value
+            return Source(path, trainer, tree | given, program.groupdict().get("method", ""), gpus)
+    return None
+
+
+def _named_config(name: str, script: Path) -> dict[str, Any]:
+    if file := find_near(name, script):
+        return read_tree(file)
+    raise InputError(f"its command names the config {brief(name)}, and there is no such file. Give that file's path.")
+
+
+def _processes(options: dict[str, Any], variables: dict[str, str]) -> int | None:
+    """Return the number of processes that a launcher's options or the variables ask for, if they say."""
+    per_host = next((options[key] for key in _PROCESSES if key in options), variables.get("NPROC_PER_NODE"))
+    hosts = 1 if "num_processes" in options else options.get("nnodes", variables.get("NNODES", 1))
+    counts = [str(value[0] if isinstance(value, list) else value) for value in (per_host, hosts)]
+    return math.prod(map(int, counts)) if all(re.fullmatch(r"[1-9][0-9]{0,5}", count) for count in counts) else None
