@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
-from fstep.run.config.equivalents import EQUIVALENTS, TRAINERS
+from fstep.run.config.equivalents import EQUIVALENTS
 
 PAGE = Path(__file__).parent.parent / "docs/moving-over.md"
 HEADING = "## Settings\n"
+OPENING = """
+These are for settings that you have in code, and not in a file. Axolotl, LLaMA-Factory and ms-swift share most of
+TRL's, and `fstep convert` explains the rest. `tests/moving_docs.py` writes this section.
+"""
 
 
 def listed(keys: str) -> str:
@@ -13,14 +17,10 @@ def listed(keys: str) -> str:
 
 
 def page() -> str:
-    text = PAGE.read_text().partition(HEADING)[0] + HEADING + "\n`tests/moving_docs.py` writes this section.\n"
+    text = PAGE.read_text().partition(HEADING)[0] + HEADING + OPENING
     for topic, rows in EQUIVALENTS.items():
         text += f"\n### {topic}\n\n| torchtune | TRL | fstep |\n|---|---|---|\n"
         text += "".join(f"| {listed(row.torchtune)} | {listed(row.trl)} | {row.advice} |\n" for row in rows)
-    for name, trainer in TRAINERS.items():
-        text += f"\n### {name}\n\nThe keys that it shares with TRL or torchtune are above.\n"
-        text += f"\n| {name} | fstep |\n|---|---|\n"
-        text += "".join(f"| {listed(keys)} | {advice} |\n" for keys, advice in trainer.advice.items())
     return text
 
 

@@ -50,6 +50,8 @@ def convert(path: Path, trainer: str | None = None, gpus: int | None = None) -> 
         theirs = source.read(path, trainer)
         if theirs.trainer == "torchtune":
             theirs = theirs._replace(tree=torchtune.resolved(theirs.tree))
+        elif theirs.trainer == "ms-swift":
+            theirs = theirs._replace(tree=swift.flattened(theirs.tree))
         try:
             return _convert(Draft(theirs, gpus))
         except InputError as error:

@@ -30,6 +30,8 @@ _PROGRAMS = [
     ("", r"(?P<method>[\w-]+)\.py(?= (?:.* )?--(?:model|model_name_or_path|dataset_name)[ =])"),
 ]
 """The words that start each trainer. A script of the user's own is known by its options."""
+_SETTINGS = r"USE_HF|ROOT_IMAGE_DIR|[A-Z_]+_(PIXELS|TOKEN_NUM|FRAMES)"
+"""The environment variables that ms-swift takes as settings."""
 _PROCESSES = ("nproc_per_node", "num_processes", "num_gpus")
 
 
@@ -120,12 +122,14 @@ def _from_command(command: shell.Command, path: Path) -> Source | None:
             for key, _, value in (word.partition("=") for word in overrides):
                 table, name = parsing.cleared(tree, key, key)
                 table[name] = value
+            given |= {name: value for name, value in command.variables.items() if re.fullmatch(_SETTINGS, name)}
             return Source(path, trainer, tree | given, program.groupdict().get("method", ""), gpus)
     return None
 
 
 def _named_config(name: str, script: Path) -> dict[str, Any]:
-    if file := find_near(name, script):
+    is_beside = "dirname" in name  # how a script names its own folder
+    if file := find_near(str(script.with_name(Path(name).name)) if is_beside else name, script):
         return read_tree(file)
     raise InputError(f"its command names the config {brief(name)}, and there is no such file. Give that file's path.")
 

@@ -40,6 +40,7 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
 _ALIASES = {
     "tuner_type": "train_type",
     "optim": "optimizer",
+    "use_hf": "USE_HF",
     "lora_modules_to_save": "modules_to_save",
     "loraplus_lr_ratio": "lorap_lr_ratio",
     "teacher_model_name_or_path": "teacher_model",
@@ -70,6 +71,15 @@ _TRUNCATIONS = {"delete": "drop", "left": "left", "right": "right", "split": "sp
 _SET = re.compile(
     r"(?:(?P<hub>hf|ms)::)?(?P<path>.+?)(?::(?P<subsets>[^:#\\]+))?(?:#(?P<rows>[0-9]{1,9}))?", re.I | re.S
 )
+
+
+def flattened(tree: dict[str, Any]) -> dict[str, Any]:
+    """Merge the table `train`, in which a config for Ray has some of the trainer's settings, into the rest."""
+    if not isinstance(tree.get("train"), dict):
+        return tree
+    merged: dict[str, Any] = tree | tree["train"]
+    del merged["train"]
+    return merged
 
 
 def convert(draft: Draft) -> None:
@@ -144,6 +154,7 @@ def _data(draft: Draft, method: str) -> None:
     draft.carry("data.stream", "streaming", bool)
     corpora.put(draft, "data.path", _sets(draft, "dataset"), "dataset use_hf")
     corpora.put(draft, "eval.path", _sets(draft, "val_dataset"), "val_dataset")
+    draft.carry("data.picture_root", "ROOT_IMAGE_DIR", str)
     training.held_out(draft, "split_dataset_ratio")
     if draft.get("dataset_shuffle", bool) is False and draft.get("train_dataloader_shuffle", bool) is False:
         draft.put("data.shuffle", False, "dataset_shuffle train_dataloader_shuffle")

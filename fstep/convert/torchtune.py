@@ -162,6 +162,10 @@ def _model(draft: Draft) -> None:
             targets = list(dict.fromkeys(fused.get(target, target) for target in targets))
             draft.differs("", "Phi holds several projections in one matrix, which gets one adapter here")
         training.adapter(draft, targets, "model.lora_attn_modules model.apply_lora_to_mlp model.apply_lora_to_output")
+    if draft.get("model.decoder_trainable", object) in (False, "frozen"):
+        draft.to_do(
+            "model.decoder_trainable", "the language model trains here. See model.freeze and model.train_vision"
+        )
     if builder.startswith("qlora") or draft.is_on("model.quantize_base"):
         training.quantized(draft, 4, "model._component_ model.quantize_base")
 

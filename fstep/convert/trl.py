@@ -76,7 +76,9 @@ def _method(draft: Draft) -> str:
 
 
 def _data(draft: Draft, method: str) -> None:
-    mixture = [[f"{entry}.{key}" for key in ("path", "name", "split", "data_files")] for entry in draft.entries("datasets")]
+    mixture = [
+        [f"{entry}.{key}" for key in ("path", "name", "split", "data_files")] for entry in draft.entries("datasets")
+    ]
     sets = [corpus for keys in mixture for corpus in corpora.loaded(draft, *keys)]
     names = " ".join(key for keys in mixture for key in keys)
     evaluates = draft.get("eval_strategy", object) not in (None, False, "no")

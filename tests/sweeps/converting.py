@@ -9,6 +9,7 @@ the written file, or else a warning must name it. So must every key. Nothing in 
 
 import argparse
 import contextlib
+import itertools
 import math
 import re
 import shlex
@@ -60,13 +61,13 @@ def trl_snippets(clone, scratch):
         commands = [(".sh", command) for command in re.findall(TRL_COMMAND, text, re.MULTILINE)]
         blocks = [(".yaml", block) for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
         for index, (suffix, snippet) in enumerate(commands + blocks):
-            if re.search(r"--model(_name_or_path)?[ =]|^model_name_or_path:", snippet, re.MULTILINE):
-                if not re.search(r"vllm.serve|_eval\.py|evals?/", snippet):
-                    title = re.match(r"# (\w+)\.yaml", snippet)
-                    path = scratch / f"{page.stem}-{index}" / ((title[1] if title else "example") + suffix)
-                    path.parent.mkdir(exist_ok=True)
-                    path.write_text(snippet + "\n")
-                    yield path
+            names_model = re.search(r"--model(_name_or_path)?[ =]|^model_name_or_path:", snippet, re.MULTILINE)
+            if names_model and not re.search(r"vllm.serve|_eval\.py|evals?/", snippet):
+                title = re.match(r"# (\w+)\.yaml", snippet)
+                path = scratch / f"{page.stem}-{index}" / ((title[1] if title else "example") + suffix)
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(snippet + "\n")
+                yield path
 
 
 def read(path):
@@ -80,17 +81,21 @@ def read(path):
             text = re.sub(rf"\${name}\b|\$\{{{name}\}}", value, text)
     text = re.sub(r"\$\(expr ([\d /]+)\)", lambda match: str(divide(*map(int, match[1].split("/")))), text)
     lines = re.sub(r"\\ *\n", " ", text).splitlines()
-    command = next(line for line in lines if re.search(rf"{SWIFT_COMMAND}|--model", line) and " rollout" not in line)
-    words = shlex.split(command, comments=True)
+    starting = [line for line in lines if re.search(SWIFT_COMMAND, line)]
+    command = next(iter(starting or [line for line in lines if "--model" in line]))
+    words = shlex.split(re.sub(r"\s#.*", "", command))
     settings = {}
-    for word in words:
-        if word.endswith(".yaml") and ("--" not in command or "--config " in command):
-            settings |= yaml.safe_load(Path(word).read_text())
+    for before, word in itertools.pairwise(words):
+        if word.endswith(".yaml") and before in ("sft", "pt", "rlhf", "--config"):
+            settings |= yaml.safe_load(
+                (Path(word) if Path(word).exists() else path.with_name(Path(word).name)).read_text()
+            )
     starts = [index for index, word in enumerate(words) if word.startswith("--")]
     for start, end in zip(starts, [*starts[1:], None], strict=False):
         key, *values = words[start].split("=", 1) + words[start + 1 : end]
         value = values if len(values) > 1 else {"": True, "true": True, "false": False}.get("".join(values).lower())
         settings[key[2:].replace("-", "_")] = values[0] if value is None else value
+    settings.pop("config", None)
     processes = re.findall(r"(?:NPROC_PER_NODE=|--nproc_per_node[ =]|--num_processes[ =])(\d+)", text)
     hosts = re.findall(r"(?:NNODES=|--nnodes[ =])(\d+)", text)
     gpus = int(processes[-1]) * int(hosts[-1] if hosts and "num_processes" not in text else 1) if processes else None
@@ -145,7 +150,7 @@ def rollout(their, update, accumulation, group, prompt):
     sampled = max(sampled, update)
     updates = sampled / update * number(their, "num_iterations", 1)
     completion = number(their, "max_completion_length", 512)
-    steps = number(their, "max_steps") or number(their, "train_iters")
+    steps = number(their, "max_steps") or ("num_train_epochs" not in their and number(their, "train_iters"))
     return {
         "train.batch_size": sampled / number(their, "num_generations", group),
         "objective.group_size": number(their, "num_generations", group),
@@ -155,7 +160,9 @@ def rollout(their, update, accumulation, group, prompt):
 
 
 def trl(their, command, gpus):
-    named = re.search(r"(?:trl |/|^)(sft|dpo|kto|reward|grpo|gspo|rloo|orpo|cpo|gkd|distillation)[\w]*(?:\.py| |$)", command)
+    named = re.search(
+        r"(?:trl |/|^)(sft|dpo|kto|reward|grpo|gspo|rloo|orpo|cpo|gkd|distillation)[\w]*(?:\.py| |$)", command
+    )
     method = named[1] if named else "sft"
     accumulation = number(their, "gradient_accumulation_steps", 1)
     batch = number(their, "per_device_train_batch_size", 8) * accumulation * (gpus or 1)
@@ -177,6 +184,7 @@ def trl(their, command, gpus):
 
 
 def swift(their, command, gpus):
+    their = their | their.get("train", {})
     is_megatron = "megatron " in command or "global_batch_size" in their
     method = their.get("rlhf_type", "pt" if re.search(r"(swift|megatron) pt", command) else "sft")
     is_full = their.get("tuner_type", "full" if is_megatron else "lora") == "full"
@@ -228,7 +236,10 @@ def silent_changes(trainer, path, gpus):
     warnings = " ".join(text.partition("\n\n")[0].replace("#  ", "").split())
     their, command, stated = read(path)
     expected = EXPECTED[trainer](their, command, gpus or stated)
-    changes = [f"{key} is not named" for key in their if key not in text and f"--{key}" not in before_script(command)]
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"#.*", text))))
+    launcher = before_script(command)
+    keys = [*(key for key in their if key != "train"), *their.get("train", ())]
+    changes = [f"{key} is not named" for key in keys if key not in named and f"--{key}" not in launcher]
     if expected.pop("packs") != ("packs" in warnings):
         changes.append("packing")
     if expected.pop("limited rows", False) and not re.search("max_rows|no limit on its rows", warnings):
