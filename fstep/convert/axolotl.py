@@ -71,7 +71,9 @@ def convert(draft: Draft) -> None:
     methods.choose(draft, method, "rl reward_model num_labels" if method == "reward" else "rl")
     _model(draft)
     _data(draft)
-    if not draft.given("warmup_steps warmup_ratio"):
+    if draft.given("warmup_steps"):  # even where it is 0
+        draft.aliases["warmup_ratio"] = "warmup_steps"
+    elif not draft.given("warmup_ratio"):
         draft.defaults["warmup_ratio"] = 0.03
         draft.differs("", "Axolotl's default warm-up ends by step 100, and optimizer.warmup_ratio has no such limit")
     if draft.given("save_steps"):

@@ -48,7 +48,8 @@ def _local_split(draft: Draft, split: str, path: str) -> dict[str, Any]:
     if part and not first_rows:
         draft.to_do(split, f"all of {path} is read. Cut it with max_rows, or hold rows out with eval.fraction")
     is_file = format_of(Path(path)) is not None
-    return {"split": None if is_file or name == "train" else name, "max_rows": first_rows and int(first_rows[1])}
+    has_splits = name != "train" or any(Path(path).glob("*train*")) or any(Path(path).glob("*/*train*"))
+    return {"split": name if has_splits and not is_file else None, "max_rows": first_rows and int(first_rows[1])}
 
 
 def columns(fields: dict[str, str | None]) -> dict[str, str]:
@@ -66,7 +67,7 @@ def put(draft: Draft, key: str, corpora: list[Corpus], names: str) -> None:
     """Set `data.path` or `eval.path`, in its shortest form."""
     if not corpora and key == "data.path":
         raise InputError(f"it names no data in {names.split()[0] if names else 'its keys'}. Add it.")
-    tables = [{name: value for name, value in corpus.items() if value} for corpus in corpora]
+    tables = [{name: value for name, value in corpus.items() if value or name == "path"} for corpus in corpora]
     entries = [table["path"] if len(table) == 1 else table for table in tables]
     draft.put(key, entries[0] if len(entries) == 1 else entries or None, names)
 

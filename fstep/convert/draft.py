@@ -41,7 +41,7 @@ class Draft:
         self.source = source
         self.gpus = gpus or source.gpus
         self.aliases: dict[str, str] = {}
-        """This trainer's keys for the names that the shared rules read."""
+        """This trainer's keys for the names that the shared rules read. They go before the name itself."""
         self.defaults: dict[str, Any] = {}
         """What this trainer does where a name is left out."""
         self.ours: dict[str, Any] = {}
@@ -57,7 +57,7 @@ class Draft:
 
     def given(self, names: str) -> list[str]:
         """Return the keys, with these names or their aliases, that the config gives a value."""
-        keys = [key for name in names.split() for key in (name, *self.aliases.get(name, "").split())]
+        keys = [key for name in names.split() for key in (*self.aliases.get(name, "").split(), name)]
         return [key for key in dict.fromkeys(keys) if self._theirs.get(key) not in (None, [], {})]
 
     def get(self, names: str, kind: type[T]) -> T | None:

@@ -12,7 +12,6 @@ from fstep.errors import InputError, suggest
 
 _DEFAULTS = {"cutoff_len": 2048, "lora_rank": 8, "lora_target": "all", "finetuning_type": "lora", "stage": "sft"}
 _ALIASES = {
-    "loss_type": "pref_loss",
     "beta": "pref_beta",
     "lora_modules_to_save": "additional_target",
     "eval_strategy": "evaluation_strategy",
@@ -57,6 +56,10 @@ def convert(draft: Draft) -> None:
         raise InputError("it trains nothing, since do_train is not set. Give the config of a training run.")
     draft.refuse_any(_LACKING)
     stage = draft.need("stage", str)
+    if stage == "dpo":
+        draft.aliases = _ALIASES | {"loss_type": "pref_loss"}
+    else:
+        draft.leave("pref_loss", "it is only for DPO")
     splits = "tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size"
     training.batch(draft, training.replicas(draft, splits))
     methods.choose(draft, {"pt": "sft", "rm": "reward"}.get(stage, stage), "stage do_train")

@@ -64,7 +64,10 @@ def read(path: Path, trainer: str | None) -> Source:
 
 def read_tree(path: Path) -> dict[str, Any]:
     """Read a YAML, JSON or TOML file, within the limits of fstep's own configs."""
-    return parsing.read_settings(str(path))
+    try:
+        return parsing.read_settings(str(path))
+    except InputError as error:  # what fstep's own config needs is beside the point
+        raise InputError(str(error).partition(" A config needs")[0]) from None
 
 
 def find_near(name: str, config: Path) -> Path | None:

@@ -244,7 +244,7 @@ def _sets(draft: Draft, key: str, entries: list[str]) -> None:
 def _columns(draft: Draft, entry: str, builder: _Builder, is_alpaca: bool) -> dict[str, str]:
     renamed = {"output": "completion"} if is_alpaca else {"input": "prompt", "output": "completion"}
     fields: dict[str, str | None] = dict(builder.columns or {})
-    for column in draft.get(f"{entry}.column_map", dict) or {}:
+    for column in map(str, draft.get(f"{entry}.column_map", dict) or {}):
         if column == "image":
             draft.to_do("", "name the field of the pictures image, in data.function")
         else:

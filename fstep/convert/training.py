@@ -110,8 +110,9 @@ def schedule(draft: Draft) -> None:
         draft.leave("warmup_steps warmup_ratio", "their constant schedule has no warm-up")
     elif warmup >= 1:
         draft.put("optimizer.warmup_steps", _steps(draft, warmup), "warmup_steps warmup_ratio")
-    elif warmup or draft.get("warmup_ratio", float) is not None:
-        draft.put("optimizer.warmup_ratio", warmup or draft.get("warmup_ratio", float), "warmup_steps warmup_ratio")
+    else:
+        share = warmup or draft.get("warmup_ratio", float) or 0.0
+        draft.put("optimizer.warmup_ratio", share, "warmup_steps warmup_ratio")
 
 
 def _floor(draft: Draft) -> float:

@@ -87,7 +87,9 @@ def _data(draft: Draft, method: str) -> None:
         sets = corpora.loaded(draft, "dataset_name", "dataset_config", "dataset_train_split", "")
         if evaluates:
             tests = corpora.loaded(draft, "dataset_name", "dataset_config", "dataset_test_split", "")
-            corpora.put(draft, "eval.path", tests, "dataset_test_split")
+            corpora.put(
+                draft, "eval.path", [] if tests == sets else tests, "dataset_test_split"
+            )  # a file has no splits
     corpora.put(draft, "data.path", sets, names)
     draft.carry("data.stream", "dataset_streaming", bool)
     training.held_out(draft, "test_split_size")

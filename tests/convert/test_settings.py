@@ -57,6 +57,11 @@ CASES = {
         f"trl sft {TRL} --lr_scheduler_type constant --warmup_steps 5",
         {"optimizer.schedule": "constant", "optimizer.warmup_steps": None},
     ),
+    "Axolotl's warmup_steps of 0 decides": (
+        AXOLOTL + "warmup_steps: 0\nwarmup_ratio: 0.1",
+        {"optimizer.warmup_ratio": 0},
+    ),
+    "KTO beside a loss for DPO": (LLAMA_FACTORY + "stage: kto\npref_loss: sigmoid", {"objective.kind": "kto"}),
     "a floor at the peak": (AXOLOTL + "cosine_min_lr_ratio: 1.0", {"optimizer.schedule": "constant"}),
     "TRL without a limit on length": (
         "model_name_or_path: a/b\ndataset_name: imdb\nmax_length: null",

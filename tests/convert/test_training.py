@@ -22,13 +22,14 @@ def write_data():
     answers = [{"role": "assistant", "content": row["completion"].strip()} for row in rows]
     chats = [{"messages": [*turns]} for turns in zip(asked, answers, strict=True)]
     bad = {"role": "assistant", "content": "the end"}
+    Path("data").mkdir()
     write_rows(Path("chats.jsonl"), chats)
     write_rows(Path("data/menus.jsonl"), [{"dish": row["prompt"], "blurb": row["completion"]} for row in rows])
     votes = [{"talk": chat["messages"][:1], "good": chat["messages"][1], "bad": bad} for chat in chats]
     write_rows(Path("data/votes.jsonl"), votes)
     Path("splits").mkdir()
     write_rows(Path("splits/train.jsonl"), chats)
-    write_rows(Path("splits/test.jsonl"), chats[:2])
+    write_rows(Path("splits/test.jsonl"), chats[:6])
     Path("rewards.py").write_text("def short(completion_ids):\n    return [sum(ids) % 3 for ids in completion_ids]\n")
 
 
@@ -52,8 +53,8 @@ def write_data():
 )
 def test_a_converted_config_trains_for_their_steps_at_their_rate(text, steps, first_rate):
     save_model(Path("model"), "llama")
-    convert(text)
     write_data()
+    convert(text)
     train("ours.toml", "data.max_length=64")  # their defaults are over the tiny model's context
     rows = [json.loads(line) for line in Path("runs/theirs/metrics.jsonl").read_text().splitlines()]
     rates = [row["lr"] for row in rows if "lr" in row]
