@@ -44,11 +44,16 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--ranks", type=_count, metavar="N", help=meaning)
 
     add = command("convert", "Write an fstep config from one of Axolotl, LLaMA-Factory, TRL, ms-swift or torchtune.")
-    add("theirs", type=Path, metavar="THEIRS", help="the other trainer's config")
+    add("theirs", type=Path, metavar="THEIRS", help="the other trainer's config, or a shell script with its command")
     add("ours", type=Path, metavar="OURS", help="a new TOML file")
     meaning = "whose config it is (default: found from its keys)"
     add("--from", dest="trainer", choices=("axolotl", "llamafactory", "trl", "swift", "torchtune"), help=meaning)
-    add("--gpus", type=_count, metavar="N", help="how many it ran on, which multiplies its batch (default: 1)")
+    add(
+        "--gpus",
+        type=_count,
+        metavar="N",
+        help="how many it ran on, which multiplies its batch (default: what its script says, or else the fewest)",
+    )
 
     add = command("train", "Train, or go on with the run in the config's output folder.", "CONFIG")
     add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
