@@ -108,8 +108,10 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--name", help="what requests call the model (default: MODEL)")
 
     add = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
-    add("run", metavar="RUN", help="a run, finished or not, or a checkpoint")
-    add("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
+    add(
+        "run", metavar="RUN", help="a run, finished or not; a checkpoint; an adapter, to merge; or an export, to upload"
+    )
+    add("output", nargs="?", type=Path, metavar="OUTPUT", help="a new or empty folder; none to upload an export")
     _add_step(add)
     _add_base(add)
     add("--merge", action=argparse.BooleanOptionalAction, help="write the whole model with the adapter added in")
@@ -117,6 +119,12 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--rounding", choices=("stochastic", "nearest"), help="of trained weights to 16 bits")
     add("--shard-size", metavar="SIZE", help="the largest file of a whole model's weights, such as 500MB")
     add("--original-base", action="store_true", help="merge QLoRA into the original weights, not the 4-bit ones")
+    add(
+        "--gguf", metavar="TYPE", help="add a file for llama.cpp and Ollama, such as Q8_0 or Q4_K_M; it merges adapters"
+    )
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="for --gguf: a clone of llama.cpp, which has its converter")
+    add("--hub", metavar="NAME", help="upload the export to this private repository on the Hugging Face hub")
+    add("--public", action="store_true", help="for --hub: let everyone read the repository")
 
     purpose = "Check that a few steps give one result in several splits and layouts, and across a resume."
     add = command("verify", purpose, "CONFIG")

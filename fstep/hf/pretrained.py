@@ -185,17 +185,27 @@ class Pretrained:
 
 
 def open_pretrained(
-    name: str, key: str = "model.name", *, trust: bool = False, revision: str | None = None, pins: Pins = UNPINNED
+    name: str,
+    key: str = "model.name",
+    *,
+    trust: bool = False,
+    revision: str | None = None,
+    pins: Pins = UNPINNED,
+    base: str | None = None,
 ) -> Pretrained:
     """Open a model, an adapter or a finished run. `pins` are those of the run that it is for, if that has begun.
 
     `trust` lets the model's own code run. It must come from the user's command, never from a run's stored config.
+    `base` replaces the base that an adapter names.
     """
     check_revision(name, revision)
     files, pins = _open_pinned(_resolve_name(name, key), key, revision, pins)
     with files.reading():
         if adapter := files.find(ADAPTER_CONFIG):
-            return _with_processor(_open_adapter(files, json.loads(adapter.read_bytes()), trust, pins))
+            settings = json.loads(adapter.read_bytes())
+            if base:
+                settings |= {"base_model_name_or_path": base, "revision": None}
+            return _with_processor(_open_adapter(files, settings, trust, pins))
         return _with_processor(_open_model(files, trust, pins))
 
 
@@ -266,8 +276,13 @@ def _open_adapter(files: Repository, settings: dict[str, Any], trust: bool, pins
         raise InputError(f"{key}: {name} is not a LoRA adapter in safetensors. Merge it into its base with peft first.")
     if settings.get("megatron_config"):  # peft would import whatever module its megatron_core names
         raise InputError(f"{key}: {name} is an adapter for Megatron. Give one for a transformers model.")
+    if not settings.get("base_model_name_or_path"):
+        raise InputError(
+            f"{key}: the adapter {name} names no base. Set base_model_name_or_path in its {ADAPTER_CONFIG}, or for "
+            "fstep export give --base."
+        )
     base_key = f"{key} (the base of the adapter {name})"
-    base = _resolve_name(_base_of(files, settings.get("base_model_name_or_path") or ""), base_key)
+    base = _resolve_name(_base_of(files, settings["base_model_name_or_path"]), base_key)
     base_files, pins = _open_pinned(base, base_key, settings.get("revision"), pins)
     with base_files.reading():
         if base_files.find(ADAPTER_CONFIG):

@@ -17,6 +17,9 @@ from fstep.run.config.sections import RunConfig
 from fstep.run.console import note, number
 from fstep.run.folder import RunFolder
 from fstep.secrets import HIDDEN
+from fstep.storage import owned
+
+FILE = "README.md"
 
 
 def compose(folder: RunFolder, step: int, path: Path, base: str, reward: bool, remarks: Iterable[str]) -> str:
@@ -25,28 +28,54 @@ def compose(folder: RunFolder, step: int, path: Path, base: str, reward: bool, r
     assert record is not None
     recipe = public.recipe(record)
     kind = recipe["objective"]["kind"]
-    is_adapter = (path / "adapter_config.json").is_file()
-    is_on_hub = public.hub_commit(base, record) is not None
-    header = {
-        "base_model": base if is_on_hub else None,
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": _task(path, reward, recipe["model"]["pictures"]),
-        "tags": ["fstep"] if kind == HIDDEN else ["fstep", kind],
-    }
-    what = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    hub_base = base if public.hub_commit(base, record) is not None else None
     run = "a run with its own objective" if kind == HIDDEN else f"a `{kind}` run"
     parts = [
-        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value), "---"]),
-        f"# {what} {_as_text(base) if is_on_hub else 'a local model'}",
+        _heading(path, hub_base, _task(path, reward, recipe["model"]["pictures"]), [] if kind == HIDDEN else [kind]),
         f"This is step {step:,} of {run}, exported by fstep {__version__}.",
         history.skipped_steps(folder, step),
         *remarks,
-        f"```python\n{_loading_code(path, reward, 'path/to/this/folder')}\n```",
+        _code_block(path, reward),
         _figures(folder, step, record.plan.config),
         f"## Recipe\n\nPaths and free text are `{HIDDEN}`. The run's own `config.json` has them.",
         f"```json\n{json.dumps(recipe, indent=2)}\n```",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def compose_merged(path: Path, hub_base: str | None, reward: bool, remarks: Iterable[str]) -> str:
+    """Compose the card of an adapter that was merged without its run. `hub_base` is None if its base is a folder."""
+    parts = [
+        _heading(path, hub_base, _task(path, reward, has_pictures=False), []),
+        f"This is a LoRA adapter, merged into its base by fstep {__version__}.",
+        *remarks,
+        _code_block(path, reward),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def add_section(path: Path, title: str, remarks: Iterable[str]) -> None:
+    """Add a section to the end of an export's card. `remarks` are as in `compose`."""
+    section = "\n\n".join([f"\n## {title}", *remarks]) + "\n"
+    owned.write_file(path, FILE, (path / FILE).read_bytes() + section.encode())
+
+
+def _heading(path: Path, hub_base: str | None, task: str | None, tags: list[str]) -> str:
+    """The hub's metadata, and the title."""
+    is_adapter = (path / "adapter_config.json").is_file()
+    header = {
+        "base_model": hub_base,
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": task,
+        "tags": ["fstep", *tags],
+    }
+    lines = [f"{key}: {json.dumps(value)}" for key, value in header.items() if value]
+    what = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    return "\n".join(["---", *lines, "---", "", f"# {what} {_as_text(hub_base) if hub_base else 'a local model'}"])
+
+
+def _code_block(path: Path, reward: bool) -> str:
+    return f"```python\n{_loading_code(path, reward, 'path/to/this/folder')}\n```"
 
 
 def _task(path: Path, reward: bool, has_pictures: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""A run's export, with its check and its model card: at the run's end, and for `fstep export`.
+"""A run's export, with its check, its Modelfile and its model card: at the run's end, and for `fstep export`.
 
 The check loads the export in plain transformers or peft, and compares its outputs on a few sequences with the model's
 before and after training. That shows how much of the training the export keeps. Where that is too little or too much,
@@ -6,7 +6,7 @@ wider dtypes are tried: the narrowest that passes is used, or is advised if the 
 """
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -23,7 +23,7 @@ from fstep.errors import InputError, check_format
 from fstep.hf import export
 from fstep.models import exporting
 from fstep.models.model import Model
-from fstep.run import card, history, metrics, restoring
+from fstep.run import card, history, metrics, modelfile, restoring
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note
 from fstep.run.folder import RunFolder, SavedRun
@@ -33,7 +33,8 @@ _CHECK_FILE = "check.json"
 _CHECK_FORMAT = 1
 _CHECKED_SEQUENCES = 4
 _CHECKED_TOKENS = 96  # of each
-_KEPT_TOLERANCE = (0.9, 1.1)  # the share of training's change that an export keeps
+KEPT_TOLERANCE = (0.9, 1.1)
+"""The share of training's change that an export must keep."""
 PARAGRAPH = (
     "The ferry leaves at half past seven, so we should be at the harbour by seven. If 3 tickets cost 27 euros, then "
     "one costs 9. Question: why does ice float? Answer: because water expands as it freezes, and ice is less dense.\n"
@@ -78,13 +79,16 @@ def check_possible(has_adapter: bool, options: ExportConfig) -> None:
         export.check_whole()
 
 
-def export_run(saved: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> None:
-    """Export a saved run. It works on the CPU, so that a run which is going on keeps its device."""
+def export_run(saved: SavedRun, path: Path, options: ExportConfig, original_base: bool) -> Evidence:
+    """Export a saved run, and return what it was checked by.
+
+    It works on the CPU, so that a run which is going on keeps its device.
+    """
     check_possible(saved.config.lora is not None, options)
     device = torch.device("cpu")
     model, params, start = restoring.restore(saved, device)
     stored = _read_baseline(saved.folder)
-    sequences = stored.sequences or _paragraph(model)
+    sequences = stored.sequences or paragraph(model)
     before = stored.start if start else None
     if start and (before is None or saved.config.model.quantize):  # another device may have chosen other 4-bit codes
         before = exporting.outputs(model, start, sequences)
@@ -98,6 +102,7 @@ def export_run(saved: SavedRun, path: Path, options: ExportConfig, original_base
     card.say_how_to_load(path, model.info.head == "reward", path)
     if skipped := history.skipped_steps(saved.folder, saved.step):
         note("warning", skipped)
+    return evidence
 
 
 def publish(
@@ -111,12 +116,36 @@ def publish(
     evidence: Evidence,
     original_base: bool = False,
 ) -> None:
-    """Write the export, check it, and add its card. On a mesh every rank calls it.
+    """Write a run's export, check it, and add its Modelfile and its card. On a mesh every rank calls it."""
+    stop_tokens = restoring.stop_tokens(folder, model.tokenizer)
+    remarks = write_checked(model, params, path, options, evidence, stop_tokens, seed, original_base)
+    if model.ranks.rank:
+        return
+    restoring.describe_prompting(path, folder)
+    assert folder.record is not None
+    template_options = folder.record.plan.config.data.template_options
+    remarks["ollama"] = modelfile.add(path, model, restoring.read_prompting(folder).chat, template_options, stop_tokens)
+    for label, text in remarks.items():
+        note(label, text)
+    text = card.compose(folder, step, path, model.pretrained.base, model.info.head == "reward", remarks.values())
+    owned.write_file(path, card.FILE, text.encode())
+
+
+def write_checked(
+    model: Model,
+    params: Params,
+    path: Path,
+    options: ExportConfig,
+    evidence: Evidence,
+    stop_tokens: Sequence[int],
+    seed: int,
+    original_base: bool,
+) -> dict[str, str]:
+    """Write an export, in a dtype that passes its check if that is left open. Returns remarks on it, by their labels.
 
     With `original_base`, `model` has the weights that the run quantized.
     """
     group = model.ranks.group
-    stop_tokens = restoring.stop_tokens(folder, model.tokenizer)
     quantized = exporting.is_quantized_by_us(model)
     has_other_base = original_base or (quantized and not options.merge)
     is_automatic = options.dtype == "auto"
@@ -140,19 +169,11 @@ def publish(
             remarks["dtype"] = f"The export is in {passing[0].dtype}, since it failed its check in its base's dtype."
             options, verdict = passing
             write(path, options)
-    if model.ranks.rank:
-        return
-    restoring.describe_prompting(path, folder)
-
     if changes := owned.description(path).get("changes"):
         remarks["changed"] = f"Beside its weights, the export differs from its base in: {'; '.join(changes)}."
     remarks["check"] = verdict.report
     remarks["warning"] = f"{verdict.warning} {remedy}" if verdict.needs_remedy else verdict.warning
-    remarks = {label: text for label, text in remarks.items() if text}
-    for label, text in remarks.items():
-        note(label, text)
-    text = card.compose(folder, step, path, model.pretrained.base, model.info.head == "reward", remarks.values())
-    owned.write_file(path, "README.md", text.encode())
+    return {label: text for label, text in remarks.items() if text}
 
 
 def _qlora_remark(quantized: bool, merge: bool, original_base: bool) -> str:
@@ -205,7 +226,7 @@ def _check(model: Model, evidence: Evidence, path: Path, options: ExportConfig) 
         f"In plain {library}, the export keeps {comparison.kept:.0%} of what training changed.\n"
         f"Training moved {what} by {comparison.change:.2g}, and the export's lie {distance} from them (RMS)."
     )
-    if _KEPT_TOLERANCE[0] <= comparison.kept <= _KEPT_TOLERANCE[1]:
+    if KEPT_TOLERANCE[0] <= comparison.kept <= KEPT_TOLERANCE[1]:
         return _Verdict(report, passed=True)
     return _Verdict(report, "The export is not the model that was evaluated.", needs_remedy=True)
 
@@ -245,7 +266,7 @@ def baseline(model: Model, start: Params, examples: Iterable[Example], earlier: 
     stored = _read_baseline(earlier) if earlier else Baseline([], None)
     if stored.sequences and stored.start is not None:
         return stored
-    sequences = stored.sequences or _sequences_of(examples) or _paragraph(model)
+    sequences = stored.sequences or _sequences_of(examples) or paragraph(model)
     return Baseline(sequences, exporting.outputs(model, start, sequences))
 
 
@@ -260,7 +281,8 @@ def _sequences_of(examples: Iterable[Example]) -> exporting.Ids:
     return sequences[:_CHECKED_SEQUENCES]
 
 
-def _paragraph(model: Model) -> exporting.Ids:
+def paragraph(model: Model) -> exporting.Ids:
+    """The tokens of `PARAGRAPH`, as the check's one sequence."""
     return [model.tokenizer.encode(PARAGRAPH)[: model.info.context_length]]
 
 
