@@ -18,6 +18,11 @@ from fstep.storage import owned
 
 FILE = "Modelfile"
 _FROM_FOLDER = "FROM .\n"
+# Ollama's own import of a folder splits text by a default rule, unless it knows the tokenizer. SmolLM2's is not known.
+_REMARK = (
+    "The Modelfile has Ollama write prompts as training did.\n"
+    "Only with a GGUF file, from fstep export --gguf, are their tokens checked too."
+)
 
 
 def add(path: Path, model: Model, chat: bool | None, options: Mapping[str, Any], stop_tokens: Iterable[int]) -> str:
@@ -36,7 +41,7 @@ def add(path: Path, model: Model, chat: bool | None, options: Mapping[str, Any],
     except UntranslatableError as reason:
         return f"There is no Modelfile for Ollama: {reason}."
     owned.write_file(path, FILE, text.encode())
-    return " ".join(["With its Modelfile, Ollama prompts the model as training did.", *differences])
+    return "\n".join([_REMARK, *differences])
 
 
 def point_to(path: Path, gguf: str) -> None:

@@ -47,7 +47,7 @@ def contents(path: Path) -> dict[str, Path | bytes]:
     description = owned.description(path)
     if not isinstance(description.get("files"), dict):
         raise InputError(f"{path} is not an export of fstep's: it has no {owned.LIST} that lists its files.")
-    if "chat" not in description:
+    if "README.md" in description["files"] and "chat" not in description:
         raise InputError(f"An earlier fstep wrote {path}, and its card may hold your paths. Export it again.")
     files: dict[str, Path | bytes] = {}
     for name in [*description["files"], owned.LIST]:
