@@ -103,7 +103,7 @@ def export(
             rounded = functools.partial(files.rounded, dtype=_DTYPES.get(dtype, torch.float32), key=key)
             adapter_files.save(module, folder, source, rounded)
             options = adapter_files.loading_options(module, source) | (_IN_NF4 if loads_in_4_bits(model) else {})
-            owned.describe(folder, options=options, attributes=attributes)
+            owned.describe(folder, options=options, attributes=attributes, qlora=is_quantized_by_us(model))
         else:
             module = adapters.merge(module, keep) if has_adapter else module
             meta = weights.build_on_meta(source, hasattr(module, "score"))

@@ -120,6 +120,7 @@ def translate(template: Template, bos: str) -> Translation:
     if not template.for_tools.as_text:  # else it writes no tools, and so none were trained
         try:
             tools = probe.tool_use()
+            differences.append("Ollama sorts a tool's parameters by name, and drops the keys that it does not know.")
         except UntranslatableError:
             differences.append("It takes no tools, since Ollama cannot write them as the chat template does.")
     return Translation(_program(plain, tools), differences)
@@ -164,10 +165,11 @@ class _Probe:
         return _ToolUse(joints, separator, tag)
 
     def writes_as_given(self, text: str) -> bool:
-        """Whether an earlier answer with this text reaches the model unchanged."""
+        """Whether messages with this text reach the model unchanged."""
         messages, parts = _conversation("user assistant user", text)
         with suppress(RowError):
-            return parts[1][1] in self._render(messages, tools=0)
+            written = self._render(messages, tools=0)
+            return all(stand_in in written for _, stand_in in parts)
         return False
 
     def _with_unusual(self, joints: Joints, orders: tuple[str, ...], tools: int = 0, separator: str = "") -> Joints:
@@ -242,8 +244,7 @@ def _json(value: object) -> str:
 def _program(plain: Joints, tools: _ToolUse | None) -> str:
     """Write the Go template that puts these joints between the messages."""
     code = {pair: _quoted(text) for pair, text in plain.items()}
-    for pair, text in tools.joints.items() if tools else ():
-        assert tools is not None
+    for pair, text in (tools.joints if tools else {}).items():
         with_tools = '{{ template "tools" $.Tools }}'.join(map(_quoted, text.split(_DEFINITIONS)))
         if code.setdefault(pair, with_tools) != with_tools:
             code[pair] = "{{ if $.Tools }}" + with_tools + "{{ else }}" + code[pair] + "{{ end }}"
@@ -254,7 +255,7 @@ def _program(plain: Joints, tools: _ToolUse | None) -> str:
         for index, pair in enumerate(pair for pair in code if pair[1] in kinds):
             keyword = "else if" if index else "if"
             lines.append("{{- " + f"{keyword} eq $pair {_literal(' '.join(pair))}" + " }}" + code[pair])
-        return [*lines, *(["{{- else }}" + otherwise] if otherwise else []), "{{- end }}"]
+        return [*lines, "{{- else }}" + otherwise, "{{- end }}"]
 
     # Go's templates cannot raise an error. Calling a string makes one that quotes it.
     refusal = '{{ call "The chat template does not take these roles in this order." }}'

@@ -1,6 +1,5 @@
 """Adding a GGUF file to an export, and checking it in llama.cpp as the export was checked in transformers."""
 
-import math
 import shlex
 import tempfile
 from pathlib import Path
@@ -24,6 +23,8 @@ _CONVERSATION = [
     {"role": "assistant", "content": "They cost 27 euros."},
     {"role": "user", "content": "And one?"},
 ]
+_PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+"""What a token decodes to if it has some of a character's bytes. llama-server cannot score such a token."""
 Remarks = list[tuple[str, str]]
 """Each with its label. They go on the card, so they quote no row and no error."""
 
@@ -39,8 +40,10 @@ def add(path: Path, programs: LlamaCpp, evidence: Evidence, trust: bool) -> None
         note(label, text)
     introduction = f"`{file.name}` is this model, converted by llama.cpp."
     card.add_section(path, "GGUF", [introduction, *(text for _, text in remarks)])
-    ollama = f"\nollama create NAME -f {shlex.quote(str(path / modelfile.FILE))}"
-    note("try", f"llama-server -m {shlex.quote(str(file))}{ollama if (path / modelfile.FILE).is_file() else ''}")
+    commands = [["llama-server", "-m", str(file)]]
+    if (path / modelfile.FILE).is_file():
+        commands.append(["ollama", "create", "NAME", "-f", str(path / modelfile.FILE)])
+    note("try", "\n".join(map(shlex.join, commands)))
 
 
 def _write(path: Path, file: Path, programs: LlamaCpp) -> None:
@@ -67,7 +70,7 @@ def _check(path: Path, file: Path, programs: LlamaCpp, evidence: Evidence, trust
             return [
                 *_compare_tokens(server, tokenizer, evidence.sequences),
                 *_compare_prompts(server, tokenizer, owned.description(path)),
-                *_compare_outputs(server, evidence),
+                *_compare_outputs(server, tokenizer, evidence),
             ]
     except InputError as error:
         note("warning", str(error))
@@ -98,15 +101,18 @@ def _compare_prompts(server: Server, tokenizer: Any, description: dict[str, Any]
     return [("check", f"llama-server prompts a conversation with the same {len(expected)} tokens.")]
 
 
-def _compare_outputs(server: Server, evidence: Evidence) -> Remarks:
-    scores = [server.logprob(ids[:end], ids[end]) for ids in evidence.sequences for end in range(1, len(ids))]
-    # A picture's outputs come after the text's, and so are left out too.
-    scored = [index for index, score in enumerate(scores) if score is not None and math.isfinite(score)]
-    if not scored:
-        return [("warning", "llama.cpp gave no log-probabilities, so the file may be of no use.")]
-    served = torch.tensor([scores[index] for index in scored], dtype=torch.float64)
-    has_start = evidence.start is not None and evidence.start.shape == evidence.trained.shape
-    start = evidence.start[scored] if has_start and evidence.start is not None else None
+def _compare_outputs(server: Server, tokenizer: Any, evidence: Evidence) -> Remarks:
+    # These are in the order of the evidence's outputs, where a picture's come last and so are left out.
+    targets = [(ids[:end], ids[end]) for ids in evidence.sequences for end in range(1, len(ids))]
+    scored = [
+        index for index, (_, token) in enumerate(targets) if _PART_OF_A_CHARACTER not in tokenizer.decode([token])
+    ]
+    served = torch.tensor([server.logprob(*targets[index]) for index in scored], dtype=torch.float64)
+    if not served.isfinite().all():
+        return [("warning", "In llama.cpp, the GGUF file's outputs are not finite. It is of no use.")]
+    start = None
+    if evidence.start is not None and evidence.start.shape == evidence.trained.shape:
+        start = evidence.start[scored]
     comparison = exporting.compare(start, evidence.trained[scored], served)
     what = f"the log-probabilities of {comparison.outputs} tokens"
     distance = f"{comparison.distance:.2g}"

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoUrl, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoUrl, errors
 
 from fstep import __version__
 from fstep.errors import InputError
@@ -28,7 +28,6 @@ _LOADED = re.compile(r"(adapter_)?config\.json|(adapter_)?model[-\w]*\.safetenso
 def open_repository(name: str, public: bool) -> RepoUrl:
     """Make the repository unless it is there, and see that it can be written and is as private as was asked."""
     with _explained(f"--hub: cannot write to {name}."):
-        huggingface_hub.utils.validate_repo_id(name)  # type: ignore[attr-defined]
         if not huggingface_hub.get_token():
             raise InputError(f"--hub needs a token. {_LOG_IN}")
         api = HfApi()
@@ -86,8 +85,8 @@ def upload(path: Path, repository: RepoUrl, public: bool) -> None:
         api = HfApi()
         stale = [file for file in api.list_repo_files(name) if _LOADED.fullmatch(file) and file not in files]
         additions = [CommitOperationAdd(file, content) for file, content in files.items()]
-        operations = [*map(CommitOperationDelete, stale), *additions]
-        api.create_commit(name, operations, commit_message=f"Upload an export of fstep {__version__}")  # type: ignore[arg-type]
+        operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
+        api.create_commit(name, operations, commit_message=f"Upload an export of fstep {__version__}")
     note("uploaded", f"{len(files)} files to {repository.url}, which is {'public' if public else 'private'}")
     if stale:
         note("removed", f"the earlier model's {', '.join(stale)}. The repository's history has them.")

@@ -3,6 +3,7 @@
 import http.client
 import importlib.util
 import json
+import math
 import os
 import re
 import shutil
@@ -133,13 +134,15 @@ class Server:
             self._post("/apply-template", {"messages": messages, "chat_template_kwargs": options})["prompt"]
         )
 
-    def logprob(self, context: Sequence[int], token: int) -> float | None:
-        """The log-probability of `token` after `context`. It gives none for a token that ends inside a character."""
+    def logprob(self, context: Sequence[int], token: int) -> float:
+        """The log-probability of `token` after `context`. The token must consist of whole characters."""
         # The server scores only what it samples. The bias makes it sample the token, and is not part of the score.
         forced = {"logit_bias": [[token, 1e4]], "temperature": 0, "n_predict": 1}
         answer = self._post("/completion", {"prompt": context, "n_probs": 1, "cache_prompt": True, **forced})
         scores = {score["id"]: score["logprob"] for score in answer.get("completion_probabilities", ())}
-        return scores.get(token)
+        if token not in scores:
+            raise InputError(f"llama-server gave no log-probability for the token {token}.")
+        return math.nan if scores[token] is None else float(scores[token])  # JSON has no NaN
 
     def is_ready(self) -> bool:
         with suppress(OSError, http.client.HTTPException):

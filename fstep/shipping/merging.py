@@ -30,7 +30,8 @@ def merge(source: Pretrained, path: Path, options: ExportConfig, original_base: 
     """Export an adapter as a whole model. It is checked on a fixed paragraph, and that evidence is returned."""
     assert source.adapter is not None
     description = owned.description(Path(source.adapter))
-    quantized = "quantization_config" in description.get("options", {})
+    # An earlier fstep noted QLoRA only by the options with which peft loads the adapter.
+    quantized = description.get("qlora", "quantization_config" in description.get("options", {}))
     if original_base and not quantized:
         raise InputError(f"--original-base is for QLoRA, and {source.adapter} does not say that it is. Leave it out.")
     model, params = _load(source, quantized)

@@ -57,6 +57,7 @@ def test_a_released_runs_export_is_kept_whole_since_it_has_no_list(tmp_path, mon
     train("config.toml")
     assert not list(Path("run").glob("kept-*"))
     Path("run/export/fstep.json").write_text(json.dumps({"format": 1}))
+    Path("run/export/Modelfile").unlink()  # that release wrote none
     before = {path.name: content for path, content in files(Path("run/export")).items()}
     train("config.toml", "export.dtype=bf16")
     assert {path.name: content for path, content in files(Path("run/kept-export")).items()} == before

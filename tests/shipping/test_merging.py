@@ -6,10 +6,12 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fstep.cli import export
 from fstep.cli.arguments import parsers
+from tests import pictures
 from tests.families import save_model
 from tests.runs import fstep, make_config, train
 
@@ -65,6 +67,7 @@ def test_an_adapter_that_names_no_base_asks_for_one(without_base, tmp_path, caps
     assert "names no base" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_base_replaces_the_one_that_it_names(adapter, without_base, merged, tmp_path):
     words = [without_base, tmp_path / "out", "--merge", "--base", adapter[0].with_name("base")]
     export.checked(parsers()[1]["export"].parse_args(map(str, words)), None)()
@@ -94,4 +97,14 @@ def test_an_exported_adapter_merges_as_its_run_does(tmp_path, kind, keys):
     assert fstep("export", tmp_path / "run", tmp_path / "of-run", "--merge") == 0
     auto = AutoModelForSequenceClassification if kind == "reward" else AutoModelForCausalLM
     of_adapter, of_run = (auto.from_pretrained(tmp_path / name).state_dict() for name in ("of-adapter", "of-run"))
+    torch.testing.assert_close(of_adapter, of_run)
+
+
+@pytest.mark.full
+def test_an_adapter_on_a_vision_tower_merges_as_its_run_does(tmp_path):
+    train(pictures.make_config(tmp_path), "lora.rank=2", "model.train_vision=all")
+    bare = shutil.copytree(tmp_path / "run/export", tmp_path / "bare")
+    assert fstep("export", bare, tmp_path / "of-adapter", "--merge") == 0
+    assert fstep("export", tmp_path / "run", tmp_path / "of-run", "--merge") == 0
+    of_adapter, of_run = (load_file(tmp_path / name / "model.safetensors") for name in ("of-adapter", "of-run"))
     torch.testing.assert_close(of_adapter, of_run)

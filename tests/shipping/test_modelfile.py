@@ -2,6 +2,7 @@
 
 import json
 
+import jinja2
 import pytest
 from tokenizers import processors
 
@@ -35,6 +36,12 @@ def test_a_runs_export_lists_its_modelfile(export):
 
 def test_it_takes_the_folder_and_stops_at_the_end_of_a_turn(export):
     assert (export / "Modelfile").read_text().splitlines()[:2] == ["FROM .", 'PARAMETER stop "<|im_end|>"']
+
+
+def test_an_adapter_has_none_and_its_card_says_why(tmp_path):
+    train(make_config(tmp_path), "train.steps=1", "lora.rank=2")
+    assert not (tmp_path / "run/export/Modelfile").exists()
+    assert "no Modelfile for Ollama: this is an adapter" in (tmp_path / "run/export/README.md").read_text()
 
 
 def test_the_system_prompt_of_the_rows_stays_out(export):
@@ -118,6 +125,17 @@ CHATS = [chat("user", 'a "b" {{ c }}'), chat("user", "a", "assistant", "b", "use
 WITH_CALLS = [*chat("user", "a"), {"role": "assistant", "content": "", "tool_calls": CALLS}, RESULT, RESULT]
 
 
+def written(tokenizer, messages, tools):
+    """The prompt in transformers. Some templates take a message's text only as a list of parts."""
+    try:
+        takes_strings = "Zq7" in tokenizer.apply_chat_template(chat("user", "Zq7"), tokenize=False)
+    except (TypeError, jinja2.TemplateError):
+        takes_strings = False
+    if not takes_strings:
+        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+
+
 def assert_prompts_alike(server, export, folder, tokenizer):
     """Returns whether the Modelfile takes tools."""
     text = modelfile.compose(tokenizer, True, {}, [2]).text
@@ -133,8 +151,7 @@ def assert_prompts_alike(server, export, folder, tokenizer):
             ([*WITH_CALLS, *CHATS[1][1:]], TOOLS),
         ]
     for messages, tools in cases:
-        expected = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
-        assert server.prompt("tested", messages, tools) == expected
+        assert server.prompt("tested", messages, tools) == written(tokenizer, messages, tools)
     return ".Tools" in text
 
 
@@ -149,11 +166,15 @@ def test_ollama_writes_odd_text_in_a_template_as_it_is(server, export, tmp_path)
 @needs_ollama
 def test_ollama_writes_the_prompts_of_every_stock_template_that_has_a_modelfile(server, export, tmp_path):
     takes_tools = []
+    wrong = {}
     for name in NAMES:
         try:
             takes_tools.append(assert_prompts_alike(server, export, tmp_path, tokenizer_for(name)))
         except UntranslatableError as reason:
             print(name, reason)
+        except AssertionError as error:
+            wrong[name] = str(error)
     print(f"{len(takes_tools)} of {len(NAMES)} have a Modelfile, and {sum(takes_tools)} of those take tools.")
+    assert not wrong, "\n".join(map(" ".join, wrong.items()))
     assert len(takes_tools) > 0.75 * len(NAMES)
     assert any(takes_tools)
