@@ -234,7 +234,8 @@ def _to_answer(command: str, arguments: Namespace) -> SavedRun | None:
 
 def _export(arguments: Namespace) -> None:
     _refuse_torchrun("export")
-    work = export.checked(arguments, _find_run(arguments.run, arguments))
+    saved = find(arguments.run, arguments.step, arguments.trust_remote_code)
+    work = export.checked(arguments, saved and rebased(saved, arguments.base))
     with _computing():
         work()
 
