@@ -85,5 +85,9 @@ def _open_tasks(names: list[str]) -> tuple[Any, list[Any]]:
             loaded = manager.load(name)
         except Exception as error:  # a task is a program that fetches its rows, and can fail in any way
             raise InputError(f"--tasks: {name} cannot be loaded: {error!r:.400}") from error
+        for label, task in loaded["tasks"].items():
+            for flag, why in ("UNSAFE_CODE", "executes the model's answers"), ("MULTIMODAL", "has pictures or sound"):
+                if getattr(task, flag, False):
+                    raise InputError(f"--tasks: {label} {why}. Run it on an export, with the harness's own command.")
         tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, tasks
