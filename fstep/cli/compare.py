@@ -62,7 +62,6 @@ def _table(runs: Mapping[str, Summary], keys: Sequence[str]) -> str:
     """A row for each run. One that is not finished has a star after its last step."""
     metrics = list(dict.fromkeys(key for run in runs.values() for key in run["main"]))
     columns = {"run": list(runs)}
-    columns |= {key: [_cell(run["settings"][key]) for run in runs.values()] for key in keys}
     columns["steps"] = [f"{run['last'].get('step', 0)}{'' if run['finished'] else '*'}" for run in runs.values()]
     columns |= {key: [_cell(run["last"].get(key)) for run in runs.values()] for key in metrics}
     for metric in dict.fromkeys(filter(None, (run["best_by"] for run in runs.values()))):
@@ -70,6 +69,7 @@ def _table(runs: Mapping[str, Summary], keys: Sequence[str]) -> str:
             f"{_cell(run['best'][metric])} at {run['best']['step']}" if run["best_by"] == metric else "-"
             for run in runs.values()
         ]
+    columns |= {key: [_cell(run["settings"][key]) for run in runs.values()] for key in keys}
     cells = [list(map(one_line, (title, *values))) for title, values in columns.items()]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in cells]
     lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

@@ -59,14 +59,19 @@ def _evaluate(arguments: Namespace, saved: SavedRun | None, budget: int) -> None
         model = attrs.evolve(model, execution=attrs.evolve(model.execution, microbatch_tokens=budget))
         ours = HarnessModel(model, params, answerer.stop, answerer.data.template_options)
         options = {"num_fewshot": arguments.shots, "limit": arguments.limit, "apply_chat_template": arguments.chat}
-        found = lm_eval.simple_evaluate(ours, tasks=tasks, task_manager=manager, log_samples=False, **options)
+        try:
+            found = lm_eval.simple_evaluate(ours, tasks=tasks, task_manager=manager, log_samples=False, **options)
+        except (ValueError, AssertionError) as error:  # so it refuses a task, as one with fewer rows than --shots
+            raise InputError(
+                f"--tasks: the harness has stopped with {error!r:.300}. Check the task, and --shots."
+            ) from error
     row = {
         f"{task}/{key.removesuffix(',none')}": value
         for task, figures in found["results"].items()
         for key, value in figures.items()
         if "," in key and isinstance(value, int | float)
     }
-    print(json.dumps({"step": saved.step if saved else 0, **row}, indent=2))
+    print(json.dumps({"step": saved.step if saved else None, **row}, indent=2))
 
 
 def _open_tasks(names: list[str]) -> tuple[Any, list[Any]]:

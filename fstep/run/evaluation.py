@@ -59,7 +59,7 @@ def answers(
     stops = model.tokenizer.convert_ids_to_tokens(list(terminators))
     decoding = rollout.decoding(model, new_tokens(config, context), stops, temperature=0)
     room = context and context - decoding.max_new_tokens
-    pairs = [pair for example in examples[: config.samples] if (pair := prompt_and_answer(example.sequences[0], room))]
+    pairs = [pair for example in examples[: config.samples] if (pair := _prompt_and_answer(example.sequences[0], room))]
     completions = sample(model, params, [prompt for prompt, _ in pairs], 1, decoding, Key(0))
     decode = model.tokenizer.decode
     return [
@@ -68,7 +68,7 @@ def answers(
     ]
 
 
-def prompt_and_answer(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
+def _prompt_and_answer(tokens: Tokens, room: int | None) -> tuple[Tokens, list[int]] | None:
     """Split a sequence into its last run of targets, and a prompt of at most `room` tokens before that."""
     ids = tokens.ids.tolist()
     targets = tokens.targets

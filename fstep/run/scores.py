@@ -3,7 +3,9 @@
 import itertools
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -12,12 +14,16 @@ from msgspec.structs import replace
 from fstep.chat.answers import Answers
 from fstep.core.rng import Key
 from fstep.core.state import Params, TrainState
-from fstep.data.config import DataConfig
+from fstep.data.config import DataConfig, corpora
 from fstep.data.dataset import Dataset
+from fstep.data.encode.content import Chat, Strings, is_trained
+from fstep.data.encode.row_forms import Forms
 from fstep.data.example import Example
+from fstep.data.read.columns import Unfit
+from fstep.data.read.rows import RowError
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import Reply, sample
+from fstep.models.sampler import sample
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import Objective, PrepareContext, Updates, updates_of, with_fields
 from fstep.objectives.rl import needs
@@ -27,7 +33,7 @@ from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.rewards import Reward, Scorer
 from fstep.objectives.rl.rollout import Actor
 from fstep.run.config.sections import RunConfig
-from fstep.run.evaluation import new_tokens, prompt_and_answer
+from fstep.run.evaluation import new_tokens
 from fstep.run.metrics import MetricsRow
 
 
@@ -41,6 +47,8 @@ class Exam:
     data: DataConfig
     max_new_tokens: int
     stop: tuple[str, ...]
+    best_by: str | None
+    """The metric that chooses the best checkpoint."""
 
     def scores(self, model: Model, objective: Objective, state: TrainState) -> MetricsRow:
         options = PolicyOptions(kind="actor", max_new_tokens=self.max_new_tokens, temperature=0, stop=self.stop)
@@ -55,6 +63,11 @@ class Exam:
         playing = attrs.evolve(objective, prepare=prepare)
         episodes = updates_of(playing, state.params, prompts, None, PrepareContext(state.step)).episodes
         row = self._summary(episodes)
+        for name in (reward.label for reward in self.rewards if row[f"score/{reward.label}"] is None):
+            problem = f"eval.scores: {name} has returned None for every answer. See what it needs of the rows."
+            if self.best_by == f"eval/score/{name}":
+                raise InputError(f"{problem} It cannot choose the best checkpoint.")
+            warnings.warn(problem, stacklevel=1)
         rest = iter(episodes)
         for name, of_set in self.sets.items() if len(self.sets) > 1 else ():
             summary = self._summary(list(itertools.islice(rest, len(of_set))))
@@ -92,11 +105,14 @@ def exam(
     except InputError as error:
         raise InputError(f"eval.scores needs rows that have a prompt to answer. {error}") from None
 
-    answers = _own_answers(held_out, tokenizer)
+    reader = Answers(tokenizer)
+    origins = {(name, example.origin) for name, example in _by_corpus(held_out)}
+    columns_of = {name: corpus.columns for name, corpus in zip(prompts.corpora, corpora(data), strict=True)}
     sets: dict[str, list[Example]] = {name: [] for name in held_out.corpora}
     for name, prompt in _by_corpus(prompts):
-        if (name, prompt.origin) in answers:
-            answer = answers[name, prompt.origin](prompt)
+        if (name, prompt.origin) in origins:
+            named = data.columns if (own := columns_of[name]) is None else own
+            answer = _own_answer(prompt, Forms([held_out.kind], named, data.chat), reader)
             sets[name].append(prompt if answer is None else with_fields(prompt, {"answer": answer}))
 
     # With no weight, a score that stays constant is not warned of as a reward that teaches nothing.
@@ -109,35 +125,28 @@ def exam(
         assert callable(reward.source)
         needs.check_callable(f"eval.scores: {reward.label}", Caller(reward.source, reward.options), columns)
     stop = (*tokenizer.convert_ids_to_tokens(sorted(held_out.terminators)), *config.objective.stop_tokens)
-    return Exam(rewards, sets, data, limit, stop)
+    return Exam(rewards, sets, data, limit, stop, config.checkpoint.metric)
 
 
-def _own_answers(held_out: Dataset, tokenizer: Any) -> dict[tuple[str, str], Callable[[Example], str | None]]:
-    """For each row, by its corpus and origin, a function from its prompt to its last answer as a reward reads it.
-
-    That is None where the row has the field `answer`, or has no whole answer that it stands for.
-    """
-    reader = Answers(tokenizer)
-    changed = {origin for origin, action, _ in held_out.changes() if action == "cut"}
-
-    def of(example: Example) -> Callable[[Example], str | None]:
-        def answer(prompt: Example) -> str | None:
-            is_wanted = held_out.kind != "labelled" or example.fields["label"]
-            pair = prompt_and_answer(example.sequences[0 if held_out.kind == "pair" else -1], None)
-            if (
-                prompt.fields.get("answer") is not None
-                or example.origin in changed
-                or not (is_wanted and pair and pair[1])
-            ):
-                return None
-            context, ids = pair
-            reply = Reply(ids, ids[-1] in held_out.terminators)
-            written = reader.completion(prompt.fields["prompt"], context.ids.tolist(), reply)
-            return written if isinstance(written, str) else str(written[0]["content"])
-
+def _own_answer(prompt: Example, forms: Forms, reader: Answers) -> Any:
+    """The row's field `answer`, or else what follows its prompt, if that is an answer to learn from."""
+    if (answer := prompt.fields.get("answer")) is not None:
         return answer
-
-    return {(name, example.origin): of(example) for name, example in _by_corpus(held_out)}
+    # A row that had no field `prompt` has been given one, as its last.
+    *others, (last_name, _) = prompt.fields.items()
+    for row in [dict(others), dict(prompt.fields)] if last_name == "prompt" else [dict(prompt.fields)]:
+        with suppress(RowError, Unfit):
+            parsed = forms.parse(row)
+            content = parsed.content
+            if forms.kinds == ["labelled"] and not parsed.fields["label"]:
+                return None
+            if isinstance(content, Strings) and content.prompt == prompt.fields["prompt"] and content.completions:
+                return content.completions[0]
+            if isinstance(content, Chat) and content.completions and content.completions[0]:
+                last = content.completions[0][-1]
+                is_answer = last["role"] == "assistant" and is_trained(last)
+                return reader.split(last["content"])[1] if is_answer else None
+    return None
 
 
 def _by_corpus(dataset: Dataset) -> Iterator[tuple[str, Example]]:

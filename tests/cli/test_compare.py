@@ -28,8 +28,10 @@ def test_the_table_has_the_settings_that_differ_and_the_best_and_last_figures(sw
         assert (run["best"], run["last"]) == (min(rows, key=lambda row: row["eval/loss"]), rows[-1])
     assert fstep("compare", sweep / "fast", sweep / "slow") == 0
     header, fast, slow, footer = capsys.readouterr().out.splitlines()
-    assert (slow.split()[:4], footer) == (["slow", "0.001", "-", "2*"], "* not finished")
-    assert fast[header.index("best eval/loss") :] == "{eval/loss:.4g} at {step}".format_map(runs["fast"]["best"])
+    assert (slow.split()[:2] + slow.split()[-2:], footer) == (["slow", "2*", "0.001", "-"], "* not finished")
+    assert fast[header.index("best eval/loss") :].startswith(
+        "{eval/loss:.4g} at {step} ".format_map(runs["fast"]["best"])
+    )
     assert fstep("compare", sweep) == 2
 
 

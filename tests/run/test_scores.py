@@ -142,3 +142,43 @@ def test_a_score_that_cannot_work_is_refused_before_training(keys, words, config
 def test_plain_text_has_no_prompt_to_answer(config):
     with pytest.raises(InputError, match=r"eval\.scores needs rows that have a prompt"):
         call(config, eval_data=[{"text": "one two"}])
+
+
+def turns(*texts, **last):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return {"messages": [*messages[:-1], messages[-1] | last]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "data", "answers"),
+    [
+        ([turns("a", "b", "c", "d"), turns("a", "b", "c"), turns("a", "b", "c", "d", weight=0)], {}, ["d", None, None]),
+        ([{"completion": " 100", "prompt": "50 + 50 ="}], {"targets": "all"}, [" 100"]),
+        ([{"prompt": "a", "completion": "y"}], {"chat": True}, ["y"]),
+        ([{"Question": "b", "Answer": "007"}], {}, ["007"]),
+        ([{"instruction": "a", "input": "b", "output": "c"}], {}, ["c"]),
+        ([{"q": "a", "r": "b"}], {"columns": {"prompt": "q", "completion": "r"}}, ["b"]),
+        ([{"prompt": "a", "completion": "b"}], {"function": "twice.py:twice"}, ["b", "x"]),
+    ],
+)
+def test_the_answer_is_the_one_that_follows_the_prompt(rows, data, answers, tmp_path, monkeypatch):
+    def look(answer):
+        seen.append(answer)
+        return [0] * len(answer)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "twice.py").write_text("def twice(row):\n    return [row, row | {'completion': 'x'}]\n")
+    seen, path = [], write_rows(tmp_path / "rows.jsonl", rows)
+    config = {"output": "run", "model": {"name": save_model(tmp_path / "model")}, "data": {"path": path, **data}}
+    call(config | {"eval": {"path": path, "scores": [look], "max_new_tokens": 1, "at_start": False}})
+    assert seen == [answers]
+
+
+def test_a_score_that_never_applies_cannot_choose_the_best_checkpoint(config):
+    def never(completions):
+        return [None] * len(completions)
+
+    settings = json.loads(config.read_text()) | {"checkpoint": {"highest": "eval/score/never"}}
+    settings["eval"]["scores"] = [never]
+    with pytest.raises(InputError, match="None for every answer"):
+        call(settings)
