@@ -42,11 +42,16 @@ def using_path(path: str, key: str) -> Iterator[None]:
         raise InputError(f"{key}: the path {path!r:.80} cannot be used: {cause}. Give another.") from None
 
 
+def is_url(name: str) -> bool:
+    """Whether it names a place in an object store. `hf://` is the hub, which is no such store."""
+    return bool(re.match(r"(?!hf:)[a-zA-Z][\w+.-]+://", name))
+
+
 def check_destination(path: str | os.PathLike[str], key: str) -> None:
     """Refuse to write to a URL or an unexpanded variable, which would become a local folder of that name."""
     text = os.fspath(path)
     if re.match(r"[a-zA-Z][\w+.-]+:/", text):  # a Path has only one of a URL's two slashes
-        raise InputError(f"{key}: {text!r:.80} is a URL, and fstep writes only to local or mounted folders. Give one.")
+        raise InputError(f"{key}: {text!r:.80} is a URL that fstep cannot write to. Give a local or mounted folder.")
     if (variable := re.match(r"\$\w+|\$\{[^}]*\}|%\w+%", text)) and not Path(variable[0]).exists():
         raise InputError(f"{key}: fstep does not expand {variable[0]}. Write the path out, or let a shell expand it.")
 

@@ -16,8 +16,10 @@ from fstep.objectives.rl import rollout
 from fstep.run import restoring
 from fstep.run.console import note
 from fstep.run.folder import RunFolder, SavedRun, run_of_export
+from fstep.run.mirror import local
 from fstep.serving.prompts import Prompter
 from fstep.serving.scheduler import Scheduler
+from fstep.settings import is_url
 from fstep.storage import owned
 
 
@@ -28,15 +30,17 @@ class Answerer:
         self._arguments = arguments
         self._saved = saved
         name = arguments.model
-        path = Path(name).expanduser()
-        folder = saved.folder if saved else run_of_export(name) or RunFolder(path)
+        # A run in an object store has been fetched, and is not asked for again, since it may have gone on.
+        self._place = str(saved.checkpoint or saved.folder.path) if saved and is_url(name) else local(name)
+        path = Path(self._place).expanduser()
+        folder = saved.folder if saved else run_of_export(self._place) or RunFolder(path)
         record = folder.record
         self._config = config = record.plan.config if record else None
         if saved and not saved.is_export:
             self.source = restoring.base_of(saved)
         else:
             pins = record.plan.pins if record else UNPINNED
-            self.source = open_pretrained(name, "the model", trust=arguments.trust_remote_code, pins=pins)
+            self.source = open_pretrained(self._place, "the model", trust=arguments.trust_remote_code, pins=pins)
         if config.objective.head == "reward" if config else self.source.scores:
             raise InputError(f"{name} is a reward model, which scores text and writes none.")
         described = owned.description(path)  # an export that lies outside its run
@@ -57,7 +61,7 @@ class Answerer:
             model, params = restoring.restore(saved, device, execution=execution, pictures=pictures)[:2]
         else:
             model, params = restoring.published(
-                arguments.model,
+                self._place,
                 device,
                 self._config.model.quantize if self._config else None,
                 trust=arguments.trust_remote_code,

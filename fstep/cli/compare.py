@@ -12,6 +12,7 @@ from fstep.run import history, recipe
 from fstep.run.config.parsing import dotted
 from fstep.run.console import shorten
 from fstep.run.folder import RunFolder
+from fstep.run.mirror import local
 from fstep.secrets import scrub
 from fstep.settings import using_path
 
@@ -30,7 +31,7 @@ def compare(names: Sequence[str], as_json: bool) -> None:
 
 def _summary(name: str) -> Summary:
     with using_path(name, "the run"):
-        folder = RunFolder(Path(name).expanduser())
+        folder = RunFolder(Path(local(name)).expanduser())
         record, rows = folder.record, history.read(folder)
     if record is None:
         raise InputError(f"{name} is not a run. Give the folder that a config's output names.")

@@ -23,6 +23,7 @@ from fstep.hf.config import check_name
 from fstep.run import console, history, tracking
 from fstep.run.config.parsing import refuse_flags
 from fstep.run.folder import RunFolder, SavedRun, find, rebased, run_of_export
+from fstep.run.mirror import local
 from fstep.run.request import Request, from_file
 from fstep.serving import listening
 from fstep.storage import owned
@@ -119,7 +120,7 @@ def _eval(arguments: Namespace) -> None:
     elif Path(name).is_file() or Path(name).suffix.lower() in (".toml", ".yaml", ".yml", ".json"):
         request = from_file(name, overrides)
     else:
-        request = _model_request(name, overrides)
+        request = _model_request(local(name), overrides)
     with _computing():
         from fstep.cli.eval import evaluate
 
@@ -146,11 +147,12 @@ def _to_evaluate(name: str, step: int | str | None) -> SavedRun | None:
 
 def _replay(arguments: Namespace) -> None:
     with settings.using_path(arguments.config, "RUN"):
-        folder = RunFolder(Path(arguments.config).expanduser())
+        folder = RunFolder(Path(local(arguments.config)).expanduser())
         record = folder.record
     if record is None:
         raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
     logged = history.by_step(folder, arguments.step)
+    folder.fetch()
     request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides)
     with _computing():
         from fstep.cli.replay import replay
@@ -226,7 +228,8 @@ def _serve(arguments: Namespace) -> None:
 
 def _to_answer(command: str, arguments: Namespace) -> SavedRun | None:
     _refuse_torchrun(command)
-    check_name(arguments.model, f"fstep {command}")
+    if not settings.is_url(arguments.model):
+        check_name(arguments.model, f"fstep {command}")
     if getattr(arguments, "seed", None) is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
     return _find_run(arguments.model, arguments)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fstep.errors import InputError, one_line, suggest
 from fstep.run import history
 from fstep.run.folder import RunFolder
+from fstep.run.mirror import local
 from fstep.settings import using_path
 from fstep.storage import owned
 
@@ -115,7 +116,7 @@ def _keys(runs: dict[str, Run], asked: Sequence[str]) -> list[str]:
 
 def _run(name: str) -> Run:
     with using_path(name, "the run"):
-        folder = RunFolder(Path(name).expanduser())
+        folder = RunFolder(Path(local(name)).expanduser())
         rows = history.read(folder)
         config = folder.record.plan.config if folder.record else None
     if not rows:

@@ -22,8 +22,9 @@ from fstep.errors import InputError
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.mesh import Axes
-from fstep.run import estimate, inputs, memory, origin, recipe
+from fstep.run import disk, estimate, inputs, memory, origin, recipe
 from fstep.run.config.sections import RunConfig
+from fstep.run.folder import RunFolder
 from fstep.run.places import Places
 from fstep.run.request import Request
 
@@ -37,7 +38,7 @@ _UNSET = (
 
 
 def show_preview(request: Request, examples: int, card: float | None, ranks: int | None) -> None:
-    """Print some examples, the adapter and the memory. Without `ranks`, it is for the fewest that the layout has."""
+    """Print some examples, the adapter, the disk and the memory. `ranks` defaults to the layout's fewest."""
     config = recipe.settle(request, request.folder.past()).config
     source = origin.open_model(config, request.folder)
     ranks = ranks or config.execution.fewest_ranks
@@ -59,9 +60,23 @@ def show_preview(request: Request, examples: int, card: float | None, ranks: int
     )
     print(f"{text}\n\n{adapter}" if adapter else text)
     try:
+        print("\n" + "\n".join(_describe_disk(planner, request.folder)))
         print("\n" + "\n".join(_describe_memory(planner)))
     except InputError as error:  # a teacher or a GPU may be out of reach where the rows are looked at
         print(f"\nThere is no estimate of memory: {error}")
+
+
+def _describe_disk(planner: "Planner", folder: RunFolder) -> Iterator[str]:
+    parts = disk.estimate(planner.config, planner.sizes(planner.config), planner.source, folder)
+    free = disk.free(folder.path)
+    where = f"for the local copy of {folder.shown()}" if folder.mirror else f"for {folder.shown()}"
+    yield f"Estimated peak disk {where}, where {free / 1e9:.0f} GB are free:"
+    for name, size in {**parts, "in total": sum(parts.values())}.items():
+        if size:
+            yield f"  {name:<18}{size / 1e9:>8.1f} GB"
+    if sum(parts.values()) > free + disk.used(folder.path):
+        advice = "set FSTEP_CACHE to a folder" if folder.mirror else "choose an output"
+        yield f"The disk has no room for that. Lower checkpoint.keep, or {advice} on a larger one."
 
 
 def _describe_memory(planner: "Planner") -> Iterator[str]:
@@ -110,12 +125,7 @@ class Planner:
         """Choose the automatic settings as a run would, and estimate its peak on a window of the longest examples."""
         config = config or self.config
         axes = Axes.of(ranks or self.ranks, **config.execution.splits)
-        if self._has_pictures:
-            config = replace(config, model=replace(config.model, pictures=True))
-        key = repr((config.lora, config.model))
-        if key not in self._sizes:
-            self._sizes[key] = estimate.without_loading(self.source, config.model, config.lora, config.objective.head)
-        job = estimate.Job(config, self._sizes[key], self._other_sizes, axes, self.device.type)
+        job = estimate.Job(config, self.sizes(config), self._other_sizes, axes, self.device.type)
         precision = config.execution.precision
         if not self.card:
             precision = find_precision(precision, self.device, self.source.width)
@@ -125,6 +135,14 @@ class Planner:
         estimates = (job.estimate(execution, batch) for batch in self._microbatches(execution, axes))
         largest = max(estimates, key=lambda candidate: candidate.peak)
         return Forecast(execution, largest, largest.peak <= memory.USABLE * self.capacity)
+
+    def sizes(self, config: RunConfig) -> estimate.ModelSizes:
+        """The sizes of the model that trains under `config`."""
+        model = replace(config.model, pictures=True) if self._has_pictures else config.model
+        key = repr((config.lora, model))
+        if key not in self._sizes:
+            self._sizes[key] = estimate.without_loading(self.source, model, config.lora, config.objective.head)
+        return self._sizes[key]
 
     def remedies(self) -> Iterator[tuple[str, Forecast]]:
         """Yield the cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""

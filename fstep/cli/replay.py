@@ -1,5 +1,6 @@
 """`fstep replay`: train one step of a run again, and list its examples by their share of the loss and the gradient."""
 
+import functools
 import json
 import math
 import sys
@@ -131,6 +132,7 @@ def _checkpoint_before(folder: RunFolder, step: int, mesh: Mesh) -> tuple[int, P
     """Find the last undamaged checkpoint before `step`, and return its step and its path."""
     earlier_steps = mesh.group.from_first_rank(lambda: [saved for saved in folder.checkpoints() if saved < step])
     for earlier in reversed(earlier_steps):
+        mesh.group.on_first_rank(functools.partial(folder.fetch, folder.checkpoint(earlier)))
         with suppress(checkpoint.DamageError):
             checkpoint.verify(folder.checkpoint(earlier), mesh, earlier)
             return earlier, folder.checkpoint(earlier)

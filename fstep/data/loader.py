@@ -36,10 +36,11 @@ from fstep.data.prepare import NothingLeft, Preparer, prepare, rows_of
 from fstep.data.processor import Processor
 from fstep.data.read.columns import KINDS, plain
 from fstep.data.read.shards import RawCorpus, all_rows, first_rows, from_path, from_rows, is_datasets
+from fstep.data.read.stores import local_copy
 from fstep.data.records import Store
 from fstep.data.row_function import call_on_all
 from fstep.errors import InputError, suggest
-from fstep.settings import shown
+from fstep.settings import is_url, shown
 from fstep.user_code import source_digest
 
 FIRST_ROWS = (1_000, 10_000, 100_000)
@@ -119,6 +120,7 @@ def resolve(
         )
     config = replace(config, max_length=config.max_length or context_length)
     if rows is None:
+        config = _downloaded(config)
         check_paths(config, key)
     else:
         check_columns(config.columns)
@@ -142,6 +144,14 @@ def resolve(
         picture_root = PictureRoot(picture_root_of(config, corpus, key), Path.cwd())
         inputs.append(RawCorpus(name, shards, sources, columns, function, corpus.weight, notes, picture_root))
     return config, inputs
+
+
+def _downloaded(config: DataConfig) -> DataConfig:
+    """The config with a local copy in place of each URL."""
+    if not any(is_url(corpus.path) for corpus in corpora(config)):
+        return config
+    tables = (replace(each, path=local_copy(each.path)) if is_url(each.path) else each for each in corpora(config))
+    return replace(config, path=list(tables))
 
 
 def dataset_of(

@@ -116,9 +116,9 @@ def already_finished(ready: Preflight) -> None:
 
 def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
     """Say where the result is, which checkpoint is the best, how to load the export, and what did not train."""
-    note("finished", f"{when}. The result is in {shown(folder.export)}")
+    note("finished", f"{when}. The result is in {folder.shown(folder.export)}")
     if best := folder.best():
-        advice = f"For those weights: fstep export {shlex.quote(shown(folder.path))} FOLDER --step best"
+        advice = f"For those weights: fstep export {shlex.quote(folder.shown())} FOLDER --step best"
         if config.eval and config.eval.patience:
             advice = "The export holds those weights."
         note("best", f"{best.name}, by {config.checkpoint.metric}. {advice}")

@@ -29,7 +29,7 @@ class Result:
         metrics: That step's row of metrics.
         params: The weights that the run stands for, as in its export: the best ones with early stopping, and
             otherwise `state.params`.
-        output: The run's folder.
+        output: The run's folder. For a run in an object store, it is the copy in fstep's cache.
         finished: Whether the run reached its end, and so has `export/` in its folder.
         model: The model that the params belong to, for `fstep.models.sample` and `export`.
 

@@ -96,7 +96,7 @@ class Job:
         sizes = self.sizes
         itemsize = execution.dtype.itemsize
         trained = self._on_one_rank(sizes.in_layers.trained, sizes.outside.trained)
-        slot_bytes = _slot_bytes(self.config.optimizer)
+        slot_bytes = optimizer_bytes(self.config.optimizer)
         saved, working, keeps_copies = self._activations(execution, batch)
         optimizer = slot_bytes * trained
         host = 0.0
@@ -203,7 +203,7 @@ class Job:
         return features + working + gradient
 
 
-def _slot_bytes(config: OptimizerConfig) -> int:
+def optimizer_bytes(config: OptimizerConfig) -> int:
     """The bytes of optimizer state for each trained weight. A user's own optimizer counts as Adam."""
     if config.kind == "sgd":
         return 4 if config.momentum else 0

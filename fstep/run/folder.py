@@ -18,9 +18,10 @@ from msgspec.structs import replace
 from fstep.errors import InputError, check_format
 from fstep.hf.config import HELD, check_name
 from fstep.hf.hub import UNPINNED, Pins
-from fstep.run import migrate
+from fstep.run import migrate, uploads
 from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
+from fstep.run.mirror import Mirror, local
 from fstep.run.record import FORMAT, Record
 from fstep.secrets import scrub
 from fstep.settings import shown, using_path
@@ -37,12 +38,17 @@ _ROW = re.compile(rb'\{"step": ?(\d+).*\}\r?\n')
 
 
 class RunFolder:
-    """A run's folder. It reads `run.json` once, so a command opens it once and passes it on."""
+    """A run's folder. It reads `run.json` once, so a command opens it once and passes it on.
+
+    For a run in an object store it is the local mirror.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
+        self.mirror = Mirror.at(self.path)
         self.failures: list[InputError] = []
-        """The errors of `log`. Only the first rank logs, so they wait here until the ranks can stop together."""
+        """The errors of `log` and of uploads. Only the first rank has any, so they wait until all can stop together."""
+        self._uploader: uploads.Uploader | None = None
         self._record: Record | None = None
         self._read_at: object = _UNREAD
         """What the file system said of `run.json` when it was read."""
@@ -54,6 +60,43 @@ class RunFolder:
     @property
     def export(self) -> Path:
         return self.path / "export"
+
+    @property
+    def name(self) -> str:
+        """Its URL, or else its absolute path."""
+        return self.mirror.url if self.mirror else str(self.path)
+
+    def shown(self, path: Path | None = None) -> str:
+        """Name the run, or a path in it, for a message. A run in an object store goes by its URL."""
+        path = path or self.path
+        return str(path).replace(str(self.path), self.mirror.url, 1) if self.mirror else shown(path)
+
+    def fetch(self, *folders: Path) -> None:
+        """Have the weights in these checkpoints or this export at hand, and those of the run's own copies of models."""
+        if self.mirror:
+            self.mirror.fetch(folder.relative_to(self.path).as_posix() for folder in folders)
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Within `locked`: hold the lease of a run in an object store. All is uploaded once the block is left."""
+        with ExitStack() as stack:
+            if self.mirror:
+                self._uploader = stack.enter_context(uploads.writing(self.mirror, self.failures.append))
+            yield
+
+    def start_upload(self) -> None:
+        if self._uploader:
+            self._uploader.push()
+
+    def finish_upload(self) -> None:
+        """Return once the store has all that the folder holds. It comes before any word that the run is saved."""
+        if self._uploader:
+            self._uploader.wait()
+
+    def dropped(self, checkpoint: Path) -> None:
+        """Note that a checkpoint is gone from under its name, so that it goes from the store too."""
+        if self._uploader:
+            self._uploader.drop(checkpoint.relative_to(self.path).as_posix())
 
     def check(self) -> None:
         """Refuse to write among a stranger's files."""
@@ -87,7 +130,7 @@ class RunFolder:
                 stack.enter_context(filelock.FileLock(lock, blocking=False, fallback_to_soft=False))
             except (filelock.Timeout, FileNotFoundError):
                 raise InputError(
-                    f"output: another run is using {self.path}. Wait for it, or choose a new folder."
+                    f"output: another run is using {self.name}. Wait for it, or choose a new folder."
                 ) from None
             except OSError as error:  # some cluster file systems have no locks
                 why = error.strerror
@@ -225,7 +268,9 @@ class RunFolder:
     def set_aside(self, checkpoint: Path) -> Path:
         """Give a damaged checkpoint a name that is neither resumed nor pruned."""
         names = (f"damaged-{checkpoint.name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not os.path.lexists(path)))
+        aside = checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not os.path.lexists(path)))
+        self.dropped(checkpoint)
+        return aside
 
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which will be made again, and a line that a crash cut short."""
@@ -293,7 +338,7 @@ class SavedRun:
         which = ", its export" if self.is_export else ""
         if not which and self.step == self.folder.chosen_step():
             which = f", the best by {self.config.checkpoint.metric}"
-        return f"{shown(self.folder.path)} at step {self.step}{which}"
+        return f"{self.folder.shown()} at step {self.step}{which}"
 
     @property
     def is_export(self) -> bool:
@@ -328,9 +373,19 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Saved
     """Find the weights in a run or one of its checkpoints. Returns None for anything else, such as a model.
 
     `step` is a number, "best", "last", or None for the weights that the run stands for. Step 0 is its start.
+    Of a run in an object store, only these weights are downloaded.
     """
+    saved = _find(name, step, trust)
+    if saved and saved.step:
+        saved.folder.fetch(saved.checkpoint or saved.folder.export)
+    elif saved:
+        saved.folder.fetch()
+    return saved
+
+
+def _find(name: str, step: int | str | None, trust: bool) -> SavedRun | None:
     with using_path(name, "the run"):
-        path = Path(name).expanduser()
+        path = Path(local(name)).expanduser()
         alone = is_checkpoint(path)
     if alone:
         folder = RunFolder(path.resolve().parent.parent)
@@ -364,7 +419,7 @@ def find(name: str, step: int | str | None = None, trust: bool = False) -> Saved
 def run_of_export(name: str) -> RunFolder | None:
     """The run whose `export/` is the folder `name`."""
     with using_path(name, "the model"):
-        path = Path(name).expanduser().resolve()
+        path = Path(local(name)).expanduser().resolve()
         folder = RunFolder(path.parent)
         return folder if path == folder.export and path.is_dir() and folder.record else None
 

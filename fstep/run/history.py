@@ -48,7 +48,7 @@ def by_step(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
     logged = {row["step"]: row for row in read(folder) if row["step"]}
     if step not in logged:
         advice = f"Its log ends at step {max(logged)}. Choose an earlier one." if logged else "Train it first."
-        raise InputError(f"{folder.path} never reached step {step}. {advice}")
+        raise InputError(f"{folder.name} never reached step {step}. {advice}")
     return logged
 
 

@@ -8,9 +8,14 @@ from typing import Any
 
 import msgspec
 
-from fstep.run.config.parsing import to_config
+from fstep.data.config import corpora
+from fstep.data.read.stores import local_copy
+from fstep.errors import InputError
+from fstep.run.config.parsing import eval_data, to_config
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.folder import RunFolder
+from fstep.run.mirror import local
+from fstep.settings import is_url
 
 Places = Mapping[str, str]
 """The absolute path of each local path in a config, by the text that the config has for it."""
@@ -25,6 +30,8 @@ _PATH_KEYS = (
 def resolve(config: RunConfig, folder: RunFolder, run: RunFolder | None = None, stored: Collection[str] = ()) -> Places:
     """Find the paths that exist. The others are left to whoever reads them, since they may be names on the hub.
 
+    Data or a model in an object store is downloaded, and its place is that of the copy.
+
     Args:
         config: As it was written.
         folder: Its output. A model that this run holds a copy of is found there.
@@ -34,12 +41,29 @@ def resolve(config: RunConfig, folder: RunFolder, run: RunFolder | None = None, 
     places = {config.output: str(folder.path)}
     past = folder.past()
     models = {config.model.name, *(other.name for other in config.objective.models().values())}
-    for path in paths_in(config):
+    data = {corpus.path for rows in filter(None, (config.data, eval_data(config))) for corpus in corpora(rows)}
+    for path in dict.fromkeys(paths_in(config)):
         if past and path in models and (held := folder.held(past.places.get(path, ""))):
+            folder.fetch()
             places[path] = str(held)
+        elif is_url(path) and path in data:
+            places[path] = local_copy(path)
+        elif is_url(path) and path in models:
+            places[path] = _stored_model(path)
         elif place := next(_matches(path, run.whereabouts(path) if run and path in stored else []), None):
             places[path] = place
     return places
+
+
+def _stored_model(url: str) -> str:
+    """Download a run's checkpoint or its export. The run itself stands for its export."""
+    path = local(url)
+    folder = RunFolder(Path(path))
+    if folder.record and not (folder.record.exported and folder.export.is_dir()):
+        raise InputError(f"the run {url} is not finished. Run it again, or give one of its checkpoints.")
+    if folder.record:
+        folder.fetch(folder.export)
+    return path
 
 
 def _matches(path: str, candidates: list[Path]) -> Iterator[str]:

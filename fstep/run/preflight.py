@@ -90,8 +90,9 @@ def preflight(request: Request, mesh: Mesh, stop_after: int | None = None) -> It
     with ExitStack() as stack:
         mesh.group.on_first_rank(folder.check)
         mesh.group.on_first_rank(lambda: stack.enter_context(folder.locked()))
-        folder.refresh()
         _check_shared(folder, mesh)
+        mesh.group.on_first_rank(lambda: stack.enter_context(folder.uploading()))
+        folder.refresh()
         yield _checked(request, mesh, stack)
     mesh.barrier()  # a launcher may end the first rank, which has most to do, soon after the others leave
 
@@ -236,9 +237,8 @@ def _check_shared(folder: RunFolder, mesh: Mesh) -> None:
     seen = mesh.all_gather_json(token.exists())
     mesh.group.on_first_rank(token.unlink)
     if not all(seen):
-        raise InputError(
-            f"output: rank {seen.index(False)} does not see the first rank's {folder.path}. Use a shared folder."
-        )
+        advice = "Set FSTEP_CACHE to a shared folder." if folder.mirror else "Use a shared folder."
+        raise InputError(f"output: rank {seen.index(False)} does not see the first rank's {folder.path}. {advice}")
 
 
 def _agree(mesh: Mesh, facts: dict[str, Any]) -> None:

@@ -20,7 +20,6 @@ from fstep.run.folder import RunFolder
 from fstep.run.record import Record
 from fstep.run.request import Request
 from fstep.secrets import HIDDEN, scrub
-from fstep.settings import shown
 
 _DATA_PATHS = ("data.path", "eval.path")
 _LOCATIONS = ("model.name", "model.revision", *_DATA_PATHS, "data.picture_root")
@@ -255,8 +254,8 @@ def refuse(changes: list[str], folder: RunFolder) -> None:
     """Refuse a resume with these changes, if there are any, and say how to start afresh or to branch."""
     if not changes:
         return
-    run = shown(folder.path)
-    branch = f"model.name={shown(folder.checkpoints().get(folder.result_step() or 0, folder.path))}"
+    run = folder.shown()
+    branch = f"model.name={folder.shown(folder.checkpoints().get(folder.result_step() or 0, folder.path))}"
     if folder.record and folder.record.plan.config.model.revision:
         branch += " model.revision=null"
     ways = [f"to start afresh:            output={run}-2", f"to branch from its weights: output={run}-2 {branch}"]

@@ -18,9 +18,10 @@ from fstep.run.config import parsing
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.folder import RunFolder
+from fstep.run.mirror import Mirror, local
 from fstep.run.places import Places
 from fstep.secrets import scrub
-from fstep.settings import check_destination, using_path
+from fstep.settings import check_destination, is_url, using_path
 
 
 @attrs.frozen(eq=False)
@@ -77,11 +78,10 @@ def from_tree(
         parsing.check_plain(tree)
         refuse_foreign(tree, parsing.known_keys())
         config = parsing.to_config(tree)
-        check_destination(config.output, "output")
         stored = places.paths_in(parsing.to_config(record.config)) if record else []
         stored = [path for path in stored if not any(path in override for override in overrides)]
         with using_path(config.output, "output"):
-            output = Path(config.output).expanduser().absolute()
+            output = _output_folder(config.output)
             folder = run if run and run.path == output else RunFolder(output)
             resolved = places.resolve(config, folder, run, stored)
         _check_files(places.located(config, resolved), resolved, at_hand)
@@ -165,6 +165,19 @@ def from_python(
     return attrs.evolve(request, rows=rows, model=model, tokenizer=tokenizer, functions=functions)
 
 
+def _output_folder(output: str) -> Path:
+    """The folder that `output` names. For a URL it is the mirror, which is given the records that the store has."""
+    if not is_url(output):
+        check_destination(output, "output")
+        return Path(output).expanduser().absolute()
+    try:
+        mirror = Mirror(output)
+        mirror.refresh()
+    except InputError as error:
+        raise InputError(f"output: {error}") from None
+    return mirror.path
+
+
 def _streams(tree: dict[str, Any], key: str) -> bool:
     return key == "data.path" and bool(tree["data"].get("stream"))
 
@@ -175,6 +188,7 @@ def _read(path: str, folder: RunFolder | None = None) -> tuple[dict[str, Any], R
     Such a file means the folder that it lies in, which may be a copy, unless its output was edited. It may come from
     someone else, so it has no say in whether a model's code runs.
     """
+    path = local(path)
     tree = parsing.read_settings(path)
     if Path(path).name != "config.json" or "output" not in tree:
         return tree, folder
@@ -187,7 +201,7 @@ def _read(path: str, folder: RunFolder | None = None) -> tuple[dict[str, Any], R
         with suppress(OSError, TypeError, ValueError, RuntimeError):
             if folder.path.samefile(Path(tree["output"]).expanduser()):
                 return tree, folder
-        tree["output"] = str(folder.path)
+        tree["output"] = folder.mirror.url if folder.mirror else str(folder.path)
     return tree, folder
 
 

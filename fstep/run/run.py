@@ -59,6 +59,7 @@ def train(ready: Preflight, stopper: Stopper, second_interrupt: Any, callbacks: 
     with listening(stopper, second_interrupt) as signals:
         for info in run.steps(stopper, callbacks, bar):
             row = info.metrics
+        ready.mesh.group.on_first_rank(ready.folder.finish_upload)  # here a repeated signal does not cut it short
     return Outcome(run, row, signals)
 
 
@@ -102,6 +103,7 @@ class Run:
             rows = group.from_first_rank(lambda: [row for row in history.read(folder) if metric in row])
             self._patience = history.Patience(config, rows)
         self._trackers = group.on_first_rank(lambda: tracking.start(ready.trackers, folder, self.state.step)) or []
+        folder.start_upload()
 
     def steps(
         self, stopper: Stopper, callbacks: Sequence[Callback] = (), bar: ProgressBar | None = None
@@ -187,6 +189,7 @@ class Run:
             ) from error
         exported = history.export_record(config, steps, step)
         self._ready.mesh.group.on_first_rank(lambda: folder.write_record(replace(self._record(), exported=exported)))
+        self._ready.mesh.group.on_first_rank(folder.finish_upload)
         when = f"at step {self.state.step}"
         if self.state.step < steps:
             when += f", after {self._patience.waited} evaluation(s) with no gain in {self._patience.metric}"

@@ -46,7 +46,7 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
         listed = "".join(f"\n  {path}: {reason}" for path, reason in damaged.items())
         if not ((record := folder.record) and record.exported and folder.export.is_dir()):
             raise InputError(
-                f"Every checkpoint of {folder.path} is damaged, and nothing has been changed:{listed}\n"
+                f"Every checkpoint of {folder.name} is damaged, and nothing has been changed:{listed}\n"
                 "Restore one from a copy, or choose a new output folder to start afresh."
             )
         note("warning", f"every checkpoint is damaged, so the run cannot go beyond its export:{listed}")
@@ -149,6 +149,7 @@ class Saver(ExitStack):
         with self._starting, torch.Stream(self._mesh.device) if stuck else nullcontext():
             self._start(state, background=stuck)
             self._wait()
+            self._group.on_first_rank(self._folder.finish_upload)
 
     def _room_for_copy(self, state: TrainState) -> bool:
         """Whether the host can hold a copy of the state. It is decided once, since the allocator keeps that memory."""
@@ -179,6 +180,7 @@ class Saver(ExitStack):
         self._group.on_first_rank(self._folder.flush_logs)
         snapshot.write(self._folder.checkpoint(step), self._group)
         self._prune(best)
+        self._folder.start_upload()
 
     def _prune(self, best: int) -> None:
         if self._mesh.rank:
@@ -190,6 +192,7 @@ class Saver(ExitStack):
                 if not checkpoint.unchanged(path):
                     raise OSError("its files are not those that fstep wrote")
                 files.remove_folder(path)
+                self._folder.dropped(path)
             except OSError as error:
                 self._spared.add(path)
                 note("warning", f"{path} is old, but stays: {error.strerror or error}.")
