@@ -59,7 +59,7 @@ class Bucket:
         self.url = f"s3://{self.name}"
         self.client.create_bucket(Bucket=self.name)
 
-    def keys(self, prefix=""):
+    def names(self, prefix=""):
         listing = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix)
         return [entry["Key"].removeprefix(prefix) for entry in listing.get("Contents", [])]
 
@@ -74,10 +74,10 @@ class Bucket:
 
     def steps(self, run="run"):
         """Those of the checkpoints whose checksums have arrived."""
-        return [int(key[:6]) for key in self.keys(f"{run}/checkpoints/step-") if key.endswith("SHA256SUMS")]
+        return [int(key[:6]) for key in self.names(f"{run}/checkpoints/step-") if key.endswith("SHA256SUMS")]
 
     def download(self, run, folder):
-        for key in self.keys(f"{run}/"):
+        for key in self.names(f"{run}/"):
             Path(folder, key).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, key).write_bytes(self.read(f"{run}/{key}"))
         return Path(folder)

@@ -24,6 +24,7 @@ from fstep.storage.store import StoreError
 RETRY_SECONDS = 5.0
 PATIENCE_SECONDS = 600.0
 """How long a run that has stopped waits for a store that is down."""
+_QUIET_SECONDS = 3.0
 _EXPORT = "export"
 _WRITTEN_BY_A_SAVE = re.compile(
     rf"{re.escape(SPARE)}/.*|checkpoints/step-\d+/(tensors-\d+\.safetensors|manifest\.json)"
@@ -121,6 +122,8 @@ class Uploader:
         with self._changed:
             self.push()
             asked = self._asked
+            if not self._changed.wait_for(lambda: self._pushed >= asked or self._failure, _QUIET_SECONDS):
+                note("store", f"waiting for the upload to {self._mirror.url}")
             while self._pushed < asked:
                 if self._failure:
                     raise self._failure
@@ -237,8 +240,10 @@ class Uploader:
         self._outage = (self._outage[0] if self._outage else time.monotonic(), error)
 
     def _fail(self, error: InputError) -> None:
-        self._failure = error
         self._on_failure(error)
+        with self._changed:
+            self._failure = error
+            self._changed.notify_all()
 
     def _push(self) -> None:
         with self._changed:

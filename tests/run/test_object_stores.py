@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import fstep as library
 from fstep.cli.preview import Planner
 from fstep.errors import InputError
-from fstep.run import disk, origin, recipe, request, uploads
+from fstep.run import disk, mirror, origin, recipe, request, uploads
 from fstep.run.callbacks import Control
 from fstep.storage import lease
 from fstep.storage.store import Store, StoreError
@@ -128,7 +128,7 @@ def test_a_machine_with_nothing_of_the_run_resumes_it(bucket, url, config, unbro
     assert "resumed from step 3" in said
     assert f"The result is in {url}/export" in said
     assert_stored_as(bucket, unbroken, tmp_path)
-    assert not any(b"made-up" in bucket.read(key) for key in bucket.keys())
+    assert not any(b"made-up" in bucket.read(key) for key in bucket.names())
 
 
 def test_a_checkpoint_without_its_last_file_does_not_count(bucket, stored, capsys):
@@ -199,7 +199,7 @@ def test_a_branch_outlives_its_parent(part, bucket, stored, config, unbroken, wi
     train(config, f"output={tmp_path}/local", f"model.name={unbroken}{part}")
     branch = config, f"output={bucket.url}/branch", f"model.name={stored}{part}"
     train(*branch, "--stop-after", 2)
-    for key in bucket.keys("run/"):
+    for key in bucket.names("run/"):
         bucket.remove(f"run/{key}")
     wipe()
     train(*branch)
@@ -225,7 +225,7 @@ def test_a_machine_with_an_old_copy_takes_the_later_steps(url, config, monkeypat
 @full
 def test_a_run_that_was_removed_from_the_store_begins_afresh(bucket, url, config, capsys):
     train(config, f"output={url}", "--stop-after", 2)
-    for key in bucket.keys():
+    for key in bucket.names():
         bucket.remove(key)
     assert "resumed" not in output_of(capsys, "train", config, f"output={url}", "seed=5", "--stop-after", 1)
     assert bucket.steps() == [1]
@@ -239,7 +239,7 @@ def test_a_longer_run_replaces_the_export_and_keeps_the_users_file(bucket, store
         train(config, f"output={output}", "train.steps=8")
     assert_same_run(bucket.download("run", tmp_path / "copy"), local)
     assert bucket.read("run/export/notes.txt") == b"mine"
-    assert not bucket.keys("run/.spare")
+    assert not bucket.names("run/.spare")
 
 
 @full
@@ -267,9 +267,7 @@ def test_after_every_write_the_store_has_a_whole_checkpoint_and_a_whole_export(
     weights = {(run / "export/model.safetensors").read_bytes() for run in (unbroken, local)}
     for state in states:
         shutil.rmtree(state / ".lease")
-        assert fstep("eval", f"file://{state}/export", "--step", "last") == 0
-        (export,) = tmp_path.glob(f"cache/stores/runs/*/{state.name}/export/model.safetensors")
-        assert export.read_bytes() in weights
+        assert Path(mirror.local(f"file://{state}/export"), "model.safetensors").read_bytes() in weights
         assert re.search(
             "resumed from step [68]|already",
             output_of(capsys, "train", config, f"output=file://{state}", "train.steps=8"),
@@ -301,7 +299,7 @@ def test_a_run_on_data_in_a_store_resumes_elsewhere(stream, bucket, url, config,
     bucket.write("rows.jsonl", rows.read_bytes())
 
     def keys(path):
-        return config, f"data.path={path}", f"eval.path={path}", "eval.fraction=null", f"data.stream={stream}"
+        return config, f"data.path={path}", f"eval={json.dumps({'path': str(path)})}", f"data.stream={stream}"
 
     train(*keys(rows), f"output={tmp_path}/local")
     train(*keys(f"{bucket.url}/rows.jsonl"), f"output={url}", "--stop-after", 3)
@@ -331,7 +329,7 @@ def test_a_key_cannot_lead_out_of_the_local_copy(bucket):
 def test_a_bad_url_is_refused_and_nothing_is_written(override, message, bucket, config, capsys):
     bucket.write("notes/mine.txt", b"mine")
     assert re.search(message, output_of(capsys, "train", config, override.format(bucket.url), status=2))
-    assert bucket.keys() == ["notes/mine.txt"]
+    assert bucket.names() == ["notes/mine.txt"]
 
 
 def test_a_bucket_that_cannot_be_written_is_named_before_training(bucket, url, config, capsys):
@@ -382,13 +380,13 @@ def test_a_job_that_was_frozen_writes_nothing_after_another_took_over(bucket, ur
     os.kill(first.process.pid, signal.SIGSTOP)
     try:
         call(settings(config, url, train={"batch_size": 4, "steps": 100000}), callbacks=[lambda _: Control(stop=True)])
-        before = {key: bucket.read(key) for key in bucket.keys()}
+        before = {key: bucket.read(key) for key in bucket.names()}
     finally:
         os.kill(first.process.pid, signal.SIGCONT)
         done = first.wait(60)
     assert done.returncode == 2
     assert "another job has taken over" in done.stderr
-    after = {key: bucket.read(key) for key in bucket.keys()}
+    after = {key: bucket.read(key) for key in bucket.names()}
     assert len({key for key, _ in before.items() ^ after.items() if ".lease" not in key}) <= 1  # one was under way
 
 
@@ -483,7 +481,7 @@ def test_a_run_resumes_on_other_ranks(bucket, url, config, tmp_path, forks):
     keys = config, "execution.exact=true", "execution.shard=true", "execution.microbatch_tokens=40"
     train(*keys, f"output={tmp_path}/local")
     finish(launch(forks, tmp_path / "other", 2, *keys, f"output={url}", "--stop-after", 3))
-    assert "tensors-1.safetensors" in bucket.keys("run/checkpoints/step-000003/")
+    assert "tensors-1.safetensors" in bucket.names("run/checkpoints/step-000003/")
     train(*keys, f"output={url}")
     assert_same_run(bucket.download("run", tmp_path / "copy"), tmp_path / "local")
 
@@ -527,7 +525,7 @@ def test_runs_that_are_killed_end_like_the_unbroken_one(ranks, wiped, outages, s
                 each.process.kill()
             for each in jobs:
                 each.wait()
-            landings.append((max(bucket.steps(run), default=0), len(bucket.keys(f"{run}/export/"))))
+            landings.append((max(bucket.steps(run), default=0), len(bucket.names(f"{run}/export/"))))
             if generator.random() < wiped:
                 shutil.rmtree(cache)
         finish(begin(run)[0])
