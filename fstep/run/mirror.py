@@ -10,6 +10,7 @@ long as the two agree, no other job has written since, so the mirror is the trut
 import functools
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -215,8 +216,7 @@ class Mirror:
         step = max(map(step_of, self.sealed_folders()), default=-1)
         if step <= max(map(step_of, contents.sealed), default=-1):
             return
-        draft = self.path.with_name(".kept")
-        draft.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=".kept-", dir=self.path.parent))
         for path in self.path.glob("[!.]*"):  # the folder itself stays, with its lock
             path.rename(draft / path.name)
         kept = owned.set_aside(draft, self.path)

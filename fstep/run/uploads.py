@@ -152,7 +152,7 @@ class Uploader:
         with self._renewing, suppress(StoreError):  # all has arrived, and a lease also ends by itself
             self._lease.release()
             if has_mirror:
-                self._mirror.holder_file.unlink()
+                self._mirror.holder_file.unlink(missing_ok=True)
 
     def stop_threads(self) -> None:
         with self._changed:

@@ -1,6 +1,7 @@
 """Runs and data in an object store, against a real S3 server on loopback."""
 
 import importlib
+import io
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import signal
 import socket
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -159,7 +161,6 @@ def test_a_damaged_local_copy_is_downloaded_again(url, config, tmp_path, capsys)
     "command",
     [
         ("eval", "{}", "--step", "best"),
-        ("generate", "{}", "what is", "--max-new-tokens", 4),
         ("compare", "{}", "--json"),
         *(
             pytest.param(command, marks=full)
@@ -168,6 +169,7 @@ def test_a_damaged_local_copy_is_downloaded_again(url, config, tmp_path, capsys)
                 ("eval", "{}", "--step", 0),
                 ("eval", "{}/export"),
                 ("eval", "{}/checkpoints/step-000002"),
+                ("generate", "{}", "what is", "--max-new-tokens", 4),
                 ("generate", "{}/export", "what is", "--max-new-tokens", 4),
                 ("generate", "{}/checkpoints/step-000002", "what is", "--max-new-tokens", 4),
                 ("replay", "{}", "--step", 4, "--json"),
@@ -178,6 +180,79 @@ def test_a_damaged_local_copy_is_downloaded_again(url, config, tmp_path, capsys)
 def test_a_command_prints_for_a_url_what_it_does_for_a_folder(command, stored, unbroken, capsys):
     of_url, of_folder = (output_of(capsys, *(str(word).format(run) for word in command)) for run in (stored, unbroken))
     assert of_url == of_folder
+
+
+@full
+def test_chat_answers_from_a_url_as_from_a_folder(stored, unbroken, monkeypatch, capsys):
+    answers = []
+    for run in (stored, unbroken):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("what is one?\n"))
+        answers.append(output_of(capsys, "chat", run, "--chat", "--max-new-tokens", 4))
+    assert answers[0] == answers[1] != ""
+
+
+@full
+def test_a_server_starts_from_a_url(stored, forks):
+    serving = forks.Python("-m", "fstep", "serve", stored, "--port", 0)
+    try:
+        until(lambda: "/v1" in serving.output("stderr"))
+        address = re.search(r"http://127\.0\.0\.1:\d+/v1", serving.output("stderr"))[0]
+        with urllib.request.urlopen(f"{address}/models") as answer:
+            assert json.load(answer)["data"][0]["id"] == stored
+    finally:
+        serving.wait(0)
+
+
+@full
+def test_a_teacher_may_lie_in_a_store(bucket, stored, config, unbroken, wipe, tmp_path):
+    train(config, f"output={tmp_path}/local", "objective.kind=distill", f"objective.teacher={unbroken}")
+    student = config, f"output={bucket.url}/student", "objective.kind=distill", f"objective.teacher={stored}"
+    train(*student, "--stop-after", 2)
+    wipe()
+    train(*student)
+    assert_same_run(bucket.download("student", tmp_path / "copy"), tmp_path / "local")
+
+
+@full
+def test_an_adapter_on_a_branch_answers_on_another_machine(bucket, stored, config, monkeypatch, tmp_path, capsys):
+    branch = f"{bucket.url}/branch"
+    train(config, f"output={branch}", f"model.name={stored}", "lora={}")
+    here = output_of(capsys, "generate", branch, "what is", "--max-new-tokens", 4)
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("FSTEP_CACHE", str(tmp_path / "elsewhere"))
+    assert output_of(capsys, "generate", branch, "what is", "--max-new-tokens", 4) == here
+
+
+@full
+def test_a_large_file_goes_up_in_parts_and_comes_back(bucket, url, tmp_path):
+    content = random.Random(0).randbytes(2**20) * 110
+    (tmp_path / "large").write_bytes(content)
+    Store(url).upload(tmp_path / "large", "large")
+    assert "-" in bucket.client.head_object(Bucket=bucket.name, Key="run/large")["ETag"]
+    Store(url).download("large", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == content
+
+
+@full
+def test_a_signal_is_answered_once_the_step_is_in_the_store(bucket, url, config, tmp_path, forks):
+    running = job(forks, tmp_path / "other", config, f"output={url}", "train.steps=100000", "checkpoint.every=20")
+    until(bucket.steps)
+    os.kill(running.process.pid, signal.SIGTERM)
+    done = running.wait(60)
+    assert done.returncode == 75
+    assert f"at step {max(bucket.steps())} of" in done.stderr
+
+
+@full
+def test_a_local_copy_that_is_deleted_under_a_job_takes_nothing_from_the_store(bucket, url, config, wipe):
+    def wipe_after_the_upload():
+        until(bucket.steps)
+        wipe()
+
+    with pytest.raises(InputError):
+        call(settings(config, url), callbacks=[at_step(3, wipe_after_the_upload)])
+    assert bucket.steps() == [2]
+    assert json.loads(bucket.read("run/metrics.jsonl").splitlines()[-1])["step"] >= 2
 
 
 def test_a_command_downloads_only_the_weights_that_it_uses(stored, unbroken, tmp_path):
