@@ -74,7 +74,7 @@ def _describe_disk(planner: "Planner", folder: RunFolder) -> Iterator[str]:
     for name, size in {**parts, "in total": sum(parts.values())}.items():
         if size:
             yield f"  {name:<18}{size / 1e9:>8.1f} GB"
-    if sum(parts.values()) > free + disk.used(folder.path):
+    if (lacking := sum(parts.values()) - free) > 0 and lacking > disk.used(folder.path):
         advice = "set FSTEP_CACHE to a folder" if folder.mirror else "choose an output"
         yield f"The disk has no room for that. Lower checkpoint.keep, or {advice} on a larger one."
 

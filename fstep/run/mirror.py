@@ -8,6 +8,7 @@ long as the two agree, no other job has written since, so the mirror is the trut
 """
 
 import functools
+import os
 import re
 import shutil
 import tempfile
@@ -90,9 +91,15 @@ def step_of(folder: str) -> int:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Name the plain files below a folder, but for the hidden ones."""
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_symlink())
-    return sorted(name for name in names if not is_hidden(name) and (folder / name).is_file())
+    """Name the plain files below a folder, but for the hidden ones. A save may rename folders meanwhile."""
+
+    def raise_unless_gone(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder, onerror=raise_unless_gone) for name in names)
+    plain = (path.relative_to(folder).as_posix() for path in paths if path.is_file() and not path.is_symlink())
+    return sorted(name for name in plain if not is_hidden(name))
 
 
 class Mirror:

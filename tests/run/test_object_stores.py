@@ -24,7 +24,7 @@ from fstep.run import disk, mirror, origin, recipe, request, uploads
 from fstep.run.callbacks import Control
 from fstep.storage import lease
 from fstep.storage.store import Store, StoreError
-from tests.runs import ROOT, assert_same_run, call, fstep, make_config, make_rows, settings, train, write_rows
+from tests.runs import ROOT, assert_same_run, call, fstep, history, make_config, make_rows, settings, train, write_rows
 from tests.stores import SHORT_WAITS, Bucket, Server
 
 full = pytest.mark.full
@@ -530,6 +530,14 @@ def test_the_steps_before_an_error_are_uploaded(bucket, url, config):
     with pytest.raises(Exception, match="mine"):
         call(settings(config, url), objective=objective, callbacks=[at_step(3, lambda: fails.append(True))])
     assert bucket.steps() == [2, 3]
+
+
+@full
+def test_uploads_keep_up_with_a_run_that_prunes_at_every_step(bucket, config, tmp_path):
+    sections = {"train": {"batch_size": 4, "steps": 400}, "eval": None, "checkpoint": {"every": 1, "keep": 1}}
+    call(settings(config, f"file://{tmp_path}/store", **sections))
+    assert [path.parent.name for path in tmp_path.glob("store/checkpoints/*/SHA256SUMS")] == ["step-000400"]
+    assert len(history(tmp_path / "store")) == 400
 
 
 def job(forks, cache, *arguments, env=None):
