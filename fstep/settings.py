@@ -42,9 +42,9 @@ def using_path(path: str, key: str) -> Iterator[None]:
         raise InputError(f"{key}: the path {path!r:.80} cannot be used: {cause}. Give another.") from None
 
 
-def is_url(name: str) -> bool:
+def is_url(name: str | os.PathLike[str]) -> bool:
     """Whether it names a place in an object store. `hf://` is the hub, which is no such store."""
-    return bool(re.match(r"(?!hf:)[a-zA-Z][\w+.-]+://", name))
+    return bool(re.match(r"(?!hf:)[a-zA-Z][\w+.-]+://", os.fspath(name)))
 
 
 def check_destination(path: str | os.PathLike[str], key: str) -> None:
