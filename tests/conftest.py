@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # Tiny models gain nothing from threads, and test workers would fight over them. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # an S3 client without keys would ask the cloud's metadata address
 # The tests' peers run on CPU. Only the few that are marked gpu need the device.
 if not os.environ.get("FSTEP_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

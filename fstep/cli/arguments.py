@@ -36,7 +36,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("kind", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
     add("file", nargs="?", type=Path, metavar="FILE", help="default: KIND.toml")
 
-    purpose = "Show exactly what would be trained and the memory that it needs, without loading weights."
+    purpose = "Show exactly what would be trained and the memory and disk that it needs, without loading weights."
     add = command("preview", purpose, "CONFIG")
     add("--examples", type=_count, default=3, metavar="N", help="how many to show (default: 3)")
     add("--card", type=_gigabytes, metavar="GB", help="plan for a GPU with so much memory (default: this machine)")
@@ -59,13 +59,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
 
     add = command("plot", "Draw the curves of one run, or of several together.")
-    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("runs", nargs="+", metavar="RUN", help="a run's folder or URL")
     add("-o", "--output", type=Path, default=Path("plot.png"), metavar="FILE", help="PNG or SVG (default: plot.png)")
     add("--keys", type=lambda text: text.split(","), default=[], metavar="A,B", help="the metrics to draw")
     add("--x", choices=("step", "epoch", "total_tokens"), default="step", help="the horizontal axis (default: step)")
 
     add = command("compare", "Print the settings that differ among runs, and each one's best and last figures.")
-    add("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add("runs", nargs="+", metavar="RUN", help="a run's folder or URL")
     add("--json", action="store_true", help="print it as JSON, with every metric")
 
     meaning = "a run or a checkpoint; a config, for the model that it starts from; or a model, with eval.path=FILE"
@@ -79,7 +79,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--chat", action="store_true", help="put the tasks' prompts through the chat template")
 
     purpose = "Train one step of a run again, and list its examples by their share of the loss and the gradient."
-    add = command("replay", purpose, "RUN", "a run's folder")
+    add = command("replay", purpose, "RUN", "a run's folder or URL")
     add("--step", type=_count, required=True, metavar="N", help="the step, as metrics.jsonl numbers it")
     add("--json", action="store_true", help="print it as JSON")
 

@@ -69,7 +69,7 @@ class Corpus(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """
 
     path: Name
-    """A file, a folder, a glob, a saved `datasets` set, or the name of a set on the hub."""
+    """A file, a folder or a glob, here or at a URL; a saved `datasets` set; or the name of a set on the hub."""
     weight: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None
     """Its share of an epoch, relative to the others. Where any corpus has a weight, the rest have 1."""
     name: Name | None = None

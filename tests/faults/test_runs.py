@@ -221,7 +221,7 @@ def test_a_users_code_may_change_the_working_directory(project, tmp_path):
     assert (result.output / "export").is_dir()
 
 
-@pytest.mark.parametrize("output", ["s3://bucket/run", "gs://bucket/run", "hf://me/run", "$SCRATCH/run"])
+@pytest.mark.parametrize("output", ["hf://me/run", "$SCRATCH/run"])
 def test_an_output_that_is_no_local_path_is_refused(project, capsys, output):
     before = set(project.iterdir())
     assert "output:" in refusal(capsys, "train", "config.json", f"output={output}")
@@ -258,7 +258,7 @@ def test_an_export_is_prompted_as_plain_text_if_it_was_trained_so(config, tmp_pa
 def test_turning_a_feature_off_drops_the_stored_keys_that_serve_it(config, tmp_path, capsys):
     train(config, "eval.fraction=0.3", "eval.samples=1", "eval.max_new_tokens=2")
     assert evaluated(capsys, tmp_path / "run", "eval.samples=0")["step"] == 2
-    assert "only for sample" in refusal(capsys, "eval", tmp_path / "run", "eval.max_new_tokens=3", "eval.samples=0")
+    assert "only for answers" in refusal(capsys, "eval", tmp_path / "run", "eval.max_new_tokens=3", "eval.samples=0")
 
 
 def test_a_stored_config_never_lets_a_models_code_run(config, tmp_path, capsys, monkeypatch):

@@ -333,7 +333,7 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
 
 class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
     output: Name
-    """The run's folder."""
+    """The run's folder, or its URL in an object store."""
     seed: Annotated[int, Meta(ge=0, lt=2**62)] = 0
     """For the order of the data, dropout, and new weights."""
     model: ModelConfig
