@@ -21,7 +21,7 @@ _FROM_FOLDER = "FROM .\n"
 # Ollama's own import of a folder splits text by a default rule, unless it knows the tokenizer. SmolLM2's is not known.
 _REMARK = (
     "The Modelfile has Ollama write prompts as this export's template does.\n"
-    "Use it with a GGUF file (fstep export --gguf), since Ollama's own import may split them into other tokens."
+    "Use it with a GGUF file (fstep export --gguf), since Ollama's own import may give them other tokens."
 )
 
 
