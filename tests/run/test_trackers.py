@@ -182,7 +182,7 @@ def test_a_tracker_that_cannot_start_refuses_a_new_run_and_not_a_resume(tmp_path
 
 def test_a_new_start_is_a_new_tracked_run_and_the_documented_tracker_works(tmp_path):
     (tmp_path / "notes.py").write_text(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs/metrics.md").read_text(), re.S)[0]
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/metrics.md").read_text(), re.S)[-1]
     )
     keys, run = (make_config(tmp_path), f'log.trackers=["{tmp_path}/notes.py:Notes"]'), tmp_path / "run"
     train(*keys, "--stop-after", 1)
