@@ -228,6 +228,6 @@ def _each_epoch(draft: Draft) -> None:
         if draft.is_on(name) and is_possible:
             draft.put(key, "epoch", name)
             if draft.get(name, float) != 1:
-                draft.origins[key].append("but once an epoch; for more, give a number of steps")
+                draft.differs(name, f"it becomes once an epoch. For more, set {key} to a number of steps")
         else:
             draft.leave(name, "there is no epoch's end, or nothing to evaluate on")

@@ -152,6 +152,8 @@ def _data(draft: Draft, method: str) -> None:
             "cached_dataset holds what ms-swift has prepared. Name the data that it came from, in dataset."
         )
     draft.carry("data.stream", "streaming", bool)
+    if draft.is_on("system"):
+        draft.to_do("system", "add this system turn to the rows that have none, or in `data.function`")
     corpora.put(draft, "data.path", _sets(draft, "dataset"), "dataset use_hf")
     corpora.put(draft, "eval.path", _sets(draft, "val_dataset"), "val_dataset")
     draft.carry("data.picture_root", "ROOT_IMAGE_DIR", str)

@@ -19,16 +19,16 @@ from fstep.hf.config import HELD
 from fstep.run.console import note
 from fstep.run.mirror import RECORD, SPARE, Contents, Mirror, files_in, seal_of, step_of
 from fstep.storage import files, lease
-from fstep.storage.store import StoreError
+from fstep.storage.store import MissingError, StoreError
 
 RETRY_SECONDS = 5.0
 PATIENCE_SECONDS = 600.0
 """How long a run that has stopped waits for a store that is down."""
 _QUIET_SECONDS = 3.0
 _EXPORT = "export"
-_WRITTEN_BY_A_SAVE = re.compile(
-    rf"{re.escape(SPARE)}/.*|checkpoints/step-\d+/(tensors-\d+\.safetensors|manifest\.json)"
-)
+_PENDING = ".pending"
+"""It lists the files that a job is writing or removing. No other file of a folder without its seal is ever removed."""
+_IN_OUR_FOLDER = re.compile(rf"(checkpoints/step-\d+|{_EXPORT}|{HELD})/.*")
 
 
 @contextmanager
@@ -68,6 +68,7 @@ class Uploader:
         self._seals: dict[str, bytes] = {}
         self._files: dict[str, list[str]] = {}
         self._stamps: dict[str, object] = {}
+        self._pending: set[str] = set()
 
         # What the threads share.
         self._changed = threading.Condition()
@@ -83,7 +84,7 @@ class Uploader:
         """Take the lease, and make the mirror and the store equal."""
         mirror = self._mirror
         contents = Contents.of(self._store.list())
-        if RECORD not in contents.loose and (others := _strangers(contents)):
+        if RECORD not in contents.loose and (others := _strangers(contents, self._stored_pending())):
             raise InputError(
                 f"output: {mirror.url} holds files that are not an fstep run, such as {others[0]}. Choose a new folder."
             )
@@ -174,10 +175,17 @@ class Uploader:
         """Download all that the mirror lacks, and note what the store has."""
         mirror = self._mirror
         contents = Contents.of(self._store.list())
+        self._pending = self._stored_pending()
+        for name in filter(_IN_OUR_FOLDER.fullmatch, sorted(set(contents.unfinished) - self._pending)):
+            raise InputError(
+                f"{mirror.url}/{name} lies in a folder that lacks its {seal_of(name)}, and no upload of fstep's left "
+                "it there. Nothing has been changed. Restore that file, or move the folder's files elsewhere."
+            )
         if not is_ahead:
             mirror.adopt(contents)
-        for name in filter(_WRITTEN_BY_A_SAVE.fullmatch, contents.unfinished):
-            self._store.remove(name)
+        for name in contents.unfinished:
+            if name in self._pending or name.startswith(f"{SPARE}/"):
+                self._store.remove(name)
         if RECORD not in contents.loose:
             return
         for folder, stored in contents.sealed.items():
@@ -192,6 +200,19 @@ class Uploader:
             if not (is_ahead and (mirror.path / name).exists()):
                 self._store.download(name, mirror.path / name)
                 self._stamps[name] = self._stamp(name)
+
+    def _stored_pending(self) -> set[str]:
+        with suppress(MissingError):
+            return set(json.loads(self._store.read(_PENDING)))
+        return set()
+
+    def _declare(self, place: str, names: list[str]) -> None:
+        """Say in the store that these files are about to change, so that a successor may clear them away."""
+        pending = self._pending | {f"{place}/{name}" for name in names}
+        if pending != self._pending:
+            self._check()
+            self._store.write(_PENDING, json.dumps(sorted(pending)).encode())
+            self._pending = pending
 
     def _remove_altered(self, folder: str, seal: bytes) -> None:
         """Remove the local files that fail their checksums, or a good checkpoint would be taken for a damaged one."""
@@ -256,6 +277,10 @@ class Uploader:
         for folder in dropped - set(folders):
             self._remove_folder(folder, self._files.get(folder, []))
             self._files.pop(folder, None)
+        if self._pending:
+            self._check()
+            self._pending = set()
+            self._store.remove(_PENDING)
         with self._changed:
             self._dropped -= dropped
 
@@ -338,8 +363,7 @@ class Uploader:
         if folder in self._seals:
             self._remove_folder(spare, list(self._store.list(spare)))
             self._copy_folder(folder, names, spare)
-        # Where an upload was cut short, all that lies there is of that upload.
-        self._remove_folder(folder, self._files.get(folder) or list(self._store.list(folder)))
+        self._remove_folder(folder, self._files.get(folder, []))
         self._files[folder] = names
         self._copy_folder(folder, names, folder)
         self._seals[folder] = (self._outbox / folder / seal_of(folder)).read_bytes()
@@ -347,12 +371,14 @@ class Uploader:
         shutil.rmtree(self._outbox / folder)
 
     def _copy_folder(self, folder: str, names: list[str], place: str) -> None:
+        self._declare(place, names)
         for name in sorted(names, key=seal_of(folder).__eq__):  # the seal goes last
             self._check()
             self._store.upload(self._outbox / folder / name, f"{place}/{name}")
 
     def _remove_folder(self, place: str, names: list[str]) -> None:
         seal = seal_of(place.removeprefix(f"{SPARE}/"))
+        self._declare(place, names)
         self._seals.pop(place, None)
         for name in sorted(names, key=seal.__ne__):  # the seal goes first
             self._check()
@@ -370,7 +396,8 @@ class Uploader:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _strangers(contents: Contents) -> list[str]:
+def _strangers(contents: Contents, pending: set[str]) -> list[str]:
     """What a folder without a record holds, but for the copies of models, which go up before the record."""
-    names = (*contents.loose, *contents.sealed, *contents.unfinished)
-    return sorted(name for name in names if not re.match(rf"({HELD}|{re.escape(SPARE)})(/|$)", name))
+    whole = (name for name in contents.sealed if not re.fullmatch(HELD, name))
+    names = {*contents.loose, *whole, *contents.unfinished} - pending
+    return sorted(name for name in names if not name.startswith(f"{SPARE}/"))

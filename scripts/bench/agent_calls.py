@@ -112,5 +112,5 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--episodes", type=int, default=2)
     parser.add_argument("--system-tokens", type=int, default=1000)
-    parser.add_argument("--trl", nargs="*", choices=SETTINGS, default=["batch 1, fp32", "batch 1, bf16"])
+    parser.add_argument("--trl", nargs="*", choices=SETTINGS, default=["batch 1, bf16"])
     main(parser.parse_args())

@@ -636,3 +636,21 @@ def test_preview_estimates_the_disk_that_a_run_takes(keys, config, unbroken, tmp
 
 def tensor_bytes(folder):
     return sum(tensor.nbytes for file in folder.glob("*.safetensors") for tensor in load_file(file).values())
+
+
+@pytest.mark.parametrize("lost", ["checkpoints/step-000006/SHA256SUMS", full("export/fstep.json")])
+def test_a_folder_that_lost_its_checksums_otherwise_than_by_an_upload_is_left_alone(
+    lost, bucket, stored, config, capsys
+):
+    bucket.remove(f"run/{lost}")
+    before = [name for name in bucket.names("run/") if not name.startswith(".")]
+    assert fstep("train", config, f"output={stored}", "train.steps=8") == 2
+    assert "Nothing has been changed" in capsys.readouterr().err
+    assert [name for name in bucket.names("run/") if not name.startswith(".")] == before
+
+
+def test_a_users_own_start_folder_is_not_taken_for_a_runs(bucket, url, config, capsys):
+    bucket.write("run/start/model.safetensors", b"mine")
+    assert fstep("train", config, f"output={url}") == 2
+    assert "not an fstep run" in capsys.readouterr().err
+    assert bucket.names("run/") == ["start/model.safetensors"]
