@@ -638,7 +638,7 @@ def tensor_bytes(folder):
     return sum(tensor.nbytes for file in folder.glob("*.safetensors") for tensor in load_file(file).values())
 
 
-@pytest.mark.parametrize("lost", ["checkpoints/step-000006/SHA256SUMS", full("export/fstep.json")])
+@pytest.mark.parametrize("lost", ["checkpoints/step-000006/SHA256SUMS", "export/fstep.json"])
 def test_a_folder_that_lost_its_checksums_otherwise_than_by_an_upload_is_left_alone(
     lost, bucket, stored, config, capsys
 ):
