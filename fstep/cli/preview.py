@@ -18,7 +18,7 @@ from fstep.data.dataset import Dataset
 from fstep.data.example import Example
 from fstep.data.loader import dataset_of, resolve
 from fstep.data.preview import preview
-from fstep.errors import InputError
+from fstep.errors import InputError, one_line
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.mesh import Axes
@@ -70,7 +70,7 @@ def _describe_disk(planner: "Planner", folder: RunFolder) -> Iterator[str]:
     parts = disk.estimate(planner.config, planner.sizes(planner.config), planner.source, folder)
     free = disk.free(folder.path)
     where = f"for the local copy of {folder.shown()}" if folder.mirror else f"for {folder.shown()}"
-    yield f"Estimated peak disk {where}, where {free / 1e9:.0f} GB are free:"
+    yield f"Estimated peak disk {one_line(where)}, where {free / 1e9:.0f} GB are free:"
     for name, size in {**parts, "in total": sum(parts.values())}.items():
         if size:
             yield f"  {name:<18}{size / 1e9:>8.1f} GB"
