@@ -164,7 +164,7 @@ def _sampling(load: Load, case: str, simulated: bool) -> Result:
         groups = sample(prompts, 1 if simulated else 4, Decoding(steps, temperature=0, stop=stop))
     pairs = [(prompt, tokens) for prompt, group in zip(prompts, groups, strict=True) for tokens in group]
     turns = pairs + _second_turn(model, params, prompts)
-    if model.capabilities.packed and not model.capabilities.pads:
+    if model.capabilities.packs_without_padding:
         turns += _in_slots(model, params, prompts)
     batch = twin.batch(Example((Tokens(p + t, [0] * len(p) + [1] * len(t)),)) for p, t in turns)
     logits = twin(params, batch).logits()

@@ -87,6 +87,11 @@ class Capabilities:
             return None
         return lambda: Head(call.weights.matrix(weights["weight"]), weights.get("bias"), transform.scale, transform.cap)
 
+    @property
+    def packs_without_padding(self) -> bool:
+        """Whether it takes the packed path, which fstep's own cache and chunks need, and not the padded one."""
+        return self.packed is not None and not self.pads
+
     def packs(self, examples: Iterable[Example]) -> bool:
         """Whether all of these can take the packed or the padded path."""
         sequences = (sequence for example in examples for sequence in example.sequences)

@@ -243,7 +243,7 @@ def prompt_bytes(model: Model, length: int, uncached: int, samples: int, steps: 
 def _may_record(model: Model, steps: int) -> bool:
     """Whether a CPU gains by recording a step, if there is room for a copy of the weights."""
     suits = model.device.type == "cpu" and model.execution.precision in ("fp32", "bf16")
-    packed = model.capabilities.packed is not None and not model.capabilities.pads
+    packed = model.capabilities.packs_without_padding
     return suits and packed and steps >= _RECORDED_STEPS and model.width >= _RECORDED_WIDTH
 
 

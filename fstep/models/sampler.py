@@ -195,7 +195,7 @@ class Session:
         self._params = params
         self._decoding = decoding
         self._remember = remember
-        self._packed = bool(model.capabilities.packed) and not model.capabilities.pads
+        self._packed = model.capabilities.packs_without_padding
         self._kept: dict[tuple[int, int], list[tuple[Earlier, list[int]]]] = {}
         """For each of an episode's last requests: where its cache lies, and the tokens that are in it."""
         self._cohorts: dict[int, int] = {}  # by prompt

@@ -79,8 +79,7 @@ def read_inputs(
     """
     run_id = run_id or (past.origins.get(RUN) if past else None)
     objective = config.objective
-    in_files = {name: named_by for name, named_by in objective.functions().items() if name not in request.functions}
-    functions = {**request.functions, **user_code.load_functions(in_files)}
+    functions = _load_functions(objective.functions(), request)
     others = open_others(config, source, request.places)
     preview = Preview(source.tokenizer, {label: other.tokenizer for label, other in others.items()}, functions)
     objective.check(preview)
@@ -152,8 +151,7 @@ def read_exam(
     """Read the held-out rows again as prompts, if there are `eval.scores`."""
     if not (config.eval and config.eval.scores):
         return None
-    in_files = {name: key for name, key in config.eval.functions().items() if name not in request.functions}
-    functions = {**request.functions, **user_code.load_functions(in_files)}
+    functions = _load_functions(config.eval.functions(), request)
     key = "eval.path" if eval_data(config) else "data.path"
 
     def as_prompts(settings: DataConfig, context: int | None) -> Dataset:
@@ -161,6 +159,12 @@ def read_exam(
 
     data = eval_data(config) or config.data
     return scores.exam(config, functions, source.tokenizer, source.context_length, held_out, as_prompts, data)
+
+
+def _load_functions(named: Mapping[str, str], request: Request) -> dict[str, Callable[..., Any]]:
+    """The functions that were passed from Python, and those in files. `named` has the key that names each."""
+    in_files = {name: key for name, key in named.items() if name not in request.functions}
+    return {**request.functions, **user_code.load_functions(in_files)}
 
 
 def _open_rows(

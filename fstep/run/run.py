@@ -87,7 +87,7 @@ class Run:
         self._trackers: list[tracking.Tracked] = []
         self._patience = history.Patience(config, ())
         asked, capabilities = ready.config.execution, self.model.capabilities
-        may_chunk = asked.chunked is not False and capabilities.packed is not None and not capabilities.pads
+        may_chunk = asked.chunked is not False and capabilities.packs_without_padding
         self._retry = Retry(self.model.execution, mesh, asked.recompute == "auto", may_chunk)
 
     def begin(self) -> None:

@@ -176,7 +176,7 @@ class Uploader:
         mirror = self._mirror
         contents = Contents.of(self._store.list())
         self._pending = self._stored_pending()
-        for name in filter(_IN_OUR_FOLDER.fullmatch, sorted(set(contents.unfinished) - self._pending)):
+        if name := min(filter(_IN_OUR_FOLDER.fullmatch, set(contents.unfinished) - self._pending), default=None):
             raise InputError(
                 f"{mirror.url}/{name} lies in a folder that lacks its {seal_of(name)}, and no upload of fstep's left "
                 "it there. Nothing has been changed. Restore that file, or move the folder's files elsewhere."

@@ -60,8 +60,7 @@ class Scheduler:
         self.prompter = prompter
         self._model = model
         self._passes = Passes(model, params, prompter.context)
-        capabilities = model.capabilities
-        self._is_packed = bool(capabilities.packed) and not capabilities.pads
+        self._is_packed = model.capabilities.packs_without_padding
         self._slots = Slots(model, self._passes)
         self._arrived = queue.SimpleQueue[list[_Job]]()
         self._jobs: list[_Job] = []

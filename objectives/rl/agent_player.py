@@ -111,7 +111,7 @@ class AgentPlayer:
             run.abandon(ApiError("It kept making calls that were refused."))
             return transcript.ask(())
         requests = transcript.ask(calls)
-        run.is_being_sampled = len({id(call) for call in calls if call.prompts}) == len(calls)
+        run.is_being_sampled = all(call.prompts for call in calls)  # a refused call may rightly be made again
         return requests
 
     def _fields(self, stage: Stage, index: int, row: Example, transcript: Transcript) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`fstep eval --tasks`, beside the harness's own `hf` backend."""
 
+import importlib
 import json
 import random
 
@@ -62,7 +63,7 @@ def write_task(folder, name):
 @pytest.fixture
 def harness(monkeypatch):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    return pytest.importorskip("lm_eval")
+    return importlib.import_module("lm_eval")  # only `make test-full` installs it
 
 
 @pytest.mark.full

@@ -182,3 +182,7 @@ def test_a_score_that_never_applies_cannot_choose_the_best_checkpoint(config):
     settings["eval"]["scores"] = [never]
     with pytest.raises(InputError, match="None for every answer"):
         call(settings)
+
+
+def test_turning_samples_off_leaves_the_scores_their_limit(config):
+    assert read_config(config, ["eval.samples=0"]).eval.max_new_tokens == 4

@@ -135,6 +135,8 @@ def override(tree: dict[str, Any], *arguments: str) -> None:
     """Apply a command line's `section.key=value` to a config's tree."""
     for key, _, text in (argument.partition("=") for argument in arguments):
         outdated = (_ONLY_FOR if text in _OFF else _EXCLUDES).get(key, ())
+        if key == "eval.samples" and isinstance(tree.get("eval"), dict) and tree["eval"].get("scores"):
+            continue  # the scores still use the limit on an answer
         for section, _, name in (other.partition(".") for other in outdated):
             if isinstance(tree.get(section), dict):
                 tree[section].pop(name, None)
