@@ -54,12 +54,12 @@ def test_the_page_on_training_from_python_runs(tmp_path, monkeypatch):
 
 
 def test_the_batch_goes_through_the_code_as_the_page_says():
-    exec("".join(blocks("docs/extending.md", "python")[:-2]), names := {})
+    exec("".join(blocks("docs/architecture.md", "python")[:-2]), names := {})
     assert names["state"].cursor == (0, 1)
 
 
 def test_a_method_takes_its_config_a_row_and_its_file(tmp_path, monkeypatch, request):
-    *_, section, method = blocks("docs/extending.md", "python")
+    *_, section, method = blocks("docs/architecture.md", "python")
     exec(section, names := dict(vars(objective_config)))
     monkeypatch.setattr(objective_config, "FocalConfig", names["FocalConfig"], raising=False)
     monkeypatch.setitem(objective_config.BUILT_IN, "focal", names["FocalConfig"])

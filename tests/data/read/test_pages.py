@@ -23,17 +23,17 @@ def test_the_configs_of_the_page_on_files_read_what_it_says(tmp_path, monkeypatc
     for split, count in ("train", 3), ("test", 2):
         write_jsonl(Path(f"corpus/{split}.jsonl"), [{"text": "one two"}] * count)
     rest = {"output": "run", "model": {"name": "model"}}
-    table, splits = (to_config(tomllib.loads(block) | rest) for block in blocks("files.md", "toml"))
+    splits, table = (to_config(tomllib.loads(block) | rest) for block in blocks("files.md", "toml")[:-1])
     assert shown(table.data) == ["café«hot, black<|im_end|>»"]
     assert [len(load(config, TOKENIZER)) for config in (splits.data, eval_data(splits))] == [3, 2]
 
 
-def test_the_page_on_streaming_runs(tmp_path, monkeypatch):
+def test_the_examples_of_streaming_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("web").mkdir()
     Path("web/a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "one two"}\n' * 40))
-    Path("web.toml").write_text(*blocks("streaming.md", "toml"))
+    Path("web.toml").write_text(blocks("files.md", "toml")[-1])
     train("web.toml", f"model.name={save_model(tmp_path / 'model')}", "data.max_length=32", "--stop-after=2")
     assert [row["examples"] for row in history(Path("runs/web"))] == [32, 8]
     with torch.random.fork_rng():
-        exec(*blocks("streaming.md", "python"), {})
+        exec(*blocks("files.md", "python"), {})

@@ -380,8 +380,9 @@ def test_an_agent_that_cannot_work_is_refused(source, keys, words, folder, tmp_p
 @pytest.mark.parametrize("index", [0, 1])
 def test_the_documented_agents_are_paid_for_the_right_answer(index, roomy, tmp_path):
     model, params = roomy
-    (tmp_path / "documented.py").write_text(blocks("docs/own-agent.md", "python")[index])
-    (settings,) = (tomllib.loads(text)["objective"] for text in blocks("docs/own-agent.md", "toml"))
+    agents = [code for code in blocks("docs/agents.md", "python") if "def agent(" in code]
+    (tmp_path / "documented.py").write_text(agents[index])
+    settings = tomllib.loads(blocks("docs/agents.md", "toml")[-1])["objective"]
     script = Script(*["It is 5.", "4"][index:])
     options = {"agent": f"{tmp_path}/documented.py:agent", "max_new_tokens": settings["max_new_tokens"]}
     rows = prompts(model, [{"prompt": "2 + 2?", "answer": answer} for answer in (4, 5)])

@@ -14,7 +14,7 @@ from tests.test_docs import blocks
 def test_the_documented_tool_and_environment_work(roomy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "agent.py").write_text("\n".join(blocks("docs/agents.md", "python")[:2]))
-    with_tool, with_environment = (tomllib.loads(text)["objective"] for text in blocks("docs/agents.md", "toml"))
+    with_tool, with_environment, _ = (tomllib.loads(text)["objective"] for text in blocks("docs/agents.md", "toml"))
     _, seen = play(*roomy, Script(call("multiply", a=6, b=7), "42"), tools=with_tool["tools"])
     assert seen["completions"][0][1]["content"] == "42"
     guesses = "".join(call("guess", number=n) for n in range(1, 10))
