@@ -216,7 +216,7 @@ def objective(
         >>> fstep.testing.check(objective, params, fstep.testing.ragged_examples(), model.batch)
     """
     initial = _initial_params(model, {} if params is None else params)
-    run = functools.partial(model, last_hidden=True) if last_hidden else model
+    run = functools.partial(model, last_hidden=last_hidden, replay=True)
 
     def loss_fn(params: Params, batch: Forest, context: Context) -> Sum | Loss:
         if missing := initial.keys() - params.keys():
@@ -232,7 +232,7 @@ def objective(
         return Loss({**result.terms, "balance": model.info.router_balance * balance}, result.metrics)
 
     def measure_with_load(params: Params, batch: Forest, context: Context) -> Stats:
-        router_logits = model(params, batch, context.key).router_logits
+        router_logits = model(params, batch, context.key, replay=True).router_logits
         load = _expert_load(router_logits, _node_counts(batch), model.config.num_experts_per_tok)
         stats = measure(params, batch, context) if measure else {}
         return {**stats, "expert_load": load, "balance": load.count}

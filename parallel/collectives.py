@@ -1,7 +1,7 @@
 """Collectives on many tensors at once, and those that autograd knows.
 
 Data parallelism all-reduces gradients in buckets, and sharding gathers a layer's weights. Tensor parallelism enters and
-leaves a split block, and context parallelism gathers rows.
+leaves a split block, context parallelism gathers rows, and expert parallelism sends them from all to all.
 """
 
 import itertools
@@ -259,6 +259,38 @@ class _AllGatherRows(torch.autograd.Function):
         return None, piece
 
 
+class _AllToAll(torch.autograd.Function):
+    """Each tensor's rows, so many `sent` to each rank and so many `received`. Gradients go back the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Any, sent: list[int], received: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.way_back = group, received, sent
+        # A layer that is recomputed, or whose weights are gathered again, does that for its first saved tensor. With
+        # one here, all ranks do so on the same side of this exchange, whatever else their own tokens made them save.
+        ctx.save_for_backward(tensors[0].new_empty(0))
+        arrived = _exchanged(group, sent, received, tensors)
+        ctx.mark_non_differentiable(*(x for x, on in zip(arrived, ctx.needs_input_grad[3:], strict=True) if not on))
+        return tuple(arrived)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
+        needed = ctx.needs_input_grad[3:]
+        group, sent, received = ctx.way_back
+        returned = iter(_exchanged(group, sent, received, list(itertools.compress(grads, needed))))
+        return None, None, None, *(next(returned) if on else None for on in needed)
+
+
+def _exchanged(group: Any, sent: list[int], received: list[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+    leaving = [x.contiguous() for x in tensors]
+    arrived = [x.new_empty(sum(received), *x.shape[1:]) for x in tensors]
+    pairs = zip(arrived, leaving, strict=True)
+    for work in [dist.all_to_all_single(new, old, received, sent, group, async_op=True) for new, old in pairs]:
+        work.wait()
+    return arrived
+
+
+all_to_all: Callable[..., tuple[Tensor, ...]] = _AllToAll.apply
 enter: Callable[..., tuple[Tensor, ...]] = _Enter.apply
 leave: Callable[..., Tensor] = _Leave.apply
 all_gather_rows: Callable[..., Tensor] = _AllGatherRows.apply

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fstep.core import threads
+from fstep.core.ranks import Region
 from fstep.kernels import backends, choice
 from fstep.parallel import collectives
 
@@ -28,10 +29,10 @@ def settings(device: torch.device) -> ExitStack:
     return stack
 
 
-def exchange(grads: dict[str, Tensor], pieces: Mapping[str, int]) -> Iterator[dict[str, Tensor]]:
+def exchange(grads: dict[str, Tensor], pieces: Mapping[str, Sequence[Region]]) -> Iterator[dict[str, Tensor]]:
     """Give every rank its part of all ranks' `grads`, as [ranks, part], a bucket at a time. It empties `grads`.
 
-    `pieces` says into how many each is sharded, along its first dimension.
+    `pieces` has the regions that the first ranks hold of each, which the further ranks repeat.
     """
     ranks = dist.get_world_size()
     for names in _buckets(grads):
@@ -58,12 +59,15 @@ def gather(parts: dict[str, Tensor], shapes: Mapping[str, Sequence[int]], group:
     return {name: flat[: math.prod(shapes[name])].view(tuple(shapes[name])) for name, flat in (parts | joined).items()}
 
 
-def _by_owner(grad: Tensor, pieces: int, ranks: int) -> Tensor:
+def _by_owner(grad: Tensor, regions: Sequence[Region], ranks: int) -> Tensor:
     """[ranks, part], padded with zeros. Neighbouring ranks hold different pieces."""
+    pieces = len(regions)
     copies = ranks // pieces
-    if pieces > 1:
-        grad = collectives.padded(grad, 0, pieces * -(-len(grad) // pieces))
-    flat = grad.reshape(pieces, grad.numel() // pieces)
+    first = grad[regions[0]]  # none is larger
+    if first.numel() * pieces == grad.numel() and first.shape[1:] == grad.shape[1:]:
+        flat = grad.reshape(pieces, first.numel())
+    else:
+        flat = torch.stack([collectives.padded(grad[region].flatten(), 0, first.numel()) for region in regions])
     part = -(-flat.shape[1] // copies)
     return collectives.padded(flat, 1, copies * part).view(pieces, copies, part).transpose(0, 1).reshape(ranks, part)
 

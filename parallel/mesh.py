@@ -1,25 +1,20 @@
-"""The ranks of a job, as a grid with named axes.
-
-Neighbouring ranks form tensor-parallel groups. Those groups are then arranged twice: by the work that they do, as
-data x context, and by the weights that they hold, as replicate x shard.
-"""
+"""The ranks of a job, with a process group along each of its named axes."""
 
 import atexit
 import functools
 import gc
-import itertools
 import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fstep.core.rank_group import SINGLE, RankGroup
@@ -28,10 +23,13 @@ from fstep.errors import InputError
 from fstep.hf.config import check_exact
 from fstep.parallel import collectives
 from fstep.parallel import exact as exactness
+from fstep.parallel.axes import Axes, Axis
 
 if TYPE_CHECKING:
     from fstep.models.weights import Placement
 
+_GROUPS: dict[object, Any] = {}
+"""By world and axis. Each is made only once, since it keeps its connections and threads for good."""
 _GRIDS: dict[object, DeviceMesh] = {}
 
 
@@ -43,6 +41,7 @@ class Mesh(Ranks):
         tensor_parallel: Neighbouring ranks form groups of this size, which split each block. The groups share a window.
         shard_group: Split the weights among so many neighbouring groups, and replicate them beyond. It implies `shard`.
         context_parallel: So many neighbouring groups run the same microbatches, and split their tokens.
+        expert_parallel: So many neighbouring groups divide each layer's experts, and send each other their tokens.
         exact: Make a step's bits the same on any number of ranks and threads. Until `close`, torch's own operations run
             on one thread, and fstep's kernels use the others.
         device: "auto" gives each rank its own GPU, if there are any.
@@ -60,12 +59,13 @@ class Mesh(Ranks):
         tensor_parallel: int = 1,
         shard_group: int | None = None,
         context_parallel: int = 1,
+        expert_parallel: int = 1,
         exact: bool = False,
         device: torch.device | str = "auto",
     ) -> None:
         check_exact(exact, tensor_parallel=tensor_parallel > 1, context_parallel=context_parallel > 1)
         self.size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-        self.axes = axes = Axes.of(self.size, shard, tensor_parallel, shard_group, context_parallel)
+        self.axes = axes = Axes.of(self.size, shard, tensor_parallel, shard_group, context_parallel, expert_parallel)
         self.device = _claim_device(device, self.size)
         self.data_size, self.context_size, self.tensor_size = axes.data, axes.context, axes.tensor
         self.shard = axes.shard > 1
@@ -76,17 +76,10 @@ class Mesh(Ranks):
                 atexit.register(self.close)
         if self.size > 1:
             self.rank = dist.get_rank()
-            grid = functools.partial(_grid, dist.group.WORLD, self.device.type, self.tensor_size)
-            # Where an axis is trivial, a grid of two serves, since each grid keeps its own connections.
-            self._groups = grid(data=self.size // self.tensor_size)
-            self._work = grid(data=axes.data, context=axes.context) if axes.context > 1 else self._groups
-            self._weights = self._groups
-            _patient_group(dist.group.WORLD)
-            if axes.replicate > 1 and self.shard:
-                self._copies = grid(replicate=axes.replicate, data=axes.shard)
-                self._weights = self._copies["data", "tensor"]
-        self._group_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
-        self.data_rank, self.context_rank = divmod(self._group_rank, self.context_size)
+            self._make_groups()
+        self.data_rank = axes.named["data"].position(self.rank)
+        self.context_rank = axes.named["context"].position(self.rank)
+        self.tensor_rank = axes.named["tensor"].position(self.rank)
         self.exact = exact
         self.process_settings = exactness.settings(self.device) if exact else ExitStack()
         """Closing them gives torch its threads back."""
@@ -96,29 +89,30 @@ class Mesh(Ranks):
         self.process_settings.close()
         if self._launched and dist.is_initialized():
             dist.destroy_process_group()
-            _release_grids()
+            _release_groups()
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self
 
-    @property
-    def context_group(self) -> Any:
-        return self._work.get_group("context")
+    def _make_groups(self) -> None:
+        """Make every group that may be needed now, since all ranks must take part."""
+        axes = self.axes
+        summing = [axes.beyond(held) for held in (1, axes.shard, axes.expert, axes.expert * axes.expert_shard)]
+        for axis in (*axes.named.values(), *summing):
+            if axis.size > 1 and (dist.group.WORLD, axis) not in _GROUPS:
+                members = [list(axis.peers(rank)) for rank in range(self.size) if axis.position(rank) == 0]
+                _GROUPS[dist.group.WORLD, axis], _ = dist.new_subgroups_by_enumeration(members)
+        _patient_group(dist.group.WORLD)
 
-    @property
-    def shard_group(self) -> Any:
-        """The ranks that hold one copy of the weights among them."""
-        return self._weights.get_group("data")
+    def group_along(self, axis: str | Axis) -> Any:
+        """The process group of this rank's peers along an axis that has several ranks."""
+        return _GROUPS[dist.group.WORLD, self.axes.named[axis] if isinstance(axis, str) else axis]
 
-    @property
-    def tensor_group(self) -> Any:
-        return self._groups.get_group("tensor")
-
-    def placement(self, model: Any) -> "Placement":
-        """How a transformers model's weights lie on these ranks."""
+    def placement(self, model: Any, trains: bool = True) -> "Placement":
+        """How a transformers model's weights lie on these ranks. Unless it `trains`, it need have no experts."""
         from fstep.parallel.placement import MeshPlacement  # a user's own model needs no transformers
 
-        return MeshPlacement(self, model)
+        return MeshPlacement(self, model, trains)
 
     def all_reduce_sum(
         self, sums: Sequence[Tensor | float], per_rank: Sequence[Tensor | float] = ()
@@ -134,20 +128,20 @@ class Mesh(Ranks):
         return list(collectives.split_like(flat, tensors))
 
     def all_reduce_gradients(self, grads: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> None:
-        """Add up the gradients over the ranks that hold copies. Backward has done so within a shard group.
+        """Add up each gradient over the ranks that hold the same piece. Backward has done so over the other axes.
 
         Copies within a tensor-parallel group differ only by rounding, and are averaged so that they cannot drift.
         """
-        by_kind: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
+        by_kind: dict[tuple[Axis, bool], list[Tensor]] = defaultdict(list)
         for name, grad in grads.items():
-            _, data_dim, tensor_dim = shardings[name]
-            by_kind[data_dim is not None, tensor_dim is None and self.tensor_size > 1].append(grad)
-        for (sharded, averaged), tensors in by_kind.items():
-            groups = [self.tensor_group] if averaged else []
-            if not sharded and self.size > self.tensor_size:
-                groups = [None if averaged else self._groups.get_group("data")]  # None is all the ranks
-            elif sharded and self.axes.replicate > 1:
-                groups.append(self._copies.get_group("replicate"))
+            averaged = self.tensor_size > 1 and shardings[name].dim("tensor") is None
+            by_kind[self.axes.summed_over(shardings[name]), averaged].append(grad)
+        for (axis, averaged), tensors in by_kind.items():
+            groups = [self.group_along("tensor")] if averaged else []
+            if averaged and axis.size == self.axes.groups:
+                groups = [dist.group.WORLD]
+            elif axis.size > 1:
+                groups.append(self.group_along(axis))
             for group in groups:
                 collectives.all_reduce_in_buckets(tensors, group)
             if averaged:
@@ -157,25 +151,28 @@ class Mesh(Ranks):
         self, leaves: Mapping[str, Tensor], shardings: Mapping[str, Sharding]
     ) -> Callable[[], None] | None:
         """Reduce during backward, unless that has collectives of its own, which ranks could order differently."""
-        split = any(sharding.is_split for sharding in shardings.values())
-        if self.data_size == 1 or self.data_size < self.size or self.shard or split or self.exact:
+        if not 1 < self.data_size == self.size or self.shard or self.axes.expert > 1 or self.exact:
             return None
-        return collectives.all_reduce_as_ready(list(leaves.values()), self._work.get_group("data"))
+        return collectives.all_reduce_as_ready(list(leaves.values()), self.group_along("data"))
 
     def exchange_parts(
         self, grads: dict[str, Tensor], shardings: Mapping[str, Sharding]
     ) -> Iterator[dict[str, Tensor]]:
         if self.size == 1:
             return super().exchange_parts(grads, shardings)
-        return exactness.exchange(grads, {name: self.axes.shard if shardings[name].is_split else 1 for name in grads})
+        return exactness.exchange(grads, {name: list(self.owners(shardings[name]).values()) for name in grads})
 
     def gather_parts(self, parts: dict[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
         if self.size == 1:
             return parts
         shapes = {name: [span.stop - span.start for span in self.region(shardings[name])] for name in parts}
-        sharded = {name: parts.pop(name) for name in list(parts) if shardings[name].is_split}
-        holders = self._copies.get_group("replicate") if sharded and self.axes.replicate > 1 else None
-        return exactness.gather(parts, shapes, dist.group.WORLD) | exactness.gather(sharded, shapes, holders)
+        by_axis: dict[Axis, dict[str, Tensor]] = defaultdict(dict)
+        for name in list(parts):
+            by_axis[self.axes.summed_over(shardings[name])][name] = parts.pop(name)
+        pieces = {}
+        for axis, of_axis in by_axis.items():
+            pieces |= exactness.gather(of_axis, shapes, self.group_along(axis) if axis.size > 1 else None)
+        return pieces
 
     def all_gather_values(self, values: Sequence[Tensor | float]) -> list[Sequence[Tensor | float]]:
         if self.size == 1 or not values:
@@ -192,30 +189,42 @@ class Mesh(Ranks):
     def split(self, tensor: Tensor) -> tuple[Tensor, Sharding]:
         if not isinstance(tensor, DTensor):
             return super().split(tensor)
-        data_dim, tensor_dim = (axis.dim if isinstance(axis, Shard) else None for axis in tensor.placements)
-        return tensor.to_local(), Sharding(tuple(tensor.shape), data_dim, tensor_dim)
+        placed = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True)
+        splits = tuple((name, how.dim) for name, how in placed if isinstance(how, Shard))
+        return tensor.to_local(), Sharding(tuple(tensor.shape), splits)
 
     def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
         if not sharding.is_split:
             return piece
-        placements = [Replicate() if dim is None else Shard(dim) for dim in sharding[1:]]
+        grid = self._grid(of_experts=sharding.dim("expert") is not None)
+        placements = [
+            Replicate() if dim is None else Shard(dim) for dim in map(sharding.dim, grid.mesh_dim_names or ())
+        ]
         whole = torch.empty(sharding.shape, device="meta")
-        return DTensor.from_local(piece, self._weights, placements, shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(piece, grid, placements, shape=whole.shape, stride=whole.stride())
+
+    def _grid(self, of_experts: bool) -> DeviceMesh:
+        """The ranks that hold one copy of the experts, or of the other weights, as DTensor knows them."""
+        key = dist.group.WORLD, self.device.type, self.axes, of_experts
+        if key not in _GRIDS:
+            axes = self.axes.named
+            possible = ("expert_shard", "expert", "tensor") if of_experts else ("shard", "tensor")
+            names = tuple(name for name in possible if axes[name].size > 1)
+            ranks = torch.tensor(self.axes.grid(names, self.rank), device="cpu").view([axes[n].size for n in names])
+            groups = [self.group_along(name) for name in names]
+            _GRIDS[key] = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        return _GRIDS[key]
 
     def whole(self, tensor: Tensor) -> Tensor:
         """All of a `tensor` that may be split. Every rank must ask."""
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def region(self, sharding: Sharding) -> Region:
-        return self._region(sharding, self._group_rank, self.tensor_rank)
+        return self.axes.region(sharding, self.rank)
 
     def owners(self, sharding: Sharding, rotation: int = 0) -> dict[int, Region]:
-        row, column = divmod(rotation % self.size, self.tensor_size)
-        first = row - row % self.axes.shard
-        rows = [row] if sharding.data_dim is None else range(first, first + self.axes.shard)
-        columns = [column] if sharding.tensor_dim is None else range(self.tensor_size)
-        pairs = itertools.product(rows, columns)
-        return {row * self.tensor_size + column: self._region(sharding, row, column) for row, column in pairs}
+        ranks = self.axes.grid(tuple(name for name, _ in sharding.splits), rotation % self.size)
+        return {rank: self.axes.region(sharding, rank) for rank in ranks}
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
@@ -231,62 +240,14 @@ class Mesh(Ranks):
         padded = torch.nn.functional.pad(text, (0, int(longest) - len(text)), value=ord(" "))
         rows = padded.new_empty(self.size * len(padded))
         collectives.all_gather(rows, padded)
-        return [json.loads(bytes(row)) for row in rows.view(self.size, -1).tolist()]
+        return [json.loads(row.tobytes()) for row in rows.view(self.size, -1).cpu().numpy()]
 
     def all_reduce_max(self, count: int, everyone: bool = False) -> int:
         if (self.size if everyone else self.data_size) == 1:
             return count
         value = torch.tensor(count, device=self.device)
-        dist.all_reduce(value, dist.ReduceOp.MAX, None if everyone else self._work.get_group("data"))
+        dist.all_reduce(value, dist.ReduceOp.MAX, None if everyone else self.group_along("data"))
         return int(value)
-
-    def _region(self, sharding: Sharding, row: int, column: int) -> Region:
-        """One rank's region, cut as by `torch.chunk` and DTensor: the last pieces may be short or empty."""
-        spans = [slice(0, size) for size in sharding.shape]
-        for dim, index, parts in (
-            (sharding.data_dim, row % self.axes.shard, self.axes.shard),
-            (sharding.tensor_dim, column, self.tensor_size),
-        ):
-            if dim is not None:
-                size = sharding.shape[dim]
-                chunk = -(-size // parts)
-                spans[dim] = slice(min(size, index * chunk), min(size, (index + 1) * chunk))
-        return tuple(spans)
-
-
-class Axes(NamedTuple):
-    """The sizes of a mesh's axes. data x context and replicate x shard each count the tensor-parallel groups."""
-
-    data: int
-    context: int
-    replicate: int
-    shard: int
-    tensor: int
-
-    @classmethod
-    def of(cls, ranks: int, shard: bool, tensor_parallel: int, shard_group: int | None, context_parallel: int) -> Self:
-        groups = _divide(ranks, tensor_parallel, "tensor_parallel", ranks)
-        if shard_group is None:
-            shard_group = groups if shard else 1
-        data = _divide(groups, context_parallel, "context_parallel", ranks)
-        replicate = _divide(groups, shard_group, "shard_group", ranks)
-        return cls(data, context_parallel, replicate, shard_group, tensor_parallel)
-
-    def describe(self) -> str:
-        context = f" x {self.context} context-parallel" if self.context > 1 else ""
-        sharded = f", sharded in groups of {self.shard}" if self.replicate > 1 else ", sharded"
-        return f"{self.data} data-parallel{context} x {self.tensor} tensor-parallel{sharded if self.shard > 1 else ''}"
-
-
-def _divide(whole: int, size: int, key: str, ranks: int) -> int:
-    if size < 1 or whole % size:
-        sizes = ", ".join(str(n) for n in range(1, whole + 1) if whole % n == 0)
-        within = f" in {whole} tensor-parallel group(s)" if whole < ranks else ""
-        raise InputError(
-            f"execution.{key} is {size}, but the job has {ranks} process(es){within}. Choose from {sizes}, or launch "
-            f"a multiple, such as torchrun --nproc-per-node {max(1, size) * ranks // whole}."
-        )
-    return whole // size
 
 
 def _claim_device(asked: torch.device | str, size: int) -> torch.device:
@@ -304,14 +265,6 @@ def _claim_device(asked: torch.device | str, size: int) -> torch.device:
     return device
 
 
-def _grid(world: object, device: str, tensor: int, **outer: int) -> DeviceMesh:
-    """Make a grid, only once for each `world`: its groups keep their connections and threads for good."""
-    key = (world, device, tensor, *outer.items())
-    if key not in _GRIDS:
-        _GRIDS[key] = init_device_mesh(device, (*outer.values(), tensor), mesh_dim_names=(*outer, "tensor"))
-    return _GRIDS[key]
-
-
 @functools.cache
 def _patient_group(world: object) -> Any:
     """Where the ranks wait for one that is busy with tools, a server or a file. NCCL would end the job in minutes.
@@ -322,12 +275,13 @@ def _patient_group(world: object) -> Any:
 
 
 @atexit.register  # a program may have ended its own process group
-def _release_grids() -> None:
+def _release_groups() -> None:
     """Let go of the groups: gloo's threads last as long, and one that frees a tensor as Python exits aborts it."""
-    if _GRIDS:
+    if _GROUPS:
         for grid in _GRIDS.values():  # split tensors still hold the grid itself
             getattr(grid, "_pg_registry", {}).clear()
         _GRIDS.clear()
+        _GROUPS.clear()
         _patient_group.cache_clear()
         gc.collect()
 

@@ -22,6 +22,7 @@ from fstep.errors import InputError
 from fstep.hf.config import check_name
 from fstep.run import console, history, tracking
 from fstep.run.config.parsing import refuse_flags
+from fstep.run.config.sections import ExecutionConfig
 from fstep.run.folder import RunFolder, SavedRun, find, rebased, run_of_export
 from fstep.run.mirror import local
 from fstep.run.request import Request, from_file
@@ -171,7 +172,7 @@ def _run_request(saved: SavedRun, overrides: list[str]) -> Request:
         keys |= {f"model.{key}": getattr(model, key) for key in ("dropout", "router_balance", "pictures")}
     implied = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     if "RANK" not in os.environ:
-        implied += ["execution.tensor_parallel=1", "execution.context_parallel=1", "execution.shard_group=null"]
+        implied += [f"execution.{key}={json.dumps(value)}" for key, value in ExecutionConfig().splits.items()]
     return from_file(str(saved.folder.path / "config.json"), implied + overrides, saved.folder)
 
 

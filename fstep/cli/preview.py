@@ -21,7 +21,7 @@ from fstep.data.preview import preview
 from fstep.errors import InputError, one_line
 from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution, find_precision
-from fstep.parallel.mesh import Axes
+from fstep.parallel.axes import Axes
 from fstep.run import disk, estimate, inputs, memory, origin, recipe
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder

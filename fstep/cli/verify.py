@@ -25,9 +25,10 @@ from fstep.storage import checkpoint
 
 _WEIGHT_TOLERANCES = {"fp32": 3e-2, "bf16": 0.5, "fp16": 0.5, "fp8": 0.7}
 """As shares of the weights' movement. They are wide: Adam makes a whole step of the rounding of a gradient near 0."""
-_DISCRETE = ("accuracy", "clip_fraction")  # one near tie moves these by a whole example
+_DISCRETE = ("accuracy", "clip_fraction", "routing_changed", "expert_load/")  # one near tie moves these by a lot
 _LAYOUT_METRICS = ("loss_scale", "computed_tokens", "_seconds", "_per_second", "_per_device", "mfu")
 _DERIVED = ("perplexity",)  # cross_entropy is compared; the exponential would only magnify its rounding
+_NOT_COMPARED = _LAYOUT_METRICS + _DERIVED + _DISCRETE
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 _ROW = "{:<34}{:>10}{:>11}{:>10}{:>10}  {}"
 
@@ -170,7 +171,7 @@ def _metric_gaps(run: RunFolder, baseline: RunFolder) -> list[float]:
     """Find the largest relative difference in the loss, in the gradient's norm, and in the other metrics."""
     gaps = dict.fromkeys(("loss", "grad_norm", "metrics"), 0.0)
     for row, expected in zip(history.read(run), history.read(baseline), strict=True):
-        for key in (key for key in row | expected if not key.endswith(_LAYOUT_METRICS + _DERIVED + _DISCRETE)):
+        for key in (key for key in row | expected if not key.rstrip("0123456789_").endswith(_NOT_COMPARED)):
             column = key if key in gaps else "metrics"
             # A margin may be near 0 by cancellation, as a policy's loss is, so below 1 its difference is absolute.
             floor = 1.0 if column == "metrics" or (column == "loss" and "reward" in expected) else 0.0

@@ -19,15 +19,19 @@ Region = tuple[slice, ...]
 
 
 class Sharding(NamedTuple):
-    """A tensor's whole shape, and the dimensions along which data-parallel and tensor-parallel ranks split it."""
+    """A tensor's whole shape, and how it is split. `fstep.parallel.axes` says which ranks hold which piece."""
 
     shape: tuple[int, ...]
-    data_dim: int | None = None
-    tensor_dim: int | None = None
+    splits: tuple[tuple[str, int], ...] = ()
+    """Each axis of the mesh over which it is split, with the dimension that is cut."""
 
     @property
     def is_split(self) -> bool:
-        return self.data_dim is not None or self.tensor_dim is not None
+        return bool(self.splits)
+
+    def dim(self, axis: str) -> int | None:
+        """The dimension that this axis cuts, if it cuts one."""
+        return dict(self.splits).get(axis)
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:

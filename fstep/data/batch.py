@@ -83,6 +83,8 @@ class Forest:
     """It only keeps a rank in step with the others, and the reducer counts nothing of it."""
     budget: int | None = None
     """What it was cut to. If it has more nodes than that, the model runs it in chunks."""
+    routes: Tensor | None = field(default=None, repr=False)
+    """Each node's row of its sequences' `routes`, if any has them. It is -1 where none is known."""
     trimmed: list["Forest"] = field(factory=list, init=False, repr=False)
     """At most one: this forest without the tails, which no prediction depends on. An altered copy has none."""
     original: list["Forest"] = field(factory=list, init=False, repr=False)
@@ -166,6 +168,7 @@ def forest(
         owner, branch = torch.from_numpy(np.array(owners, np.int64).reshape(-1, 2)[sequence[new]]).T
         identity = rng.combine(rng.combine(owner, branch), torch.from_numpy(depth[new])).numpy()[prefix]
     label = np.arange(len(token)) if sharing == "none" else prefix
+    routes = _routes(sequences)
 
     def forest_of(kept: _Ints) -> Forest:
         """The forest of these entries, with its nodes numbered as they first appear."""
@@ -181,7 +184,13 @@ def forest(
         records = Targets(*map(torch.from_numpy, per_target))
         columns = token[nodes], depth[nodes], np.bincount(paths), identity[nodes], paths
         tokens, depths, multiplicity, ids, all_paths = map(torch.from_numpy, columns)
-        return Forest(examples, records, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget)
+        by_node = None
+        if routes is not None:
+            is_known = routes[kept, 0] >= 0
+            filled = np.full((len(nodes), routes.shape[1]), -1, routes.dtype)
+            filled[paths[is_known]] = routes[kept[is_known]]
+            by_node = torch.from_numpy(filled)
+        return Forest(examples, records, tokens, depths, multiplicity, ids, all_paths, spans, filler, budget, by_node)
 
     whole = forest_of(np.arange(len(token)))
     if trim:  # a sequence ends just before its last target, and one without targets keeps a token
@@ -189,6 +198,15 @@ def forest(
         np.maximum.at(ends, sequence[targets], depth[targets])
         whole.trimmed.append(forest_of(np.flatnonzero(depth < ends[sequence])))
     return whole
+
+
+def _routes(sequences: Sequence[Tokens]) -> NDArray[np.int16] | None:
+    """A row for each token of each sequence, if any has `routes`."""
+    width = next((tokens.routes.shape[1] for tokens in sequences if tokens.routes is not None), 0)
+    if not width:
+        return None
+    rows = [np.full((len(tokens), width), -1) if tokens.routes is None else tokens.routes for tokens in sequences]
+    return np.concatenate(rows, dtype=np.int16)
 
 
 def _prefixes(

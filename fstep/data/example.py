@@ -26,6 +26,7 @@ class Tokens:
         ids: Its tokens.
         weights: `weights[i]` is the loss weight of predicting `ids[i]`; 0 means that it is not a target.
         media: Its pictures in order, each with the `start` and the `end` of its tokens. `fstep.data.load` makes them.
+        routes: For a sequence that a mixture of experts has sampled, the experts that each token had then.
 
     Example:
         >>> fstep.data.Tokens([5, 6, 7], [0, 0, 1]).targets.tolist()
@@ -35,6 +36,7 @@ class Tokens:
     ids: NDArray[np.int64] = field(converter=_ids)
     weights: NDArray[np.float32] = field(converter=_floats)
     media: tuple[Media, ...] = ()
+    routes: NDArray[np.integer[Any]] | None = field(default=None, kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if self.ids.ndim != 1 or self.ids.shape != self.weights.shape or not len(self.ids):

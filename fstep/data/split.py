@@ -87,6 +87,8 @@ class Split:
     chunks: tuple[Chunk, ...]
     dealt: Dealt
     """How all the nodes are dealt."""
+    repeats: int = 0
+    """How many more times the first chunk runs, for nothing but to keep in step with ranks that have more chunks."""
 
     @property
     def rows(self) -> int:
@@ -121,6 +123,13 @@ def split(forest: Forest, budget: int | None, group: RankGroup) -> Split | None:
         chunks.append(Chunk(start, stop, dealt, slice(first_row, first_row + len(dealt.own))))
     owners = np.concatenate([chunk.dealt.owners for chunk in chunks])
     return Split(budget, tuple(chunks), Dealt(owners, group, forest.tokens.device))
+
+
+def unsplit(forest: Forest) -> Split:
+    """The whole forest as the only chunk of one rank."""
+    nodes = len(forest.tokens)
+    dealt = Dealt(np.zeros(nodes, np.int64), SINGLE, forest.tokens.device)
+    return Split(None, (Chunk(0, nodes, dealt, slice(0, nodes)),), dealt)
 
 
 def _deal(depth: _Ints, ranks: int) -> _Ints:

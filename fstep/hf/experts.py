@@ -1,21 +1,75 @@
-"""LoRA on stacked experts. peft builds each expert's whole update; here the factors meet only the routed tokens."""
+"""A mixture's experts as transformers and peft hold them: stacks of matrices, and LoRA on such a stack.
+
+peft builds each expert's whole update; here the factors meet only the routed tokens.
+"""
 
 import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from fstep.kernels.grouped import Update, grouped_linear
+from fstep.hf import meta_model
 
 _MATMULS = (torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-_AGREES: dict[type, bool] = {}
-"""For each class of experts, whether `_routed` gives what its own forward gives."""
+
+
+def sites(model: nn.Module) -> dict[str, Any]:
+    """By name, the modules that hold a layer's experts, or the adapter's wrapper around each."""
+    outermost: dict[str, Any] = {}
+    for prefix, layer in meta_model.layers(model).items():
+        for name, module in layer.named_modules(prefix=prefix):
+            inner = unwrapped(module)[0]
+            holds = meta_model.holds_experts(inner) and meta_model.has_weights(inner)
+            if holds and "shared" not in name.rpartition(".")[2] and not meta_model.inside(name, outermost):
+                outermost[name] = module
+    return outermost
+
+
+def routers(model: nn.Module) -> list[str]:
+    """The names of the modules within which each token's experts are picked."""
+    layers = meta_model.layers(model)
+    blocks = dict.fromkeys(name.rpartition(".")[0] for name in sites(model))
+    # Gemma 4 has no block around its router and its experts.
+    return [f"{name}.router" if hasattr(layers.get(name), "router") else name for name in blocks]
+
+
+def unwrapped(site: Any) -> tuple[Any, dict[str, "ExpertLora"]]:
+    """The experts themselves, and their adapters by the name of the stack. peft nests one wrapper for each."""
+    adapters = {}
+    while wraps_stack(site):
+        adapters[site.parameter_name] = site
+        site = site.base_layer
+    return site, adapters
+
+
+def follows_interface(experts: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, which gives its classes `has_gate`."""
+    return hasattr(experts, "has_gate")
+
+
+def stack_names(experts: Any) -> tuple[str, str]:
+    """In that interface, the two stacks, in the order of their use."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def weight_names(experts: Any) -> list[str]:
+    """In that interface, the weights that have a part for each expert."""
+    return [f"{name}{suffix}" for name in stack_names(experts) for suffix in ("", "_bias")[: 1 + experts.has_bias]]
+
+
+def weights(model: nn.Module) -> list[str]:
+    """The names of all such weights in a model."""
+    names = []
+    for name, site in sites(model).items():
+        experts, adapters = unwrapped(site)
+        names += [f"{name}{'.base_layer' * len(adapters)}.{weight}" for weight in weight_names(experts)]
+    return names
 
 
 def install(lora_layers: Iterable[Any]) -> None:
@@ -47,18 +101,11 @@ class ExpertLora:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        experts: Any = self
-        wrappers = {}
-        while isinstance(experts, ExpertLora):
-            wrapper: Any = experts
-            wrappers[wrapper.parameter_name] = wrapper
-            experts = wrapper.base_layer
-        # transformers gives has_gate to the classes that follow its interface for experts.
-        if hasattr(experts, "has_gate") and len(args) == 3 and not kwargs and _agrees(experts, wrappers, *args):
-            return _routed(experts, wrappers, *args)
+        """The module's own forward, with a stand-in for each adapted weight."""
+        experts, wrappers = unwrapped(self)
         twin = copy.copy(experts)
         vars(twin).update({name: wrapper.factored(*args, *kwargs.values()) for name, wrapper in wrappers.items()})
-        if hasattr(experts, "has_gate"):  # the forward that the class wrote, which takes one expert's matrix at a time
+        if follows_interface(experts):  # the forward that the class wrote, which takes one expert's matrix at a time
             return inspect.unwrap(type(twin).forward)(twin, *args, **kwargs)
         return twin(*args, **kwargs)
 
@@ -91,55 +138,6 @@ class ExpertLora:
             kind = type(self.get_base_layer()).__name__
             warnings.warn(f"lora.dropout does not apply to {kind}, whose rows are not one a token.", stacklevel=1)
         return Factored(weight, left.mT, right)
-
-
-def _routed(experts: Any, wrappers: Mapping[str, ExpertLora], x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-    """The sum of the experts that each token has chosen, weighted by its `shares`."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    expert_ids, order = choices.flatten().sort(stable=True)
-    tokens = order // choices.shape[1]
-    counts = expert_ids.new_zeros(len(experts.down_proj)).scatter_add_(0, expert_ids, torch.ones_like(expert_ids))
-
-    def project(name: str, rows: Tensor) -> Tensor:
-        weight = getattr(experts, name)
-        update = None
-        if name in wrappers:
-            mask = wrappers[name].mask(rows, len(x), rows.shape[1])
-            update = Update(*wrappers[name].factors(), None if mask is None else mask[tokens].to(dtype))
-        rows = grouped_linear(rows.to(dtype), counts, weight if experts.is_transposed else weight.mT, update)
-        return rows + getattr(experts, f"{name}_bias").to(dtype)[expert_ids] if experts.has_bias else rows
-
-    with torch.autocast(device, enabled=False):
-        rows = x.index_select(0, tokens)
-        if experts.has_gate:
-            rows = experts._apply_gate(project("gate_up_proj", rows))  # noqa: SLF001
-        else:
-            rows = experts.act_fn(project("up_proj", rows))
-        rows = project("down_proj", rows)
-        if getattr(experts, "has_post_expert_norm", False):
-            rows = experts._apply_post_expert_norm(rows, expert_ids)  # noqa: SLF001
-        rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, choices.shape)
-        return torch.sum(rows * shares[..., None], 1).to(x.dtype)
-
-
-def _agrees(experts: Any, wrappers: Mapping[str, ExpertLora], *inputs: Tensor) -> bool:
-    """Whether `_routed` can serve. A class's first call is compared with its own, on a few tokens and without LoRA."""
-    kind = type(experts)
-    if kind not in _AGREES:
-        few = [tensor[:4] for tensor in inputs]
-        with torch.no_grad():
-            expected = experts(*few)
-            try:
-                _AGREES[kind] = not (_routed(experts, {}, *few) - expected).norm() > 0.03 * expected.norm()
-            except (AttributeError, RuntimeError):
-                _AGREES[kind] = False
-        if not _AGREES[kind]:
-            warnings.warn(
-                f"fstep's code for experts does not match {kind.__name__}. Its own code runs, which is slower.",
-                stacklevel=2,
-            )
-    return _AGREES[kind] and wrappers.keys() <= {"gate_up_proj", "up_proj", "down_proj"}
 
 
 @attrs.frozen(eq=False)

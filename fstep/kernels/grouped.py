@@ -27,12 +27,13 @@ class Update(NamedTuple):
 def grouped_linear(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) -> Tensor:
     """Multiply each group of rows by its own weight, in the dtype of `x`.
 
-    `x` holds `counts[g]` rows of each group in turn. `weight` is [groups, inputs, outputs], and is frozen.
+    `x` holds `counts[g]` rows of each group in turn. `weight` is [groups, inputs, outputs].
     """
     if update:
         update = update._replace(down=update.down.to(x.dtype), up=update.up.to(x.dtype))
     aligned = not any(size % _ALIGNMENT for size in weight.shape[1:])
-    result: Tensor = choose(GROUPED, Shapes(x.device, x.dtype, aligned))(x, counts, weight, update)
+    kernel = choose(GROUPED, Shapes(x.device, x.dtype, aligned)) if len(x) else looped
+    result: Tensor = kernel(x, counts, weight, update)
     return result
 
 
@@ -74,7 +75,7 @@ class _Looped(torch.autograd.Function):
                 torch.mm(rows if kept is None else rows * kept, down[group].T, out=low_rows)
                 torch.mm(low_rows, up[group], out=output)
             output.addmm_(rows, weight[group].to(x.dtype), beta=int(low is not None))
-        ctx.save_for_backward(None if low is None else x, weight, low, down, up, mask)
+        ctx.save_for_backward(x if low is not None or ctx.needs_input_grad[2] else None, weight, low, down, up, mask)
         ctx.counts = counts
         return result
 
@@ -84,7 +85,13 @@ class _Looped(torch.autograd.Function):
         x, weight, low, down, up, mask = ctx.saved_tensors
         grad_x = grad.new_empty(len(grad), weight.shape[1]) if ctx.needs_input_grad[0] else None
         grad_down, grad_up = (None, None) if low is None else (down.new_zeros(down.shape), up.new_zeros(up.shape))
+        grad_weight = torch.empty_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[2] else None
+        for group, count in enumerate(ctx.counts):
+            if grad_weight is not None and not count:
+                grad_weight[group].zero_()
         for group, (upstream, grad_rows, rows, low_rows, kept) in _groups(ctx.counts, grad, grad_x, x, low, mask):
+            if grad_weight is not None:
+                torch.mm(rows.T, upstream, out=grad_weight[group])
             if grad_rows is not None:
                 torch.mm(upstream, weight[group].T.to(grad.dtype), out=grad_rows)
             if grad_down is None or grad_up is None:
@@ -96,7 +103,7 @@ class _Looped(torch.autograd.Function):
                 grad_rows.addmm_(grad_low, down[group])
             elif grad_rows is not None:
                 grad_rows.addcmul_(grad_low @ down[group], kept)
-        return grad_x, None, None, grad_down, grad_up, None
+        return grad_x, None, grad_weight, grad_down, grad_up, None
 
 
 def _groups(counts: list[int], *tensors: Tensor | None) -> Iterator[tuple[int, tuple[Any, ...]]]:
@@ -120,7 +127,7 @@ def at_once(x: Tensor, counts: Tensor, weight: Tensor, update: Update | None) ->
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """One group has no rows."""
     counts = torch.tensor([5, 0, 19, 8], device=shapes.device)
-    weight = shapes.random(4, 24, 16).detach().mT
+    weight = shapes.random(4, 24, 16).mT
     return shapes.random(32, 16), counts, weight, Update(shapes.random(4, 3, 16), shapes.random(4, 3, 24))
 
 

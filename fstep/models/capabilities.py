@@ -13,6 +13,7 @@ from fstep.errors import InputError
 from fstep.hf import meta_model
 from fstep.kernels.head import Head
 from fstep.models.forward_pass import ForwardPass
+from fstep.models.routing import Picks
 from fstep.models.runner import Runner
 from fstep.models.vision import Vision
 
@@ -54,6 +55,8 @@ class Capabilities:
     """The same for its recurrent states."""
     own_cache: bool = False
     """Off the packed path, whether the model's own cache was seen to be right."""
+    picks: Picks = attrs.field(factory=dict)
+    """What the routers of a mixture pick for each token, where that can be recorded and replayed."""
     vision: Vision | None = None
     """None unless it was loaded for pictures."""
     splitting: list[str] = attrs.field(factory=list, init=False)
@@ -140,7 +143,7 @@ def node_features(capabilities: Capabilities, call: ForwardPass, batch: Forest) 
         else:
             pairs = zip((tokens for example in batch.examples for tokens in example.sequences), paths, strict=True)
             runs = [alone(capabilities, call, tokens, batch.tokens[path], batch.ids[path]) for tokens, path in pairs]
-        for _ in range(fillers):  # their empty outputs keep them in the graph, so backward gathers too
+        for _ in range(fillers):  # their empty outputs keep them in the graph, so backward stays in lockstep too
             outputs = capabilities.plain.run(call, batch.tokens[:1], batch.ids[:1], None, capabilities.to_head)
             runs.append([x[:0] for x in outputs])
     if call.offload:

@@ -20,7 +20,7 @@ from fstep.data.split import Chunk, Split
 from fstep.hf import patch
 from fstep.kernels.choice import autocast
 from fstep.models.forward_pass import ForwardPass
-from fstep.models.layout import Chunked, Filled
+from fstep.models.layout import Chunked, Filled, Packed
 
 Weights = dict[str, Tensor]
 Layer = Callable[[ForwardPass, Weights, Sequence[Any], Mapping[str, Any]], Any]
@@ -38,7 +38,8 @@ def run(call: ForwardPass, layer: Layer, fetch: Callable[[bool], Weights], args:
     weights = fetch(True)
     dims = [_token_dim(x, call.split.rows) for x in tensors]
     store_types = {name: type(store) for name, store in stores.items()}
-    work = _Work(call, call.split, layer, fetch, [*weights], arguments, store_types, dims)
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    work = _Work(call, call.split, layer, fetch, shapes, arguments, store_types, dims)
     outputs = _InChunks.apply(work, *tensors, *weights.values())  # type: ignore[no-untyped-call]
     output, stored, routers = work.results.filled(outputs)
     for name, entries in stored.items():
@@ -49,7 +50,7 @@ def run(call: ForwardPass, layer: Layer, fetch: Callable[[bool], Weights], args:
 
 
 def applies(call: ForwardPass) -> bool:
-    return call.split is not None and len(call.split.chunks) > 1
+    return call.split is not None and len(call.split.chunks) + call.split.repeats > 1
 
 
 def has_tokens(call: ForwardPass, args: Sequence[Any]) -> bool:
@@ -84,7 +85,8 @@ class _Work:
     split: Split
     layer: Layer
     fetch: Callable[[bool], Weights]
-    weight_names: list[str]
+    weight_shapes: dict[str, torch.Size]
+    """In an exact run, a stack of experts that tracks its gradient is repeated for each rank that sends it tokens."""
     arguments: _Tree
     store_types: dict[str, Any]
     dims: list[int | None]
@@ -104,17 +106,29 @@ class _Work:
         # A graph is made for its inputs' offsets and strides, which differ from one view to the next.
         return [x.clone(memory_format=torch.contiguous_format) for x in views]
 
+    def turns(self) -> list[tuple[Chunk, bool]]:
+        """Each chunk, and whether it counts. The repeats, which do not, come before the last chunk."""
+        *earlier, last = ((chunk, True) for chunk in self.split.chunks)
+        return [*earlier, *[(self.split.chunks[0], False)] * self.split.repeats, last]
+
     def stepper(self, weights: Sequence[Tensor]) -> Callable[..., tuple[list[Tensor], Chunked]]:
         """A function that runs one chunk. Its calls share what the mixers hand on, and each weight's bf16 copy."""
         call = attrs.evolve(self.call, weights=attrs.evolve(self.call.weights, copies=WeakIdKeyDictionary()))
-        named = dict(zip(self.weight_names, weights, strict=True))
+        named = dict(zip(self.weight_shapes, weights, strict=True))
         assert call.planned is not None
         shared = Chunked(self.split.chunks[0], self.split.chunks[-1].stop, call.planned)
 
-        def step(chunk: Chunk, parts: list[Tensor], stop_after: int | None = None) -> tuple[list[Tensor], Chunked]:
-            assert call.ids is not None
+        def step(
+            chunk: Chunk, counts: bool, parts: list[Tensor], stop_after: int | None = None
+        ) -> tuple[list[Tensor], Chunked]:
+            assert call.ids is not None and call.forest is not None
             layout = attrs.evolve(shared, chunk=chunk, stop_after=stop_after, owed=[])
-            on_chunk = attrs.evolve(call, ids=call.ids[chunk.rows], layout=layout)
+            if not counts:
+                layout = attrs.evolve(layout, pasts={}, rows={})
+            # A forest that is here only for its repeats must round as it would without them.
+            is_whole = counts and len(self.split.chunks) == chunk.dealt.group.size == 1
+            mixing = Packed(call.forest, layout.planned) if is_whole else layout
+            on_chunk = attrs.evolve(call, ids=call.ids[chunk.rows], layout=mixing)
             args, kwargs = self.arguments.filled(parts)
             stores = {name: kind(kwargs[name]) for name, kind in self.store_types.items()}
             with patch.diverting_routers(call.routers) as routers, autocast(call.ids.device, self.dtype, cache=False):
@@ -133,13 +147,13 @@ class _InChunks(torch.autograd.Function):
         work.dtype = work.call.weights.dtype if torch.is_autocast_enabled(inputs[0].device.type) else torch.float32
         step = work.stepper([weight.detach() for weight in weights])
         wholes: list[Tensor] = []
-        for chunk in work.split.chunks:
-            outputs, layout = step(chunk, work.parts(tensors, chunk))
+        for chunk, counts in work.turns():
+            outputs, layout = step(chunk, counts, work.parts(tensors, chunk))
             if not wholes:
                 work.mixers = layout.mixers
                 work.result_dims = [_token_dim(x, chunk.rows.stop) for x in outputs]
                 wholes = [_whole(x, dim, work.split.rows) for x, dim in zip(outputs, work.result_dims, strict=True)]
-            for whole, dim, x in zip(wholes, work.result_dims, outputs, strict=True):
+            for whole, dim, x in zip(wholes, work.result_dims, outputs, strict=True) if counts else ():
                 _part(whole, dim, chunk).copy_(x)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -152,24 +166,26 @@ class _InChunks(torch.autograd.Function):
         work, tensors = ctx.work, ctx.saved_tensors
         needs_grad = ctx.needs_input_grad[1:]
         fetched = work.fetch(False)
-        weights = [fetched[name].detach() for name in work.weight_names]
+        weights = [fetched[name].detach().expand(shape) for name, shape in work.weight_shapes.items()]
         for weight, needed in zip(weights, needs_grad[len(tensors) :], strict=True):
             if needed:
                 weight.requires_grad_().grad_dtype = working_dtype(weight)
         step = work.stepper(weights)
-        for chunk in work.split.chunks[:-1] if work.mixers else ():
+        for chunk, counts in work.turns()[:-1] if work.mixers else ():
             with suppress(Filled):
-                step(chunk, work.parts(tensors, chunk), stop_after=work.mixers)
+                step(chunk, counts, work.parts(tensors, chunk), stop_after=work.mixers)
 
         grads: dict[int, Tensor] = {}
-        for chunk in reversed(work.split.chunks):
+        for chunk, counts in reversed(work.turns()):
             parts = [x.requires_grad_(on) for x, on in zip(work.parts(tensors, chunk), needs_grad, strict=False)]
             with torch.enable_grad():
-                outputs, layout = step(chunk, parts)
+                outputs, layout = step(chunk, counts, parts)
             results = zip(outputs, upstream, work.result_dims, strict=True)
             roots = [(x, _part(grad, dim, chunk)) for x, grad, dim in results if grad is not None] + layout.owed
             if roots := [(x, grad) for x, grad in roots if x.requires_grad]:
-                torch.autograd.backward([x for x, _ in roots], [grad for _, grad in roots])
+                torch.autograd.backward(
+                    [x for x, _ in roots], [grad if counts else torch.zeros_like(grad) for _, grad in roots]
+                )
             for index, part in enumerate(parts):
                 if part.grad is not None:
                     if index not in grads:

@@ -23,10 +23,11 @@ from fstep.data.example import Example, Tokens
 from fstep.kernels.choice import Function, Shapes, fast
 from fstep.kernels.decoding import Past
 from fstep.kernels.linear import LINEAR
-from fstep.models import layout
+from fstep.models import layout, routing
 from fstep.models.capabilities import LogitTransform, alone, with_pictures
 from fstep.models.model import Model
 from fstep.models.replay import Recording, Replays
+from fstep.models.routing import Recorder, Trail
 from fstep.models.runner import OwnCache
 
 CPU_SHARE = 1 / 8
@@ -48,13 +49,16 @@ class Way(NamedTuple):
     stride: int = 1
     """The tokens that may be drawn before they are read."""
     cache: layout.Cache | None = None
+    trail: Trail | None = None
+    """Where the routes go, if they are recorded."""
 
 
 class Passes:
-    """The passes of one turn of sampling. Ranks that gather their weights for each pass make it together."""
+    """The passes of one turn of sampling. Ranks in lockstep make each of them together."""
 
-    def __init__(self, model: Model, params: Params, steps: int) -> None:
-        """`steps` is the most tokens that any sample may draw."""
+    def __init__(self, model: Model, params: Params, steps: int, routes: bool = False) -> None:
+        """`steps` is the most tokens that any sample may draw. With `routes`, a mixture's routing is recorded."""
+        self._recorder = Recorder() if routes and model.capabilities.picks else None
         self._model = model
         self._capabilities = model.capabilities
         self._vocab_size = model.info.vocab_size  # a head may be padded beyond it
@@ -67,14 +71,14 @@ class Passes:
         # On a CPU a recorded step rounds otherwise, so in an exact run neither memory nor sharding may decide on it.
         fixed = model.ranks.exact and model.device.type == "cpu"
         may_record = _may_record(model, steps) and not (fixed and any(map(weights.converts, weights.weights)))
-        if not weights.placement.sharded:
+        if not weights.placement.in_lockstep:
             weights, size = (weights.as_gathered() if model.ranks.exact else weights).converted(for_weights)
             self.room -= size
         elif size := _weight_bytes(model, params) if fixed else _gathered_bytes(model, params):
             weights = weights.gathered()
             self.room = max(self.room - size, (1 - _WEIGHTS_SHARE) * self.room)
         self._placement = weights.placement
-        self._is_local = not (self._placement.sharded or model.placement.splits_blocks)
+        self._is_local = not (self._placement.in_lockstep or model.placement.splits_blocks)
         self._replays: Replays | None = None
         if self._is_local and may_record and not any(map(weights.converts, weights.weights)):
             copy = _weight_bytes(model, params)
@@ -82,7 +86,7 @@ class Passes:
                 self._replays = Replays(weights.dtype)
                 self.room -= copy
         execution = attrs.evolve(call.execution, compile=False)
-        self._call = attrs.evolve(call, weights=weights, routers=False, execution=execution)
+        self._call = attrs.evolve(call, weights=weights, routers=False, routing=self._recorder, execution=execution)
         self._head = self._capabilities.head_weights(self._call)
         if self._head.keys() <= {"weight", "bias"}:
             self._head = {name: weights.matrix(weight).cast for name, weight in self._head.items()}
@@ -102,6 +106,11 @@ class Passes:
         context = self._model.info.context_length
         last = context - 1 if context and max(map(len, prompts)) + steps > context else None
 
+        trail = Trail() if self._recorder else None
+        # A replayed step runs no Python, so it leaves its routes here. It may compute up to twice its rows.
+        shape = 2 * len(prompts) * samples, routing.width(self._capabilities.picks)
+        routes = torch.zeros(shape, dtype=torch.long, device=device) if trail else None
+
         def prefill() -> Tensor:
             nonlocal call
             self._placement.runs(1)
@@ -109,10 +118,12 @@ class Passes:
             if shown.media and shown.media.shifts is not None:
                 cache.shift(shown.media.shifts)
             features = runner.run(shown, batch.tokens, batch.tokens, batch, to_head)[0][batch.lasts()]
+            if trail:
+                trail.prompts = self._routes().short()[batch.paths].split([span.length for span in batch.spans])
             call = self._call  # which lets go of the earlier turn's caches
             return self._logits(features).repeat_interleave(samples, 0)
 
-        forward = functools.partial(self._forward, batch, last)
+        forward = functools.partial(self._forward, batch, last, routes)
         run = self._replays.of(forward, cache) if self._replays else functools.partial(forward, layout.Decoding(cache))
 
         def decode(newest: Tensor) -> Tensor:
@@ -129,19 +140,29 @@ class Passes:
                 cache.keep(to_device(torch.tensor(running), device))
                 rows = len(running)
                 step = Replayed(decode) if static and self._is_local else decode
-            return step(newest)
+            logits = step(newest)
+            if trail and routes is not None:
+                trail.add(running, routes[:rows])
+            return logits
 
-        return Way(advance, STRIDE if static else 1, cache)
+        return Way(advance, STRIDE if static else 1, cache, trail)
 
     def of_changing_rows(self, cache: layout.Cache) -> Callable[[Tensor, Tensor], Tensor]:
         """The logits after a new token at each position, for a cache whose rows come and go."""
-        forward = functools.partial(self._forward, forest([Example((Tokens([0], [0]),))]).to(self._model.device), None)
+        batch = forest([Example((Tokens([0], [0]),))]).to(self._model.device)
+        forward = functools.partial(self._forward, batch, None, None)
         if self._replays:
             return self._replays.of_changing_rows(forward, cache)
         return functools.partial(forward, layout.Decoding(cache))
 
     def _forward(
-        self, batch: Forest, last: int | None, mixers: layout.Layout, tokens: Tensor, positions: Tensor
+        self,
+        batch: Forest,
+        last: int | None,
+        routes: Tensor | None,
+        mixers: layout.Layout,
+        tokens: Tensor,
+        positions: Tensor,
     ) -> Tensor:
         """One step of decoding. No position goes beyond `last`."""
         runner = self._capabilities.packed
@@ -150,17 +171,30 @@ class Passes:
         self._placement.runs(1)
         call = attrs.evolve(self._call, layout=mixers)
         features = runner.run(call, tokens, tokens, nodes, self._capabilities.to_head)[0]
+        if routes is not None:
+            routes[: len(tokens)].copy_(self._routes())
         return self._logits(features, mixers.linear if isinstance(mixers, Recording) else None)
+
+    def _routes(self) -> Tensor:
+        """Those of the last pass, a row a token."""
+        assert self._recorder is not None
+        return self._recorder.routes()
 
     def own_cache(self, prompt: Tokens, samples: int) -> Way:
         """Through the model's own cache, which serves one prompt."""
         device = self._model.device
         cache = OwnCache(self._capabilities.plain, self._call, self._capabilities.to_head)
         rows = dict.fromkeys(range(samples), 0)  # each slot's, in the cache
+        trail = Trail() if self._recorder else None
 
-        def feed(tokens: Tensor) -> Tensor:
+        def feed(tokens: Tensor, running: list[int] | None = None) -> Tensor:
             self._placement.runs(1)
-            return cache.feed(tokens)[:, : self._vocab_size]
+            logits = cache.feed(tokens)[:, : self._vocab_size]
+            if trail and running:
+                trail.add(running, self._routes())
+            elif trail:
+                trail.prompts = [self._routes()]
+            return logits
 
         def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
             nonlocal rows
@@ -169,23 +203,30 @@ class Passes:
             if len(running) < len(rows) or len(tokens[running[0]]) == 1:
                 cache.select([rows[slot] for slot in running], device)
                 rows = {slot: row for row, slot in enumerate(running)}
-            return feed(newest[:, None])
+            return feed(newest[:, None], running)
 
-        return Way(advance)
+        return Way(advance, trail=trail)
 
     def uncached(self, prompts: list[Tokens], samples: int) -> Way:
         """By running each whole sequence for each token."""
+        trail = Trail() if self._recorder else None
 
-        def last_features(prompt: Tokens, drawn: list[int]) -> Tensor:
+        def last_features(slot: int, drawn: list[int]) -> Tensor:
             self._placement.runs(1)
+            prompt = prompts[slot // samples]
             ids = [*prompt.ids, *drawn]
             row = torch.tensor(ids, device=self._model.device)
-            return alone(self._capabilities, self._call, Tokens(ids, [0] * len(ids), prompt.media), row, row)[0][-1]
+            features = alone(self._capabilities, self._call, Tokens(ids, [0] * len(ids), prompt.media), row, row)[0]
+            if trail and drawn:
+                trail.add([slot], self._routes()[-1:])
+            elif trail and slot % samples == 0:
+                trail.prompts = [*trail.prompts, self._routes()]
+            return features[-1]
 
         def advance(running: list[int], tokens: list[list[int]], newest: Tensor | None) -> Tensor:
-            return self._logits(torch.stack([last_features(prompts[n // samples], tokens[n]) for n in running]))
+            return self._logits(torch.stack([last_features(slot, tokens[slot]) for slot in running]))
 
-        return Way(advance)
+        return Way(advance, trail=trail)
 
     def watching(self, way: Way) -> Way:
         """In fp16, `way` with a look at its logits, which `finish` reads. From NaN it would draw token 0 for good."""
@@ -198,7 +239,7 @@ class Passes:
         return way._replace(advance=advance) if self._call.execution.precision == "fp16" else way
 
     def finish(self) -> None:
-        """Go on gathering weights until every rank is done, and then raise if any logits overflowed."""
+        """Go on in lockstep until every rank is done, and then raise if any logits overflowed."""
         filler = torch.zeros(1, dtype=torch.long, device=self._model.device)
         while self._placement.runs(0):
             self._capabilities.plain.run(self._call, filler, filler, None, self._capabilities.to_head)

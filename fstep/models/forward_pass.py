@@ -1,7 +1,7 @@
 """All that one call of a model depends on, beside its tokens. It reaches the layers in one context variable."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ class ForwardPass:
     """Whether the model may call dropout. Watching for it slows every operation a little."""
     routers: bool = False
     """Whether to collect the router logits of a mixture of experts."""
+    routing: Callable[[tuple[str, int], Tensor, int], Tensor] | None = None
+    """What sees the routers' picks, and gives those to use: see `fstep.models.routing`."""
     towers: Mapping[str, Tensor] = attrs.field(factory=dict)
     """The towers' weights that train."""
     media: "Pictures | None" = None

@@ -38,6 +38,7 @@ def obstacles(model: "Model") -> list[str]:
         "offload=False": execution.offload,
         "shard=False": placement.sharded,
         "tensor_parallel=1": placement.splits_blocks,
+        "expert_parallel=1": placement.divided,
         "weights that are not quantized": any(isinstance(weight, Quantized) for weight in model.frozen.values()),
         "lora.targets that leave out the experts": adapter and adapter.target_parameters,
     }

@@ -36,6 +36,7 @@ class Prediction:
     Attributes:
         params: Those that the model was called with. Take your own head's weights from here, so that they train.
         router_logits: For each layer of a mixture of experts that is being balanced, a row for each node.
+        rerouted: If the routing was replayed: for each target, the share of layers that would have routed otherwise.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()
@@ -62,6 +63,7 @@ class Prediction:
     _budget: int | None = None
     """The most targets that the head may take at once."""
     _watch: OverflowWatch | None = None
+    rerouted: Tensor | None = None
 
     def hidden(self) -> Tensor:
         """The head's input in fp32, [targets, width]: the state that predicts each target.
@@ -276,6 +278,7 @@ class SplitPrediction:
         self._dealt = dealt
         self.params = self._local.params
         self.router_logits = self._local.router_logits
+        self.rerouted = self._local.rerouted
         self.last_hidden = self._local.last_hidden
         gathered = torch.set_grad_enabled(torch.is_grad_enabled())(lambda: predict(batch, dealt.gather(features)))
         self._whole = functools.cache(gathered)

@@ -28,6 +28,7 @@ from fstep.models.execution import Execution
 from fstep.models.forward_pass import ForwardPass
 from fstep.models.heads import Prediction, SplitPrediction
 from fstep.models.offload import Offload
+from fstep.models.routing import Replay
 from fstep.models.weights import Placement
 
 VALUE_HEAD = ("value_head.weight", "value_head.bias")
@@ -171,12 +172,13 @@ class Model:
         return self.batcher(examples, tokens or self.execution.microbatch_tokens).local()
 
     def __call__(
-        self, params: Params, batch: Forest, key: Key | None = None, *, last_hidden: bool = False
+        self, params: Params, batch: Forest, key: Key | None = None, *, last_hidden: bool = False, replay: bool = False
     ) -> Prediction:
         """Run `batch` with the weights `params`, up to the head. Dropout is keyed by `key`, and off without one.
 
         Tokens after a sequence's last target are skipped. With `last_hidden` they are run too, which saves
-        `Prediction.last_hidden` a pass of its own.
+        `Prediction.last_hidden` a pass of its own. With `replay`, a token that a mixture of experts has sampled goes to
+        the experts that it had then.
         """
         if transformed() and guards.obstacles(self):
             raise guards.refusal(self, "A torch.func transform")
@@ -187,11 +189,14 @@ class Model:
         body = batch if batch.spans else self.batch([_ONE_TOKEN])  # an empty microbatch must still reach every weight
         if self.batcher.trims(body.examples) and not last_hidden:
             body = body.computed
-        call, (features, *routers) = self._run(params, body, key)
+        held = Replay(capabilities.picks, body) if replay and body.routes is not None else None
+        call, (features, *routers) = self._run(params, body, key, held)
+        rerouted = held.changed() if held else None
         # Ranks that share a forest each have only their own nodes' rows.
         shared = call.split if call.split and call.split.dealt.group.size > 1 else None
         if shared:
             routers = [shared.dealt.gather(logits) for logits in routers]
+            rerouted = None if rerouted is None else shared.dealt.gather(shared.dealt.keep(rerouted))
 
         def rows(nodes: Callable[[Forest], Tensor]) -> Tensor:
             return shared.rows_of(features, nodes(batch.on_host)) if shared else features.index_select(0, nodes(batch))
@@ -201,7 +206,9 @@ class Model:
         @functools.cache
         def last_features() -> Tensor:
             with torch.set_grad_enabled(tracking):
-                return self(params, batch, key, last_hidden=True).last_hidden() if lasts is None else lasts
+                return (
+                    self(params, batch, key, last_hidden=True, replay=replay).last_hidden() if lasts is None else lasts
+                )
 
         def predict(batch: Forest, features: Tensor) -> Prediction:
             return Prediction(
@@ -218,6 +225,7 @@ class Model:
                 linear=capabilities.linear_head(call, features),
                 budget=call.split.budget if call.split else None,
                 watch=call.watch,
+                rerouted=None if rerouted is None else rerouted[body.targets.node],
             )
 
         if self.info.head == "reward":
@@ -226,10 +234,12 @@ class Model:
             return cast(Prediction, SplitPrediction(predict, batch, *shared.pick(features, body.on_host.targets.node)))
         return predict(batch, features.index_select(0, body.targets.node))
 
-    def _run(self, params: Params, batch: Forest, key: Key | None) -> tuple[ForwardPass, list[Tensor]]:
+    def _run(
+        self, params: Params, batch: Forest, key: Key | None, held: Replay | None
+    ) -> tuple[ForwardPass, list[Tensor]]:
         """Run the layers on `batch`, under their guards. It returns the pass and `node_features`' outputs."""
         first_order = bool(guards.obstacles(self))
-        call = attrs.evolve(self.forward_pass(params, key), split=probe.of(self, params, batch))
+        call = attrs.evolve(self.forward_pass(params, key), split=probe.of(self, params, batch), routing=held)
         if call.execution.offload and torch.is_grad_enabled() and self.device.type != "cpu":
             call = attrs.evolve(call, offload=Offload())
         if call.execution.precision == "fp16":

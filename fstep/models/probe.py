@@ -6,6 +6,7 @@ ranks, is checked the first time that it matters.
 
 import functools
 import math
+import sys
 import warnings
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ from fstep.core.rng import Key, global_generators, seeded
 from fstep.core.state import Params
 from fstep.data.batch import Forest, forest
 from fstep.data.example import Example, Tokens
-from fstep.data.split import SMALLEST, Split, split
+from fstep.data.split import SMALLEST, Split, split, unsplit
 from fstep.errors import InputError
 from fstep.hf import meta_model, patch
 from fstep.hf.quantized import Weights
@@ -29,6 +30,7 @@ from fstep.models import mixers, padded
 from fstep.models.capabilities import Capabilities, LogitTransform
 from fstep.models.execution import Execution
 from fstep.models.forward_pass import ForwardPass
+from fstep.models.routing import Recorder
 from fstep.models.runner import OwnCache, Runner
 from fstep.models.vision import Vision
 from fstep.models.weights import Placement
@@ -51,10 +53,11 @@ def find_capabilities(
     # Only eager attention shows its dropout, and SDPA has no soft cap.
     plain = Runner(model, "eager", placement)
     call = ForwardPass(plain.supply(weights, whole=placement.splits_blocks), key=Key(0))
+    recorder = Recorder()
     try:
         with seeded(Key(0)):
             before = [generator.get_state() for generator in global_generators()]
-            expected = _one_by_one(plain, call, batch, to_head=reward)
+            expected = _one_by_one(plain, attrs.evolve(call, routing=recorder), batch, to_head=reward)
             draws = not all(map(torch.equal, before, [generator.get_state() for generator in global_generators()]))
     except Exception as error:
         raise InputError(f"model.name: this {config.model_type} model's own forward fails: {error!r}") from error
@@ -72,6 +75,7 @@ def find_capabilities(
         _check_causal(model, placement, call, batch, expected)
     transform = LogitTransform() if reward else _find_logit_transform(plain, call, batch)
     capabilities = Capabilities(plain, width=width, dropout=dropout, layerdrop=draws, logit_transform=transform)
+    capabilities = attrs.evolve(capabilities, picks=recorder.picks(len(batch.spans), batch.spans[-1].length))
     trials = _Trials(capabilities, weights, placement, batch)
     if transform and not reward and not _head_gives(expected, trials, packed):
         trials = _Trials(attrs.evolve(capabilities, logit_transform=None), weights, placement, batch)
@@ -408,8 +412,8 @@ def check_split_blocks(capabilities: Capabilities, weights: Weights, device: tor
     with ExitStack() as stack, seeded(Key(0)):
         for name, layer in meta_model.layers(runner.modules.model).items():
             stack.enter_context(layer.register_forward_hook(functools.partial(compare, name)))
-        for unsplit in (True, False):
-            call = ForwardPass(runner.supply(weights, whole=unsplit), key=Key(0))
+        for whole in (True, False):
+            call = ForwardPass(runner.supply(weights, whole=whole), key=Key(0))
             try:
                 runner.run(call, tokens, ids, batch if capabilities.packed else None, capabilities.to_head)
             except RuntimeError as error:
@@ -418,14 +422,26 @@ def check_split_blocks(capabilities: Capabilities, weights: Weights, device: tor
 
 def of(model: "Model", params: Params, batch: Forest) -> Split | None:
     """How `batch` is split. A forest that was cut to no budget is chunked only if it is a single example."""
-    if model.capabilities.pads or not model.capabilities.packs(batch.examples):
+    if not model.capabilities.packs_without_padding:
         return None
     budget = batch.budget or (model.execution.microbatch_tokens if len(batch.examples) == 1 else None)
-    chunks = split(batch, budget if model.execution.chunked else None, model.placement.context)
+    packs = model.capabilities.packs(batch.examples)
+    chunks = split(batch, budget if model.execution.chunked else None, model.placement.context) if packs else None
+    if model.placement.divided and model.execution.chunked:
+        chunks = _in_lockstep(model, batch, chunks, packs)
     if chunks and (why := obstacle(model, params)):
         warnings.warn(f"An example that is over the budget runs whole, since {why}.", stacklevel=1)
         return None
     return chunks
+
+
+def _in_lockstep(model: "Model", batch: Forest, chunks: Split | None, packs: bool) -> Split | None:
+    """`chunks`, with repeats up to the most that any rank has, since each chunk visits every rank's experts."""
+    own = len(chunks.chunks) if chunks else 1
+    most = model.ranks.all_reduce_max(own if packs else sys.maxsize)
+    if most == sys.maxsize:  # a rank is on the plain path, which has no chunks
+        return split(batch, None, model.placement.context) if packs else None
+    return attrs.evolve(chunks or unsplit(batch), repeats=most - own) if most > own else chunks
 
 
 def obstacle(model: "Model", params: Params, longest: int = 0) -> str:

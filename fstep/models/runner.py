@@ -31,7 +31,7 @@ from fstep.kernels.backends import no_cudnn_attention
 from fstep.kernels.choice import HALF, Shapes, autocast, fast
 from fstep.kernels.linear import LINEAR
 from fstep.kernels.rounding import rounded, with_gradient
-from fstep.models import chunked, fused, mixers, padded
+from fstep.models import chunked, experts, fused, mixers, padded, routing
 from fstep.models.forward_pass import ForwardPass, Pictures
 from fstep.models.layout import Chunked, Packed, planner
 from fstep.models.weights import LayerWeights, Placement
@@ -181,6 +181,8 @@ class Runner:
         shared += [value for value in attributes if isinstance(value, Tensor)]
         model = meta_model.clone(self.template, shared)
         (mixers.ON_PACKED_PATH if self._packed else mixers.ON_OTHER_PATHS).bind(model)
+        experts.take_over(model, always=self._packed or bool(self.shared or self._placement.divided))
+        routing.watch_routers(model)
         self._placement.wrap_blocks(model)
         padded.share(model, self.shared)
         layers = {}

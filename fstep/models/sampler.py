@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 import torch
@@ -25,6 +25,7 @@ from fstep.kernels.draw import DRAW
 from fstep.models.decoding import STRIDE, Passes, Way, prompt_bytes
 from fstep.models.layout import Cache, Earlier
 from fstep.models.model import Model
+from fstep.models.routing import Passage, Trail
 
 T = TypeVar("T")
 Completions = list[list[list[int]]]
@@ -148,6 +149,8 @@ class Reply(NamedTuple):
     """Whether it ends in a stop token, and not at the limit."""
     logprobs: list[float] | None = None
     """The engine's own for these ids, at the temperature. A user's `Sampler` gives none."""
+    passage: Passage | None = None
+    """The routing of a mixture of experts, which only fstep's own sampler records."""
 
 
 Generate = Callable[[Sequence[Request], rng.Key], list[Reply]]
@@ -169,7 +172,7 @@ def engine_of(model: Model, sampler: Sampler) -> Engine:
             pairs = zip(itertools.chain.from_iterable(completions), requests, strict=True)
             return [_reply(list(ids[: request.limit] if turns else ids), decoding) for ids, request in pairs]
 
-        return Session(model, params, decoding, remember=turns) if sampler is sample else generate
+        return Session(model, params, decoding, remember=turns, routes=True) if sampler is sample else generate
 
     return start
 
@@ -189,8 +192,9 @@ def _grouped(requests: Sequence[Request]) -> list[list[Request]]:
 class Session:
     """The turns of one rollout. An episode stays on the rank of its prompt, which holds its cache."""
 
-    def __init__(self, model: Model, params: Params, decoding: Decoding, remember: float) -> None:
-        """`remember` is its share of the memory for caches between turns."""
+    def __init__(self, model: Model, params: Params, decoding: Decoding, remember: float, routes: bool = False) -> None:
+        """`remember` is its share of the memory for caches between turns. With `routes`, replies have a `passage`."""
+        self._routes = routes
         self._model = model
         self._params = params
         self._decoding = decoding
@@ -213,7 +217,7 @@ class Session:
         earlier = {request.name: self._earlier(request) for request in local}
         self._kept = {}
         steps = max((request.limit for request in (requests if ranks.exact else local)), default=0)
-        passes = Passes(self._model, self._params, steps)
+        passes = Passes(self._model, self._params, steps, self._routes)
         # The last turn's caches, this turn's and the running batch may all be held at once.
         for_batch = math.inf if ranks.exact else passes.room / 3 if self._remember else passes.room
         room = for_batch * self._remember if self._remember else 0  # beyond it, a context is computed again
@@ -223,6 +227,7 @@ class Session:
             resumed = [[request] for request in cohort if earlier[request.name]]
             batches += [*self._batches(fresh, earlier, for_batch), *self._batches(resumed, earlier, for_batch)]
         drawn: list[tuple[tuple[int, ...], list[int], list[float]]] = []
+        trails: list[Any] = []
         for batch in batches:
             members = [request for group in batch for request in group]
             way = self._way(passes, batch, [*filter(None, (earlier.pop(request.name, None) for request in members))])
@@ -232,6 +237,8 @@ class Session:
             has_enough = functools.partial(self._has_enough, members)
             tokens, logprobs = _decode(passes.watching(way), slots, limits, self._decoding, key, has_enough)
             drawn += zip((request.name for request in members), tokens, logprobs, strict=True)
+            if way.trail:
+                trails.append([[request.name for request in members], way.trail.as_text(list(map(len, tokens)))])
             room -= way.cache.bytes if way.cache else 0
             if way.cache and room > 0:
                 self._keep(way.cache, members, tokens)
@@ -239,6 +246,12 @@ class Session:
         passes.finish()
         of_all_ranks = itertools.chain.from_iterable(ranks.all_gather_json(drawn))
         replies = {tuple(name): _reply(ids, self._decoding, logprobs) for name, ids, logprobs in of_all_ranks}
+        if self._routes and self._model.capabilities.picks:
+            contexts = {request.name: request.ids for request in requests}
+            for names, text in itertools.chain.from_iterable(ranks.all_gather_json(trails)):
+                for name, routes in zip(map(tuple, names), Trail.from_text(text), strict=True):
+                    passage = Passage([*contexts[name], *replies[name].ids[:-1]], *routes)
+                    replies[name] = replies[name]._replace(passage=passage)
         return [replies[request.name] for request in requests]
 
     def _keep(self, cache: Cache, members: Sequence[Request], tokens: Sequence[list[int]]) -> None:

@@ -36,7 +36,21 @@ class Placement:
     """The ranks that split a microbatch's tokens."""
     sharded = False
     splits_blocks = False
+    divided: frozenset[str] = frozenset()
+    """The names of the experts' weights, if each rank holds only its own experts."""
+    dispatch: Callable[..., Tensor] | None = None
+    """Then, what stands in for `fstep.models.experts.mixed`."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether ranks with different microbatches meet in each layer, for its weights or for its experts."""
+        return self.sharded or bool(self.divided)
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a pass needs other ranks at all for its weights."""
+        return self.in_lockstep or self.splits_blocks
 
     def piece(self, name: str, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         """A copy of what this rank holds of `weight`."""
@@ -51,11 +65,15 @@ class Placement:
         """
         return lambda: dict(weights)
 
+    def all_experts(self, name: str, own: Tensor) -> Tensor:
+        """A weight as `start` gave it, with the other ranks' experts too."""
+        return own
+
     def wrap_blocks(self, model: Any) -> None:
         """Add the collectives around the blocks that are split."""
 
     def runs(self, own: int) -> int:
-        """How many forward passes this rank must make, if it needs `own`: sharded ranks gather together."""
+        """How many forward passes this rank must make, if it needs `own`. In lockstep, all make as many."""
         return own
 
 
@@ -85,6 +103,11 @@ class LayerWeights:
         """What lies outside the layers, such as the embedding and the head. It is held for the whole call."""
         inside = {name for names in self.layers.values() for name in names}
         return self._start([name for name in self.weights if name not in inside])()
+
+    @property
+    def dispatch(self) -> Callable[..., Tensor] | None:
+        """What sends tokens to the other ranks' experts, if those are not among these weights."""
+        return None if self.whole else self.placement.dispatch
 
     def matrix(self, weight: Tensor) -> Matrix:
         """`weight`, with its copy in the dtype of the matmuls."""
@@ -148,7 +171,7 @@ class LayerWeights:
         """Gather and dequantize every layer now, for many passes without gradients."""
         whole = dict(self.root)
         for prefix in self.layers:
-            whole |= self.fetch(prefix, forward=True)
+            whole |= {name: self.placement.all_experts(name, x) for name, x in self.fetch(prefix, True).items()}
         return attrs.evolve(self, weights=whole, placement=Placement())
 
     def as_gathered(self) -> "LayerWeights":
@@ -214,8 +237,10 @@ class LayerWeights:
             for name in names:
                 weight = self.weights[name]
                 if isinstance(weight, Quantized):
-                    gathered = attrs.evolve(weight, codes=tensors[name], scales=tensors.pop(f"{name}/"))
-                    tensors[name] = gathered.restore(self.dtype)
+                    codes, scales = tensors[name], tensors.pop(f"{name}/")
+                    held = weight.shape[0] * len(codes) // len(weight.codes)  # of a stack, this rank's experts
+                    shape = torch.Size((held, *weight.shape[1:]))
+                    tensors[name] = Quantized(codes, scales, shape, weight.format).restore(self.dtype)
                 # Autograd would keep a module's own copy of a gathered weight. An exact run rounds as if sharded.
                 elif name in dtypes and (name in self.experts or self.placement.sharded or self.placement.ranks.exact):
                     tensors[name] = self.operand(tensors[name])

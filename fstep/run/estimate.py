@@ -17,7 +17,7 @@ from fstep.hf.pretrained import Pretrained
 from fstep.models.execution import Execution
 from fstep.models.heads import CHUNK_LOGITS
 from fstep.objectives.config import ObjectiveConfig
-from fstep.parallel.mesh import Axes
+from fstep.parallel.axes import Axes
 from fstep.run.config.sections import OptimizerConfig, RunConfig
 
 _FOUR_BIT_BYTES = 4.5 / 8  # of a weight, with its share of the scales

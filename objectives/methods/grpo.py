@@ -137,7 +137,7 @@ def grpo(
 
     def with_logprobs(params: Params, examples: list[Example], field: str) -> list[Example]:
         def logprobs(batch: Forest) -> Sequence[torch.Tensor]:
-            return targets.split(batch, model(params, batch).with_entropy(config.temperature)[0])
+            return targets.split(batch, model(params, batch, replay=True).with_entropy(config.temperature)[0])
 
         values = targets.per_example(model, examples, logprobs) if examples else []
         return [with_fields(example, {field: value}) for example, value in zip(examples, values, strict=True)]
@@ -225,6 +225,7 @@ def _policy_loss(model: Model, reference: Params | None, config: GrpoOptions, fu
         old = ratio.old_logprobs(batch, new, prediction.params, model.ranks)
         ratios = torch.exp(new - old)
         losses, metrics = token_loss(batch, new, old, ratios, entropy)
+        metrics |= policy.routing_metrics(model, prediction)
         if reference is not None:
             with torch.no_grad():
                 anchor = model(reference, batch).with_entropy(config.temperature)[0]

@@ -79,7 +79,7 @@ def ppo(
 
     def trace(params: Params, batch: Forest) -> Sequence[Tensor]:
         """For each episode, [targets, 3]: the log-probability, the value, and the log-ratio to the reference."""
-        prediction = model(params, batch)
+        prediction = model(params, batch, replay=True)
         old = prediction.with_entropy(config.temperature)[0]
         anchor = old if reference is None else model(reference, batch).with_entropy(config.temperature)[0]
         return targets.split(batch, torch.stack([old, prediction.values(), old - anchor], dim=-1))
@@ -118,6 +118,7 @@ def ppo(
         values = prediction.values()
         old, old_values, returns = (targets.per_target(batch, field) for field in ("old", "value", "return"))
         losses, metrics = token_loss(batch, new, old, torch.exp(new - old), entropy)
+        metrics |= policy.routing_metrics(model, prediction)
         clipped = old_values + (values - old_values).clamp(-config.value_clip, config.value_clip)
         errors = torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
         terms = {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))}

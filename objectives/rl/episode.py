@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from fstep.data.example import Example, Tokens
+from fstep.models import routing
 
 
 class Turn(NamedTuple):
@@ -72,6 +73,8 @@ class Episode:
     step: int = 0
     rewards: Mapping[str, float | None] = attrs.field(factory=dict)
     reward: float | None = None
+    passages: Sequence[routing.Passage] = attrs.field(default=(), repr=False)
+    """The routing with which a mixture of experts sampled each turn."""
 
     @property
     def tokens(self) -> list[int]:
@@ -101,5 +104,8 @@ class Episode:
             weights += [0] * len(added) + [1] * len(turn.tokens)
             ids += added + turn.tokens
         prompt = self.row.sequences[0]
-        tokens = tuple(Tokens(*sequence, prompt.media) for sequence in sequences) or (Tokens(prompt.ids[:1], [0]),)
-        return attrs.evolve(self.row, sequences=tokens, id=id, fields={"sampled": self.logprobs, **fields})
+        tokens = [
+            Tokens(ids, weights, prompt.media, routes=routing.along(ids, self.passages)) for ids, weights in sequences
+        ]
+        fields = {"sampled": self.logprobs, **fields}
+        return attrs.evolve(self.row, sequences=tuple(tokens) or (Tokens(prompt.ids[:1], [0]),), id=id, fields=fields)

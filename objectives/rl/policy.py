@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
+import torch
 from msgspec.structs import asdict
 
 from fstep.core.rng import Key
 from fstep.core.state import Params
+from fstep.core.sums import Sum
 from fstep.core.tasks import Tasks
 from fstep.data.config import DataConfig
 from fstep.data.example import Example
 from fstep.errors import InputError
+from fstep.models import routing
+from fstep.models.heads import Prediction
 from fstep.models.model import Model
 from fstep.models.sampler import Sampler
 from fstep.objectives.config import PolicyOptions
@@ -120,6 +124,7 @@ class Policy:
         metrics = {name: rollout.mean([row[name] for row in scores]) for name in next(iter(scores), ())}
         metrics["reward_std"] = statistics.pstdev(known) if known else None
         metrics |= rollout.metrics(episodes, played.seconds)
+        metrics |= routing.loads(self._model.capabilities.picks, [each for e in episodes for each in e.passages])
         if self._config.has_turns:
             metrics["turns"] = rollout.mean([len(episode.turns) for episode in episodes if not episode.failed])
             metrics["tool_calls"] = rollout.mean([episode.calls for episode in episodes if not episode.failed])
@@ -133,6 +138,14 @@ class Policy:
             completion = episode.completion if self._config.has_turns else self._model.tokenizer.decode(episode.tokens)
             samples.append({"prompt": episode.prompt, "completion": completion, **row})
         return Updates([], metrics | more, samples, episodes=episodes)
+
+
+def routing_metrics(model: Model, prediction: Prediction) -> dict[str, Sum]:
+    """For a mixture of experts, how often a layer would have routed a target otherwise than when it was sampled."""
+    if not model.capabilities.picks:
+        return {}
+    rerouted = torch.zeros(0, device=model.device) if prediction.rerouted is None else prediction.rerouted
+    return {"routing_changed": Sum(rerouted.sum(), len(rerouted))}
 
 
 def build(method: Callable[..., Objective], config: PolicyOptions, resources: Resources) -> Objective:

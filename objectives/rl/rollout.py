@@ -20,7 +20,8 @@ from fstep.data.encode.tokenizer import Tokenizer
 from fstep.data.example import Example
 from fstep.errors import InputError
 from fstep.models.model import Model
-from fstep.models.sampler import Decoding, Generate, Request, Sampler, engine_of, sample
+from fstep.models.routing import Passage
+from fstep.models.sampler import Decoding, Generate, Reply, Request, Sampler, engine_of, sample
 from fstep.models.vllm import Vllm
 from fstep.models.vllm_server import Server
 from fstep.objectives.config import PolicyOptions
@@ -113,10 +114,18 @@ class Actor:
         has_chats = any(isinstance(row.fields.get("prompt"), list) for row in window)
         # The rollouts that are under way share the memory in which caches are kept between turns.
         share = 1 / (self._config.lag + 1) if self._player else 0
-        generate = self._engine(params, self._chat_decoding if has_chats else self._decoding, share)
+        engine = self._engine(params, self._chat_decoding if has_chats else self._decoding, share)
+        passages: list[list[Passage]] = [[] for _ in rows]
+
+        def generate(requests: Sequence[Request], key: Key) -> list[Reply]:
+            replies = engine(requests, key)
+            for request, reply in zip(requests, replies, strict=True):
+                passages[request.prompt * samples + request.sample] += [reply.passage] if reply.passage else []
+            return replies
 
         def played(episodes: list[Episode], environments: Sequence[Any] = ()) -> Played:
-            dated = [attrs.evolve(episode, step=context.step - context.lag) for episode in episodes]
+            step = context.step - context.lag
+            dated = [attrs.evolve(e, step=step, passages=routed) for e, routed in zip(episodes, passages, strict=True)]
             return Played(dated, time.perf_counter() - started, environments)
 
         if self._player:

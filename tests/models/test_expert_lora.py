@@ -6,8 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fstep
-from fstep.hf import experts
-from fstep.models import LoraConfig, runner
+from fstep.models import LoraConfig, experts, runner
 from fstep.models.model import flops
 from tests.adapters import assert_peft_agrees, named_class, save_published
 from tests.families import assert_same_tensors, plain_model, plain_sft_loss, ragged, save_model
@@ -105,9 +104,9 @@ def test_experts_that_cannot_take_dropout_say_so(tmp_path):
 
 
 def test_where_our_code_for_experts_is_wrong_their_own_runs(tmp_path, monkeypatch):
-    routed, folder = experts._routed, save_model(tmp_path / "base", "qwen3_moe")
+    routed, folder = experts.mixed, save_model(tmp_path / "base", "qwen3_moe")
     monkeypatch.setattr(experts, "_AGREES", {})
-    monkeypatch.setattr(experts, "_routed", lambda *arguments: 1.1 * routed(*arguments))
+    monkeypatch.setattr(experts, "mixed", lambda *arguments: 1.1 * routed(*arguments))
     with pytest.warns(UserWarning, match="does not match Qwen3MoeExperts"):
         model, params = load(folder)
     assert_peft_agrees(model, params, plain_model(folder), tmp_path / "adapter")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from fstep import InputError
-from fstep.parallel.mesh import Axes
+from fstep.parallel.axes import Axes
 from tests.cases import full
 from tests.families import DROPOUT, assert_same_tensors, plain_model
 from tests.objectives.variants import MAIN, VARIANTS

@@ -313,6 +313,8 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     """The ranks that split each attention and MLP block."""
     context_parallel: Count = 1
     """The ranks that split one microbatch's tokens. Each runs up to `microbatch_tokens` of them at once."""
+    expert_parallel: Count = 1
+    """The ranks among which each layer's experts are divided. Tokens then travel to their experts."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
 
@@ -324,11 +326,12 @@ class ExecutionConfig(Section, frozen=True, kw_only=True):
     @property
     def splits(self) -> dict[str, Any]:
         """The keys that divide the work among ranks, as a `Mesh` takes them."""
-        return {key: getattr(self, key) for key in ("shard", "shard_group", "tensor_parallel", "context_parallel")}
+        keys = "shard", "shard_group", "tensor_parallel", "context_parallel", "expert_parallel"
+        return {key: getattr(self, key) for key in keys}
 
     @property
     def fewest_ranks(self) -> int:
-        return self.tensor_parallel * math.lcm(self.shard_group or 1, self.context_parallel)
+        return self.tensor_parallel * math.lcm(self.shard_group or 1, self.context_parallel, self.expert_parallel)
 
 
 class Config(Section, Generic[Chosen], frozen=True, kw_only=True):
