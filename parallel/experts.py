@@ -18,7 +18,7 @@ from fstep.parallel.mesh import Mesh
 
 
 @attrs.frozen
-class _Trip:
+class Trip:
     """How many rows this rank sends to each rank of the group, and how many it gets from each."""
 
     group: Any
@@ -32,12 +32,12 @@ class _Trip:
         return collectives.all_to_all(self.group, self.received, self.sent, rows)[0]
 
 
-def _trip(group: Any, counts: Tensor) -> tuple[_Trip, Tensor]:
+def _trip(group: Any, counts: Tensor) -> tuple[Trip, Tensor]:
     """Tell each rank its row of `counts`, whose first column is the rows to send. Also give what the ranks told."""
     told = torch.empty_like(counts)
     dist.all_to_all_single(told, counts, group=group)
     counts, told = torch.stack([counts, told]).cpu()  # the one read of the device
-    return _Trip(group, counts[:, 0].tolist(), told[:, 0].tolist()), told
+    return Trip(group, counts[:, 0].tolist(), told[:, 0].tolist()), told
 
 
 def dispatched(mesh: Mesh, bank: Bank, routed: Routed) -> Tensor:
@@ -45,11 +45,11 @@ def dispatched(mesh: Mesh, bank: Bank, routed: Routed) -> Tensor:
     axis = mesh.axes.named["expert"]
     held = bank.size // axis.size
     first = held * axis.position(mesh.rank)
-    send = _by_choice if mesh.exact else _by_token
+    send = by_choice if mesh.exact else by_token
     return send(mesh.group_along("expert"), bank, routed, slice(first, first + held))
 
 
-def _by_token(group: Any, bank: Bank, routed: Routed, own: slice) -> Tensor:
+def by_token(group: Any, bank: Bank, routed: Routed, own: slice) -> Tensor:
     """Send a token once to each rank that has any of its experts. That rank adds their outputs, and returns one row."""
     x, choices, shares, masks = routed
     held = own.stop - own.start
@@ -74,7 +74,7 @@ def _by_token(group: Any, bank: Bank, routed: Routed, own: slice) -> Tensor:
     return returned.new_zeros(len(routed.x), returned.shape[1]).index_add_(0, tokens, returned)
 
 
-def _by_choice(group: Any, bank: Bank, routed: Routed, own: slice) -> Tensor:
+def by_choice(group: Any, bank: Bank, routed: Routed, own: slice) -> Tensor:
     """Send a row for each of a token's experts, and run each rank's rows apart, so that all rounds as in one process.
 
     Each rank's gradient of the experts stays apart too, and goes back to it, as a part of its microbatch's gradient.

@@ -1,7 +1,6 @@
 """A model's weights on a mesh: cut into pieces on loading, and brought together a layer at a time."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from fstep.core.ranks import Sharding
 from fstep.errors import InputError
 from fstep.hf import experts as stacked
 from fstep.kernels.rounding import rounded
-from fstep.models.experts import obstacle
+from fstep.models.experts import divisible, obstacle
 from fstep.models.weights import Placement
 from fstep.parallel import experts, tensor
 from fstep.parallel.axes import Axes
@@ -157,8 +156,7 @@ def why_undivided(model: Any, axes: Axes) -> str:
         return f"{key}: this {family} model has no experts to divide. Leave the key out, or use shard = true."
     if why := next(filter(None, map(obstacle, sites)), ""):
         return f"{key}: the experts of this {family} model cannot be divided, since {why}. Use shard = true."
-    count = math.gcd(*(len(stacked.unwrapped(site)[0].down_proj) for site in sites))
-    if count % axes.expert:
+    if (count := divisible(model)) % axes.expert:
         sizes = ", ".join(map(str, axes.expert_sizes(count)))
         return f"{key} is {axes.expert}, which does not divide the model's {count} experts. Here, choose from {sizes}."
     return ""

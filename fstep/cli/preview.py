@@ -20,8 +20,10 @@ from fstep.data.loader import dataset_of, resolve
 from fstep.data.preview import preview
 from fstep.errors import InputError, one_line
 from fstep.hf.pretrained import Pretrained
+from fstep.hf.weights import build_on_meta
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.axes import Axes
+from fstep.parallel.placement import why_undivided
 from fstep.run import disk, estimate, inputs, memory, origin, recipe
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
@@ -42,7 +44,9 @@ def show_preview(request: Request, examples: int, card: float | None, ranks: int
     config = recipe.settle(request, request.folder.past()).config
     source = origin.open_model(config, request.folder)
     ranks = ranks or config.execution.fewest_ranks
-    Axes.of(ranks, **config.execution.splits)  # it refuses a layout that these ranks cannot have
+    axes = Axes.of(ranks, **config.execution.splits)  # it refuses a layout that these ranks cannot have
+    if axes.expert > 1 and (why := why_undivided(build_on_meta(source, config.objective.head == "reward"), axes)):
+        raise InputError(why)
     adapter = None
     if config.lora:
         from fstep.hf import adapters  # peft takes seconds to import
@@ -145,8 +149,8 @@ class Planner:
         return self._sizes[key]
 
     def remedies(self) -> Iterator[tuple[str, Forecast]]:
-        """Yield the cheapest keys that fit on these ranks, and the fewest ranks on which sharding alone does."""
-        candidates = (*_UNSET, *memory.AT_THE_START)
+        """Yield the cheapest keys that fit on these ranks, and the fewest ranks on which splitting the weights does."""
+        candidates = (*_UNSET, *self._dividing(self.config, self.ranks), *memory.AT_THE_START)
         useful = [remedy for remedy in candidates if _changed(self.config, [remedy]) != self.config]
         # Counting in binary tries every set of remedies, and each one only after all sets of those before it.
         for number in range(1, 2 ** len(useful)):
@@ -155,15 +159,23 @@ class Planner:
             if config and (plan := self.plan(config)).fits:
                 yield " ".join(map(str, changes)), plan
                 break
-        sharded = replace(self.config.execution, shard=True, shard_group=None)
+        sharding = [memory.Remedy("execution", "shard", True)]
+        if self.config.execution.shard_group:
+            sharding.append(memory.Remedy("execution", "shard_group", None))
+        sharded = _changed(self.config, sharding)
         ranks = 2 * self.ranks
-        while self.device.type == "cuda" and ranks <= _MOST_RANKS:
-            plan = self.plan(replace(self.config, execution=sharded), ranks)
-            if plan.fits:
-                ungrouped = " execution.shard_group=null" if self.config.execution.shard_group else ""
-                yield f"execution.shard=true{ungrouped}, on {ranks} ranks", plan
+        while sharded and self.device.type == "cuda" and ranks <= _MOST_RANKS:
+            dividing = self._dividing(sharded, ranks)
+            if (plan := self.plan(_changed(sharded, dividing), ranks)).fits:
+                yield f"{' '.join(map(str, sharding + dividing))}, on {ranks} ranks", plan
                 break
             ranks *= 2
+
+    def _dividing(self, config: RunConfig, ranks: int) -> list[memory.Remedy]:
+        """The remedy that divides a mixture's experts among the most of these ranks, if there is one."""
+        count = self.sizes(config).expert_count
+        most = max(Axes.of(ranks, **config.execution.splits).expert_sizes(count)) if count else 1
+        return [memory.Remedy("execution", "expert_parallel", most)] if most > 1 else []
 
     def _microbatches(self, execution: Execution, axes: Axes) -> Iterator[estimate.Microbatch]:
         """Yield the sizes of the largest window's microbatches, with what the objective may sample."""

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from fstep.core.ranks import find_device
 from fstep.errors import InputError
-from fstep.run import history
+from fstep.run import estimate, history, origin
 from fstep.run.config.sections import SPLIT_TOLERANCES, ExecutionConfig, LogConfig, RunConfig
 from fstep.run.folder import RunFolder
 from fstep.storage import checkpoint
@@ -56,7 +56,9 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
     asked = config.execution
     if asked.precision == "auto" and find_device(asked.device).type == "cpu" and not asked.exact:
         config = replace(config, execution=replace(asked, precision="fp32"))  # rounding would hide faults
-    first, *others = _trials(config, ranks, steps)
+    room = torch.cuda.device_count() if find_device(asked.device).type == "cuda" else 2
+    ranks = ranks or max(min(2, room), asked.fewest_ranks)
+    first, *others = _trials(config.execution, ranks, steps)
     failed = refused = 0
     with tempfile.TemporaryDirectory(prefix="fstep-verify-") as scratch:
         recipe = Path(scratch, "config.json")
@@ -67,6 +69,9 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
         assert baseline.record is not None
         planned = baseline.record.plan.config
         others.insert(1, _in_chunks(first, planned, baseline))
+        source = origin.open_model(planned, baseline)
+        experts = estimate.without_loading(source, planned.model, None, planned.objective.head).expert_count
+        others += _layouts(asked, first.ranks, ranks, experts)
         budget = [f"execution.microbatch_tokens={planned.execution.microbatch_tokens}"] if asked.exact else []
         unmoved = RunFolder(Path(scratch, "unmoved"))
         _run(first, recipe, unmoved, 1, 'optimizer={"kind": "sgd", "lr": 0}')  # the user's own may refuse that rate
@@ -96,11 +101,8 @@ def verify(config: RunConfig, steps: int, ranks: int | None) -> int:
     return 0
 
 
-def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]:
-    """List the trials. The config's own layout comes first, since the model may fit no other."""
-    asked = config.execution
-    room = torch.cuda.device_count() if find_device(asked.device).type == "cuda" else 2
-    ranks = ranks or max(min(2, room), asked.fewest_ranks)
+def _trials(asked: ExecutionConfig, ranks: int, steps: int) -> Iterator[Trial]:
+    """List the trials in the config's own layout. They come first, since the model may fit no other."""
     usual = ranks if asked.shard or asked.fewest_ranks > 1 else 1
     yield Trial("as configured", usual)
     alone = {"microbatch_tokens": 1, "recompute": True, "chunked": False}
@@ -112,6 +114,10 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
         yield Trial("one thread", usual, threads=1)
     if steps > 1:
         yield Trial("stopped and resumed", usual, resumed=True)
+
+
+def _layouts(asked: ExecutionConfig, usual: int, ranks: int, experts: int) -> Iterator[Trial]:
+    """List the layouts other than that on the `usual` ranks, for a model with so many `experts` that can be divided."""
     layouts = [Trial("one process")]
     if ranks > 1:
         layouts.append(Trial(f"{ranks} ranks, replicated", ranks))
@@ -123,6 +129,9 @@ def _trials(config: RunConfig, ranks: int | None, steps: int) -> Iterator[Trial]
         layouts.append(Trial(f"{half} sharded x 2 tensor parallel", ranks, {"shard": True, "tensor_parallel": 2}))
         layouts.append(Trial(f"{half} sharded x 2 context parallel", ranks, {"shard": True, "context_parallel": 2}))
         layouts.append(Trial(f"2 copies, sharded {half} ways", ranks, {"shard_group": half}))
+    if experts and (size := math.gcd(ranks, experts)) > 1:
+        layouts.append(Trial(f"{ranks} ranks, expert parallel", ranks, {"expert_parallel": size}))
+        layouts.append(Trial(f"{ranks} sharded, expert parallel", ranks, {"shard": True, "expert_parallel": size}))
     for layout in layouts:
         splits = ExecutionConfig(**layout.execution).splits  # all of them, so that none of the config's remains
         if asked.exact and layout.execution.keys() & {"tensor_parallel", "context_parallel"}:

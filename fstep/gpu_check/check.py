@@ -116,7 +116,9 @@ def checks(only: Sequence[str], simulated: bool) -> list[Job]:
     jobs += [_job("twins", name, "twins:check", name, cases, simulated) for name in TWINS for cases in TWINS[name]]
     jobs += [_job("runs", f"a resume, {', '.join(case)}", "runs:resume", *case, simulated) for case in _RESUMES]
     jobs.append(_job("runs", "out of memory", "runs:out_of_memory", simulated))
-    jobs.append(_job("runs", "NCCL", "runs:nccl", simulated))
+    jobs.append(_job("twins", "experts", "mixtures:exchange", simulated))
+    jobs.append(_job("twins", "mixture, routing held still", "mixtures:routing", simulated))
+    jobs += [_job("runs", f"NCCL, {family}", "runs:nccl", family, simulated) for family in ("dense", "mixture")]
     return [job for job in jobs if job.label["section"] in only]
 
 

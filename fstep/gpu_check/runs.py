@@ -111,13 +111,13 @@ def out_of_memory(simulated: bool) -> Iterator[Result]:
         yield {"status": verdict(budget < 2**16 and gap < 0.01), "microbatch_tokens": budget, "error": gap}
 
 
-def nccl(simulated: bool) -> Iterator[Result]:
-    """`fstep verify` compares two ranks, replicated, sharded, tensor parallel and context parallel, with one."""
+def nccl(family: str, simulated: bool) -> Iterator[Result]:
+    """`fstep verify` compares two ranks in each layout with one process. A mixture also divides its experts."""
     if torch.cuda.device_count() < 2:
         yield {"status": "skipped", "why": "it needs two devices"}
         return
     with tempfile.TemporaryDirectory() as name:
-        config = small_run(Path(name), "dense", "sft", simulated) | {"output": f"{name}/run"}
+        config = small_run(Path(name), family, "sft", simulated) | {"output": f"{name}/run"}
         Path(name, "config.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "fstep", "verify", f"{name}/config.json"]
         done = subprocess.run(command, capture_output=True, text=True)

@@ -5,6 +5,7 @@ without LoRA. `fstep.parallel.experts` is the same operation where the experts l
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -125,6 +126,12 @@ def _forward(outer: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
     routed = Routed(x, choices, shares, {name: mask.to(dtype) for name, mask in masks.items() if mask is not None})
     with torch.autocast(device, enabled=False):
         return (ForwardPass.current().weights.dispatch or mixed)(bank, routed).to(x.dtype)
+
+
+def divisible(model: nn.Module) -> int:
+    """The most ranks that can share each layer's experts evenly. It is 0 unless the operation serves them all."""
+    sites = stacked.sites(model).values()
+    return 0 if any(map(obstacle, sites)) else math.gcd(*(len(stacked.unwrapped(site)[0].down_proj) for site in sites))
 
 
 def obstacle(outer: Any) -> str:

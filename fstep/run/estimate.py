@@ -4,16 +4,18 @@ The widths that a layer saves were read from traces of Llama and Qwen3 layers. O
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 
+from fstep.hf import experts as stacked
 from fstep.hf import meta_model, pretrained, vision, weights
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.pretrained import Pretrained
+from fstep.models import experts
 from fstep.models.execution import Execution
 from fstep.models.heads import CHUNK_LOGITS
 from fstep.objectives.config import ObjectiveConfig
@@ -51,6 +53,8 @@ class ModelSizes:
     """The numbers of a model that decide its memory."""
 
     in_layers: Weights
+    experts: Weights  # those of `in_layers` that expert parallelism divides
+    expert_count: int  # in a layer, or 0 if there are none that can be divided
     outside: Weights  # the embedding, the head and the like
     quantized_bytes: float
     published_in_bf16: bool
@@ -95,7 +99,7 @@ class Job:
         """Estimate the bytes that a rank holds at its peak, while it runs `batch`."""
         sizes = self.sizes
         itemsize = execution.dtype.itemsize
-        trained = self._on_one_rank(sizes.in_layers.trained, sizes.outside.trained)
+        trained = self._on_one_rank(sizes, _trained)
         slot_bytes = optimizer_bytes(self.config.optimizer)
         saved, working, keeps_copies = self._activations(execution, batch)
         optimizer = slot_bytes * trained
@@ -123,39 +127,49 @@ class Job:
 
     def older_weights(self, lag: int) -> float:
         """The bytes of a lag's copies: one for each rollout under way, and one for the rollout that trains."""
-        return 4 * (lag + 1) * self._on_one_rank(self.sizes.in_layers.trained, self.sizes.outside.trained)
+        return 4 * (lag + 1) * self._on_one_rank(self.sizes, _trained)
 
-    def _on_one_rank(self, in_layers: float, outside: float) -> float:
-        return (in_layers / self.axes.tensor + outside) / self.axes.shard
+    def _on_one_rank(self, sizes: ModelSizes, measure: Callable[[Weights], float]) -> float:
+        """What a rank holds of the weights that `measure` counts."""
+        experts = measure(sizes.experts)
+        others = (measure(sizes.in_layers) - experts) / self.axes.tensor + measure(sizes.outside)
+        return others / self.axes.shard + experts / max(self.axes.shard, self._expert_ranks(sizes))
+
+    def _in_use(self, measure: Callable[[Weights], float]) -> float:
+        """What a rank computes with of the layers' weights, once they are gathered."""
+        experts = measure(self.sizes.experts)
+        return (measure(self.sizes.in_layers) - experts) / self.axes.tensor + experts / self._expert_ranks(self.sizes)
+
+    def _expert_ranks(self, sizes: ModelSizes) -> int:
+        return 1 if sizes.expert_count % self.axes.expert else self.axes.expert
 
     def _gradient_of_microbatch(self) -> float:
-        """An exact run holds it beside the sum: whole, or with sharding what lies outside the layers and one layer."""
+        """An exact run holds it beside the sum: whole, but only one layer of what is split."""
         sizes = self.sizes
-        layers = sizes.layers if self.axes.shard > 1 else 1
-        return 4 * (sizes.in_layers.trained / layers + sizes.outside.trained) if self.config.execution.exact else 0
+        split = sizes.in_layers if self.axes.shard > 1 else sizes.experts if self.axes.expert > 1 else Weights()
+        whole = sizes.in_layers.trained - split.trained + sizes.outside.trained
+        return 4 * (whole + split.trained / sizes.layers) if self.config.execution.exact else 0
 
     def _weights(self, sizes: ModelSizes, itemsize: int) -> float:
         def bytes_of(part: Weights) -> float:
             return 4 * (part.trained + part.fp32) + itemsize * part.bf16 + sizes.quantized_bytes * part.quantized
 
-        return self._on_one_rank(bytes_of(sizes.in_layers), bytes_of(sizes.outside))
+        return self._on_one_rank(sizes, bytes_of)
 
     def _reference(self, itemsize: int) -> float:
         if not self.config.objective.keeps_reference:
             return 0
         layer_itemsize = itemsize if self.sizes.published_in_bf16 and not self.config.lora else 4
-        return self._on_one_rank(
-            layer_itemsize * self.sizes.in_layers.trained, layer_itemsize * self.sizes.outside.trained
-        )
+        return layer_itemsize * self._on_one_rank(self.sizes, _trained)
 
     def _copies(self, itemsize: int, keeps_copies: bool) -> float:
         """The bytes of weights that are cast to bf16, gathered from other ranks, or restored from 4 bits."""
         inside, outside = self.sizes.in_layers, self.sizes.outside
-        layer = itemsize * (inside.total / self.sizes.layers / self.axes.tensor)
+        layer = itemsize * self._in_use(lambda part: part.total) / self.sizes.layers
         if self.axes.shard > 1:
             return 3 * outside.total + 2 * outside.trained + 2 * layer
         if keeps_copies and itemsize == 2:
-            cast = 2 * (inside.trained_matrices / self.axes.tensor + outside.trained_matrices)
+            cast = 2 * (self._in_use(lambda part: part.trained_matrices) + outside.trained_matrices)
             return cast + layer if inside.quantized else cast
         return layer if inside.quantized or (itemsize == 2 and not inside.bf16) else 0.0
 
@@ -203,6 +217,10 @@ class Job:
         return features + working + gradient
 
 
+def _trained(part: Weights) -> int:
+    return part.trained
+
+
 def optimizer_bytes(config: OptimizerConfig) -> int:
     """The bytes of optimizer state for each trained weight. A user's own optimizer counts as Adam."""
     if config.kind == "sgd":
@@ -222,7 +240,9 @@ def sizes_of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool 
     towers = tuple(f"{name}." for name in vision.towers(model))
     layers = tuple(f"{name}." for name in meta_model.layers(model) if not f"{name}.".startswith(towers))
 
-    inside, outside = Counter[str](), Counter[str]()
+    expert_count = experts.divisible(model)
+    divided = set(stacked.weights(model) if expert_count else ())
+    inside, of_experts, outside = Counter[str](), Counter[str](), Counter[str]()
     head_trains = False
     for name, weight in model.named_parameters():
         if name.startswith(towers) and not config.pictures:
@@ -240,6 +260,7 @@ def sizes_of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool 
             kind = "bf16" if is_matrix and is_bf16 and not is_widened else "fp32"
         counts = inside if name.startswith(layers) else outside
         counts[kind] += weight.numel()
+        of_experts[kind] += weight.numel() if name in divided else 0
 
     text_config = model.config.get_text_config()
     width = embedding.shape[1]
@@ -248,6 +269,8 @@ def sizes_of(module: Any, source: Pretrained, config: ModelConfig, frozen: bool 
     is_fp8 = quantization and pretrained.method(quantization) == "fp8" and not config.quantize
     return ModelSizes(
         in_layers=Weights(**inside),
+        experts=Weights(**of_experts),
+        expert_count=expert_count,
         outside=Weights(**outside),
         quantized_bytes=1.0 if is_fp8 else _FOUR_BIT_BYTES,
         published_in_bf16=is_bf16,

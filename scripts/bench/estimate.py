@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from tracing import KINDS, Trace
-from transformers import LlamaConfig
+from transformers import AutoConfig
 
 import fstep
 from fstep.data import Example, Tokens
@@ -31,6 +31,7 @@ from fstep.models.execution import Execution
 from fstep.models.model import Model, ModelInfo
 from fstep.models.runner import Runner
 
+_LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
@@ -46,15 +47,15 @@ NVLINK, NETWORKS = 0.8 * 450e9, (0.8 * 400e9, 0.8 * 50e9)  # bytes a second: 80%
 HOP_SECONDS = 5e-6
 
 
-def extrapolated(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+def extrapolated(shape: dict[str, Any], mesh: fstep.parallel.Mesh, length: int) -> Counter[Any]:
     """One microbatch and the update's all-reduce, for all the layers. Its `peak` is of no use."""
     two, three = (trace(shape | {"num_hidden_layers": layers}, mesh, length) for layers in (2, 3))
     return Counter({key: two[key] + (shape["num_hidden_layers"] - 2) * (three[key] - two[key]) for key in three})
 
 
-def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Counter[str]:
+def trace(shape: dict[str, Any], mesh: fstep.parallel.Mesh, length: int) -> Counter[Any]:
     """`state` is a rank's bytes of weights, gradients and moments, and `peak` what it holds beyond those."""
-    config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=length)
+    config = AutoConfig.for_model(**_LLAMA | shape, max_position_embeddings=length)
     source = Pretrained("", None, config, None, "")
     module = weights.build_on_meta(source, reward=False)
     placement, (meta, shapes) = mesh.placement(module), meta_model.strip(module)
@@ -65,6 +66,7 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Coun
     info = ModelInfo("", "lm", length, 0.0, config.vocab_size, None, None)
     how = Execution("bf16", recompute=True, chunked=False)
     model = Model(info, mesh.device, source, meta, {}, capabilities, placement, how)
+    _ = runner.modules  # made now, since it checks the experts on real tensors
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {
@@ -78,9 +80,11 @@ def trace(shape: dict[str, int], mesh: fstep.parallel.Mesh, length: int) -> Coun
             loss.terms["loss"].total.backward()
             mesh.all_reduce_gradients(grads, {name: sharding for name, (_, sharding) in pieces.items()})
     gc.freeze()  # collecting an earlier trace's fake tensors corrupts the heap
-    found = Counter(state=4 * sum(grad.nbytes for grad in grads.values()), peak=seen.peak, flops=seen.flops)
+    found: Counter[Any] = Counter(
+        state=4 * sum(grad.nbytes for grad in grads.values()), peak=seen.peak, flops=seen.flops
+    )
     found.update(seen.collectives + Counter(allreduce=SCALARS))
-    return found + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
+    return found + seen.by_group + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
 
 
 def seconds(cost: Counter[str], ranks: int, group: int, network: float, microbatches: float) -> float:
@@ -142,15 +146,20 @@ def network_rows(name: str) -> Iterator[list[object]]:
             yield [name, ranks, layout, *(f"{gradient * size:,.0f}" for size in by_rank + by_host)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+def without_data() -> None:
+    """Make the CPU take the paths that a GPU would."""
     heads.CHUNK_LOGITS["cpu"] = heads.CHUNK_LOGITS["cuda"]
     # The CPU's own attention and head read their data, which these tensors do not have.
     attention.LONGEST.clear()
     mock.patch("fstep.models.heads.fast", return_value=None).start()
     mock.patch("fstep.kernels.rounding.choose", return_value=torch.Tensor.to).start()  # a GPU's takes no scratch memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     shapes = parser.parse_args().shapes
+    without_data()
     memory = "layout", "state, GB", "at 4k, GB", "at 32k, GB", "all-gathers", "reduce-scatters", "all-reduces"
     speed = "`shard_group`", "state, GB", *(f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
     sent = "layout", "a rank sends, GB", "exact", "a host sends, GB", "exact"

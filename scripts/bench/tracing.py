@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 KINDS = ("allgather", "reduce_scatter", "allreduce")
+_MATMULS = {"mm": -2, "bmm": -2, "addmm": -2, "baddbmm": -2, "_grouped_mm": 0}  # where the two operands start
 
 
 class Trace(TorchDispatchMode):
@@ -20,15 +22,22 @@ class Trace(TorchDispatchMode):
         self.peak, self.flops, self.collectives = 0, 0, Counter[str]()
         self.bytes = Counter[str]()
         """Of the whole tensors that each kind of collective worked on."""
+        self.by_group = Counter[tuple[str, int, int, str]]()
+        """The "calls" and "bytes" of each kind, by the size of its group and the stride of that group's ranks."""
         self._alive, self._seen = 0, {id(tensor.untyped_storage()) for tensor in known}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        for kind in (kind for kind in KINDS if kind in str(func)):
+        for kind in (kind for kind in (*KINDS, "alltoall") if kind in str(func)):
+            size = max(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor))
             self.collectives[kind] += 1
-            self.bytes[kind] += max(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor))
-        if func.overloadpacket.__name__.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm"):
-            left, right = args[-2:]
+            self.bytes[kind] += size
+            group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+            first, second, *_ = ranks = dist.get_process_group_ranks(group)
+            self.by_group[kind, len(ranks), second - first, "calls"] += 1
+            self.by_group[kind, len(ranks), second - first, "bytes"] += size
+        if (start := _MATMULS.get(func.overloadpacket.__name__.rstrip("_"))) is not None:
+            left, right = args[start:][:2]
             self.flops += 2 * left.numel() * right.shape[-1]
         for tensor in tree_leaves(result):
             held = isinstance(tensor, torch.Tensor) and tensor.device.type != "meta"

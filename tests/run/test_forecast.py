@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -115,3 +116,30 @@ def test_the_preview_cuts_rows_to_a_teachers_context_and_shows_them_without_a_te
     assert fstep("preview", config, f"objective.teacher={short}") == 0
     shown = capsys.readouterr().out
     assert "0 cut" in shown and "no estimate of memory: objective.teacher" in shown
+
+
+@pytest.fixture(scope="module")
+def mixture(large):
+    """The keys for Qwen3-8B's config with 16 experts of half its MLP's size in each layer."""
+    folder = shutil.copytree(json.loads(large.read_text())["model"]["name"], large.parent / "mixture")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 6144}
+    (folder / "config.json").write_text(json.dumps(config))
+    return large, f"model.name={folder}"
+
+
+@pytest.mark.parametrize(("keys", "shards"), [((), 1), full(("execution.shard=true",), 16)])
+def test_a_rank_counts_only_its_own_experts(keys, shards, mixture, capsys):
+    mlps = 36 * 3 * 4096 * 12288
+    experts, others = 8 * mlps, WEIGHTS - mlps + 36 * 16 * 4096
+    parts, _ = planned(capsys, *mixture, "--card=80", "--ranks=16", "execution.expert_parallel=8", *keys)
+    assert parts["optimizer"] == pytest.approx(8 * (experts / max(8, shards) + others / shards) / 1e9, abs=0.06)
+
+
+@pytest.mark.full
+def test_dividing_the_experts_is_named_where_it_is_the_cheapest_way_to_fit(mixture, large, capsys):
+    _, text = planned(capsys, *mixture, "--card=141", "--ranks=16")
+    assert re.search(r"does not fit.*\n.* with (.*)", text)[1] == "execution.expert_parallel=16"
+    assert "does not fit" not in planned(capsys, *mixture, "--card=141", "--ranks=16", "execution.expert_parallel=16")[1]
+    assert fstep("preview", large, "execution.expert_parallel=2") == 2
+    assert "no experts to divide" in capsys.readouterr().err

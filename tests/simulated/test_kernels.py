@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from fstep.core import rng
 from fstep.data.batch import Targets
-from fstep.gpu_check import kernels, twins
+from fstep.gpu_check import kernels, mixtures, twins
 from fstep.kernels import attention, mixed_linear
 from fstep.kernels.attention import Kernel
 from fstep.kernels.choice import Shapes
@@ -30,6 +30,13 @@ def test_each_kernel_passes_its_proof(part):
 def test_a_model_agrees_with_its_plain_twin(family, case):
     (result,) = twins.check(family, [case], simulated=True)
     assert result["status"] == "passed", result
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("job", [mixtures.exchange, mixtures.routing])
+def test_a_mixtures_exchange_and_its_held_routing_run_on_the_device(job):
+    results = list(job(simulated=True))
+    assert {result["status"] for result in results} == {"passed"}, results
 
 
 @settings(max_examples=5)

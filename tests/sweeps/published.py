@@ -152,10 +152,10 @@ def loss(peer: Any, new: int | None = None) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in rows]))
 
 
-def gradient(model: Any, params: Any, new: int | None = None) -> Any:
+def gradient(model: Any, params: Any, new: int | None = None, **options: Any) -> Any:
     """Of that loss, by fstep."""
     examples = [Example((Tokens(ids, [1] * len(ids)),), id=number) for number, ids in enumerate(_rows(new))]
-    state = fstep.init(params, fstep.optim.SGD(lr=0.1))
+    state = fstep.init(params, fstep.optim.SGD(lr=0.1), **options)
     return fstep.accumulate(fstep.objectives.sft(model)).gradient(state, model.microbatches(examples))
 
 
