@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fstep import extras
 from fstep.errors import InputError, one_line, suggest
 from fstep.run import history
 from fstep.run.folder import RunFolder
@@ -52,7 +53,7 @@ def figure(runs: dict[str, Run], keys: Sequence[str], x: str) -> Any:
         from matplotlib.lines import Line2D
         from matplotlib.ticker import MaxNLocator
     except ImportError as error:
-        raise InputError("fstep plot needs matplotlib. Install it: pip install matplotlib") from error
+        raise InputError(extras.needs("fstep plot", "plot")) from error
     columns = 2 if len(keys) == 4 else min(len(keys), 3)
     lines = math.ceil(len(keys) / columns)
     drawn = Figure(figsize=(max(4.8 * columns, 6.4), 3.2 * lines + 0.4), layout="constrained")

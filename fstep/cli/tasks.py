@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from fstep import settings
+from fstep import extras, settings
 from fstep.errors import InputError, suggest
 from fstep.hf.config import check_name
 from fstep.run.config import parsing
@@ -31,7 +31,7 @@ def refuse_their_options(arguments: Namespace) -> None:
 def checked(arguments: Namespace) -> Callable[[], None]:
     """Check the arguments without importing torch, and return the work."""
     if not find_spec("lm_eval"):
-        raise InputError("--tasks needs fstep's extra named tasks. Install it: pip install lm-eval")
+        raise InputError(extras.needs("--tasks", "tasks"))
     check_name(arguments.config, "fstep eval")
     for override in arguments.overrides:
         if override.partition("=")[0] not in _KEYS:

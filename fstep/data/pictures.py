@@ -14,13 +14,13 @@ from urllib.parse import unquote
 
 import msgspec
 
+from fstep import extras
 from fstep.data.pixels import as_viewed
 from fstep.data.read.rows import RowError, check_text
 from fstep.errors import InputError, brief, printable
 
 MAX_PIXELS = 250_000_000
 """The largest phone cameras make 200 million."""
-INSTALL = "pip install pillow"
 SEVERAL_FRAMES = "a picture has several frames or pages, and the model sees only the first"
 _INSIDE = "the one inside the row"
 # Pillow would hand some of its other formats to an outside program.
@@ -137,7 +137,7 @@ def pillow() -> Any:
     try:
         from PIL import Image
     except ImportError:
-        raise InputError(f"Pictures need Pillow: {INSTALL}") from None
+        raise InputError(extras.needs("Reading pictures", "pictures")) from None
     return Image
 
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import attrs
 
 from fstep.data.example import Example, Tokens
-from fstep.data.pictures import INSTALL, Media, Picture, drawn, pillow
+from fstep.data.pictures import Media, Picture, drawn, pillow
 from fstep.data.read.rows import RowError
 from fstep.errors import InputError, out_of_host_memory, suggest
 
@@ -270,7 +270,7 @@ def open_processor(name: str, **loading: Any) -> Any:
             processor = without_videos(kind).from_pretrained(name, **loading, video_processor={})
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        advice = f"{INSTALL}, and any package that this names" if isinstance(error, ImportError) else "Check its files"
+        advice = "Install the package that this names" if isinstance(error, ImportError) else "Check its files"
         if not transformers.utils.is_torchvision_available():  # transformers often reports this as a missing file
             advice += ", or install torchvision, which some processors need"
         raise InputError(f"The processor of {name}, which pictures need, does not open. {advice}. ({cause})") from error

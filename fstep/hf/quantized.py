@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from fstep import extras
 from fstep.errors import InputError
 from fstep.hf import internals, meta_model, pretrained
 
@@ -148,7 +149,7 @@ def bitsandbytes(needed_by: str = "model.quantize") -> Any:
     try:
         from bitsandbytes import functional as library
     except ImportError as error:
-        raise InputError(f"{needed_by} needs bitsandbytes. Install it: pip install bitsandbytes") from error
+        raise InputError(extras.needs(needed_by, "qlora")) from error
     return library
 
 

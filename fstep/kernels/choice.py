@@ -23,6 +23,7 @@ from filelock import FileLock
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fstep import extras
 from fstep.core.rng import Key
 from fstep.kernels.backends import Override, true_fp32
 from fstep.storage.files import cache_home
@@ -36,7 +37,7 @@ HALF = (torch.bfloat16, torch.float16)
 ON_CPU = (torch.float32, torch.bfloat16)
 """The dtypes that a CPU multiplies fast."""
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2, torch.float32: 2e-3}  # of each tensor's norm
-_PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
+_IN_THE_CUDA_EXTRA = ("liger_kernel", "fla")
 _MARGIN = 1.05  # a later contender must win by more than the noise, so that cards of one kind pick alike
 _TIMINGS = 5
 _HEAD_START = 2**25  # cycles, or about 20 ms, that the device waits while the host queues the work
@@ -149,8 +150,9 @@ def proven(op: Op, shapes: Shapes) -> Iterator[Choice]:
             raise
         except ModuleNotFoundError as missing:
             module = (missing.name or candidate.name).partition(".")[0]
-            package = _PACKAGES.get(module, module)
-            problem = f"{package} is not installed, so slower kernels run. To install it: pip install {package}"
+            problem = f"{module} is not installed, so slower kernels run. To install it: pip install {module}"
+            if module in _IN_THE_CUDA_EXTRA:
+                problem = extras.needs("A slower kernel runs, since the fastest", "cuda")
         except Exception as failure:  # a compiler's errors have no common class
             cause = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
             problem = f"The {candidate.name} kernel for {op.name} is not used: {cause:.200}"

@@ -21,7 +21,7 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from fstep import user_code
+from fstep import extras, user_code
 from fstep.errors import InputError, one_line
 from fstep.run import public
 from fstep.run.config.sections import TRACKERS, LogConfig, RunConfig
@@ -76,7 +76,7 @@ def check(config: LogConfig) -> None:
         if name not in TRACKERS:
             user_code.locate(name, "log.trackers")
         elif importlib.util.find_spec(name) is None:
-            raise InputError(f"log.trackers: {name} is not installed. Install it: pip install {TRACKERS[name]}")
+            raise InputError(extras.needs(f"log.trackers: {name}", name))
 
 
 def factories(config: LogConfig) -> Factories:
@@ -91,7 +91,7 @@ def _built_in(name: str) -> Factory:
     try:
         pkgutil.resolve_name(needed)
     except (ImportError, AttributeError) as error:  # an old version may lack the name
-        advice = f"Install it: pip install -U {TRACKERS[name]}"
+        advice = f"Install it: pip install -U {extras.PACKAGES[name]}"
         raise InputError(f"log.trackers: {name} cannot be imported ({error}). {advice}") from error
     return factory
 

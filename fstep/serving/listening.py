@@ -5,12 +5,13 @@ import ipaddress
 import socket
 from importlib.util import find_spec
 
+from fstep import extras
 from fstep.errors import InputError
 
 
 def require_web_server(purpose: str) -> None:
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise InputError(f"{purpose} needs fstep's extra named serve. Install it: pip install starlette uvicorn")
+        raise InputError(extras.needs(purpose, "serve"))
 
 
 def is_loopback(host: str) -> bool:

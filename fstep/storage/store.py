@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fstep import extras
 from fstep.errors import InputError
 from fstep.secrets import scrub
 from fstep.storage import files
@@ -41,6 +42,8 @@ class Store:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:  # its cause names the package
             package = str(getattr(error.__cause__, "name", None) or protocol).partition(".")[0]
+            if package == "s3fs":
+                raise InputError(extras.needs(url, "s3")) from None
             raise InputError(f"{url} needs {package}. Install it: pip install {package}") from None
         with self._asking("open"):
             # Another machine may write here, so no listing is remembered.

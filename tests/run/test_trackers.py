@@ -197,7 +197,7 @@ def test_a_new_start_is_a_new_tracked_run_and_the_documented_tracker_works(tmp_p
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("log.trackers=[wandb]", "wandb is not installed. Install it: pip install wandb"),
+        ("log.trackers=[wandb]", "wandb needs fstep's extra named wandb. Install it: pip install wandb"),
         ("log.trackers=[mlflow]", "pip install mlflow-skinny"),
         ("log.trackers=[tensorboard]", "pip install tensorboard"),
         ("log.trackers=[wand]", "Did you mean wandb?"),

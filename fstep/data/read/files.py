@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+from fstep import extras
 from fstep.data.read.arrow_rows import arrow_values, parquet_values
 from fstep.data.read.columns import plain
 from fstep.data.read.folders import format_of
@@ -46,6 +47,7 @@ _DECOMPRESSORS = {
     ".xz": "lzma",
     ".zst": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
 }
+_EXTRAS = {"pyarrow": "parquet", "backports.zstd": "zstd", "datasets": "datasets", "fsspec": "datasets"}
 _SAMPLE_CHARACTERS = 2**18
 _SAMPLE_RECORDS = 50
 _AS_TEXT = "If quotes are ordinary text in this file, set data.quotes = false."
@@ -75,7 +77,9 @@ def require(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f"{purpose} needs {module}. Install it: pip install {module}") from None
+        if module in _EXTRAS:
+            raise InputError(extras.needs(purpose, _EXTRAS[module])) from None
+        raise InputError(f"{purpose} needs {module}, which this Python lacks.") from None
 
 
 def _read_format(stream: Any, path: Path, reading: Reading, bookmark: Bookmark) -> Iterator[Row]:

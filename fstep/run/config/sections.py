@@ -20,8 +20,8 @@ Chosen = TypeVar("Chosen", bound=ObjectiveConfig)
 
 IN_MEMORY = "<in memory>"
 """What stands for a path, where the rows or the model were passed to `fstep.train` themselves."""
-TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic"}
-"""Each built-in tracker, which is also its library's module, and the packages that it needs."""
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+"""The built-in trackers. Each is also the name of its library's module, and of its extra."""
 SPLIT_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2, "fp8": 0.2}
 """For each precision, how far rounding may move a metric when the same examples are split in another way."""
 KINDS = {
