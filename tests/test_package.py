@@ -1,10 +1,13 @@
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
+from fstep import extras
 from tests.runs import ROOT, exported, history, make_config
 
 
@@ -22,6 +25,14 @@ def test_importing_fstep_is_light_and_the_core_needs_no_transformers():
     assert run(sys.executable, "-c", code).split() == ["False", "False"]
 
 
+def test_the_advice_for_each_extra_installs_the_packages_that_it_has():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert extras.PACKAGES.keys() == declared.keys() - {"dev", "dev-full"}
+    for extra in extras.PACKAGES:
+        packages = " ".join(re.match(r"[\w.-]+", requirement)[0] for requirement in declared[extra])
+        assert extras.needs("It", extra).endswith(f"named {extra}. Install it: pip install {packages}")
+
+
 @pytest.mark.full
 def test_a_plain_run_imports_no_extra_and_hides_the_libraries_from_the_garbage_collector(tmp_path):
     code = (
@@ -30,8 +41,9 @@ def test_a_plain_run_imports_no_extra_and_hides_the_libraries_from_the_garbage_c
     )
     *facts, modules = json.loads(run(sys.executable, "-c", code, "train", make_config(tmp_path), cwd=ROOT))
     assert facts == [0, True, True]
-    extras = {"bitsandbytes", "datasets", "liger_kernel", "matplotlib", "mlflow", "pyarrow", "tensorboard", "wandb"}
-    assert not {"peft", *extras} & set(modules)
+    optional = {"bitsandbytes", "datasets", "liger_kernel", "matplotlib", "mlflow", "pyarrow", "tensorboard", "wandb"}
+    optional |= {"lm_eval", "s3fs", "starlette", "uvicorn"}
+    assert not {"peft", *optional} & set(modules)
 
 
 @pytest.mark.full
