@@ -73,6 +73,26 @@ def double(n: int):
 def varied(completion_ids):
     return [sum(ids) % 5 / 4 for ids in completion_ids]
 '''
+AGENT_CODE = """\
+import http.client
+import json
+from urllib.parse import urlsplit
+
+
+def agent(base_url, api_key, model, prompt):
+    address = urlsplit(base_url)
+    headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+    messages = []
+    for text in (prompt, "Sure?"):
+        messages.append({"role": "user", "content": text})
+        body = json.dumps({"model": model, "messages": messages})
+        connection = http.client.HTTPConnection(address.netloc)
+        connection.request("POST", f"{address.path}/chat/completions", body, headers)
+        messages.append(json.load(connection.getresponse())["choices"][0]["message"])
+        connection.close()
+    return sum(messages[-1]["content"].encode()) % 5 / 4
+"""
+AGENT = 'objective = { kind = "grpo", agent = "agent.py:agent", max_new_tokens = 3, group_size = 2 }\n'
 SAMPLING = 'objective.rewards = ["functions.py:varied"]\nobjective.kind = "{}"\nobjective.max_new_tokens = {}\n'
 TOOLS = 'objective.tools = ["functions.py:double"]\nobjective.group_size = 4\noptimizer.lr = 0.002\n'
 LAG = "objective.lag = 2\nobjective.refill = true\nobjective.group_size = 2\n"
@@ -80,6 +100,10 @@ LAG = "objective.lag = 2\nobjective.refill = true\nobjective.group_size = 2\n"
 
 def with_functions() -> None:
     Path("functions.py").write_text(FUNCTIONS)
+
+
+def with_an_agent() -> None:
+    Path("agent.py").write_text(AGENT_CODE)
 
 
 def with_a_caller() -> None:
@@ -112,6 +136,9 @@ class Kind(NamedTuple):
     text: dict[str, Any] = SIZES
     tower: dict[str, Any] | None = None
     ranks: int = 1
+    overrides: tuple[str, ...] = ()
+    """For the stored steps alone, such as a layout that needs `ranks`. The run goes on in one process, without them."""
+    execution: str = "microbatch_tokens = 40, shard = true"
     precision: str = "auto"
     rewrite: Callable[[], None] = lambda: None
     """It changes the usual model or rows."""
@@ -135,6 +162,8 @@ KINDS = {
     "shared-prompts": Kind(rewrite=with_shared_prompts),
     "fp16": Kind(LORA, precision="fp16"),
     "lag": Kind(LORA + SAMPLING.format("grpo", 6) + LAG, rewrite=with_functions),
+    "exact": Kind(ranks=2, overrides=("execution.exact=true",), execution="shard = true"),
+    "agent": Kind(LORA + AGENT, rewrite=with_an_agent),
     "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }
 
@@ -153,9 +182,9 @@ def write_inputs(kind: Kind) -> None:
     tokenizer.save_pretrained("model")
     rows = ({"prompt": f"{n} doubled is", "completion": f" {2 * n}" + "!" * (n % 4)} for n in range(13))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    execution = f'device = "cpu", microbatch_tokens = 40, shard = true, precision = "{kind.precision}"'
+    execution = f'device = "cpu", {kind.execution}, precision = "{kind.precision}"'
     rate = "" if "optimizer.lr" in kind.settings else "optimizer.lr = 0.02\n"
-    best = 'highest = "eval/reward"' if "objective.rewards" in kind.settings else 'lowest = "eval/loss"'
+    best = 'highest = "eval/reward"' if "max_new_tokens" in kind.settings else 'lowest = "eval/loss"'
     varying = f"{rate}checkpoint.{best}\nexecution = {{ {execution} }}\n"
     Path("config.toml").write_text(CONFIG + varying + kind.held_out + kind.settings)
     kind.rewrite()
@@ -204,7 +233,7 @@ def main() -> None:
     for kind in parser.parse_args().kinds:
         with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
             write_inputs(KINDS[kind])
-            train(KINDS[kind].ranks, "--stop-after=2")
+            train(KINDS[kind].ranks, *KINDS[kind].overrides, "--stop-after=2")
             write_expected()
             Path("run/.lock").unlink()
             shutil.rmtree("__pycache__", ignore_errors=True)

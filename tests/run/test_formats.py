@@ -19,19 +19,19 @@ from fstep.storage import checkpoint, manifest
 from fstep.storage import files as storage
 from tests.damage import files
 from tests.families import assert_same_tensors
+from tests.make_fixtures import KINDS
 from tests.remote import edit_json
 from tests.runs import ROOT, assert_same_run, exported, fstep, history, train, write_rows
 
 FIXTURES = ROOT / "tests/fixtures"
 # Format 1 loaded these by other rules: what the adapter lies on, the class, and the 4-bit weights.
 LOADED_OTHERWISE = ["mixture", "text-class", "text-class-full", "tower", "four-bit"]
-OF_FORMAT_2 = ["muon", "stream", "pictures", "tools", "ppo", "new-tokens", "shared-prompts"]
-LATER_FORMATS = dict.fromkeys(OF_FORMAT_2, 2) | {"fp16": 3, "lag": 3}
+SLOW = ["tools", "agent"]
 
 
 @pytest.fixture
 def folder(kind, tmp_path, monkeypatch):
-    stored = FIXTURES / f"format-{LATER_FORMATS.get(kind, 1)}" / kind
+    (stored,) = FIXTURES.glob(f"format-*/{kind}")
     monkeypatch.chdir(folder := shutil.copytree(stored, tmp_path / kind))
     return folder
 
@@ -46,13 +46,12 @@ def as_in_format_1(tensors):
     return {name: tensor for name, tensor in named.items() if not re.search("visual|vision_tower", name)}
 
 
+def test_every_stored_run_is_of_a_kind_that_is_resumed_here():
+    assert sorted(stored.name for stored in FIXTURES.glob("format-*/*")) == sorted(KINDS)
+
+
 @pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(kind, marks=[pytest.mark.full] * (kind == "tools"))
-        for kind in ("full", "lora", "two-ranks", *LOADED_OTHERWISE, *LATER_FORMATS)
-        if kind != "four-bit"
-    ],
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind in SLOW)) for kind in KINDS if kind != "four-bit"]
 )
 def test_a_stored_run_exports_resumes_and_ends_as_it_did_then(kind, folder, monkeypatch):
     if kind == "text-class":  # a layer's name keys its dropout, and the name is all that has changed
@@ -60,7 +59,7 @@ def test_a_stored_run_exports_resumes_and_ends_as_it_did_then(kind, folder, monk
         monkeypatch.setattr(Key, "fold", lambda key, *names: fold(key, *map(without_language_model, names)))
     run, stored = folder / "run", history(folder / "run", without=())
     assert RunFolder(run).best() == run / "checkpoints/step-000002"
-    assert len(list(run.glob("checkpoints/*/tensors-*"))) == (2 if kind == "two-ranks" else 1)
+    assert len(list(run.glob("checkpoints/*/tensors-*"))) == KINDS[kind].ranks
     before = files(run)
     assert fstep("export", "run", "out") == 0
     assert files(run) == before
@@ -251,6 +250,14 @@ def test_a_run_of_format_1_is_left_as_it_is_until_it_trains_on_and_then_has_the_
     assert (files(folder / "run"), formats()) == (before, [1, 1])
     train("config.toml", "checkpoint.keep=9")
     assert formats() == [3, 1, 3, 3, 2]
+
+
+@pytest.mark.parametrize("kind", ["exact"])
+def test_an_exact_run_of_two_ranks_stays_exact_on_one_and_keeps_the_budget_that_it_chose(kind, folder):
+    then = json.loads((folder / "run/run.json").read_text())["plan"]["config"]["execution"]
+    train("config.toml", "--stop-after=3")
+    now = RunFolder(folder / "run").record.plan.config.execution
+    assert (now.exact, now.microbatch_tokens, now.matmul) == (True, then["microbatch_tokens"], then["matmul"])
 
 
 def test_a_stored_checkpoint_of_format_3_has_its_loss_scale():
