@@ -51,6 +51,7 @@ def _no_earlier_choices(monkeypatch):
         ("not_a_number", "off the reference"),
         ("broken", "is not used: out of resources: shared memory"),
         ("no_such_package.ops:kernel", "pip install no_such_package"),
+        ("fla.absent:kernel", "extra named cuda. Install it: pip install liger-kernel fla-core"),
     ],
 )
 def test_a_bad_kernel_gives_one_line_and_the_next_is_used(source, said):
