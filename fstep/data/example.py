@@ -41,6 +41,8 @@ class Tokens:
     def __attrs_post_init__(self) -> None:
         if self.ids.ndim != 1 or self.ids.shape != self.weights.shape or not len(self.ids):
             raise ValueError(f"Tokens needs one weight an id, and an id; got {self.ids.shape} and {self.weights.shape}")
+        if self.routes is not None and len(self.routes) != len(self.ids):
+            raise ValueError(f"Tokens needs a row of routes for each of its {len(self)} ids; got {len(self.routes)}")
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -21,7 +21,7 @@ from fstep.run.record import Plan, Record
 from fstep.run.restoring import say_corrections
 from fstep.settings import shown
 
-_KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "recompute", "offload", "deterministic")
+_KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "expert_parallel", "recompute", "offload", "deterministic")
 
 
 def describe_data(ready: Preflight) -> None:

@@ -189,6 +189,17 @@ def test_verify_passes_a_sound_recipe_and_reports_a_refused_layout(tmp_path, cap
 
 
 @pytest.mark.full
+def test_verify_divides_a_mixtures_experts(tmp_path, capsys, monkeypatch, forks):
+    def run(command, real=subprocess.run, **options):
+        return forks.python(*command[1:]) if command[1:3] == ["-m", "fstep"] else real(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    assert run_command("verify", make_config(tmp_path, "qwen3_moe"), "--steps", 1) == 0
+    found = verdicts(capsys.readouterr().out)
+    assert found["2 ranks, expert parallel"] == found["2 sharded, expert parallel"] == "same"
+
+
+@pytest.mark.full
 def test_verify_demands_equal_bits_of_an_exact_run(tmp_path, capsys):
     (tmp_path / "nudged.py").write_text(
         "import fstep\n"

@@ -140,6 +140,8 @@ def test_a_rank_counts_only_its_own_experts(keys, shards, mixture, capsys):
 def test_dividing_the_experts_is_named_where_it_is_the_cheapest_way_to_fit(mixture, large, capsys):
     _, text = planned(capsys, *mixture, "--card=141", "--ranks=16")
     assert re.search(r"does not fit.*\n.* with (.*)", text)[1] == "execution.expert_parallel=16"
-    assert "does not fit" not in planned(capsys, *mixture, "--card=141", "--ranks=16", "execution.expert_parallel=16")[1]
+    assert (
+        "does not fit" not in planned(capsys, *mixture, "--card=141", "--ranks=16", "execution.expert_parallel=16")[1]
+    )
     assert fstep("preview", large, "execution.expert_parallel=2") == 2
     assert "no experts to divide" in capsys.readouterr().err

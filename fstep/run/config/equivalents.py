@@ -103,6 +103,7 @@ _AXOLOTL = {
     "dp_replicate_size": Needless("`execution.shard_group`, which is the ranks that share one copy"),
     "tensor_parallel_size": Same("execution.tensor_parallel"),
     "context_parallel_size sequence_parallel_degree": Same("execution.context_parallel"),
+    "expert_parallel_size": Same("execution.expert_parallel"),
 }
 _LLAMA_FACTORY = {
     "stage pref_loss": "`objective.kind`, then for dpo `objective.loss`",
@@ -164,6 +165,7 @@ _SWIFT = {
     "overlong_filter": Same("objective.mask_cut_off"),
     "dynamic_sample": Same("objective.refill"),
     "sequence_parallel_size": Same("execution.context_parallel"),
+    "expert_model_parallel_size": Same("execution.expert_parallel"),
     "split_dataset_ratio val_dataset": "`eval.fraction` or `eval.path`",
 }
 
