@@ -30,9 +30,16 @@ Remarks = list[tuple[str, str]]
 
 
 def add(path: Path, programs: LlamaCpp, evidence: Evidence, trust: bool) -> None:
-    """Add a GGUF file to the whole model in `path`, point its Modelfile at that, and put the check on its card."""
+    """Add a GGUF file to the whole model in `path`, point its Modelfile at that, and put the check on its card.
+
+    If the conversion fails or is interrupted, the export is removed.
+    """
     file = path / f"model-{programs.type}.gguf"
-    _write(path, file, programs)
+    try:
+        _write(path, file, programs)
+    except BaseException:
+        owned.clear(path)  # the same command then finds its folder empty again
+        raise
     modelfile.point_to(path, file.name)
     note("gguf", f"{file}, {file.stat().st_size / 1e6:,.0f} MB")
     remarks = _check(path, file, programs, evidence, trust)
@@ -55,7 +62,7 @@ def _write(path: Path, file: Path, programs: LlamaCpp) -> None:
             files.flush(converted)
             converted.rename(file)
     except InputError as error:
-        raise InputError(f"{error}\nThe export in {path} is whole, and has no GGUF file.") from None
+        raise InputError(f"{error}\nNo export is left in {path}. Mend that, or leave out --gguf.") from None
     owned.describe(path, files=owned.description(path)["files"] | {file.name: files.digest(file)})
 
 

@@ -25,7 +25,7 @@ _DECISIVE = re.compile(r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)
 
 @contextmanager
 def write_folder(path: Path, group: RankGroup = SINGLE) -> Iterator[Path]:
-    """As `files.write_folder`, and the folder lists its files. The first rank must be the last to write."""
+    """Write a folder as `files.write_folder` does, and list its files. The first rank must be the last to write."""
     with files.write_folder(path, group, _discard) as folder:
         yield folder
         if group.rank == 0:
@@ -73,6 +73,17 @@ def description(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def weight_files(folder: Path) -> list[str]:
+    """Name the files of weights that a folder lists. Some may have been deleted since."""
+    return [name for name in _listed_digests(folder) or () if name.endswith(".safetensors")]
+
+
+def clear(folder: Path) -> None:
+    """Remove the files that fstep wrote in a folder, and their list. Those that the user added or changed stay."""
+    _remove_unchanged(folder)
+    (folder / LIST).unlink(missing_ok=True)
+
+
 def _listed_digests(folder: Path) -> dict[str, Any] | None:
     digests = description(folder).get("files")
     return digests if isinstance(digests, dict) else None
@@ -97,17 +108,9 @@ def _free_name(path: Path) -> Path:
 def _discard(old: Path, path: Path) -> None:
     """Dispose of the folder that stood at `path`. It can go on after a crash."""
     digests = _listed_digests(old)
+    _remove_unchanged(old)
 
-    # fstep's own files go, unless they were changed.
-    for name, file in _files_in(old).items():
-        unfinished = name.endswith(".partial") and file.stem[1:] in (LIST, *(digests or ()))
-        if unfinished or (digests and _unchanged(file, digests.get(name))):
-            with suppress(OSError):  # what cannot be removed is set aside
-                file.unlink()
-                for folder in Path(name).parents[:-1]:
-                    (old / folder).rmdir()
-
-    # The user's own go back to `path`, unless they are in the way.
+    # The user's own files go back to `path`, unless they are in the way.
     written = {LIST, *(["README.md"] if digests is None else (name.partition("/")[0] for name in digests))}
     returned = []
     for entry in sorted(old.iterdir()):
@@ -132,6 +135,18 @@ def _discard(old: Path, path: Path) -> None:
         kept = set_aside(old, path)
         warnings.warn(f"{path} is replaced. What you changed in it is kept in {kept}: {_some(left)}.", stacklevel=1)
         (kept / LIST).unlink()
+
+
+def _remove_unchanged(folder: Path) -> None:
+    """Remove the listed files that are as fstep wrote them, and any that it had begun to write."""
+    digests = _listed_digests(folder) or {}
+    for name, file in _files_in(folder).items():
+        unfinished = name.endswith(".partial") and file.stem[1:] in (LIST, *digests)
+        if unfinished or _unchanged(file, digests.get(name)):
+            with suppress(OSError):  # what cannot be removed stays
+                file.unlink()
+                for parent in Path(name).parents[:-1]:
+                    (folder / parent).rmdir()
 
 
 def _some(names: list[str]) -> str:

@@ -51,12 +51,22 @@ def test_an_unknown_type_gets_the_nearest_that_the_quantizer_has(run, tmp_path, 
 
 @pytest.mark.full
 @needs_llama_cpp
-def test_a_failed_conversion_leaves_the_export_whole(run, tmp_path, capsys):
+def test_the_converters_refusal_is_quoted(run, tmp_path, capsys):
     # llama.cpp does not know the tests' own tokenizer.
     assert fstep("export", run, tmp_path / "out", "--gguf", "f16", "--llama-cpp", LLAMA_CPP) == 2
     assert "pre-tokenizer was not recognized" in capsys.readouterr().err
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    assert {file.name for file in (tmp_path / "out").iterdir()} == {file.name for file in (run / "export").iterdir()}
+
+
+def test_after_a_failed_conversion_the_same_command_works(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    converter = tmp_path / "convert_hf_to_gguf.py"
+    command = "export", run, tmp_path / "out", "--gguf", "f16", "--llama-cpp", tmp_path
+    converter.write_text("import sys\nif '--outfile' in sys.argv: sys.exit('no room')")
+    assert fstep(*command) == 2
+    assert "no room" in capsys.readouterr().err
+    converter.write_text("import sys\nif '--outfile' in sys.argv: open(sys.argv[3], 'w').close()")
+    assert fstep(*command) == 0
+    assert (tmp_path / "out/model-F16.gguf").is_file()
 
 
 @pytest.fixture(scope="module")
