@@ -186,3 +186,7 @@ def test_a_score_that_never_applies_cannot_choose_the_best_checkpoint(config):
 
 def test_turning_samples_off_leaves_the_scores_their_limit(config):
     assert read_config(config, ["eval.samples=0"]).eval.max_new_tokens == 4
+
+
+def test_turning_the_scores_off_removes_a_limit_that_only_they_used(config):
+    assert read_config(config, ["eval.samples=0", "eval.scores=[]"]).eval.max_new_tokens is None

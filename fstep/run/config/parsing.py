@@ -19,7 +19,7 @@ import yaml
 from fstep import settings
 from fstep.data.config import DataConfig
 from fstep.data.read.json_rows import parse_json
-from fstep.errors import InputError, brief, printable, suggest
+from fstep.errors import InputError, brief, suggest
 from fstep.objectives.config import BUILT_IN, CustomConfig, SftConfig
 from fstep.run.config.equivalents import refuse_foreign
 from fstep.run.config.sections import Config, RunConfig
@@ -41,17 +41,17 @@ _EXCLUDES = {
 }
 """An override that turns one of these on removes the file's keys that exclude it."""
 _ONLY_FOR = {
-    "eval.samples": ("eval.max_new_tokens",),
-    "eval.patience": ("eval.min_delta",),
-    "eval": ("checkpoint.lowest", "checkpoint.highest"),
-    "export.merge": ("export.shard_size",),
-    "lora": ("export.merge",),
-    "log.trackers": ("log.project",),
-    "data.stream": ("data.shuffle_buffer",),
-    "data.shuffle": ("data.shuffle_buffer",),
-    "objective.engine": ("objective.engine_folder", "objective.engine_timeout"),
+    ("eval.samples", "eval.scores"): ("eval.max_new_tokens",),
+    ("eval.patience",): ("eval.min_delta",),
+    ("eval",): ("checkpoint.lowest", "checkpoint.highest"),
+    ("export.merge",): ("export.shard_size",),
+    ("lora",): ("export.merge",),
+    ("log.trackers",): ("log.project",),
+    ("data.stream",): ("data.shuffle_buffer",),
+    ("data.shuffle",): ("data.shuffle_buffer",),
+    ("objective.engine",): ("objective.engine_folder", "objective.engine_timeout"),
 }
-"""An override that turns one of these off also removes the file's keys that are only for it."""
+"""An override that turns off the last of some features also removes the file's keys that are only for them."""
 _OFF = ("null", "0", "false", "False", "[]")
 
 
@@ -76,7 +76,7 @@ def _read_tree(path: Path) -> dict[str, Any]:
         tree = _parse(content.decode(json.detect_encoding(content)), suffix)
     except Exception as error:  # PyYAML raises many kinds where a value does not suit its tag
         cause = "it is nested too deep" if isinstance(error, RecursionError) else " ".join(str(error).split())
-        raise InputError(printable(f"{path} cannot be read as {suffix[1:].upper()}: {cause:.500}")) from None
+        raise InputError(f"{path} cannot be read as {suffix[1:].upper()}: {cause:.500}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. A config needs output, model.name and data.path.")
     if suffix != ".json":  # a bare `lora:` in YAML asks for the defaults, as [lora] does in TOML
@@ -133,15 +133,28 @@ _Yaml.add_implicit_resolver(
 
 def override(tree: dict[str, Any], *arguments: str) -> None:
     """Apply a command line's `section.key=value` to a config's tree."""
-    for key, _, text in (argument.partition("=") for argument in arguments):
-        outdated = (_ONLY_FOR if text in _OFF else _EXCLUDES).get(key, ())
-        if key == "eval.samples" and isinstance(tree.get("eval"), dict) and tree["eval"].get("scores"):
-            continue  # the scores still use the limit on an answer
-        for section, _, name in (other.partition(".") for other in outdated):
-            if isinstance(tree.get(section), dict):
-                tree[section].pop(name, None)
+    typed = dict(argument.partition("=")[::2] for argument in arguments)
+
+    def is_on(key: str) -> bool:
+        table, name = _table_of(tree, key)
+        return typed[key] not in _OFF if key in typed else bool(table.get(name))
+
+    outdated = [other for key in filter(is_on, typed) for other in _EXCLUDES.get(key, ())]
+    for features, keys in _ONLY_FOR.items():
+        if typed.keys() & features and not any(map(is_on, features)):
+            outdated += keys
+    for key in outdated:
+        table, name = _table_of(tree, key)
+        table.pop(name, None)
     for argument in arguments:
         _override(tree, argument)
+
+
+def _table_of(tree: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """Split `section.name` into that section's table, which is empty if the tree has none, and the name."""
+    section, _, name = key.partition(".")
+    table = tree.get(section)
+    return table if isinstance(table, dict) else {}, name
 
 
 def _override(tree: dict[str, Any], argument: str) -> None:
@@ -163,7 +176,7 @@ def cleared(tree: dict[str, Any], key: str, origin: str) -> tuple[dict[str, Any]
             tree[section] = {}
         tree = tree[section]
         if not isinstance(tree, dict):
-            raise InputError(printable(f"{origin}: {section} is not a table. Give its whole value instead."))
+            raise InputError(f"{origin}: {section} is not a table. Give its whole value instead.")
     for replaced in (name, _ALTERNATIVES.get(key, name)):
         tree.pop(replaced, None)
     return tree, name
