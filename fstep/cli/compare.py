@@ -2,17 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from fstep.errors import InputError, one_line
+from fstep.errors import one_line
 from fstep.run import history, recipe
 from fstep.run.config.parsing import dotted
 from fstep.run.console import shorten
-from fstep.run.folder import RunFolder
-from fstep.run.mirror import local
+from fstep.run.folder import open_run
 from fstep.secrets import scrub
 from fstep.settings import using_path
 
@@ -30,11 +28,9 @@ def compare(names: Sequence[str], as_json: bool) -> None:
 
 
 def _summary(name: str) -> Summary:
+    folder, record = open_run(name)
     with using_path(name, "the run"):
-        folder = RunFolder(Path(local(name)).expanduser())
-        record, rows = folder.record, history.read(folder)
-    if record is None:
-        raise InputError(f"{name} is not a run. Give the folder that a config's output names.")
+        rows = history.read(folder)
     config = record.plan.config
     settings = dotted(scrub(msgspec.to_builtins(config)))
     # What a run has chosen for its machine is no setting, unless the user gave it.

@@ -75,7 +75,7 @@ def _inputs(config: RunConfig, source: Pretrained, request: Request, saved: Save
         written = places.as_written(config, request.places)
         if not (past.plan.splits_as(config) and past.is_read_differently("data", origins, written)):
             cause = "the data or eval.fraction has changed. Restore it, or give eval.path."
-            raise InputError(f"These are not the rows that {request.folder.path} held out: {cause}")
+            raise InputError(f"These are not the rows that {request.folder.shown()} held out: {cause}")
         note("warning", "this fstep reads some rows better than the one that trained on them, so figures may differ.")
     if not config.eval:
         note("note", "there is no [eval] section, so these are the rows of data.path. For others, give eval.path=FILE.")

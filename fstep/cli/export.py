@@ -13,7 +13,8 @@ from fstep import settings
 from fstep.errors import InputError
 from fstep.hf.config import HELD, check_name
 from fstep.run.config.sections import ExportConfig
-from fstep.run.folder import SavedRun
+from fstep.run.folder import SavedRun, is_adapter
+from fstep.run.mirror import RECORD
 from fstep.shipping import llama_cpp
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 _Write = Callable[[Path], "Evidence"]
 """Writes and checks an export in the folder that it is given."""
-_ADAPTER_CONFIG = "adapter_config.json"
 _NO_GGUF = "--gguf is for a language model, and {} is a reward model. Leave it out."
 
 
@@ -35,11 +35,11 @@ def checked(arguments: Namespace, saved: SavedRun | None) -> Callable[[], None]:
         raise InputError("--gguf needs a whole model. Leave out --no-merge.")
     with settings.using_path(arguments.run, "RUN"):
         source = Path(arguments.run).expanduser()
-        is_adapter = (source / _ADAPTER_CONFIG).is_file()
+        has_adapter = is_adapter(source)
     if arguments.output is None:
         _check_upload_alone(arguments, saved, source)
         return _upload(arguments, source)
-    if saved is None and not is_adapter:
+    if saved is None and not has_adapter:
         raise InputError(
             f"{arguments.run} is not a run or a checkpoint, nor an adapter's folder. Give the folder that a config's "
             "output names."
@@ -68,7 +68,7 @@ def _export_of_run(arguments: Namespace, saved: SavedRun) -> _Write:
     if not saved.step:
         raise InputError(f"Step 0 is the model that the run started from, {saved.base}. Export a later step.")
     config = saved.config
-    adapter = config.lora is not None and bool(saved.checkpoint or (saved.folder.export / _ADAPTER_CONFIG).is_file())
+    adapter = config.lora is not None and bool(saved.checkpoint or is_adapter(saved.folder.export))
     options = _options(arguments, config.export, adapter)
     if arguments.merge is not None and not adapter:
         raise InputError(f"--merge and --no-merge are for an adapter, and {arguments.run} holds none. Leave it out.")
@@ -141,7 +141,7 @@ def _upload(arguments: Namespace, export: Path) -> Callable[[], None]:
 def _check_destination(path: Path) -> None:
     resolved = path.resolve()
     for folder in (resolved, *resolved.parents):
-        if re.fullmatch(f"export|checkpoints|{HELD}", folder.name) and (folder.parent / "run.json").is_file():
+        if re.fullmatch(f"export|checkpoints|{HELD}", folder.name) and (folder.parent / RECORD).is_file():
             raise InputError(f"{folder} is written by its run. Export to another folder.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Export to a new or empty folder.")

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 
 import attrs
+from msgspec.structs import asdict
 
 from fstep import settings
 from fstep.cli import compare, convert, export, init, plot, process, tasks
@@ -22,8 +23,7 @@ from fstep.errors import InputError
 from fstep.hf.config import check_name
 from fstep.run import console, history, tracking
 from fstep.run.config.parsing import refuse_flags
-from fstep.run.config.sections import ExecutionConfig
-from fstep.run.folder import RunFolder, SavedRun, find, rebased, run_of_export
+from fstep.run.folder import SavedRun, find, is_adapter, open_run, rebased, run_of_export
 from fstep.run.mirror import local
 from fstep.run.request import Request, from_file
 from fstep.serving import listening
@@ -141,38 +141,41 @@ def _to_evaluate(name: str, step: int | str | None) -> SavedRun | None:
     if saved.is_export and objective.keeps_reference:
         raise InputError(
             f"{name} has no checkpoint left, which {objective.kind} needs for its reference. To evaluate the export "
-            f"with the SFT loss, give a copy of {settings.shown(saved.folder.export)}, and eval.path=FILE."
+            f"with the SFT loss, give a copy of {saved.folder.shown(saved.folder.export)}, and eval.path=FILE."
         )
     return saved
 
 
 def _replay(arguments: Namespace) -> None:
-    with settings.using_path(arguments.config, "RUN"):
-        folder = RunFolder(Path(local(arguments.config)).expanduser())
-        record = folder.record
-    if record is None:
-        raise InputError(f"{arguments.config} is not a run. Give the folder that a config's output names.")
+    folder, record = open_run(arguments.config)
     logged = history.by_step(folder, arguments.step)
     folder.fetch()
-    request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides)
+    then = asdict(record.plan.execution_at(arguments.step))
+    latest = asdict(record.plan.config.execution)
+    changed = {f"execution.{key}": then[key] for key in then if then[key] != latest[key] and key != "device"}
+    request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides, changed)
     with _computing():
         from fstep.cli.replay import replay
 
         replay(request, arguments.step, logged, arguments.json)
 
 
-def _run_request(saved: SavedRun, overrides: list[str]) -> Request:
-    """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process."""
-    keys: dict[str, object] = {"output": str(saved.folder.path), "model.name": saved.base}
+def _run_request(saved: SavedRun, overrides: list[str], changed: Mapping[str, object] | None = None) -> Request:
+    """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process.
+
+    `changed` replaces some of the stored values, by dotted key, before the user's `overrides` do.
+    """
+    keys = {**(changed or {}), "output": str(saved.folder.path), "model.name": saved.base}
     if saved.is_export:  # it has all that the other keys of [model] changed
         model = saved.config.model
-        is_adapter = (saved.folder.export / "adapter_config.json").is_file()
-        keys["lora"] = {} if is_adapter else None
-        keys["model"] = {"name": str(saved.folder.export), "quantize": model.quantize if is_adapter else None}
+        has_adapter = is_adapter(saved.folder.export)
+        keys["lora"] = {} if has_adapter else None
+        keys["model"] = {"name": str(saved.folder.export), "quantize": model.quantize if has_adapter else None}
         keys |= {f"model.{key}": getattr(model, key) for key in ("dropout", "router_balance", "pictures")}
-    implied = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     if "RANK" not in os.environ:
-        implied += [f"execution.{key}={json.dumps(value)}" for key, value in ExecutionConfig().splits.items()]
+        keys |= {f"execution.{kind}_parallel": 1 for kind in ("tensor", "context", "expert")}
+        keys["execution.shard_group"] = None
+    implied = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     return from_file(str(saved.folder.path / "config.json"), implied + overrides, saved.folder)
 
 
@@ -233,7 +236,7 @@ def _to_answer(command: str, arguments: Namespace) -> SavedRun | None:
         check_name(arguments.model, f"fstep {command}")
     if getattr(arguments, "seed", None) is not None and not arguments.temperature:
         raise InputError("--seed has no effect on greedy answers. Add --temperature 1, or leave it out.")
-    return _find_run(arguments.model, arguments)
+    return rebased(find(arguments.model, arguments.step, arguments.trust_remote_code), arguments.base)
 
 
 def _export(arguments: Namespace) -> None:
@@ -242,10 +245,6 @@ def _export(arguments: Namespace) -> None:
     work = export.checked(arguments, saved and rebased(saved, arguments.base))
     with _computing():
         work()
-
-
-def _find_run(name: str, arguments: Namespace) -> SavedRun | None:
-    return rebased(find(name, arguments.step, arguments.trust_remote_code), arguments.base)
 
 
 def _verify(arguments: Namespace) -> int:

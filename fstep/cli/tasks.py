@@ -32,7 +32,8 @@ def checked(arguments: Namespace) -> Callable[[], None]:
     """Check the arguments without importing torch, and return the work."""
     if not find_spec("lm_eval"):
         raise InputError(extras.needs("--tasks", "tasks"))
-    check_name(arguments.config, "fstep eval")
+    if not settings.is_url(arguments.config):
+        check_name(arguments.config, "fstep eval")
     for override in arguments.overrides:
         if override.partition("=")[0] not in _KEYS:
             raise InputError(f"{override!r:.80} has no effect on --tasks, which takes only {', '.join(_KEYS)}.")
@@ -60,14 +61,14 @@ def _evaluate(arguments: Namespace, saved: SavedRun | None, budget: int) -> None
         ours = HarnessModel(model, params, answerer.stop, answerer.data.template_options)
         options = {"num_fewshot": arguments.shots, "limit": arguments.limit, "apply_chat_template": arguments.chat}
         try:
-            found = lm_eval.simple_evaluate(ours, tasks=tasks, task_manager=manager, log_samples=False, **options)
+            evaluated = lm_eval.simple_evaluate(ours, tasks=tasks, task_manager=manager, log_samples=False, **options)
         except (ValueError, AssertionError) as error:  # so it refuses a task, as one with fewer rows than --shots
             raise InputError(
                 f"--tasks: the harness has stopped with {error!r:.300}. Check the task, and --shots."
             ) from error
     row = {
         f"{task}/{key.removesuffix(',none')}": value
-        for task, figures in found["results"].items()
+        for task, figures in evaluated["results"].items()
         for key, value in figures.items()
         if "," in key and isinstance(value, int | float)
     }

@@ -122,7 +122,7 @@ def conclude(config: RunConfig, folder: RunFolder, when: str) -> None:
         if config.eval and config.eval.patience:
             advice = "The export holds those weights."
         note("best", f"{best.name}, by {config.checkpoint.metric}. {advice}")
-    say_how_to_load(Path(shown(folder.export)), config.objective.head == "reward", Path(shown(folder.path)))
+    say_how_to_load(Path(shown(folder.export)), config.objective.head == "reward", folder.shown())
     warn_of_skipped_steps(folder)
 
 

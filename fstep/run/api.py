@@ -106,8 +106,8 @@ def train(
 def _reopened(ready: Preflight) -> Result:
     if ready.latest is None:
         raise InputError(
-            f"{ready.folder.path} is finished, and has no checkpoint left to give a state from. Load "
-            f"{ready.folder.export}, or choose a new output folder."
+            f"{ready.folder.shown()} is finished, and has no checkpoint left to give a state from. Load "
+            f"{ready.folder.shown(ready.folder.export)}, or choose a new output folder."
         )
     announcement.already_finished(ready)
     return _result(ready, Run(ready), True, None)

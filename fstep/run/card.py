@@ -15,8 +15,9 @@ from fstep.models import exporting
 from fstep.run import history, public
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note, number
-from fstep.run.folder import RunFolder
+from fstep.run.folder import ADAPTER_CONFIG, RunFolder, is_adapter
 from fstep.secrets import HIDDEN
+from fstep.settings import is_url
 from fstep.storage import owned
 
 FILE = "README.md"
@@ -62,15 +63,14 @@ def add_section(path: Path, title: str, remarks: Iterable[str]) -> None:
 
 def _heading(path: Path, hub_base: str | None, task: str | None, tags: list[str]) -> str:
     """The hub's metadata, and the title."""
-    is_adapter = (path / "adapter_config.json").is_file()
     header = {
         "base_model": hub_base,
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": "peft" if is_adapter(path) else "transformers",
         "pipeline_tag": task,
         "tags": ["fstep", *tags],
     }
     lines = [f"{key}: {json.dumps(value)}" for key, value in header.items() if value]
-    what = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    what = "A LoRA adapter for" if is_adapter(path) else "A fine-tune of"
     return "\n".join(["---", *lines, "---", "", f"# {what} {_as_text(hub_base) if hub_base else 'a local model'}"])
 
 
@@ -108,10 +108,21 @@ def _as_text(name: str) -> str:
     return re.sub(r"[\W_]", lambda match: f"&#{ord(match[0])};", one_line(name))
 
 
-def say_how_to_load(path: Path, reward: bool, to_try: Path) -> None:
-    note("load", _loading_code(path, reward, str(path)))
+def say_how_to_load(path: Path, reward: bool, to_try: str) -> None:
+    """Print the code that loads an export, and the command that prompts it by the name `to_try`."""
+    if is_url(_named_base(path)):
+        note("load", f"fstep export {shlex.quote(to_try)} FOLDER --merge")
+    else:
+        note("load", _loading_code(path, reward, str(path)))
     if not reward and not _has_own_params(path):
-        note("try", f'fstep generate {shlex.quote(str(to_try))} "a prompt"')
+        note("try", f'fstep generate {shlex.quote(to_try)} "a prompt"')
+
+
+def _named_base(path: Path) -> str:
+    """The base that an adapter's config names. Empty for a whole model."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((path / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
+    return ""
 
 
 def _loading_code(path: Path, reward: bool, shown_path: str) -> str:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import filelock
@@ -21,12 +21,14 @@ from fstep.hf.hub import UNPINNED, Pins
 from fstep.run import migrate, uploads
 from fstep.run.config.parsing import to_config
 from fstep.run.config.sections import RunConfig
-from fstep.run.mirror import Mirror, local
+from fstep.run.mirror import RECORD, Mirror, local
 from fstep.run.record import FORMAT, Record
 from fstep.secrets import scrub
 from fstep.settings import shown, using_path
 from fstep.storage import files, manifest, owned
 
+T = TypeVar("T")
+ADAPTER_CONFIG = "adapter_config.json"
 _UNREAD = object()
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 # What a run leaves before it has a run.json, and what file systems add to an empty folder.
@@ -61,24 +63,19 @@ class RunFolder:
     def export(self) -> Path:
         return self.path / "export"
 
-    @property
-    def name(self) -> str:
-        """Its URL, or else its absolute path."""
-        return self.mirror.url if self.mirror else str(self.path)
-
     def shown(self, path: Path | None = None) -> str:
         """Name the run, or a path in it, for a message. A run in an object store goes by its URL."""
         path = path or self.path
         return str(path).replace(str(self.path), self.mirror.url, 1) if self.mirror else shown(path)
 
     def fetch(self, *folders: Path) -> None:
-        """Have the weights in these checkpoints or this export at hand, and those of the run's own copies of models."""
+        """Download these checkpoints or this export, and the run's own copies of models, if they lie in a store."""
         if self.mirror:
             self.mirror.fetch(folder.relative_to(self.path).as_posix() for folder in folders)
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Within `locked`: hold the lease of a run in an object store. All is uploaded once the block is left."""
+        """Hold the lease of a run in an object store, and upload all as the block ends. Use it within `locked`."""
         with ExitStack() as stack:
             if self.mirror:
                 self._uploader = stack.enter_context(uploads.writing(self.mirror, self.failures.append))
@@ -130,7 +127,7 @@ class RunFolder:
                 stack.enter_context(filelock.FileLock(lock, blocking=False, fallback_to_soft=False))
             except (filelock.Timeout, FileNotFoundError):
                 raise InputError(
-                    f"output: another run is using {self.name}. Wait for it, or choose a new folder."
+                    f"output: another run is using {self.shown()}. Wait for it, or choose a new folder."
                 ) from None
             except OSError as error:  # some cluster file systems have no locks
                 why = error.strerror
@@ -158,25 +155,32 @@ class RunFolder:
             self._read_at = _UNREAD
 
     def _record_status(self) -> object:
-        path = self.path / "run.json"
+        path = self.path / RECORD
         status = path.stat() if path.is_file() else None
         return status and (status.st_ino, status.st_mtime_ns, status.st_size)
 
     def _read_record(self) -> Record:
-        path = self.path / "run.json"
-        damaged = f"{path} is damaged, or not fstep's ({{}}). Restore it, or choose a new output folder."
+        path = self.path / RECORD
+        name = self.shown(path)
+
+        def damaged(error: Exception) -> InputError:
+            cause = str(error).rstrip(".")
+            return InputError(
+                f"{name} is damaged, or not fstep's ({cause}). Restore it, or choose a new output folder."
+            )
+
         try:
             stored = msgspec.json.decode(path.read_bytes())
         except (ValueError, RecursionError, OSError) as error:
-            raise InputError(damaged.replace("{}", str(error))) from None
-        check_format(stored, FORMAT, path)
+            raise damaged(error) from None
+        check_format(stored, FORMAT, name)
         try:
             kind, stored = migrate.record(stored, path, self.checkpoints)
             stored["plan"]["config"] = to_config(stored["plan"]["config"])
             record = msgspec.convert(stored, kind)
             to_config(record.config)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InputError(damaged.replace("{}", str(error).rstrip("."))) from None
+            raise damaged(error) from None
         return record
 
     def past(self) -> Record | None:
@@ -223,20 +227,36 @@ class RunFolder:
         # config.json must be one that the old record or the same command knows.
         is_new = self.record is None
         if is_new:
-            files.write_file(self.path / "run.json", _formatted(stored))
-        owned.replace_file(self.path / "config.json", _formatted(stored["config"]), is_known)
+            files.write_file(self.path / RECORD, formatted(stored))
+        owned.replace_file(self.path / "config.json", formatted(stored["config"]), is_known)
         if not is_new:
-            files.write_file(self.path / "run.json", _formatted(stored))
-        self._record = msgspec.structs.replace(record, config=stored["config"])
+            files.write_file(self.path / RECORD, formatted(stored))
+        self._record = replace(record, config=stored["config"])
         self._read_at = self._record_status()
+
+    def read_json(self, name: str, kind: type[T], known_format: int, advice: str) -> T | None:
+        """Read one of the run's files into a struct. None if it is missing. `advice` says what to do about damage."""
+        path = self.path / name
+        if not path.is_file():
+            return None
+        content = path.read_bytes()
+        try:
+            check_format(msgspec.json.decode(content), known_format, self.shown(path))
+            return msgspec.json.decode(content, type=kind)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.shown(path)} is damaged ({error}). {advice}") from None
+
+    def has_whole_export(self) -> bool:
+        """Whether `export/` is there with all its weights. Of a run in an object store, fetch it first."""
+        return self.export.is_dir() and all((self.export / name).is_file() for name in owned.weight_files(self.export))
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
-        found = ((re.fullmatch(r"step-([0-9]+)", path.name), path) for path in self.path.glob("checkpoints/step-*"))
-        return dict(sorted((int(match[1]), path) for match, path in found if match))
+        """List the checkpoints by step, oldest first."""
+        paths = (path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-[0-9]+", path.name))
+        return dict(sorted((int(path.name.removeprefix("step-")), path) for path in paths))
 
     def best(self) -> Path | None:
         """The checkpoint that `checkpoint.lowest` or `checkpoint.highest` chose, if the run has one."""
@@ -307,12 +327,13 @@ class RunFolder:
         return [self.path / name for name in _LOGS if (self.path / name).is_file()]
 
 
-def _formatted(content: object) -> bytes:
+def formatted(content: object) -> bytes:
+    """Encode it as indented JSON."""
     return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
 
 
 def _holds_only_rows(log: bytes) -> bool:
-    """A crash may have cut the last one short, or left zeros in its place."""
+    """Whether a log has nothing but rows. A crash may have cut the last one short, or left zeros in its place."""
     *whole, last = log.rstrip(b"\0").split(b"\n")
     return b'{"step":'.startswith(last[:8]) and all(_ROW.match(line + b"\n") for line in whole if line.strip())
 
@@ -357,6 +378,20 @@ class SavedRun:
 
 def is_checkpoint(path: Path) -> bool:
     return (path / manifest.FILE).is_file() and not (path / "config.json").exists()
+
+
+def is_adapter(path: Path) -> bool:
+    return (path / ADAPTER_CONFIG).is_file()
+
+
+def open_run(name: str) -> tuple[RunFolder, Record]:
+    """Open a run's folder or URL, and refuse anything else."""
+    with using_path(name, "the run"):
+        folder = RunFolder(Path(local(name)).expanduser())
+        record = folder.record
+    if record is None:
+        raise InputError(f"{name} is not a run. Give the folder that a config's output names.")
+    return folder, record
 
 
 def rebased(run: SavedRun | None, base: str | None) -> SavedRun | None:

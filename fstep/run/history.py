@@ -39,7 +39,7 @@ def read(folder: RunFolder) -> list[dict[str, Any]]:
         if isinstance(row, dict) and isinstance(row.get("step"), int):
             rows.append(row)
         elif line.strip():
-            raise InputError(f"{path}:{number} is not a row of metrics. Remove that line.")
+            raise InputError(f"{folder.shown(path)}:{number} is not a row of metrics. Remove that line.")
     return rows
 
 
@@ -48,7 +48,7 @@ def by_step(folder: RunFolder, step: int) -> dict[int, dict[str, Any]]:
     logged = {row["step"]: row for row in read(folder) if row["step"]}
     if step not in logged:
         advice = f"Its log ends at step {max(logged)}. Choose an earlier one." if logged else "Train it first."
-        raise InputError(f"{folder.name} never reached step {step}. {advice}")
+        raise InputError(f"{folder.shown()} never reached step {step}. {advice}")
     return logged
 
 
@@ -68,8 +68,8 @@ def skipped_steps(folder: RunFolder, last: float = math.inf) -> str | None:
 
 def main_metrics(config: RunConfig | None, rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """Those of the logged metrics that a run of this objective is judged by."""
-    own = _MAIN_METRICS.get(config.objective.method if config else "", ("loss", "reward"))
-    names = [f"{prefix}{name}" for name in own for prefix in ("", "eval/")]
+    of_objective = _MAIN_METRICS.get(config.objective.method if config else "", ("loss", "reward"))
+    names = [f"{prefix}{name}" for name in of_objective for prefix in ("", "eval/")]
     if config and config.eval:
         names += [*(f"eval/score/{entry.metric_name}" for entry in config.eval.entries), config.checkpoint.metric or ""]
     logged = {key for row in rows for key in row}

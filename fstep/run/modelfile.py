@@ -11,8 +11,8 @@ from fstep.data.config import DataConfig
 from fstep.data.encode.template import DATE, Template, with_date
 from fstep.data.encode.tokenizer import Tokenizer
 from fstep.errors import InputError
-from fstep.hf.pretrained import ADAPTER_CONFIG
 from fstep.models.model import Model
+from fstep.run.folder import is_adapter
 from fstep.run.go_template import Translation, UntranslatableError, translate
 from fstep.storage import owned
 
@@ -54,7 +54,7 @@ def point_to(path: Path, gguf: str) -> None:
 def _check_kind(path: Path, model: Model) -> None:
     if model.info.head == "reward":
         raise UntranslatableError("a reward model writes no text")
-    if (path / ADAPTER_CONFIG).is_file():
+    if is_adapter(path):
         raise UntranslatableError("this is an adapter. fstep export --merge writes a whole model, which has one")
     if model.capabilities.vision:
         raise UntranslatableError("Ollama puts pictures into a prompt in its own way")

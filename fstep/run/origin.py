@@ -30,6 +30,7 @@ from fstep.run import recipe, restoring
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.console import note
 from fstep.run.folder import RunFolder, SavedRun, find, is_checkpoint
+from fstep.run.mirror import RECORD
 from fstep.run.record import Record
 from fstep.run.request import Request
 from fstep.storage import owned
@@ -72,7 +73,7 @@ def hold(source: Pretrained, folder: RunFolder, mesh: Mesh, is_trained: bool = F
 
     def copied(name: str, target: Callable[[], Path]) -> str:
         owner = Path(name).parent
-        if not (owner.is_absolute() and (owner / "run.json").is_file()) or owner == folder.path.resolve():
+        if not (owner.is_absolute() and (owner / RECORD).is_file()) or owner == folder.path.resolve():
             return name
         path = target()
         with owned.write_folder(path, mesh.group) as draft:
@@ -90,14 +91,18 @@ def hold(source: Pretrained, folder: RunFolder, mesh: Mesh, is_trained: bool = F
     base = copied(source.base, by_content(attrs.evolve(source, adapter=None)))
     adapter = copied(source.adapter, target)
     if base != source.base and Path(adapter).parent == folder.path.resolve():
-        settings = json.loads(Path(adapter, ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
-        content = json.dumps(settings, indent=2).encode()
-        mesh.group.on_first_rank(lambda: owned.write_file(Path(adapter), ADAPTER_CONFIG, content))
+        mesh.group.on_first_rank(lambda: name_base(Path(adapter), base))
     return attrs.evolve(source, base=base, adapter=adapter)
 
 
+def name_base(adapter: Path, base: str) -> None:
+    """Rewrite the config of an adapter that fstep has written, so that it names `base`."""
+    settings = json.loads((adapter / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": base}
+    owned.write_file(adapter, ADAPTER_CONFIG, json.dumps(settings, indent=2).encode())
+
+
 def _link_or_copy(source: str, target: str) -> None:
-    """Weights are linked, which takes no room. The other files are small, and people edit them in place."""
+    """Link a file of weights, which takes no room. Copy any other: it is small, and people edit it in place."""
     with suppress(OSError):
         if source.endswith(".safetensors"):
             os.link(source, target)
@@ -134,7 +139,8 @@ class Unstored:
 
     def store(self, config: RunConfig, folder: RunFolder, mesh: Mesh) -> Pretrained:
         """Save the first rank's model to `start/`, and open that."""
-        note("model", f"no files hold this model with this tokenizer, so they are saved to {folder.start}")
+        start = folder.shown(folder.start)
+        note("model", f"no files hold this model with this tokenizer, so they are saved to {start}")
         with owned.write_folder(folder.start, mesh.group) as draft:
             if mesh.rank == 0:
                 loaded.save(self.model, self.tokenizer, draft)
@@ -143,7 +149,8 @@ class Unstored:
 
 def adopt(request: Request, mesh: Mesh) -> tuple[Request, Unstored | None]:
     """Set `model.name` to where a program's model is read from. Also returns that model, if no files hold it."""
-    config, folder = request.config, request.folder
+    config = request.config
+    folder = request.folder
     if request.model is None and request.tokenizer is None:
         return request, None
     trust = config.model.trust_remote_code
@@ -151,9 +158,11 @@ def adopt(request: Request, mesh: Mesh) -> tuple[Request, Unstored | None]:
         source = _named(request.located, folder)
         if loaded.same_tokenizer(loaded.stored_form(request.tokenizer, trust), source):
             return request, None
-        model, frozen = _read(source), []
+        model = _read(source)
+        frozen = []
     else:
-        model, frozen = request.model, loaded.check(request.model, trust)
+        model = request.model
+        frozen = loaded.check(model, trust)
     tokenizer = loaded.tokenizer_of(model, trust) if request.tokenizer is None else request.tokenizer
     tokenizer = loaded.stored_form(tokenizer, trust)
 

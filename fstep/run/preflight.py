@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fstep.data.cache import reader_digest
 from fstep.data.encode.template import with_date
 from fstep.errors import InputError
-from fstep.hf.pretrained import ADAPTER_CONFIG, Pretrained
+from fstep.hf.pretrained import Pretrained
 from fstep.parallel import Mesh
 from fstep.run import (
     evaluation,
@@ -30,7 +30,7 @@ from fstep.run import (
 )
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder
+from fstep.run.folder import RunFolder, is_adapter
 from fstep.run.inputs import Inputs, read_inputs
 from fstep.run.places import Places
 from fstep.run.record import READER, RUN, Record
@@ -73,13 +73,16 @@ class Preflight:
     @property
     def finished(self) -> bool:
         """Whether its export is all that it should be. An adapter's is written again once its base has moved."""
-        if not (history.is_exported(self.config, self.inputs.steps, self.past) and self.folder.export.is_dir()):
+        if not (history.is_exported(self.config, self.inputs.steps, self.past) and self.folder.has_whole_export()):
             return False
+        return not (self.latest and is_adapter(self.folder.export) and self._has_base_moved())
+
+    def _has_base_moved(self) -> bool:
         assert self.past is not None
-        was = self.past.plan.base
-        has_moved = self.folder.held(was) and Path(was).parent != self.folder.path.resolve()
-        is_gone = Path(was).is_absolute() and not Path(was).exists()
-        return not ((has_moved or is_gone) and self.latest and (self.folder.export / ADAPTER_CONFIG).is_file())
+        was = Path(self.past.plan.base)
+        if self.folder.held(str(was)):  # in an object store, it is named by its URL
+            return not self.folder.mirror and was.parent != self.folder.path.resolve()
+        return was.is_absolute() and not was.exists()
 
 
 @contextmanager
@@ -153,8 +156,9 @@ def _checked(request: Request, mesh: Mesh, stack: ExitStack) -> Preflight:
 
 
 def _holding_models(ready: Preflight) -> Preflight:
-    """The run with its own copy of each model that another run holds."""
-    folder, mesh = ready.folder, ready.mesh
+    """Give the run its own copy of each model that another run holds."""
+    folder = ready.folder
+    mesh = ready.mesh
     source = origin.hold(ready.source, folder, mesh, is_trained=True)
     others = {label: origin.hold(other, folder, mesh) for label, other in ready.inputs.others.items()}
     named = {other.name: others[label] for label, other in ready.config.objective.models().items()}
@@ -164,8 +168,9 @@ def _holding_models(ready: Preflight) -> Preflight:
 
 
 def to_replay(request: Request, mesh: Mesh, done: int, checkpoint: Path | None) -> Preflight:
-    """The run as it was at `checkpoint`, if it can be trained again as it was. It takes no lock and writes nothing."""
-    folder, past = request.folder, request.folder.record
+    """Check that a run can be trained again from `checkpoint` as it was. It takes no lock and writes nothing."""
+    folder = request.folder
+    past = folder.record
     assert past is not None
     stated, config, written, changes = recipe.settle(request, past)
     config = replace(config, optimizer=replace(config.optimizer, decay_steps=past.plan.config.optimizer.decay_steps))
@@ -177,7 +182,9 @@ def to_replay(request: Request, mesh: Mesh, done: int, checkpoint: Path | None) 
         changes = _changed_inputs(places.as_written(config, request.places), past, hashes, eval_is_bound=False)
     if changes:
         listed = "".join(f"  {change}\n" for change in changes)
-        raise InputError(f"{folder.path} cannot be replayed, because its recipe has changed:\n{listed}Undo that first.")
+        raise InputError(
+            f"{folder.shown()} cannot be replayed, because its recipe has changed:\n{listed}Undo that first."
+        )
     streaming.check_replay(inputs.windows, past, folder)
     return Preflight(
         config, stated, written, request.places, folder, mesh, inputs, source, {}, hashes, past, done, checkpoint

@@ -19,14 +19,14 @@ from torch import Tensor
 from fstep.core.rank_group import RankGroup
 from fstep.core.state import Params
 from fstep.data.example import Example
-from fstep.errors import InputError, check_format
+from fstep.errors import InputError
 from fstep.hf import export
 from fstep.models import exporting
 from fstep.models.model import Model
-from fstep.run import card, history, metrics, modelfile, restoring
+from fstep.run import card, history, metrics, modelfile, origin, restoring
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder, SavedRun
+from fstep.run.folder import RunFolder, SavedRun, is_adapter
 from fstep.storage import owned
 
 _CHECK_FILE = "check.json"
@@ -41,6 +41,10 @@ PARAGRAPH = (
     "def mean(values):\n    return sum(values) / len(values)\n"
 )
 """The text that checks the export of a run that stored no sequences."""
+_BASE_IN_STORE = (
+    "The adapter's base lies in its run, in an object store, which peft cannot read. To use it without fstep on "
+    "another machine, write a whole model with fstep export --merge."
+)
 
 
 class Baseline(NamedTuple):
@@ -99,7 +103,7 @@ def export_run(saved: SavedRun, path: Path, options: ExportConfig, original_base
         model, params = restoring.restore(saved, device, quantized=False)[:2]
     publish(model, params, saved.folder, saved.step, saved.config.seed, path, options, evidence, original_base)
     note("exported", f"{saved.describe()}, to {path}")
-    card.say_how_to_load(path, model.info.head == "reward", path)
+    card.say_how_to_load(path, model.info.head == "reward", str(path))
     if skipped := history.skipped_steps(saved.folder, saved.step):
         note("warning", skipped)
     return evidence
@@ -125,6 +129,10 @@ def publish(
     assert folder.record is not None
     template_options = folder.record.plan.config.data.template_options
     remarks["ollama"] = modelfile.add(path, model, restoring.read_prompting(folder).chat, template_options, stop_tokens)
+    if folder.mirror and is_adapter(path) and (base := folder.held(model.pretrained.base)):
+        if path == folder.export:  # it is uploaded, and the cache's path means nothing on another machine
+            origin.name_base(path, folder.shown(base))
+        remarks["base"] = _BASE_IN_STORE
     for label, text in remarks.items():
         note(label, text)
     text = card.compose(folder, step, path, model.pretrained.base, model.info.head == "reward", remarks.values())
@@ -287,7 +295,7 @@ def paragraph(model: Model) -> exporting.Ids:
 
 
 def store_baseline(baseline: Baseline, folder: RunFolder) -> None:
-    """Store it, so that `fstep export` needs none of the run's data, and a resume no pass of the starting model."""
+    """Write `check.json`, so that `fstep export` needs none of the run's data, and a resume no pass of its base."""
     start = baseline.start.tolist() if baseline.start is not None and baseline.start.isfinite().all() else None
     stored = _StoredBaseline(_CHECK_FORMAT, [list(ids) for ids in baseline.sequences], start)
 
@@ -298,12 +306,8 @@ def store_baseline(baseline: Baseline, folder: RunFolder) -> None:
 
 
 def _read_baseline(folder: RunFolder) -> Baseline:
-    path = folder.path / _CHECK_FILE
-    if not path.is_file():
+    advice = "Remove it: it only serves to check an export."
+    stored = folder.read_json(_CHECK_FILE, _StoredBaseline, _CHECK_FORMAT, advice)
+    if stored is None:
         return Baseline([], None)
-    try:
-        check_format(msgspec.json.decode(path.read_bytes()), _CHECK_FORMAT, path)
-        stored = msgspec.json.decode(path.read_bytes(), type=_StoredBaseline)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} is damaged ({error}). Remove it: it only serves to check an export.") from None
     return Baseline(stored.sequences, None if stored.start is None else torch.tensor(stored.start, dtype=torch.float64))

@@ -11,7 +11,7 @@ import msgspec
 
 from fstep import user_code
 from fstep.data.config import DataConfig, check_paths, is_paths
-from fstep.errors import InputError, printable
+from fstep.errors import InputError
 from fstep.hf.config import check_name, check_revision
 from fstep.run import places
 from fstep.run.config import parsing
@@ -54,7 +54,8 @@ def from_file(path: str, overrides: Sequence[str] = (), folder: RunFolder | None
     """Read a config file with the command line's overrides. `folder` is its output, if the caller has opened that."""
     tree, folder = _read(path, folder)
     parsing.override(tree, *overrides)
-    return from_tree(tree, path, run=folder, overrides=overrides)
+    origin = folder.shown(folder.path / "config.json") if folder and folder.mirror else path
+    return from_tree(tree, origin, run=folder, overrides=overrides)
 
 
 def from_tree(
@@ -86,7 +87,7 @@ def from_tree(
             resolved = places.resolve(config, folder, run, stored)
         _check_files(places.located(config, resolved), resolved, at_hand)
     except InputError as error:
-        raise InputError(printable(f"{origin}: {error}")) from None
+        raise InputError(f"{origin}: {error}") from None
     given = parsing.dotted(scrub(tree))
     typed = dict(override.partition("=")[::2] for override in overrides)
     removed = [key for key, value in (given | typed).items() if value in (None, "null")]

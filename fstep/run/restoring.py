@@ -17,7 +17,7 @@ from fstep.data.dataset import Dataset
 from fstep.data.encode.encoder import Encoder
 from fstep.data.encode.template import FIRST_PREAMBLE, PARTS_PREAMBLE, template_variables
 from fstep.data.encode.tokenizer import Tokenizer, shared_length
-from fstep.errors import InputError, check_format
+from fstep.errors import InputError
 from fstep.hf import export, vision, weights
 from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.hub import UNPINNED, Pins
@@ -29,7 +29,7 @@ from fstep.parallel import Mesh
 from fstep.run import migrate
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder, SavedRun
+from fstep.run.folder import RunFolder, SavedRun, formatted
 from fstep.run.recipe import changed_inputs
 from fstep.run.record import Record
 from fstep.storage import checkpoint, owned
@@ -66,7 +66,8 @@ def restore(
     settings = config.model if quantized else replace(config.model, quantize=None)
     settings = settings if pictures is None else replace(settings, pictures=pictures)
     if result.is_export:
-        name, pins = str(result.folder.export), result.record.plan.pins
+        name = str(result.folder.export)
+        pins = result.record.plan.pins
         model, params = published(name, device, settings.quantize, result.trust, execution, pins, settings.pictures)
         return model, params, None
     # On one rank the checkpoint is read as the base loads, since a run that is going on may soon prune it.
@@ -126,7 +127,7 @@ def base_of(result: SavedRun) -> Pretrained:
     template = read_prompting(result.folder).chat_template
     if Path(result.base).is_absolute() and not Path(result.base).exists():
         raise InputError(
-            f"{result.folder.path} started from {result.base}, which is not there. Put it back; or for export and "
+            f"{result.folder.shown()} started from {result.base}, which is not there. Put it back; or for export and "
             "generate, give its new place as --base."
         )
     revision = settings.revision if result.base == settings.name else None
@@ -147,9 +148,9 @@ def say_corrections(record: Record, model: Model) -> None:
 def check_base(result: SavedRun, base: Pretrained) -> None:
     if changes := changed_inputs(result.config, result.record.fingerprints, {"model": base.fingerprint()}):
         raise InputError(
-            f"{result.folder.path} cannot be used, because of {changes[0]}. Leave out any override of model.config. "
-            f"Restore {result.base}, or give a copy of it as --base (for eval, as model.name). If that is the export "
-            "of a run which has trained on, fstep export --step N makes the copy."
+            f"{result.folder.shown()} cannot be used, because of {changes[0]}. Leave out any override of "
+            f"model.config. Restore {result.base}, or give a copy of it as --base (for eval, as model.name). If that "
+            "is the export of a run which has trained on, fstep export --step N makes the copy."
         )
 
 
@@ -215,7 +216,7 @@ def write_prompting(prompting: Prompting, folder: RunFolder, by_another_reader: 
             return not past or replace(stored, stop_tokens=stops) == prompting
         return not past
 
-    owned.replace_file(folder.path / _FILE, _formatted(prompting), is_ours)
+    owned.replace_file(folder.path / _FILE, formatted(prompting), is_ours)
 
 
 def extend_prompting(folder: RunFolder, stop_tokens: Sequence[int], chat_template: str | None) -> None:
@@ -224,21 +225,12 @@ def extend_prompting(folder: RunFolder, stop_tokens: Sequence[int], chat_templat
     stops = sorted({*stored.stop_tokens, *stop_tokens})
     extended = replace(stored, stop_tokens=stops, chat_template=chat_template or stored.chat_template)
     if extended != stored:
-        owned.replace_file(folder.path / _FILE, _formatted(extended), lambda _: True)
-
-
-def _formatted(prompting: Prompting) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(prompting)) + b"\n"
+        owned.replace_file(folder.path / _FILE, formatted(extended), lambda _: True)
 
 
 def read_prompting(folder: RunFolder) -> Prompting:
-    if not (path := folder.path / _FILE).is_file():
-        return Prompting()
-    try:
-        check_format(msgspec.json.decode(path.read_bytes()), FORMAT, path)
-        stored = msgspec.json.decode(path.read_bytes(), type=Prompting)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or remove it to use the model's own.") from None
+    advice = "Restore it, or remove it to use the model's own."
+    stored = folder.read_json(_FILE, Prompting, FORMAT, advice) or Prompting()
     if isinstance(stored.chat_template, str):
         template = migrate.chat_template(stored.chat_template, FIRST_PREAMBLE, PARTS_PREAMBLE)
         return replace(stored, chat_template=template)

@@ -34,7 +34,8 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
     for replaced in folder.path.glob("checkpoints/.step-*.old") if mesh.rank == 0 else ():
         files.recover(replaced.with_name(replaced.stem[1:]))
     for name in mesh.group.from_first_rank(lambda: [path.name for path in folder.checkpoints().values()])[::-1]:
-        step, path = int(name.removeprefix("step-")), folder.path / "checkpoints" / name
+        step = int(name.removeprefix("step-"))
+        path = folder.path / "checkpoints" / name
         try:
             checkpoint.verify(path, mesh, step)
         except checkpoint.DamageError as error:
@@ -43,10 +44,10 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
         mesh.group.on_first_rank(functools.partial(_set_aside, damaged, folder, name))
         return step, path
     if damaged:
-        listed = "".join(f"\n  {path}: {reason}" for path, reason in damaged.items())
+        listed = "".join(f"\n  {folder.shown(path)}: {reason}" for path, reason in damaged.items())
         if not ((record := folder.record) and record.exported and folder.export.is_dir()):
             raise InputError(
-                f"Every checkpoint of {folder.name} is damaged, and nothing has been changed:{listed}\n"
+                f"Every checkpoint of {folder.shown()} is damaged, and nothing has been changed:{listed}\n"
                 "Restore one from a copy, or choose a new output folder to start afresh."
             )
         note("warning", f"every checkpoint is damaged, so the run cannot go beyond its export:{listed}")
@@ -56,7 +57,8 @@ def latest(folder: RunFolder, mesh: Mesh) -> tuple[int, Path | None]:
 def _set_aside(damaged: Mapping[Path, str], folder: RunFolder, instead: str) -> None:
     for path, reason in damaged.items():
         with files.writing(path.parent):
-            note("warning", f"{path} is damaged ({reason}). It is now {folder.set_aside(path).name}; using {instead}.")
+            aside = folder.set_aside(path)
+        note("warning", f"{folder.shown(path)} is damaged ({reason}). It is now {aside.name}; using {instead}.")
 
 
 def still_kept(config: CheckpointConfig, past: Record | None, folder: RunFolder) -> list[int]:
@@ -144,7 +146,7 @@ class Saver(ExitStack):
         self._check_metric()
 
     def rescue(self, state: TrainState) -> None:
-        """`save`, from any thread. A GPU's usual stream may be stuck behind a collective, so it copies on another."""
+        """Save from any thread. A GPU's usual stream may be stuck behind a collective, so it copies on another."""
         stuck = self._mesh.device.type == "cuda" and self._mesh.size > 1
         with self._starting, torch.Stream(self._mesh.device) if stuck else nullcontext():
             self._start(state, background=stuck)
@@ -195,7 +197,7 @@ class Saver(ExitStack):
                 self._folder.dropped(path)
             except OSError as error:
                 self._spared.add(path)
-                note("warning", f"{path} is old, but stays: {error.strerror or error}.")
+                note("warning", f"{self._folder.shown(path)} is old, but stays: {error.strerror or error}.")
         files.sweep(self._folder.path / "checkpoints", r"step-\d+")
 
     def _wait(self) -> None:
@@ -213,7 +215,7 @@ class Saver(ExitStack):
             note("warning", f"the last save failed too: {error}")
 
     def _judge(self, step: int, metrics: dict[str, float | None]) -> bool:
-        """Whether this evaluation is the best so far. Of equals, the first stays."""
+        """Record an evaluation, and return whether it is the best so far. Of equals, the first stays."""
         self._evaluated_step = step
         self._evaluated = metrics
         self._metric_exists |= self._metric in metrics

@@ -43,10 +43,11 @@ def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
     """Refuse to replay a stream whose rows have changed. The last checkpoint answers for those after the first."""
     if not isinstance(windows, Stream) or windows.stamp() == past.sources.get(_STAMP):
         return
+    refusal = f"{folder.shown()} cannot be replayed"
     if past.plan.config.data.path == IN_MEMORY:
-        raise InputError(f"{folder.path} cannot be replayed, because it streamed rows from Python and not from a file.")
+        raise InputError(f"{refusal}, because it streamed rows from Python and not from a file.")
     if (saved := folder.checkpoints()) and not windows.is_unchanged(_position(saved[max(saved)])):
-        raise InputError(f"{folder.path} cannot be replayed. data.path: {CHANGED}. Restore them first.")
+        raise InputError(f"{refusal}. data.path: {CHANGED}. Restore them first.")
     note("warning", "the files of data.path were written, or copied, since the run last ran, so its rows may differ.")
 
 
@@ -55,7 +56,7 @@ def _position(path: Path) -> Any:
 
 
 class Follower:
-    """A callback. It tells of each new thing that happens to rows, and keeps the export's template and stop tokens.
+    """The callback that reports each new way in which rows are cut or dropped, and stores the template and stop tokens.
 
     Only the first rank has a `folder`.
     """

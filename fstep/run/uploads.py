@@ -18,7 +18,7 @@ from fstep.errors import InputError
 from fstep.hf.config import HELD
 from fstep.run.console import note
 from fstep.run.mirror import RECORD, SPARE, Contents, Mirror, files_in, seal_of, step_of
-from fstep.storage import files, lease
+from fstep.storage import files, lease, owned
 from fstep.storage.store import MissingError, StoreError
 
 RETRY_SECONDS = 5.0
@@ -195,7 +195,8 @@ class Uploader:
                 mirror.complete(folder, stored)
             if stored.place == folder:  # one that only its spare has is uploaded again, with no second spare
                 self._files[folder] = list(stored.sizes)
-                self._seals[folder] = seal
+                is_whole = stored.sizes.keys() >= set(owned.weight_files(mirror.path / folder))
+                self._seals[folder] = seal if is_whole else b""  # it then differs from any, so the folder goes up again
         for name in contents.loose:
             if not (is_ahead and (mirror.path / name).exists()):
                 self._store.download(name, mirror.path / name)

@@ -16,9 +16,9 @@ from fstep import __version__
 from fstep.errors import InputError
 from fstep.hf.hub import first_line
 from fstep.run.console import note
+from fstep.run.folder import ADAPTER_CONFIG
 from fstep.storage import owned
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may write."
 _LOADED = re.compile(r"(adapter_)?config\.json|(adapter_)?model[-\w]*\.safetensors(\.index\.json)?")
@@ -54,9 +54,9 @@ def contents(path: Path) -> dict[str, Path | bytes]:
         if not file.is_file() or file.resolve() != file or not file.is_relative_to(path.resolve()):
             raise InputError(f"{path} lists {name}, which is not a plain file inside it. Export it again.")
         files[name] = file
-    if _ADAPTER_CONFIG in files and (adapter := _without_local_base(path / _ADAPTER_CONFIG)):
-        description["files"][_ADAPTER_CONFIG] = hashlib.sha256(adapter).hexdigest()
-        files |= {_ADAPTER_CONFIG: adapter, owned.LIST: _json(description)}
+    if ADAPTER_CONFIG in files and (adapter := _without_local_base(path / ADAPTER_CONFIG)):
+        description["files"][ADAPTER_CONFIG] = hashlib.sha256(adapter).hexdigest()
+        files |= {ADAPTER_CONFIG: adapter, owned.LIST: _json(description)}
     return files
 
 
@@ -90,7 +90,7 @@ def upload(path: Path, repository: RepoUrl, public: bool) -> None:
     note("uploaded", f"{len(files)} files to {repository.url}, which is {'public' if public else 'private'}")
     if stale:
         note("removed", f"the earlier model's {', '.join(stale)}. The repository's history has them.")
-    if isinstance(files.get(_ADAPTER_CONFIG), bytes):
+    if isinstance(files.get(ADAPTER_CONFIG), bytes):
         note(
             "warning",
             "The adapter's base is a folder on this machine, so the uploaded adapter names no base. Whoever loads it "

@@ -51,7 +51,7 @@ def merge(source: Pretrained, path: Path, options: ExportConfig, original_base: 
     text = card.compose_merged(path, source.base if source.files.commit else None, source.scores, remarks.values())
     owned.write_file(path, card.FILE, text.encode())
     note("exported", f"{source.adapter}, merged into {source.base}, to {path}")
-    card.say_how_to_load(path, source.scores, path)
+    card.say_how_to_load(path, source.scores, str(path))
     return evidence
 
 

@@ -24,6 +24,7 @@ from fstep.run import disk, mirror, origin, recipe, request, uploads
 from fstep.run.callbacks import Control
 from fstep.storage import lease
 from fstep.storage.store import Store, StoreError
+from tests.cli.test_tasks import write_task
 from tests.runs import ROOT, assert_same_run, call, fstep, history, make_config, make_rows, settings, train, write_rows
 from tests.stores import SHORT_WAITS, Bucket, Server
 
@@ -221,6 +222,57 @@ def test_an_adapter_on_a_branch_answers_on_another_machine(bucket, stored, confi
     shutil.rmtree(tmp_path / "cache")
     monkeypatch.setenv("FSTEP_CACHE", str(tmp_path / "elsewhere"))
     assert output_of(capsys, "generate", branch, "what is", "--max-new-tokens", 4) == here
+
+
+@pytest.fixture
+def adapter(bucket, config, unbroken, capsys):
+    """The command of a finished run whose adapter's base is the run's own copy."""
+    command = "train", config, f"output={bucket.url}/branch", f"model.name={unbroken}", "lora={}"
+    output_of(capsys, *command)
+    return command
+
+
+@full
+def test_an_adapter_names_its_base_by_its_url(adapter, bucket):
+    stored = json.loads(bucket.read("branch/export/adapter_config.json"))
+    assert stored["base_model_name_or_path"] == f"{bucket.url}/branch/start"
+
+
+@full
+def test_an_adapters_run_is_finished_on_another_machine_too(adapter, bucket, monkeypatch, tmp_path, capsys):
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("FSTEP_CACHE", str(tmp_path / "elsewhere"))
+    said = output_of(capsys, *adapter)
+    assert "already finished" in said
+    assert f"fstep export {bucket.url}/branch FOLDER --merge" in said
+    assert fstep("export", f"{bucket.url}/branch", tmp_path / "merged", "--merge") == 0
+    assert fstep("generate", f"{bucket.url}/branch/export", "what is", "--max-new-tokens", 1) == 0
+
+
+@full
+@pytest.mark.parametrize("is_wiped", [False, True])
+def test_weights_that_were_deleted_from_the_export_come_back(is_wiped, bucket, url, config, wipe):
+    train(config, f"output={url}")
+    weights = bucket.read("run/export/model.safetensors")
+    bucket.remove("run/export/model.safetensors")
+    if is_wiped:
+        wipe()
+    train(config, f"output={url}")
+    assert bucket.read("run/export/model.safetensors") == weights
+
+
+@full
+@pytest.mark.parametrize("override", ["seed=1", "nonsense=1"])
+def test_a_refusal_names_the_url_and_not_the_cache(override, stored, tmp_path, capsys):
+    said = output_of(capsys, "replay", stored, "--step", 2, override, status=2)
+    assert said.startswith(f"error: {stored}")
+    assert str(tmp_path / "cache") not in said
+
+
+@full
+def test_tasks_score_a_url_as_they_do_a_folder(stored, unbroken, tmp_path, capsys):
+    options = "--tasks", write_task(tmp_path, "choose"), "--limit", 4
+    assert output_of(capsys, "eval", stored, *options) == output_of(capsys, "eval", unbroken, *options)
 
 
 @full
