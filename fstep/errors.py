@@ -58,12 +58,12 @@ def check_format(stored: object, known: int, path: object) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters, other than newlines, spelt out, so that a terminal does not obey them."""
+    """Spell out the control characters other than newlines, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str) -> str:
-    """`text` with all its control characters spelt out, for a name that must not begin a line of its own."""
+    """Spell out all control characters, for a name that must not begin a line of its own."""
     return printable(text).replace("\n", "\\n")
 
 

@@ -44,7 +44,7 @@ _VALUE = re.compile(rf"{_QUOTED}|\[[^\]\n]*\]?|\{{[^}}\n]*\}}?|[^\s,}}&]*[^\s,}}
 
 
 def scrub(value: Any) -> Any:
-    """A tree of settings, or the text of a message, with `HIDDEN` in place of each secret.
+    """Put `HIDDEN` in place of each secret, in a tree of settings or in the text of a message.
 
     A secret is known by its name, such as `api_key`, or by its look, such as the password in a URL.
     """

@@ -22,7 +22,7 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 def convert(settings: Mapping[str, Any], kind: type[T], prefix: str = "") -> T:
-    """`settings` as a `kind`. `prefix` is what stands before their names in a config, such as "objective."."""
+    """Check `settings` and convert them to a `kind`. `prefix` precedes their names in a config, as "objective."."""
     try:
         return msgspec.convert(settings, kind)
     except msgspec.ValidationError as error:

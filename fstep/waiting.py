@@ -215,6 +215,7 @@ def settle(function: Callable[[], Any], future: Future[Any]) -> None:
 
 
 def wait_for(future: Future[Any], seconds: float) -> Any:
+    """Return the future's result. Raise OverdueError after `seconds`, or StoppedError after a signal to stop."""
     started = time.monotonic()
     while not futures.wait([future], min(_POLL_SECONDS, seconds)).done:
         if error := _why_give_up(started, seconds):

@@ -53,7 +53,8 @@ class Answerer:
         self.stop |= rollout.stop_ids(self.source.tokenizer, config.objective.stop_tokens if config else ())
 
     def load(self) -> tuple[Model, Params]:
-        arguments, saved = self._arguments, self._saved
+        arguments = self._arguments
+        saved = self._saved
         device = find_device(arguments.device)
         execution = Execution(find_precision(arguments.precision, device, self.source.width))
         pictures = bool(arguments.image)
@@ -79,8 +80,9 @@ class Answerer:
         return Scheduler(model, params, Prompter(model, self.data, self.stop, self.chat))
 
     def _uses_chat(self, trained_on_chat: bool | None) -> bool:
-        """As asked, or else as trained, or else if the model has a template."""
-        arguments, tokenizer = self._arguments, self.source.tokenizer
+        """Whether to use the chat template: as asked, or else as trained, or else if the model has one."""
+        arguments = self._arguments
+        tokenizer = self.source.tokenizer
         chat: bool | None = arguments.chat
         if arguments.image:
             if chat is False:

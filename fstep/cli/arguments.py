@@ -48,12 +48,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("ours", type=Path, metavar="OURS", help="a new TOML file")
     meaning = "whose config it is (default: found from its keys)"
     add("--from", dest="trainer", choices=("axolotl", "llamafactory", "trl", "swift", "torchtune"), help=meaning)
-    add(
-        "--gpus",
-        type=_count,
-        metavar="N",
-        help="how many it ran on, which multiplies its batch (default: what its script says, or else the fewest)",
-    )
+    meaning = "how many it ran on, which multiplies its batch (default: what its script says, or else the fewest)"
+    add("--gpus", type=_count, metavar="N", help=meaning)
 
     add = command("train", "Train, or go on with the run in the config's output folder.", "CONFIG")
     add("--stop-after", type=_count, metavar="STEP", help="save and stop at this step")
@@ -108,9 +104,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--name", help="what requests call the model (default: MODEL)")
 
     add = command("export", "Write a checkpoint as a transformers or peft folder. The defaults are the run's [export].")
-    add(
-        "run", metavar="RUN", help="a run, finished or not; a checkpoint; an adapter, to merge; or an export, to upload"
-    )
+    meaning = "a run, finished or not; a checkpoint; an adapter, to merge; or an export, to upload"
+    add("run", metavar="RUN", help=meaning)
     add("output", nargs="?", type=Path, metavar="OUTPUT", help="a new or empty folder; none to upload an export")
     _add_step(add)
     _add_base(add)
@@ -119,9 +114,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--rounding", choices=("stochastic", "nearest"), help="of trained weights to 16 bits")
     add("--shard-size", metavar="SIZE", help="the largest file of a whole model's weights, such as 500MB")
     add("--original-base", action="store_true", help="merge QLoRA into the original weights, not the 4-bit ones")
-    add(
-        "--gguf", metavar="TYPE", help="add a file for llama.cpp and Ollama, such as Q8_0 or Q4_K_M; it merges adapters"
-    )
+    meaning = "add a file for llama.cpp and Ollama, such as Q8_0 or Q4_K_M; it merges adapters"
+    add("--gguf", metavar="TYPE", help=meaning)
     add("--llama-cpp", type=Path, metavar="FOLDER", help="for --gguf: a clone of llama.cpp, which has its converter")
     add("--hub", metavar="NAME", help="upload the export to this private repository on the Hugging Face hub")
     add("--public", action="store_true", help="for --hub: let everyone read the repository")

@@ -20,7 +20,8 @@ from fstep.run.folder import SavedRun
 def generate(arguments: Namespace, saved: SavedRun | None) -> None:
     """Print each prompt's completion. Every prompt stands alone."""
     answerer = Answerer(arguments, saved)
-    source, chat = answerer.source, answerer.chat
+    source = answerer.source
+    chat = answerer.chat
     if arguments.system is not None and not chat:
         raise InputError("--system is a turn of a conversation, and these prompts are plain text. Add --chat.")
     encoder = Encoder(Tokenizer(source.tokenizer), answerer.data, "prompt")

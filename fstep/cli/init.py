@@ -108,8 +108,7 @@ KINDS = {
 
 
 def write(kind: str, path: Path) -> None:
-    pass
-
+    """Write a new config of this kind, and the schema beside it."""
     if path.suffix.lower() != ".toml":
         raise InputError(f"{path}: fstep init writes TOML. Give a name that ends in .toml.")
     output = json.dumps(f"runs/{path.stem}", ensure_ascii=False)

@@ -231,6 +231,7 @@ def _serve(arguments: Namespace) -> None:
 
 
 def _to_answer(command: str, arguments: Namespace) -> SavedRun | None:
+    """Check the arguments of a command that has a model answer, and find its weights if it names a run."""
     _refuse_torchrun(command)
     if not settings.is_url(arguments.model):
         check_name(arguments.model, f"fstep {command}")

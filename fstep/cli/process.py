@@ -13,6 +13,10 @@ from fstep import lazy
 from fstep.hf import internals
 from fstep.run.console import labelled, say
 
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def keep_freed_memory() -> None:
     """Make the heap keep what is freed. Call it before importing torch, which reads the huge pages' setting once.
@@ -25,11 +29,10 @@ def keep_freed_memory() -> None:
     # transformers' loading threads would each grow a heap of their own, and leave the main one's free memory unused.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        if not mallopt(mmap_threshold, 2**26):  # where logits take several chunks, each is larger
-            mallopt(mmap_threshold, 2**25)  # the most that glibc accepts before 2.35
-        mallopt(trim_threshold, -1)
+        if not mallopt(_M_MMAP_THRESHOLD, 2**26):  # where logits take several chunks, each is larger
+            mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc accepts before 2.35
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def avoid_gpu_fragments() -> None:

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from fstep.data.example import Example
-from fstep.errors import printable
+from fstep.errors import one_line
 from fstep.parallel import Mesh
 from fstep.run import preflight, setup
 from fstep.run.console import note, number, shorten
@@ -198,11 +198,11 @@ def _table(report: Report) -> Iterator[str]:
         remarks = f", in update {share.update + 1}" if has_several_updates else ""
         remarks += ": NOT FINITE" if share.non_finite else ""
         gradient = f"{share.gradient:.1%}" if math.isfinite(share.gradient) else "-"
-        yield f"{share.loss:9.4f}{share.weight:9.1%}{gradient:>10}  {_one_line(share.origin, 4096)}{remarks}"
-        yield f"{'':30}{_one_line(share.text, 90)}"
+        yield f"{share.loss:9.4f}{share.weight:9.1%}{gradient:>10}  {_cell(share.origin, 4096)}{remarks}"
+        yield f"{'':30}{_cell(share.text, 90)}"
         for token in share.worst_tokens:
-            yield f"{'':30}{token.loss:5.1f} nats: ...{_one_line(token.before[-40:], 80)}[{_one_line(token.text, 40)}]"
+            yield f"{'':30}{token.loss:5.1f} nats: ...{_cell(token.before[-40:], 80)}[{_cell(token.text, 40)}]"
 
 
-def _one_line(text: str, width: int) -> str:
-    return shorten(printable(text).replace("\n", "\\n"), width)
+def _cell(text: str, width: int) -> str:
+    return shorten(one_line(text), width)

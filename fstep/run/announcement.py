@@ -26,7 +26,7 @@ _KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "expert_parallel", "
 
 def describe_data(ready: Preflight) -> None:
     def described(dataset: Dataset) -> str:
-        """An agent writes its own messages, so its prompts may well be strings."""
+        """Summarize it. An agent writes its own messages, so its prompts need no chat template."""
         has_agent = ready.config.objective.has_agent
         return "\n".join(line for line in dataset.summary().split("\n") if not (has_agent and NO_TEMPLATE in line))
 
@@ -58,9 +58,9 @@ def announce(ready: Preflight, plan: Plan, model: Model, state: TrainState) -> N
     note("run", f"{config.objective.kind}, {length}{resumed}")
     if ready.past:
         _say_what_changed(ready.past, plan, model)
-    if ready.past and plan.earlier_decays != ready.past.plan.earlier_decays:
-        length = f"{config.optimizer.decay_steps:,}"
-        note("note", f"from step {state.step + 1:,} on, the rate is that of a schedule of {length} steps.")
+        if plan.earlier_decays != ready.past.plan.earlier_decays:
+            schedule = f"a schedule of {config.optimizer.decay_steps:,} steps"
+            note("note", f"from step {state.step + 1:,} on, the rate is that of {schedule}.")
     for token in terminators.unlearnable(ready.inputs.train.terminators, model, state.params):
         text = model.tokenizer.convert_ids_to_tokens(token)
         note(

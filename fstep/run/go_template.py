@@ -158,7 +158,8 @@ class _Probe:
         except RowError:
             raise UntranslatableError("it refuses some use of tools") from None
         joints = self._with_unusual(joints, (*_UNUSUAL, *_UNUSUAL_WITH_CALLS), 1, separator)
-        prompt, calling = joints["user", "end"], joints["user", "call"]
+        prompt = joints["user", "end"]
+        calling = joints["user", "call"]
         tag = calling[self._template.shared(prompt, calling) :].partition("{")[0].strip()
         if not re.fullmatch(r'[^"\x00-\x1f]*', tag):  # it is written unquoted
             raise UntranslatableError("Ollama cannot find its calls")

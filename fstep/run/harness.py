@@ -96,8 +96,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _decoding(self, options: dict[str, Any]) -> tuple[Decoding, list[str]]:
         given = dict(normalize_gen_kwargs(options, _NEW_TOKENS))
-        until, limit = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
-        temperature = given.pop("temperature", 1.0) * given.pop("do_sample")
+        until = list(filter(None, given.pop("until")))
+        limit = given.pop("max_gen_toks")
+        temperature = given.pop("temperature", 1.0)
+        if not given.pop("do_sample"):
+            temperature = 0.0
         decoding = Decoding(limit, temperature, given.pop("top_k", 0), given.pop("top_p", 1.0), self._stop)
         if given:
             raise InputError(
@@ -114,13 +117,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         with _bar(len(pairs), "Scoring") as bar:
             for start in range(0, len(order), _AT_ONCE):
                 examples = [self._example(index, *pairs[index]) for index in order[start : start + _AT_ONCE]]
-                for example, rows in zip(
-                    examples, targets.per_example(self._model, examples, self._trace), strict=True
-                ):
-                    scores[example.id] = (
-                        sum(logprob for logprob, _ in rows),
-                        all(is_likeliest for _, is_likeliest in rows),
-                    )
+                traces = targets.per_example(self._model, examples, self._trace)
+                for example, rows in zip(examples, traces, strict=True):
+                    is_greedy = all(is_likeliest for _, is_likeliest in rows)
+                    scores[example.id] = sum(logprob for logprob, _ in rows), is_greedy
                 bar.update(len(examples))
         return [scores[index] for index in range(len(pairs))]
 

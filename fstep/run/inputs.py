@@ -58,10 +58,7 @@ class Inputs:
 
     def interval(self, every: int | Literal["epoch"]) -> int:
         """The steps that `eval.every` or `checkpoint.every` stands for."""
-        if every != "epoch":
-            return every
-        assert isinstance(self.windows, StoredWindows)
-        return self.windows.order.steps_per_epoch
+        return _steps_of_epochs(1, self.windows) if every == "epoch" else every
 
 
 def read_inputs(
@@ -109,17 +106,27 @@ def read_inputs(
         _check_rows(config, attrs.evolve(preview, examples=held_out), "eval.path")
     if pictures := takes_pictures(config, filter(None, (train, held_out)), trains=key == "data.path"):
         others = _for_pictures(config, source, others)
-    longest = longest_example(config.data, train)
     exam = read_exam(config, source, request, held_out, run_id) if held_out else None
-    if stream:
-        assert config.train.steps
-        if both := files[key] & files.get("eval.path", set()):  # only the first rows can be compared
-            note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
-        steps = config.train.steps
-        return Inputs(
-            others, functions, train, held_out, stream, longest, steps, config.train.batch_size, pictures, exam=exam
-        )
+    if stream and (both := files[key] & files.get("eval.path", set())):  # only the first rows can be compared
+        note("warning", f"{min(both)} is in data.path too, so the rows of eval.path are not held out.")
+    windows = stream or _stored_windows(config, train)
+    return Inputs(
+        others=others,
+        functions=functions,
+        train=train,
+        held_out=held_out,
+        windows=windows,
+        longest=longest_example(config.data, train),
+        steps=config.train.steps or _steps_of_epochs(config.train.epochs or 1, windows),
+        batch_size=config.train.batch_size,
+        pictures=pictures,
+        held_out_members=members,
+        run_id=None if stream else run_id,
+        exam=exam,
+    )
 
+
+def _stored_windows(config: RunConfig, train: Dataset) -> StoredWindows:
     order = Order(
         train,
         config.train.batch_size,
@@ -127,22 +134,12 @@ def read_inputs(
         shuffle=config.data.shuffle,
         max_steps_per_epoch=config.train.max_steps_per_epoch,
     )
-    steps = config.train.steps or math.ceil(round((config.train.epochs or 1) * order.steps_per_epoch, 6))
-    windows = StoredWindows(train, order)
-    return Inputs(
-        others,
-        functions,
-        train,
-        held_out,
-        windows,
-        longest,
-        steps,
-        config.train.batch_size,
-        pictures,
-        members,
-        run_id,
-        exam,
-    )
+    return StoredWindows(train, order)
+
+
+def _steps_of_epochs(epochs: float, windows: Windows) -> int:
+    assert isinstance(windows, StoredWindows)  # a stream has no epochs
+    return math.ceil(round(epochs * windows.order.steps_per_epoch, 6))
 
 
 def read_exam(
@@ -162,7 +159,7 @@ def read_exam(
 
 
 def _load_functions(named: Mapping[str, str], request: Request) -> dict[str, Callable[..., Any]]:
-    """The functions that were passed from Python, and those in files. `named` has the key that names each."""
+    """Load the functions in files, and add those that were passed from Python. `named` has the key of each."""
     in_files = {name: key for name, key in named.items() if name not in request.functions}
     return {**request.functions, **user_code.load_functions(in_files)}
 

@@ -204,7 +204,7 @@ def _hashes(inputs: Inputs, source: Pretrained, request: Request) -> Hashes:
 
 
 def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bound: bool) -> list[str]:
-    """The changes of the models and the data that a run may not go on with. It warns of the others."""
+    """List the changes of the models and the data that a run may not go on with, and warn of the others."""
     bound = {name: digest for name, digest in hashes.fingerprints.items() if name != "eval" or eval_is_bound}
     reread = [
         name
@@ -212,8 +212,8 @@ def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bou
         if name in bound and bound[name] != past.fingerprints.get(name)
         if past.is_read_differently(name, hashes.origins, config)
     ]
-    changes = recipe.changed_inputs(config, past.fingerprints, {n: d for n, d in bound.items() if n not in reread})
-    if changes:
+    must_match = {name: digest for name, digest in bound.items() if name not in reread}
+    if changes := recipe.changed_inputs(config, past.fingerprints, must_match):
         return changes
     if reread:
         note(

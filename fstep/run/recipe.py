@@ -91,7 +91,7 @@ def settle(request: Request, past: Record | None) -> Recipe:
         if not changes and key not in request.written and key not in _FILLED_BY_THE_RUN:
             note("note", f"{key} stays {json.dumps(value)}, as this run has it.")
     stated = _with_values(stated, kept)
-    answers = {path: value for path, value in _answers(stated, past).items() if path[0] not in changed_sections}
+    answers = {path: value for path, value in _planned_values(stated, past).items() if path[0] not in changed_sections}
     config = with_defaults(_with_values(with_defaults(stated), answers))
     written = {key: value for key, value in past.written.items() if _is_recipe(key, stated)}
     written |= {key: value for key, value in request.written.items() if not _is_recipe(key, stated)}
@@ -113,7 +113,8 @@ def _with_standing(request: Request, past: Record) -> Request:
         if key in written or path not in then or getattr(config, path[0]) is None:
             continue
         with suppress(InputError):
-            before, config = config, _with_values(config, {path: then[path]})
+            before = config
+            config = _with_values(config, {path: then[path]})
             written[key] = then[path]
             if config != before:
                 note("note", f"{key} stays {json.dumps(then[path])}, as this run has it. {key}=null removes it.")
@@ -147,7 +148,7 @@ def _compare(request: Request, stated: RunConfig, past: Record) -> tuple[dict[Ke
     return kept, changes
 
 
-def _answers(stated: RunConfig, past: Record) -> dict[KeyPath, Any]:
+def _planned_values(stated: RunConfig, past: Record) -> dict[KeyPath, Any]:
     """The plan's values that today's defaults would not give: for the recipe, and for data that has not moved."""
     now = _values(with_defaults(stated))
     then = _values(to_config(past.config))
@@ -162,9 +163,10 @@ def _answers(stated: RunConfig, past: Record) -> dict[KeyPath, Any]:
 
 def _with_objectives_defaults(config: RunConfig) -> RunConfig:
     """Fill in the dropout and the rate."""
-    model, optimizer = config.model, config.optimizer
+    model = config.model
     if model.dropout is None:
         model = replace(model, dropout=config.objective.dropout)
+    optimizer = config.optimizer
     if optimizer.lr is None:
         optimizer = replace(optimizer, lr=config.objective.default_rates[config.lora is not None])
     return replace(config, model=model, optimizer=optimizer)
@@ -209,21 +211,23 @@ def _is_under(key: str, names: tuple[str, ...]) -> bool:
 
 
 def _is_recipe(key: str, config: RunConfig) -> bool:
-    movable = tuple(f"objective.{name}" for name in config.objective.movable)
-    return not _is_under(key, _LOCATIONS + _MAY_CHANGE + movable)
+    return not (_is_location(key, config) or _is_under(key, _MAY_CHANGE))
+
+
+def _is_location(key: str, config: RunConfig) -> bool:
+    return _is_under(key, (*_LOCATIONS, *(f"objective.{name}" for name in config.objective.movable)))
 
 
 def _may_inherit(value: Any) -> bool:
-    """A stored file never names code for a command to run, and it has lost its secrets."""
+    """Whether a resume may take this stored value: not if it names code to run, or has lost a secret."""
     text = json.dumps(value)
     return ".py:" not in text and HIDDEN not in text
 
 
 def portable(config: RunConfig) -> dict[str, Any]:
     """The config by dotted key, without the keys that may differ between the hosts of one job."""
-    movable = tuple(f"objective.{name}" for name in config.objective.movable)
     values = {".".join(path): value for path, value in _values(config).items()}
-    return {key: value for key, value in values.items() if not _is_under(key, _LOCATIONS + movable)}
+    return {key: value for key, value in values.items() if not _is_location(key, config)}
 
 
 def sources(request: Request) -> dict[str, str]:

@@ -23,6 +23,12 @@ from fstep.run.places import Places
 from fstep.secrets import scrub
 from fstep.settings import check_destination, is_url, using_path
 
+_FUNCTION_KEYS = {
+    "objective": ("kind", "rewards", "tools", "environment", "agent", "loss", "advantage"),
+    "eval": ("scores",),
+}
+"""By section, the keys where a program may put a function in place of "file.py:function"."""
+
 
 @attrs.frozen(eq=False)
 class Request:
@@ -94,7 +100,8 @@ def from_tree(
     written = {key: value for key, value in given.items() if value is not None}
     if record:  # what the run filled in was not written
         filled = parsing.dotted(record.config).items()
-        written = {k: v for k, v in written.items() if k in record.written or k in typed or (k, v) not in filled}
+        by_user = {*record.written, *typed}
+        written = {key: value for key, value in written.items() if key in by_user or (key, value) not in filled}
     return Request(config, written, folder, resolved, removed)
 
 
@@ -110,24 +117,18 @@ def from_python(
     """Read the arguments of `fstep.train`. Each replaces its key, as an override on the command line does."""
     folder = None
     if isinstance(config, Mapping):
-        tree, origin = _plain(config), "config"
+        origin = "config"
+        tree = _plain(config)
     elif isinstance(config, str | os.PathLike):
         origin = os.fspath(config)
         tree, folder = _read(origin)
     else:
         raise InputError(f"config cannot be a {type(config).__name__}. Give a mapping, or a config file's path.")
-    rows, functions = {}, dict[str, Callable[..., Any]]()
+    rows = {}
 
     def put(key: str, value: Any) -> None:
         table, name = parsing.cleared(tree, key, origin)
         table[name] = value
-
-    def named(function: Any) -> Any:
-        if not callable(function):
-            return function
-        if functions.setdefault(name := user_code.name_of(function), function) is not function:
-            raise InputError(f"Two functions are called {name.removeprefix(user_code.IN_PYTHON)}. Rename one.")
-        return name
 
     if isinstance(data, DataConfig):
         for field in msgspec.structs.fields(data):
@@ -139,31 +140,42 @@ def from_python(
         elif source is not None:
             put(key, IN_MEMORY)
             is_read_twice = isinstance(tree.get("eval"), dict) and tree["eval"].get("scores")
-            rows[key] = (
-                list(source) if isinstance(source, Iterator) and is_read_twice and not _streams(tree, key) else source
-            )
+            is_streamed = key == "data.path" and tree["data"].get("stream")
+            rows[key] = list(source) if isinstance(source, Iterator) and is_read_twice and not is_streamed else source
     if model is not None:
         put("model.name", IN_MEMORY)
         parsing.cleared(tree, "model.revision", origin)  # it is part of the name
     if objective is not None:
         if not callable(objective):
             raise InputError("objective must be a function that takes the model. Name a built-in one in the config.")
-        put("objective.kind", named(objective))
-    for table, key in (tree.get("objective"), "rewards"), (tree.get("eval"), "scores"):
-        if isinstance(table, dict) and isinstance(entries := table.get(key), list):
-            table[key] = [
-                {**entry, "source": named(entry["source"])}
-                if isinstance(entry, dict) and "source" in entry
-                else named(entry)
-                for entry in entries
-            ]
-    if isinstance(section := tree.get("objective"), dict):
-        section |= {key: named(section[key]) for key in ("environment", "agent", "loss", "advantage") if key in section}
-        if isinstance(tools := section.get("tools"), list):
-            section["tools"] = [named(tool) for tool in tools]
+        put("objective.kind", objective)
+    functions = _name_functions(tree)
     at_hand = [*rows, *functions, *(["model.name"] if model is not None else [])]
     request = from_tree(tree, origin, at_hand, folder)
     return attrs.evolve(request, rows=rows, model=model, tokenizer=tokenizer, functions=functions)
+
+
+def _name_functions(tree: dict[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Replace each function in a config's tree with its name, and return the functions by name."""
+    functions: dict[str, Callable[..., Any]] = {}
+
+    def named(value: Any) -> Any:
+        if not callable(value):
+            return value
+        if functions.setdefault(name := user_code.name_of(value), value) is not value:
+            raise InputError(f"Two functions are called {name.removeprefix(user_code.IN_PYTHON)}. Rename one.")
+        return name
+
+    def named_entry(entry: Any) -> Any:
+        has_settings = isinstance(entry, dict) and "source" in entry
+        return {**entry, "source": named(entry["source"])} if has_settings else named(entry)
+
+    for section, keys in _FUNCTION_KEYS.items():
+        table = tree.get(section)
+        for key in keys:
+            if isinstance(table, dict) and key in table:
+                table[key] = list(map(named_entry, table[key])) if isinstance(table[key], list) else named(table[key])
+    return functions
 
 
 def _output_folder(output: str) -> Path:
@@ -177,10 +189,6 @@ def _output_folder(output: str) -> Path:
     except InputError as error:
         raise InputError(f"output: {error}") from None
     return mirror.path
-
-
-def _streams(tree: dict[str, Any], key: str) -> bool:
-    return key == "data.path" and bool(tree["data"].get("stream"))
 
 
 def _read(path: str, folder: RunFolder | None = None) -> tuple[dict[str, Any], RunFolder | None]:

@@ -155,7 +155,7 @@ def check_base(result: SavedRun, base: Pretrained) -> None:
 
 
 def upgrade(path: Path, model: Model, like: Params) -> checkpoint.Upgrade:
-    """The function that fits a run's checkpoint to this model and its params, `like`."""
+    """Return the function that fits a run's checkpoint to this model and its params, `like`."""
     is_reward = model.info.head == "reward"
     # The model's own towers are empty, so their names come from a new one.
     return migrate.checkpoint(
@@ -191,6 +191,7 @@ def describe_prompting(export: Path, folder: RunFolder) -> None:
 
 
 def prompting_of(config: RunConfig, train: Dataset, tokenizer: Any) -> Prompting:
+    """Find how a run prompts its model. It uses the chat template if any corpus's first example shows that."""
     starts = list(itertools.accumulate(train.sizes, initial=0))
     firsts = [train[start].sequences[0].ids.tolist() for start, end in itertools.pairwise(starts) if end > start]
     header = _header(tokenizer, template_variables(config.data.template_options))

@@ -70,9 +70,12 @@ class Run:
     """
 
     def __init__(self, ready: Preflight) -> None:
-        # The starting params outlive this call only where the objective keeps them as its reference.
-        inputs, mesh = ready.inputs, ready.mesh
+        inputs = ready.inputs
+        mesh = ready.mesh
         self._ready = ready
+        self._folder = ready.folder
+        self._group = mesh.group
+        # The starting params outlive this call only where the objective keeps them as its reference.
         self.plan, self.model, params = setup.make_model(ready.config, ready.source, mesh, inputs, ready.past)
         if not ready.past and (taught := terminators.made_learnable(ready, self.model, params)):
             del self.model, params
@@ -88,14 +91,16 @@ class Run:
         self.state = setup.make_state(self.plan, self.model, params, self.objective, mesh, ready.latest)
         self._trackers: list[tracking.Tracked] = []
         self._patience = history.Patience(config, ())
-        asked, capabilities = ready.config.execution, self.model.capabilities
-        may_chunk = asked.chunked is not False and capabilities.packs_without_padding
+        asked = ready.config.execution
+        may_chunk = asked.chunked is not False and self.model.capabilities.packs_without_padding
         self._retry = Retry(self.model.execution, mesh, asked.recompute == "auto", may_chunk)
 
     def begin(self) -> None:
         """Store the plan, drop the metrics that are beyond the checkpoint, and start the trackers."""
-        ready, config = self._ready, self.plan.config
-        folder, group = ready.folder, ready.mesh.group
+        ready = self._ready
+        config = self.plan.config
+        folder = self._folder
+        group = self._group
         announcement.announce(ready, self.plan, self.model, self.state)
         diagnosis.warn_of_split_dependence(config, self.model, self.objective, self.state, ready.inputs.train)
         self._kept = group.from_first_rank(lambda: saving.still_kept(config.checkpoint, ready.past, folder))
@@ -111,26 +116,29 @@ class Run:
         self, stopper: Stopper, callbacks: Sequence[Callback] = (), bar: ProgressBar | None = None
     ) -> Iterator[StepInfo]:
         """Run the loop with the built-in callbacks around the user's. The last step is saved."""
-        config, inputs, folder, mesh = self.plan.config, self._ready.inputs, self._ready.folder, self._ready.mesh
+        config = self.plan.config
+        inputs = self._ready.inputs
+        mesh = self._ready.mesh
+        folder = self._folder
         first_ranks_folder = folder if mesh.rank == 0 else None
         latest: StepInfo | None = None
 
-        def keep(info: StepInfo) -> None:
+        def take_state(info: StepInfo) -> None:
             nonlocal latest
             latest = info
             self.state = info.state
             self._store_lowered_settings(info)
 
-        def is_last(info: StepInfo) -> Control:
+        def stop_at_end(info: StepInfo) -> Control:
             self._patience.see(info.metrics)
             return Control(stop=self.ended)
 
-        def spare(info: StepInfo) -> None:
+        def keep_asked_checkpoint(info: StepInfo) -> None:
             if info.save:  # a callback asked for this checkpoint
                 self._kept.append(info.step)
                 mesh.group.on_first_rank(lambda: folder.write_record(self._record()))
 
-        def salvage(state: TrainState) -> None:
+        def save_after_error(state: TrainState) -> None:
             if latest:  # its evaluation may be what failed
                 logger(latest)
             saver.rescue(state)
@@ -140,21 +148,21 @@ class Run:
             Logger(first_ranks_folder, self._trackers, bar, config.log.every, self.state.step) as logger,
             saving.Saver(checkpoints, folder, mesh, self._kept) as saver,
             self.loop() as loop,
-            Rescue(mesh, lambda: loop.state, salvage) as rescue,
+            Rescue(mesh, lambda: loop.state, save_after_error) as rescue,
             stopper.giving_up(),
         ):
             evaluator = Evaluator(config, inputs, self.model, self.objective, self._retry)
             self._catch_up(evaluator, logger, saver)
             # The row precedes the save: a resume drops rows beyond its checkpoint, but cannot add a missing one.
             in_order: list[Callback] = [
-                rescue.guarding()(keep),
+                rescue.guarding()(take_state),
                 rescue.guarding()(evaluator),
                 UserCallbacks(callbacks, mesh),
                 stopper,
-                is_last,
+                stop_at_end,
                 streaming.Follower(inputs.windows, self.state, self.model.tokenizer, first_ranks_folder),
                 logger,
-                spare,
+                keep_asked_checkpoint,
                 saver,
             ]
             if not self.ended:
@@ -162,8 +170,9 @@ class Run:
             logger.ended = self.ended
 
     def loop(self) -> Loop:
-        """A loop from this run's state. Its steps alone neither log nor save."""
-        config, inputs = self.plan.config, self._ready.inputs
+        """Make a loop from this run's state. Its steps alone neither log nor save."""
+        config = self.plan.config
+        inputs = self._ready.inputs
         meter = Meter(config, inputs, self.model, self.state.params, self._ready.mesh)
         return Loop(self.state, inputs, self.model, self.objective, self._retry, meter, config.objective.room)
 
@@ -174,7 +183,9 @@ class Run:
 
     def finish(self, stopper: Stopper) -> bool:
         """Export if the run has reached its end, or else say why it has not."""
-        config, folder, steps = self.plan.config, self._ready.folder, self._ready.inputs.steps
+        config = self.plan.config
+        folder = self._folder
+        steps = self._ready.inputs.steps
         if not self.ended or stopper.gave_up or stopper.reason == DIVERGED:
             note("stopped", stopper.explain(self.state.step, steps))
             announcement.warn_of_skipped_steps(folder)
@@ -190,8 +201,8 @@ class Run:
                 "again, and takes other settings, such as export.dtype=fp32."
             ) from error
         exported = history.export_record(config, steps, step)
-        self._ready.mesh.group.on_first_rank(lambda: folder.write_record(replace(self._record(), exported=exported)))
-        self._ready.mesh.group.on_first_rank(folder.finish_upload)
+        self._group.on_first_rank(lambda: folder.write_record(replace(self._record(), exported=exported)))
+        self._group.on_first_rank(folder.finish_upload)
         when = f"at step {self.state.step}"
         if self.state.step < steps:
             when += f", after {self._patience.waited} evaluation(s) with no gain in {self._patience.metric}"
@@ -199,7 +210,8 @@ class Run:
         return True
 
     def _record(self) -> Record:
-        ready, planned = self._ready, self.plan.config
+        ready = self._ready
+        planned = self.plan.config
         automatic = {key: getattr(planned.execution, key) for key in recipe.AUTOMATIC}
         stated = replace(
             ready.stated,
@@ -220,7 +232,8 @@ class Run:
         )
 
     def _write_folder(self) -> None:
-        ready, folder = self._ready, self._ready.folder
+        ready = self._ready
+        folder = self._folder
         folder.write_record(self._record())
         prompting = restoring.prompting_of(self.plan.config, ready.inputs.train, self.model.tokenizer)
         by_another_reader = bool(ready.past and ready.past.origins.get(READER) != ready.hashes.origins[READER])
@@ -235,22 +248,21 @@ class Run:
         if execution != config.execution:
             lowered = replace(self.plan, config=replace(config, execution=execution))
             self.plan = lowered.after(self.plan, info.step - 1)
-            self._ready.folder.write_record(self._record())
+            self._folder.write_record(self._record())
 
     def _catch_up(self, evaluator: Evaluator, logger: Logger, saver: saving.Saver) -> None:
         """Make the evaluation that is owed: the baseline, or one that failed before this resume."""
         step = self.state.step
         if evaluator.is_due(step) and not saver.has_evaluation(step):
             findings = evaluator.evaluate(self.state, self.model.execution)
-            self._ready.mesh.group.on_first_rank(lambda: logger.add(findings))
+            self._group.on_first_rank(lambda: logger.add(findings))
             if step:
                 saver.add(self.state, findings.metrics)
                 self._patience.see({"step": step, **findings.metrics})
 
     def result(self) -> tuple[int, Params]:
         """The step and the params that the run stands for."""
-        folder = self._ready.folder
-        step = self._ready.mesh.group.from_first_rank(folder.chosen_step) or self.state.step
+        step = self._group.from_first_rank(self._folder.chosen_step) or self.state.step
         if step == self.state.step:
             return step, self.state.params
-        return step, restoring.read_params(folder.checkpoint(step), self.model, self.state.params)
+        return step, restoring.read_params(self._folder.checkpoint(step), self.model, self.state.params)

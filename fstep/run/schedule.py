@@ -30,7 +30,10 @@ def with_decay(config: RunConfig, steps: int, written: Collection[str], past: Re
         return config
     length = steps
     if past and KEY not in past.written and (before := past.plan.config.optimizer.decay_steps):
-        length = before if is_settled else steps if _is_shortened(config, past) else max(before, steps)
+        if is_settled:
+            length = before
+        elif not _is_shortened(config, past):
+            length = max(before, steps)
     return replace(config, optimizer=replace(optimizer, decay_steps=length))
 
 

@@ -51,6 +51,7 @@ class Exam:
     """The metric that chooses the best checkpoint."""
 
     def scores(self, model: Model, objective: Objective, state: TrainState) -> MetricsRow:
+        """Answer every prompt greedily, and return each function's mean score, over all and for each set."""
         options = PolicyOptions(kind="actor", max_new_tokens=self.max_new_tokens, temperature=0, stop=self.stop)
         actor = Actor(model, options, {}, sample, self.data)
         scorer = Scorer(model, self.rewards)
@@ -107,12 +108,14 @@ def exam(
 
     reader = Answers(tokenizer)
     origins = {(name, example.origin) for name, example in _by_corpus(held_out)}
-    columns_of = {name: corpus.columns for name, corpus in zip(prompts.corpora, corpora(data), strict=True)}
+    forms = {
+        name: Forms([held_out.kind], data.columns if corpus.columns is None else corpus.columns, data.chat)
+        for name, corpus in zip(prompts.corpora, corpora(data), strict=True)
+    }
     sets: dict[str, list[Example]] = {name: [] for name in held_out.corpora}
     for name, prompt in _by_corpus(prompts):
         if (name, prompt.origin) in origins:
-            named = data.columns if (own := columns_of[name]) is None else own
-            answer = _own_answer(prompt, Forms([held_out.kind], named, data.chat), reader)
+            answer = _reference_answer(prompt, forms[name], reader)
             sets[name].append(prompt if answer is None else with_fields(prompt, {"answer": answer}))
 
     # With no weight, a score that stays constant is not warned of as a reward that teaches nothing.
@@ -128,7 +131,7 @@ def exam(
     return Exam(rewards, sets, data, limit, stop, config.checkpoint.metric)
 
 
-def _own_answer(prompt: Example, forms: Forms, reader: Answers) -> Any:
+def _reference_answer(prompt: Example, forms: Forms, reader: Answers) -> Any:
     """The row's field `answer`, or else what follows its prompt, if that is an answer to learn from."""
     if (answer := prompt.fields.get("answer")) is not None:
         return answer

@@ -97,14 +97,13 @@ class Supply(ExitStack):
         return self
 
     def take(self, state: TrainState) -> Supplied:
-        """What the step from `state` trains on."""
+        """Prepare the updates of the step from `state`, or wait for those that were begun ahead."""
         if self._objective.lag:
             self._run_ahead(state)
             supplied = self.tasks.result(self._begun.popleft())
         else:
-            supplied = self._prepare(
-                self._deal(0, state.step), state.params, state.key, PrepareContext(state.step, state.extra)
-            )
+            read = self._deal(0, state.step)
+            supplied = self._prepare(read, state.params, state.key, PrepareContext(state.step, state.extra))
         if supplied.drawn_to:
             self._places[-1] = supplied.drawn_to
         del self._places[0]
@@ -125,7 +124,8 @@ class Supply(ExitStack):
 
     def _run_ahead(self, state: TrainState) -> None:
         """Begin the tasks of this step and of the `lag` steps after it, as far as they have not begun."""
-        lag, local = self._objective.lag, state.local()
+        lag = self._objective.lag
+        local = state.local()
         self._past.append(Past(state.step, copy_tree(local.params), state.extra))
         end = max(state.step + 1, min(state.step + 1 + lag, self._inputs.steps))
         for step in range(state.step + len(self._begun), state.step + 1 + lag):
@@ -165,7 +165,7 @@ class Supply(ExitStack):
         return Supplied(updates, window, read, drawn[-1][1] if drawn else None)
 
     def _deal(self, index: int, step: int) -> ReadWindow:
-        """The window of `step`, which is `index` steps from now."""
+        """Read the window of `step`, which is `index` steps from now."""
         place = self._places[index]
         reads: list[ReadWindow] = []
 

@@ -15,8 +15,9 @@ from fstep.run.preflight import Preflight
 
 
 def made_learnable(ready: Preflight, model: Model, params: Params) -> tuple[RunConfig, Pretrained] | None:
-    """The config and the model with which a new adapter also trains those tokens' rows. None if it has no need."""
-    config, source = ready.config, ready.source
+    """Return a config and a model with which a new adapter also trains the rows of such terminators, if it has any."""
+    config = ready.config
+    source = ready.source
     if config.lora is None or source.adapter or config.objective.room:  # a model that samples never says them
         return None
     if not (tokens := unlearnable(ready.inputs.train.terminators, model, params)):

@@ -42,7 +42,7 @@ def open_repository(name: str, public: bool) -> RepoUrl:
 
 
 def contents(path: Path) -> dict[str, Path | bytes]:
-    """By name, what is uploaded of the export in `path`: the files that fstep wrote, with no path of this machine."""
+    """List what is uploaded of an export, by name: the files that fstep wrote, with no path of this machine."""
     description = owned.description(path)
     if not isinstance(description.get("files"), dict):
         raise InputError(f"{path} is not an export of fstep's: it has no {owned.LIST} that lists its files.")

@@ -90,7 +90,8 @@ def _quantizer(folder: Path, gguf_type: str) -> Path:
 
 def _program(folder: Path, name: str) -> Path | None:
     places = os.pathsep.join([str(folder / "build/bin"), str(folder), *os.get_exec_path()])
-    return Path(found) if (found := shutil.which(name, path=places)) else None
+    program = shutil.which(name, path=places)
+    return Path(program) if program else None
 
 
 def _run(name: str, *command: str | Path) -> None:
@@ -130,9 +131,8 @@ class Server:
 
     def prompt(self, messages: Sequence[dict[str, str]], options: dict[str, Any]) -> list[int]:
         """The tokens with which it asks for the answer to these messages."""
-        return self.tokens(
-            self._post("/apply-template", {"messages": messages, "chat_template_kwargs": options})["prompt"]
-        )
+        answer = self._post("/apply-template", {"messages": messages, "chat_template_kwargs": options})
+        return self.tokens(answer["prompt"])
 
     def logprob(self, context: Sequence[int], token: int) -> float:
         """The log-probability of `token` after `context`. The token must consist of whole characters."""

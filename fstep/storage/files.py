@@ -25,6 +25,7 @@ class WriteError(InputError, OSError):
 
 
 def write_file(path: Path, content: bytes) -> None:
+    """Write and flush a file under a hidden name, and then rename it to `path`."""
     check_destination(path, "Cannot write")
     partial = _beside(path, "partial")
     with writing(path):
@@ -99,7 +100,8 @@ def _commit(partial: Path, path: Path) -> None:
 
 def _clear(path: Path, discard: Discard) -> None:
     """Discard what stood at `path`. It is renamed once more first, so that `recover` never finds half of it."""
-    old, replaced = _beside(path, "old"), _beside(path, "replaced")
+    old = _beside(path, "old")
+    replaced = _beside(path, "replaced")
     if replaced.exists():
         discard(replaced, path)
     if old.exists():
@@ -142,7 +144,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path, group: RankGroup = SINGLE) -> Iterator[None]:
-    """The ranks meet at the end of this block. If the system refused a write in it on one, all raise InputError."""
+    """Raise InputError on every rank if the system refuses a write in this block on any. The ranks meet at its end."""
     try:
         yield
     except InputError as error:

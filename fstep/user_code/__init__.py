@@ -46,7 +46,7 @@ def _load(reference: str, key: str, section: str) -> Callable[..., Any]:
 
 
 def locate(reference: str, key: str) -> tuple[Path, str]:
-    """The file and the name in `reference`, without running anything. `key` is the config key, for messages."""
+    """Split `reference` into its file and its name, and run nothing. `key` is the config key, for messages."""
     file, _, name = reference.rpartition(":")
     if reference.startswith(IN_PYTHON):
         raise InputError(f"{key}: {name} was passed to fstep.train as a function. Pass it there again.")
@@ -92,8 +92,8 @@ def code_digest(function: Callable[..., Any]) -> str:
 
 def _digest(source: bytes, imported: Iterable[Path]) -> str:
     """The SHA-256 of the source. If it imports neighbours, a hash of it with them comes before that. No path counts."""
-    own = hashlib.sha256(source).hexdigest()
+    alone = hashlib.sha256(source).hexdigest()
     others = sorted(
         hashlib.sha256(file.name.encode(errors="replace") + file.read_bytes()).digest() for file in imported
     )
-    return f"{hashlib.sha256(b''.join([source, *others])).hexdigest()}+{own}" if others else own
+    return f"{hashlib.sha256(b''.join([source, *others])).hexdigest()}+{alone}" if others else alone
