@@ -81,8 +81,6 @@ class Run:
             del self.model, params
             self.plan, self.model, params = setup.make_model(*taught, mesh, inputs)
         self.plan = replace(self.plan, earlier_decays=schedule.earlier_decays(ready.config, ready.past, ready.done))
-        if ready.past:
-            self.plan = self.plan.after(ready.past.plan, ready.done)
         config = self.plan.config
         self._kept: list[int] = []
         earlier = ready.folder if ready.past else None
@@ -246,8 +244,7 @@ class Run:
         config = self.plan.config
         execution = replace(config.execution, **attrs.asdict(info.model.execution))
         if execution != config.execution:
-            lowered = replace(self.plan, config=replace(config, execution=execution))
-            self.plan = lowered.after(self.plan, info.step - 1)
+            self.plan = replace(self.plan, config=replace(config, execution=execution))
             self._folder.write_record(self._record())
 
     def _catch_up(self, evaluator: Evaluator, logger: Logger, saver: saving.Saver) -> None:
