@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 
 import attrs
+from msgspec.structs import asdict
 
 from fstep import settings
 from fstep.cli import compare, convert, export, init, plot, process, tasks
@@ -149,16 +150,22 @@ def _replay(arguments: Namespace) -> None:
     folder, record = open_run(arguments.config)
     logged = history.by_step(folder, arguments.step)
     folder.fetch()
-    request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides)
+    then = asdict(record.plan.execution_at(arguments.step))
+    latest = asdict(record.plan.config.execution)
+    changed = {f"execution.{key}": then[key] for key in then if then[key] != latest[key] and key != "device"}
+    request = _run_request(SavedRun(folder, record, 0, None), arguments.overrides, changed)
     with _computing():
         from fstep.cli.replay import replay
 
         replay(request, arguments.step, logged, arguments.json)
 
 
-def _run_request(saved: SavedRun, overrides: list[str]) -> Request:
-    """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process."""
-    keys: dict[str, object] = {"output": str(saved.folder.path), "model.name": saved.base}
+def _run_request(saved: SavedRun, overrides: list[str], changed: Mapping[str, object] | None = None) -> Request:
+    """Read a run's stored config, for the folder where the run now is. Without torchrun, its layout is one process.
+
+    `changed` replaces some of the stored values, by dotted key, before the user's `overrides` do.
+    """
+    keys = {**(changed or {}), "output": str(saved.folder.path), "model.name": saved.base}
     if saved.is_export:  # it has all that the other keys of [model] changed
         model = saved.config.model
         has_adapter = is_adapter(saved.folder.export)

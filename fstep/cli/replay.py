@@ -84,12 +84,12 @@ def replay(request: Request, step: int, logged: Logged, as_json: bool) -> None:
     with mesh.process_settings, setup.determinism(request.config.execution):
         report = _train_again(request, step, logged, mesh)
     if report.first_difference:
-        other = "another processor, version of a library or [execution]" if mesh.exact else "another layout"
+        other = "another processor or version of a library" if mesh.exact else "another layout"
         note(
             "warning",
             f"from step {report.first_difference} on, the replay differs from the log, so this is not quite the step "
-            f"that the run took. It may have had {other} then: a replay takes the run's latest [execution], unless you "
-            "override it. Any functions of your own may also have changed, or may not be deterministic.",
+            f"that the run took. It may have had {other} then, or another [execution] in the steps before this one. "
+            "Any functions of your own may also have changed, or may not be deterministic.",
         )
     if mesh.rank == 0:
         # msgspec writes what is not finite as null, and json escapes every character that a terminal could obey.

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from fstep.hf.hub import Pins
-from fstep.run.config.sections import RunConfig
+from fstep.run.config.sections import ExecutionConfig, RunConfig
 
 if TYPE_CHECKING:
     from fstep.data.dataset import Dataset, Members
@@ -70,6 +71,13 @@ class Decay(_Stored, frozen=True, kw_only=True):
     until: Annotated[int, msgspec.Meta(ge=0)]
 
 
+class EarlierExecution(_Stored, frozen=True, kw_only=True):
+    """An `[execution]` that the run had, and the last step that it took with it."""
+
+    execution: ExecutionConfig
+    until: Annotated[int, msgspec.Meta(ge=0)]
+
+
 class Plan(_Stored, frozen=True, kw_only=True):
     """Every answer that a run has found. A resume inherits them, so a later default never changes a stopped run."""
 
@@ -88,10 +96,23 @@ class Plan(_Stored, frozen=True, kw_only=True):
     held_out: HeldOut | None = None
     earlier_decays: list[Decay] = []
     """One for each time that the run was lengthened, so that a step which is taken again has the rate that it had."""
+    earlier_executions: list[EarlierExecution] = []
+    """One for each time that a resume or a retry changed `[execution]`, for a replay."""
 
     @property
     def pins(self) -> Pins:
         return Pins(self.commits, self.token_rows)
+
+    def execution_at(self, step: int) -> ExecutionConfig:
+        """The `[execution]` with which the run took this step."""
+        return next((each.execution for each in self.earlier_executions if step <= each.until), self.config.execution)
+
+    def after(self, earlier: "Plan", done: int) -> "Plan":
+        """Return this plan with a note that the run took its first `done` steps by the `earlier` one."""
+        executions = [replace(each, until=min(each.until, done)) for each in earlier.earlier_executions]
+        if earlier.config.execution != self.config.execution:
+            executions.append(EarlierExecution(execution=earlier.config.execution, until=done))
+        return replace(self, earlier_executions=executions)
 
     def splits_as(self, config: RunConfig) -> bool:
         """Whether `config` holds out the same fraction, by the same seed."""

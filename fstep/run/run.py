@@ -81,6 +81,8 @@ class Run:
             del self.model, params
             self.plan, self.model, params = setup.make_model(*taught, mesh, inputs)
         self.plan = replace(self.plan, earlier_decays=schedule.earlier_decays(ready.config, ready.past, ready.done))
+        if ready.past:
+            self.plan = self.plan.after(ready.past.plan, ready.done)
         config = self.plan.config
         self._kept: list[int] = []
         earlier = ready.folder if ready.past else None
@@ -244,7 +246,8 @@ class Run:
         config = self.plan.config
         execution = replace(config.execution, **attrs.asdict(info.model.execution))
         if execution != config.execution:
-            self.plan = replace(self.plan, config=replace(config, execution=execution))
+            lowered = replace(self.plan, config=replace(config, execution=execution))
+            self.plan = lowered.after(self.plan, info.step - 1)
             self._folder.write_record(self._record())
 
     def _catch_up(self, evaluator: Evaluator, logger: Logger, saver: saving.Saver) -> None:

@@ -151,6 +151,15 @@ def test_rows_from_python_are_replayed_from_a_file_unless_they_were_streamed(tmp
     assert "it streamed rows from Python" in capsys.readouterr().err
 
 
+@pytest.mark.full
+def test_each_step_is_replayed_with_the_execution_that_it_had(tmp_path, capsys):
+    config = make_config(tmp_path), "checkpoint.keep=9"
+    for step, precision in enumerate(("fp32", "bf16", "fp32"), 1):
+        train(*config, f"execution.precision={precision}", "--stop-after", step)
+    assert [replayed(capsys, tmp_path / "run", step)["equal_bits"] for step in (1, 2, 3)] == [True] * 3
+    assert not replayed(capsys, tmp_path / "run", 2, "execution.precision=fp32")["equal_bits"]
+
+
 def test_a_damaged_checkpoint_is_passed_over_and_left(folder, tmp_path, capsys):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     (run / "checkpoints/step-000008/tensors-0.safetensors").write_bytes(b"")
