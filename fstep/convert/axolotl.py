@@ -109,8 +109,7 @@ def _model(draft: Draft) -> None:
         draft.put("lora.rank", draft.need("lora_r", int), "lora_r")
         draft.put("lora.alpha", draft.need("lora_alpha", float), "lora_alpha")
     draft.credit("lora", "adapter")
-    bits = 4 if draft.is_on("load_in_4bit") else 8 if draft.is_on("load_in_8bit") else None
-    training.quantized(draft, bits, "load_in_4bit load_in_8bit")
+    training.loaded_in_bits(draft)
     if draft.given("unfrozen_parameters"):
         draft.to_do("unfrozen_parameters", "no weight is frozen. List those that do not train in model.freeze")
     elif draft.given("processor_type") and not adapter and not draft.is_on("freeze_mm_modules"):

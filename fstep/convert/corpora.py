@@ -99,7 +99,14 @@ def packs(draft: Draft, names: str) -> None:
     )
 
 
+def thinking(draft: Draft) -> None:
+    """Pass `enable_thinking` on to the chat template."""
+    if (thinks := draft.get("enable_thinking", bool)) is not None:
+        draft.put("data.template_options", {"enable_thinking": thinks}, "enable_thinking")
+
+
 def own_template(draft: Draft, names: str) -> None:
+    """Say that the model's chat template takes the place of the one that these keys name."""
     draft.differs(
         names,
         "conversations go through the model's own chat template, so the tokens around a turn may differ. If the model "

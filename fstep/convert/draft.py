@@ -16,6 +16,7 @@ from fstep.errors import InputError, brief
 
 T = TypeVar("T")
 Level = Literal["to do", "differs", "left out"]
+_MAX_WORDS = 5_000
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a table", list: "a list"}
 
 
@@ -96,7 +97,10 @@ class Draft:
         if keys and isinstance(self._theirs[keys[0]], list):
             return [self.need(entry, str) for entry in self.entries(keys[0])]
         text = self.get(names, str) or ""
-        return [word.strip() for word in (text.split(separator) if separator else [text]) if word.strip()]
+        words = text.split(separator) if separator else [text]
+        if len(words) > _MAX_WORDS:
+            raise InputError(f"{keys[0]} lists over {_MAX_WORDS:,} items. Shorten it, and add the rest afterwards.")
+        return [word.strip() for word in words if word.strip()]
 
     def numbers(self, names: str) -> list[float]:
         """Return a setting that is a list of numbers, or a text with commas between them."""

@@ -113,8 +113,7 @@ def _data(draft: Draft, stage: str) -> None:
     draft.carry("data.max_length", "cutoff_len", int)
     if draft.is_on("disable_shuffling"):
         draft.put("data.shuffle", False, "disable_shuffling")
-    if (thinks := draft.get("enable_thinking", bool)) is not None:
-        draft.put("data.template_options", {"enable_thinking": thinks}, "enable_thinking")
+    corpora.thinking(draft)
     if stage == "pt":
         corpora.rows(draft, "all", "right" if draft.get("packing", bool) is False else "split", "")
         draft.leave("template", "plain text takes no template")

@@ -7,13 +7,15 @@ import ast
 import json
 import operator
 import re
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fstep.errors import InputError, brief
 
-MAX_WORD = 100_000
+MAX_CHARACTERS = 100_000
+"""In all the words of a script, with its variables filled in."""
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*`"
 _SINGLE = r"'[^']*'"
 _DOUBLE = r'"(?:\\.|[^"\\])*+"'
@@ -22,7 +24,9 @@ _TOKEN = re.compile(
     r"""|[^\s;&|'"\\])++)|(?P<unclosed>['"])""",
     re.DOTALL,
 )
-_EXPANSION = rf"(?P<command>{_SUBSTITUTION})|\$(?P<name>\w+)|\$\{{(?P<braced>\w+)(?::?-(?P<default>[^}}]*))?\}}"
+_EXPANSION = (
+    rf"(?P<command>{_SUBSTITUTION})|\$(?P<name>\w+)|\$\{{(?P<braced>\w+)(?::?-(?P<default>[^}}]{{0,999}}+))?\}}"
+)
 _IN_QUOTES = re.compile(rf"""\\\n|\\(?P<escaped>[$`"\\])|{_EXPANSION}""")
 _IN_WORD = re.compile(rf"(?P<single>{_SINGLE})|(?P<double>{_DOUBLE})|\\(?P<escaped>.)|{_EXPANSION}", re.DOTALL)
 _ARITHMETIC = re.compile(r"\$\(\((.*)\)\)|\$\(\s*expr (.*)\)|`expr (.*)`")
@@ -31,24 +35,34 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 class Command(NamedTuple):
     words: list[str]
-    variables: dict[str, str]
-    """Those that the script has set by then, or sets for this command."""
+    variables: Mapping[str, str]
+    """The variables that the script has set by then, or sets for this command. The next command may change them."""
 
 
 def commands(script: str) -> Iterator[Command]:
     """Yield each command, with its quotes removed and its variables filled in."""
     variables: dict[str, str] = {}
+    size = 0
+
+    def expanded(word: str, in_force: Mapping[str, str]) -> str:
+        nonlocal size
+        text = _expand(word, in_force)
+        size += len(text)
+        _check_size(size)
+        return text
+
     for written in _split(script):
-        in_force = dict(variables)
+        assigned: dict[str, str] = {}
+        in_force = ChainMap(assigned, variables)
         if written[0] == "export":
             del written[0]
         while written and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", written[0], re.DOTALL)):
-            in_force[assignment[1]] = _expand(assignment[2], in_force)
+            assigned[assignment[1]] = expanded(assignment[2], in_force)
             del written[0]
         if written:
-            yield Command([_expand(word, variables) for word in written], in_force)
+            yield Command([expanded(word, variables) for word in written], in_force)
         else:
-            variables = in_force
+            variables |= assigned
 
 
 def options(words: list[str]) -> dict[str, Any]:
@@ -94,7 +108,14 @@ def _split(script: str) -> Iterator[list[str]]:
             is_redirected = False
 
 
-def _expand(word: str, variables: dict[str, str], pattern: re.Pattern[str] = _IN_WORD) -> str:
+def _check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InputError(f"with its variables filled in, it stands for over {MAX_CHARACTERS:,} characters. Shorten it.")
+
+
+def _expand(word: str, variables: Mapping[str, str], pattern: re.Pattern[str] = _IN_WORD) -> str:
+    """Remove a word's quotes, and fill in its variables."""
+
     def value(match: re.Match[str]) -> str:
         parts = match.groupdict()
         if parts.get("single"):
@@ -113,12 +134,11 @@ def _expand(word: str, variables: dict[str, str], pattern: re.Pattern[str] = _IN
         pieces += [word[done : match.start()], value(match)]
         done = match.end()
         size += len(pieces[-1])
-        if size > MAX_WORD:
-            raise InputError(f"{brief(word)} stands for over {MAX_WORD:,} characters. Shorten it.")
+        _check_size(size)
     return "".join([*pieces, word[done:]])
 
 
-def _calculate(substitution: str, variables: dict[str, str]) -> str:
+def _calculate(substitution: str, variables: Mapping[str, str]) -> str:
     """Return the result of `$((...))` or of `$(expr ...)`. Any other substitution is returned as it is."""
     match = _ARITHMETIC.fullmatch(substitution)
     if not match or len(substitution) > 200:
@@ -130,8 +150,12 @@ def _calculate(substitution: str, variables: dict[str, str]) -> str:
         return substitution
 
 
-def _evaluate(node: ast.expr, variables: dict[str, str]) -> int:
+def _evaluate(node: ast.expr, variables: Mapping[str, str]) -> int:
     if isinstance(node, ast.BinOp):
         operands = _evaluate(node.left, variables), _evaluate(node.right, variables)
-        return int(_OPERATORS[type(node.op)](*operands))
-    return int(variables[node.id] if isinstance(node, ast.Name) else ast.unparse(node))
+        number = int(_OPERATORS[type(node.op)](*operands))
+    else:
+        number = int(variables[node.id] if isinstance(node, ast.Name) else ast.unparse(node))
+    if abs(number) >= 2**63:
+        raise ValueError("a shell's numbers have 64 bits")
+    return number

@@ -1,8 +1,10 @@
 """Read another trainer's config, or the script that starts it, and tell whose it is."""
 
+import itertools
 import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ _PROGRAMS = [
 _SETTINGS = r"USE_HF|ROOT_IMAGE_DIR|[A-Z_]+_(PIXELS|TOKEN_NUM|FRAMES)"
 """The environment variables that ms-swift takes as settings."""
 _PROCESSES = ("nproc_per_node", "num_processes", "num_gpus")
+_MAX_SCRIPT_BYTES = 2**15
+_MAX_VALUES = 10_000
 
 
 class Source(NamedTuple):
@@ -55,6 +59,7 @@ def read(path: Path, trainer: str | None) -> Source:
         raise InputError(f"{path} is a program, and fstep runs none. Give a config, or a file with the shell command.")
     else:
         source = _from_script(path)
+    _check_size(source)
     parsing.check_plain(source.tree)
     name = NAMES[trainer] if trainer else source.trainer or _recognise(source.tree)
     if not name:
@@ -76,6 +81,21 @@ def find_near(name: str, config: Path) -> Path | None:
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
+def _check_size(source: Source) -> None:
+    """Refuse settings that stand for far more than their file holds, through aliases or a long key over many values."""
+    nodes: list[tuple[int, Any]] = [(0, source.tree)]  # each with the length of its dotted key
+    characters = 0
+    for key_length, value in nodes:
+        characters += key_length + (len(value) if isinstance(value, str) else 0)
+        if isinstance(value, dict):
+            nodes += [(key_length + len(str(name)), item) for name, item in value.items()]
+        elif isinstance(value, list):
+            nodes += [(key_length, item) for item in value]
+        if len(nodes) > _MAX_VALUES or characters > parsing.MAX_BYTES:
+            limit = f"{_MAX_VALUES:,} values or {parsing.MAX_BYTES:,} characters"
+            raise InputError(f"{source.path} holds over {limit}, with its keys and aliases written out. Shorten it.")
+
+
 def _recognise(tree: dict[str, Any]) -> str:
     if any(isinstance(value, dict) and "_component_" in value for value in tree.values()):
         return "torchtune"
@@ -91,11 +111,12 @@ def _recognise(tree: dict[str, Any]) -> str:
 def _from_script(path: Path) -> Source:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    if path.stat().st_size > parsing.MAX_BYTES:
-        raise InputError(f"{path} is over a config's limit of {parsing.MAX_BYTES // 1024} KB.")
+    if path.stat().st_size > _MAX_SCRIPT_BYTES:
+        raise InputError(f"{path} is over a script's limit of {_MAX_SCRIPT_BYTES // 1024} KB. Give only its command.")
     try:
         script = path.read_text(json.detect_encoding(path.read_bytes()))
-        sources = [source for command in shell.commands(script) if (source := _from_command(command, path))]
+        launches = (_from_command(command, path) for command in shell.commands(script))
+        sources = list(itertools.islice(filter(None, launches), 2))
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as that.") from None
     except InputError as error:
@@ -103,7 +124,7 @@ def _from_script(path: Path) -> Source:
     if not sources:
         raise InputError(f"{path} has no command that starts training. A config's name ends in .yaml or .json.")
     if len(sources) > 1:
-        raise InputError(f"{path} starts training {len(sources)} times. Give a file with one such command.")
+        raise InputError(f"{path} starts training more than once. Give a file with one such command.")
     return sources[0]
 
 
@@ -137,7 +158,7 @@ def _named_config(name: str, script: Path) -> dict[str, Any]:
     raise InputError(f"its command names the config {brief(name)}, and there is no such file. Give that file's path.")
 
 
-def _processes(options: dict[str, Any], variables: dict[str, str]) -> int | None:
+def _processes(options: dict[str, Any], variables: Mapping[str, str]) -> int | None:
     """Return the number of processes that a launcher's options or the variables ask for, if they say."""
     per_host = next((options[key] for key in _PROCESSES if key in options), variables.get("NPROC_PER_NODE"))
     hosts = 1 if "num_processes" in options else options.get("nnodes", variables.get("NNODES", 1))

@@ -173,8 +173,7 @@ def _data(draft: Draft, method: str) -> None:
     else:
         draft.put("data.chat", True)
         corpora.own_template(draft, "template use_chat_template")
-    if (thinks := draft.get("enable_thinking", bool)) is not None:
-        draft.put("data.template_options", {"enable_thinking": thinks}, "enable_thinking")
+    corpora.thinking(draft)
     if draft.is_on("packing"):
         corpora.packs(draft, "packing")
 

@@ -17,7 +17,7 @@ DEFAULTS = {
     "lr_scheduler_type": "linear",
     "max_grad_norm": 1.0,
 }
-"""Those of transformers, where fstep's own default is another or may become so."""
+"""transformers' defaults, where fstep's own is another or may become so."""
 BATCH = "per_device_train_batch_size gradient_accumulation_steps"
 _SCHEDULES = {
     "linear": "linear",
@@ -171,6 +171,12 @@ def quantized(draft: Draft, bits: int | None, names: str) -> None:
         draft.put("model.quantize", "nf4", names)
     elif bits:
         draft.differs(names, 'the base is not quantized. fstep has only model.quantize = "nf4", under an adapter')
+
+
+def loaded_in_bits(draft: Draft) -> None:
+    """Quantize the base as transformers' two flags ask."""
+    bits = 4 if draft.is_on("load_in_4bit") else 8 if draft.is_on("load_in_8bit") else None
+    quantized(draft, bits, "load_in_4bit load_in_8bit")
 
 
 def vision(draft: Draft, tower: str, projector: str) -> None:

@@ -51,8 +51,7 @@ def convert(draft: Draft) -> None:
         targets = draft.words("lora_target_modules") + draft.words("lora_target_parameters")
         training.adapter(draft, targets, "lora_target_modules lora_target_parameters")
         draft.credit("lora", "use_peft lora_task_type")
-    bits = 4 if draft.is_on("load_in_4bit") else 8 if draft.is_on("load_in_8bit") else None
-    training.quantized(draft, bits, "load_in_4bit load_in_8bit")
+    training.loaded_in_bits(draft)
     if re.search(r"zero[1-3]|fsdp", draft.get("accelerate_config", str) or ""):
         draft.put("execution.shard", True, "accelerate_config")
     _data(draft, method)
@@ -87,9 +86,8 @@ def _data(draft: Draft, method: str) -> None:
         sets = corpora.loaded(draft, "dataset_name", "dataset_config", "dataset_train_split", "")
         if evaluates:
             tests = corpora.loaded(draft, "dataset_name", "dataset_config", "dataset_test_split", "")
-            corpora.put(
-                draft, "eval.path", [] if tests == sets else tests, "dataset_test_split"
-            )  # a file has no splits
+            if tests != sets:  # a file has no splits
+                corpora.put(draft, "eval.path", tests, "dataset_test_split")
     corpora.put(draft, "data.path", sets, names)
     draft.carry("data.stream", "dataset_streaming", bool)
     training.held_out(draft, "test_split_size")
