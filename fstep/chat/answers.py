@@ -1,4 +1,4 @@
-"""Reading sampled tokens as the text or the messages that a reward is given."""
+"""Reading sampled tokens as the text or the messages that a client or a reward is given."""
 
 import re
 from collections.abc import Sequence
@@ -27,12 +27,13 @@ TAIL = 8  # tokens of the context, enough to hold an opening mark and to decide 
 
 
 class Answers:
-    """Turns sampled tokens into the text that a reward reads: no special token, and the reasoning set apart."""
+    """Turns sampled tokens into text for a client or a reward: no special token, and the reasoning set apart."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._letter = tokenizer.encode("a", add_special_tokens=False)
-        template, added = str(tokenizer.chat_template), tokenizer.get_added_vocab()
+        template = str(tokenizer.chat_template)
+        added = tokenizer.get_added_vocab()
         known = (pair for pair in _REASONING_MARKS if all(mark in template or mark in added for mark in pair))
         self.marks = next(known, None)
         """The tags that open and close the model's reasoning, if it has any."""
@@ -51,7 +52,8 @@ class Answers:
 
     def bytes_of(self, id: int) -> bytes:
         """One token's bytes, which may be a part of a character."""
-        text, spelling = self.token(id), str(self._tokenizer.convert_ids_to_tokens(id))
+        text = self.token(id)
+        spelling = str(self._tokenizer.convert_ids_to_tokens(id))
         if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling)):  # SentencePiece's
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and _BYTE_LEVEL.keys() >= set(spelling):
@@ -91,7 +93,7 @@ class Answers:
         return self.split(self.written(messages, context, reply))
 
     def split(self, text: str) -> tuple[str, str]:
-        """As `parts`, of a turn's whole text."""
+        """Split a turn's whole text into its reasoning and the rest."""
         if not self.marks:
             return "", text
         opening, closing = self.marks

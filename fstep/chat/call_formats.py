@@ -138,9 +138,6 @@ def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Cal
     argument = re.compile(rf"\s*{pattern}", re.DOTALL)
 
     def read(parts: Mapping[str, str], tools: Definitions) -> list[Call]:
-        functions = (tool["function"] for tool in tools if tool["function"]["name"] == parts["name"])
-        function: dict[str, Any] = next(functions, {})
-        properties = function.get("parameters", {}).get("properties", {})
         body = parts["body"].strip()
         arguments = {}
         end = 0
@@ -148,11 +145,19 @@ def _tagged(pattern: str) -> Callable[[Mapping[str, str], Definitions], list[Cal
             if not (match := argument.match(body, end)):
                 raise ValueError("it has text outside its arguments' tags")
             key, text = match.groups()
-            arguments[key] = text if properties.get(key, {}).get("type") == "string" else _typed(text)
+            arguments[key] = text if _is_string(tools, parts["name"], key) else _typed(text)
             end = match.end()
         return [_checked(parts["name"], arguments)]
 
     return read
+
+
+def _is_string(tools: Definitions, tool: str, argument: str) -> bool:
+    """Whether a tool's definition says that an argument is a string. A client's schema may be any JSON."""
+    schema: Any = next((each["function"] for each in tools if each["function"]["name"] == tool), None)
+    for key in ("parameters", "properties", argument, "type"):
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return bool(schema == "string")
 
 
 def _typed(text: str) -> Any:

@@ -18,6 +18,8 @@ from fstep.data.read.rows import RowError
 from fstep.errors import InputError
 from fstep.models.sampler import Reply
 
+LONGEST_TOKEN = 64
+"""The most characters that a token is taken to have, where a text is too long to be tokenized whole."""
 # Strings that no text has.
 _BREAK = "Zq7Break"
 _RESULT = "Zq7Result"
@@ -41,7 +43,7 @@ class ToolTemplate:
     """A chat template, with the format of its calls. That is found by having it write one, and reading it back."""
 
     def __init__(self, tokenizer: Any, tools: Definitions, data: DataConfig, has_replies: bool = False) -> None:
-        """With `has_replies`, a user's message may follow a turn of the model."""
+        """Refuse a template that cannot write `tools` or, with `has_replies`, a user's reply to the model."""
         self.tokenizer = Tokenizer(tokenizer)
         self.answers = Answers(tokenizer)
         self.tools = tools
@@ -151,7 +153,7 @@ class ToolTemplate:
 
     def cut(self, result: str, limit: int) -> str:
         """A tool's result or a reply, as at most `limit` tokens and a line that says so."""
-        head = result[: 64 * limit].encode(errors="replace").decode()  # a lone surrogate is no text
+        head = result[: LONGEST_TOKEN * limit].encode(errors="replace").decode()  # a lone surrogate is no text
         ids = self.encode(self.shielded(head), continuing=True)
         if len(ids) <= limit and len(head) == len(result):
             return head

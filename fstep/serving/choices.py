@@ -65,7 +65,8 @@ class Choice:
         self._decoded = 0, len(self._ids)
         """The start and the end of the last stretch of `_ids` that was decoded."""
         self._text = ""
-        self._sent = Delta(index, "", "", [], [], None)
+        self._content_sent = ""
+        self._reasoning_sent = ""
         self._draws_sent = 0
 
     @property
@@ -80,6 +81,7 @@ class Choice:
         return self._prompter.answers.reopened(self.prompt.ids, self._text, self.has_stop_token)
 
     def add(self, draw: Draw) -> None:
+        """Take the next token, and end the answer if it is the last."""
         self.draws.append(draw)
         if not self.has_stop_token:
             self._ids.append(draw.token)
@@ -121,15 +123,15 @@ class Choice:
         if not (self.finish_reason or self._request.stream):
             return None
         message = self.message() if self.finish_reason else self._settled()
-        content = _beyond(self._sent.content, message["content"])
-        reasoning = _beyond(self._sent.reasoning, message.get("reasoning_content", ""))
+        content = _beyond(self._content_sent, message["content"])
+        reasoning = _beyond(self._reasoning_sent, message.get("reasoning_content", ""))
         calls = message.get("tool_calls", [])
         if not (content or reasoning or self.finish_reason):
             return None
-        draws, self._draws_sent = self.draws[self._draws_sent :], len(self.draws)
-        self._sent = self._sent._replace(
-            content=self._sent.content + content, reasoning=self._sent.reasoning + reasoning
-        )
+        draws = self.draws[self._draws_sent :]
+        self._draws_sent = len(self.draws)
+        self._content_sent += content
+        self._reasoning_sent += reasoning
         return Delta(self._index, content, reasoning, calls, draws, "tool_calls" if calls else self.finish_reason)
 
     def _read(self, is_last: bool) -> None:
@@ -142,9 +144,9 @@ class Choice:
         self._decoded = end, len(self._ids)
         searched = len(self._text)
         self._text += whole[len(known) :]
-        places = [self._text.find(stop, max(0, searched - len(stop))) for stop in self._request.stops]
-        if places := [place for place in places if place >= 0]:
-            self._text = self._text[: min(places)]
+        starts = {self._text.find(stop, max(0, searched - len(stop))) for stop in self._request.stops} - {-1}
+        if starts:
+            self._text = self._text[: min(starts)]
             self.finish_reason = "stop"
             self.is_cut = True
 

@@ -38,7 +38,7 @@ class Door(NamedTuple):
     key: str | None
     submit: Callable[[Call], None]
     note_refusal: Callable[[ApiError], None] = lambda _: None
-    """It is told of each request that is refused before it is submitted."""
+    """A callback for each request that is refused before it is submitted."""
 
 
 class Server:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fstep.chat.answers import Answers
 from fstep.chat.call_formats import Definitions
-from fstep.chat.template import ToolTemplate
+from fstep.chat.template import LONGEST_TOKEN, ToolTemplate
 from fstep.data.config import DataConfig
 from fstep.data.encode.content import Message
 from fstep.data.encode.encoder import Encoder, encode_row
@@ -20,7 +20,6 @@ from fstep.models.sampler import Reply
 from fstep.serving.protocol import ApiError, ChatRequest, Request, TextRequest
 
 _NO_CONTEXT = 8192  # the most tokens of a sequence, for a model that states no context
-_LONGEST_TOKEN = 64  # a text with more characters a token is refused before it is tokenized
 
 
 class Prompt(NamedTuple):
@@ -112,7 +111,9 @@ class Prompter:
 
     def _of_chat(self, request: ChatRequest, earlier: Sequence[Exchange]) -> Prompt:
         template = self.template
-        messages, tools, options = request.conversation(), request.definitions, request.template_options
+        messages = request.conversation()
+        tools = request.definitions
+        options = request.template_options
         for name in options:
             if not template.template.mentions(name):
                 param = name if name == "reasoning_effort" else "chat_template_kwargs"
@@ -141,7 +142,8 @@ class Prompter:
         return prompt_of(template.encode(text))
 
     def _check_size(self, text: str, param: str) -> None:
-        if len(text) > _LONGEST_TOKEN * self.context:
+        """Refuse a text that cannot fit the context, before it is tokenized."""
+        if len(text) > LONGEST_TOKEN * self.context:
             raise self.too_long(f"The prompt has {len(text):,} characters", param)
 
 

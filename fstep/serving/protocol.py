@@ -13,6 +13,7 @@ from fstep.errors import brief
 MOST_BYTES = 4 * 2**20
 MOST_CHOICES = 128
 _MOST_MESSAGES = 4096
+_MOST_TOOLS = 1024
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -32,7 +33,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class ApiError(Exception):
-    """It reaches the client in OpenAI's form."""
+    """An error that reaches the client in OpenAI's form."""
 
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
@@ -86,7 +87,7 @@ class _Message(_Strict):
     reasoning: str | None = None
 
     def for_template(self, called: dict[str, str]) -> Message:
-        """`called` has the function of each earlier call, by its id."""
+        """The message as chat templates take it. `called` has the function of each earlier call, by its id."""
         if (self.tool_calls or self.reasoning_content or self.reasoning) and self.role != "assistant":
             raise ApiError("Only an assistant's message has tool calls or reasoning.", "messages")
         if (self.role == "tool") != (self.tool_call_id in called):
@@ -148,7 +149,7 @@ class Request(_Strict, kw_only=True):
 class ChatRequest(Request, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=_MOST_MESSAGES)]
     max_completion_tokens: _Count | None = None
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], Meta(max_length=_MOST_TOOLS)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -218,6 +219,7 @@ R = TypeVar("R", bound=Request)
 
 
 def parse(body: bytes, kind: type[R]) -> R:
+    """Read a request's body, or raise an `ApiError` that names the field at fault."""
     try:
         fields = msgspec.json.decode(body, type=dict[str, Any])
         check_depth(fields)

@@ -88,8 +88,8 @@ class Response:
 
     def _of_chat(self, draws: Sequence[Draw]) -> Body:
         def entry(token: int, logprob: float) -> Body:
-            text, raw = self._answers.token(token), self._answers.bytes_of(token)
-            return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(raw)}
+            raw = self._answers.bytes_of(token)
+            return {"token": self._answers.token(token), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(raw)}
 
         return {
             "content": [

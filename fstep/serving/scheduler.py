@@ -73,7 +73,8 @@ class Scheduler:
 
     def submit(self, call: Call) -> None:
         """Queue a call, or raise why it cannot be answered."""
-        request, prompter = call.request, self.prompter
+        request = call.request
+        prompter = self.prompter
         call.prompts = prompter(request)
         key = rng.Key(secrets.randbits(63) if request.seed is None else request.seed % 2**63)
         jobs = []
@@ -162,8 +163,8 @@ class Scheduler:
         tokens = torch.empty(len(jobs), dtype=torch.long, device=device)
         for decoding, rows in alike.items():
             at = to_device(torch.tensor(rows), device)
-            own = logits if len(alike) == 1 else logits[at]
-            tokens[at] = draw(own, decoding, rng.Key(0), to_device(ids[rows], device))[0]
+            of_rows = logits if len(alike) == 1 else logits[at]
+            tokens[at] = draw(of_rows, decoding, rng.Key(0), to_device(ids[rows], device))[0]
         for row, (job, token) in enumerate(zip(jobs, tokens.tolist(), strict=True)):
             if (count := job.call.request.alternatives) is None:
                 job.choice.add(Draw(token, 0.0))

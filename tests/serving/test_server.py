@@ -189,6 +189,7 @@ FIELDS = sorted(
 )
 
 
+@pytest.mark.full
 @given(st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2), st.booleans())
 def test_no_request_makes_the_server_fail(server, fields, is_chat):
     path, base = ("/chat/completions", {"messages": ASK}) if is_chat else ("/completions", {"prompt": "one"})
