@@ -28,6 +28,7 @@ from fstep.run.config.parsing import dotted, to_config
 from fstep.run.config.sections import RunConfig
 from fstep.run.record import FORMAT, Machine, Record
 from fstep.storage import manifest
+from fstep.storage.files import digest as file_digest
 
 if TYPE_CHECKING:
     from fstep.data.dataset import Dataset, Members
@@ -60,7 +61,7 @@ class OldRecord(Record, frozen=True, kw_only=True):
     lost: list[str]
     """What its checkpoint holds that no longer trains, or has another name."""
     edited: str | None
-    """As `_last_edited` finds it."""
+    """A file that the examples come from, and that was written after the run last ran."""
 
     def held_out_members(self, dataset: "Dataset") -> "Members | None":
         config = self.plan.config
@@ -71,7 +72,7 @@ class OldRecord(Record, frozen=True, kw_only=True):
         return dataset.draw_with_dropped(config.eval.fraction, config.seed, unit)
 
     def is_read_differently(self, name: str, origins: Mapping[str, str], config: RunConfig) -> bool:
-        """It has no hash of its rows, so they count as the same if they lie where they did and are no newer."""
+        """Whether fstep has changed, and not the rows. With no hash of those, their paths and times must tell."""
         if _data_paths(config) != _data_paths(self.plan.config):
             return False
         if self.edited:
@@ -83,11 +84,11 @@ class OldRecord(Record, frozen=True, kw_only=True):
         return True
 
     def has_code(self, name: str, digest: str) -> bool:
-        """It hashed only a function's own file, with which today's digest ends."""
+        """Whether a function is unchanged. Only its own file was hashed, with which today's digest ends."""
         return super().has_code(name, digest.rpartition("+")[2])
 
     def stop_tokens(self, stored: list[int], plausible: Callable[[], Collection[int]]) -> list[int]:
-        """It took any added token at the end of a block of token ids for a terminator."""
+        """The stop tokens that can end a turn. Any added token that ended a block of token ids was taken for one."""
         return sorted(set(stored).intersection(plausible()))
 
     def corrections(self, model: "Model") -> str:
@@ -148,7 +149,8 @@ def record(stored: Any, path: Path, checkpoints: Callable[[], Mapping[int, Path]
         lora["rank"] = lora["rank"] or 8
         lora |= {"alpha": lora["alpha"] or 2 * lora["rank"], "dora": bool(lora["dora"]), "rslora": bool(lora["rslora"])}
     planned["data"]["max_length"] = planned["data"]["max_length"] or _unscaled_length(old.base, to_config(planned))
-    lost, token_rows = list[str](), None
+    lost: list[str] = []
+    token_rows = None
     data_files = _keep_files(planned if old.conventions == 1 else copy.deepcopy(planned))
     edited = _last_edited(planned, old.base, data_files, path)
     if old.conventions == 1:
@@ -222,16 +224,17 @@ def _keep_files(config: dict[str, Any]) -> list[Path]:
 
     def corpus_of(given: Any) -> Any:
         corpus = {"path": given} if isinstance(given, str) else given
-        path, added = corpus["path"], dict[str, Any]()
-        with suppress(InputError, OSError, ValueError):
-            found = [] if hub_name(path) else find_files(path, "data.path")
-            files = list(dict.fromkeys(each.file for each in found if _was_read(each, Path(config["output"]))))
+        path = corpus["path"]
+        added: dict[str, Any] = {}
+        with suppress(OSError, ValueError, RuntimeError):  # reading the data will say what is wrong
+            listed = [] if hub_name(path) else find_files(path, "data.path")
+            files = list(dict.fromkeys(each.file for each in listed if _was_read(each, Path(config["output"]))))
             read.extend(files)
             if any(format_of(file) in ("csv", "tsv") for file in files):
                 added["quotes"] = True
             if files and files != [Path(path).expanduser()]:
                 added["files"] = list(map(str, files))
-                if choose(found, path, None, "data.path", Path(config["output"]))[0] == files:
+                if choose(listed, path, None, "data.path", Path(config["output"]))[0] == files:
                     del added["files"]
         return corpus | added if added else given
 
@@ -249,9 +252,12 @@ def _was_read(found: FoundFile, output: Path) -> bool:
 
 
 def _last_edited(config: dict[str, Any], base: str, data_files: list[Path], record: Path) -> str | None:
-    """A file that the examples come from, and that was written after the run last ran."""
+    """Find a file that the examples come from, and that is newer than the `record`."""
     named = (config["model"]["chat_template"], (config["data"]["function"] or "").rpartition(":")[0])
-    for file in (*data_files, *Path(base).glob("tokenizer*"), *Path(base).glob("chat_template*"), *filter(None, named)):
+    of_tokenizer: list[Path] = []
+    with suppress(OSError):
+        of_tokenizer = [*Path(base).glob("tokenizer*"), *Path(base).glob("chat_template*")]
+    for file in (*data_files, *of_tokenizer, *filter(None, named)):
         with suppress(OSError, ValueError):
             if Path(file).stat().st_mtime > record.stat().st_mtime:
                 return str(file)
@@ -265,9 +271,12 @@ def _keep_weights(
 
     Returns the config, the sentences of `OldRecord.lost`, and the plan's `token_rows`.
     """
-    config, lost = copy.deepcopy(config), []
+    if file_digest(checkpoint / manifest.FILE) not in (checkpoint / "SHA256SUMS").read_text():
+        raise ValueError("a damaged name would get into the plan")
+    config = copy.deepcopy(config)
+    lost = []
     stored = manifest.read(checkpoint)
-    keys = {name: entry["tensor"] for name, entry in stored["params"]["dict"]}
+    keys = _tensor_keys(stored)
     lora = config["lora"]
     trained = _trained_adapters(checkpoint, stored)
     if lora and trained:
@@ -294,15 +303,21 @@ def _keep_weights(
     return config, lost, token_rows if lora else None
 
 
+def _tensor_keys(stored: dict[str, Any]) -> dict[str, str]:
+    """The key under which a manifest has each param's tensor. Damage raises one of `_DAMAGE`."""
+    params = msgspec.convert(stored["params"]["dict"], list[tuple[str, dict[str, str]]])
+    return {name: entry["tensor"] for name, entry in params}
+
+
 def _trained_adapters(checkpoint: Path, stored: dict[str, Any]) -> set[str]:
     """The modules whose adapter has moved. Its `lora_B` starts at zero, and stays so where text never reaches."""
     trained = set()
     opened = functools.cache(lambda file: safe_open(checkpoint / Path(file).name, "numpy"))
-    for name, entry in stored["params"]["dict"]:
+    for name, key in _tensor_keys(stored).items():
         module, adapted, factor = name.partition(".lora_")
         if adapted and factor.startswith(("B", "embedding_A")):
-            files = (piece["file"] for piece in stored["tensors"][entry["tensor"]]["slices"])
-            if any(opened(file).get_tensor(entry["tensor"]).any() for file in files):
+            files = (piece["file"] for piece in stored["tensors"][key]["slices"])
+            if any(opened(file).get_tensor(key).any() for file in files):
                 trained.add(module.replace(".base_layer", ""))
     return trained
 
@@ -325,7 +340,8 @@ def _read_json(model: str, file: str) -> dict[str, Any]:
 
 def _drop_tower_patterns(config: dict[str, Any], of_text: list[str]) -> None:
     """Leave out the groups and the entries of `lora.train` that match none of the params `of_text`."""
-    optimizer, lora = config["optimizer"], config["lora"]
+    optimizer = config["optimizer"]
+    lora = config["lora"]
     optimizer["groups"] = [
         group for group in optimizer["groups"] if any(fnmatchcase(name, group["pattern"]) for name in of_text)
     ]
@@ -372,7 +388,7 @@ def _new_names(
     """Each stored param that goes on, with its name in today's model. One that fits no rule keeps its name."""
     on_towers = functools.cache(lambda: tuple(f"{tower}." for tower in towers()))
     trained = functools.cache(lambda: _trained_adapters(path, stored))
-    for name, _ in stored["params"]["dict"]:
+    for name in _tensor_keys(stored):
         spellings = (name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}")
         module, adapted, _ = name.partition(".lora_")
         if new_name := next((spelling for spelling in spellings if spelling in names), None):
