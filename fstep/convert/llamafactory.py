@@ -9,6 +9,7 @@ from fstep.convert import corpora, methods, source, training
 from fstep.convert.corpora import Corpus
 from fstep.convert.draft import Draft
 from fstep.errors import InputError, suggest
+from fstep.run.config.parsing import check_plain
 
 _DEFAULTS = {"cutoff_len": 2048, "lora_rank": 8, "lora_target": "all", "finetuning_type": "lora", "stage": "sft"}
 _ALIASES = {
@@ -141,6 +142,7 @@ def _sets(draft: Draft, key: str, stage: str) -> list[Corpus]:
     for name in names:
         if name not in entries:
             raise InputError(f"{key} names {name}, which is not in {file}. {suggest(name, map(str, entries))}")
+        check_plain(entries[name], f"{file}: {name}")
         try:
             entry = msgspec.convert(entries[name], _Entry)
         except msgspec.ValidationError as error:
