@@ -8,7 +8,6 @@ import bisect
 import hashlib
 import itertools
 import operator
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 
 from fstep.data.cache import digest_of
 from fstep.data.config import Kind
-from fstep.data.encode.truncation import NO_ROOM, SPLIT
+from fstep.data.encode.truncation import SPLIT
 from fstep.data.example import Example
 from fstep.data.held_out import by_prompt
 from fstep.data.pictures import PictureRoot
@@ -97,6 +96,11 @@ class Dataset(Sequence[Example]):
         return f"<Dataset of {counted(len(self), f'{self.kind} example')} from {', '.join(self.corpora)}>"
 
     @property
+    def stores(self) -> list[Store]:
+        """Each corpus's cache entry, with the examples that a split has left out."""
+        return [part.store for part in self._parts]
+
+    @property
     def longest(self) -> int:
         """The tokens in the largest example, over all its sequences."""
         return max(int(part.select(part.store.tokens).max(initial=0)) for part in self._parts)
@@ -162,25 +166,20 @@ class Dataset(Sequence[Example]):
             chosen = _draw_units(units, fraction, seed, len(self._splits), by_end)
         return [of_corpus[is_member].tolist() for of_corpus, is_member in zip(indices, chosen, strict=True)]
 
-    def draw_with_dropped(self, fraction: float, seed: int, unit: Literal["example", "row"]) -> Members:
-        """`draw` of a whole set, as if the answers that leave no room for their prompts were among its examples."""
-        padded = [_with_dropped(part.store) for part in self._parts]
-        if self.kind != "sequence" or all(is_stored.all() for _, is_stored in padded):
-            return self.draw(fraction, seed, unit)
-        units = [rows if unit == "row" else np.arange(len(rows)) for rows, _ in padded]
-        chosen = zip(_draw_units(units, fraction, seed), padded, strict=True)
-        return [np.flatnonzero(is_member[is_stored]).tolist() for is_member, (_, is_stored) in chosen]
+    def draw_among(self, units: list[NDArray[np.int64]], fraction: float, seed: int) -> list[NDArray[np.bool_]]:
+        """Whether each example is held out, given a number for its unit. Both have an array for each corpus."""
+        return _draw_units(units, fraction, seed, len(self._splits))
 
     def _draw_prompts(self, rows: list[NDArray[np.int64]], fraction: float, seed: int) -> list[NDArray[np.bool_]]:
+        """Whether each example is held out, where rows with one prompt lie on one side."""
         firsts, prompts, draws, counts = [], [], [], []
         for number, (part, of_corpus) in enumerate(zip(self._parts, rows, strict=True)):
             distinct, first, inverse = np.unique(of_corpus, return_index=True, return_inverse=True)
             firsts.append(self._starts[number] + first[inverse])
             counts.append(len(distinct))
             digests = part.select(part.store.prompts)
-            prompts.append(
-                np.where(digests, digests, part.store.digests[of_corpus])
-            )  # a document stays with its copies
+            # A document has no prompt, and stays with its copies.
+            prompts.append(np.where(digests, digests, part.store.digests[of_corpus]))
             draws.append(_draws(of_corpus, seed, number, len(self._splits)))
         quotas = _held_out_counts(fraction, counts)
         is_member = by_prompt(
@@ -277,7 +276,7 @@ def first_beyond(dataset: Dataset, size: int) -> Example | None:
 
 def has_pictures(dataset: Dataset) -> bool:
     """Whether any row of its corpora has a picture."""
-    return any(part.store.manifest.pictures for part in _parts_of(dataset))
+    return any(store.manifest.pictures for store in dataset.stores)
 
 
 def overlap(held_out: Dataset, train: Dataset) -> str:
@@ -313,29 +312,8 @@ def _losses(report: Report) -> list[str]:
     return [warning]
 
 
-def _with_dropped(store: Store) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """`store.rows` with an example for each answer that was dropped for lack of room, and which ones are stored."""
-
-    def place(name: str) -> list[int]:
-        return list(map(int, re.findall(r"\d+", name)))
-
-    def place_of(index: int) -> list[int]:
-        return place(store.row_name(index))
-
-    dropped = [place(f"{each.source}/{each.place}") for each in store.changes() if each.reason.endswith(NO_ROOM)]
-    indices = np.arange(len(store))
-    gaps = [bisect.bisect_right(range(len(store)), row, key=place_of) for row in dropped]
-    # A row function may have made the example before it of the same row.
-    opens_row = [
-        row != previous and not (gap and row == place_of(gap - 1))
-        for previous, row, gap in zip([None, *dropped], dropped, gaps, strict=False)
-    ]
-    is_first = np.insert(store.rows == indices, gaps, opens_row)
-    return np.maximum.accumulate(np.arange(len(is_first)) * is_first), np.insert(indices >= 0, gaps, False)
-
-
 def _draw_units(
-    units: list[NDArray[np.int64]], fraction: float, seed: int, splits: int = 0, by_end: bool = False
+    units: list[NDArray[np.int64]], fraction: float, seed: int, splits: int, by_end: bool = False
 ) -> list[NDArray[np.bool_]]:
     """Whether each example is held out, given its unit, for each corpus. `splits` is how many came before."""
     distinct = [np.unique(of_corpus) for of_corpus in units]

@@ -8,6 +8,7 @@ Formats 1 and 2 stored a run's questions, and a number, `conventions`, for the r
 and give way to the corrected rule where they were wrong.
 """
 
+import bisect
 import copy
 import functools
 import json
@@ -32,6 +33,7 @@ from fstep.storage.files import digest as file_digest
 
 if TYPE_CHECKING:
     from fstep.data.dataset import Dataset, Members
+    from fstep.data.records import Store
     from fstep.models.model import Model
 
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
@@ -69,7 +71,7 @@ class OldRecord(Record, frozen=True, kw_only=True):
             return None
         # They trained on an answer that left no room for its prompt, so it had a place in their draw.
         unit: Literal["example", "row"] = "example" if self.conventions == 1 else "row"
-        return dataset.draw_with_dropped(config.eval.fraction, config.seed, unit)
+        return draw_with_dropped(dataset, config.eval.fraction, config.seed, unit)
 
     def is_read_differently(self, name: str, origins: Mapping[str, str], config: RunConfig) -> bool:
         """Whether fstep has changed, and not the rows. With no hash of those, their paths and times must tell."""
@@ -128,6 +130,42 @@ class OldRecord(Record, frozen=True, kw_only=True):
             "Random draws in the function that makes your objective follow the seed.": ":" in config.objective.kind,
         }
         return [*self.lost, *(rule for rule, applies in rules.items() if applies)]
+
+
+def draw_with_dropped(dataset: "Dataset", fraction: float, seed: int, unit: Literal["example", "row"]) -> "Members":
+    """Choose what to hold out of a whole set, as if the answers that leave no room for their prompts were in it."""
+    import numpy as np
+
+    padded = list(map(_with_dropped, dataset.stores))
+    if dataset.kind != "sequence" or all(is_stored.all() for _, is_stored in padded):
+        return dataset.draw(fraction, seed, unit)
+    units = [rows if unit == "row" else np.arange(len(rows)) for rows, _ in padded]
+    chosen = zip(dataset.draw_among(units, fraction, seed), padded, strict=True)
+    return [np.flatnonzero(is_member[is_stored]).tolist() for is_member, (_, is_stored) in chosen]
+
+
+def _with_dropped(store: "Store") -> tuple[Any, Any]:
+    """`store.rows` with an example for each answer that was dropped for lack of room, and which ones are stored."""
+    import numpy as np  # a command that only opens a run starts sooner without these
+
+    from fstep.data.encode.truncation import NO_ROOM
+
+    def place(name: str) -> list[int]:
+        return list(map(int, re.findall(r"\d+", name)))
+
+    def place_of(index: int) -> list[int]:
+        return place(store.row_name(index))
+
+    dropped = [place(f"{each.source}/{each.place}") for each in store.changes() if each.reason.endswith(NO_ROOM)]
+    indices = np.arange(len(store))
+    gaps = [bisect.bisect_right(range(len(store)), row, key=place_of) for row in dropped]
+    # A row function may have made the example before it of the same row.
+    opens_row = [
+        row != previous and not (gap and row == place_of(gap - 1))
+        for previous, row, gap in zip([None, *dropped], dropped, gaps, strict=False)
+    ]
+    is_first = np.insert(store.rows == indices, gaps, opens_row)
+    return np.maximum.accumulate(np.arange(len(is_first)) * is_first), np.insert(indices >= 0, gaps, False)
 
 
 def _data_paths(config: RunConfig) -> object:

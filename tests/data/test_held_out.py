@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fstep.data import load
+from fstep.run.migrate import draw_with_dropped
 from tests.data.examples import TOKENIZER, write_jsonl
 
 DOCUMENTS = [{"text": " ".join(f"{n}-{word}" for word in range(10 + n))} for n in range(20)]
@@ -51,7 +52,7 @@ def test_a_draw_with_the_dropped_answers_holds_out_what_it_would_if_they_fitted(
     whole, cut = (load(rows, TOKENIZER, max_length=length, function=function) for length in (None, 8))
     held_out = {whole[index].origin for index in whole.draw(0.3, 5, unit)[0]}
     assert len(cut) < 0.7 * len(whole)
-    assert cut.draw_with_dropped(0.3, 5, unit) == [[example.id for example in cut if example.origin in held_out]]
+    assert draw_with_dropped(cut, 0.3, 5, unit) == [[example.id for example in cut if example.origin in held_out]]
 
 
 def test_rows_that_a_chain_of_prompts_links_lie_on_one_side(tmp_path):
