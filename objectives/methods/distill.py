@@ -74,7 +74,8 @@ def distill(
         return {"distill": batch.targets.weight.sum()}
 
     def loss(prediction: Prediction, batch: Forest, context: Context) -> Loss:
-        tokens, weights = batch.targets.token, batch.targets.weight
+        tokens = batch.targets.token
+        weights = batch.targets.weight
         with torch.no_grad():
             teacher_prediction = teacher(teacher_params, batch)
 

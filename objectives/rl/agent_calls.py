@@ -87,7 +87,7 @@ class Transcript:
                 call.send(delta)
 
     def fields(self, prompt: Any) -> dict[str, Any]:
-        """Those of its `Episode` that do not follow from the window. `prompt` serves where no call was made."""
+        """The fields of its `Episode` that do not follow from the window. `prompt` serves where no call was made."""
         if not self._answered:
             asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
             return {
@@ -96,7 +96,8 @@ class Transcript:
                 "turns": [],
                 "finished": False,
             }
-        (first, _), (last, _) = self._answered[0], self._answered[-1]
+        first, _ = self._answered[0]
+        last, _ = self._answered[-1]
         return {
             "prompt": _messages(first.prompt),
             "completion": self._all_messages()[len(_messages(first.prompt)) :],
@@ -107,7 +108,8 @@ class Transcript:
         }
 
     def _prompts_of(self, call: Call) -> list[Prompt]:
-        request, limit = call.request, self._config.max_turns
+        request = call.request
+        limit = self._config.max_turns
         if request.alternatives:
             raise ApiError("In training, the server gives the log-probability of the sampled token alone.", "logprobs")
         prompts = self._prompter(request, self._continuable)
@@ -119,7 +121,8 @@ class Transcript:
         turns = []
         whole: list[int] = []
         for choice, _ in self._answered:
-            context, tokens = choice.prompt.ids, [draw.token for draw in choice.draws]
+            context = choice.prompt.ids
+            tokens = [draw.token for draw in choice.draws]
             logprobs = [draw.logprob for draw in choice.draws] if self._has_logprobs else None
             continues = bool(whole) and context[: len(whole)] == whole
             turns.append(Turn(context[len(whole) :] if continues else context, tokens, logprobs, continues))

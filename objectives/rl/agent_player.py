@@ -33,8 +33,7 @@ from fstep.serving.prompts import Prompter
 from fstep.serving.protocol import ApiError
 
 _SPARE_ROUNDS = 10  # beyond max_turns, for an agent that keeps making calls that are refused
-_FAILED_ROLLOUTS = 3  # after so many in which most episodes fail, the run stops
-_FEWEST_TO_JUDGE = 4  # where so many episodes fail and none works, it stops at once
+_FEWEST_TO_JUDGE = 4  # where so many episodes fail and none works, the run stops at once
 
 
 def check(function: Callable[..., Any], tokenizer: Any) -> Agent:
@@ -48,7 +47,7 @@ class AgentPlayer:
     def __init__(
         self, model: Model, config: PolicyOptions, function: Callable[..., Any], data: DataConfig, stop: set[int]
     ) -> None:
-        """`stop` has the tokens of `objective.stop`."""
+        """Check the agent's `function`. `stop` has the tokens of `objective.stop`."""
         self.agent = check(function, model.tokenizer)
         self._config = config
         self._group = model.ranks.group
@@ -66,14 +65,14 @@ class AgentPlayer:
     def playing(
         self, generate: Generate, rows: Sequence[Example], samples: int, key: Key
     ) -> Iterator[tuple[list[Episode], list[Any]]]:
-        """As `Player.playing`. So many episodes as may run at once are played to their end, and then the next."""
+        """Play an episode for each row, `tool_concurrency` at a time, and yield them as `Player.playing` does."""
         at_once = self._config.tool_concurrency
         ended: dict[int, dict[str, Any]] = {}
         for start in range(0, len(rows), at_once):
             indices = range(start, min(start + at_once, len(rows)))
-            own = {i: rows[i] for i in indices[self._group.rank :: self._group.size]}
+            of_rank = {i: rows[i] for i in indices[self._group.rank :: self._group.size]}
             with Stage(self.agent, self._prompter.answers, self._config.tool_timeout) as stage:
-                ended |= self._play(generate, stage, own, samples, key)
+                ended |= self._play(generate, stage, of_rank, samples, key)
         complaints = [complaint for fields in ended.values() if (complaint := fields.pop("complaint", None))]
         self._group.on_first_rank(lambda: self._stop_if_failing(complaints, len(rows)))
         yield [episode_of(rows[i], i // samples, fields) for i, fields in ended.items()], []
@@ -116,7 +115,8 @@ class AgentPlayer:
 
     def _fields(self, stage: Stage, index: int, row: Example, transcript: Transcript) -> dict[str, Any]:
         """An episode's fields, with the agent's reward. One that failed has a `complaint` too."""
-        name, run = self.agent.name, stage.runs[index]
+        name = self.agent.name
+        run = stage.runs[index]
         if run.has_late_call:
             self._say_once(
                 f"The agent {name} makes calls in parallel that do not begin together. Timing then decides which "
@@ -137,11 +137,11 @@ class AgentPlayer:
             except ValueError as problem:
                 raise InputError(f"The agent {name} {problem}, on {row.origin}. {failures.MEND}") from None
             return fields | {"rewards": {name: reward}, "reward": reward}
-        if error is None or (
-            transcript.is_over_limit and failures.is_refusal(error)
-        ):  # the model did not come to an end
+        # An agent that raises at a limit has not failed: the model did not come to an end.
+        if error is None or (transcript.is_over_limit and failures.is_refusal(error)):
             return fields
-        what, trace = f"The agent {name} {failures.summary(error)}, on {row.origin}.", failures.trace(error)
+        what = f"The agent {name} {failures.summary(error)}, on {row.origin}."
+        trace = failures.trace(error)
         self._say_once(f"{what} The episode is left out, and more of this kind are only counted.{trace}", type(error))
         return _failed(fields, f"{what} {_advice(error)}{trace}")
 
@@ -149,8 +149,10 @@ class AgentPlayer:
         self._failed_rollouts = self._failed_rollouts + 1 if 2 * len(complaints) > episodes else 0
         if len(complaints) == episodes >= _FEWEST_TO_JUDGE:
             raise InputError(f"All {episodes} episodes have failed. {complaints[0]}")
-        if self._failed_rollouts >= _FAILED_ROLLOUTS:
-            raise InputError(f"Most episodes have failed, in {_FAILED_ROLLOUTS} rollouts in a row. {complaints[0]}")
+        if self._failed_rollouts >= failures.FAILED_ROLLOUTS:
+            raise InputError(
+                f"Most episodes have failed, in {self._failed_rollouts} rollouts in a row. {complaints[0]}"
+            )
 
     def _mention_other_settings(self, call: Call) -> None:
         for name in ("temperature", "top_p", "top_k", "max_tokens"):

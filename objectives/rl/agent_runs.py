@@ -22,8 +22,8 @@ from typing import Any, Self
 from fstep import user_code, waiting
 from fstep.chat.answers import Answers
 from fstep.errors import InputError
-from fstep.objectives.rl.tools import accepted
-from fstep.objectives.rl.workers import WorkerThread, starting_a_thread
+from fstep.objectives.rl.calling import SEEDS, accepted, row_arguments
+from fstep.objectives.rl.workers import LONGEST_TICK_SECONDS, WorkerThread, starting_a_thread
 from fstep.serving.choices import Call
 from fstep.serving.listening import listen
 from fstep.serving.protocol import ApiError
@@ -31,11 +31,8 @@ from fstep.serving.protocol import ApiError
 MODEL = "policy"
 _HOST = "127.0.0.1"
 _GIVEN = ("base_url", "api_key", "model", "prompt")
-_SEEDS = ("seed", "group_seed")
 _TICK_SECONDS = 0.01
 _QUIET_TICKS = 10
-_LONGEST_TICK_SECONDS = 2  # a longer gap is no agent's, as when the job was suspended
-_ENDED = ApiError("The episode has ended.", status=410)
 
 
 class Agent:
@@ -44,7 +41,6 @@ class Agent:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = user_code.name_of(function).removeprefix(user_code.IN_PYTHON)
-        self._parameters = inspect.signature(function).parameters
         if len(accepted(function, dict.fromkeys(_GIVEN[:2]))) < 2:
             raise InputError(
                 f"objective.agent: {self.name} must take base_url and api_key, and may take model, prompt and the "
@@ -58,19 +54,16 @@ class Agent:
                 "place. Rename it with data.function."
             )
         try:
-            inspect.signature(self.function).bind(
-                **accepted(self.function, dict.fromkeys((*_GIVEN, *_SEEDS, *columns)))
-            )
+            inspect.signature(self.function).bind(**self.arguments(dict.fromkeys((*_GIVEN, *columns)), (0, 0)))
         except TypeError as error:
             raise InputError(
-                f"objective.agent: {self.name} cannot be called ({error}). It is given {', '.join(_GIVEN + _SEEDS)} "
+                f"objective.agent: {self.name} cannot be called ({error}). It is given {', '.join(_GIVEN + SEEDS)} "
                 f"and the row's fields: {', '.join(sorted(columns))}."
             ) from None
 
     def arguments(self, fields: Mapping[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
-        """Those that come from a row. They are copies, since an agent may well append to its prompt."""
-        asked = {name: seed for name, seed in zip(_SEEDS, seeds, strict=True) if name in self._parameters}
-        return asked | copy.deepcopy(dict(fields))
+        """The arguments that come from a row. They are copies, since an agent may well append to its prompt."""
+        return copy.deepcopy(row_arguments(self.function, fields, seeds))
 
 
 class Run:
@@ -112,7 +105,7 @@ class Run:
     def submit(self, call: Call) -> None:
         with self._lock:
             if self.outcome.done():
-                raise _ENDED
+                raise _ended()
             self.has_late_call |= self.is_being_sampled and not any(call.is_abandoned for call in self._taken)
             self._waiting.append(call)
         self._note_event()
@@ -132,7 +125,7 @@ class Run:
             self._cancel()
 
     def _end(self, value: Any = None, error: BaseException | None = None) -> bool:
-        """Return whether it had not ended yet."""
+        """Set the outcome and refuse the calls that wait. Returns False if it had ended already."""
         with self._lock:
             if self.outcome.done():
                 return False
@@ -140,10 +133,11 @@ class Run:
                 self.outcome.set_exception(error)
             else:
                 self.outcome.set_result(value)
-            unanswered, self._waiting = [*self._taken, *self._waiting], []
+            unanswered = [*self._taken, *self._waiting]
+            self._waiting = []
         for call in unanswered:
             call.is_abandoned = True
-            call.send(_ENDED)
+            call.send(_ended())
         self._note_event()
         return True
 
@@ -165,7 +159,7 @@ class Stage(ExitStack):
     """A server on loopback, and the agents that call it. Leaving its context ends them all."""
 
     def __init__(self, agent: Agent, answers: Answers, seconds: float) -> None:
-        """An agent may work for `seconds` while no other calls or ends."""
+        """Set up, without serving yet. An agent may work for `seconds` while no other calls or ends."""
         super().__init__()
         self.runs: dict[int, Run] = {}
         self._agent = agent
@@ -190,14 +184,17 @@ class Stage(ExitStack):
 
         with starting_a_thread():
             self.runs[episode] = run = Run(self._note_event)
-        door, key = f"episode-{episode}", f"sk-0{secrets.token_hex(24)}"  # messages hide a key of this form
+        door = f"episode-{episode}"
+        key = f"sk-0{secrets.token_hex(24)}"  # messages hide a key of this form
         self._doors[door] = http.Door(key, run.submit, run.refusals.append)
         given = {**arguments, "base_url": f"{self._origin}/{door}/v1", "api_key": key, "model": MODEL}
         run.start(lambda: self._agent.function(**accepted(self._agent.function, given)))
 
     def next_round(self) -> dict[int, list[Call]]:
         """Wait until no agent is at work, and take each one's calls. There are none once all have ended."""
-        events, quiet, idle_seconds = self._events, 0, 0.0
+        events = self._events
+        quiet = 0
+        idle_seconds = 0.0
         while running := [run for run in self.runs.values() if not run.outcome.done()]:
             working = [run for run in running if run.is_working]
             if not working and quiet >= _QUIET_TICKS:
@@ -208,7 +205,9 @@ class Stage(ExitStack):
             idle_seconds += self._tick()
             quiet += 1
             if events != self._events:
-                events, quiet, idle_seconds = self._events, 0, 0.0
+                events = self._events
+                quiet = 0
+                idle_seconds = 0.0
         waiting.raise_if_stopped()
         return {}
 
@@ -219,7 +218,7 @@ class Stage(ExitStack):
         time.sleep(_TICK_SECONDS)
         for loop in waiting.EVENTS, self._server:
             loop.ping().wait(10 * _TICK_SECONDS)
-        return min(time.monotonic() - started, _LONGEST_TICK_SECONDS)
+        return min(time.monotonic() - started, LONGEST_TICK_SECONDS)
 
     def _give_up_on(self, runs: list[Run]) -> None:
         if inspect.iscoroutinefunction(self._agent.function) and not waiting.EVENTS.ping().wait(1):
@@ -237,6 +236,10 @@ class Stage(ExitStack):
     def _abandon_all(self) -> None:
         for run in self.runs.values():
             run.abandon(waiting.StoppedError("The rollout was given up."))
+
+
+def _ended() -> ApiError:
+    return ApiError("The episode has ended.", status=410)
 
 
 def _bypass_proxies() -> None:

@@ -18,14 +18,29 @@ from fstep.errors import InputError
 from fstep.objectives.rl import failures
 from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.results import is_list
-from fstep.objectives.rl.tools import accepted
 
 Columns = dict[str, list[Any]]
 _FAILURES = Exception, SystemExit, asyncio.CancelledError
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "step")
+SEEDS = ("seed", "group_seed")
+
+
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the `arguments` that a user's function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def row_arguments(function: Callable[..., Any], fields: Mapping[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
+    """The fields that an agent or a `reset` takes, and the seeds that it names. A field goes before a seed."""
+    parameters = inspect.signature(function).parameters
+    named = {name: seed for name, seed in zip(SEEDS, seeds, strict=True) if name in parameters}
+    return named | accepted(function, fields)
 
 
 def columns_of(episodes: Sequence[Episode]) -> Columns:
+    """A list for each of the rows' fields, and for the episodes' prompts and completions."""
     rows = [episode.row for episode in episodes]
     names = dict.fromkeys(name for row in rows for name in row.fields if name != "prompt")
     return {name: [row.fields.get(name) for row in rows] for name in names} | {
@@ -55,12 +70,8 @@ class Caller:
         """The rows' fields that it cannot be called without."""
         parameters = inspect.signature(self.function).parameters.values()
         named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return {p.name for p in named if p.default is p.empty} - {
-            *ALWAYS_GIVEN,
-            "environments",
-            *self.given,
-            *self.options,
-        }
+        required = {p.name for p in named if p.default is p.empty}
+        return required.difference(ALWAYS_GIVEN, ["environments"], self.given, self.options)
 
     def why_not_callable(self, fields: Set[str]) -> str | None:
         try:
@@ -93,7 +104,7 @@ class Request:
     seconds: float
 
     def values(self, first_try: Future[Any] | None = None) -> Sequence[Any]:
-        """Its value for each episode. If it fails, the error names it, and the row if one alone makes it fail."""
+        """Call the function, and return its value for each episode. An error names the row that fails alone."""
         try:
             result = self._call_patiently(first_try)
         except waiting.StoppedError:

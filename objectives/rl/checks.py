@@ -1,5 +1,9 @@
-"""The built-in reward functions. They have TRL's signature, as a user's do. It imports no torch."""
+"""The built-in reward functions. They have TRL's signature, as a user's do. It imports no torch.
 
+Each raises a ValueError for a bad option, even on no completions, which is how a run checks them before it begins.
+"""
+
+import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -43,11 +47,17 @@ def final_number(completions: list[Any], answer: list[Any]) -> list[float | None
 
 def regex(completions: list[Any], pattern: str) -> list[float]:
     """1 where `pattern` is found in the completion. A run gives it the whole text, with the reasoning and its tags."""
-    return [float(bool(re.search(pattern, _text(completion)))) for completion in completions]
+    try:
+        compiled = re.compile(pattern)
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"pattern is no regular expression: {error}") from None
+    return [float(bool(compiled.search(_text(completion)))) for completion in completions]
 
 
 def length(completion_ids: list[list[int]], target: int) -> list[float]:
     """1 at `target` tokens, the stop token included, and less by the share of `target` that it is off."""
+    if not (isinstance(target, int | float) and 0 < target < math.inf):
+        raise ValueError("target is a number above 0")
     return [1 - abs(len(ids) - target) / target for ids in completion_ids]
 
 

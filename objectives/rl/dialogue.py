@@ -34,7 +34,7 @@ class Dialogue:
     """An episode under way. `context` is what its next turn is sampled from, and `messages` is what rewards read."""
 
     def __init__(self, template: ToolTemplate, example: Example, observation: str | None, limit: float) -> None:
-        """A prompt that is longer than `limit` tokens loses its oldest exchanges, as the rows do."""
+        """Write the prompt. One that is longer than `limit` tokens loses its oldest exchanges, as the rows do."""
         self.prompt: list[Message] = list(example.fields["prompt"])
         self.messages: list[Message] = []
         self._failures: list[bool] = []
@@ -136,7 +136,7 @@ class Dialogue:
         return False
 
     def fields(self) -> dict[str, Any]:
-        """Those of its `Episode` that do not follow from the window."""
+        """The fields of its `Episode` that do not follow from the window."""
         return {
             "prompt": self.prompt,
             "completion": self.messages or [{"role": "assistant", "content": ""}],

@@ -22,7 +22,7 @@ from fstep.secrets import scrub
 Blame = Literal["model", "tool", "server", "unknown"]
 
 MEND = "Mend it, and run the same command to go on."
-_FAILED_ROLLOUTS = 3  # after these, a tool that has only failed stops the run
+FAILED_ROLLOUTS = 3  # after so many in a row, a tool that has only failed, or an agent that mostly has, stops the run
 _FIRST_PAUSE_SECONDS = 0.25
 _MOST_PAUSED_SECONDS = 128
 _BUSY = (429, 503, 529)
@@ -196,7 +196,7 @@ class ToolRecord:
             counts = sum(map(Counter, parts), Counter[str]())
             has_failed = not counts["success"] and counts["unknown"] > counts["model"]
             self._failed_rollouts[tool] = self._failed_rollouts[tool] + 1 if has_failed else 0
-            if self._failed_rollouts[tool] >= _FAILED_ROLLOUTS:
+            if self._failed_rollouts[tool] >= FAILED_ROLLOUTS:
                 raise InputError(next(filter(None, complaints)))
 
 
@@ -220,7 +220,7 @@ class Tally:
     def summary(self) -> dict[str, tuple[Counter[str], str | None]]:
         """For each tool, its counts, and what to say if it never works."""
         complaints = {
-            tool: f"No call of the tool {tool} has worked in {_FAILED_ROLLOUTS} rollouts. It {summary(error)}. "
+            tool: f"No call of the tool {tool} has worked in {FAILED_ROLLOUTS} rollouts. It {summary(error)}. "
             f"{advice(error)} If the model's calls are at fault, have the tool raise a ValueError for them."
             f"{trace(error)}"
             for tool, error in self._last_error.items()

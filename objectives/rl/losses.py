@@ -17,8 +17,8 @@ from fstep.data.batch import Forest
 from fstep.errors import InputError
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import targets
+from fstep.objectives.rl.calling import accepted
 from fstep.objectives.rl.options import Functions
-from fstep.objectives.rl.tools import accepted
 
 _ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy")
 

@@ -31,12 +31,6 @@ def check(config: PolicyOptions, preview: Preview) -> None:
         return
     own_reward = tools.reward_name if tools else agent.name if agent else None
     check_reward_names([entry.metric_name for entry in config.entries] + list(filter(None, [own_reward])))
-    for entry in config.entries:
-        if entry.source == "overlong" and entry.options.keys() == {"limit", "buffer"}:
-            try:
-                CHECKS[entry.source]([], **entry.options)
-            except ValueError as error:
-                raise InputError(f"objective.rewards: {entry.metric_name} cannot be used: {error}.") from None
     TokenLoss(config, preview.functions)
     rollout.stop_ids(preview.tokenizer, config.stop)
     if tools:
@@ -49,9 +43,7 @@ def check(config: PolicyOptions, preview: Preview) -> None:
 def _callers(config: PolicyOptions, functions: Functions) -> dict[str, Caller]:
     """The functions that are given the rows' fields, by what a message calls them."""
     callers = {
-        f"objective.rewards: {entry.metric_name}": Caller(
-            CHECKS.get(entry.source) or functions[entry.source], entry.options
-        )
+        f"objective.rewards: {entry.metric_name}": Caller(rewards.function_of(entry, functions), entry.options)
         for entry in config.entries
         if not entry.is_model
     }
@@ -73,16 +65,22 @@ def _check_columns(config: PolicyOptions, functions: Functions, columns: set[str
 
 
 def check_callable(name: str, caller: Caller, columns: set[str]) -> None:
+    """Refuse a function that cannot be called with its options, on rows with these fields."""
     if problem := caller.why_not_callable(columns):
         given = ", ".join([*ALWAYS_GIVEN, *caller.given])
         raise InputError(
             f"{name} cannot be called ({problem}). It is given {given}, its options and the rows' fields: "
             f"{', '.join(sorted(columns - {'environments'}))}."
         )
+    if caller.function in CHECKS.values():  # a user's function may ask a server, or keep state
+        try:
+            caller({column: [] for column in (*ALWAYS_GIVEN, *columns)}, step=0)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name} cannot be used: {error}.") from None
 
 
 def check_reward_names(names: Sequence[str]) -> None:
-    """`names` are those of all rewards, the environment's among them."""
+    """Refuse a run with no reward, or two of one name. `names` has the environment's too."""
     if not names:
         raise InputError("objective.rewards is required, unless the environment has a get_reward method. Add it.")
     rewards.check_names(names)

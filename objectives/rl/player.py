@@ -64,9 +64,9 @@ class Player:
         for row in rows:
             if row.sequences[0].media:
                 raise InputError(f"{row.origin} has a picture, and tools and environments do not work with pictures.")
-        own = [index for index in range(len(rows)) if index // samples % self._owners == self._group.rank]
+        of_rank = {i: row for i, row in enumerate(rows) if i // samples % self._owners == self._group.rank}
         seconds = self._config.tool_timeout
-        with Workspace(self._toolbox, {i: rows[i] for i in own}, self._slots, self._record, seconds) as workspace:
+        with Workspace(self._toolbox, of_rank, self._slots, self._record, seconds) as workspace:
             episodes = self._play(generate, workspace, rows, samples, key)
             yield episodes, [workspace.environments.get(i) for i in range(len(rows)) if self._toolbox.environment]
             aside(workspace.close)
@@ -132,9 +132,8 @@ class Player:
         ended = {i: dialogue.fields() for i, dialogue in dialogues.items()}
         if name := self._toolbox.reward_name:
             for i, final in aside(workspace.rewards).items():
-                given = [
-                    reward for reward in (*(turn.reward for turn in ended[i]["turns"]), final) if reward is not None
-                ]
+                of_turns = [turn.reward for turn in ended[i]["turns"]]
+                given = [reward for reward in (*of_turns, final) if reward is not None]
                 total = sum(given) if given else None
                 ended[i] |= {"rewards": {name: total}, "reward": total}
         return ended

@@ -40,7 +40,7 @@ def as_text(result: object) -> str:
 
 
 def as_number(value: Any) -> float:
-    """A reward or an advantage. For anything else it raises a ValueError, whose message follows a function's name."""
+    """Read a reward or an advantage, or raise a ValueError whose message follows a function's name."""
     number = math.nan
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         number = float(value) if hasattr(value, "__float__") else number

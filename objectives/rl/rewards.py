@@ -20,12 +20,11 @@ from fstep.models.model import Model
 from fstep.objectives.config import PolicyOptions, RewardEntry
 from fstep.objectives.interface import Resources, context_in_force
 from fstep.objectives.rl import calling
-from fstep.objectives.rl.calling import Caller, Request
+from fstep.objectives.rl.calling import Caller, Request, accepted
 from fstep.objectives.rl.checks import CHECKS, regex
 from fstep.objectives.rl.episode import Episode
 from fstep.objectives.rl.results import as_number
 from fstep.objectives.rl.reward_model import RewardModel
-from fstep.objectives.rl.tools import accepted
 
 Scores = list[float | None]
 _CONSTANT_ROLLOUTS = 3  # after these, a reward that has never varied is a warning
@@ -75,12 +74,15 @@ def configured(config: PolicyOptions, resources: Resources) -> list[Reward]:
     return [
         Reward(resources.others[entry.label], entry.weight, entry.metric_name)
         if entry.is_model
-        else Reward(_function(entry, resources.functions), entry.weight, entry.metric_name, entry.options, entry.split)
+        else Reward(
+            function_of(entry, resources.functions), entry.weight, entry.metric_name, entry.options, entry.split
+        )
         for entry in config.entries
     ]
 
 
-def _function(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+def function_of(entry: RewardEntry, functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """The built-in, or else the user's function, that an entry names."""
     return CHECKS.get(entry.source) or functions[entry.source]
 
 
@@ -137,13 +139,13 @@ class Scorer:
         return self.score(episodes, key, ())
 
     def score(self, episodes: Sequence[Episode], key: Key | None, environments: Sequence[Any]) -> list[Episode]:
-        """As calling it, where the functions may also read each episode's environment."""
-        earlier = list(dict.fromkeys(name for episode in episodes for name in episode.rewards))
-        check_names([*(reward.label for reward in self._rewards), *earlier])
+        """Add the episodes' rewards, with functions that may also read each one's environment."""
+        earlier = dict.fromkeys(name for episode in episodes for name in episode.rewards)
+        names = [*(reward.label for reward in self._rewards), *earlier]
+        check_names(names)
         if any(episode.failed for episode in episodes):
             others = iter(self.score([episode for episode in episodes if not episode.failed], key, environments))
-            unscored = dict.fromkeys([*(reward.label for reward in self._rewards), *earlier])
-            return [attrs.evolve(e, rewards=unscored) if e.failed else next(others) for e in episodes]
+            return [attrs.evolve(e, rewards=dict.fromkeys(names)) if e.failed else next(others) for e in episodes]
         if not episodes:
             return []
         parts = self._of_functions(episodes, key or Key(0), environments)
@@ -196,7 +198,7 @@ class Scorer:
         """The episodes on which this rank calls each function."""
         rank, size = self._group.rank, self._group.size
         everything = list(range(len(episodes)))
-        turns = itertools.cycle(range(size))
+        callers = itertools.cycle(range(size))
         shares = {}
         for reward in self._rewards:
             if not callable(reward.source):
@@ -206,7 +208,7 @@ class Scorer:
             elif reward.split or _is_built_in(reward):
                 shares[reward] = [index for index in everything if episodes[index].group % size == rank]
             else:
-                shares[reward] = everything if next(turns) == rank else []
+                shares[reward] = everything if next(callers) == rank else []
         return shares
 
     def _note_constants(self, episodes: Sequence[Episode]) -> None:
@@ -225,7 +227,7 @@ class Scorer:
                 )
 
     def _is_time_to_try_tags(self, episodes: Sequence[Episode]) -> bool:
-        """The trial calls the functions again, so it is made ever more rarely."""
+        """Whether to look for a function that reads the tags. That calls it again, so it is done ever more rarely."""
         if not self._tags or not any(isinstance(e.prompt, list) and self._tags[1] in e.written for e in episodes):
             return False
         self._rollouts_with_reasoning += 1

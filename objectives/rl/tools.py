@@ -20,12 +20,12 @@ from fstep.errors import InputError
 from fstep.hf import internals
 from fstep.objectives.config import PolicyOptions
 from fstep.objectives.rl import failures
+from fstep.objectives.rl.calling import row_arguments
 from fstep.objectives.rl.options import Functions
 from fstep.objectives.rl.results import NotTextError, as_number, as_text, error_text
 from fstep.objectives.rl.workers import Job, Slots, Workers
 
 T = TypeVar("T")
-_SEEDS = ("seed", "group_seed")
 _HOOKS = {"respond": "the messages", "done": None, "get_turn_reward": None, "close": None}
 """The environment's methods that fstep calls beside `reset` and `get_reward`, with their one argument."""
 _NOT_TOOLS = ("reset", "get_reward", *_HOOKS)
@@ -98,7 +98,7 @@ class Toolbox:
         """Refuse an environment that cannot be started from rows with these fields."""
         if self.environment is not None:
             try:
-                arguments = _reset_arguments(self._class.reset, dict.fromkeys(columns), (0, 0))
+                arguments = row_arguments(self._class.reset, dict.fromkeys(columns), (0, 0))
                 inspect.signature(self._class.reset).bind(None, **arguments)
                 inspect.signature(self.environment).bind()
             except TypeError as error:
@@ -132,7 +132,7 @@ class Workspace(ExitStack):
     def __init__(
         self, toolbox: Toolbox, rows: Mapping[int, Example], slots: Slots, record: failures.ToolRecord, seconds: float
     ) -> None:
-        """`rows` has each episode's row, by the episode's index. `seconds` is the limit for a call."""
+        """Start the workers. `rows` has each episode's row, by its index, and `seconds` is the limit for a call."""
         super().__init__()
         self.rows = rows
         self.environments: dict[int, Any] = {}
@@ -185,7 +185,7 @@ class Workspace(ExitStack):
         name = self._toolbox.class_name
         yield from self._required(episode, f"{name}.__init__", make)
         reset = self.environments[episode].reset
-        arguments = _reset_arguments(reset, dict(self.rows[episode].fields), seeds)
+        arguments = row_arguments(reset, self.rows[episode].fields, seeds)
         observation = yield from self._required(episode, f"{name}.reset", _with_copies(reset, arguments))
         return None if observation is None else self._text(episode, f"{name}.reset", observation)
 
@@ -326,13 +326,6 @@ def _with_copies(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
     return lambda: function(**copy.deepcopy(arguments))
 
 
-def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `arguments` that a user's function takes."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
-
-
 def _name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
@@ -347,13 +340,6 @@ def _definition(tool: Callable[..., Any]) -> dict[str, Any]:
             "function with a type for each argument, and a docstring that describes each under Args:."
         ) from None
     return definition
-
-
-def _reset_arguments(reset: Callable[..., Any], row: dict[str, Any], seeds: tuple[int, int]) -> dict[str, Any]:
-    """The fields that it takes, and the seeds that it names. A field of the same name goes before a seed."""
-    parameters = inspect.signature(reset).parameters
-    named = {name: seed for name, seed in zip(_SEEDS, seeds, strict=True) if name in parameters}
-    return named | accepted(reset, row)
 
 
 def _arguments(tool: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -28,19 +28,19 @@ Job = Generator[Callable[[], Any], Future[Any], T]
 Its own code runs on the caller's thread, so an error there is never taken for the call's.
 """
 
-_LONGEST_TICK_SECONDS = 2  # a longer gap is no call's, as when the job was suspended
+LONGEST_TICK_SECONDS = 2  # a longer gap is no call's, as when the job was suspended
 _BUSY_CORES = 0.05  # with fewer in use, the calls are taken to be waiting
 
 
 class _Interrupt(BaseException):
-    """It passes through the user's `except Exception`."""
+    """Ends a call that is overdue. It passes through the user's `except Exception`."""
 
 
 class _Call(NamedTuple):
     episode: int
     outcome: Future[Any]
     cancel: Callable[[], object] | None = None
-    """It is set once the call has become a coroutine on the event loop."""
+    """Cancels the call, once it has become a coroutine on the event loop."""
 
 
 class Slots:
@@ -244,7 +244,7 @@ class _Clock:
     def tick(self) -> None:
         before, self._now = self._now, time.monotonic()
         cores = self._cores_in_use(self._now - before)
-        elapsed = min(self._now - before, _LONGEST_TICK_SECONDS)
+        elapsed = min(self._now - before, LONGEST_TICK_SECONDS)
         share = elapsed if cores < _BUSY_CORES else elapsed * min(1, max(1, cores) / self._calls)
         if self._ping and not self._ping.is_set():
             task, self._task = self._task, waiting.EVENTS.current_task()

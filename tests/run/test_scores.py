@@ -128,6 +128,7 @@ def test_each_set_has_its_own_scores_and_trackers_get_no_name_of_the_users(confi
     [
         (['eval.scores=["exact_mach"]'], "exact_match"),
         (['eval.scores=["regex"]'], "eval.scores: regex cannot be called"),
+        (['eval.scores=[{source = "length", options = {target = "9"}}]'], "eval.scores: length cannot be used"),
         (['eval.scores=[{source = "exact_match", weight = 2}]'], "has no weight"),
         (["checkpoint.highest=eval/score/other"], "not one of eval.scores"),
         (["objective.kind=reward"], "writes no text"),

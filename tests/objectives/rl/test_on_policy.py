@@ -223,6 +223,9 @@ def test_a_reward_model_that_fstep_exported_scores_the_completions(adapter, tmp_
     ("key", "message"),
     [
         ("objective.rewards=[exact_match]", "exact_match cannot be called (missing a required argument: 'answer')"),
+        ('objective.rewards=[{source = "regex", options = {pattern = "("}}]', "regex cannot be used: pattern is no"),
+        ('objective.rewards=[{source = "length", options = {target = 0}}]', "length cannot be used: target is a"),
+        ('objective.rewards=[{source = "overlong", options = {limit = 2, buffer = 3}}]', "overlong cannot be used"),
         ("objective.rewards=[model]", "model is not a reward model"),
         ("objective.max_new_tokens=511", "leaves no room for prompts"),
         ("objective.minibatches=5", "above train.batch_size"),
