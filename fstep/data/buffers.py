@@ -21,7 +21,7 @@ from fstep.data.dataset import key_of, permute
 from fstep.data.read.rows import Bookmark, Count, Remark, Row, RowError, damaged_position
 from fstep.data.read.shards import Shard, bytes_of, status_of
 from fstep.data.records import Report
-from fstep.errors import InputError, check_format, printable
+from fstep.errors import InputError, check_format
 
 FORMAT = 1
 KEY = "stream"
@@ -159,7 +159,7 @@ class Buffers:
         return functools.reduce(operator.xor, map(self._hash, finished), 0) == start.finished
 
     def _fill_unchanged(self, start: Start, order: Sequence[int], readers: list[_Reader]) -> tuple[Buffer, Start]:
-        """`_fill`, unless a file that it reads has changed since the run opened its data."""
+        """Fill a buffer, and refuse it if a file that it reads has changed since the run opened its data."""
         opened: list[int] = []
 
         def open_shard(number: int) -> Shard:
@@ -182,8 +182,8 @@ class Buffers:
             is_alike = file.exists() and status_of(file)[:2] == shard.statuses[file][:2]
             if not is_alike or (file in self._samples and self._samples[file] != _sampled_digest(file)):
                 raise InputError(
-                    printable(f"data.path: {file} has changed while the run reads it. ")
-                    + "Restore it, and the same command goes on. To train on the new rows, choose a new output folder."
+                    f"data.path: {file} has changed while the run reads it. "
+                    "Restore it, and the same command goes on. To train on the new rows, choose a new output folder."
                 )
         self._samples.update({file: _sampled_digest(file) for file in shard.files if file not in self._samples})
 
@@ -197,7 +197,8 @@ class Buffers:
         rows: list[RawRow] = []
         digest = hashlib.sha256()
         room = self.rows * ROW_BYTES
-        opened, finished = start.opened, start.finished
+        opened = start.opened
+        finished = start.finished
         share = 0.0  # that of the last reader, at which a new one joins
         for reader in readers:
             reader.share = 0.0

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fstep.data.read.folders import find_files, format_of, hub_name
 from fstep.data.read.rows import Reading
-from fstep.errors import InputError, printable, suggest
+from fstep.errors import InputError, suggest
 from fstep.settings import Name, using_path
 from fstep.user_code import locate
 
@@ -192,7 +192,7 @@ def picture_root_of(config: DataConfig, corpus: Corpus, key: str) -> Path | None
     with using_path(written, owner):
         root = Path(written).expanduser().absolute()
         if not root.is_dir():
-            raise InputError(f"{owner}: there is no folder {printable(str(root))}. Give the one that paths start from.")
+            raise InputError(f"{owner}: there is no folder {root}. Give the one that paths start from.")
     return root
 
 

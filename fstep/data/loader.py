@@ -135,7 +135,8 @@ def resolve(
             reading = reading_of(config, corpus)._replace(known=known, is_mapped=bool(columns or function))
             shards, notes = from_path(corpus, reading, key, config.stream, output)
         else:
-            shards, notes = from_rows(rows, "the given"), []
+            shards = from_rows(rows, "the given")
+            notes = []
         if most := corpus.max_rows or config.max_rows:
             sources = first_rows(shards, most, of_stream=False)
             notes = [*notes, f"no more than its first {most:,} rows are read, as max_rows says"]

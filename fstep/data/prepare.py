@@ -175,7 +175,7 @@ class Preparer:
     def __init__(
         self, corpus: RawCorpus, tokenizer: Any, config: DataConfig, kinds: Sequence[Kind], names: Sequence[str] = ()
     ) -> None:
-        """`names` are those of the sources that rows will come from, if not the corpus's own."""
+        """Load the row function. `names` are those of the rows' sources, if not the corpus's own."""
         self._function = load_function(corpus.function, "data.function") if corpus.function else None
         self._forms = Forms(kinds, corpus.columns, config.chat)
         self._tokenizer = tokenizer
@@ -323,7 +323,7 @@ class Ledger:
         self.chat_template = self.chat_template or row.chat_template
 
     def _reject(self, row: Prepared, error: RowError) -> None:
-        message = printable(f"{self._sources[row.source]}{row.place}: {error}")
+        message = f"{self._sources[row.source]}{row.place}: {error}"
         message += "" if message.endswith("?") else "."
         if not self._drop_bad_rows:
             if self.report.examples or not isinstance(error, Unfit):

@@ -47,6 +47,8 @@ class Processed:
 
 @attrs.define(eq=False, slots=False)
 class Processor:
+    """Makes pictures' tokens and pixels with the transformers processor of the model `name`."""
+
     name: str
     loading: Mapping[str, Any]
     """The arguments of `from_pretrained`."""

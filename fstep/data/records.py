@@ -26,7 +26,7 @@ from fstep.data.example import Tokens
 from fstep.data.pictures import Measured, Media, Picture, PictureRoot, path_of, read_picture
 from fstep.data.read.rows import RowError
 from fstep.data.read.shards import as_builtin
-from fstep.errors import printable
+from fstep.errors import one_line
 
 ACTIONS = ("cut", "dropped", "skipped")
 _PLACES_SHOWN = 3
@@ -348,7 +348,7 @@ class Report(Struct):
             more = ", ..." if tally.count > len(places) else ""
             label = f"{tally.count:,} {action}" if action in ACTIONS else f"{action} on {tally.count:,}"
             lines.append(f"  {label}: {reason} ({', '.join(places)}{more})")
-        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+        return "\n".join(map(one_line, lines))
 
 
 def _count(counts: dict[str, int], name: str, rows: int) -> None:

@@ -5,13 +5,10 @@ The function is called once for each row, since it may keep state, take long or 
 
 import hashlib
 import pickle
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO
-
-import numpy as np
 
 from fstep.core import rng
 from fstep.data.cache import cache_folder, must_write
@@ -62,7 +59,8 @@ def call_on_all(corpus: RawCorpus, new_preparer: Callable[[], Preparer], stop_at
     """Load the row function, and call it on a corpus's rows in order. `stop_at_error` ends that at a bad row."""
     bar, progress = progress_bar(f"Calling data.function on {corpus.name}")
     with SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=str(cache_folder())) as file:
-        with bar, must_write(), corpus.unchanged(), _seeded():
+        # Seeded, so that a function that draws returns the same again.
+        with bar, must_write(), corpus.unchanged(), rng.seeded(rng.Key(0)):
             cache_folder().mkdir(parents=True, exist_ok=True)
             preparer = new_preparer()
             returned = Returned(preparer, file)
@@ -80,18 +78,3 @@ def _error_of(entry: Entry, preparer: Preparer, parse: bool) -> RowError | None:
     result = Prepared(entry.source, entry.place)
     preparer.parse(entry, result)
     return result.error
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Seed Python's, NumPy's and torch's global generators, so that a function that draws returns the same again."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        with rng.seeded(rng.Key(0)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

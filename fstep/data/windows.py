@@ -84,7 +84,7 @@ class Order:
         return [self.dataset[index] for index in indices.tolist()], following
 
     def indices(self, cursor: Cursor) -> tuple[_Ints, Cursor]:
-        """As `window`, with the examples' indices in the dataset."""
+        """The indices in the dataset of the examples at `cursor`, and the cursor after it."""
         epoch, window = cursor
         if epoch < 0 or not 0 <= window < self.steps_per_epoch:
             raise InputError(f"{cursor} is outside this data, whose epochs have {self.steps_per_epoch} windows.")

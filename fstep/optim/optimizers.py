@@ -20,7 +20,8 @@ _CODES_PER_OCTAVE = 6.25
 """In 8 bits, sqrt(v) runs from 2^-32 to 2^8.8, in steps of 12%."""
 _LARGEST_RATIO = 8.0
 """Of m to sqrt(v): the usual betas allow 7.3. The byte holds its square root, so small ones get finer steps."""
-_GOLDEN, _SILVER = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_SILVER = math.sqrt(2) - 1
 
 
 class Optimizer(Protocol):

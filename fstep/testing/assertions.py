@@ -123,7 +123,7 @@ def assert_prepares(
 def assert_pure(
     loss_fn: AnyLossFn, params: Params, examples: Sequence[Any], collate: Collate, **options: Unpack[CheckKeywords]
 ) -> None:
-    """It changes neither its arguments nor a global random generator.
+    """The loss function changes neither its arguments nor a global random generator.
 
     `loss_fn`, `params`, `examples`, `collate` and `options` are as for `check`.
 

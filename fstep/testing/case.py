@@ -46,7 +46,6 @@ class Case:
         self.collate = collate
         self.detached = (*detached, *getattr(loss_fn, "detached", ()))
         self._examples = examples
-        # `Objective` is not imported, since the kit also serves models that need no transformers.
         objective_params = getattr(loss_fn, "params", None)
         self.objective_params = objective_params if isinstance(objective_params, dict) else {}
         # The params are moved a little: zero adapters, or a policy that equals its reference, would hide faults.

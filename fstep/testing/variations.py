@@ -17,7 +17,8 @@ from fstep.data.example import Example
 
 Terms = dict[str, tuple[float, float]]
 """The total and the count of each term."""
-_CHAIN_SEQUENCES, _CHAIN_TARGETS = 3, 12  # how many sequences lose their targets one by one, and how many each loses
+_CHAIN_SEQUENCES = 3  # how many lose their targets one by one
+_CHAIN_TARGETS = 12  # how many each of them loses
 _SLOPE_TOLERANCE = 0.02
 _STEP_SIZES = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)  # of finite differences
 

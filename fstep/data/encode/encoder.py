@@ -53,6 +53,8 @@ class Outcome(Struct):
 
 
 class Encoder:
+    """Turns parsed rows of one kind into examples, and gathers the `terminators` that they train."""
+
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, kind: Kind) -> None:
         if kind != "sequence" and config.truncation == "split":
             raise InputError(

@@ -41,7 +41,7 @@ Read = Callable[[Any], Measured]
 
 
 def parse(forms: Forms, row: Any, read: Read) -> Parsed:
-    """`forms.parse`, for a model that takes pictures."""
+    """Parse a row as `forms` does, and read its pictures and mark their places."""
     if not isinstance(row, Mapping):
         return forms.parse(row)
     row = dict(row)
@@ -207,14 +207,14 @@ def _with_placeholders_filled(
 
     Returns the pictures too, since a row that lists none may name them inside its placeholders.
     """
-    found = [[match for text in side for match in PLACEHOLDER.finditer(text)] for side in _sides(chat)]
-    if all(match[0] == MARKER for side in found for match in side):
+    by_side = [[match for text in side for match in PLACEHOLDER.finditer(text)] for side in _sides(chat)]
+    if all(match[0] == MARKER for side in by_side for match in side):
         return chat, listed
-    paths = [match[1] for match in found[0] if match[1]]
+    paths = [match[1] for match in by_side[0] if match[1]]
     pictures = listed or [Given(source_of(path)) for path in paths]
     filled = replace(chat, prompt=_with_markers(chat.prompt), completions=tuple(map(_with_markers, chat.completions)))
-    agree = all([match[0] for match in side] == [match[0] for match in found[0]] for side in found)
-    if agree and _marker_counts(filled, parts) == {len(pictures)} and _are_in_order(found[0]):
+    agree = all([match[0] for match in side] == [match[0] for match in by_side[0]] for side in by_side)
+    if agree and _marker_counts(filled, parts) == {len(pictures)} and _are_in_order(by_side[0]):
         notes.add(f"another trainer's placeholder is read as {MARKER}")
         return filled, pictures
     notes.update(note for side in _sides(chat) for text in side for note in _as_text(text))

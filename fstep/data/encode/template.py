@@ -140,6 +140,8 @@ class Shape(NamedTuple):
 
 
 class Template:
+    """Renders messages with a tokenizer's chat template, and knows what that writes around a reply."""
+
     def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> None:
         if not tokenizer.source.chat_template:
             raise InputError(f"The rows are conversations, and the model has no chat template: {GIVE_ONE}.")

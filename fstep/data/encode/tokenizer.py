@@ -38,7 +38,7 @@ class Encoded(Struct):
     ids: list[int]
     spans: list[TargetSpan]
     pieces: list[TargetSpan] = []
-    """As in `Text`, until the encoder has found the turns' ends and adds them to `spans`."""
+    """Stretches with their own weights. The encoder adds them to `spans` once it has found the turns' ends."""
     kept: tuple[int, int, int] | None = None
     """After a cut: how many of the first tokens it has, and the start and the end of the others."""
     media: tuple[Media, ...] = ()
@@ -52,6 +52,8 @@ Sequences = list[Encoded]
 
 
 class Tokenizer:
+    """A transformers tokenizer, `source`, that adds no special token of its own accord."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.source = tokenizer
         self.has_template = bool(tokenizer.chat_template)

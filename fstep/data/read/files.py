@@ -39,7 +39,7 @@ from fstep.data.read.rows import (
     too_large,
     tracked,
 )
-from fstep.errors import InputError, brief, printable
+from fstep.errors import InputError, brief
 
 DOCUMENT_CHARACTERS = 2**22
 _DECOMPRESSORS = {
@@ -67,7 +67,7 @@ def read_file(path: Path, reading: Reading, bookmark: Bookmark, progress: OnProg
                 stream = library.open(raw)
             yield from tracked(_read_format(stream, path, reading, bookmark), lambda _: raw.tell() / size, progress)
     except FileError as error:
-        raise InputError(printable(f"{path}{error}")) from None
+        raise InputError(f"{path}{error}") from None
     except damage as error:
         raise InputError(f"{path} cannot be read: {error}. Check that it is whole and readable.") from None
 
@@ -90,7 +90,7 @@ def _read_format(stream: Any, path: Path, reading: Reading, bookmark: Bookmark) 
         try:
             yield from numbered(partial(values, stream), bookmark)
         except pyarrow.ArrowException as error:
-            raise InputError(printable(f"{path} is not a whole {file_format.title()} file: {error}")) from None
+            raise InputError(f"{path} is not a whole {file_format.title()} file: {error}") from None
         return
     encoding = reading.encoding or json.detect_encoding(stream.peek(4)[:4])
     with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fstep.errors import InputError, printable, suggest
+from fstep.errors import InputError, suggest
 
 FORMATS = {
     ".jsonl": "json",
@@ -109,13 +109,14 @@ def named_files(pattern: str, ends: Sequence[str], key: str) -> list[Path]:
     """Find the files of a folder or a glob whose paths have these ends, whether they look like data or not."""
     wanted = {Path(end).parts: end for end in ends}
     lengths = set(map(len, wanted))
-    files, matched = [], set()
+    files = []
+    matched = set()
     for file in dict.fromkeys(found.file for found in find_files(pattern, key) if format_of(found.file)):
         if own_ends := {file.parts[-length:] for length in lengths} & wanted.keys():
             files.append(file)
             matched |= own_ends
     for parts in wanted.keys() - matched:
-        raise InputError(printable(f"{key}: {pattern} has no data file {wanted[parts]}. Put it back, or mend `files`."))
+        raise InputError(f"{key}: {pattern} has no data file {wanted[parts]}. Put it back, or mend `files`.")
     return files
 
 
@@ -149,7 +150,7 @@ def choose(
     notes = [f"left out ({reason}): {names}" for reason, names in _grouped(reasons, root).items()]
     if not chosen:
         advice = f"To read one of these, name it: {'; '.join(notes)}."
-        raise InputError(printable(f"{key}: {pattern} holds no data files. {advice}"))
+        raise InputError(f"{key}: {pattern} holds no data files. {advice}")
     by_format = _grouped({file: str(format_of(file)) for file in chosen}, root)
     return chosen, [f"files read: {'; '.join(by_format.values())}", *notes]
 
@@ -196,8 +197,8 @@ def _of_split(files: list[Path], root: Path, pattern: str, split: str | None, ke
         listed = " and ".join(f"{name} ({_some(paths, root)})" for name, paths in splits.items())
         example = f'{key} = {{ path = "{pattern}", split = "{"train" if key == "data.path" else "test"}" }}'
         raise InputError(
-            printable(f"{key}: {pattern} holds the splits {listed}, and a model must not train on what tests it. ")
-            + f'Name the files, or choose a split: {example}. To read them all, give split = "all".'
+            f"{key}: {pattern} holds the splits {listed}, and a model must not train on what tests it. "
+            f'Name the files, or choose a split: {example}. To read them all, give split = "all".'
         )
     name = _SPLITS.get(split, split)
     if name not in splits:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TextIO, TypeVar
 
 import msgspec
 
-from fstep.errors import InputError, brief, printable
+from fstep.errors import InputError, brief
 
 MAX_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 100
@@ -87,7 +87,7 @@ class Bookmark:
 
 def damaged_position(problem: object) -> InputError:
     advice = "Move that checkpoint out of the run's folder, to go on from the one before it."
-    return InputError(printable(f"The stream's position in the checkpoint is damaged: {problem}. {advice}"))
+    return InputError(f"The stream's position in the checkpoint is damaged: {problem}. {advice}")
 
 
 def tracked(rows: Iterable[T], fraction: Callable[[int], float], progress: OnProgress | None) -> Iterator[T]:

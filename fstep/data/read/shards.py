@@ -23,7 +23,7 @@ from fstep.data.read.arrow_rows import dataset_values, iterable_values
 from fstep.data.read.files import read_file, require
 from fstep.data.read.folders import choose, find_files, format_of, hub_name, is_saved_set, named_files
 from fstep.data.read.rows import Bookmark, Count, OnProgress, Reading, Remark, Row, numbered, tracked
-from fstep.errors import InputError, printable, suggest
+from fstep.errors import InputError, suggest
 from fstep.settings import shown
 from fstep.user_code import locate
 
@@ -114,7 +114,7 @@ class RawCorpus:
 
     def _check_files(self) -> None:
         for file in (file for shard in self.shards for file in shard.touched()):
-            raise InputError(printable(f"{file} changed while it was read. Start again once nothing writes to it."))
+            raise InputError(f"{file} changed while it was read. Start again once nothing writes to it.")
 
 
 def from_path(
@@ -217,7 +217,7 @@ def _datasets(corpus: Corpus, key: str) -> Iterator[Any]:
         yield datasets
     except Exception as error:  # it raises many kinds, for the network, names, splits and files
         message = f"{key}: {corpus.path} is no local data file, and `datasets` could not load it: {error}"
-        raise InputError(printable(message)) from error
+        raise InputError(message) from error
 
 
 def _load_saved(folder: Path, corpus: Corpus, split: str, key: str) -> Any:
@@ -280,7 +280,7 @@ def _read_iterable(
             before_part = reached
     except Exception as error:  # `datasets` has already retried what can be retried
         cause = f"{type(error).__name__}: {error}".removesuffix(".")
-        raise InputError(printable(f"{name} cannot be read after {number:,} rows: {cause}.")) from error
+        raise InputError(f"{name} cannot be read after {number:,} rows: {cause}.") from error
 
 
 def _shard(rows: Any, index: int) -> Any:
@@ -307,7 +307,7 @@ def as_builtin(value: Any) -> Any:
 
 
 def _content_of(value: Any) -> Any:
-    """As `as_builtin`, and paths and PIL images too. An image's `repr` holds its address, and none of its pixels."""
+    """Plain values to hash, also for a path or a PIL image, whose `repr` holds its address and no pixels."""
     if not is_image(value):
         return str(value) if isinstance(value, Path) else as_builtin(value)
     try:
