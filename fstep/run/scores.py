@@ -28,9 +28,8 @@ from fstep.objectives.config import PolicyOptions
 from fstep.objectives.interface import Objective, PrepareContext, Updates, updates_of, with_fields
 from fstep.objectives.rl import needs
 from fstep.objectives.rl.calling import Caller
-from fstep.objectives.rl.checks import CHECKS
 from fstep.objectives.rl.episode import Episode
-from fstep.objectives.rl.rewards import Reward, Scorer
+from fstep.objectives.rl.rewards import Reward, Scorer, function_of
 from fstep.objectives.rl.rollout import Actor
 from fstep.run.config.sections import RunConfig
 from fstep.run.evaluation import new_tokens
@@ -120,7 +119,7 @@ def exam(
 
     # With no weight, a score that stays constant is not warned of as a reward that teaches nothing.
     rewards = [
-        Reward(CHECKS.get(entry.source) or functions[entry.source], 0, entry.metric_name, entry.options, entry.split)
+        Reward(function_of(entry, functions), 0, entry.metric_name, entry.options, entry.split)
         for entry in config.eval.entries
     ]
     columns = {name for of_set in sets.values() for prompt in of_set for name in prompt.fields} - {"prompt"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from fstep.core.state import TrainState
 from fstep.data.buffers import CHANGED, KEY, Position, from_stored
+from fstep.data.read.rows import damaged_position
 from fstep.data.stream import Stream
 from fstep.data.windows import Windows
 from fstep.errors import InputError
@@ -52,7 +53,10 @@ def check_replay(windows: Windows, past: Record, folder: RunFolder) -> None:
 
 
 def _position(path: Path) -> Any:
-    return checkpoint.load_progress(path, migrate.checkpoint(path))[KEY]
+    progress = checkpoint.load_progress(path, migrate.checkpoint(path))
+    if KEY not in progress:
+        raise damaged_position("it is missing")
+    return progress[KEY]
 
 
 class Follower:

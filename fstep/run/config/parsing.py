@@ -26,6 +26,7 @@ from fstep.run.config.sections import Config, RunConfig
 
 KeyPath = tuple[str, ...]
 MAX_BYTES = 2**18
+_CHARACTERS_A_VALUE = 256  # so that aliases of one long text cannot fill the memory
 MAX_VALUES = 50_000  # in YAML, with its aliases written out
 MAX_DEPTH = 32
 
@@ -109,7 +110,8 @@ class _Yaml(yaml.SafeLoader):
         line = self.line + 1
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        self._values += self._sizes.get(node, MAX_VALUES) if is_alias else 1
+        own = 1 + len(node.value) // _CHARACTERS_A_VALUE if isinstance(node, yaml.ScalarNode) else 1
+        self._values += self._sizes.get(node, MAX_VALUES) if is_alias else own
         if self._values > MAX_VALUES:
             raise yaml.YAMLError(f"by line {line} it holds over {MAX_VALUES:,} values, with its aliases written out")
         self._sizes[node] = self._values - before
