@@ -11,13 +11,14 @@ from typing import Any
 import peft
 import torch
 from msgspec.structs import replace
-from torch import nn
+from torch import Tensor, nn
 from transformers import Conv1D
 
 from fstep.core.rng import Key, seeded
 from fstep.errors import InputError
-from fstep.hf import adapter_files, experts, lora_targets, meta_model, vision
+from fstep.hf import adapter_files, deferred, experts, lora_targets, meta_model, vision
 from fstep.hf.config import DEFAULT_RANK, LoraConfig, ResolvedAdapter
+from fstep.hf.deferred import Deferred
 from fstep.hf.lora_targets import label
 from fstep.hf.meta_model import inside
 from fstep.hf.pretrained import Pretrained
@@ -228,6 +229,9 @@ def merge(adapted: Any, keep: Keep) -> Any:
         if isinstance(module, nn.Linear) and any(module.weight is weight for weight in tied):
             module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
     for layer in adapter_files.lora_layers(model).values():
+        if experts.wraps_stack(layer) and layer.get_param().ndim == 3:
+            _defer_merge(layer)
+            continue
         # A layer at a time, in fp32, and on a copy: the weight may be mapped from its file, or be the model's own.
         weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
         weight.data = weight.data.to(torch.float32, copy=True)
@@ -244,3 +248,20 @@ def merge(adapted: Any, keep: Keep) -> Any:
             model.all_tied_weights_keys = {}
     vars(model).pop("peft_config", None)
     return model
+
+
+def _defer_merge(layer: Any) -> None:
+    """Replace the stack under one of peft's layers with its sum with the update, in fp32, made when it is read."""
+    stack = layer.get_param().detach()
+    # peft gives an update the stack's dtype and device, and by then the model may have lost its weights.
+    twin = meta_model.clone(layer, layer.parameters())
+    setattr(twin.get_base_layer(), layer.parameter_name, nn.Parameter(torch.empty(0)))
+
+    @torch.no_grad()
+    def read(rows: slice) -> Tensor:
+        merged = deferred.rows_of(stack, rows).to("cpu", torch.float32, copy=True)
+        return merged.add_(twin.get_delta_weight("default")[rows])
+
+    weight = nn.Parameter(Deferred(stack.shape, torch.float32, read), requires_grad=False)
+    setattr(layer.get_base_layer(), layer.parameter_name, weight)
+    layer.merged_adapters.append("default")

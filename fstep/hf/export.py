@@ -3,17 +3,18 @@
 transformers would write them in its own version's spelling, which older versions and other tools misread.
 """
 
+import functools
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import deserialize, safe_open
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
@@ -22,7 +23,8 @@ from fstep.core.state import Params
 from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.processor import Processor, own_options
 from fstep.errors import InputError
-from fstep.hf import internals, overrides, quantized, weights
+from fstep.hf import deferred, internals, overrides, quantized, weights
+from fstep.hf.deferred import Deferred
 from fstep.hf.hub import Repository
 from fstep.hf.pretrained import INDEX, PROCESSOR_FILES, SINGLE, Pretrained
 
@@ -54,14 +56,18 @@ def _size_parser() -> Any:
 
 def replaced(
     source: Pretrained, meta: Any, trained: Mapping[str, Tensor], dtype: torch.dtype | None, key: Key | None
-) -> Iterator[tuple[str, Tensor]]:
-    """The base's tensors under their own keys, with the trained ones replaced.
+) -> dict[str, Deferred]:
+    """The base's tensors under their own keys, with the trained ones replaced. Read them in their order.
 
     `trained` has weights by their names in `meta`, and tied ones are one object. Without a `dtype` each tensor keeps
     its own. A 16-bit one leaves alone those that the base does not store in its usual dtype.
     """
-    stored = dict(weights.stored_weights(source, meta))
     usual = weights.usual_dtype(source)
+    stored = {
+        name: weight if isinstance(weight, Tensor) else weight.defer(usual)
+        for name, weight in weights.stored_weights(source, meta).items()
+    }
+    tensors = {}
     written: set[int] = set()
 
     def target(weight: Tensor) -> torch.dtype:
@@ -70,20 +76,50 @@ def replaced(
         return dtype if weight.dtype == usual or dtype == torch.float32 else weight.dtype
 
     for conversion in weights.conversions(meta, stored):
-        old = {name: quantized.restored(stored.pop(name), usual) for name in conversion.keys}
-        new = conversion.reverse(old, trained) if conversion.name in trained else {}
-        written.update(id(trained[name]) for name in conversion.names(old) if name in trained)
-        for name, weight in old.items():
-            yield name, rounded(name, new.get(name, weight).cpu(), target(weight), key, weight)
+        own = {name: trained[name] for name in conversion.on_meta(stored) if name in trained}
+        written.update(map(id, own.values()))
+        new = _reversed(conversion, own) if conversion.name in trained else {}
+        for name in conversion.keys:
+            old = stored.pop(name)
+            tensors[name] = _defer_rounding(name, new.get(name, old), target(old), key, old)
     for name, unused in stored.items():
         # A language model's head has no place in the reward model that was made of it.
         if not (hasattr(meta, "score") and "lm_head" in name.split(".")):
-            dense = quantized.restored(unused, usual)
-            yield name, rounded(name, dense, target(dense), None)
+            tensors[name] = _defer_rounding(name, unused, target(unused), None)
     for name, weight in trained.items():  # such as a new head, or one that an adapter has untied
         if id(weight) not in written:
             written.add(id(weight))
-            yield name, rounded(name, weight.cpu(), dtype or usual, key)
+            tensors[name] = _defer_rounding(name, weight, dtype or usual, key)
+    return tensors
+
+
+def _reversed(conversion: weights.Conversion, trained: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """`conversion.reverse`, put off until a result is read. The others are then held, each until it is read too."""
+    if conversion.converter is None:
+        return conversion.reverse(trained)
+    unread: dict[str, Tensor] = {}
+
+    def read(key: str, rows: slice) -> Tensor:
+        if key not in unread:
+            unread.update(conversion.reverse({name: _on_host(weight) for name, weight in trained.items()}))
+        return deferred.rows_of(unread.pop(key), rows)
+
+    results = conversion.reverse({name: quantized.on_meta(weight) for name, weight in trained.items()})
+    return {key: Deferred(like.shape, like.dtype, functools.partial(read, key)) for key, like in results.items()}
+
+
+def _defer_rounding(
+    name: str, trained: Tensor, dtype: torch.dtype, key: Key | None, start: Tensor | None = None
+) -> Deferred:
+    def read(rows: slice) -> Tensor:
+        result = rounded(name, _on_host(trained), dtype, key, start)
+        return deferred.rows_of(result, rows)
+
+    return Deferred(trained.shape, dtype, read)
+
+
+def _on_host(weight: Tensor) -> Tensor:
+    return deferred.values(weight).cpu()
 
 
 def rounded(name: str, trained: Tensor, dtype: torch.dtype, key: Key | None, start: Tensor | None = None) -> Tensor:
@@ -136,32 +172,50 @@ def _round_by_bits(exact: Tensor, near: Tensor, draws: Tensor) -> None:
     near.view(torch.int16).add_(inward.sub_(outward).short())
 
 
-def write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_size: str) -> None:
-    """Write a whole model's safetensors files. One shard is in memory at a time."""
+def write_weights(tensors: Mapping[str, Tensor], folder: Path, shard_size: str) -> None:
+    """Write a whole model's safetensors files."""
     limit = _size_parser()(shard_size)
-    shards: list[list[str]] = []
-    shard: dict[str, Tensor] = {}
-    size = total = 0
-
-    def flush() -> None:
-        save_file(shard, folder / f"{len(shards)}.part", metadata={"format": "pt"})
-        shards.append(list(shard))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > limit:
-            flush()
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
             size = 0
-        shard[name] = tensor
+        shards[-1][name] = tensor
         size += tensor.nbytes
-        total += tensor.nbytes
-    flush()
-    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
-    for index, file in enumerate(files if len(shards) > 1 else [SINGLE]):
-        (folder / f"{index}.part").rename(folder / file)
-    if len(shards) > 1:
-        file_of = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(file_of.items()))})
+    if len(shards) == 1:
+        _write_shard(tensors, folder / SINGLE)
+        return
+    files = {f"model-{index + 1:05}-of-{len(shards):05}.safetensors": shard for index, shard in enumerate(shards)}
+    for file, shard in files.items():
+        _write_shard(shard, folder / file)
+    file_of = {name: file for file, shard in files.items() for name in shard}
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(file_of.items()))})
+
+
+def _write_shard(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write a safetensors file a tensor at a time. The library's writer needs all of them in memory at once."""
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
+    header: Table = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            dense = deferred.values(tensors[name]).contiguous()
+            file.write(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    ((_, described),) = deserialize(save({"x": torch.zeros(1, dtype=dtype)}))
+    return str(described["dtype"])
 
 
 def write_own_params(params: Params, folder: Path) -> None:

@@ -14,11 +14,11 @@ import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from fstep import extras
 from fstep.errors import InputError
-from fstep.hf import internals, meta_model, pretrained
+from fstep.hf import deferred, internals, meta_model, pretrained
+from fstep.hf.deferred import Deferred
 
 _MOST_ELEMENTS = 2**30  # in one call of bitsandbytes, which counts in 32 bits. A stack of experts can have more.
 _FP8_DECODER = "transformers.integrations.finegrained_fp8:Fp8Dequantize"
@@ -100,38 +100,44 @@ class Quantized:
     shape: torch.Size
     format: Quantization = FourBit()
 
+    @property
+    def splits_by_expert(self) -> bool:
+        """Whether it is a stack whose codes and scales have the experts as their first dimension."""
+        return len(self.shape) == 3 and len(self.codes) == len(self.scales) == self.shape[0]
+
     def restore(self, dtype: torch.dtype) -> Tensor:
-        return self.format.decode(self.codes, self.scales, self.shape, dtype).to(dtype)
+        codes, scales = map(deferred.values, stored(self))
+        return self.format.decode(codes, scales, self.shape, dtype).to(dtype)
+
+    def defer(self, dtype: torch.dtype) -> Deferred:
+        """The weight, restored whenever it is read. Of a stack, only the experts that are read are restored."""
+
+        def read(rows: slice) -> Tensor:
+            count = len(range(self.shape[0])[rows])
+            if not (count and self.splits_by_expert):
+                return self.restore(dtype)[rows]
+            codes, scales = (deferred.rows_of(part, rows) for part in stored(self))
+            return Quantized(codes, scales, torch.Size((count, *self.shape[1:])), self.format).restore(dtype)
+
+        return Deferred(self.shape, dtype, read)
 
 
 Weights = Mapping[str, Tensor | Quantized]
 
 
-class StandIn(Tensor):
-    """A quantized weight in an ordinary module. It is restored for each operation that reads it, as DoRA's does."""
+class StandIn(Deferred):
+    """A weight in an ordinary module that is to stay quantized. It is restored for each operation, such as DoRA's."""
 
     quantized: Quantized
 
     @staticmethod
     def __new__(cls, weight: Quantized, dtype: torch.dtype) -> "StandIn":
-        self: StandIn = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype)  # noqa: SLF001
+        self = super().__new__(cls, weight.shape, dtype, weight.defer(dtype).read)
         self.quantized = weight
         return self
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].quantized, args[0].dtype)
-        if func._schema.is_mutable and isinstance(args[0], cls):  # noqa: SLF001
-            raise RuntimeError("a quantized weight cannot be changed in place")
-        args, kwargs = tree_map_only(cls, lambda weight: weight.quantized.restore(weight.dtype), (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """peft copies a module that is to train whole."""
-        return torch.nn.Parameter(self.quantized.restore(self.dtype), self.requires_grad)
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+    def alias(self) -> "StandIn":
+        return StandIn(self.quantized, self.dtype)
 
 
 def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
@@ -142,6 +148,11 @@ def stored(weight: Tensor | Quantized) -> tuple[Tensor, ...]:
 def restored(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """Decode a quantized weight. A tensor stays as it is."""
     return weight if isinstance(weight, Tensor) else weight.restore(dtype)
+
+
+def on_meta(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The shape and dtype that `restored` would give, with no values."""
+    return torch.empty(weight.shape, dtype=weight.dtype if isinstance(weight, Tensor) else dtype, device="meta")
 
 
 def bitsandbytes(needed_by: str = "model.quantize") -> Any:
@@ -183,13 +194,51 @@ def _compile_when_called(compile: Callable[..., Any], model: Any = None, **optio
 
 
 def quantize(weight: Tensor) -> Quantized:
+    """Quantize to NF4. A stack has a row of codes and of scales for each expert, if no block spans two of them."""
     nf4 = FourBit()
     codes, scales = [], []
     for piece in weight.flatten().split(_MOST_ELEMENTS):
         packed, state = bitsandbytes().quantize_4bit(piece.float(), blocksize=nf4.block, quant_type=nf4.kind)
         codes.append(packed)
         scales.append(state.absmax)
-    return Quantized(torch.cat(codes), torch.cat(scales), weight.shape, nf4)
+    return _by_expert(Quantized(torch.cat(codes), torch.cat(scales), weight.shape, nf4), nf4.block)
+
+
+def quantize_on(weight: Tensor, device: torch.device) -> Quantized:
+    """`quantize` on `device`. A stack's codes and scales are deferred, so a rank quantizes only its own experts."""
+    block = FourBit().block
+    if not _has_whole_blocks(weight.shape, block):
+        return quantize(deferred.values(weight).to(device))
+    size = weight.shape[1:].numel()
+
+    @functools.lru_cache(1)  # the scales are read after the codes
+    def read(*bounds: int) -> tuple[Tensor, Tensor]:
+        experts = deferred.rows_of(weight, slice(*bounds))
+        codes = torch.empty(len(experts), size // 2, dtype=torch.uint8)
+        scales = torch.empty(len(experts), size // block)
+        for index, expert in enumerate(experts):  # bitsandbytes needs several times its input's memory
+            coded = quantize(expert.to(device))
+            codes[index] = coded.codes.flatten()
+            scales[index] = coded.scales
+        return codes, scales
+
+    count = len(weight)
+    codes = Deferred(torch.Size((count, size // 2)), torch.uint8, lambda rows: read(*rows.indices(count))[0])
+    scales = Deferred(torch.Size((count, size // block)), torch.float32, lambda rows: read(*rows.indices(count))[1])
+    return Quantized(codes, scales, weight.shape)
+
+
+def _has_whole_blocks(shape: torch.Size, block: int) -> bool:
+    """Whether it is the shape of a stack in which each expert starts a block."""
+    return len(shape) == 3 and shape[1:].numel() % block == 0
+
+
+def _by_expert(weight: Quantized, block: int) -> Quantized:
+    """A weight in 4 bits, with a row of codes and of scales for each expert if it is a stack that allows it."""
+    if not _has_whole_blocks(weight.shape, block):
+        return weight
+    codes, scales = (part.view(weight.shape[0], -1) for part in stored(weight))
+    return attrs.evolve(weight, codes=codes, scales=scales)
 
 
 def _take_bitsandbytes(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Quantized]:
@@ -207,7 +256,8 @@ def _take_bitsandbytes(tensors: dict[str, Tensor], settings: Mapping[str, Any]) 
             scales = library.dequantize_blockwise(scales, state.state2) + state.offset
         if shape[-1] % state.blocksize == 0:  # with rows of their own, experts can be stacked
             codes, scales = codes.view(*shape[:-1], -1), scales.view(*shape[:-1], -1)
-        weights[key] = Quantized(codes, scales.float(), shape, FourBit(state.quant_type, state.blocksize, state.dtype))
+        weight = Quantized(codes, scales.float(), shape, FourBit(state.quant_type, state.blocksize, state.dtype))
+        weights[key] = weight if weight.splits_by_expert else _by_expert(weight, state.blocksize)
     return weights
 
 

@@ -1,10 +1,12 @@
 """Building a transformers model, reading its weights from a checkpoint, and adding rows for new tokens.
 
 transformers reads an ordinary checkpoint. A quantized one is read here, by transformers' rules for renaming, stacking
-and splitting tensors. An export follows those rules backwards.
+and splitting tensors. So is a mixture's, whose experts transformers would stack all at once: here each stack is
+deferred. An export follows those rules backwards.
 """
 
 import copy
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +21,8 @@ from torch import Tensor, nn
 
 from fstep.core.rng import Key
 from fstep.errors import InputError
-from fstep.hf import hub, internals, meta_model, pretrained, quantized
+from fstep.hf import deferred, hub, internals, meta_model, pretrained, quantized
+from fstep.hf.deferred import Deferred
 from fstep.hf.pretrained import Pretrained
 from fstep.hf.quantized import FourBit, Quantized, StandIn, Weights
 
@@ -68,17 +71,23 @@ def _config(source: Pretrained, reward: bool) -> Any:
     return config
 
 
-def read_model(source: Pretrained, meta: Any, reward: bool, key: Key, keep_quantized: bool = False) -> Any:
+def read_model(
+    source: Pretrained, meta: Any, reward: bool, key: Key, keep_quantized: bool = False, defer: bool = False
+) -> Any:
     """Read the model in its stored dtype, so that its weights stay mapped from their files until each is converted.
 
-    `meta` is the model without weights. With `keep_quantized`, the layers' quantized weights are `StandIn`s.
+    `meta` is the model without weights. With `keep_quantized`, the layers' quantized weights are `StandIn`s. With
+    `defer`, the stacks of experts that have to be put together or restored are `Deferred`.
     """
+    stacks = _stack_names(meta) if defer else set()
     if pretrained.quantization(source.config):
-        model, missing = _read_quantized(source, meta, keep_quantized)
+        model, missing = _read_quantized(source, meta, stacks, keep_quantized)
         unexpected = set[str]()
     else:
         with meta_model.BUILDING:
-            model, missing, unexpected = _read_ordinary(source, meta, reward)
+            model, missing, unexpected = _read_mixture(source, meta, reward, stacks) or _read_whole(
+                source, meta, reward
+            )
     new_head = {name for name in missing if reward and name.startswith("score.")}
     if missing := missing - new_head:
         raise InputError(
@@ -103,12 +112,37 @@ def read_model(source: Pretrained, meta: Any, reward: bool, key: Key, keep_quant
     return model
 
 
+def region_of(weight: Tensor, region: tuple[slice, ...]) -> Tensor:
+    """`weight[region]`. Of a deferred stack with a key for each expert, only the experts in `region[0]` are read."""
+    if not region:
+        return weight
+    return deferred.rows_of(weight, region[0])[:, *region[1:]]
+
+
+def _stack_names(model: Any) -> set[str]:
+    """The names of the weights that have a matrix for each expert."""
+    return {
+        name
+        for owner, module in model.named_modules()
+        if meta_model.holds_experts(module)
+        for name, weight in module.named_parameters(owner, recurse=False)
+        if weight.ndim == 3
+    }
+
+
 def _blame_overrides(source: Pretrained) -> str:
     return " Leave out of model.config any key that adds or resizes a weight." if source.overrides else ""
 
 
-def _read_ordinary(source: Pretrained, meta: Any, reward: bool) -> tuple[Any, set[str], set[str]]:
-    """Returns the model, the names of the weights that the files lack, and those that only the files have."""
+class _Reading(NamedTuple):
+    model: Any
+    missing: set[str]
+    """The names of the weights that the files lack."""
+    unexpected: set[str]
+    """The names of those that only the files have."""
+
+
+def _read_whole(source: Pretrained, meta: Any, reward: bool) -> _Reading:
     dtype = source.dtypes()[0]
     # The few tensors of another dtype are put back afterwards, which needs their names to be the model's.
     others = {
@@ -120,27 +154,58 @@ def _read_ordinary(source: Pretrained, meta: Any, reward: bool) -> tuple[Any, se
     if not others.keys() <= meta.state_dict().keys():
         dtype = torch.float32
         others = {}
+    reading = _from_pretrained(source, reward, dtype=dtype)
+    for name, weight in reading.model.state_dict(keep_vars=True).items():
+        if name in others:
+            weight.data = others[name]
+    return reading
+
+
+def _read_mixture(source: Pretrained, meta: Any, reward: bool, stacks: set[str]) -> _Reading | None:
+    """Have transformers check the files and build the model on the meta device, and then give it its weights.
+
+    Returns None if no stack has to be converted, or if only transformers can read this model.
+    """
+    if not stacks:
+        return None
+    stored = stored_weights(source, meta)
+    try:
+        groups = conversions(meta, stored)
+    except internals.MissingInternalError:
+        return None
+    if not any(conversion.converter and conversion.name in stacks for conversion in groups):
+        return None
+    usual = usual_dtype(source)
+    reading = _from_pretrained(source, reward, dtype=usual, device_map="meta")
+    dtypes = {name: weight.dtype for name, weight in reading.model.state_dict().items()}
+    weights = _converted(groups, stored, stacks, usual)
+    for name, weight in weights.items():
+        # transformers keeps some weights in fp32. One that is stored in another dtype than the rest stays in that.
+        if isinstance(weight, Tensor) and (weight.dtype == usual or not weight.is_floating_point()):
+            weights[name] = weight.to(dtypes[name])
+    unread = _fill(reading.model, {name: quantized.restored(weight) for name, weight in weights.items()})
+    return reading if unread <= reading.missing else None  # transformers initialises those that a family may lack
+
+
+def _from_pretrained(source: Pretrained, reward: bool, **options: Any) -> _Reading:
     try:
         model, report = getattr(transformers, auto_class(source, reward)).from_pretrained(
             source.base,
             config=_config(source, reward),
-            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=source.trust,
             use_kernels=False,  # they are remote code, and replace the layers that the probe trusts
             output_loading_info=True,
             **source.files.options,
+            **options,
         )
     except RuntimeError as error:
         fault = f"the weights of {source.base} do not fit its config.json.{_blame_overrides(source)}"
         raise InputError(f"{source.key}: {fault} ({error})") from error
-    for name, weight in model.state_dict(keep_vars=True).items():
-        if name in others:
-            weight.data = others[name]
-    return model, set(report["missing_keys"]), set(report["unexpected_keys"])
+    return _Reading(model, set(report["missing_keys"]), set(report["unexpected_keys"]))
 
 
-def _read_quantized(source: Pretrained, meta: Any, keep: bool) -> tuple[Any, set[str]]:
+def _read_quantized(source: Pretrained, meta: Any, stacks: set[str], keep: bool) -> tuple[Any, set[str]]:
     """Returns the model, and the names of the weights that the files lack.
 
     transformers would need each format's own kernels to keep it, or else restore the whole model at once.
@@ -148,24 +213,46 @@ def _read_quantized(source: Pretrained, meta: Any, keep: bool) -> tuple[Any, set
     model = meta_model.clone(meta)
     stored = stored_weights(source, meta)
     dtype = usual_dtype(source)
-    state = model.state_dict(keep_vars=True)
+    state = meta.state_dict()
     layers = tuple(f"{name}." for name in meta_model.layers(model))
-    by_id: dict[int, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     with source.files.reading():
-        for conversion in conversions(meta, stored):
-            for name, weight in conversion.keeping_codes(stored, dtype).items():
-                old = state[name]
-                if weight.shape != old.shape:
-                    raise InputError(f"{source.key}: the weight {name} of {source.base} does not fit its config.json.")
-                if isinstance(weight, Quantized):
-                    weight = StandIn(weight, dtype) if keep and name.startswith(layers) else weight.restore(dtype)
-                by_id[id(old)] = nn.Parameter(weight, old.requires_grad) if isinstance(old, nn.Parameter) else weight
-    for name, old in state.items():  # under each name of a tied weight
-        if id(old) in by_id:
-            meta_model.assign(model, name, by_id[id(old)])
+        for name, weight in _converted(conversions(meta, stored), stored, stacks, dtype).items():
+            if weight.shape != state[name].shape:
+                raise InputError(f"{source.key}: the weight {name} of {source.base} does not fit its config.json.")
+            if isinstance(weight, Tensor):
+                tensors[name] = weight
+            elif keep and name.startswith(layers):
+                tensors[name] = StandIn(weight, dtype)
+            else:
+                tensors[name] = weight.defer(dtype) if name in stacks else weight.restore(dtype)
+    missing = _fill(model, tensors)
     if model.can_generate() and source.files.find("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(source.base, **source.files.options)
-    return model.eval(), {name for name, weight in model.named_parameters() if weight.is_meta}
+    return model.eval(), missing
+
+
+def _converted(
+    groups: Iterable["Conversion"], stored: Weights, stacks: set[str], dtype: torch.dtype
+) -> dict[str, Tensor | Quantized]:
+    """The `stored` weights under the model's names, with the `stacks` deferred."""
+    weights: dict[str, Tensor | Quantized] = {}
+    for conversion in groups:
+        convert = conversion.defer if conversion.name in stacks else conversion.keeping_codes
+        weights |= convert(stored, dtype)
+    return weights
+
+
+def _fill(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
+    """Put tensors into a model on the meta device, and tie them. Returns the names of those that it still lacks."""
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
+        old = state[name]
+        is_parameter = isinstance(old, nn.Parameter)
+        meta_model.assign(model, name, nn.Parameter(tensor, old.requires_grad) if is_parameter else tensor)
+    # Two that the files store with different values stay apart.
+    model.tie_weights(missing_keys=state.keys() - tensors.keys(), recompute_mapping=False)
+    return {name for name, tensor in model.state_dict(keep_vars=True).items() if tensor.is_meta}
 
 
 def stored_weights(source: Pretrained, meta: Any) -> Weights:
@@ -232,18 +319,66 @@ class Conversion:
                     return converted
         return dense
 
-    def names(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        """All the weights that these tensors become."""
-        return list(self({key: tensor.to("meta") for key, tensor in tensors.items()}))
+    def defer(self, weights: Weights, dtype: torch.dtype) -> Weights:
+        """`keeping_codes`, put off until each result is read. A quantized one has deferred codes and scales."""
+        if self.converter is None:
+            return self.keeping_codes(weights, dtype)
+        by_expert = self._stacks_experts(weights)
+        dense = self._defer(weights, dtype, by_expert)
+        packed = {key: weight for key in self.keys if isinstance(weight := weights[key], Quantized)}
+        if len(packed) < len(self.keys):
+            return dense
+        # The format and the shapes decide whether the codes can be kept, so two experts show it for all.
+        sample = self._of_experts(slice(2)) if by_expert else self
+        formats = {weight.format for weight in packed.values()}
+        if len(formats) > 1 or any(isinstance(kept, Tensor) for kept in sample.keeping_codes(weights, dtype).values()):
+            return dense
+        codes = self._defer({key: weight.codes for key, weight in packed.items()}, dtype, by_expert)
+        scales = self._defer({key: weight.scales for key, weight in packed.items()}, dtype, by_expert)
+        return {name: Quantized(codes[name], scales[name], weight.shape, *formats) for name, weight in dense.items()}
 
-    def reverse(self, tensors: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From the model's names back to the checkpoint's keys. `tensors` are the checkpoint's own."""
+    def _defer(self, weights: Weights, dtype: torch.dtype, by_expert: bool) -> dict[str, Deferred]:
+        weights = {key: weights[key] for key in self.keys}  # the others would keep their files mapped
+        results = self.on_meta(weights, dtype)
+
+        def read(name: str, rows: slice) -> Tensor:
+            part = self._of_experts(rows) if by_expert else self
+            if not part.keys:
+                return torch.empty_like(results[name][rows], device="cpu")
+            result = part({key: quantized.restored(weights[key], dtype) for key in part.keys})[name]
+            return (result if by_expert else result[rows]).to(results[name].dtype).contiguous()
+
+        return {name: Deferred(like.shape, like.dtype, functools.partial(read, name)) for name, like in results.items()}
+
+    def _stacks_experts(self, weights: Weights) -> bool:
+        """Whether it makes one stack, of which each expert has one key of each pattern."""
+        shape = self.model.get_parameter(self.name).shape
+        if any(len(keys) != shape[0] for keys in self._by_pattern.values()):
+            return False
+        first = self._of_experts(slice(1)).on_meta(weights)
+        return [result.shape for result in first.values()] == [(1, *shape[1:])]
+
+    def _of_experts(self, experts: slice) -> "Conversion":
+        keys = {key: pattern for pattern, keys in self._by_pattern.items() for key in keys[experts]}
+        return attrs.evolve(self, keys=keys)
+
+    @property
+    def _by_pattern(self) -> dict[str | None, list[str]]:
+        patterns = dict.fromkeys(self.keys.values())
+        return {pattern: [key for key in self.keys if self.keys[key] == pattern] for pattern in patterns}
+
+    def on_meta(self, weights: Weights, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """The names, shapes and dtypes of all that the checkpoint's `weights` become."""
+        return self({key: quantized.on_meta(weights[key], dtype) for key in self.keys})
+
+    def reverse(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From the model's names back to the checkpoint's keys. `weights` are all that it gives, in that order."""
         if self.converter is None:
             return {next(iter(self.keys)): weights[self.name]}
         back = copy.deepcopy(self.converter).reverse_transform()
         first, _ = back.rename_source_key(self.name)
-        for name in self.names(tensors):
-            back.add_tensor(first, name, back.rename_source_key(name)[1], weights[name].cpu())
+        for name, weight in weights.items():
+            back.add_tensor(first, name, back.rename_source_key(name)[1], weight)
         results = self._run(back, first)
         # These lack the renamings that came before the conversion, so they are matched by pattern and order.
         natural = conversion_rules().natural_order

@@ -170,11 +170,16 @@ def wider_dtypes(model: Model, dtype: Dtype, merge: bool) -> list[Dtype]:
 
 
 def _keeper(model: Model, params: Params, folder: Path) -> weights.Keep:
-    """What is gathered, restored or merged goes by way of the disk, unless the model is small."""
-    size = 4 * sum(weight.shape.numel() for weight in model.weights(params).values())
-    if model.placement.sharded or model.placement.splits_blocks or size >= device_memory(torch.device("cpu")) / 8:
+    """What is gathered, restored or merged goes by way of the disk, unless the model is small and not split."""
+    held = model.weights(params).values()
+    size = 4 * sum(weight.shape.numel() for weight in held)
+    if any(map(_is_split, held)) or size >= device_memory(torch.device("cpu")) / 8:
         return functools.partial(spill, folder=folder)
     return lambda weight: weight
+
+
+def _is_split(weight: Tensor | quantized.Quantized) -> bool:
+    return any(type(part) not in (Tensor, torch.nn.Parameter) for part in quantized.stored(weight))
 
 
 def _gather(model: Model, params: Params, keep: weights.Keep, needed: set[str] | None) -> Any:
@@ -186,21 +191,30 @@ def _gather(model: Model, params: Params, keep: weights.Keep, needed: set[str] |
         if needed is not None and name not in needed:
             gathered[name] = torch.empty(weight.shape, device="meta")
             continue
-        whole, *scales = (model.ranks.whole(part.detach()) for part in quantized.stored(weight))
+        parts = [model.ranks.whole(part.detach()) for part in quantized.stored(weight)]
         if model.ranks.rank or failure:
             continue
-        if isinstance(weight, quantized.Quantized):
-            whole = attrs.evolve(weight, codes=whole, scales=scales[0]).restore(torch.float32)
-        # A weight that the model holds anyway stays where it is, unless peft is to work on it.
-        stays = type(weight) in (Tensor, torch.nn.Parameter) and (whole.is_cpu or not meta.prefix)
         try:
-            gathered[name] = whole if stays else keep(whole.cpu())
+            gathered[name] = _kept(weight, parts, keep, has_adapter=bool(meta.prefix))
         except OSError as error:  # the other ranks are still gathering
             failure = error
     if failure:
         raise failure
     towers = {**meta.towers, **{name: param.detach().cpu() for name, param in model.tower_params(params).items()}}
     return attrs.evolve(meta, towers=towers).filled(gathered).eval() if model.ranks.rank == 0 else None
+
+
+def _kept(weight: Tensor | quantized.Quantized, parts: list[Tensor], keep: weights.Keep, has_adapter: bool) -> Tensor:
+    """A weight as the export holds it until it is written. `parts` are its tensors, each of them whole."""
+    if isinstance(weight, quantized.Quantized):
+        if len(weight.shape) < 3:
+            return keep(attrs.evolve(weight, codes=parts[0], scales=parts[1]).restore(torch.float32).cpu())
+        codes, scales = (keep(part.cpu()) if _is_split(weight) or not part.is_cpu else part for part in parts)
+        return attrs.evolve(weight, codes=codes, scales=scales).defer(torch.float32)
+    (whole,) = parts
+    # A weight that the model holds anyway stays where it is, unless peft is to work on it.
+    stays = not _is_split(weight) and (whole.is_cpu or not has_adapter)
+    return whole if stays else keep(whole.cpu())
 
 
 class Loader(NamedTuple):

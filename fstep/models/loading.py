@@ -159,7 +159,7 @@ def build(
         else:
             dtype = parameter.dtype if id(parameter) in in_16_bits else torch.float32
             frozen[name] = placement.piece(name, parameter.detach(), device, dtype)
-    del parameter  # it would keep its whole file mapped
+    del parameter, coded  # they would keep their whole file mapped
 
     placed = meta.placed({**frozen, **params})
     capabilities = probe.find_capabilities(inner, placed, placement, device, reward, packed)
@@ -217,7 +217,7 @@ def _assemble(
     if mesh:
         mesh.placement(_without_towers(meta))  # refuses a plan that cannot work, before the weights load
 
-    module = weights.read_model(source, meta, reward, key, keep_quantized=lora is not None)
+    module = weights.read_model(source, meta, reward, key, keep_quantized=lora is not None, defer=True)
     towers_as_read = vision.tower_weights(module)
     weights.grow_vocabulary(module, source)
     text = module.config.get_text_config()
@@ -300,7 +300,7 @@ def _as_quantized(parameter: Tensor, to_nf4: bool, device: torch.device) -> quan
     """A weight's codes, if it is to be held as such. One that was published in 4 bits is not quantized again."""
     published = parameter.quantized if isinstance(parameter, quantized.StandIn) else None
     if to_nf4 and (not published or isinstance(published.format, quantized.BlockFp8)):
-        return quantized.quantize(quantized.restored(published or parameter.detach()).to(device))
+        return quantized.quantize_on(published.defer(torch.float32) if published else parameter.detach(), device)
     return published
 
 
