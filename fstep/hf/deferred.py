@@ -18,7 +18,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, read: Callable[[slice], Tensor]) -> Self:
-        self: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)  # type: ignore[assignment]  # noqa: SLF001
+        self: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)  # noqa: SLF001
         self.read = read
         return self
 

@@ -24,6 +24,7 @@ from fstep.data.encode.tokenizer import tokenizer_digest
 from fstep.data.processor import Processor, own_options
 from fstep.errors import InputError
 from fstep.hf import deferred, internals, overrides, quantized, weights
+from fstep.hf.conversion import Conversion, conversion_rules, conversions
 from fstep.hf.deferred import Deferred
 from fstep.hf.hub import Repository
 from fstep.hf.pretrained import INDEX, PROCESSOR_FILES, SINGLE, Pretrained
@@ -46,7 +47,7 @@ _CHUNK = 2**18  # weights are rounded in chunks of this size, which stay in the 
 
 def check_whole() -> None:
     """Refuse installed libraries that lack what the export of a whole model needs. A run asks before it trains."""
-    weights.conversion_rules()
+    conversion_rules()
     _size_parser()
 
 
@@ -56,7 +57,7 @@ def _size_parser() -> Any:
 
 def replaced(
     source: Pretrained, meta: Any, trained: Mapping[str, Tensor], dtype: torch.dtype | None, key: Key | None
-) -> dict[str, Deferred]:
+) -> dict[str, Tensor]:
     """The base's tensors under their own keys, with the trained ones replaced. Read them in their order.
 
     `trained` has weights by their names in `meta`, and tied ones are one object. Without a `dtype` each tensor keeps
@@ -67,7 +68,7 @@ def replaced(
         name: weight if isinstance(weight, Tensor) else weight.defer(usual)
         for name, weight in weights.stored_weights(source, meta).items()
     }
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     written: set[int] = set()
 
     def target(weight: Tensor) -> torch.dtype:
@@ -75,7 +76,7 @@ def replaced(
             return weight.dtype
         return dtype if weight.dtype == usual or dtype == torch.float32 else weight.dtype
 
-    for conversion in weights.conversions(meta, stored):
+    for conversion in conversions(meta, stored):
         own = {name: trained[name] for name in conversion.on_meta(stored) if name in trained}
         written.update(map(id, own.values()))
         new = _reversed(conversion, own) if conversion.name in trained else {}
@@ -93,7 +94,7 @@ def replaced(
     return tensors
 
 
-def _reversed(conversion: weights.Conversion, trained: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def _reversed(conversion: Conversion, trained: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """`conversion.reverse`, put off until a result is read. The others are then held, each until it is read too."""
     if conversion.converter is None:
         return conversion.reverse(trained)
@@ -172,26 +173,24 @@ def _round_by_bits(exact: Tensor, near: Tensor, draws: Tensor) -> None:
     near.view(torch.int16).add_(inward.sub_(outward).short())
 
 
-def write_weights(tensors: Mapping[str, Tensor], folder: Path, shard_size: str) -> None:
-    """Write a whole model's safetensors files."""
+def write_weights(tensors: dict[str, Tensor], folder: Path, shard_size: str) -> None:
+    """Write a whole model's safetensors files. It empties `tensors`, so that the base's files do not stay mapped."""
     limit = _size_parser()(shard_size)
-    shards: list[dict[str, Tensor]] = [{}]
-    size = 0
+    shards: list[list[str]] = [[]]
+    size = total = 0
     for name, tensor in tensors.items():
         if shards[-1] and size + tensor.nbytes > limit:
-            shards.append({})
+            shards.append([])
             size = 0
-        shards[-1][name] = tensor
+        shards[-1].append(name)
         size += tensor.nbytes
-    if len(shards) == 1:
-        _write_shard(tensors, folder / SINGLE)
-        return
-    files = {f"model-{index + 1:05}-of-{len(shards):05}.safetensors": shard for index, shard in enumerate(shards)}
-    for file, shard in files.items():
-        _write_shard(shard, folder / file)
-    file_of = {name: file for file, shard in files.items() for name in shard}
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(file_of.items()))})
+        total += tensor.nbytes
+    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    for file, names in zip(files if len(shards) > 1 else [SINGLE], shards, strict=True):
+        _write_shard({name: tensors.pop(name) for name in names}, folder / file)
+    if len(shards) > 1:
+        file_of = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(file_of.items()))})
 
 
 def _write_shard(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -209,7 +209,7 @@ def quantize_on(weight: Tensor, device: torch.device) -> Quantized:
     block = FourBit().block
     if not _has_whole_blocks(weight.shape, block):
         return quantize(deferred.values(weight).to(device))
-    size = weight.shape[1:].numel()
+    size = math.prod(weight.shape[1:])
 
     @functools.lru_cache(1)  # the scales are read after the codes
     def read(*bounds: int) -> tuple[Tensor, Tensor]:
@@ -230,7 +230,7 @@ def quantize_on(weight: Tensor, device: torch.device) -> Quantized:
 
 def _has_whole_blocks(shape: torch.Size, block: int) -> bool:
     """Whether it is the shape of a stack in which each expert starts a block."""
-    return len(shape) == 3 and shape[1:].numel() % block == 0
+    return len(shape) == 3 and math.prod(shape[1:]) % block == 0
 
 
 def _by_expert(weight: Quantized, block: int) -> Quantized:

@@ -10,11 +10,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import fstep
 from fstep.core.rng import Key
 from fstep.hf import deferred, internals, quantized, weights
+from fstep.hf.conversion import Conversion
 from fstep.hf.deferred import Deferred
 from fstep.hf.pretrained import open_pretrained
 from fstep.models import LoraConfig
+from tests import nf4, runs
 from tests.cases import full
-from tests.families import plain_model, save_family, save_model
+from tests.families import assert_same_tensors, plain_model, save_family, save_model
 from tests.published import edit_tensors, save_fp8, save_mxfp4
 from tests.sweeps import architectures
 from tests.sweeps.tiny_configs import tiny_config
@@ -51,13 +53,13 @@ def assert_as_transformers_reads(folder, dtype=torch.float32):
 def touched(monkeypatch):
     """The keys whose values have been converted."""
     keys = set()
-    convert = weights.Conversion.__call__
+    convert = Conversion.__call__
 
     def noting(self, tensors):
         keys.update(key for key in self.keys if not tensors[key].is_meta)
         return convert(self, tensors)
 
-    monkeypatch.setattr(weights.Conversion, "__call__", noting)
+    monkeypatch.setattr(Conversion, "__call__", noting)
     return keys
 
 
@@ -174,8 +176,6 @@ def test_a_published_stacks_codes_and_scales_split_by_expert(save, keys, touched
 def test_experts_that_bitsandbytes_quantized_one_by_one_split_by_expert(width, tmp_path):
     from bitsandbytes.functional import quantize_4bit
 
-    from tests import nf4
-
     expected = {}
 
     def pack(tensors):
@@ -221,3 +221,13 @@ def test_an_untrained_export_with_new_tokens_has_the_bases_experts(tmp_path):
     exported, expected = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "out", base))
     assert len(exported["lm_head.weight"]) == len(expected["lm_head.weight"]) + 1
     assert_same({key: tensor[: len(expected[key])] for key, tensor in exported.items()}, expected)
+
+
+@pytest.mark.full
+def test_two_sharded_ranks_train_and_merge_experts_in_nf4_as_one_does(groups, tmp_path):
+    base = save_model(tmp_path / "base", "qwen3_moe")
+    keys = runs.make_config(tmp_path), f"model.name={base}", "lora.rank=2", "optimizer.kind=sgd"
+    keys += "model.quantize=nf4", "export.merge=true"
+    runs.train(*keys)
+    groups(2).train(*keys, f"output={tmp_path / 'two'}", "execution.shard=true")
+    assert_same_tensors(runs.exported(tmp_path / "two"), runs.exported(tmp_path / "run"), tolerance=1e-3)
