@@ -174,8 +174,7 @@ def test_a_published_stacks_codes_and_scales_split_by_expert(save, keys, touched
 @pytest.mark.full
 @pytest.mark.parametrize("width", [64, 16])
 def test_experts_that_bitsandbytes_quantized_one_by_one_split_by_expert(width, tmp_path):
-    from bitsandbytes.functional import quantize_4bit
-
+    quantize_4bit = quantized.bitsandbytes().quantize_4bit
     expected = {}
 
     def pack(tensors):
