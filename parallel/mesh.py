@@ -169,7 +169,7 @@ class Mesh(Ranks):
         by_axis: dict[Axis, dict[str, Tensor]] = defaultdict(dict)
         for name in list(parts):
             by_axis[self.axes.summed_over(shardings[name])][name] = parts.pop(name)
-        pieces = {}
+        pieces: dict[str, Tensor] = {}
         for axis, of_axis in by_axis.items():
             pieces |= exactness.gather(of_axis, shapes, self.group_along(axis) if axis.size > 1 else None)
         return pieces

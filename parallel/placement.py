@@ -13,6 +13,7 @@ from fstep.core.rank_group import RankGroup
 from fstep.core.ranks import Sharding
 from fstep.errors import InputError
 from fstep.hf import experts as stacked
+from fstep.hf.weights import region_of
 from fstep.kernels.rounding import rounded
 from fstep.models.experts import divisible, obstacle
 from fstep.models.weights import Placement
@@ -45,7 +46,8 @@ class MeshPlacement(Placement):
 
     def piece(self, name: str, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         sharding = self._sharding(name, tuple(weight.shape))
-        return self._mesh.join(super().piece(name, weight[self._mesh.region(sharding)], device, dtype), sharding)
+        own = region_of(weight, self._mesh.region(sharding))
+        return self._mesh.join(super().piece(name, own, device, dtype), sharding)
 
     def _sharding(self, name: str, shape: tuple[int, ...]) -> Sharding:
         axes = self._mesh.axes
@@ -123,7 +125,7 @@ class MeshPlacement(Placement):
         """
         if not (self._mesh.exact and torch.is_grad_enabled()):
             return {}
-        leaves = {}
+        leaves: dict[int, Tensor] = {}
         for weight in (weight for weight in weights.values() if weight.requires_grad):
             if not shardings[id(weight)].is_split:
                 leaves |= {} if id(weight) in rounded_ahead else {id(weight): weight}

@@ -163,6 +163,7 @@ KINDS = {
     "fp16": Kind(LORA, precision="fp16"),
     "lag": Kind(LORA + SAMPLING.format("grpo", 6) + LAG, rewrite=with_functions),
     "exact": Kind(ranks=2, overrides=("execution.exact=true",), execution="shard = true"),
+    "experts": Kind("", "qwen3_moe", MIXTURE, ranks=2, overrides=("execution.expert_parallel=2",)),
     "agent": Kind(LORA + AGENT, rewrite=with_an_agent),
     "stream": Kind(LORA + "data.stream = true\n", "qwen3_moe", MIXTURE, held_out='eval.path = "rows.jsonl"\n'),
 }

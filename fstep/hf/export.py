@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import deserialize, safe_open
-from safetensors.torch import load_file, save, save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
@@ -28,6 +28,7 @@ from fstep.hf.conversion import Conversion, conversion_rules, conversions
 from fstep.hf.deferred import Deferred
 from fstep.hf.hub import Repository
 from fstep.hf.pretrained import INDEX, PROCESSOR_FILES, SINGLE, Pretrained
+from fstep.storage.tensors import safetensors_bytes
 
 Table = dict[str, Any]
 FILE = "own_params.safetensors"
@@ -187,34 +188,12 @@ def write_weights(tensors: dict[str, Tensor], folder: Path, shard_size: str) -> 
         total += tensor.nbytes
     files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
     for file, names in zip(files if len(shards) > 1 else [SINGLE], shards, strict=True):
-        _write_shard({name: tensors.pop(name) for name in names}, folder / file)
+        shard = {name: tensors.pop(name) for name in names}
+        with (folder / file).open("wb") as stream:
+            stream.writelines(safetensors_bytes(shard, deferred.values, {"format": "pt"}))
     if len(shards) > 1:
         file_of = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(file_of.items()))})
-
-
-def _write_shard(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write a safetensors file a tensor at a time. The library's writer needs all of them in memory at once."""
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
-    header: Table = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            dense = deferred.values(tensors[name]).contiguous()
-            file.write(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
-
-
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    ((_, described),) = deserialize(save({"x": torch.zeros(1, dtype=dtype)}))
-    return str(described["dtype"])
 
 
 def write_own_params(params: Params, folder: Path) -> None:

@@ -39,6 +39,7 @@ def obstacles(model: "Model") -> list[str]:
         "shard=False": placement.sharded,
         "tensor_parallel=1": placement.splits_blocks,
         "expert_parallel=1": placement.divided,
+        "exact=False": model.ranks.exact and model.capabilities.picks,  # it takes fstep's operation for experts
         "weights that are not quantized": any(isinstance(weight, Quantized) for weight in model.frozen.values()),
         "lora.targets that leave out the experts": adapter and adapter.target_parameters,
     }

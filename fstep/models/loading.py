@@ -134,7 +134,7 @@ def build(
     with seeded(key):  # transformers initialises from the global generator
         module, adapter_on_towers, vision_weights, tower_names = _assemble(source, config, lora, reward, key, mesh)
     inner = meta_model.inner(module)
-    placement = mesh.placement(inner) if mesh else Placement()
+    placement = mesh.placement(inner, _trains(config, lora)) if mesh else Placement()
     to_quantize = _layer_matrices(inner) if config.quantize else set()
     in_16_bits = _kept_in_16_bits(inner, execution.dtype)
 
@@ -183,7 +183,7 @@ def build(
     # The proof that examples can be split gathers weights, so it cannot wait for one rank to meet a long example.
     if placement.context.size > 1:
         probe.require("execution.context_parallel", balanced, params)
-    elif placement.sharded or placement.splits_blocks:
+    elif placement.is_spread:
         probe.obstacle(model, params)
     _first_pass(model, params)
     return balanced, params
@@ -215,7 +215,7 @@ def _assemble(
     if lora:
         adapters.check(source, lora, meta)
     if mesh:
-        mesh.placement(_without_towers(meta))  # refuses a plan that cannot work, before the weights load
+        mesh.placement(_without_towers(meta), _trains(config, lora))  # refuses a layout before the weights load
 
     module = weights.read_model(source, meta, reward, key, keep_quantized=lora is not None, defer=True)
     towers_as_read = vision.tower_weights(module)
@@ -239,6 +239,11 @@ def _assemble(
         inner.base_model.training = False  # it has no dropout of its own, and Molmo's would refuse text in training
     vision_weights = vision.take_weights(inner, vision.trained_parts(meta, source.train_vision)) if pictures else {}
     return module, vision.empty_towers(inner, towers_as_read), vision_weights, list(towers_as_read)
+
+
+def _trains(config: ModelConfig, lora: LoraConfig | None) -> bool:
+    """False for a teacher or a reward model."""
+    return lora is not None or "*" not in config.freeze
 
 
 def _without_towers(meta: Any) -> Any:

@@ -181,7 +181,9 @@ class Runner:
         shared += [value for value in attributes if isinstance(value, Tensor)]
         model = meta_model.clone(self.template, shared)
         (mixers.ON_PACKED_PATH if self._packed else mixers.ON_OTHER_PATHS).bind(model)
-        experts.take_over(model, always=self._packed or bool(self.shared or self._placement.divided))
+        # The plain path stays the model's own, unless its experts are divided or must round as if they were.
+        is_own = not (self._packed or self.shared or self._placement.divided or self._placement.ranks.exact)
+        experts.take_over(model, always=not is_own)
         routing.watch_routers(model)
         self._placement.wrap_blocks(model)
         padded.share(model, self.shared)

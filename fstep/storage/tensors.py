@@ -80,18 +80,20 @@ class ShardWriter:
         if not self._own:
             return {}
         name = _file_name(self._ranks.rank)
-        digest = write_hashed(folder / name, _safetensors(self._own))
+        digest = write_hashed(folder / name, safetensors_bytes(self._own))
         self._own.clear()
         return {name: digest}
 
 
-def _safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
-    """The bytes of a safetensors file, a tensor at a time.
+def safetensors_bytes(
+    tensors: Mapping[str, Tensor], read: Callable[[Tensor], Tensor] = Tensor.cpu, metadata: dict[str, str] | None = None
+) -> Iterator[Any]:
+    """The bytes of a safetensors file, a tensor at a time. `read` gives each one's values on the host.
 
     The library's writer needs all of them in host memory at once, and leaves no way to hash them on their way out.
     """
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
-    header = {}
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
         tensor = tensors[name]
@@ -101,7 +103,7 @@ def _safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
-        dense = tensors[name].cpu().resolve_conj().resolve_neg().contiguous()
+        dense = read(tensors[name]).resolve_conj().resolve_neg().contiguous()
         yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 

@@ -84,7 +84,8 @@ def trace(shape: dict[str, Any], mesh: fstep.parallel.Mesh, length: int) -> Coun
         state=4 * sum(grad.nbytes for grad in grads.values()), peak=seen.peak, flops=seen.flops
     )
     found.update(seen.collectives + Counter(allreduce=SCALARS))
-    return found + seen.by_group + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
+    found.update(seen.by_group)
+    return found + Counter({f"{kind} bytes": size for kind, size in seen.bytes.items()})
 
 
 def seconds(cost: Counter[str], ranks: int, group: int, network: float, microbatches: float) -> float:

@@ -5,7 +5,7 @@ to choose its experts evenly at random. docs/performance.md has the model of tim
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 from unittest import mock
 
@@ -39,10 +39,9 @@ def even_trip(group: Any, counts: Any) -> tuple[Any, Any]:
 
 def seconds(cost: Counter[Any], network: float, microbatches: float) -> float:
     """Of a step. Gathers and scatters hide behind the compute. Exchanges of tokens and the all-reduce do not."""
-    times = Counter[str]()
-    for (kind, members, stride, _), size in (
-        (k, v) for k, v in cost.items() if isinstance(k, tuple) and k[3] == "bytes"
-    ):
+    times: dict[str, float] = defaultdict(float)
+    for kind, members, stride in {key[:3] for key in cost if isinstance(key, tuple)}:
+        size = cost[kind, members, stride, "bytes"]
         on_host = max(1, min(members, HOST // stride))
         hops = cost[kind, members, stride, "calls"] * HOP_SECONDS
         if kind == "alltoall":  # each rank sends over its own share of the network
@@ -50,7 +49,7 @@ def seconds(cost: Counter[Any], network: float, microbatches: float) -> float:
         else:  # a ring leaves a host once, over the shares of all its members there
             rate = NVLINK if on_host == members else min(NVLINK, network * on_host / HOST)
             took = (members - 1) * (size / members / rate + hops)
-        times[kind] += took  # type: ignore[assignment]
+        times[kind] += took
     hidden = max(cost["flops"] / RATE, times["allgather"] + times["reduce_scatter"])
     return microbatches * (hidden + times["alltoall"]) + _ALL_REDUCE_PASSES * times["allreduce"]
 
