@@ -292,6 +292,8 @@ def load_params(
         for name, key in _tensor_keys(saved).items():
             sharding = Sharding(tuple(saved.tensors[key].shape))
             if like and name in like:
+                if tuple(like[name].shape) != sharding.shape:
+                    raise _disagreement(path, name)
                 sharding = mesh.split(like[name])[1]
             params[name] = mesh.join(reader.read(key, mesh.region(sharding), device), sharding)
         return params
@@ -338,11 +340,15 @@ def _tensor_keys(saved: _Manifest) -> dict[str, str]:
 def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: Path) -> dict[str, Sharding]:
     stored_shapes, shapes = ({(name, entry.shape) for name, entry in side.items()} for side in (stored, wanted))
     if differing := stored_shapes ^ shapes:
-        raise InputError(
-            f"{path} and the model disagree on the weight {min(differing)[0]}. Load it with the model, and the "
-            "versions of transformers and peft, that wrote it."
-        )
+        raise _disagreement(path, min(differing)[0])
     return wanted
+
+
+def _disagreement(path: Path, weight: str) -> InputError:
+    return InputError(
+        f"{path} and the model disagree on the weight {weight}. Load it with the model, and the versions of "
+        "transformers and peft, that wrote it."
+    )
 
 
 def _loaded_group(group: _Group, path: Path) -> Group:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import fstep
 from fstep import optim
+from fstep.storage import checkpoint
 from fstep.storage.files import write_file, write_folder
 from tests.damage import SPOIL, files, mutated, reseal, size_limit
 
@@ -86,6 +87,12 @@ def test_a_checkpoint_cannot_lead_out_of_its_folder(way, check, tmp_path):
         reseal(folder)
     with pytest.raises(fstep.InputError, match="is damaged"):
         fstep.load(folder, check=check)
+
+
+@pytest.mark.parametrize("columns", [2, 4])
+def test_params_of_another_shape_are_refused_and_not_cropped(columns, tmp_path):
+    with pytest.raises(fstep.InputError, match="disagree on the weight w"):
+        checkpoint.load_params(saved(tmp_path / "c"), "cpu", like={"w": torch.zeros(2, columns)})
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
