@@ -78,7 +78,7 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
     @property
     def has_agent(self) -> bool:
         """Whether an agent writes the prompts, so that the rows say nothing of an example's form or length."""
-        return bool(getattr(self, "agent", None))
+        return False
 
     @property
     def room(self) -> int:
@@ -92,8 +92,8 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
 
     @property
     def steps_ahead(self) -> int:
-        """Its lag."""
-        return getattr(self, "lag", 0)
+        """How many steps before its update a rollout begins."""
+        return 0
 
     @property
     def samples(self) -> int:
@@ -110,11 +110,11 @@ class ObjectiveConfig(Section, frozen=True, kw_only=True):
         return self
 
     def without_engine(self) -> Self:
-        """As a command takes it that only looks at a run. It leaves the server alone, which the run may be using."""
+        """This config without its vLLM server, for a command that only looks at a run which may be using it."""
         return self
 
     def for_evaluation(self) -> Self:
-        """As `fstep eval` takes it: without what only training needs."""
+        """This config without what only training needs, for `fstep eval`."""
         return self.without_engine()
 
     def _or_default(self, **defaults: object) -> Self:
@@ -365,7 +365,7 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.loss not in POLICY_LOSSES and not _names_function(self.loss):
             raise InputError(f"objective.loss cannot be {self.loss!r}. {suggest(self.loss, POLICY_LOSSES)}")
-        if self.engine and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", self.engine):
+        if self.engine and not _is_server_url(self.engine):
             raise InputError(f"objective.engine: {self.engine!r} is not a server's URL, such as http://localhost:8000.")
         if not (getattr(self, "rewards", True) or self.environment or self.agent):
             raise InputError("objective.rewards is required. Add it.")
@@ -392,8 +392,16 @@ class PolicyOptions(ObjectiveConfig, frozen=True, kw_only=True):
         )
 
     @property
+    def has_agent(self) -> bool:
+        return bool(self.agent)
+
+    @property
+    def steps_ahead(self) -> int:
+        return self.lag
+
+    @property
     def has_turns(self) -> bool:
-        """Whether an episode may have several."""
+        """Whether an episode may have several turns."""
         return bool(self.tools or self.environment or self.agent)
 
     def without_engine(self) -> Self:
@@ -541,6 +549,11 @@ class CustomConfig(ObjectiveConfig, frozen=True, kw_only=True):
 
     def functions(self) -> dict[str, str]:
         return {self.kind: "objective.kind"}
+
+
+def _is_server_url(text: str) -> bool:
+    match = re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d{1,5}))?(/[\w./-]*)?", text)
+    return match is not None and int(match["port"] or 0) < 2**16  # a higher port would wrap around to another
 
 
 def _names_function(source: str) -> bool:

@@ -319,6 +319,7 @@ class Needy:
         ("max_turns=2", "objective.max_turns is not used without tools"),
         ("engine_folder=x", "objective.engine_folder is not used without objective.engine"),
         ("engine=localhost:8000", "is not a server's URL"),
+        ("engine=http://localhost:80000", "is not a server's URL"),
         ("loss=gpso", "Did you mean gspo?"),
         ("loss=mine.py:bare", "objective.loss cannot be called"),
         ("loss=cispo clip_low=0.1", "objective.clip_low is not used by cispo"),
