@@ -24,7 +24,8 @@ def answers(name: str, prompts: list[Any]) -> list[str]:
 
 def main(overrides: list[str]) -> int:
     chats = [json.loads(line)["messages"] for line in UNSEEN.read_text().splitlines()]
-    prompts, wanted = [chat[:-1] for chat in chats], [chat[-1]["content"] for chat in chats]
+    prompts = [chat[:-1] for chat in chats]
+    wanted = [chat[-1]["content"] for chat in chats]
     print(f"The task: {chats[0][0]['content']}\n", flush=True)
     if status := cli.main(["train", CONFIG, *overrides]):
         return status
@@ -32,7 +33,7 @@ def main(overrides: list[str]) -> int:
     before, after = (answers(name, prompts) for name in (config.model.name, f"{config.output}/export"))
     for prompt, old, new in zip(prompts, before, after, strict=True):
         print(f"\nprompt  {prompt[-1]['content']}\nbefore  {old}\nafter   {new}")
-    right = [sum(map(str.__eq__, found, wanted)) for found in (before, after)]
+    right = [sum(map(str.__eq__, given, wanted)) for given in (before, after)]
     print(f"\nExactly right: {right[0]} of {len(chats)} before, {right[1]} of {len(chats)} after.")
     return 0
 

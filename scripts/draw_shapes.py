@@ -19,7 +19,8 @@ SIDE = 128
 
 def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
     image = Image.new("RGB", (SIDE, SIDE), tuple(generator.randint(215, 255) for _ in range(3)))
-    size, pen = generator.randint(48, 88), ImageDraw.Draw(image)
+    size = generator.randint(48, 88)
+    pen = ImageDraw.Draw(image)
     left, top = (generator.randint(4, SIDE - size - 4) for _ in range(2))
     (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, left + size, top + size), colour)
     return image
@@ -27,7 +28,8 @@ def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
 
 def write(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
     """The pictures go to `folder`/`name`/, and their rows to `folder`/`name`.jsonl."""
-    generator, rows = random.Random(name), []
+    generator = random.Random(name)
+    rows = []
     (folder / name).mkdir(parents=True, exist_ok=True)
     for number in range(count):
         colour, shape = KINDS[number % len(KINDS)]
@@ -41,5 +43,6 @@ def write(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     shapes = Path(sys.argv[1] if sys.argv[1:] else "runs/shapes")
-    write(shapes, "train", 48), write(shapes, "test", 12)
+    write(shapes, "train", 48)
+    write(shapes, "test", 12)
     print(f"Drew 48 pictures to train on and 12 to hold out, in {shapes}")

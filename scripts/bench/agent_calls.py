@@ -45,7 +45,8 @@ def ours(arguments: argparse.Namespace, folder: str) -> tuple[dict[str, Any], li
                 answer: Any = client.chat.completions.create(
                     model=model, messages=messages, extra_body={"return_token_ids": True}
                 )
-                context, tokens = answer.prompt_token_ids, answer.choices[0].token_ids
+                context = answer.prompt_token_ids
+                tokens = answer.choices[0].token_ids
                 rows.append({"input_ids": context + tokens, "completion_mask": [0] * len(context) + [1] * len(tokens)})
                 messages.append(answer.choices[0].message)
         return float(sum(tokens) % 5)

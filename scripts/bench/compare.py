@@ -226,7 +226,8 @@ def main(arguments: argparse.Namespace) -> int:
         files = ["*.json", "*.jinja", "*.txt", "*.model", "*.safetensors"]
         folder = local.resolve() if local.exists() else snapshot_download(arguments.model, allow_patterns=files)
         arguments.model = str(folder)
-    results, failures = [], list[str]()
+    results = []
+    failures: list[str] = []
     for work in arguments.works:
         with tempfile.TemporaryDirectory(prefix="fstep-bench-") as folder:
             trial = Trial(arguments, work, arguments.batch, arguments.warm_up + arguments.steps, Path(folder))

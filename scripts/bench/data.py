@@ -91,7 +91,8 @@ def measure(tool: str, path: Path, model: str) -> tuple[int, float, float]:
     os.environ["FSTEP_CACHE"] = str(path.parent / "fstep")
     tokenizer = AutoTokenizer.from_pretrained(model)
     work = with_fstep(path, tokenizer) if "fstep" in tool else with_datasets(path, tokenizer, "ids only" not in tool)
-    baseline, start = megabytes("VmRSS"), time.perf_counter()
+    baseline = megabytes("VmRSS")
+    start = time.perf_counter()
     examples = work()
     return examples, time.perf_counter() - start, megabytes("VmHWM") - baseline
 

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-GROUP, TURNS = 8, 3
+GROUP = 8
+TURNS = 3
 
 
 def tables_free(day: int, guests: int) -> str:
@@ -44,7 +45,8 @@ def scripted() -> Iterator[None]:
     from fstep.core import rng
     from fstep.models import sampler
 
-    decode, scripts = sampler._decode, dict[int, list[int]]()  # noqa: SLF001
+    decode = sampler._decode  # noqa: SLF001
+    scripts: dict[int, list[int]] = {}
 
     class Scripted(sampler.Session):
         def __init__(self, model: Any, *arguments: Any, **options: Any) -> None:
@@ -59,12 +61,14 @@ def scripted() -> Iterator[None]:
             return super().__call__(requests, key)
 
     def forced(way: Any, slots: torch.Tensor, *rest: Any) -> Any:
-        own, positions = [scripts[slot] for slot in slots.tolist()], itertools.count()
+        by_slot = [scripts[slot] for slot in slots.tolist()]
+        positions = itertools.count()
 
         def advance(running: list[int], *given: Any) -> Any:
-            logits, at = way.advance(running, *given), next(positions)
-            wanted = torch.tensor([own[slot][min(at, len(own[slot]) - 1)] for slot in running], device=logits.device)
-            return logits.scatter(1, wanted[:, None], 1e4)
+            logits = way.advance(running, *given)
+            at = next(positions)
+            tokens = [by_slot[slot][min(at, len(by_slot[slot]) - 1)] for slot in running]
+            return logits.scatter(1, torch.tensor(tokens, device=logits.device)[:, None], 1e4)
 
         return decode(way._replace(advance=advance), slots, *rest)
 

@@ -19,7 +19,9 @@ import fstep
 from fstep.cli import process
 from fstep.data import Example, Tokens
 
-WIDTH, KEYS, VOCABULARY = 128, 32, 1024  # keys are a quarter of the width, as in Llama 3, but one head saves time
+WIDTH = 128
+KEYS = 32  # a quarter of the width, as in Llama 3, but one head saves time
+VOCABULARY = 1024
 
 
 def save(folder: str, layers: int, tokens: int) -> None:
@@ -45,7 +47,8 @@ class Step:
 
     def timed(self) -> tuple[float, float]:
         """The seconds, and the gradient's norm."""
-        start, norm = time.perf_counter(), self.gradient(self.tokens).norm
+        start = time.perf_counter()
+        norm = self.gradient(self.tokens).norm
         return time.perf_counter() - start, norm
 
     def peak(self) -> int:

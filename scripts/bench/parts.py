@@ -21,7 +21,7 @@ from fstep.models import sampler  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "The weights' matmuls": [(matmul, "blas")],
+    "The weights' matmuls": [(matmul, "blas onednn in_bf16")],
     "Attention": [(attention, "attend forward backward"), (decoding, "attend_on_cpu")],
     "Norms, gates and rotations": [(elementwise, "rms_norm rotate gate _gated backward")],
     "Adapters, and the rest of the linear maps": [(cpu_linear, "linear backward"), (linear, "backward")],

@@ -29,7 +29,8 @@ from fstep.run.folder import RunFolder
 from fstep.run.request import from_file
 from tests.simulator import full_size
 
-CARD, TOLERANCE = 24e9, 0.15
+CARD = 24e9
+TOLERANCE = 0.15
 
 
 def cases(path: Path, overrides: list[str], folder: Path) -> Iterator[tuple[str, RunConfig]]:
@@ -53,7 +54,8 @@ def main() -> int:
     parser.add_argument("--configs", type=Path, nargs="+", default=sorted(Path("scripts/configs").glob("*.toml")))
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
-    arguments, worst = parser.parse_args(), 0.0
+    arguments = parser.parse_args()
+    worst = 0.0
     process.quieten_libraries()
     print("| config | rows | `microbatch_tokens` | estimate, GB | traced, GB | error |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
@@ -62,8 +64,9 @@ def main() -> int:
                 plan = Planner(config, origin.open_model(config, RunFolder(Path(config.output))), CARD, 1).plan()
                 ran, peak = full_size.traced(config, CARD, arguments.steps)
                 gc.collect()
-                budget = f"{ran.execution.microbatch_tokens:,}" + ", recomputing" * bool(ran.execution.recompute)
-                error, sizes = plan.estimate.peak / peak - 1, f"{plan.estimate.peak / 1e9:.2f} | {peak / 1e9:.2f}"
+                budget = f"{ran.execution.microbatch_tokens:,}{', recomputing' if ran.execution.recompute else ''}"
+                error = plan.estimate.peak / peak - 1
+                sizes = f"{plan.estimate.peak / 1e9:.2f} | {peak / 1e9:.2f}"
                 print(f"| {path.stem} | {rows} | {budget} | {sizes} | {error:+.0%} |", flush=True)
                 worst = max(worst, abs(error))
     return int(worst > TOLERANCE)

@@ -24,16 +24,19 @@ class Agent(trl.GRPOTrainer):  # type: ignore[misc]
         """It samples as many tokens as the script has, for the time, and then takes the script's."""
         turn = self.turn % episodes.TURNS
         scripts = [episodes.script(self.processing_class, n, turn) for n in range(len(prompt_ids))]
-        self.turn, length = self.turn + 1, max(map(len, scripts))
+        self.turn += 1
+        length = max(map(len, scripts))
         self.generation_config.update(min_new_tokens=length, max_new_tokens=length)
         _, *rest = super()._generate_single_turn(prompt_ids, *args, **kwargs)
         return scripts, *rest
 
 
 def train(job: dict[str, Any]) -> None:
-    config, name = job["config"], job["config"]["model"]["name"]
+    config = job["config"]
+    name = config["model"]["name"]
     trainer_class, arguments = trl_peer.trainer(job)
-    auto, reader = AutoModelForCausalLM, AutoTokenizer.from_pretrained(name)
+    auto = AutoModelForCausalLM
+    reader = AutoTokenizer.from_pretrained(name)
     if "tools" in config["objective"]:
         trainer_class = Agent
         arguments |= {"reward_funcs": episodes.last_number, "tools": [episodes.tables_free]}
@@ -41,7 +44,8 @@ def train(job: dict[str, Any]) -> None:
         reader.chat_template = Path(template).read_text()
     if "images" in arguments["train_dataset"].column_names:
         arguments["train_dataset"] = arguments["train_dataset"].cast_column("images", List(Image()))
-        auto, reader = AutoModelForImageTextToText, AutoProcessor.from_pretrained(name, **config["model"]["processor"])
+        auto = AutoModelForImageTextToText
+        reader = AutoProcessor.from_pretrained(name, **config["model"]["processor"])
         # The line break after the last turn is no target for fstep.
         reader.chat_template = "{% set all %}" + reader.chat_template + "{% endset %}" + _TRIMMED
     arguments |= trl_peer.models(job, auto)

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from contender import Contender
 
-SCRIPTS, BATCH = Path(__file__).parents[1], 50
+SCRIPTS = Path(__file__).parents[1]
+BATCH = 50
 
 
 def main(counts: list[int]) -> None:

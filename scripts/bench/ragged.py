@@ -16,7 +16,9 @@ from contender import Contender
 from fstep.cli.process import quieten_libraries
 from fstep.gpu_check import models
 
-STEPS, ROWS, VOCABULARY = 500, 2, 2048
+STEPS = 500
+ROWS = 2
+VOCABULARY = 2048
 SHOWN = (50, 100, 250, STEPS)
 CHECKPOINT_EVERY = 40  # so that the first figure has one too
 GROWTH = 1.05

@@ -28,7 +28,7 @@ PEERS = {"fstep": "DDP", "fstep, sharded": "FSDP2"}
 def ours(name: str, shard: bool) -> Trainer:
     process.keep_freed_memory()
     mesh = fstep.parallel.Mesh(shard=shard, device="cpu")
-    model, params = fstep.models.load(name, mesh=mesh)
+    model, params = fstep.models.load(name, precision="fp32", mesh=mesh)
     step = fstep.accumulate(fstep.objectives.sft(model), donate=True)
     state = fstep.init(params, fstep.optim.AdamW(2e-5), clip_norm=1.0, mesh=mesh)
 
@@ -94,9 +94,9 @@ def job(name: str, ranks: int, *changes: str) -> Any:
 def compare(arguments: argparse.Namespace) -> int:
     runs: dict[str, list[Any]] = {name: [] for pair in PEERS.items() for name in pair}
     for _ in range(arguments.rounds):
-        for name, found in runs.items():
-            found.append(job(name, 2))
-    times = {name: [seconds for run in found for seconds in run["seconds"]] for name, found in runs.items()}
+        for name in runs:
+            runs[name].append(job(name, 2))
+    times = {name: [seconds for run in runs[name] for seconds in run["seconds"]] for name in runs}
     print("| on 2 ranks | median s a step | range | speed over its peer's | state a rank, MB |\n" + "|---" * 5 + "|")
     for name, seconds in times.items():
         median = statistics.median(seconds)
@@ -105,7 +105,7 @@ def compare(arguments: argparse.Namespace) -> int:
         print(f"| {name} | {median:.1f} | {min(seconds):.1f} to {max(seconds):.1f} | {ratio} | {state:,.0f} |")
     states = {ranks: job("fstep, sharded", ranks, "--steps=0")["state"] / 1e6 for ranks in (1, 2, 4)}
     print("\nSharded weights and moments a rank:", ", ".join(f"{mb:,.0f} MB on {n}" for n, mb in states.items()))
-    steps = zip(*(run["losses"] for found in runs.values() for run in found), strict=True)
+    steps = zip(*(run["losses"] for name in runs for run in runs[name]), strict=True)
     gap = max(max(losses) - min(losses) for losses in steps)
     print(f"The losses differ by at most {gap:.0e}.")
     return int(gap > 1e-3)

@@ -30,7 +30,8 @@ def timed(owner: Any, name: str) -> None:
     original = getattr(owner, name)
 
     def call(*arguments: Any) -> Any:
-        started, result = time.perf_counter(), original(*arguments)
+        started = time.perf_counter()
+        result = original(*arguments)
         SECONDS[arguments[0].name if owner is Tracked else "all"] += time.perf_counter() - started
         return result
 

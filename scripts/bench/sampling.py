@@ -23,7 +23,8 @@ from fstep.cli.process import quieten_libraries
 from fstep.hf.config import Precision
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, RANK = 32, 8
+PROMPT = 32
+RANK = 8
 TOKENS = {1: 128, 32: 48}  # for each number of rows
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

@@ -37,9 +37,11 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
     options = parser.parse_args()
     process.keep_freed_memory()
-    mesh, times = Mesh(), defaultdict[str, list[float]](list)
+    mesh = Mesh()
+    times = defaultdict[str, list[float]](list)
     params = {str(n): torch.randn(1024, 1024, device=mesh.device) / 100 for n in range(options.matrices)}
-    state, step = fstep.init(params, fstep.optim.AdamW(1e-4)), fstep.accumulate(loss_fn, donate=True)
+    state = fstep.init(params, fstep.optim.AdamW(1e-4))
+    step = fstep.accumulate(loss_fn, donate=True)
     tensors = [*state.params.values(), *(slot for slots in state.opt_state.values() for slot in slots.values())]
     unused: Any = None  # a save needs no model and no metrics
     batch = torch.randn(128, 1024, device=mesh.device)
@@ -58,7 +60,8 @@ def main() -> None:
             state, _ = step(state, [batch])
         for background in (True, False):
             with tempfile.TemporaryDirectory(dir=options.folder) as name:
-                config, folder = CheckpointConfig(every=1, background=background), RunFolder(Path(name))
+                config = CheckpointConfig(every=1, background=background)
+                folder = RunFolder(Path(name))
                 with saving.Saver(config, folder, mesh) as saver:
                     with timed(f"the stall of a {'background' if background else 'foreground'} save"):
                         saver(fstep.StepInfo(state.step, {}, state, unused, unused))

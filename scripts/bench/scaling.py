@@ -16,13 +16,16 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from fstep.cli.process import quieten_libraries
 
-TOKENIZER, LENGTH, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 4
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH = 128
+STEPS = 4
 SIZES = {"1x": (8, 8 * LENGTH), "10x the batch": (80, 8 * LENGTH), "10x the pack": (80, 80 * LENGTH)}
 KINDS = ("sft", "distill")
 
 
 def start(folder: Path, kind: str, name: str, lengths: list[int], batch: int, budget: int) -> Contender:
-    generator, output = random.Random(0), folder / f"{kind}, {name}"
+    generator = random.Random(0)
+    output = folder / f"{kind}, {name}"
     rows = ([generator.randrange(100, 49000) for _ in range(length)] for length in lengths)
     output.with_suffix(".jsonl").write_text("".join(json.dumps({"input_ids": r, "labels": r}) + "\n" for r in rows))
     config = {

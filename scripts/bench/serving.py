@@ -37,7 +37,8 @@ def questions(path: Path) -> list[str]:
 
 def requests(arguments: argparse.Namespace, count: int, first: int) -> list[Request]:
     """No question comes twice until all have come. The answers' limits differ, so that the clients drift apart."""
-    asked, draw = questions(arguments.questions), random.Random(first)
+    asked = questions(arguments.questions)
+    draw = random.Random(first)
     system = [{"role": "system", "content": " ".join(asked[-arguments.examples :])}] if arguments.examples else []
     return [
         {
@@ -77,7 +78,9 @@ def _is_listening(port: int) -> bool:
 
 async def ask_all(url: str, asked: list[Request], clients: int, hang_up: float = 0) -> int:
     """Return the tokens that were sampled. A failed request raises. A share of the clients `hang_up` early."""
-    waiting, draw, tokens = iter(asked), random.Random(0), 0
+    waiting = iter(asked)
+    draw = random.Random(0)
+    tokens = 0
 
     async def ask_in_turn(client: openai.AsyncOpenAI) -> None:
         nonlocal tokens

@@ -25,7 +25,9 @@ READY = "run "
 def seconds(checkout: Path, arguments: list[str], status: int = 0) -> tuple[float, float]:
     """Until Python, given these arguments, is ready to train, and until it has exited."""
     environment = os.environ | {"PYTHONPATH": str(checkout), "HF_HUB_OFFLINE": "1"}
-    command, lines, ready = [sys.executable, *arguments], [], 0.0
+    command = [sys.executable, *arguments]
+    lines = []
+    ready = 0.0
     started = time.perf_counter()
     with subprocess.Popen(
         command, cwd=checkout, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

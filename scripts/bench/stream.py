@@ -109,7 +109,8 @@ def move_to_the_end(config: Config, tokenized_megabytes: float) -> list[float]:
     with tempfile.TemporaryDirectory() as os.environ["FSTEP_CACHE"]:
         stream = read_inputs(request.config, origin.open_model(request.config, request.folder), request).windows
     assert isinstance(stream, Stream)
-    memory, place = [], Place()
+    memory = []
+    place = Place()
     with stream.reading() as read:
         while not place.position or place.position["reports"][0]["rows"] * 3e3 < tokenized_megabytes * 1e6:
             place = read(place)[1]
@@ -134,7 +135,8 @@ def start(arguments: argparse.Namespace, folder: Path) -> None:
 
         def config(output: str, path: Path = path) -> Config:
             data = {"path": str(path), "stream": True, "max_length": 256}
-            model, length = {"name": str(folder / "model")}, {"steps": 10**6, "batch_size": 4}
+            model = {"name": str(folder / "model")}
+            length = {"steps": 10**6, "batch_size": 4}
             return {"output": str(folder / "runs" / output), "model": model, "data": data, "train": length}
 
         fresh = [alone(train, config(str(number)), 1) for number in range(arguments.rounds)]
@@ -184,4 +186,5 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"start": start, "step": step}[options.what](options, Path(scratch))
+        measure = start if options.what == "start" else step
+        measure(options, Path(scratch))

@@ -71,7 +71,8 @@ def main(arguments: argparse.Namespace) -> None:
     print("| contender | s | over fstep's | acc | acc_norm |", "|---" * 5 + "|", sep="\n")
     with tempfile.TemporaryDirectory(prefix="fstep-bench-") as scratch:
         folder = Path(scratch)
-        task, precision = write_task(arguments, folder), f"execution.precision={arguments.precision}"
+        task = write_task(arguments, folder)
+        precision = f"execution.precision={arguments.precision}"
         ours, printed = timed(folder, "fstep", "eval", arguments.model, precision, "--tasks", task)
         row = json.loads(printed)
         print(f"| fstep | {ours:.0f} | | {row['choose/acc']:.3f} | {row['choose/acc_norm']:.3f} |", flush=True)

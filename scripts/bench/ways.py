@@ -19,7 +19,8 @@ from fstep.data.batch import Forest
 from fstep.models import Model
 from fstep.objectives.config import BUILT_IN
 
-PROMPT, NEW_TOKENS = "Count to a thousand: 1, 2, 3, 4,", 64
+PROMPT = "Count to a thousand: 1, 2, 3, 4,"
+NEW_TOKENS = 64
 
 Config = dict[str, Any]
 Steps = Iterator[dict[str, int]]

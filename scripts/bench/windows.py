@@ -34,7 +34,8 @@ def side_by_side(label: str, works: Mapping[int, Callable[[int], object]], round
         for size, work in works.items():
             started = time.perf_counter()
             work(number)
-            seconds[size] += [time.perf_counter() - started] * (number > 0)
+            if number:
+                seconds[size].append(time.perf_counter() - started)
     print(f"\n| {label} | ms | over the first (quartiles) |\n|---|---|---|")
     for size, times in seconds.items():
         low, ratio, high = statistics.quantiles(t / base for t, base in zip(times, seconds[min(works)], strict=True))
@@ -42,7 +43,8 @@ def side_by_side(label: str, works: Mapping[int, Callable[[int], object]], round
 
 
 def main(arguments: argparse.Namespace) -> None:
-    generator, (model, _) = random.Random(0), fstep.testing.tiny_model()
+    generator = random.Random(0)
+    model, _ = fstep.testing.tiny_model()
 
     def tokens(count: int) -> list[int]:
         return generator.choices(range(3, 256), k=count)

@@ -13,9 +13,11 @@ import numpy as np
 import fstep
 from fstep.gpu_check import rewards
 
-SYSTEM_TOKENS, ANSWER_TOKENS = 500, 8
+SYSTEM_TOKENS = 500
+ANSWER_TOKENS = 8
 LONG_TOKENS = 4000
-_LEAN, _UNSHARED = "execution.microbatch_tokens=1024", "execution.packed=false"
+_LEAN = "execution.microbatch_tokens=1024"
+_UNSHARED = "execution.packed=false"
 
 
 class Work(NamedTuple):
@@ -101,13 +103,14 @@ def long(task: Task) -> Work:
 
 def shared(task: Task) -> Work:
     """Other rows, as worked examples, stand before each prompt, and each answer keeps only its last tokens."""
-    sequences, found = _sequences(task), []
+    sequences = _sequences(task)
+    prefixed = []
     system = np.concatenate([s.ids for s in reversed(sequences)])[:SYSTEM_TOKENS]
     for s in sequences[: task.batch * task.steps]:
-        prompt, answer = np.concatenate([system, s.ids[: s.targets[0]]]), s.ids[s.targets][-ANSWER_TOKENS:]
-        found.append(fstep.data.Tokens([*prompt, *answer], [0] * len(prompt) + [1] * len(answer)))
-    settings = _batches(1, 2)
-    return _tokens(task, "SFT, shared prompt", found)._replace(settings=settings, variants=())
+        prompt = np.concatenate([system, s.ids[: s.targets[0]]])
+        answer = s.ids[s.targets][-ANSWER_TOKENS:]
+        prefixed.append(fstep.data.Tokens([*prompt, *answer], [0] * len(prompt) + [1] * len(answer)))
+    return _tokens(task, "SFT, shared prompt", prefixed)._replace(settings=_batches(1, 2), variants=())
 
 
 def dpo(task: Task) -> Work:
@@ -145,7 +148,8 @@ def grpo(task: Task) -> Work:
 
 def agent(task: Task) -> Work:
     """TRL needs a template with tools of its own, so both take Qwen2.5's."""
-    work, functions = grpo(task), {"tools": "tables_free", "rewards": "last_number"}
+    work = grpo(task)
+    functions = {"tools": "tables_free", "rewards": "last_number"}
     objective = {key: [f"{episodes.__file__}:{name}"] for key, name in functions.items()}
     config = work.config | {
         "model": {"chat_template": str(importlib.resources.files("trl") / "chat_templates/qwen2_5.jinja")},
@@ -173,7 +177,8 @@ def _pictured(task: Task, title: str, kind: str, questions: int) -> Work:
     draw = runpy.run_path(str(Path(__file__).parents[1] / "draw_shapes.py"))["write"]
     rows = []
     for shape in draw(task.folder, "drawn", task.batch * task.steps // questions):
-        (asked, answer), image = shape["messages"], str(task.folder / shape["images"][0])
+        asked, answer = shape["messages"]
+        image = str(task.folder / shape["images"][0])
         for number in range(questions):
             text = f"{asked['content'].removeprefix('<image>')} This is parcel {number + 1}."
             prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
