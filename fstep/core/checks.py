@@ -43,20 +43,21 @@ class Checked:
         self._loss_fn = loss_fn
         self._window = window
         self._ranks = ranks
-        self._looking = step < 8 or step % 32 == 0  # walking a large graph takes milliseconds
-        self._strays = _Strays(self._looking)
+        self._is_thorough = step < 8 or step % 32 == 0  # walking a large graph takes milliseconds
+        self._strays = _Strays()
         self._masks = MaskLog()
         self._has_gradient: dict[str, bool] = {}
         self.measure: MeasureCall | None = measure and (lambda *arguments: as_stats(call(measure, *arguments)))
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Loss:
         """Call the loss function, and check what it returns."""
-        logs_masks = self._looking and microbatch.is_counted and torch.is_grad_enabled()
+        logs_masks = self._is_thorough and microbatch.is_counted and torch.is_grad_enabled()
         with self._masks.opened(microbatch.index) if logs_masks else nullcontext():
             loss = as_loss(call(self._loss_fn, params, microbatch, context))
         if torch.is_grad_enabled():
             _check_depends_on_params(loss)
-            self._strays.look(loss, params, microbatch.batch)
+            if self._is_thorough:
+                self._strays.look(loss, params, microbatch.batch)
             for name, term in loss.terms.items():
                 self._has_gradient[name] = self._has_gradient.get(name, False) or has_gradient(term)
         return loss
@@ -73,7 +74,7 @@ class Checked:
         _check_same_window(tallies["window"], self._ranks)
         for name, term in total.terms.items():
             if count := tallies.get(f"count/{name}"):
-                _check_count(name, float(term.count), count.own)
+                _check_count(name, float(term.count), count.local)
         for name in self._has_gradient:
             term = total.terms[name]
             if term.total and term.count and not tallies[f"has_gradient/{name}"].total:
@@ -196,14 +197,11 @@ class _Strays:
     mistake. So they are only watched, and judged when the graphs are gone.
     """
 
-    def __init__(self, looking: bool) -> None:
-        self._looking = looking
+    def __init__(self) -> None:
         self._watched: list[weakref.ref[Tensor]] = []
         self._parameters: list[Tensor] = []  # these are meant to train wherever they were made, so they are kept alive
 
     def look(self, loss: Loss, params: Params, batch: object) -> None:
-        if not self._looking:
-            return
         known = {id(leaf) for leaf in leaves_under(params.values())}
         known |= {id(whole_leaf(param)) for param in params.values()}
         totals = (term.total for term in loss.terms.values() if isinstance(term.total, Tensor))
@@ -234,7 +232,7 @@ def _fingerprint(batches: Sequence[object], ranks: Ranks) -> Tensor:
 
 
 def _check_same_window(fingerprints: Tally, ranks: Ranks) -> None:
-    if fingerprints.total != fingerprints.own * ranks.size:
+    if fingerprints.total != fingerprints.local * ranks.size:
         raise InputError(
             "The ranks passed different microbatches to one step. Each rank runs only its share of the list, so the "
             "others' rows would never be seen. Pass the same whole window on every rank, with no DistributedSampler, "
@@ -269,5 +267,5 @@ def dependence(whole: Loss, parts: Loss, sizes: Sequence[int], tolerance: float)
     return None
 
 
-def _differ(found: float, wanted: float, most: float) -> bool:
-    return math.isfinite(found) != math.isfinite(wanted) or abs(found - wanted) > most
+def _differ(actual: float, expected: float, tolerance: float) -> bool:
+    return math.isfinite(actual) != math.isfinite(expected) or abs(actual - expected) > tolerance

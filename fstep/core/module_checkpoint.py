@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils import checkpoint
 
 Snapshot = Callable[[], Callable[[], AbstractContextManager[None]]]
-"""It is called where a block begins. What it returns makes the context for each recomputation of that block."""
+"""Captures what a block runs with, where it begins. Its result makes the context for each recomputation."""
 _SNAPSHOT: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 

@@ -29,7 +29,7 @@ _VARIANTS: dict[Any, tuple[int | None, bool]] = {
     nn.functional.alpha_dropout: (None, True),
     nn.functional.feature_alpha_dropout: (2, True),
 }
-"""For one that drops whole channels, the fewest dimensions that it takes for a batch; and whether it is for SELU."""
+"""For each: the fewest dimensions of a batched input if it drops whole channels, and whether it is for SELU."""
 
 
 class KeyedDropout(TorchFunctionMode):
@@ -64,7 +64,7 @@ class EveryDropout(KeyedDropout):
         self._weights = WeakValueDictionary({id(weight): weight for weight in weights})
 
     def copy(self) -> "EveryDropout":
-        """One that draws the masks that this one is yet to draw."""
+        """A copy that draws the masks that this one is yet to draw."""
         twin = EveryDropout(self._key, self._ids)
         twin._sites = self._sites
         twin._weights = self._weights
@@ -118,7 +118,7 @@ class EveryDropout(KeyedDropout):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        """Fused attention draws its own mask, so with dropout it is computed as eager attention is."""
+        """Attention with keyed dropout. The fused kernel draws its own mask, so this computes the weights itself."""
         p = dropout_p if self._key else 0.0
         if not p or self._ids.ndim != 1 or len(query) != len(self._ids):
             return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask, p, is_causal, **options)
@@ -134,7 +134,7 @@ class EveryDropout(KeyedDropout):
         return self._dropped(probabilities.to(value.dtype), p) @ value
 
     def _multi_head_attention(self, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """A mode does not see the calls inside this function of torch's, so it is run with other globals."""
+        """Run torch's function with our dropout among its globals, since a mode does not see the calls inside it."""
 
         def drop(probabilities: Tensor, p: float) -> Tensor:  # [rows * heads, queries, keys]
             rows = query.shape[1] if query.ndim == 3 else 1
@@ -177,15 +177,20 @@ class MaskLog:
         self._ids[id(module), key, self._microbatch].append(ids)
 
     def warn(self) -> None:
-        calls = [(place, [tuple(ids.tolist()) for ids in each if len(ids)]) for place, each in self._ids.items()]
-        if any(len(set(each)) < len(each) for _, each in calls):
+        calls = [
+            (microbatch, module, key, tuple(ids.tolist()))
+            for (module, key, microbatch), all_ids in self._ids.items()
+            for ids in all_ids
+            if len(ids)
+        ]
+        if len(set(calls)) < len(calls):
             warnings.warn(
                 "A module is called twice with the same key and ids, so both calls drop the same values. Give each "
                 'call its own key: key=context.key and context.key.fold("second").',
                 stacklevel=2,
             )
-        from_zero = [(place[2], ids == tuple(range(len(ids)))) for place, each in calls for ids in each]
-        if len(dict(from_zero)) > 1 and all(restarts for _, restarts in from_zero):
+        microbatches = {microbatch for microbatch, *_ in calls}
+        if len(microbatches) > 1 and all(ids == tuple(range(len(ids))) for *_, ids in calls):
             warnings.warn(
                 "The ids of keyed dropout start at 0 in every microbatch, so the masks depend on the split. Give each "
                 "row an id that goes with it, such as its index in the dataset.",

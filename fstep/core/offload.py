@@ -31,6 +31,7 @@ def to_host(tensor: Tensor, out: Tensor | None = None) -> "Transfer":
 
 @torch.no_grad()
 def to_device(tensor: Tensor, device: torch.device, out: Tensor | None = None) -> "Transfer":
+    """Start a copy from pinned memory to `device`."""
     return Transfer(tensor, torch.empty_like(tensor, device=device) if out is None else out)
 
 

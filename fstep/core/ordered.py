@@ -73,7 +73,10 @@ class GradientSum:
         }
 
     def _completed(self, name: str) -> None:
-        """All ranks gather the same weights in the same order, so their backward passes get here alike."""
+        """Queue a sharded weight's finished gradient, and send the queue once it is large.
+
+        All ranks gather the same weights in the same order, so their backward passes get here alike.
+        """
         if name in self._sent or name in self._complete:
             raise _not_exact(name)
         self._complete.append(name)

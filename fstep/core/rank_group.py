@@ -45,16 +45,15 @@ class RankGroup(NamedTuple):
             result = work()
         except InputError as error:
             raised = error
-        own_problem = raised and [not isinstance(raised, StoppedError), str(raised)]
-        results, problems = zip(*self.all_gather([result, own_problem]), strict=True)
-        if problem := min(filter(None, problems), key=lambda problem: problem[0], default=None):
-            is_fault, message = problem
-            shared = (
-                raised if raised and problem == own_problem else (InputError if is_fault else StoppedError)(message)
-            )
-            vars(shared)[_ON_EVERY_RANK] = True
-            raise shared
-        return list(results)
+        local_problem = raised and [not isinstance(raised, StoppedError), str(raised)]
+        results, problems = zip(*self.all_gather([result, local_problem]), strict=True)
+        if not any(problems):
+            return list(results)
+        is_fault, message = min(filter(None, problems), key=lambda problem: problem[0])
+        if raised is None or local_problem != [is_fault, message]:
+            raised = InputError(message) if is_fault else StoppedError(message)
+        vars(raised)[_ON_EVERY_RANK] = True
+        raise raised
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` as `on_first_rank` does, and give its result, which must fit JSON, to every rank."""

@@ -81,7 +81,7 @@ class Gradient:
 class Tally(NamedTuple):
     """A number that each rank gave: this rank's, and the sum of them all."""
 
-    own: float
+    local: float
     total: float
 
 
@@ -128,10 +128,10 @@ def gradient(
     grads = leaves.reduced_gradients()
     numbers = {"squares": _squared_norm(grads, state.local(), share.ranks), **tallies()}
     numbers |= {f"count/{name}": count for name, count in counts.items()}
-    total, tallied = reduce(_own_sum(parts, share.ranks), numbers, share.ranks)
+    total, tallied = reduce(_local_sum(parts, share.ranks), numbers, share.ranks)
 
     # One division, by the count of the whole window. Several terms were each divided by their own before backward.
-    divisor = float(_loss_factor(loss_scale, {name: tallied[f"count/{name}"].own for name in counts}))
+    divisor = float(_loss_factor(loss_scale, {name: tallied[f"count/{name}"].local for name in counts}))
     if len(total.terms) == 1:
         (term,) = total.terms.values()
         divisor *= float(term.count or 1)
@@ -145,7 +145,7 @@ def first_pass(measure: MeasureCall | None, params: Params, share: Share, contex
     if measure is None:
         return context
     parts = (sums.detached(measure(params, microbatch, context), microbatch.is_counted) for microbatch in share)
-    stats = _over_ranks(_own_sum(map(Loss, parts), share.ranks), share.ranks)
+    stats = _over_ranks(_local_sum(map(Loss, parts), share.ranks), share.ranks)
     return attrs.evolve(context, stats=stats.terms)
 
 
@@ -155,27 +155,27 @@ def forward(loss_fn: LossCall, params: Params, share: Share, context: Context, d
     parts = list(done)
     for microbatch in share[len(done) :]:
         parts.append(sums.detached_loss(loss_fn(params, microbatch, context), microbatch.is_counted))
-    return _own_sum(parts, share.ranks)
+    return _local_sum(parts, share.ranks)
 
 
-def _own_sum(parts: Iterable[Loss], ranks: Ranks) -> Loss:
+def _local_sum(parts: Iterable[Loss], ranks: Ranks) -> Loss:
     """What this rank gives to the sum over the ranks, from the sums of its microbatches."""
     return ordered.total(parts, ranks) if ranks.exact else sums.add(parts)
 
 
-def reduce(own: Loss, numbers: Mapping[str, Value], ranks: Ranks) -> tuple[Loss, dict[str, Tally]]:
+def reduce(local: Loss, numbers: Mapping[str, Value], ranks: Ranks) -> tuple[Loss, dict[str, Tally]]:
     """Add this rank's sums and `numbers` to the other ranks', in one collective and one read of the device."""
     names = sorted(numbers)
     values = [numbers[name] for name in names]
-    on_host = sums.to_host([*values, *ranks.all_reduce_sum(sums.flatten(own), values)])
-    own_values = [next(on_host) for _ in names]
-    total = sums.unflatten(own, on_host)
-    return total, {name: Tally(value, next(on_host)) for name, value in zip(names, own_values, strict=True)}
+    on_host = sums.to_host([*values, *ranks.all_reduce_sum(sums.flatten(local), values)])
+    local_values = [next(on_host) for _ in names]
+    total = sums.unflatten(local, on_host)
+    return total, {name: Tally(value, next(on_host)) for name, value in zip(names, local_values, strict=True)}
 
 
-def _over_ranks(own: Loss, ranks: Ranks) -> Loss:
+def _over_ranks(local: Loss, ranks: Ranks) -> Loss:
     """The sums of all ranks, which stay on the device."""
-    return sums.unflatten(own, iter(ranks.all_reduce_sum(sums.flatten(own))))
+    return sums.unflatten(local, iter(ranks.all_reduce_sum(sums.flatten(local))))
 
 
 def _window_counts(

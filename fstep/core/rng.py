@@ -14,8 +14,8 @@ from torch import Tensor
 
 # The constants of the SplitMix64 and MurmurHash3 finalizers.
 _ROUNDS_64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-_ROW = 4096  # of draws for rounding
 _ROUNDS_32 = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
+_ROW = 4096  # of draws for rounding
 _SEEDING = threading.RLock()
 
 

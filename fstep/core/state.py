@@ -93,7 +93,7 @@ class TrainState:
     progress: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     """What `fstep train` keeps, apart from the user's `extra`: the tokens so far, and a stream's position."""
     past: tuple[Past, ...] = attrs.field(default=(), repr=False)
-    """The oldest comes first."""
+    """With a lag, the weights of the rollouts that are under way, oldest first."""
 
     @property
     def params(self) -> Params:
@@ -273,6 +273,7 @@ class LocalState:
                 table[key] = table[key].clone()
 
     def first_slots(self, name: str, optimizer: Optimizer) -> Slots:
+        """The optimizer's initial state for one parameter."""
         piece = self.params[name].to(working_dtype(self.params[name]))
         if is_elementwise(optimizer):
             return optimizer.init(piece)
@@ -335,6 +336,7 @@ def map_tree(
 
 
 def tensors_in(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Tensor]]:
+    """Each tensor in the tree, with its path."""
     if isinstance(tree, Tensor):
         yield path, tree
     elif attrs.has(type(tree)):

@@ -79,8 +79,8 @@ class Step(Generic[Batch]):
         params = state.params
         with torch.no_grad(), params_held_constant(), BufferLedger(state.extra, evaluating=True).opened():
             context = reducer.first_pass(checked.measure, params, share, context)
-            own_sums = reducer.forward(checked.loss, params, share, context)
-        total, tallies = reducer.reduce(own_sums, checked.tallies(), ranks)
+            local_sums = reducer.forward(checked.loss, params, share, context)
+        total, tallies = reducer.reduce(local_sums, checked.tallies(), ranks)
         checked.judge(total, tallies)
         return sums.means(total)
 

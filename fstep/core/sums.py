@@ -136,17 +136,17 @@ def has_gradient(term: Sum) -> bool:
     return isinstance(term.total, Tensor) and term.total.requires_grad
 
 
-def detached_loss(loss: Loss, counts: bool) -> Loss:
-    return Loss(detached(loss.terms, counts), detached(loss.metrics, counts))
+def detached_loss(loss: Loss, is_counted: bool) -> Loss:
+    return Loss(detached(loss.terms, is_counted), detached(loss.metrics, is_counted))
 
 
-def detached(sums: Mapping[str, Sum], counts: bool) -> dict[str, Sum]:
+def detached(sums: Mapping[str, Sum], is_counted: bool) -> dict[str, Sum]:
     """Detach the sums, in float64, which holds counts exactly. Those of a microbatch that does not count become 0."""
 
     def in_float64(value: Value) -> Value:
         if isinstance(value, Tensor):
-            return value.detach().double() if counts else torch.zeros_like(value, dtype=torch.float64)
-        return float(value) if counts else 0.0
+            return value.detach().double() if is_counted else torch.zeros_like(value, dtype=torch.float64)
+        return float(value) if is_counted else 0.0
 
     return {name: Sum(in_float64(part.total), in_float64(part.count)) for name, part in sums.items()}
 

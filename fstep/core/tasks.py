@@ -38,16 +38,16 @@ def aside(wait: Callable[[], T]) -> T:
 
 
 def aside_on_first_rank(group: RankGroup, wait: Callable[[], T]) -> T:
-    """As `group.from_first_rank(wait)`, but `aside`."""
-    own: Callable[[], Any] = wait if group.rank == 0 else lambda: None
-    result: T = group.from_each_rank(lambda: aside(own))[0]
+    """Call `wait` on the first rank, as `aside` does, and give its result to every rank."""
+    local_wait: Callable[[], Any] = wait if group.rank == 0 else lambda: None
+    result: T = group.from_each_rank(lambda: aside(local_wait))[0]
     return result
 
 
 def until_due() -> None:
-    """Within a task, give way until its result is asked for."""
+    """Within a task, suspend it until its result is asked for."""
     if (task := _CURRENT.get()) and not task.is_due:
-        task.give_way()
+        task.suspend()
 
 
 class Task(Generic[T]):
@@ -69,7 +69,7 @@ class Task(Generic[T]):
         """Whether it can go on, as far as this rank knows."""
         return not self.outcome.done() and (self.wait.done() if self.wait else self.is_due)
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         """Run it until it waits or ends."""
         restore_callers = _modes()
         self._restore_modes()
@@ -80,6 +80,8 @@ class Task(Generic[T]):
             restore_callers()
 
     def wait_for(self, wait: Callable[[], Any]) -> Any:
+        """Run `wait` on another thread, and suspend this task until it has ended."""
+
         def outside_the_task() -> Any:
             _CURRENT.set(None)
             return wait()
@@ -87,11 +89,11 @@ class Task(Generic[T]):
         if self._abandoned.is_set():  # it is cleaning up
             return wait()
         self.wait = future = waiting.on_thread(outside_the_task, self._abandoned)
-        self.give_way()
+        self.suspend()
         self.wait = None
         return future.result()
 
-    def give_way(self) -> None:
+    def suspend(self) -> None:
         assert self._greenlet.parent is not None
         self._greenlet.parent.switch()
 
@@ -140,18 +142,18 @@ class Tasks(ExitStack):
         """Run `work` up to its first wait."""
         task = Task(work)
         self._running.append(task)
-        self._go_on(task)
+        self._resume(task)
         return task
 
     def advance(self) -> None:
-        """Go on with the tasks whose wait is over on every rank, until none is."""
+        """Resume the tasks whose wait is over on every rank, until none is."""
         while self._running:
             by_rank = self._group.all_gather([task.is_ready for task in self._running])
             ready = [task for task, *flags in zip(self._running, *by_rank, strict=True) if all(flags)]
             if not ready:
                 return
             for task in ready:
-                self._go_on(task)
+                self._resume(task)
 
     def result(self, task: Task[T]) -> T:
         """Advance all tasks until this one has ended. Return its result, or raise its error."""
@@ -165,8 +167,8 @@ class Tasks(ExitStack):
             self.advance()
         return task.outcome.result()
 
-    def _go_on(self, task: Task[Any]) -> None:
-        task.go_on()
+    def _resume(self, task: Task[Any]) -> None:
+        task.resume()
         if task.outcome.done():
             self._running.remove(task)
             error = task.outcome.exception()

@@ -39,9 +39,8 @@ def fixed() -> Iterator[None]:
     with _lock:
         if not _entered:
             threads = torch.get_num_threads()
-            _helpers = _Helpers(
-                ThreadPoolExecutor(max(1, threads - 1), "fstep-part", torch.set_num_threads, (1,)), threads
-            )
+            pool = ThreadPoolExecutor(max(1, threads - 1), "fstep-part", torch.set_num_threads, (1,))
+            _helpers = _Helpers(pool, threads)
             torch.set_num_threads(1)
         _entered += 1
     try:
@@ -102,7 +101,8 @@ def each(function: Callable[..., R], *arguments: Iterable[Any]) -> list[R]:
     inference = torch.is_inference_mode_enabled()
 
     def work() -> None:
-        nested, _within.part = getattr(_within, "part", False), True
+        nested = getattr(_within, "part", False)
+        _within.part = True
         try:
             with torch.inference_mode(inference), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 while (index := next(tickets)) < len(items):
@@ -118,5 +118,6 @@ def each(function: Callable[..., R], *arguments: Iterable[Any]) -> list[R]:
         work()
     finally:
         for helper in helping:
-            helper.cancel() or helper.result()
+            if not helper.cancel():
+                helper.result()
     return [results[index] for index in range(len(items))]

@@ -109,8 +109,9 @@ def check_exact(exact: bool, **is_set: bool) -> None:
         "compile": "whose kernels depend on the lengths that they met first",
         "sampling_gb": "since an exact run cuts its samples by execution.microbatch_tokens",
     }
-    for key in filter(is_set.get, reasons if exact else ()):
-        raise InputError(f"execution.exact cannot hold with execution.{key}, {reasons[key]}. Leave one of them out.")
+    for key, reason in reasons.items():
+        if exact and is_set.get(key):
+            raise InputError(f"execution.exact cannot hold with execution.{key}, {reason}. Leave one of them out.")
 
 
 def check_fp8(precision: Precision, compile: bool, packed: bool, tensor_parallel: int) -> None:

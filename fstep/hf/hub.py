@@ -88,7 +88,7 @@ class Repository:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Whatever goes wrong in it becomes an InputError that names the cause."""
+        """Turn whatever goes wrong in this block into an InputError that names the cause."""
         try:
             yield
         except InputError:
@@ -123,7 +123,7 @@ def open_repository(name: str, key: str, revision: str | None = None) -> Reposit
 
 
 def _commit(name: str, revision: str | None, patient: bool) -> str:
-    """Ask the hub for a file's commit. It would describe a gated model even to those who may not read its files."""
+    """Find a revision's commit by asking for a file. The model's own page answers even to those who may not read it."""
 
     def ask(marker: str, retry: bool) -> str | None:
         url = huggingface_hub.hf_hub_url(name, marker, revision=revision)

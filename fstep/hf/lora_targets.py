@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fstep.core.autograd import leaves_under
 from fstep.errors import InputError, suggest
 from fstep.hf import internals, meta_model, vision
 from fstep.hf.config import LoraConfig
@@ -141,7 +142,7 @@ def _aliases(stack: str) -> list[str]:
 
 
 def _is_router(model: Any, name: str) -> bool:
-    """Most families' routers are not linear layers, and the others are left alone too."""
+    """Whether this layer is a router. Routers get no adapter by default, as most families have no linear ones."""
     parts = name.split(".")
     if "gate" in parts:
         return hasattr(model.get_submodule(".".join(parts[: parts.index("gate")])), "experts")
@@ -149,7 +150,10 @@ def _is_router(model: Any, name: str) -> bool:
 
 
 def _garbled_by_peft(model: Any, modules: Collection[str], stacks: Collection[str]) -> set[str]:
-    """peft passes an adapter's keys through the renamings for old checkpoints, and a few match the new names too."""
+    """The names that peft would change on loading an adapter.
+
+    peft passes an adapter's keys through the renamings for old checkpoints, and a few match the new names too.
+    """
     if (rename := internals.optional(_RENAME_KEYS)) is None:
         return set()
     keys = {name: f"{PEFT_PREFIX}{name}.lora_A.weight" for name in modules}
@@ -206,13 +210,8 @@ def _trace(model: Any, modules: Collection[str], stacks: Collection[str], length
         twin.get_submodule(name).register_forward_hook(functools.partial(note, name))
     forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)  # backward never runs
     with _SkippingMatmuls(), forgetting:  # type: ignore[no-untyped-call]
-        waiting = [twin(input_ids=torch.full((1, length), 5), use_cache=False).logits.grad_fn]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return called, {names.get(id(node.variable), "") for node in seen if hasattr(node, "variable")}
+        logits = twin(input_ids=torch.full((1, length), 5), use_cache=False).logits
+    return called, {names.get(id(leaf), "") for leaf in leaves_under([logits])}
 
 
 class _SkippingMatmuls(TorchDispatchMode):

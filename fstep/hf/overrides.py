@@ -142,8 +142,9 @@ def _edit_rope(table: Table, config: Any, given: Table, key: str) -> None:
             f"{key}: this model has a RoPE for each of {' and '.join(layer_types)}. Put {min(strays)!r} under one of "
             f"them, as in {key}.{min(layer_types)}."
         )
-    for name in given if layer_types else ():
-        rope[name] = _changed_rope(rope[name], _as_table(given[name], f"{key}.{name}"), config, f"{key}.{name}")
+    else:
+        for name, value in given.items():
+            rope[name] = _changed_rope(rope[name], _as_table(value, f"{key}.{name}"), config, f"{key}.{name}")
     if table.get(_ROPE) or layer_types:
         table.pop("rope_scaling", None)
         table[_ROPE] = rope
@@ -158,8 +159,8 @@ def _changed_rope(rope: Table, given: Table, config: Any, key: str) -> Table:
     """One RoPE's settings with those that are `given`. Another kind of scaling inherits nothing of the old kind."""
     given = {"rope_type" if name == "type" else name: value for name, value in given.items()}
     known = {*transformers.RopeParameters.__annotations__, *rope}
-    for name in sorted(given.keys() - known):
-        _refuse_unknown(name, known, key)
+    if unknown := given.keys() - known:
+        _refuse_unknown(min(unknown), known, key)
     kind = given.get("rope_type", rope.get("rope_type"))
     kinds = ["default", *transformers.ROPE_INIT_FUNCTIONS]
     if kind not in (*kinds, rope.get("rope_type")):

@@ -131,7 +131,8 @@ def trained_parts(model: Any, train_vision: str | None) -> Parts:
 
 def for_adapter(model: Any, parts: Parts) -> tuple[list[str], list[str]]:
     """The encoder's linear maps, which get an adapter, and the projector's modules, which train in full."""
-    adapted, whole = list[str](), list[str]()
+    adapted: list[str] = []
+    whole: list[str] = []
     for name, module in model.named_modules():
         if inside(name, parts.projector):
             if list(module.parameters(recurse=False)) and not inside(name, whole):

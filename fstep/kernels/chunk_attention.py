@@ -71,7 +71,8 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, sinks, output, lse)
         ctx.passes = passes
         ctx.chunk = chunk
-        ctx.sums, ctx.nodes = past.sums, past.nodes  # not `past`, which would keep its buffers alive
+        ctx.sums = past.sums  # not `past`, which would keep its buffers alive
+        ctx.nodes = past.nodes
         return output
 
     @staticmethod
@@ -204,7 +205,8 @@ class Blockwise:
         cap = self.kernel.softcap
         slope = 1 - (scores / cap).clamp_(min=-1).square_() if cap else 1
         grad_products = (grad_scores * slope * self.kernel.scale).to(q.dtype)
-        grad_k, grad_v = grad_products.mT @ q, (weights * kept).to(q.dtype).mT @ grad
+        grad_k = grad_products.mT @ q
+        grad_v = (weights * kept).to(q.dtype).mT @ grad
         return grad_products @ k, *(x.float().unflatten(1, (grouped_k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
 
     def _blocks(self) -> Iterator[Block]:

@@ -18,7 +18,9 @@ from fstep.kernels.choice import HALF, ON_CPU, Candidate, Op, Shapes, choose
 from fstep.kernels.forest import ExampleForest, Forest
 
 _PAGE = 32  # a CPU reads the keys of this many tokens at once, so its cache holds a multiple of them
-_GROUP, _LONG = 4, 170  # from this many samples and tokens of their prompt, a CPU attends to it for all at once
+# From this many samples of a prompt of this many tokens, a CPU attends to it for all of them at once.
+_GROUP = 4
+_LONG = 170
 
 
 class Past(NamedTuple):
@@ -100,7 +102,8 @@ def _reference(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: Past, plac
     samples = own_k.shape[2]
     prompt, sample = live // samples, live % samples
     steps = step.expand(len(live))
-    own_k[prompt, :, sample, steps], own_v[prompt, :, sample, steps] = k.to(own_k), v.to(own_v)
+    own_k[prompt, :, sample, steps] = k.to(own_k)
+    own_v[prompt, :, sample, steps] = v.to(own_v)
     # `query` runs over the query heads of one key head.
     grid = prompt_k.new_zeros(prompts, heads, samples, q.shape[1] // heads, q.shape[2])
     grid[prompt, :, sample] = rearrange(q, "live (head query) width -> live head query width", head=heads).to(grid)

@@ -99,7 +99,8 @@ class ExampleForest:
         nodes: dict[tuple[int, int, int], int] = {}  # by parent, depth and token
         paths, spans = [], []
         for tokens in sequences:
-            earlier, node = len(nodes), -1
+            earlier = len(nodes)
+            node = -1
             for depth, token in enumerate(tokens):
                 node = nodes.setdefault((node, depth, token), len(nodes))
                 paths.append(node)

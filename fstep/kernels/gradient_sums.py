@@ -50,7 +50,8 @@ class _Embedding(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         def add_rows(total: Tensor | None) -> Tensor:
-            tokens, rows = ctx.saved_tensors[0].flatten(), grad.flatten(0, -2)
+            tokens = ctx.saved_tensors[0].flatten()
+            rows = grad.flatten(0, -2)
             if ctx.padding is not None:
                 rows = rows.masked_fill((tokens == ctx.padding)[:, None], 0)
             return (grad.new_zeros(ctx.shape) if total is None else total).index_add_(0, tokens, rows)

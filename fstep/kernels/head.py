@@ -146,7 +146,10 @@ class _Pass:
 
 
 class _Policy(torch.autograd.Function):
-    """`param` gets the gradient of `weight`, its copy for the matmuls. Backward computes the logits again."""
+    """The targets' log-probabilities and entropies.
+
+    `param` gets the gradient of `weight`, its copy for the matmuls. Backward computes the logits again.
+    """
 
     @staticmethod
     def forward(
@@ -180,7 +183,7 @@ class _Policy(torch.autograd.Function):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The gradient is taken in forward, so no chunk is computed twice."""
+    """The fused cross-entropy. The gradient is taken in forward, so no chunk is computed twice."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, param: Tensor, bias: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
@@ -235,7 +238,8 @@ def _cross_entropy(features: Tensor, head: Head, targets: Targets, most_logits: 
 
 def _example(shapes: Shapes) -> tuple[Any, ...]:
     """Three chunks. Every third target is far likelier than any other token, so that rounding changes no hit."""
-    count, vocabulary = 20, 304
+    count = 20
+    vocabulary = 304
     weight = example_matrix(shapes, vocabulary, 64)
     node = torch.arange(count, device=shapes.device)
     token = node * 15 + 2
@@ -278,7 +282,10 @@ def picked_with_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]
 
 
 class _Picked(torch.autograd.Function):
-    """All the log-probabilities are the last output, so that a second derivative can pass through them."""
+    """Each row's log-probability of its token, and its entropy.
+
+    All the log-probabilities are the last output, so that a second derivative can pass through them.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -72,12 +72,15 @@ def fused_linear(arithmetic: Arithmetic, x: Tensor, weight: Matrix, bias: Tensor
 
 
 def _shaped(output: Tensor, x: Tensor) -> Tensor:
-    """Detached, it is no view. Autograd would forbid writing to one, as some models do to their queries."""
+    """Give `output` the leading dimensions of `x`.
+
+    Detached, it is no view. Autograd would forbid writing to one, as some models do to their queries.
+    """
     return output.view(*x.shape[:-1], output.shape[1]).detach()
 
 
 class _Linear(torch.autograd.Function):
-    """`params` get the gradients of the weight, and of the update's down and up."""
+    """A linear map with its backward. `params` get the gradients of the weight, and of the update's down and up."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: tuple[Arithmetic, Matrix, Any], *params: Tensor) -> Any:

@@ -89,8 +89,11 @@ def in_bf16(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = 
 
 
 def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """BLAS deals the rows to its threads, and each then reads all of `right`. With few rows, as in sampling, that
-    reading is most of the work, so the columns are dealt instead."""
+    """A `Matmul` by BLAS.
+
+    BLAS deals the rows to its threads, and each then reads all of `right`. With few rows, as in sampling, that reading
+    is most of the work, so the columns are dealt instead.
+    """
     inner, columns = right.shape
     count = torch.get_num_threads()
     divisible = 1 < count <= columns // _LEAST_COLUMNS and not columns % count
@@ -102,7 +105,9 @@ def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = Fal
 
 
 def onednn(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """oneDNN compiles and keeps a kernel for each shape, so it is given only a few numbers of tokens.
+    """A `Matmul` by oneDNN.
+
+    oneDNN compiles and keeps a kernel for each shape, so it is given only a few numbers of tokens.
 
     Where the tokens are the rows, zeros fill them up. In a weight's gradient they are the inner axis, and BLAS takes
     the last few.

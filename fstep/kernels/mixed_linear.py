@@ -29,7 +29,10 @@ def chained(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | Non
 
 
 class _Arithmetic:
-    """In 16 bits the update is written first and the large matmul adds to it, which hides a pass over the result."""
+    """A linear map's `Arithmetic` in 16 bits or in FP8.
+
+    In 16 bits the update is written first and the large matmul adds to it, which hides a pass over the result.
+    """
 
     chains = True
     adds_factors = True

@@ -54,8 +54,11 @@ def plan(forest: Forest) -> Segments:
 
 
 def within(forest: Forest, start: int, stop: int) -> tuple[Segments, list[int], list[int]]:
-    """For the nodes from `start` to `stop`: the plan, the earlier nodes whose states it is given, and its own nodes
-    whose states later ones need, which are its `ends`."""
+    """Plan the nodes from `start` to `stop`.
+
+    Returns the plan, the earlier nodes whose states it is given, and its own nodes whose states later ones need, which
+    are its `ends`.
+    """
     inside, later = np.split(forest.parents()[start:], [stop - start])
     taken = np.unique(inside[(inside >= 0) & (inside < start)])
     handed = np.unique(later[(later >= start) & (later < stop)])
@@ -64,10 +67,14 @@ def within(forest: Forest, start: int, stop: int) -> tuple[Segments, list[int], 
 
 
 def _plan(parents: Ints, lasts: Ints, device: torch.device) -> Segments:
-    """A parent of -1 is none. One of -2 is the first given state, and so on down, as a node and as a segment."""
+    """Cut the nodes that have these `parents` into segments, and batch those.
+
+    A parent of -1 is none. One of -2 is the first given state, and so on down, as a node and as a segment.
+    """
     jumps = (parents != np.arange(len(parents)) - 1) | (parents < 0)
     cuts = np.unique(np.concatenate([np.flatnonzero(jumps), parents[jumps].clip(-1) + 1, lasts + 1, [len(parents)]]))
-    starts, lengths = cuts[:-1], np.diff(cuts).tolist()
+    starts = cuts[:-1]
+    lengths = np.diff(cuts).tolist()
     above, ends = (
         np.where(nodes < 0, nodes, np.searchsorted(starts, nodes, "right") - 1).tolist()
         for nodes in (parents[starts], lasts)
@@ -123,7 +130,7 @@ def scan(
 
 
 class Sizes(NamedTuple):
-    """Of a delta rule."""
+    """What the choice of a delta rule's kernel depends on."""
 
     reference: Callable[..., Any]
     """transformers' code for it in plain torch."""
@@ -141,7 +148,10 @@ def chunk_size(steps: int) -> int:
 
 
 def _reference(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> Stepped:
-    """`inputs` are q, k, v, the log of the decay, and beta, each [rows, steps, heads, ...]."""
+    """transformers' delta rule.
+
+    `inputs` are q, k, v, the log of the decay, and beta, each [rows, steps, heads, ...].
+    """
     options = {"chunk_size": chunk_size(inputs[0].shape[1]), "use_qk_l2norm_in_kernel": sizes.normalized}
     output, after = sizes.reference(*inputs, initial_state=state, output_final_state=final, **options)
     return output, after
@@ -234,8 +244,11 @@ def _ancestors(forest: Forest, reach: int) -> Ints:
 
 
 def ancestors_within(forest: Forest, reach: int, start: int, stop: int) -> tuple[Tensor, list[int], list[int]]:
-    """For the nodes from `start` to `stop`: `ancestors`, the earlier nodes that they read, and their own that later
-    nodes read. The rows are numbered from `start`, and those earlier nodes follow them."""
+    """As `ancestors`, for the nodes from `start` to `stop`.
+
+    It also returns the earlier nodes that they read, and those of them that later nodes read. The rows are numbered
+    from `start`, and those earlier nodes follow them.
+    """
     table = _ancestors(forest, reach)
     inside, later = table[start:stop], table[stop:]
     taken = np.unique(inside[inside < start])

@@ -30,13 +30,16 @@ Shortcut = Callable[..., Any]
 _MLP_CHILDREN = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def _give(module: nn.Module, shortcut: Shortcut, *settings: object) -> None:
+def _add_shortcut(module: nn.Module, shortcut: Shortcut, *settings: object) -> None:
     module.__class__ = _with_shortcut(cast(Any, type(module)), shortcut, settings)
 
 
 @functools.cache
 def _with_shortcut(original: Any, shortcut: Shortcut, settings: tuple[object, ...]) -> type[nn.Module]:
-    """A subclass, so that compiled layers share their code. The compiler gets the original forward, and fuses that."""
+    """A subclass whose forward tries `shortcut` first.
+
+    With a class, compiled layers share their code. The compiler gets the original forward, and fuses that.
+    """
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         usual = len(args) == 1 and not kwargs and not torch.compiler.is_compiling()
@@ -57,7 +60,7 @@ def _blank(original: Any, shortcut: Shortcut, settings: tuple[object, ...]) -> n
 def fuse_norms(model: Any) -> None:
     for module in model.modules():
         if formula := _as_rms_norm(module):
-            _give(module, _norm, *formula)
+            _add_shortcut(module, _norm, *formula)
 
 
 def _as_rms_norm(module: nn.Module) -> tuple[float, float] | None:
@@ -133,7 +136,7 @@ def deferring(layer: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) ->
 def fuse_gates(model: Any) -> None:
     for module in model.modules():
         if {name for name, _ in module.named_children()} == _MLP_CHILDREN and (formula := _as_gated_mlp(module)):
-            _give(module, _gated_mlp, *formula)
+            _add_shortcut(module, _gated_mlp, *formula)
 
 
 def _as_gated_mlp(module: Any) -> tuple[str, bool] | None:
@@ -176,15 +179,15 @@ def fuse_linear_maps(model: Any, layers: Iterable[nn.Module] = ()) -> None:
         if patch.is_lora_linear(module) and not module.lora_variant and not any(module.lora_bias.values()):
             module.lora_variant.update(dict.fromkeys(module.lora_A, _LoraVariant))
             if module in inside and type(module.base_layer) is nn.Linear:
-                _give(module, _adapted_linear, *module.lora_A)
+                _add_shortcut(module, _adapted_linear, *module.lora_A)
         elif module in inside and type(module) is nn.Linear:
-            _give(module, _linear)
+            _add_shortcut(module, _linear)
 
 
 def fuse_embeddings(model: Any) -> None:
     for module in model.modules():
         if type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq or module.sparse):
-            _give(module, _embedding)
+            _add_shortcut(module, _embedding)
 
 
 def _embedding(module: Any, tokens: Tensor) -> Tensor | None:

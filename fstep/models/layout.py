@@ -21,6 +21,7 @@ from fstep.data.split import Chunk
 from fstep.kernels import attention, chunk_attention, decoding, recurrence
 from fstep.kernels.attention import Kernel
 from fstep.kernels.choice import HALF, Shapes
+from fstep.kernels.forest import Ints, lengths_of, upload
 
 
 class Layout(Protocol):
@@ -114,7 +115,7 @@ class Chunked:
         return chunk.dealt.keep(recurrence.convolve(extended, taps, sources[:, ::dilation])[: len(x)])
 
     def scan(self, rule: recurrence.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
-        """A state must pass through every rank's nodes in order, so each rank scans the whole chunk."""
+        """Scan the whole chunk on every rank, since a state must pass through all ranks' nodes in order."""
         chunk = self.chunk
         plan, taken, handed = self.planned(recurrence.within, chunk.start, chunk.stop)
         inputs, gates = ([chunk.dealt.gather(x) for x in group] for group in (inputs, gates))
@@ -177,7 +178,7 @@ class Resuming:
         self._planned = planner(self._whole)
 
         # Where each token's key and value lie, so that a few launches join them however many the sequences are.
-        lengths = np.array([span.length for span in self._whole.spans])
+        lengths = lengths_of(self._whole)
         sequences = np.repeat(np.arange(len(lengths)), lengths)
         depths = np.arange(len(sequences)) - (lengths.cumsum() - lengths)[sequences]
         cached = depths < np.array([part.length for part in earlier])[sequences]
@@ -188,7 +189,7 @@ class Resuming:
             tokens = np.flatnonzero(cached & np.array([part.cache is source for part in earlier])[sequences])
             in_prompt, self._indices[source] = source.locate(slots[tokens], depths[tokens])
             pieces += tokens[in_prompt], tokens[~in_prompt]
-        self._order = to_device(torch.from_numpy(np.concatenate(pieces).argsort()), new.tokens.device)
+        self._order = upload(np.concatenate(pieces).argsort(), new.tokens.device)
 
     def attend(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = self._with_earlier(self._cache.cast(k), self._cache.cast(v))
@@ -234,7 +235,7 @@ class Cache:
         self, prompts: Forest, samples: int, steps: int, dtype: torch.dtype, static: bool, earlier: Sequence[Earlier]
     ) -> None:
         self.mixer = 0
-        """The running one's index in the pass. A module would not do, since a looped model runs one several times."""
+        """The running mixer's index in the pass. Its module is no key, since a looped model runs one several times."""
         self._samples = samples
         self._steps = steps
         self._dtype = dtype
@@ -243,7 +244,7 @@ class Cache:
         self._states: dict[int, Tensor] = {}
         self._after_prompts = self._states
         self._nodes = None if earlier else prompts.on_host.paths
-        self._host_lengths = np.array([span.length for span in prompts.spans])
+        self._host_lengths = lengths_of(prompts)
         if earlier:
             self._host_lengths += [part.length for part in earlier]
         self._lengths = self._positions = to_device(torch.tensor(self._host_lengths), prompts.tokens.device)
@@ -313,13 +314,13 @@ class Cache:
         self.mixer += 1
         return self._pasts[self.mixer - 1], self._place
 
-    def locate(self, slots: NDArray[np.int64], depths: NDArray[np.int64]) -> tuple[NDArray[np.bool_], list[Tensor]]:
+    def locate(self, slots: Ints, depths: Ints) -> tuple[NDArray[np.bool_], list[Tensor]]:
         """For the token at each of `depths` in each of `slots`: whether it is in a prompt, and its indices here."""
         prompts, samples = np.divmod(slots, self._samples)
         steps = depths - self._host_lengths[prompts]
         in_prompt = steps < 0
         indices = prompts[in_prompt], depths[in_prompt], prompts[~in_prompt], samples[~in_prompt], steps[~in_prompt]
-        return in_prompt, [to_device(torch.from_numpy(x), self._lengths.device) for x in indices]
+        return in_prompt, [upload(x, self._lengths.device) for x in indices]
 
     def keys_and_values(self, mixer: int, indices: list[Tensor]) -> list[list[Tensor]]:
         """Those at `locate`'s indices, each as two pieces of [tokens, heads, width]: the prompts' and the samples'."""

@@ -59,14 +59,14 @@ class Offload:
             if layer >= 0 and layer not in self._asked:
                 self._asked.add(layer)
                 for other in _alive(self._layers[layer : layer + 1]):
-                    other.send_for()
-        return saved.arrived()
+                    other.prefetch()
+        return saved.fetch()
 
     def _advance(self) -> None:
         for saved in _alive(self._layers[-2:-1]):
-            saved.settle()
+            saved.wait()
         for saved in _alive(self._layers[-1:]):
-            saved.leave()
+            saved.offload()
         self._layers.append([])
 
 
@@ -85,26 +85,28 @@ class Saved:
         self.layer = 0
         """The last layer that saved it, and so the first that needs it."""
 
-    def leave(self) -> None:
+    def offload(self) -> None:
+        """Start its copy to the host."""
         if self._on_device is not None:
             self._moving = [to_host(piece) for piece in _pieces(self._on_device)]
             self._on_device = None
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait for its transfers. Once it has left, this frees its memory on the device."""
         if self._moving:
             self._on_host = [transfer.wait() for transfer in self._moving]
             self._moving = []
 
-    def send_for(self) -> None:
+    def prefetch(self) -> None:
+        """Start its copy back to the device, unless it is there or on its way."""
         if self._on_device is None:
             self._on_device = torch.empty_like(self._meta, device=self._device)
             pieces = zip(self._on_host, _pieces(self._on_device), strict=True)
             self._moving = [to_device(source, self._device, target) for source, target in pieces]
 
-    def arrived(self) -> Tensor:
-        self.send_for()
-        self.settle()
+    def fetch(self) -> Tensor:
+        self.prefetch()
+        self.wait()
         assert self._on_device is not None
         return self._on_device
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils import _pytree as pytree
 
-from fstep.core.ranks import to_device
 from fstep.core.rng import Key
 from fstep.data.batch import Forest
+from fstep.kernels.forest import lengths_of, upload
 from fstep.models.forward_pass import ForwardPass
 
 
@@ -40,10 +40,10 @@ def grid_of(call: ForwardPass) -> Grid:
 
 
 def _grid(forest: Forest) -> Grid:
-    lengths = np.array([span.length for span in forest.spans])[:, None]
+    lengths = lengths_of(forest)[:, None]
     entries = lengths.cumsum(0) - lengths + np.minimum(np.arange(lengths.max()), lengths - 1)
     unshared = [row * lengths.max() + np.arange(span.shared, span.length) for row, span in enumerate(forest.spans)]
-    cells, firsts = (to_device(torch.from_numpy(x), forest.paths.device) for x in (entries, np.concatenate(unshared)))
+    cells, firsts = (upload(x, forest.paths.device) for x in (entries, np.concatenate(unshared)))
     return Grid(forest.paths[cells], firsts)
 
 

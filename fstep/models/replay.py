@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fstep.hf.hub import first_line
 from fstep.kernels import recurrence
 from fstep.kernels.attention import Kernel
 from fstep.kernels.joined_linear import Map, Product, joined
@@ -103,8 +104,7 @@ class Replays:
                     return recording
                 raise ValueError(f"it is {error:.0%} off the model's own.")
         except Exception as failure:  # a model's code may raise anything, and a true fault shows in the plain step
-            cause = (str(failure).strip().splitlines() or [type(failure).__name__])[0]
-            warnings.warn(f"The recorded step of sampling is not used: {cause:.200}", stacklevel=1)
+            warnings.warn(f"The recorded step of sampling is not used: {first_line(failure):.200}", stacklevel=1)
         rewind()
         self._products.clear()
         return None
@@ -293,7 +293,10 @@ class _Reads(TorchFunctionMode):
 
 
 def _in_place(op: Any, args: Any, kwargs: dict[str, Any]) -> Action:
-    """Here and in `_into`, torch's own function is taken where it is known to be alike, as it is quicker to call."""
+    """An action that repeats an `op` which writes in place.
+
+    Here and in `_into`, torch's own function is taken where it is known to be alike, as it is quicker to call.
+    """
     name = op.overloadpacket.__name__
     alike = name == "copy_" or (name.endswith("_") and torch.Tag.pointwise in op.tags)
     return functools.partial(getattr(Tensor, name, op) if alike else op, *args, **kwargs)

@@ -132,7 +132,8 @@ class Slots:
 
     def _affordable(self, capacity: int) -> int:
         """How many slots of so many tokens the cache may have."""
-        capabilities, device = self._model.capabilities, self._model.device
+        capabilities = self._model.capabilities
+        device = self._model.device
         per_token = self._model.execution.dtype.itemsize * capabilities.cached_per_token
         size = per_token * Past.tokens(device, capacity, 1, 1) + 16 * capabilities.cached_per_sequence
         return int(min(_MOST_SLOTS[device.type], _CACHE_SHARE * self._passes.room / max(size, 1)))

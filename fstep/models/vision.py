@@ -208,7 +208,8 @@ def encode(vision: Vision, call: ForwardPass, towers: Mapping[str, Tensor], pict
 
     rows = to_device((ids == vision.placeholder).nonzero()[:, 0], device)
     index = torch.arange(len(ids), device=device)
-    positions, masks = caught.get("position_ids"), caught.get("attention_mask")
+    positions = caught.get("position_ids")
+    masks = caught.get("attention_mask")
     offsets = positions[:, 0] - index if positions is not None and positions.ndim == 3 else None
     reach: dict[str | None, Tensor] = {}
     for kind, mask in (masks if isinstance(masks, dict) else {None: masks}).items():

@@ -62,11 +62,11 @@ class _Held:
 
 @attrs.frozen(eq=False)
 class _Weights:
-    """One rollout's."""
+    """One rollout's weights, as written for the server."""
 
     folder: Path
     adapter: str | None
-    """Its name on the server, if they are one."""
+    """Their name on the server, if they are an adapter."""
     ours: Scores
 
 
@@ -109,7 +109,7 @@ class Vllm:
         # vLLM takes plain LoRA matrices as an adapter. DoRA and modules that train in full go merged.
         is_adapter = all(".lora_A." in name or ".lora_B." in name or name in VALUE_HEAD for name in params)
         if not self._rollouts:
-            self._model.ranks.group.on_first_rank(lambda: self._persist(self._check_model, ours, decoding, is_adapter))
+            model.ranks.group.on_first_rank(lambda: self._persist(self._check_model, ours, decoding, is_adapter))
         self._rollouts += 1
         in_bf16 = model.execution.dtype == torch.bfloat16 and not is_adapter
         folder = self._root / str(self._rollouts)
@@ -176,7 +176,8 @@ class Vllm:
 
     def _check_model(self, ours: Scores, decoding: Decoding, is_adapter: bool) -> None:
         """Refuse a wrong server before anything is sent, since whole weights would overwrite its model."""
-        model, server = self._model, self._server
+        model = self._model
+        server = self._server
         name = model.info.name
         server.check(model.tokenizer, decoding.max_new_tokens, decoding.temperature)
         theirs = server.base.root or server.base.id
@@ -224,7 +225,8 @@ class Vllm:
         self._sent = folder
 
     def _load(self, folder: Path, adapter: str | None) -> Scores:
-        server, adapters = self._server, self._held.adapters
+        server = self._server
+        adapters = self._held.adapters
         server.check_same_model()
         if adapter:
             server.load_adapter(adapter, folder)

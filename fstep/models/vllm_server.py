@@ -22,6 +22,8 @@ _ENABLED_BY = {
     "/reset_prefix_cache": _DEV_MODE,
     "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora",
 }
+_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+"""Settings that the server would otherwise take from the model's generation config."""
 
 
 class UnavailableError(InputError):
@@ -155,13 +157,19 @@ class Server:
 
     def _choice(self, model: str, ids: Sequence[int], decoding: Decoding, seed: int, **more: Any) -> _Choice:
         body = {
-            **{"model": model, "prompt": list(ids), "seed": seed, "max_tokens": decoding.max_new_tokens},
-            **{"temperature": decoding.temperature, "top_k": decoding.top_k, "top_p": decoding.top_p},
-            # What is left out, the server takes from the model's generation config.
-            **{"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-            **{"ignore_eos": True, "stop_token_ids": sorted(decoding.stop), "logprobs": 0, "return_token_ids": True},
+            "model": model,
+            "prompt": list(ids),
+            "seed": seed,
+            "max_tokens": decoding.max_new_tokens,
+            "temperature": decoding.temperature,
+            "top_k": decoding.top_k,
+            "top_p": decoding.top_p,
+            "stop_token_ids": sorted(decoding.stop),
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
         }
-        completion: _Completion = self._ask("/v1/completions", body | more, _Completion)
+        completion: _Completion = self._ask("/v1/completions", body | _NEUTRAL | more, _Completion)
         return completion.choices[0]
 
     def _ask(self, path: str, body: Any, kind: type | None) -> Any:

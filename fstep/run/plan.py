@@ -71,11 +71,12 @@ def _processor(device: torch.device) -> str:
 
 def resolve(config: RunConfig, record: Record | None, machine: Machine, loaded: Loaded) -> Plan:
     """Make the plan of a run, or of the resume of the one that has this `record`."""
-    inputs, model = loaded.inputs, loaded.model
+    inputs = loaded.inputs
+    model = loaded.model
     source = model.pretrained
     adapter: ResolvedAdapter | None = getattr(model.meta_model.module, "resolved", None)
     if config.execution.exact:
-        config = replace(config, execution=_for_equal_bits(config, record, loaded))
+        config = replace(config, execution=_exact_execution(config, record, loaded))
     config = replace(
         config,
         model=replace(config.model, router_balance=model.info.router_balance),
@@ -123,15 +124,17 @@ def _inherited(asked: ExecutionConfig, record: Record | None, machine: Machine) 
     """The run's last `[execution]`, if each rank then had as much memory, and as much of the work, as now."""
     if record is None:
         return None
-    earlier, then = record.plan.config.execution, record.plan.machine
-    is_alike = (then.device, then.ranks, earlier.splits) == (machine.device, machine.ranks, asked.splits)
-    return earlier if is_alike else None
+    earlier = record.plan.config.execution
+    earlier_machine = record.plan.machine
+    same_machine = (earlier_machine.device, earlier_machine.ranks) == (machine.device, machine.ranks)
+    return earlier if same_machine and earlier.splits == asked.splits else None
 
 
-def _for_equal_bits(config: RunConfig, record: Record | None, loaded: Loaded) -> ExecutionConfig:
+def _exact_execution(config: RunConfig, record: Record | None, loaded: Loaded) -> ExecutionConfig:
     """Settle the automatic values that an exact run's bits depend on. A resume keeps them, on any ranks."""
     asked = config.execution
-    budget, library = asked.microbatch_tokens, asked.matmul
+    budget = asked.microbatch_tokens
+    library = asked.matmul
     if record and record.plan.config.execution.exact:
         earlier = record.plan.config.execution
         budget = budget or earlier.microbatch_tokens
@@ -141,7 +144,8 @@ def _for_equal_bits(config: RunConfig, record: Record | None, loaded: Loaded) ->
 
 def _exact_budget(config: RunConfig, loaded: Loaded) -> int:
     """The largest budget that fits and gives every rank a microbatch, but none that would cut an example in chunks."""
-    room, ranks = config.objective.room, loaded.mesh.data_size
+    room = config.objective.room
+    ranks = loaded.mesh.data_size
     longest = loaded.inputs.longest + room
     fitting = _from_memory(config, longest, loaded)
     if fitting.chunked:
@@ -183,7 +187,8 @@ def _execution(config: RunConfig, earlier: ExecutionConfig | None, loaded: Loade
 
 def _from_memory(config: RunConfig, longest: int, loaded: Loaded) -> Execution:
     """The fastest settings that fit the rank that has least memory."""
-    model, mesh = loaded.model, loaded.mesh
+    model = loaded.model
+    mesh = loaded.mesh
     sizes = estimate.sizes_of(model.meta_model.module, model.pretrained, config.model)
     others = estimate.of_others(config.objective, loaded.inputs.others)
     job = estimate.Job(config, sizes, others, mesh.axes, mesh.device.type)
@@ -206,7 +211,8 @@ def _matmul(asked: ExecutionConfig, earlier: ExecutionConfig | None, model: Mode
 
 def _can_split(asked: ExecutionConfig, chunked: bool, budget: int, longest: int, loaded: Loaded) -> bool:
     """Prove that the model can run its long examples in parts, where it has to. Returns whether they go in chunks."""
-    model, params = loaded.model, loaded.params
+    model = loaded.model
+    params = loaded.params
     if asked.context_parallel > 1:
         probe.require("execution.context_parallel", model, params, longest)
     if not chunked or longest <= budget * asked.context_parallel:

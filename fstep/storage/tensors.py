@@ -48,7 +48,9 @@ class Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ShardWriter:
-    """Every rank adds the same tensors in the same order, and keeps the pieces that are its to write.
+    """Collects the pieces of tensors that this rank must write.
+
+    Every rank adds the same tensors in the same order, and keeps the pieces that are its to write.
 
     With `copy` it keeps copies in host memory, so that the tensors may change before they are written.
     """
@@ -122,6 +124,8 @@ def file_names(stored: dict[str, Stored]) -> list[str]:
 
 
 class ShardReader(ExitStack):
+    """Reads regions of a checkpoint's tensors. The files are open within its context."""
+
     def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
         super().__init__()
         self._folder = folder

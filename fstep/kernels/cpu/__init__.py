@@ -1,1 +1,1 @@
-"""Kernels for fp32 on a CPU."""
+"""Kernels for a CPU, in fp32 and in bf16."""

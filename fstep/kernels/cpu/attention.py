@@ -57,7 +57,10 @@ class Tiling(NamedTuple):
 
 
 class _Lane(NamedTuple):
-    """The last `rows` of the keys are its own nodes. `runs` holds each sequence's path and its number of new nodes."""
+    """A run of nodes with the keys that it sees.
+
+    The last `rows` of the keys are its own nodes. `runs` holds each sequence's path and its number of new nodes.
+    """
 
     keys: Ints
     rows: int
@@ -194,7 +197,10 @@ def _by_tile(like: Tensor, width: int, plan: Tiling) -> tuple[Tensor, list[tuple
 
 
 class _Tiled(torch.autograd.Function):
-    """`q` is [nodes x key heads, group, width], so that a key meets its whole group in one matmul."""
+    """Attention, a tile at a time.
+
+    `q` is [nodes x key heads, group, width], so that a key meets its whole group in one matmul.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, heads: int, plan: Tiling) -> Tensor:

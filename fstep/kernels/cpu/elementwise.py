@@ -43,7 +43,7 @@ def formula_of(x: Tensor) -> Formula:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In fp32, and then rounded once for all the matmuls that read it."""
+    """The RMS norm in fp32, rounded once for all the matmuls that read it."""
     dtype = matmul_dtype(x)
     x = x.float()
     if not torch.is_grad_enabled():
@@ -58,7 +58,10 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """torch has no fused one for CPU. Its gradient is LayerNorm's at a mean of 0, without the mean's own part."""
+    """The RMS norm with its backward.
+
+    torch has no fused one for CPU. Its gradient is LayerNorm's at a mean of 0, without the mean's own part.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
@@ -72,7 +75,9 @@ class _RmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         unit, weight, scale = ctx.saved_tensors
-        grad, unit, scale = grad.float().contiguous(), unit.float(), scale.contiguous()
+        grad = grad.float().contiguous()
+        unit = unit.float()
+        scale = scale.contiguous()
         needed = [True, ctx.needs_input_grad[1], False]
         grad_unit, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, unit, weight.shape, torch.zeros_like(scale), torch.ones_like(scale), weight, None, needed
@@ -88,7 +93,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """The result lies in memory as `x` does, node after node, which is how attention takes it."""
+    """Rotate `x`. The result lies in memory as `x` does, node after node, which is how attention takes it."""
     if x.dtype != torch.float32:  # rounded once
         return _rotated(x.float(), cos.float(), sin.float(), direction).to(x.dtype)
     half = sin.shape[-1]
@@ -103,7 +108,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rotation(torch.autograd.Function):
-    """The gradient is the rotation backwards."""
+    """The rotation, whose gradient is the rotation backwards."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -119,7 +124,10 @@ class _Rotation(torch.autograd.Function):
 
 
 def gelu(x: Tensor) -> Tensor:
-    """(1 + tanh u) / 2 is sigmoid(2 u), and torch's sigmoid is several times as fast as its tanh."""
+    """GELU's tanh approximation.
+
+    (1 + tanh u) / 2 is sigmoid(2 u), and torch's sigmoid is several times as fast as its tanh.
+    """
     slope = 2 * math.sqrt(2 / math.pi)
     return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
@@ -138,7 +146,7 @@ def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 class _Gate(torch.autograd.Function):
-    """It keeps its two inputs. Autograd would keep the activation and the product too."""
+    """activation(gate) up. It keeps only its two inputs, where autograd would keep the activation and the product."""
 
     @staticmethod
     def forward(ctx: Any, activation: str, gate: Tensor, up: Tensor) -> Tensor:

@@ -58,7 +58,9 @@ class _Cells(NamedTuple):
 
 
 class _Arithmetic:
-    """`rows` has each target's row of features. It scores either the `entropy` or the hits.
+    """The head's `Arithmetic` on a CPU.
+
+    `rows` has each target's row of features. It scores either the `entropy` or the hits.
 
     The softmax is in fp32. Logits in bf16 are therefore copied a few rows at a time, and stay in the buffer.
     """
@@ -80,7 +82,8 @@ class _Arithmetic:
             height = size if self._is_fp32 and not threads.are_fixed() else _COPIED_ROWS
             self._cells[chunk.start] = []
             for start in range(0, size, height):
-                first, stop = chunk.start + start, min(chunk.start + start + height, chunk.stop)
+                first = chunk.start + start
+                stop = min(first + height, chunk.stop)
                 (targets,) = ((rows >= first) & (rows < stop)).nonzero(as_tuple=True)
                 cells = _Cells(slice(start, start + height), targets, rows[targets] - first, tokens[targets])
                 self._cells[chunk.start].append(cells)

@@ -20,7 +20,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, update: Update | None
 
 
 class _Arithmetic:
-    """`low` has the scale in it."""
+    """A linear map's `Arithmetic` on a CPU. `low` has the scale in it."""
 
     chains = False
     adds_factors = False

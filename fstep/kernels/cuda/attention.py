@@ -40,7 +40,10 @@ def resume(forest: Forest, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, plan
 
 
 def decode(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, past: decoding.Past, place: decoding.Place) -> Tensor:
-    """A program has one sample and one key head, with that head's group of queries."""
+    """Attend from one new token of each sample.
+
+    A program has one sample and one key head, with that head's group of queries.
+    """
     q, k, v = (x.to(past.own_k.dtype).contiguous() for x in (q, k, v))
     rows, heads, width = q.shape
     _, key_heads, samples, steps, value_width = past.own_v.shape
@@ -212,7 +215,10 @@ def write(x, tile, start, end, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _masked(scores, tree, length, indices, i, j, window):
-    """`i` are the queries' rows and `j` the keys' nodes, along different axes. `indices` may hold each row's node."""
+    """Hide the keys that a query does not see.
+
+    `i` are the queries' rows and `j` the keys' nodes, along different axes. `indices` may hold each row's node.
+    """
     if indices is not None:
         i = tl.load(indices + i)
     first = tl.load(tree + i)
@@ -255,7 +261,7 @@ def _by_queries(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
-    """It also leaves `delta`, each output's dot product with its gradient, for `_by_keys`."""
+    """The queries' gradient. It also leaves `delta`, each output's dot product with its gradient, for `_by_keys`."""
     block, head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
     k, v = k + head // (HEADS // KEY_HEADS) * D, v + head // (HEADS // KEY_HEADS) * E
     i = block * QUERIES + tl.arange(0, QUERIES)
@@ -285,7 +291,7 @@ def _by_keys(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, D: tl.constexpr, PAD_D: tl.constexpr, E: tl.constexpr,
     PAD_E: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):
-    """Its tiles are [keys, queries]."""
+    """The keys' and the values' gradients. Its tiles are [keys, queries]."""
     program, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
     block = tl.load(owners + program)
     GROUP: tl.constexpr = HEADS // KEY_HEADS

@@ -34,7 +34,7 @@ def _head_start(row_seed, row_id, column_seed, columns):
 
 @triton.jit
 def _log_sum_exp(values):
-    """Of each row. That of a row which is all masked is finite, and very low."""
+    """Each row's log-sum-exp. That of a row which is all masked is finite, and very low."""
     top = tl.maximum(tl.max(values, 1), -1e30)
     return top + tl.log(tl.maximum(tl.sum(tl.exp(values - top[:, None]), 1), 1e-30))
 
@@ -45,7 +45,10 @@ def _draw(
     logits, ids, tokens, logprobs, stride, width, block_row_seed, block_column_seed, token_row_seed, token_column_seed,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):
-    """Each of `BLOCKS` lanes keeps its `best` block so far, and the logarithm of its `total` mass."""
+    """Draw one row's token.
+
+    Each of `BLOCKS` lanes keeps its `best` block so far, and the logarithm of its `total` mass.
+    """
     row = tl.program_id(0).to(tl.int64)
     row_id = tl.load(ids + row)
     logits += row * stride

@@ -41,7 +41,10 @@ def _tiling(width: int) -> dict[str, int]:
 
 
 class _Norm(torch.autograd.Function):
-    """Of hidden states in fp32 it saves the normalized rows in 16 bits, and of others the rows themselves."""
+    """The residual addition and the RMS norm.
+
+    Of hidden states in fp32 it saves the normalized rows in 16 bits, and of others the rows themselves.
+    """
 
     @staticmethod
     def forward(
@@ -106,7 +109,7 @@ def _by_rows(
     grad, later, saved, scales, weight, grad_x, grad_branch, parts, rows,
     NORMALIZED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """`later` is the gradient that the sum has from its other uses."""
+    """The norm's backward. `later` is the gradient that the sum has from its other uses."""
     j = tl.arange(0, BLOCK)
     weights = tl.load(weight + j, j < WIDTH, 0.0)[None, :]
     grad_weight = tl.zeros([ROWS, BLOCK], tl.float32)

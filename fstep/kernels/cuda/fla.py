@@ -10,7 +10,7 @@ from fstep.kernels.recurrence import Sizes, Stepped
 
 
 def delta_rule(sizes: Sizes, inputs: Sequence[Tensor], state: Tensor | None, final: bool) -> Stepped:
-    """The library compiles and tunes for each count of rows, so it gets them in powers of two."""
+    """The gated delta rule. The library compiles and tunes for each count of rows, so it gets them in powers of two."""
     rows = len(inputs[0])
     counts = [2**bit for bit in reversed(range(rows.bit_length())) if rows >> bit & 1]
     states = [None] * len(counts) if state is None else state.split(counts)

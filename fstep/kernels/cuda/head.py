@@ -30,7 +30,10 @@ def cross_entropy(features: Tensor, head: Head, targets: Targets, most_logits: i
 
 
 class _Arithmetic:
-    """Each target has a row of logits, and the kernels apply the scale and the cap."""
+    """The head's `Arithmetic` on a GPU.
+
+    Each target has a row of logits, and the kernels apply the scale and the cap.
+    """
 
     keeps_buffer = False
 
@@ -73,7 +76,9 @@ def _transformed(raw, scale, cap):
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
 def _score(logits, tokens, scores, stride, width, scale, cap, BLOCK: tl.constexpr):
-    """It writes the columns of `scores` in the order that `fstep.kernels.head` gives them.
+    """Score one target's row of logits.
+
+    It writes the columns of `scores` in the order that `fstep.kernels.head` gives them.
 
     `total` adds up exp(x - top), and `spread` exp(x - top) (x - top). Of equal logits, the first is the hit.
     """

@@ -23,7 +23,10 @@ def gate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 class _Gate(torch.autograd.Function):
-    """Liger's backward overwrites its inputs. Its own function hides that, so a second backward would be wrong."""
+    """Liger's gate, with its inputs marked as changed by backward.
+
+    Liger's backward overwrites its inputs. Its own function hides that, so a second backward would be wrong.
+    """
 
     @staticmethod
     def forward(ctx: Any, activation: str, gate: Tensor, up: Tensor) -> Any:

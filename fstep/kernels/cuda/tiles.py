@@ -143,7 +143,7 @@ def for_queries(forest: Forest, window: int | None, queries: int, keys: int, par
 def for_keys(
     forest: Forest, window: int | None, queries: int, keys: int, key_heads: int, part: Part
 ) -> tuple[Visits, Pieces]:
-    """The same where each program has a block of keys, or some of its visits."""
+    """As `for_queries`, where each program has a block of keys, or some of its visits."""
     tree, kinds = _tiles(forest, window, queries, keys, part)
     kinds = kinds.transpose(2, 1, 0)
     unmasked = kinds[:, 0].sum(-1)
