@@ -91,3 +91,20 @@ def test_multi_head_attention_that_returns_its_weights_is_keyed():
     torch.testing.assert_close(last, whole[2:])
     assert 0.3 < (whole > 0).float().mean() < 0.7
     torch.testing.assert_close(whole, module.eval()(x, x, x, average_attn_weights=False)[1] * (whole > 0) * 2)
+
+
+@pytest.mark.parametrize(
+    ("second_site", "second_ids", "warning"),
+    [("b", [2, 3], None), ("a", [2, 3], "called twice with the same key"), ("b", [0, 1], "start at 0 in every")],
+)
+def test_only_masks_that_repeat_are_warned_of(second_site, second_ids, warning):
+    params, call = fstep.functional(nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5)))
+
+    def loss_fn(params, ids, context):
+        outputs = [call(params, torch.ones(2, 3), key=context.key.fold(site), ids=ids) for site in ("a", second_site)]
+        return Sum(sum(outputs).sum(), len(ids))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        accumulate(loss_fn)(fstep.init(params, fstep.optim.SGD(0.1)), torch.tensor([[0, 1], second_ids]).unbind())
+    assert [warning in str(each.message) for each in caught] == ([True] if warning else [])
