@@ -143,10 +143,10 @@ class Microbatch(NamedTuple):
 
 
 @runtime_checkable
-class Dealt(Protocol):
+class Distributed(Protocol):
     """A window that is already dealt to the ranks, so that each need build only its own microbatches."""
 
-    def hand_of(self, ranks: Ranks) -> Sequence[Any] | None:
+    def local_share(self, ranks: Ranks) -> Sequence[Any] | None:
         """This rank's microbatches, as many as every other's, or None if it was not dealt so. Every rank must ask."""
 
 
@@ -167,9 +167,9 @@ class Share:
         microbatch, which then counts for nothing.
         """
         first, stride = ranks.data_rank, ranks.data_size
-        hand = window.hand_of(ranks) if isinstance(window, Dealt) else None
-        if hand is not None:
-            by_index = dict(zip(itertools.count(first, stride), hand))
+        local = window.local_share(ranks) if isinstance(window, Distributed) else None
+        if local is not None:
+            by_index = dict(zip(itertools.count(first, stride), local))
             return cls(ranks, by_index, [(index, True) for index in by_index])
         size = len(window)
         indices = range(first, math.ceil(size / stride) * stride, stride)

@@ -171,8 +171,8 @@ class Microbatches(UserList[Forest]):
     def __copy__(self) -> "Microbatches":
         return self.copy()
 
-    def hand_of(self, ranks: Ranks) -> list[Forest] | None:
-        """This rank's forests. See `fstep.core.ranks.Dealt`."""
+    def local_share(self, ranks: Ranks) -> list[Forest] | None:
+        """This rank's forests. See `fstep.core.ranks.Distributed`."""
         shares = self._shares
         if shares is None or (ranks.data_rank, ranks.data_size) != (shares.ranks.data_rank, shares.ranks.data_size):
             return None

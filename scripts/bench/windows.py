@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> None:
         window, _ = Order(dataset, arguments.rows * size).window(fstep.Cursor(epoch, 0))
         microbatches = on_rank.microbatches(window)
         fingerprint(microbatches)  # a step compares the ranks' windows
-        return microbatches.hand_of(on_rank.ranks) if isinstance(microbatches, Microbatches) else microbatches
+        return microbatches.local_share(on_rank.ranks) if isinstance(microbatches, Microbatches) else microbatches
 
     def one_example(sequences: int) -> Callable[[int], object]:
         prompt = tokens(256)

@@ -23,14 +23,21 @@ def _may_have_experts(family: str) -> bool:
 
 
 FAMILIES = list(filter(_may_have_experts, published.EVERY))
+_GEMMA = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+_WITH_EXPERTS: dict[str, dict[str, Any]] = {
+    "gemma4_text": _GEMMA,
+    "gemma4": {"text_config": _GEMMA},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
+    "doge": {"is_moe": True},
+}
 
 
 def check(family: str, folder: str) -> str | None:
     """It says why, where the routing is not held."""
-    peer = published.build(family, folder)
+    peer = published.build(family, folder, **_WITH_EXPERTS.get(family, {}))
     if family not in FAMILIES:  # the sweep first runs a dense model, for its imports
         fstep.models.load(folder)
-    if not any(re.search("expert|moe", name) for name, _ in peer.named_parameters()):
+    if not any(re.search("expert|moe|router", name) for name, _ in peer.named_parameters()):
         raise NotBuiltError("its tiny model has no experts")
     published.loss(peer).backward()
     expected = {name: weight.grad for name, weight in peer.named_parameters() if weight.grad is not None}
@@ -70,9 +77,9 @@ def _check_routing(model: Any, params: Any) -> str | None:
     replayed = model(params, batch, replay=True)
     if replayed.rerouted is None:
         return "its routing is not held"
-    sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
+    free = model(params, batch).logprobs()
     expect(not replayed.rerouted.any(), "the routes that were recorded are not those of the update")
-    expect((replayed.logprobs() - sampled).abs().max() < 1e-3, "a replay changes the log-probabilities")
+    expect((replayed.logprobs() - free).abs().max() < 1e-3, "a replay changes the log-probabilities")
     turned = {name: -weight if re.search(r"(router|gate)\.", name) else weight for name, weight in params.items()}
     held, free = (model(turned, batch, replay=replay) for replay in (True, False))
     expect(held.rerouted.any() and not held.logprobs().allclose(free.logprobs()), "a replay holds nothing")

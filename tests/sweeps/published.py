@@ -93,10 +93,10 @@ def tokenizer() -> Any:
     return tiny_model()[0].tokenizer
 
 
-def save(family: str, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> None:
+def save(family: str, folder: str | Path, dtype: torch.dtype = torch.bfloat16, **more: Any) -> None:
     """With the whole class, under the names of its first release, and with the tensors that it keeps in fp32."""
     torch.manual_seed(0)
-    config = tiny_config(family, **changes(family))
+    config = tiny_config(family, **changes(family) | more)
     if family in WRAPPERS:
         model = getattr(transformers, _CLASSES[family])(config)
     else:
@@ -127,10 +127,10 @@ def load(folder: str | Path) -> Any:
     return model
 
 
-def build(family: str, folder: str) -> Any:
+def build(family: str, folder: str, **more: Any) -> Any:
     """Save the checkpoint, and give it as transformers loads it."""
     try:
-        save(family, folder)
+        save(family, folder, **more)
         if not loss(peer := load(folder)).isfinite():
             raise ValueError("its loss is not finite")
     except Exception as error:
