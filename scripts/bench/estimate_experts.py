@@ -25,7 +25,7 @@ SHAPES = {
     "Qwen3-235B-A22B": {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_attention_heads": 64},
 }
 LAYERS = {"Qwen3-30B-A3B": 48, "Qwen3-235B-A22B": 94}
-RANKS = (8, 32, 64, 128, 256)
+RANKS = (8, 64, 256)
 _ALL_REDUCE_PASSES = 2
 
 
@@ -59,21 +59,23 @@ def main() -> None:
     mock.patch.object(experts, "_trip", even_trip).start()
     mock.patch.object(grouped, "choose", return_value=grouped.at_once).start()
     networks = (f"{network * 8 / 0.8e9:,.0f} Gb/s a host" for network in NETWORKS)
-    columns = "shape", "ranks", "`expert_parallel`", "state, GB", "GB a microbatch", *networks
+    columns = "shape", "ranks", "`shard_group`", "`expert_parallel`", "state, GB", "GB a microbatch", *networks
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for name, sizes in SHAPES.items():
         for ranks in RANKS:
-            for size in sorted({1, HOST, min(ranks, EXPERTS)}):
-                with estimate.job(ranks, shard=True, expert_parallel=size) as mesh:
+            for group, size in dict.fromkeys([(ranks, 1), (ranks, HOST), (ranks, min(ranks, EXPERTS)), (HOST, HOST)]):
+                with estimate.job(ranks, shard_group=group, expert_parallel=size) as mesh:
                     cost = estimate.extrapolated(_QWEN3 | sizes | {"num_hidden_layers": LAYERS[name]}, mesh, MICROBATCH)
                 if (state := cost["state"] / 1e9) > CARD:
-                    break
+                    continue
                 microbatches = BATCH / MICROBATCH / ranks
                 moved = sum(cost[f"{kind} bytes"] for kind in ("allgather", "reduce_scatter", "alltoall")) / 1e9
                 steps = [seconds(cost, network, microbatches) for network in NETWORKS]
                 cells = [f"{step:.1f} s, {microbatches * cost['flops'] / RATE / step:.0%}" for step in steps]
                 print(
-                    "| " + " | ".join(map(str, [name, ranks, size, f"{state:.0f}", f"{moved:.0f}", *cells])) + " |",
+                    "| "
+                    + " | ".join(map(str, [name, ranks, group, size, f"{state:.0f}", f"{moved:.0f}", *cells]))
+                    + " |",
                     flush=True,
                 )
 
