@@ -21,6 +21,7 @@ from fstep.hf import experts as stacked
 from fstep.hf import meta_model
 from fstep.kernels.grouped import Update, grouped_linear
 from fstep.models.forward_pass import ForwardPass
+from fstep.models.replay import Recording
 
 Compute = Callable[[Tensor, Tensor, Mapping[str, Tensor]], Tensor]
 """Each row's output from its expert. It takes the rows, their experts in rising order, and dropout's masks."""
@@ -123,9 +124,17 @@ def _forward(outer: Any, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     bank = Bank.of(module, outer.expert_count, adapters, dtype)
     masks = {name: adapters[name].mask(x, len(x), down.shape[2]) for name, (down, _) in bank.factors.items()}
-    routed = Routed(x, choices, shares, {name: mask.to(dtype) for name, mask in masks.items() if mask is not None})
+    dropout = {name: mask.to(dtype) for name, mask in masks.items() if mask is not None}
+    call = ForwardPass.current()
+    mix = call.weights.dispatch or mixed
+
+    def run(x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        return mix(bank, Routed(x, choices, shares, dropout)).to(x.dtype)
+
     with torch.autocast(device, enabled=False):
-        return (ForwardPass.current().weights.dispatch or mixed)(bank, routed).to(x.dtype)
+        return (
+            call.layout.anew(run, x, choices, shares) if isinstance(call.layout, Recording) else run(x, choices, shares)
+        )
 
 
 def divisible(model: nn.Module) -> int:

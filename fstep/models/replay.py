@@ -1,7 +1,8 @@
 """Recording a step of decoding on a CPU, and replaying its tensor operations without the model's Python.
 
 As in a CUDA graph, every tensor of the step keeps its memory, and each operation writes where it first did. So views
-cost nothing, and nor does work on the weights alone. The mixers are called anew, since their cache grows.
+cost nothing, and nor does work on the weights alone. The mixers are called anew, since their cache grows, and so are a
+mixture's experts, since their rows vary.
 """
 
 import functools
@@ -198,17 +199,18 @@ class Recording:
 
     def attend(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # A replay has no autocast.
-        return self._mix(functools.partial(self._decoding.attend, kernel), *map(self._decoding.cache.cast, (q, k, v)))
+        return self.anew(functools.partial(self._decoding.attend, kernel), *map(self._decoding.cache.cast, (q, k, v)))
 
     def convolve(self, x: Tensor, taps: Tensor, dilation: int) -> Tensor:
-        return self._mix(functools.partial(self._decoding.convolve, taps=taps, dilation=dilation), x)
+        return self.anew(functools.partial(self._decoding.convolve, taps=taps, dilation=dilation), x)
 
     def scan(self, rule: recurrence.Recurrence, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         scan = self._decoding.scan  # not `self`, whose memory would then wait for the collector
         count = len(inputs)
-        return self._mix(lambda *rows: scan(rule, rows[:count], rows[count:]), *inputs, *gates)
+        return self.anew(lambda *rows: scan(rule, rows[:count], rows[count:]), *inputs, *gates)
 
-    def _mix(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def anew(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Note a function of the live rows, which each replay calls anew."""
         with self._tape.paused():
             live = function(*(x[: self._rows] for x in inputs))
             output = live.new_zeros(self.size, *live.shape[1:])
