@@ -132,6 +132,8 @@ class Pictures:
     # For the model's own forward, which runs its towers.
     towers: Mapping[str, Tensor] = attrs.field(factory=dict)
     inputs: Mapping[str, Any] = attrs.field(factory=dict)
+    embedded_ids: Tensor | None = None
+    """The placeholder's id where the forward was given text in its place, and elsewhere -1."""
 
     # For a forest, whose pictures have been through them.
     nodes: Tensor | None = None
@@ -150,6 +152,8 @@ class Pictures:
             if self.anchor is not None:
                 embedding = model.get_input_embeddings()
                 stack.enter_context(embedding.register_forward_hook(lambda _, __, output: output + self.anchor))
+            if self.embedded_ids is not None:
+                stack.enter_context(model.get_input_embeddings().register_forward_pre_hook(self._unhide))
             if self.nodes is not None:
                 stack.enter_context(model.get_decoder().register_forward_pre_hook(self._insert, with_kwargs=True))
             # A wrapper may keep a prompt's positions for its next call, which here is another sequence.
@@ -157,6 +161,12 @@ class Pictures:
                 if "rope_deltas" in vars(part):
                     stack.callback(setattr, part, "rope_deltas", None)
             yield
+
+    def _unhide(self, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        assert self.embedded_ids is not None
+        if args[0].shape != self.embedded_ids.shape:  # some families also look up single tokens
+            return args
+        return torch.where(self.embedded_ids < 0, args[0], self.embedded_ids), *args[1:]
 
     def _insert(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         assert self.features is not None

@@ -114,12 +114,18 @@ class Vision:
 
     def alone(self, call: ForwardPass, tokens: Tokens, ids: Tensor) -> tuple[ForwardPass, Tensor]:
         """The call and the ids with which the model's own forward runs one sequence that has pictures."""
-        # A sampled completion may hold a placeholder, for which that forward would want features.
+        # A sampled completion may hold a placeholder, for which that forward would want features. So only the
+        # embedding sees it, and it is an ordinary token, as in a forest and in transformers' `generate`.
         (strays,) = np.nonzero(tokens.keys == self.placeholder)
-        ids = ids.index_fill(0, torch.from_numpy(strays).to(ids.device), self.text) if len(strays) else ids
+        embedded_ids = None
+        if len(strays):
+            places = torch.from_numpy(strays).to(ids.device)
+            ids = ids.index_fill(0, places, self.text)
+            if self.placeholder < self.runner.template.config.get_text_config().vocab_size:
+                embedded_ids = torch.full_like(ids, -1).index_fill(0, places, self.placeholder)[None]
         inputs = _on_device(self.processor.inputs(tokens), ids.device) | _attention_mask(ids)
         media = attrs.evolve(call.media or Pictures(), towers=self._weights(call), inputs=inputs)
-        return attrs.evolve(call, media=media), ids
+        return attrs.evolve(call, media=attrs.evolve(media, embedded_ids=embedded_ids)), ids
 
     def in_forest(self, call: ForwardPass, batch: Forest) -> ForwardPass:
         """`call`, showing the pictures of `batch`. Each distinct one goes through the towers once."""

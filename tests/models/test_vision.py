@@ -129,6 +129,20 @@ def test_a_sampled_placeholder_stands_for_no_picture(options):
     torch.testing.assert_close(long[:-2], short)
 
 
+EMBEDS_PADDING = pytest.mark.xfail(strict=True, reason="its forward embeds padding for a placeholder that it sees")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", [pytest.param(f, marks=EMBEDS_PADDING if f == "gemma4" else ()) for f in FAMILIES])
+def test_a_sampled_placeholder_is_the_same_token_on_both_paths(family):
+    logprobs = []
+    for model, params in loaded(family, train_vision="all"), loaded(family, train_vision="all", packed=False):
+        (tokens,) = fstep.data.load(seeing.chats(), model.tokenizer)[0].sequences
+        longer = Tokens([*tokens.ids, model.capabilities.vision.placeholder, 5], [*tokens.weights, 1, 1], tokens.media)
+        logprobs.append(model(params, model.batch([Example((longer,))])).logprobs())
+    torch.testing.assert_close(*logprobs, rtol=1e-4, atol=1e-4)
+
+
 def test_a_model_that_was_loaded_for_text_refuses_a_picture_and_so_does_one_with_another_processor():
     model, params = loaded("qwen2_5_vl", train_vision="all")
     examples = fstep.data.load(seeing.chats(), model.tokenizer)[:1]
