@@ -1,8 +1,8 @@
 """Kill tiny runs with SIGKILL, resume them, and check that each ends bit for bit like the unbroken run.
 
 Some kills come after a random time. The rest are aimed: a rank is killed at, or just after, a randomly chosen file
-operation of a save, a pruning, an export, the run's records, a stream or a tool. Each run is forked from this process,
-which has imported everything.
+operation of a save, a pruning, an export, the run's records, a stream, a tool or an agent. Each run is forked from
+this process, which has imported everything. The kills during an upload are in tests/run/test_object_stores.py.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from fstep.cli import process
 from tests.sweeps import calling
 
 STEPS, PATIENCE = 6, 120
-RECIPES = ("stored", "stream", "tools", "lag")
+RECIPES = ("stored", "stream", "tools", "lag", "agent")
 TIMES = re.compile("second|mfu")
 # The audit events of each phase's file operations.
 AIMS = {
@@ -44,15 +44,16 @@ AIMS = {
     "records": r"(open|os\.rename) .*/((metrics|samples)\.jsonl|\.\w+\.jsonl?\.partial)",
     "reading": r"open .*part-\d\.jsonl$",
     "tool call": r"open tool-was-called$",
+    "agent's call": r"open agent-is-calling$",
 }
 # A kill lands in the first of these that is on any thread's stack.
 PLACES = {
     "pruning": r"saving:_prune",
     "save": r"saving:_(commit|start)",
-    "export": r"exporter:export",
+    "export": r"publishing:publish",
     "records": r"folder:(write_record|rewind|log)",
-    "an episode": r"episodes:__call__",
-    "a stream's reading": r"fstep\.data\.stream\.",
+    "an episode": r"rl\.(agent_)?player:",
+    "a stream's reading": r"fstep\.data\.stream:",
     "a step or an evaluation": r"run:steps",
     "starting or ending": r"",
 }
@@ -99,7 +100,8 @@ def prepare(recipe: str) -> None:
         "checkpoint": {"every": 2, "keep": 1, "highest": "eval/loss"},
         "execution": {"shard": True, "microbatch_tokens": 40},
     }
-    changes = {"stream": streamed, "tools": with_tools, "lag": with_a_lag}[recipe](rows) if recipe != "stored" else {}
+    variants = {"stream": streamed, "tools": with_tools, "lag": with_a_lag, "agent": with_an_agent}
+    changes = variants[recipe](rows) if recipe in variants else {}
     Path("config.json").write_text(json.dumps(config | changes))
     with Path("log").open("w") as log, contextlib.redirect_stderr(log):
         status = cli.main(["train", "config.json", f"output={recipe}-first"])
@@ -141,6 +143,18 @@ def with_a_lag(rows: list[Any]) -> dict[str, Any]:
     Path("slow.py").write_text(f"import random, time\n{tool}\n{reward}")
     config["objective"] |= {"tools": ["slow.py:double"], "rewards": ["slow.py:odd"], "lag": 2, "refill": True}
     return config
+
+
+def with_an_agent(rows: list[Any]) -> dict[str, Any]:
+    """It has a lag, so a kill also finds agents of later steps waiting for their answers."""
+    from tests.parallel.recipes import AGENT  # its imports would slow the other recipes
+
+    Path("agent.py").write_text(AGENT.replace("body = ", 'open("agent-is-calling", "w").close()\n        body = '))
+    episodes = {"agent": "agent.py:agent", "lag": 1, "max_new_tokens": 4, "group_size": 3, "beta": 0.1}
+    return with_tools(rows) | {
+        "data": {"path": write("prompts.jsonl", [{"prompt": row["prompt"]} for row in rows[:5]])},
+        "objective": {"kind": "grpo", **episodes},
+    }
 
 
 def write(name: str, rows: list[Any]) -> str:

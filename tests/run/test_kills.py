@@ -12,6 +12,7 @@ from tests.runs import ROOT
         full("stream", 18, "reading"),
         full("tools", 12, "tool call"),
         full("lag", 24, "tool call"),
+        full("agent", 12, "agent's call"),
     ],
 )
 def test_runs_that_are_killed_end_like_the_unbroken_one(recipe, kills, aim, forks):
