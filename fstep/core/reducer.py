@@ -225,11 +225,11 @@ class Leaves:
 
     def backward(self, loss: Loss, counts: Mapping[str, Value], factor: Value) -> None:
         """Add the gradient of `factor` times each term's total, over its entry in `counts` if it has one."""
-        roots = [
-            Sum(term.total * factor, counts.get(name, 1)).mean
-            for name, term in loss.terms.items()
-            if sums.has_gradient(term)
-        ]
+        totals = {name: torch.as_tensor(term.total) for name, term in loss.terms.items() if sums.has_gradient(term)}
+        if self._in_order and counts:
+            # Counts that were added over ranks are in float64, so one process must round `factor / count` in it too.
+            totals = {name: total.double() for name, total in totals.items()}
+        roots = [Sum(total * factor, counts.get(name, 1)).mean for name, total in totals.items()]
         if roots:
             torch.autograd.backward(roots)
         _unalias(self._leaves.values())

@@ -59,6 +59,7 @@ CASES = [
     ("grpo", "QLoRA", "bf16", ADAMW, LARGE_GROUPS),
     ("distill", "bf16", "objective.max_new_tokens=4"),
     ("sft", "execution.precision=fp16"),
+    ("ppo", "fp16"),  # several terms, each scaled by the counts of all
 ]
 
 
