@@ -16,6 +16,7 @@ _LAYOUTS = {
     "sharded x tensor parallel": (4, (_SHARD, _TENSOR)),
     "context parallel": (2, ("execution.context_parallel=2",)),
     "shard groups": (4, ("execution.shard_group=2",)),
+    "expert parallel": (2, ("execution.expert_parallel=2",)),
 }
 RANKS = {layout: ranks for layout, (ranks, _) in _LAYOUTS.items()}
 FEATURES = {
@@ -63,6 +64,7 @@ def _each(lefts, rights, words):
 
 # These objectives never sample, so they have no such key.
 SENSELESS = _each(["sft", "dpo", "kto", "reward", "own head"], _OF_ROLLOUTS, "objective.{right}")
+SENSELESS |= _each(["dense", "hybrid"], ["expert parallel"], "has no experts to divide")
 REFUSED = {
     **_each(["distill"], _OF_ROLLOUTS, "objective.{right}"),
     **_each(["pictures"], ["tools", "agent"], "objective.{right} does not work with pictures"),
