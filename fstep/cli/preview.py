@@ -31,6 +31,7 @@ from fstep.run.places import Places
 from fstep.run.request import Request
 
 _MOST_RANKS = 1024
+_HOST = 8  # GPUs. Between hosts, sending the tokens is estimated to be slower than gathering the experts.
 _UNSET = (
     memory.Remedy("execution", "microbatch_tokens", None),
     memory.Remedy("execution", "recompute", "auto"),
@@ -150,11 +151,12 @@ class Planner:
 
     def remedies(self) -> Iterator[tuple[str, Forecast]]:
         """Yield the cheapest keys that fit on these ranks, and the fewest ranks on which splitting the weights does."""
-        candidates = (*_UNSET, *self._dividing(self.config, self.ranks), *memory.AT_THE_START)
+        candidates = (*_UNSET, *memory.AT_THE_START)
         useful = [remedy for remedy in candidates if _changed(self.config, [remedy]) != self.config]
         # Counting in binary tries every set of remedies, and each one only after all sets of those before it.
-        for number in range(1, 2 ** len(useful)):
-            changes = [remedy for bit, remedy in enumerate(useful) if number >> bit & 1]
+        dividing = self._dividing(self.config, self.ranks)  # it costs nothing, so every set has it
+        for number in range(0 if dividing else 1, 2 ** len(useful)):
+            changes = dividing + [remedy for bit, remedy in enumerate(useful) if number >> bit & 1]
             config = _changed(self.config, changes)
             if config and (plan := self.plan(config)).fits:
                 yield " ".join(map(str, changes)), plan
@@ -172,10 +174,11 @@ class Planner:
             ranks *= 2
 
     def _dividing(self, config: RunConfig, ranks: int) -> list[memory.Remedy]:
-        """The remedy that divides a mixture's experts among the most of these ranks, if there is one."""
+        """The remedy that divides a mixture's experts among the most ranks of one host, if there is one."""
         count = self.sizes(config).expert_count
-        most = max(Axes.of(ranks, **config.execution.splits).expert_sizes(count)) if count else 1
-        return [memory.Remedy("execution", "expert_parallel", most)] if most > 1 else []
+        sizes = Axes.of(ranks, **config.execution.splits).expert_sizes(count) if count else [1]
+        most = max(size for size in sizes if size <= _HOST)
+        return [memory.Remedy("execution", "expert_parallel", most)] if most > config.execution.expert_parallel else []
 
     def _microbatches(self, execution: Execution, axes: Axes) -> Iterator[estimate.Microbatch]:
         """Yield the sizes of the largest window's microbatches, with what the objective may sample."""

@@ -6,6 +6,7 @@ peft builds each expert's whole update; here the factors meet only the routed to
 import copy
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from fstep.hf import meta_model
 
 _MATMULS = (torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_TRAINED_WHOLE = re.compile(r"\.(original_module|modules_to_save\.default)$")  # as peft wraps one of `lora.train`
 
 
 def sites(model: nn.Module) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def sites(model: nn.Module) -> dict[str, Any]:
 def routers(model: nn.Module) -> list[str]:
     """The names of the modules within which each token's experts are picked."""
     layers = meta_model.layers(model)
-    blocks = dict.fromkeys(name.rpartition(".")[0] for name in sites(model))
+    blocks = dict.fromkeys(_TRAINED_WHOLE.sub("", name).rpartition(".")[0] for name in sites(model))
     # Gemma 4 has no block around its router and its experts.
     return [f"{name}.router" if hasattr(layers.get(name), "router") else name for name in blocks]
 

@@ -58,7 +58,8 @@ class Bank:
     def of(cls, module: Any, size: int, adapters: Mapping[str, stacked.ExpertLora], dtype: torch.dtype) -> "Bank":
         stacks = {name: getattr(module, name) for name in stacked.stack_names(module)}
         biases = {name: getattr(module, f"{name}_bias") for name in stacks if module.has_bias}
-        return cls(module, size, stacks, biases, {name: each.factors() for name, each in adapters.items()}, dtype)
+        factors = {name: adapters[name].factors() for name in stacks if name in adapters}  # the order keys dropout
+        return cls(module, size, stacks, biases, factors, dtype)
 
     def holding(self, own: slice) -> "Bank":
         """This bank with the factors of its `own` experts alone."""

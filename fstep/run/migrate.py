@@ -435,6 +435,11 @@ def _new_names(
             yield name, name
 
 
+def adapter_description(stored: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade an adapter's fstep.json. An earlier one noted QLoRA only by the options with which peft loads it."""
+    return {"qlora": "quantization_config" in stored.get("options", {}), **stored}
+
+
 def chat_template(template: str, first: str, with_parts: str) -> str:
     """Replace two preambles of conventions 1, which llama.cpp cannot run, with today's. They write the same text."""
     return template.replace(

@@ -13,7 +13,7 @@ from fstep.hf.config import HeadKind, LoraConfig, ModelConfig
 from fstep.hf.pretrained import Pretrained, open_pretrained
 from fstep.models import exporting, loading
 from fstep.models.model import Model
-from fstep.run import card, modelfile, publishing
+from fstep.run import card, migrate, modelfile, publishing
 from fstep.run.config.sections import ExportConfig
 from fstep.run.console import note
 from fstep.run.publishing import Evidence
@@ -29,9 +29,8 @@ def open_adapter(adapter: Path, base: str | None, trust: bool) -> Pretrained:
 def merge(source: Pretrained, path: Path, options: ExportConfig, original_base: bool) -> Evidence:
     """Export an adapter as a whole model. It is checked on a fixed paragraph, and that evidence is returned."""
     assert source.adapter is not None
-    description = owned.description(Path(source.adapter))
-    # An earlier fstep noted QLoRA only by the options with which peft loads the adapter.
-    quantized = description.get("qlora", "quantization_config" in description.get("options", {}))
+    description = migrate.adapter_description(owned.description(Path(source.adapter)))
+    quantized = description["qlora"]
     if original_base and not quantized:
         raise InputError(f"--original-base is for QLoRA, and {source.adapter} does not say that it is. Leave it out.")
     model, params = _load(source, quantized)

@@ -137,11 +137,15 @@ def test_a_rank_counts_only_its_own_experts(keys, shards, mixture, capsys):
 
 
 @pytest.mark.full
-def test_dividing_the_experts_is_named_where_it_is_the_cheapest_way_to_fit(mixture, large, capsys):
-    _, text = planned(capsys, *mixture, "--card=141", "--ranks=16")
-    assert re.search(r"does not fit.*\n.* with (.*)", text)[1] == "execution.expert_parallel=16"
-    assert (
-        "does not fit" not in planned(capsys, *mixture, "--card=141", "--ranks=16", "execution.expert_parallel=16")[1]
-    )
+@pytest.mark.parametrize(
+    ("card", "remedy"), [(200, "execution.expert_parallel=8"), (80, "execution.expert_parallel=8 execution.shard=true")]
+)
+def test_dividing_the_experts_is_named_where_it_is_the_cheapest_way_to_fit(card, remedy, mixture, capsys):
+    arguments = *mixture, f"--card={card}", "--ranks=16"
+    assert re.search(r"does not fit.*\n.* with (.*)", planned(capsys, *arguments)[1])[1] == remedy
+    assert "does not fit" not in planned(capsys, *arguments, *remedy.split())[1]
+
+
+def test_a_dense_model_has_no_experts_to_divide(large, capsys):
     assert fstep("preview", large, "execution.expert_parallel=2") == 2
     assert "no experts to divide" in capsys.readouterr().err

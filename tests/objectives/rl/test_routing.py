@@ -101,6 +101,14 @@ def test_later_turns_and_a_recorded_step_give_the_routes_of_a_plain_pass(recorde
         assert (routes[-1] == -1).all()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("lora", [{}, {"targets": ("q_proj",), "train": ("experts",)}], ids=str)
+def test_routing_is_held_under_any_adapter(lora, tmp_path):
+    model, old = fstep.models.load(save_model(tmp_path, "qwen3_moe"), lora=fstep.models.LoraConfig(**lora))
+    (episode,) = fstep.objectives.actor(model, max_new_tokens=20).play(old, PROMPTS[:1], 1, fstep.Key(0))
+    assert model(moved(old, scale=0.3), model.batch([episode.example(0)]), replay=True).rerouted.any()
+
+
 def test_a_rewritten_context_takes_no_routes_from_beyond_where_it_differs():
     first = Passage([1, 2, 3, 4], np.array([[10], [20]]), np.array([[30], [40]]))
     second = Passage([1, 2, 9, 8], np.array([[21], [90]]), np.array([[80]]))
