@@ -24,7 +24,7 @@ from fstep.hf.weights import build_on_meta
 from fstep.models.execution import Execution, find_precision
 from fstep.parallel.axes import Axes
 from fstep.parallel.placement import why_undivided
-from fstep.run import disk, estimate, inputs, memory, origin, recipe
+from fstep.run import announcement, disk, estimate, inputs, memory, origin, recipe
 from fstep.run.config.sections import RunConfig
 from fstep.run.folder import RunFolder
 from fstep.run.places import Places
@@ -63,6 +63,7 @@ def show_preview(request: Request, examples: int, card: float | None, ranks: int
         colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"),
         output=request.folder.path,
     )
+    text = announcement.as_it_applies(text, config)
     print(f"{text}\n\n{adapter}" if adapter else text)
     try:
         print("\n" + "\n".join(_describe_disk(planner, request.folder)))
@@ -88,6 +89,8 @@ def _describe_memory(planner: "Planner") -> Iterator[str]:
     plan = planner.plan()
     whose = f" of each of {planner.ranks} ranks" if planner.ranks > 1 else ""
     where = "a card" if planner.card else f"this {planner.device.type}"
+    if planner.ranks > 1 and planner.device.type == "cpu":
+        where = "its share of this cpu,"
     yield f"Estimated peak memory{whose}, on {where} of {planner.capacity / 1e9:.0f} GB:"
     for name, size in {**plan.estimate.parts, "in all": plan.estimate.peak}.items():
         if size:
@@ -103,6 +106,8 @@ def _describe_memory(planner: "Planner") -> Iterator[str]:
         yield f"  It takes {remedied.estimate.peak / 1e9:.1f} GB{_on_host(remedied)}, with {keys}"
     if not remedies:
         yield f"  {memory.LAST_RESORT}"
+    if planner.device.type == "cpu":
+        yield "  To plan for a GPU, give its memory in GB, such as --card 80."
 
 
 def _on_host(plan: "Forecast") -> str:

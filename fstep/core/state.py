@@ -179,7 +179,7 @@ def init(
     groups: Iterable[Group] = (),
     clip_norm: float = 0.0,
     extra: Any = None,
-    mesh: Ranks = ALONE,
+    mesh: Ranks | None = ALONE,
     offload: bool = False,
     loss_scale: float | None = None,
 ) -> TrainState:
@@ -211,6 +211,7 @@ def init(
         raise ValueError(f"clip_norm must be 0 (off) or more, not {clip_norm}.")
     if loss_scale is not None and not (type(loss_scale) in (int, float) and 0 < loss_scale < math.inf):
         raise ValueError(f"loss_scale must be a positive number, such as 1024, or None, not {loss_scale!r}.")
+    mesh = mesh or ALONE
     rule = Rule(optimizer, schedule or Constant(), tuple(groups), clip_norm)
     check_groups(rule.groups, params)
 

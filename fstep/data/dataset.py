@@ -153,15 +153,20 @@ class Dataset(Sequence[Example]):
         """
         return self.split_at(self.draw(fraction, seed, "prompt"), seed)
 
-    def draw(self, fraction: float, seed: int, unit: Literal["example", "row", "prompt"]) -> Members:
-        """Choose about `fraction` of each corpus's examples or rows to hold out, each `unit` whole."""
+    def draw(
+        self, fraction: float, seed: int, unit: Literal["example", "row", "prompt"], first: Sequence[int] = ()
+    ) -> Members:
+        """Choose about `fraction` of each corpus's examples or rows to hold out, each `unit` whole.
+
+        The prompts in `first`, as `prompts_of` gives them, are chosen before any other.
+        """
         if not 0 < fraction < 1:
             raise InputError(f"The fraction to hold out must be above 0 and below 1, not {fraction}.")
         indices = self._indices()
         by_end = unit != "example" and self._is_one_document()
         # Each example's unit is known by the first example in it.
         units = indices if unit == "example" or by_end else [part.select(part.store.rows) for part in self._parts]
-        chosen = self._draw_prompts(units, fraction, seed) if unit == "prompt" and not by_end else []
+        chosen = self._draw_prompts(units, fraction, seed, first) if unit == "prompt" and not by_end else []
         if not any(is_member.any() for is_member in chosen):
             chosen = _draw_units(units, fraction, seed, len(self._splits), by_end)
         return [of_corpus[is_member].tolist() for of_corpus, is_member in zip(indices, chosen, strict=True)]
@@ -170,17 +175,18 @@ class Dataset(Sequence[Example]):
         """Whether each example is held out, given a number for its unit. Both have an array for each corpus."""
         return _draw_units(units, fraction, seed, len(self._splits))
 
-    def _draw_prompts(self, rows: list[NDArray[np.int64]], fraction: float, seed: int) -> list[NDArray[np.bool_]]:
+    def _draw_prompts(
+        self, rows: list[NDArray[np.int64]], fraction: float, seed: int, preferred: Sequence[int]
+    ) -> list[NDArray[np.bool_]]:
         """Whether each example is held out, where rows with one prompt lie on one side."""
         firsts, prompts, draws, counts = [], [], [], []
         for number, (part, of_corpus) in enumerate(zip(self._parts, rows, strict=True)):
             distinct, first, inverse = np.unique(of_corpus, return_index=True, return_inverse=True)
             firsts.append(self._starts[number] + first[inverse])
             counts.append(len(distinct))
-            digests = part.select(part.store.prompts)
-            # A document has no prompt, and stays with its copies.
-            prompts.append(np.where(digests, digests, part.store.digests[of_corpus]))
-            draws.append(_draws(of_corpus, seed, number, len(self._splits)))
+            prompts.append(part.select(_prompts(part.store)))
+            is_preferred = np.isin(prompts[-1], preferred)
+            draws.append(np.where(is_preferred, 0, _draws(of_corpus, seed, number, len(self._splits))))
         quotas = _held_out_counts(fraction, counts)
         is_member = by_prompt(
             np.concatenate(firsts), np.concatenate(prompts), np.concatenate(draws), self.sizes, quotas
@@ -208,6 +214,11 @@ class Dataset(Sequence[Example]):
             list(dict.fromkeys(map(part.store.row_name, of_corpus)))
             for part, of_corpus in zip(self._parts, members, strict=True)
         ]
+
+    def prompts_of(self, members: Members) -> list[int]:
+        """The hashes of these examples' prompts, which stay the same when the files are edited."""
+        pairs = zip(self._parts, members, strict=True)
+        return sorted({prompt for part, of_corpus in pairs for prompt in _prompts(part.store)[of_corpus].tolist()})
 
     def members_of(self, rows: Sequence[Collection[str]]) -> Members:
         """The inverse of `rows_of`: all the examples of these rows. It looks at every example."""
@@ -310,6 +321,11 @@ def _losses(report: Report) -> list[str]:
     if any(": over " in name for name in lost):
         warning += "; raise data.max_length if the model's context allows. fstep preview shows their lengths"
     return [warning]
+
+
+def _prompts(store: Store) -> NDArray[Any]:
+    """A hash of each example's prompt. A document has none, and stays with its copies."""
+    return np.where(store.prompts, store.prompts, store.digests[store.rows])
 
 
 def _draw_units(

@@ -326,7 +326,7 @@ class Ledger:
         message = f"{self._sources[row.source]}{row.place}: {error}"
         message += "" if message.endswith("?") else "."
         if not self._drop_bad_rows:
-            if self.report.examples or not isinstance(error, Unfit):
+            if (self.report.examples or not isinstance(error, Unfit)) and "data.encoding" not in message:
                 message += ' To leave such rows out, set data.bad_rows = "drop".'
             raise InputError(message) from error.__cause__
         self._first_error = self._first_error or message

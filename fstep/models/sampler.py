@@ -96,6 +96,7 @@ def sample(
 
     A prompt is computed once for its samples, and a finished sequence leaves the batch. Off the packed path the
     model's own cache serves one prompt at a time. Where there is none, each whole sequence runs for each token.
+    On a mesh, every rank passes all the prompts, and gets all the completions.
 
     Args:
         model: From `fstep.models.load`.
@@ -244,7 +245,13 @@ class Session:
                 self._keep(way.cache, members, tokens)
             del way  # or its cache would stay while the next is made
         passes.finish()
-        of_all_ranks = itertools.chain.from_iterable(ranks.all_gather_json(drawn))
+        asked = hash(tuple((request.name, tuple(request.ids)) for request in requests))
+        by_rank, all_asked = zip(*ranks.all_gather_json([drawn, asked]), strict=True)
+        if len(set(all_asked)) > 1:
+            raise InputError(
+                "The ranks sample different prompts. Give every rank all of them, and each takes its share."
+            )
+        of_all_ranks = itertools.chain.from_iterable(by_rank)
         replies = {tuple(name): _reply(ids, self._decoding, logprobs) for name, ids, logprobs in of_all_ranks}
         if self._routes and self._model.capabilities.picks:
             contexts = {request.name: request.ids for request in requests}

@@ -24,11 +24,14 @@ from fstep.settings import shown
 _KEEPS_EXACT = ("ranks", "threads", "shard", "shard_group", "expert_parallel", "recompute", "offload", "deterministic")
 
 
+def as_it_applies(summary: str, config: RunConfig) -> str:
+    """A summary of data, for this run. An agent writes its own messages, so its prompts need no chat template."""
+    return "\n".join(line for line in summary.split("\n") if not (config.objective.has_agent and NO_TEMPLATE in line))
+
+
 def describe_data(ready: Preflight) -> None:
     def described(dataset: Dataset) -> str:
-        """Summarize it. An agent writes its own messages, so its prompts need no chat template."""
-        has_agent = ready.config.objective.has_agent
-        return "\n".join(line for line in dataset.summary().split("\n") if not (has_agent and NO_TEMPLATE in line))
+        return as_it_applies(dataset.summary(), ready.config)
 
     note("data", described(ready.inputs.train))
     if ready.config.objective.has_agent and any(action == "cut" for _, action, _ in ready.inputs.train.changes()):

@@ -23,7 +23,7 @@ from fstep.hf.pretrained import Pretrained, customize, open_pretrained
 from fstep.models.model import check_ids
 from fstep.objectives.config import OtherModel
 from fstep.objectives.interface import Preview
-from fstep.run import scores
+from fstep.run import origin, scores
 from fstep.run.config.parsing import eval_data
 from fstep.run.config.sections import RunConfig
 from fstep.run.console import note
@@ -177,8 +177,15 @@ def _hold_out(dataset: Dataset, config: RunConfig, past: Record | None) -> tuple
     """Split off the examples that the run has held out so far, or else draw them."""
     assert config.eval and config.eval.fraction
     members = past.held_out_members(dataset) if past and past.plan.splits_as(config) else None
-    members = members or dataset.draw(config.eval.fraction, config.seed, "prompt")
+    members = members or dataset.draw(config.eval.fraction, config.seed, "prompt", _held_out_by_parent(config))
     return *dataset.split_at(members, config.seed), HeldOut.store(dataset, members)
+
+
+def _held_out_by_parent(config: RunConfig) -> list[int]:
+    """The prompts that were held out by the run that this one branches from. It has trained on the others."""
+    parent = origin.parent_of(config)
+    held_out = parent and parent.record.plan.held_out
+    return [int(prompt, 16) for prompt in held_out.prompts.split()] if held_out else []
 
 
 def longest_example(config: DataConfig, examples: Dataset) -> int:

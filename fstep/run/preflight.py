@@ -142,7 +142,10 @@ def _checked(request: Request, mesh: Mesh, stack: ExitStack) -> Preflight:
         if inputs.steps < done and hashes.fingerprints["data"] != past.fingerprints.get("data"):
             inputs = attrs.evolve(inputs, steps=done)  # a better reading of the rows has shortened the epochs
         if inputs.steps < done:
-            recipe.refuse([f"the run's length: it has taken {done} steps, and would now end at {inputs.steps}"], folder)
+            raise InputError(
+                f"{folder.shown()} has taken {done} steps, and this config would end it at {inputs.steps}. Give the "
+                "train.epochs or train.steps that it was extended to, or more. For a new run, choose another output."
+            )
     hashes.sources.update(mesh.group.from_first_rank(lambda: streaming.stamp(inputs.windows, past, latest, folder)))
 
     ready = Preflight(

@@ -1,8 +1,10 @@
 """The recipe: the keys that decide a run's result. A resume inherits them, and may not change them."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
@@ -262,7 +264,9 @@ def refuse(changes: list[str], folder: RunFolder) -> None:
     branch = f"model.name={folder.shown(folder.checkpoints().get(folder.result_step() or 0, folder.path))}"
     if folder.record and folder.record.plan.config.model.revision:
         branch += " model.revision=null"
-    ways = [f"to start afresh:            output={run}-2", f"to branch from its weights: output={run}-2 {branch}"]
+    number = next(n for n in itertools.count(2) if not Path(f"{folder.path}-{n}").exists())
+    output = f"output={run}-{number}"
+    ways = [f"to start afresh:            {output}", f"to branch from its weights: {output} {branch}"]
     if _CHANGED_INPUTS["model"] in changes:  # a branch needs that model too
         ways[1] = "to go on from a copy:       model.name=THE_COPY"
     raise InputError(

@@ -44,11 +44,15 @@ class HeldOut(_Stored, frozen=True, kw_only=True):
     """Their indices, between spaces."""
     rows: list[str]
     """The names of their rows, between commas."""
+    prompts: Annotated[str, msgspec.Meta(pattern=r"^(-?[0-9a-f]{1,16}( |$))*$")] = ""
+    """The hashes of their prompts, between spaces, by which a branch holds out the same ones."""
 
     @classmethod
     def store(cls, dataset: "Dataset", members: "Members") -> "HeldOut":
         examples = [" ".join(map(str, indices)) for indices in members]
-        return cls(of=dataset.fingerprint, examples=examples, rows=list(map(",".join, dataset.rows_of(members))))
+        rows = list(map(",".join, dataset.rows_of(members)))
+        prompts = " ".join(f"{prompt:x}" for prompt in dataset.prompts_of(members))
+        return cls(of=dataset.fingerprint, examples=examples, rows=rows, prompts=prompts)
 
     def members(self, dataset: "Dataset") -> "Members | None":
         """Find them again: by their indices, or by their rows if the examples are no longer the same.

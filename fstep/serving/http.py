@@ -120,7 +120,8 @@ class Server:
         door = self._door(http)
         try:
             request = protocol.parse(await _body(http), kind)
-            self._check_model(request.model)
+            if "door" not in http.path_params:  # an episode's own address has one model, whatever the agent calls it
+                self._check_model(request.model)
         except ApiError as error:
             door.note_refusal(error)
             raise

@@ -18,6 +18,8 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 # Fields for what fstep lacks, each with the value that asks for nothing.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+"""Fields that only label a request in OpenAI's records, and have no effect on its answer there either."""
 _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
@@ -229,7 +231,7 @@ def parse(body: bytes, kind: type[R]) -> R:
 
 
 def from_fields(fields: dict[str, Any], kind: type[R]) -> R:
-    fields = {name: value for name, value in fields.items() if value is not None}
+    fields = {name: value for name, value in fields.items() if value is not None and name not in _LABELS}
     for name in sorted(fields.keys() & _NEUTRAL.keys()):
         if fields.pop(name) != _NEUTRAL[name]:
             neutral = msgspec.json.encode(_NEUTRAL[name]).decode()
@@ -250,5 +252,9 @@ def _tidied(message: Any) -> Any:
         return message
     parts = message.get("content")
     if isinstance(parts, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+        if any(isinstance(part, dict) and "role" in part for part in parts):
+            raise ApiError(
+                "A message's content is itself a list of messages. Give that list as `messages`.", "messages"
+            )
         raise ApiError("The server takes only text. It reads no picture, sound or file.", "messages")
     return {key: value for key, value in message.items() if value is not None and value != []}

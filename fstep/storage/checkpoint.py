@@ -195,7 +195,7 @@ def load(
     schedule: Schedule | None = None,
     groups: Iterable[Group] | None = None,
     device: torch.device | str | None = None,
-    mesh: Ranks = ALONE,
+    mesh: Ranks | None = ALONE,
     like: Params | None = None,
     check: bool = True,
     extra_type: Any = None,
@@ -220,7 +220,7 @@ def load(
         >>> fstep.load("checkpoint").params
         {'w': tensor([1., 1.])}
     """
-    state = restore(Path(path), optimizer, schedule, groups, device, mesh, like, check, offload)
+    state = restore(Path(path), optimizer, schedule, groups, device, mesh or ALONE, like, check, offload)
     if extra_type is None:
         return state
     try:

@@ -75,6 +75,7 @@ class Policy:
         self._names = [reward.label for reward in listed] + list(filter(None, [self._actor.reward_name]))
         needs.check_reward_names(self._names)
         self._scorer = rewards.Scorer(model, listed, timeout=config.reward_timeout)
+        self._needs_agents_reward = bool(config.agent and not listed)
         self._drought = Drought()
 
     def roll_out(self, params: Params, window: Sequence[Example], samples: int, key: Key | None) -> Rollout:
@@ -82,6 +83,7 @@ class Policy:
 
         def play_and_score() -> Rollout:
             with self._actor.playing(params, window, samples, key) as played:
+                self._refuse_unrewarded(played.episodes)
                 return Rollout(self._scorer.score(played.episodes, key, played.environments), played.seconds)
 
         if key or not self._config.lag:
@@ -89,6 +91,15 @@ class Policy:
         # As in training, so that an async reward keeps its event loop, to which its client may be bound.
         with Tasks(self._model.ranks.group) as tasks:
             return tasks.result(tasks.start(play_and_score))
+
+    def _refuse_unrewarded(self, episodes: Sequence[Episode]) -> None:
+        """An agent that returns a reward only on success would otherwise seem never to miss."""
+        for episode in episodes if self._needs_agents_reward else ():
+            if episode.reward is None and episode.finished and not episode.failed:
+                raise InputError(
+                    f"The agent returned None on {episode.row.origin}, and there is no objective.rewards to score that "
+                    "episode. Return a number for every outcome, and run the same command to go on."
+                )
 
     def stop_if_unscored(self, played: Rollout) -> None:
         def check() -> None:

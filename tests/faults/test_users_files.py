@@ -212,3 +212,23 @@ def test_a_row_function_gets_a_bare_list_as_it_is_and_may_return_one(tmp_path):
     write(tmp_path, {"rows.py": "def build(row):\n    return row * 2\n", "chats.jsonl": lines(CHATS).decode()})
     expected = texts([{"messages": chat * 2} for chat in CHATS])
     assert texts(tmp_path / "chats.jsonl", function=f"{tmp_path}/rows.py:build") == expected
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_goes_before_a_named_encoding(marked, tmp_path):
+    for encoding in ("cp1252", marked):
+        (tmp_path / "rows.csv").write_text("text\ncafé for £3\n", encoding=encoding)
+        (example,) = fstep.data.load(str(tmp_path / "rows.csv"), TOKENIZER, encoding="cp1252")
+        assert "café for £3" in TOKENIZER.decode(example.sequences[0].ids)
+
+
+@pytest.mark.full
+def test_a_branch_on_more_rows_holds_out_what_its_parent_did(tmp_path):
+    rows = [{"prompt": f"{n} + 1 =", "completion": f" {n + 1}"} for n in range(27)]
+    arguments = runs.make_config(tmp_path, rows=rows[2:]), "eval.fraction=0.15", "train.steps=1"
+    runs.train(*arguments)
+    runs.write_rows(tmp_path / "rows.jsonl", rows)
+    runs.train(*arguments, f"model.name={tmp_path / 'run'}", f"output={tmp_path / 'branch'}")
+    records = (json.loads((tmp_path / run / "run.json").read_text()) for run in ("run", "branch"))
+    before, after = (list(map(int, record["plan"]["held_out"]["examples"][0].split())) for record in records)
+    assert after == [index + 2 for index in before]

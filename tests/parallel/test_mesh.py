@@ -180,3 +180,15 @@ def waits_for_a_busy_rank():
 
 def test_ranks_wait_for_tools_beyond_the_timeout_of_their_collectives(groups):
     assert groups(2).call(waits_for_a_busy_rank) == ["a tool's answer"] * 2
+
+
+def sample_own_prompts(folder):
+    model, params = fstep.models.load(folder, mesh=Mesh())
+    with pytest.raises(fstep.InputError) as raised:
+        fstep.models.sample(model, params, [[5 + dist.get_rank()], [7]], 1, fstep.models.Decoding(2), fstep.Key(0))
+    return str(raised.value)
+
+
+@pytest.mark.full
+def test_ranks_that_sample_different_prompts_are_told_so(groups, tmp_path):
+    assert all("different prompts" in said for said in groups(2).call(sample_own_prompts, save_model(tmp_path)))

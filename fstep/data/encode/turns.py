@@ -29,7 +29,7 @@ from fstep.data.read.rows import RowError, check_text
 from fstep.errors import brief
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
-EMPTY_ANSWER = "an answer is empty, so only its terminator is trained"
+EMPTY_ANSWER = Caution("an answer is empty, which teaches the model to say nothing; fill it in, or remove the row")
 _RESULT_IN_TEXT = Caution('an assistant message has <tool_response> in its text, which trains; give it the role "tool"')
 _THINK = re.compile("</?think>")
 _ALWAYS_READ = {"role", "content", "weight", "tool_calls", *INTERNAL_KEYS}
@@ -176,7 +176,7 @@ class Conversation:
             )
         elif start < len(prompt) and text.startswith(prompt[:start]):
             self.notes.add(f"the generation prompt ends in {brief(prompt[start:])}, which a finished turn lacks")
-        if len(message) > 2 or not message["content"]:
+        if len(message) > 2 or not message["content"].strip():
             self._check_extras(message, index, text[start:])
         if shape.closing:
             end = len(text.removesuffix(shape.trailer).rstrip())

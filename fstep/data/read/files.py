@@ -4,6 +4,7 @@ JSON and Arrow have modules of their own. Plain text, CSV and TSV are read here.
 found from its first lines, and every cell stays a string.
 """
 
+import codecs
 import contextlib
 import csv
 import importlib
@@ -42,6 +43,7 @@ from fstep.data.read.rows import (
 from fstep.errors import InputError, brief
 
 DOCUMENT_CHARACTERS = 2**22
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _DECOMPRESSORS = {
     ".bz2": "bz2",
     ".xz": "lzma",
@@ -92,10 +94,9 @@ def _read_format(stream: Any, path: Path, reading: Reading, bookmark: Bookmark) 
         except pyarrow.ArrowException as error:
             raise InputError(f"{path} is not a whole {file_format.title()} file: {error}") from None
         return
-    encoding = reading.encoding or json.detect_encoding(stream.peek(4)[:4])
-    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
-        if reading.encoding and text.read(1) != "\ufeff":  # a named encoding may leave the byte-order mark in
-            text.seek(0)
+    start = stream.peek(4)[:4]
+    named = None if start.startswith(_BYTE_ORDER_MARKS) else reading.encoding  # a file's own mark is not a guess
+    with io.TextIOWrapper(stream, named or json.detect_encoding(start), errors="surrogateescape") as text:
         if file_format == "json":
             yield from read_json(text, bookmark, reading.is_mapped)
         elif file_format == "text":

@@ -44,6 +44,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), "test"),
 }
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _ANY_NAME = ("*", "**", "*.*")  # a glob that ends in one of these stands for a folder
 _SHOWN = 3
 
@@ -93,6 +94,8 @@ def find_files(pattern: str, key: str) -> list[FoundFile]:
         if match.is_dir():
             inside = sorted(match.rglob("*"))
             files += [FoundFile(file, match) for file in inside if file.is_symlink() or not file.is_dir()]
+        elif match.suffix.lower() in _WORKBOOKS and Path(pattern).name not in _ANY_NAME:
+            raise InputError(f'{key}: {match} is a workbook, which fstep does not read. Save the sheet as "CSV UTF-8".')
         elif format_of(match) is None and Path(pattern).name not in _ANY_NAME:
             raise InputError(f"{key}: the name of {match} does not say what it holds. {ENDINGS} Rename or convert it.")
         elif not match.is_file():

@@ -226,7 +226,8 @@ def test_a_broken_row_is_named_and_dropping_it_is_opt_in(name, tmp_path):
         ("a.parquet", GOOD, "a.parquet is not a whole Parquet file"),
         ("a.jsonl", b"", "nothing is left to train on"),
         ("a.csv", b"prompt,answer\n", "It has no rows"),
-        ("a.xlsx", b"PK", "does not say what it holds"),
+        ("a.xlsx", b"PK", "is a workbook"),
+        ("a.docx", b"PK", "does not say what it holds"),
     ],
 )
 def test_a_broken_file_is_refused_even_when_bad_rows_are_dropped(name, content, message, tmp_path):

@@ -403,7 +403,9 @@ def test_an_error_in_the_handler_of_a_refusal_is_a_failure(roomy):
         assert play(roomy, agent, max_turns=1, max_new_tokens=1)[0].failed
 
 
-@pytest.mark.parametrize(("fields", "words"), [({"user": "me"}, "field `user`"), ({"n": 1}, "maximum context length")])
+@pytest.mark.parametrize(
+    ("fields", "words"), [({"verbosity": "low"}, "field `verbosity`"), ({"n": 1}, "maximum context length")]
+)
 def test_an_agent_that_hides_that_all_its_calls_are_refused_stops_the_run_with_the_reason(fields, words, roomy):
     def agent(base_url, api_key):
         with contextlib.suppress(Exception):
@@ -424,3 +426,27 @@ def test_a_rows_own_seed_goes_before_the_episodes_and_a_completion_has_the_runs_
     actor = objectives.actor(model, agent=agent, sampler=Script([5] * 30), max_new_tokens=20)
     (episode,) = actor.play(params, prompts(model, [ask("go", seed=7)]), 1, Key(0))
     assert (episode.reward, len(episode.tokens)) == (7, 20)
+
+
+def test_an_agent_may_name_any_model_and_label_its_calls(roomy):
+    def agent(base_url, api_key):
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": "go"}], user="me")
+        return 1.0
+
+    (episode,) = play(roomy, agent, max_new_tokens=2)
+    assert (episode.failed, episode.reward) == (False, 1.0)
+
+
+def test_an_agent_that_returns_none_needs_another_reward(roomy):
+    def agent(base_url, api_key):
+        say(base_url, api_key, [{"role": "user", "content": "go"}])
+
+    model, params = roomy
+
+    def ends_at_once(model, params, contexts, samples, decoding, key):
+        return [[[min(decoding.stop)]] * samples for _ in contexts]
+
+    grpo = objectives.grpo(model, [], agent=agent, sampler=ends_at_once, group_size=2, max_new_tokens=2)
+    with pytest.raises(InputError, match="returned None"):
+        grpo.prepare(params, prompts(model, [ask("go")]), Key(0))
