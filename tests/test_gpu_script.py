@@ -76,7 +76,11 @@ def test_without_a_device_the_script_names_the_simulated_one():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"), [([], "no CUDA device"), (["--json", "no/such/folder/out.json"], "cannot be written")]
+    ("arguments", "said"),
+    [
+        pytest.param([], "no CUDA device", marks=pytest.mark.full),
+        (["--json", "no/such/folder/out.json"], "cannot be written"),
+    ],
 )
 def test_the_command_says_in_one_line_why_it_cannot_check(arguments, said):
     done = run("-m", "fstep", "check-gpu", *arguments, CUDA_VISIBLE_DEVICES="")

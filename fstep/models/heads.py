@@ -36,7 +36,8 @@ class Prediction:
     Attributes:
         params: Those that the model was called with. Take your own head's weights from here, so that they train.
         router_logits: For each layer of a mixture of experts that is being balanced, a row for each node.
-        rerouted: If the routing was replayed: for each target, the share of layers that would have routed otherwise.
+        rerouted: In a mixture's replay: for each target, the share of layers that would have routed it otherwise. It is
+            empty if the sampler recorded no routing.
 
     Example:
         >>> model, params = fstep.testing.tiny_model()

@@ -191,12 +191,14 @@ class Model:
             body = body.computed
         held = Replay(capabilities.picks, body) if replay and body.routes is not None else None
         call, (features, *routers) = self._run(params, body, key, held)
-        rerouted = held.changed() if held else None
         # Ranks that share a forest each have only their own nodes' rows.
         shared = call.split if call.split and call.split.dealt.group.size > 1 else None
         if shared:
             routers = [shared.dealt.gather(logits) for logits in routers]
-            rerouted = None if rerouted is None else shared.dealt.gather(shared.dealt.keep(rerouted))
+        rerouted = features.new_zeros(0) if replay and capabilities.picks else None
+        if held:
+            by_node = shared.dealt.gather(shared.dealt.keep(held.changed())) if shared else held.changed()
+            rerouted = by_node[body.targets.node]
 
         def rows(nodes: Callable[[Forest], Tensor]) -> Tensor:
             return shared.rows_of(features, nodes(batch.on_host)) if shared else features.index_select(0, nodes(batch))
@@ -225,7 +227,7 @@ class Model:
                 linear=capabilities.linear_head(call, features),
                 budget=call.split.budget if call.split else None,
                 watch=call.watch,
-                rerouted=None if rerouted is None else rerouted[body.targets.node],
+                rerouted=rerouted,
             )
 
         if self.info.head == "reward":

@@ -178,6 +178,7 @@ class Passage(NamedTuple):
     """The replies to one prompt share this array."""
     drawn: Routes
     """The last token that was drawn is not run, so it has none."""
+    picks: Picks
 
 
 def along(ids: list[int], passages: Iterable[Passage]) -> Routes | None:
@@ -193,12 +194,12 @@ def along(ids: list[int], passages: Iterable[Passage]) -> Routes | None:
     return routes
 
 
-def loads(picks: Picks, passages: Sequence[Passage]) -> dict[str, float]:
+def loads(passages: Sequence[Passage]) -> dict[str, float]:
     """For each layer, how many of the drawn tokens its busiest expert took, over the mean of its experts."""
     if not passages:
         return {}
     routes = np.concatenate([part for passage in passages for part in (passage.prompt[-1:], passage.drawn)])
-    last = {router: pick for (router, _), pick in picks.items()}
+    last = {router: pick for (router, _), pick in passages[0].picks.items()}
     counts = {_layer(name): np.bincount(routes[:, p.columns].ravel(), minlength=p.options) for name, p in last.items()}
     return {f"expert_load/{layer}": float(count.max() / count.mean()) for layer, count in counts.items()}
 

@@ -253,11 +253,11 @@ class Session:
             )
         of_all_ranks = itertools.chain.from_iterable(by_rank)
         replies = {tuple(name): _reply(ids, self._decoding, logprobs) for name, ids, logprobs in of_all_ranks}
-        if self._routes and self._model.capabilities.picks:
+        if self._routes and (picks := self._model.capabilities.picks):
             contexts = {request.name: request.ids for request in requests}
             for names, text in itertools.chain.from_iterable(ranks.all_gather_json(trails)):
                 for name, routes in zip(map(tuple, names), Trail.from_text(text), strict=True):
-                    passage = Passage([*contexts[name], *replies[name].ids[:-1]], *routes)
+                    passage = Passage([*contexts[name], *replies[name].ids[:-1]], *routes, picks)
                     replies[name] = replies[name]._replace(passage=passage)
         return [replies[request.name] for request in requests]
 

@@ -27,6 +27,7 @@ from fstep.models.model import Model
 from fstep.objectives.interface import Objective, Resources
 from fstep.optim.rule import BuiltIn, Joined, Rule
 from fstep.parallel import Mesh
+from fstep.parallel.placement import why_undivided
 from fstep.run import memory, plan, restoring
 from fstep.run.config.sections import ExecutionConfig, OptimizerConfig, OptimizerKeys, RunConfig
 from fstep.run.console import note
@@ -69,6 +70,8 @@ def make_model(
         packed=config.execution.packed,
         mesh=mesh,
     )
+    if mesh.axes.expert > 1 and not model.placement.divided:  # `build` lets a frozen model pass, as a teacher
+        raise InputError(why_undivided(model.capabilities.plain.template, mesh.axes))
     resolved = plan.resolve(config, past, machine, plan.Loaded(inputs, model, params, mesh))
     return resolved, attrs.evolve(model, execution=plan.execution_of(resolved)), params
 

@@ -94,14 +94,14 @@ def safetensors_bytes(
 
     The library's writer needs all of them in host memory at once, and leaves no way to hash them on their way out.
     """
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # so that each is aligned
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
         tensor = tensors[name]
         start, end = end, end + tensor.nbytes
         header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:

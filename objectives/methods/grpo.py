@@ -225,7 +225,7 @@ def _policy_loss(model: Model, reference: Params | None, config: GrpoOptions, fu
         old = ratio.old_logprobs(batch, new, prediction.params, model.ranks)
         ratios = torch.exp(new - old)
         losses, metrics = token_loss(batch, new, old, ratios, entropy)
-        metrics |= policy.routing_metrics(model, prediction)
+        metrics |= policy.routing_metrics(prediction)
         if reference is not None:
             with torch.no_grad():
                 anchor = model(reference, batch).with_entropy(config.temperature)[0]

@@ -118,7 +118,7 @@ def ppo(
         values = prediction.values()
         old, old_values, returns = (targets.per_target(batch, field) for field in ("old", "value", "return"))
         losses, metrics = token_loss(batch, new, old, torch.exp(new - old), entropy)
-        metrics |= policy.routing_metrics(model, prediction)
+        metrics |= policy.routing_metrics(prediction)
         clipped = old_values + (values - old_values).clamp(-config.value_clip, config.value_clip)
         errors = torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
         terms = {"policy": Sum(losses.sum(), len(new)), "value": config.value_weight * Sum(errors.sum(), len(new))}

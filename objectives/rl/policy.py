@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
-import torch
 from msgspec.structs import asdict
 
 from fstep.core.rng import Key
@@ -135,7 +134,7 @@ class Policy:
         metrics = {name: rollout.mean([row[name] for row in scores]) for name in next(iter(scores), ())}
         metrics["reward_std"] = statistics.pstdev(known) if known else None
         metrics |= rollout.metrics(episodes, played.seconds)
-        metrics |= routing.loads(self._model.capabilities.picks, [each for e in episodes for each in e.passages])
+        metrics |= routing.loads([each for e in episodes for each in e.passages])
         if self._config.has_turns:
             metrics["turns"] = rollout.mean([len(episode.turns) for episode in episodes if not episode.failed])
             metrics["tool_calls"] = rollout.mean([episode.calls for episode in episodes if not episode.failed])
@@ -151,12 +150,10 @@ class Policy:
         return Updates([], metrics | more, samples, episodes=episodes)
 
 
-def routing_metrics(model: Model, prediction: Prediction) -> dict[str, Sum]:
+def routing_metrics(prediction: Prediction) -> dict[str, Sum]:
     """For a mixture of experts, how often a layer would have routed a target otherwise than when it was sampled."""
-    if not model.capabilities.picks:
-        return {}
-    rerouted = torch.zeros(0, device=model.device) if prediction.rerouted is None else prediction.rerouted
-    return {"routing_changed": Sum(rerouted.sum(), len(rerouted))}
+    rerouted = prediction.rerouted
+    return {} if rerouted is None else {"routing_changed": Sum(rerouted.sum(), len(rerouted))}
 
 
 def build(method: Callable[..., Objective], config: PolicyOptions, resources: Resources) -> Objective:

@@ -28,9 +28,9 @@ def counted(run, *arguments):
         built.append((rows(examples), threading.current_thread().name))
         return forest(examples, **options)
 
-    def running(self, params, batch, key=None):
+    def running(self, params, batch, key=None, **options):
         ran.append(rows(batch.examples))
-        return call(self, params, batch, key)
+        return call(self, params, batch, key, **options)
 
     def reading(self, index):
         read.append((found := example(self, index)).origin)

@@ -156,7 +156,7 @@ def keys_of(layout):
 @pytest.mark.parametrize(
     ("layout", "keys"),
     [
-        ("2", ()),
+        full("2", ()),
         full(
             "2 x 2 shards",
             ("optimizer.kind=muon", "optimizer.eps=1e-3", "optimizer.lr=0.005", "optimizer.momentum=null"),
@@ -190,7 +190,7 @@ def test_a_run_resumes_bit_for_bit_and_in_one_process_and_exports_the_same(layou
 @pytest.mark.parametrize(
     ("family", "kind", "layout", "keys"),
     [
-        ("qwen3_moe", "sft", "2", ("execution.precision=bf16", "execution.microbatch_tokens=12")),
+        full("qwen3_moe", "sft", "2", ("execution.precision=bf16", "execution.microbatch_tokens=12")),
         full("qwen3_moe", "sft", "2 x 2 shards", ()),
         full("qwen3_moe", "dpo", "2 x 2 copies", ("execution.precision=bf16", "execution.recompute=true")),
         full(
@@ -217,8 +217,8 @@ def test_an_exact_run_has_the_bits_of_one_process(family, kind, layout, keys, gr
     [
         ("llama", {}, (TWO,), "this llama model has no experts to divide"),
         ("qwen3_moe", {"num_experts": 3}, (TWO,), "does not divide the model's 3 experts. Here, choose from 1."),
-        ("qwen3_moe", {}, ("execution.expert_parallel=4",), "the job has 2 process(es). Choose from 1, 2,"),
-        ("llama4_text", {}, (TWO,), "Llama4TextExperts does not follow transformers' interface"),
+        full("qwen3_moe", {}, ("execution.expert_parallel=4",), "the job has 2 process(es). Choose from 1, 2,"),
+        full("llama4_text", {}, (TWO,), "Llama4TextExperts does not follow transformers' interface"),
     ],
 )
 def test_what_cannot_be_divided_is_refused_before_the_weights_load(family, changes, keys, message, groups, tmp_path):

@@ -72,6 +72,7 @@ def test_the_probe_names_the_first_layer_that_a_split_changes(groups, tmp_path):
     assert all("model.layers.0 gives another result" in error for error in errors)
 
 
+@pytest.mark.full
 def test_ranks_that_see_other_configs_or_data_refuse_to_start(groups, tmp_path):
     config, other = make_config(tmp_path), write_rows(tmp_path / "other.jsonl", make_rows(seed=1))
     for keys, message in (

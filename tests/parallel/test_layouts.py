@@ -92,6 +92,7 @@ def test_unusual_runs_give_the_single_result(family, changes, keys, layouts, gro
         assert_layout_matches(groups, layout, tmp_path, config, *SGD, *keys)
 
 
+@pytest.mark.full
 def test_shard_groups_give_the_single_result_write_each_slice_once_and_resume_anywhere(groups, tmp_path):
     rows = [row | {"prompt": row["prompt"] * 6} for row in make_rows("dpo", ROWS)]
     arguments = make_config(tmp_path, kind="dpo", rows=rows), *SGD, "train.steps=3"

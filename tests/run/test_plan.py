@@ -47,7 +47,7 @@ def default_targets(patch):
 
 def rule_for_holding_out(patch):
     draw = dataset.Dataset.draw
-    patch.setattr(dataset.Dataset, "draw", lambda self, fraction, seed, unit: draw(self, fraction, seed + 1, unit))
+    patch.setattr(dataset.Dataset, "draw", lambda self, fraction, seed, *rest: draw(self, fraction, seed + 1, *rest))
 
 
 @pytest.fixture(scope="module")

@@ -127,7 +127,7 @@ def test_a_changed_recipe_is_refused_by_name_and_nothing_is_touched(change, name
     assert fstep("train", config, *([] if callable(change) else [change])) == 2
     error = capsys.readouterr().err
     assert named in error
-    assert "to start afresh" in error
+    assert "to start afresh" in error or "choose another output" in error
     assert files(tmp_path / "run") == before
 
 

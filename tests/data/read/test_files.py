@@ -207,7 +207,10 @@ BROKEN_ROWS = {
 def test_a_broken_row_is_named_and_dropping_it_is_opt_in(name, tmp_path):
     content, message = BROKEN_ROWS[name]
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=re.escape(name + message) + ".*data.bad_rows"):
+    advice = (
+        "data.encoding" if "latin" in name else "data.bad_rows"
+    )  # to drop those would lose every row with an accent
+    with pytest.raises(InputError, match=f"{re.escape(name + message)}.*{advice}"):
         load(tmp_path / name, TOKENIZER)
     dataset = load(tmp_path / name, TOKENIZER, bad_rows="drop")
     assert len(dataset) == 2

@@ -110,8 +110,8 @@ def test_routing_is_held_under_any_adapter(lora, tmp_path):
 
 
 def test_a_rewritten_context_takes_no_routes_from_beyond_where_it_differs():
-    first = Passage([1, 2, 3, 4], np.array([[10], [20]]), np.array([[30], [40]]))
-    second = Passage([1, 2, 9, 8], np.array([[21], [90]]), np.array([[80]]))
+    first = Passage([1, 2, 3, 4], np.array([[10], [20]]), np.array([[30], [40]]), {})
+    second = Passage([1, 2, 9, 8], np.array([[21], [90]]), np.array([[80]]), {})
     assert along([1, 2, 9, 8, 7], [first, second]).ravel().tolist() == [10, 20, 90, 80, -1]
 
 
