@@ -134,6 +134,9 @@ def test_the_documented_objective_passes_its_test_and_gets_the_whole_loop(tmp_pa
     (tmp_path / "focal.py").write_text(objective + "# edited\n")
     train(config, *keys, "eval.fraction=0.2")
     assert "focal.py:focal has changed" in capsys.readouterr().err
+    (tmp_path / "focal.py").write_text(objective)
+    assert command("eval", tmp_path / "run") == 0
+    assert "focal.py:focal has changed" in capsys.readouterr().err
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert "eval/sure" in history(tmp_path / "run")[-1]
     train(config, keys[0], "objective.options.gamma=0", "output=flat")

@@ -1,3 +1,4 @@
+import functools
 import gc
 import hashlib
 import importlib
@@ -184,3 +185,8 @@ def test_the_digest_of_a_function_that_is_passed_itself_follows_its_neighbours(t
     before = code_digest(function)
     write(tmp_path, {"utils.py": "VALUE = 2"})
     assert code_digest(function) != before
+
+
+def test_a_partials_arguments_count_as_its_code():
+    first, same, other = (code_digest(functools.partial(shutil.which, mode=n)) for n in (1, 1, 2))
+    assert first == same != other

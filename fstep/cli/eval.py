@@ -42,6 +42,9 @@ def _evaluate(config: RunConfig, request: Request, saved: SavedRun | None, mesh:
     source = origin.materialize(config, request.folder, source, mesh)
     if saved and not saved.is_export:
         restoring.check_base(saved, source)
+    if saved:
+        used = request.config.objective.for_evaluation().functions()
+        recipe.warn_of_new_code(saved.record, recipe.sources(request, used))
     if config.eval:
         evaluation.new_tokens(config.eval, source.context_length)  # it refuses a limit that leaves no room
     note("model", saved.describe() if saved else f"{request.config.model.name}, as it is")

@@ -243,6 +243,8 @@ def _checked_rows(source: Any, key: str, streamed: bool) -> Any:
             f"{key}: a stream is read again at its end and on a resume, and a {type(source).__name__} cannot be. "
             "Give its function to datasets.IterableDataset.from_generator, and pass that."
         )
+    if hasattr(source, "iloc"):
+        raise InputError(f'{key}: a DataFrame is no sequence of rows. Pass df.to_dict("records").')
     if isinstance(source, Iterator):
         return list(source)
     if not is_iterable_set and (not hasattr(source, "__len__") or isinstance(source, Mapping)):

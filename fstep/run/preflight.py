@@ -226,9 +226,7 @@ def _changed_inputs(config: RunConfig, past: Record, hashes: Hashes, eval_is_bou
         )
     if reread and config.eval and config.eval.fraction and not past.plan.held_out:
         note("warning", "if their number has changed, so has what is held out, which may then have been trained on.")
-    for name, digest in hashes.sources.items():
-        if not past.has_code(name, digest):
-            note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")
+    recipe.warn_of_new_code(past, hashes.sources)
     return []
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -232,7 +232,7 @@ def portable(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not _is_location(key, config)}
 
 
-def sources(request: Request) -> dict[str, str]:
+def sources(request: Request, only: Collection[str] | None = None) -> dict[str, str]:
     """Hash the file behind each of the user's functions, or the source of one that was given itself."""
     config = request.config
     given = request.functions
@@ -245,7 +245,13 @@ def sources(request: Request) -> dict[str, str]:
             return user_code.code_digest(given[name])
         return user_code.source_digest(places.of_function(name, request.places), key)
 
-    return {name: digest(name, key) for name, key in named.items() if name}
+    return {name: digest(name, key) for name, key in named.items() if name and (only is None or name in only)}
+
+
+def warn_of_new_code(past: Record, digests: Mapping[str, str]) -> None:
+    for name, digest in digests.items():
+        if not past.has_code(name, digest):
+            note("warning", f"the code of {name} has changed since the run last ran. The new code is used.")
 
 
 def changed_inputs(config: RunConfig, earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:

@@ -346,8 +346,8 @@ def _fitted(stored: dict[str, Sharding], wanted: dict[str, Sharding], path: Path
 
 def _disagreement(path: Path, weight: str) -> InputError:
     return InputError(
-        f"{path} and the model disagree on the weight {weight}. Load it with the model, and the versions of "
-        "transformers and peft, that wrote it."
+        f"{path} and the model disagree on the weight {weight}. Load it with the model, the objective's own params, "
+        "and the versions of transformers and peft that wrote it. To change those, branch from it as model.name."
     )
 
 

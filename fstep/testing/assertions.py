@@ -197,7 +197,10 @@ def assert_in_params(
         raise AssertionError(str(warning)) from None
     for name in case.objective_params:
         if not grads[name].any():
-            raise AssertionError(f"params[{name!r}] gets no gradient. Read it from prediction.params.")
+            raise AssertionError(
+                f"params[{name!r}] gets no gradient. Read it from prediction.params. If you do, give "
+                "the examples the fields that its term needs."
+            )
 
 
 @in_fp32()

@@ -1,5 +1,6 @@
 """Loading a user's function, which a config names as "file.py:function", and telling when it has changed."""
 
+import functools
 import hashlib
 import inspect
 import re
@@ -71,13 +72,18 @@ def source_digest(reference: str, key: str) -> str:
 
 
 def code_digest(function: Callable[..., Any]) -> str:
-    """A hash of the function's own source, where Python still has that, and of the neighbours that its file imports."""
+    """A hash of the function's own source, where Python still has that, and of the neighbours that its file imports.
+
+    The plain values among a partial's arguments count too.
+    """
+    bound = [*enumerate(function.args), *function.keywords.items()] if isinstance(function, functools.partial) else []
+    settings = [repr(pair).encode() for pair in bound if isinstance(pair[1], str | int | float | None)]
     function = inspect.unwrap(getattr(function, "func", function))
     try:
         source = inspect.getsource(function)
         file = Path(inspect.getfile(function)).resolve()
     except (OSError, TypeError):
-        return _digest(b"", ())
+        return _digest(b"", (), settings)
     if neighbours.is_installed(file):
         imported = set()
     elif file.is_file():
@@ -87,13 +93,12 @@ def code_digest(function: Callable[..., Any]) -> str:
         modules = {module.__name__ for module in map(inspect.getmodule, used) if module}
         folder = Path.cwd()
         imported = neighbours.imported_by([f for name in modules for f in neighbours.files_of(folder, name)], folder)
-    return _digest(source.encode(errors="replace"), imported)
+    return _digest(source.encode(errors="replace"), imported, settings)
 
 
-def _digest(source: bytes, imported: Iterable[Path]) -> str:
-    """The SHA-256 of the source. If it imports neighbours, a hash of it with them comes before that. No path counts."""
+def _digest(source: bytes, imported: Iterable[Path], settings: Iterable[bytes] = ()) -> str:
+    """The SHA-256 of the source. With neighbours or settings, a hash of them all comes before it. No path counts."""
     alone = hashlib.sha256(source).hexdigest()
-    others = sorted(
-        hashlib.sha256(file.name.encode(errors="replace") + file.read_bytes()).digest() for file in imported
-    )
+    contents = [*(file.name.encode(errors="replace") + file.read_bytes() for file in imported), *settings]
+    others = sorted(hashlib.sha256(content).digest() for content in contents)
     return f"{hashlib.sha256(b''.join([source, *others])).hexdigest()}+{alone}" if others else alone
