@@ -77,7 +77,6 @@ class Mesh(Ranks):
         if self.size > 1:
             self.rank = dist.get_rank()
             self._make_groups()
-            self._make_grids()
         self.data_rank = axes.named["data"].position(self.rank)
         self.context_rank = axes.named["context"].position(self.rank)
         self.tensor_rank = axes.named["tensor"].position(self.rank)
@@ -105,21 +104,17 @@ class Mesh(Ranks):
                 _GROUPS[dist.group.WORLD, axis], _ = dist.new_subgroups_by_enumeration(members)
         _patient_group(dist.group.WORLD)
 
-    def _make_grids(self) -> None:
-        """Describe to DTensor the ranks that hold one copy of the experts, and those that hold one of the rest."""
-        axes = self.axes.named
-        for of_experts, possible in ((True, ("expert_shard", "expert", "tensor")), (False, ("shard", "tensor"))):
-            if (names := tuple(name for name in possible if axes[name].size > 1)) and self._key(
-                of_experts
-            ) not in _GRIDS:
-                ranks = torch.tensor(self.axes.grid(names, self.rank), device="cpu").view([axes[n].size for n in names])
-                groups = [self.group_along(name) for name in names]
-                _GRIDS[self._key(of_experts)] = DeviceMesh.from_group(
-                    groups, self.device.type, ranks, mesh_dim_names=names
-                )
-
-    def _key(self, of_experts: bool) -> object:
-        return dist.group.WORLD, self.device.type, self.axes, of_experts
+    def _grid(self, of_experts: bool) -> DeviceMesh:
+        """For DTensor, the ranks that hold one copy of the experts, or one of the other weights."""
+        key = dist.group.WORLD, self.device.type, self.axes, of_experts
+        if key not in _GRIDS:
+            possible = ("expert_shard", "expert", "tensor") if of_experts else ("shard", "tensor")
+            sizes = {name: size for name in possible if (size := self.axes.named[name].size) > 1}
+            names = tuple(sizes)
+            groups = [self.group_along(name) for name in names]
+            ranks = torch.tensor(self.axes.grid(names, self.rank), device="cpu").view(*sizes.values())
+            _GRIDS[key] = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        return _GRIDS[key]
 
     def group_along(self, axis: str | Axis) -> Any:
         """The process group of this rank's peers along an axis that has several ranks."""
@@ -213,7 +208,7 @@ class Mesh(Ranks):
     def join(self, piece: Tensor, sharding: Sharding) -> Tensor:
         if not sharding.is_split:
             return piece
-        grid = _GRIDS[self._key(of_experts=sharding.dim("expert") is not None)]
+        grid = self._grid(of_experts=sharding.dim("expert") is not None)
         placements = [
             Replicate() if dim is None else Shard(dim) for dim in map(sharding.dim, grid.mesh_dim_names or ())
         ]

@@ -119,6 +119,8 @@ class ProgressBar:
     def _show_training(self, row: Mapping[str, Any]) -> None:
         step = row["step"]
         figures = [f"{key} {number(row[key])}" for key in ("reward", "loss") if key in row]
+        if row.get("failed_episodes"):
+            figures.append(f"{row['failed_episodes']:.0%} of the episodes failed")
         status = ", ".join([*figures, f"lr {row['lr']:.3g}", f"{row['tokens_per_second']:,.0f} tokens/s"])
         status += f", mfu {row['mfu']:.0%}" if "mfu" in row else ""
         status += f", peak {row['peak_memory_bytes'] / 1e9:.1f} GB" if "peak_memory_bytes" in row else ""

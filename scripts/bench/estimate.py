@@ -66,7 +66,10 @@ def trace(shape: dict[str, Any], mesh: fstep.parallel.Mesh, length: int) -> Coun
     info = ModelInfo("", "lm", length, 0.0, config.vocab_size, None, None)
     how = Execution("bf16", recompute=True, chunked=False)
     model = Model(info, mesh.device, source, meta, {}, capabilities, placement, how)
-    _ = runner.modules  # made now, since it checks the experts on real tensors
+    # These are made on first use, from real tensors.
+    _ = runner.modules
+    for sharding in mesh.axes.sharding((1, 1), shard=0), mesh.axes.sharding((1, 1), expert=0):
+        mesh.join(torch.empty(1, 1), sharding)
     batch = model.batch([Example((Tokens([1] * length, [1] * length),))])
     with FakeTensorMode(allow_non_fake_inputs=True):
         pieces = {
