@@ -183,8 +183,8 @@ def _hold_out(dataset: Dataset, config: RunConfig, past: Record | None) -> tuple
 
 def _held_out_by_parent(config: RunConfig) -> list[int]:
     """The prompts that were held out by the run that this one branches from. It has trained on the others."""
-    parent = origin.parent_of(config)
-    held_out = parent and parent.record.plan.held_out
+    parent = origin.parent_record(config)
+    held_out = parent and parent.plan.held_out
     return [int(prompt, 16) for prompt in held_out.prompts.split()] if held_out else []
 
 

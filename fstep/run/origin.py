@@ -29,7 +29,7 @@ from fstep.parallel import Mesh
 from fstep.run import recipe, restoring
 from fstep.run.config.sections import IN_MEMORY, RunConfig
 from fstep.run.console import note
-from fstep.run.folder import RunFolder, SavedRun, find, is_checkpoint
+from fstep.run.folder import RunFolder, SavedRun, find, is_checkpoint, run_of_export
 from fstep.run.mirror import RECORD
 from fstep.run.record import Record
 from fstep.run.request import Request
@@ -40,7 +40,7 @@ def open_model(config: RunConfig, folder: RunFolder) -> Pretrained:
     """Open the tokenizer and the config that the run will have. No weights are read."""
     if config.model.name == str(folder.start):
         return open_start(config, folder, folder.past())
-    if parent := parent_of(config):
+    if parent := _parent(config):
         # The branch is a new run, with pins of its own.
         base = attrs.evolve(restoring.base_of(parent), trained_tokens=(), token_rows=None, commits={})
         return customize(base, config.model)
@@ -55,7 +55,7 @@ def open_named(config: RunConfig, folder: RunFolder) -> Pretrained:
 
 def materialize(config: RunConfig, folder: RunFolder, source: Pretrained, mesh: Mesh) -> Pretrained:
     """Make the weights of `source` readable, by exporting a checkpoint that the run branches from to `start/`."""
-    if (parent := parent_of(config)) is None:
+    if (parent := _parent(config)) is None:
         return source
     model, params = restoring.restore(parent, mesh.device, mesh)[:2]
     stops = restoring.stop_tokens(parent.folder, model.tokenizer)
@@ -117,7 +117,15 @@ def open_start(config: RunConfig, folder: RunFolder, record: Record | None = Non
     return attrs.evolve(source, dtype=getattr(torch, record.plan.dtype)) if record else source
 
 
-def parent_of(config: RunConfig) -> SavedRun | None:
+def parent_record(config: RunConfig) -> Record | None:
+    """The record of the run that `model.name` names, by its folder, its export or a checkpoint."""
+    path = Path(config.model.name).expanduser()
+    if is_branch_point(config):
+        path = path.resolve().parent.parent
+    return (run_of_export(str(path)) or RunFolder(path)).record if path.is_dir() else None
+
+
+def _parent(config: RunConfig) -> SavedRun | None:
     if not is_branch_point(config):
         return None
     return find(config.model.name, trust=config.model.trust_remote_code)

@@ -18,7 +18,7 @@ from tests.parallel import matrix
 from tests.parallel.group import command
 from tests.parallel.recipes import keys, recipe
 from tests.runs import fstep as run_command
-from tests.runs import history, make_config, make_rows, train, write_rows
+from tests.runs import history, make_config, make_rows, train, train_in_new_process, write_rows
 
 EXACT = "execution.exact=true"
 SHARD = "execution.shard=true"
@@ -162,15 +162,18 @@ def test_a_run_that_is_resumed_on_other_ranks_keeps_its_budget_and_its_bits(grou
 
 
 @pytest.mark.full
-def test_twenty_steps_of_grpo_on_a_real_model_end_on_the_same_bits_after_two_resumes(groups, tmp_path):
+def test_twenty_steps_of_grpo_on_a_real_model_end_on_the_same_bits_after_two_resumes(groups, tmp_path, monkeypatch):
     root = Path(__file__).parents[2]
     rows = f"data.path={root / 'scripts/data/booking_days.jsonl'}"
     arguments = root / "scripts/configs/grpo.toml", rows, EXACT, "execution.microbatch_tokens=128", "train.steps=20"
-    train(*arguments, f"output={tmp_path / 'unbroken'}")
+    # A process keeps the gigabytes that it has freed, so none that trains here may live on.
+    train_in_new_process(*arguments, f"output={tmp_path / 'unbroken'}")
     arguments += (f"output={tmp_path / 'run'}",)
-    train_in("2 sharded, recomputed", groups, *arguments, "--stop-after", 3)
-    train_in("3 replicated", groups, *arguments, "--stop-after", 8)
-    train_in("2 threads", groups, *arguments)
+    for layout, ranks, stop in ("2 sharded, recomputed", 2, 3), ("3 replicated", 3, 8):
+        train_in(layout, groups, *arguments, "--stop-after", stop)
+        groups(ranks).close()
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    train_in_new_process(*arguments)
     assert sum(bool(row.get("grad_norm")) for row in history(tmp_path / "run")[9:]) > 1
     assert differences(tmp_path / "run", tmp_path / "unbroken") == []
 
