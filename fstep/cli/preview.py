@@ -190,7 +190,8 @@ class Planner:
         budget = execution.microbatch_tokens * axes.context
         sampled = self.config.objective.room * self.config.objective.samples
         most = max(budget, self._longest + sampled)
-        if self.config.data.stream:  # only its first rows are known
+        # Of a stream only the first rows are known, and an agent writes its own prompts.
+        if self.config.data.stream or self.config.objective.has_agent:
             yield estimate.Microbatch(most, most)
         groups = pack(self._largest_window[:: axes.data], budget)
         for group in groups:

@@ -68,7 +68,8 @@ def main() -> int:
                 error = plan.estimate.peak / peak - 1
                 sizes = f"{plan.estimate.peak / 1e9:.2f} | {peak / 1e9:.2f}"
                 print(f"| {path.stem} | {rows} | {budget} | {sizes} | {error:+.0%} |", flush=True)
-                worst = max(worst, abs(error))
+                # What an agent will write is not known, so its estimate is for a full microbatch, and is only a bound.
+                worst = max(worst, -error if config.objective.has_agent else abs(error))
     return int(worst > TOLERANCE)
 
 

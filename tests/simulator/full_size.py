@@ -110,6 +110,9 @@ def _dry() -> Iterator[None]:
         codes = wide.new_empty(math.ceil(count / 2), 1, dtype=torch.uint8)
         return quantized.Quantized(codes, wide.new_empty(math.ceil(count / 64)), weight.shape, quantized.FourBit())
 
+    def draw(logits: torch.Tensor, _: Any, __: Any, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return 3 + slots % 200, logits.new_zeros(len(slots))  # or all samples would share their tokens
+
     def capabilities(model: Any, _: Any, placement: Any, __: Any, reward: bool, ___: bool) -> Capabilities:
         plain, packed = (Runner(model, kind, placement) for kind in (None, attention.IMPLEMENTATION))
         width = 1 if reward else model.config.get_text_config().vocab_size
@@ -123,7 +126,7 @@ def _dry() -> Iterator[None]:
             (probe, "find_capabilities", capabilities),
             (probe, "obstacle", lambda *_: ""),
             (memory, "check_host", lambda *_: None),  # its pinned memory is never touched
-            (sampler, "draw", lambda _, __, ___, slots: 3 + slots % 200),  # or all samples would share their tokens
+            (sampler, "draw", draw),
             (Pretrained, "fingerprint", lambda _: "zeros"),
             (quantized, "quantize", quantize),
             (quantized.FourBit, "decode", lambda _, codes, __, shape, dtype: codes.new_empty(shape, dtype=dtype)),
