@@ -234,7 +234,7 @@ def test_an_episode_does_not_train_on_the_loss_of_its_thread_to_another(roomy):
         options = {"environment": Shared, "tool_timeout": 0.2, "tool_concurrency": concurrency}
         return play(*roomy, Script(call("stall"), "no"), [ask("go", start=1), ask("go", start=5)], **options)[1]
 
-    with pytest.raises(InputError, match=r"Raise objective\.tool_concurrency to 4"):
+    with pytest.raises(InputError, match=r"Raise objective\.tool_concurrency to the number of episodes in a step"):
         run(2)
     assert results(run(4), 2) == ["done"]
 
