@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+VECTOR = 64
+"""The most elements that a CPU's vectorized loop takes at once. Those after the last whole vector round otherwise."""
 R = TypeVar("R")
 PART = 512
 """Rows or columns. Handing a part to a thread takes about 0.1 ms, so smaller ones are slower."""

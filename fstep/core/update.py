@@ -25,7 +25,6 @@ from fstep.optim.torch_adapter import ParamGroup, Torch
 
 _BUCKET_ELEMENTS = {True: 2**20, False: 2**26}
 """About how many elements one call of an optimizer takes, by whether they are on the CPU."""
-_VECTORS = 64  # elements: the most that a CPU's vectorized loop takes at once
 
 
 def apply(state: TrainState, gradient: Gradient, *, donate: bool = False, cursor: Cursor | None = None) -> TrainState:
@@ -205,7 +204,7 @@ def _in_whole_vectors(param: Tensor, grad: Tensor, slots: Slots) -> Iterator[tup
     A CPU's kernel computes the elements after its last whole vector by other code, which rounds otherwise. Which
     elements those are depends on the piece.
     """
-    padding = -param.numel() % _VECTORS
+    padding = -param.numel() % threads.VECTOR
     if not (padding and param.ndim and param.is_cpu):
         yield param, grad, slots
         return

@@ -50,13 +50,8 @@ def unwrapped(site: Any) -> tuple[Any, dict[str, "ExpertLora"]]:
     return site, adapters
 
 
-def follows_interface(experts: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts, which gives its classes `has_gate`."""
-    return hasattr(experts, "has_gate")
-
-
 def stack_names(experts: Any) -> tuple[str, str]:
-    """In that interface, the two stacks, in the order of their use."""
+    """In transformers' interface for experts, the two stacks, in the order of their use."""
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
@@ -107,7 +102,9 @@ class ExpertLora:
         experts, wrappers = unwrapped(self)
         twin = copy.copy(experts)
         vars(twin).update({name: wrapper.factored(*args, *kwargs.values()) for name, wrapper in wrappers.items()})
-        if follows_interface(experts):  # the forward that the class wrote, which takes one expert's matrix at a time
+        if meta_model.follows_interface(
+            experts
+        ):  # the forward that the class wrote, which takes one expert's matrix at a time
             return inspect.unwrap(type(twin).forward)(twin, *args, **kwargs)
         return twin(*args, **kwargs)
 

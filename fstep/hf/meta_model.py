@@ -119,9 +119,14 @@ def layers(model: Any) -> dict[str, nn.Module]:
     return {name: block for name, block in blocks.items() if has_weights(block)}
 
 
+def follows_interface(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, which gives its classes `has_gate`."""
+    return hasattr(module, "has_gate")
+
+
 def holds_experts(module: nn.Module) -> bool:
     """Whether its weights of three dimensions have a matrix for each expert."""
-    return "Expert" in type(module).__name__ or hasattr(module, "has_gate")
+    return "Expert" in type(module).__name__ or follows_interface(module)
 
 
 def experts(model: Any) -> dict[str, nn.Parameter]:
@@ -129,7 +134,7 @@ def experts(model: Any) -> dict[str, nn.Parameter]:
     return {
         name: weight
         for owner, module in model.named_modules()
-        if hasattr(module, "has_gate")  # has_gate marks its interface for experts
+        if follows_interface(module)
         for name, weight in module.named_parameters(owner, recurse=False)
         if weight.ndim == 3 and not any(size % 8 for size in weight.shape[1:])  # grouped_mm's alignment in bf16
     }

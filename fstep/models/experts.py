@@ -25,7 +25,6 @@ from fstep.models.replay import Recording
 
 Compute = Callable[[Tensor, Tensor, Mapping[str, Tensor]], Tensor]
 """Each row's output from its expert. It takes the rows, their experts in rising order, and dropout's masks."""
-_VECTOR = 64  # elements, a multiple of what any CPU computes at once
 _AGREES: dict[object, bool] = {}
 
 
@@ -82,8 +81,8 @@ class Bank:
         activation = self.module._apply_gate if self.module.has_gate else self.module.act_fn  # noqa: SLF001
         count = len(rows)
         # A CPU rounds the elements after its last whole vector otherwise, and which those are would follow the ranks.
-        if threads.are_fixed() and rows.is_cpu and rows.shape[1] % (2 * _VECTOR):
-            rows = functional.pad(rows, (0, 0, 0, -count % _VECTOR))
+        if threads.are_fixed() and rows.is_cpu and rows.shape[1] % (2 * threads.VECTOR):
+            rows = functional.pad(rows, (0, 0, 0, -count % threads.VECTOR))
         activated: Tensor = activation(rows)
         return activated if len(activated) == count else activated[:count]
 
@@ -109,7 +108,7 @@ def take_over(model: nn.Module, always: bool) -> None:
     """Put the operation in place of the experts' own forward: `always`, or else only where they have an adapter."""
     for name, outer in stacked.sites(model).items():
         module, adapters = stacked.unwrapped(outer)
-        if not (always or adapters) or not stacked.follows_interface(module):
+        if not (always or adapters) or not meta_model.follows_interface(module):
             continue
         if why := obstacle(outer):
             warnings.warn(f"{name.rpartition('.')[2]}: {why}. Its own code runs, which is slower.", stacklevel=1)
@@ -148,7 +147,7 @@ def obstacle(outer: Any) -> str:
     """Why the operation cannot stand in for these experts, or an empty string. No weight of theirs is read."""
     module, adapters = stacked.unwrapped(outer)
     kind = type(module).__name__
-    if not stacked.follows_interface(module):
+    if not meta_model.follows_interface(module):
         return f"{kind} does not follow transformers' interface for experts"
     if others := adapters.keys() - stacked.stack_names(module):
         return f"{kind} has an adapter on its {min(others)}"

@@ -90,7 +90,10 @@ class Recorder:
         return torch.cat([picked for picked, _ in self._picked.values()], 1)
 
     def picks(self, passes: int, tokens: int) -> Picks:
-        """The sites, after so many `passes`, the last of so many `tokens`. None unless each picks once for a token."""
+        """Describe the sites that it has seen. The result is empty unless each picked once a pass, for every token.
+
+        It has seen so many `passes`, and the last had so many `tokens`.
+        """
         if any(self._calls[site] != passes or len(picked) != tokens for site, (picked, _) in self._picked.items()):
             return {}
         ends = itertools.accumulate(picked.shape[1] for picked, _ in self._picked.values())

@@ -245,7 +245,7 @@ class Session:
                 self._keep(way.cache, members, tokens)
             del way  # or its cache would stay while the next is made
         passes.finish()
-        asked = hash(tuple((request.name, tuple(request.ids)) for request in requests))
+        asked = hash(tuple((request.name, tuple(request.ids)) for request in requests)) if ranks.size > 1 else 0
         by_rank, all_asked = zip(*ranks.all_gather_json([drawn, asked]), strict=True)
         if len(set(all_asked)) > 1:
             raise InputError(
