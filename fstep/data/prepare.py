@@ -33,7 +33,7 @@ from fstep.data.encode.turns import TOOLS_AS_TEXT
 from fstep.data.processor import Processor
 from fstep.data.read.columns import Unfit, is_conversation
 from fstep.data.read.json_rows import parsed
-from fstep.data.read.rows import OnProgress, Remark, Row, RowError
+from fstep.data.read.rows import OnProgress, Remark, Row, RowError, Undecodable
 from fstep.data.read.shards import RawCorpus
 from fstep.data.records import Change, PackedExample, PictureReader, RecordWriter, Report, Stamp, pack, pack_fields
 from fstep.errors import InputError, printable
@@ -326,7 +326,8 @@ class Ledger:
         message = f"{self._sources[row.source]}{row.place}: {error}"
         message += "" if message.endswith("?") else "."
         if not self._drop_bad_rows:
-            if (self.report.examples or not isinstance(error, Unfit)) and "data.encoding" not in message:
+            is_whole_file = isinstance(error, Undecodable) or (isinstance(error, Unfit) and not self.report.examples)
+            if not is_whole_file:
                 message += ' To leave such rows out, set data.bad_rows = "drop".'
             raise InputError(message) from error.__cause__
         self._first_error = self._first_error or message

@@ -222,6 +222,25 @@ def test_a_byte_order_mark_goes_before_a_named_encoding(marked, tmp_path):
         assert "café for £3" in TOKENIZER.decode(example.sequences[0].ids)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(("between", "is_table"), [("\t", True), (" ", False), ("\n\t", False)])
+def test_a_spreadsheet_that_was_saved_as_text_gets_a_warning(between, is_table, encoding, tmp_path):
+    (tmp_path / "rows.txt").write_text(f"question{between}answer\r\nOne?{between}Two.\r\n", encoding=encoding)
+    assert ("name it .tsv" in fstep.data.load(str(tmp_path / "rows.txt"), TOKENIZER).summary()) == is_table
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_data_chat_is_not_ignored_in_silence_for_plain_text(chat):
+    assert ("data.chat does nothing" in fstep.data.load([{"text": "One."}], TOKENIZER, chat=chat).summary()) == chat
+
+
+@pytest.mark.parametrize("question", ["", " ", "One?"])
+def test_a_blank_question_gets_a_warning(question, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"question,answer\nThree?,Four.\n{question},Two.\n")
+    summary = fstep.data.load(str(tmp_path / "rows.csv"), TOKENIZER, chat=True).summary()
+    assert ("a user's message is empty" in summary) == (question != "One?")
+
+
 @pytest.mark.full
 def test_a_branch_on_more_rows_holds_out_what_its_parent_did(tmp_path):
     rows = [{"prompt": f"{n} + 1 =", "completion": f" {n + 1}"} for n in range(27)]

@@ -33,6 +33,8 @@ NO_TEMPLATE = Caution(
     "the model has a chat template, and these strings do not go through it; to make them a user's and an "
     "assistant's turn, set data.chat = true"
 )
+_TABLE = Caution("a text looks like a table, and trains as one document; if it is a .txt file of rows, name it .tsv")
+_TWO_LINES_OF_CELLS = re.compile(r"[^\t\n]++\t.*+\n[^\t\n]++\t")
 _NO_TERMINATOR = "a turn does not end in a special token, so generation may not stop; see model.add_tokens"
 _UNKNOWN_END = "the targets end in a special token that is not known to end a turn; to stop there, set model.eos_token"
 _PARTED = Caution('some pieces train without their prompt; data.truncation = "left" keeps it with its answer')
@@ -112,6 +114,10 @@ class Encoder:
         if row.prompt is None:
             if not row.completions[0].strip():
                 return []
+            if self.config.chat:
+                notes.add("data.chat does nothing for plain text, which has no prompt")
+            if _TWO_LINES_OF_CELLS.match(row.completions[0]):
+                notes.add(_TABLE)
             prompt, answers = [], [prompt]
         elif not row.prompt:
             answers = self.tokenizer.ids(row.completions)

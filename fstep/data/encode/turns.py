@@ -30,6 +30,7 @@ from fstep.errors import brief
 
 TOOLS_AS_TEXT = "the chat template has no form for some of the tools, so they are written as text"
 EMPTY_ANSWER = Caution("an answer is empty, which teaches the model to say nothing; fill it in, or remove the row")
+_EMPTY_QUESTION = Caution("a user's message is empty, so the model answers no question; fill it in, or remove the row")
 _RESULT_IN_TEXT = Caution('an assistant message has <tool_response> in its text, which trains; give it the role "tool"')
 _THINK = re.compile("</?think>")
 _ALWAYS_READ = {"role", "content", "weight", "tool_calls", *INTERNAL_KEYS}
@@ -59,6 +60,8 @@ class Conversation:
             self.chat = replace(chat, prompt=prompt, completions=tuple(completions))
         if chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             self.dialect = template.for_tools
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            notes.add(_EMPTY_QUESTION)
         if template.dated:
             notes.add(f"the chat template writes the date, which stays {template.day}")
         if self.dialect.as_text:

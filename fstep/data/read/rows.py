@@ -39,6 +39,10 @@ class RowError(Exception):
         self.reason = reason
 
 
+class Undecodable(RowError):
+    """A row is in another encoding, so it is a good row that should not be dropped."""
+
+
 class FileError(Exception):
     """The file is broken so that the next row cannot be found."""
 
@@ -144,6 +148,6 @@ def check_text(text: str) -> str:
         code = ord(match[0])
         if 0xDC80 <= code <= 0xDCFF:
             advice = 'save the file as UTF-8, or name its encoding, such as data.encoding = "cp1252"'
-            raise RowError("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; {advice}")
+            raise Undecodable("the text is not UTF-8", f"it has the byte 0x{code - 0xDC00:02X}; {advice}")
         raise RowError("the text is not Unicode", f"it has half of a surrogate pair, \\u{code:04x}")
     return text
