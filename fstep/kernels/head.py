@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fstep.core import loss_scale
 from fstep.core.autograd import transformed
-from fstep.kernels.choice import HALF, ON_CPU, Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.forest import Targets
 from fstep.kernels.gradient_sums import handed_over
 from fstep.kernels.linear import Matrix, example_matrix
@@ -253,7 +253,9 @@ def _example(shapes: Shapes) -> tuple[Any, ...]:
 def _candidates(name: str) -> tuple[Candidate, Candidate]:
     return (
         Candidate("triton", f"fstep.kernels.cuda.head:{name}", "cuda", HALF),
-        Candidate("fstep", f"fstep.kernels.cpu.head:{name}", "cpu", ON_CPU, lambda sizes: not sizes.capped),
+        Candidate(
+            "fstep", f"fstep.kernels.cpu.head:{name}", "cpu", (torch.float32, *HALF), lambda sizes: not sizes.capped
+        ),
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from fstep.kernels.choice import HALF, ON_CPU, Candidate, Op, Shapes
+from fstep.kernels.choice import HALF, Candidate, Op, Shapes
 from fstep.kernels.elementwise import DROPOUT, Mask, example_mask
 from fstep.kernels.fp8 import Weight
 from fstep.kernels.gradient_sums import accumulated
@@ -150,7 +150,7 @@ LINEAR = Op(
     _linear,
     _linear_example,
     (
-        Candidate("fstep", "fstep.kernels.cpu.linear:linear", "cpu", ON_CPU),
+        Candidate("fstep", "fstep.kernels.cpu.linear:linear", "cpu", (torch.float32, *HALF)),
         Candidate("torch", "fstep.kernels.mixed_linear:linear", "cuda", HALF),
     ),
 )

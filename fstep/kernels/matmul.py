@@ -1,4 +1,4 @@
-"""A CPU's matmul: in fp32 by BLAS or by oneDNN, and in bf16 by oneDNN.
+"""A CPU's matmul: in fp32 by BLAS or by oneDNN, in bf16 by oneDNN, and in fp16 by way of fp32.
 
 They round differently, so the choice among them follows from the kind of processor, and never from a timing.
 """
@@ -37,7 +37,9 @@ class Matmul(Protocol):
 
 
 def of(library: Library, dtype: torch.dtype = torch.float32) -> Matmul:
-    matmul = choose(MATMUL, Shapes(_CPU, dtype, library)) if dtype == torch.float32 else in_bf16
+    matmul = in_bf16 if dtype == torch.bfloat16 else choose(MATMUL, Shapes(_CPU, torch.float32, library))
+    if dtype == torch.float16:
+        matmul = functools.partial(_in_fp16, matmul)
     return functools.partial(_in_parts, matmul) if threads.are_fixed() else matmul
 
 
@@ -86,6 +88,16 @@ def in_bf16(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = 
     for part, out_part in zip(left.split(_BLOCK), out.split(_BLOCK), strict=True):
         (out_part.add_ if add else out_part.copy_)(part @ right)
     return out
+
+
+def _in_fp16(in_fp32: Matmul, left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+    """A `Matmul` for fp16, which adds in fp32 as a GPU does. torch's own takes up to 40 times as long."""
+    if out is not None and out.dtype == torch.float32:
+        return in_fp32(left.float(), right.float(), out, add)
+    product = in_fp32(left.float(), right.float())
+    if out is None:
+        return product.half()
+    return out.add_(product) if add else out.copy_(product)
 
 
 def blas(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:

@@ -121,3 +121,16 @@ def test_onednn_forgets_old_shapes():
     command = [sys.executable, "-c", FIRST_SHAPE_AGAIN]
     log = subprocess.check_output(command, env=env | {"ONEDNN_VERBOSE": "profile_create"}, text=True)
     assert sum("cache_miss" in line and "oc777" in line for line in log.splitlines()) == 2
+
+
+@pytest.mark.parametrize("library", ["torch", "onednn"])
+def test_fp16_is_added_in_fp32_and_rounded_once(library):
+    multiply = matmul.of(library, torch.float16)
+    left, right, total = (tensor.detach().half() for tensor in drawn((13, 390), (390, 130), (13, 130)))
+    product = left.double() @ right.double()
+    once = {"rtol": 2**-11, "atol": 1e-4}  # half a step of fp16, and the rounding of the sums in fp32
+    assert multiply(left, right).dtype == torch.float16
+    torch.testing.assert_close(multiply(left, right).double(), product, **once)
+    torch.testing.assert_close(multiply(left, right, total.clone()).double(), product, **once)
+    torch.testing.assert_close(multiply(left, right, total.clone(), add=True).double(), product + total, **once)
+    torch.testing.assert_close(multiply(left, right, total.float(), True).double(), product + total, rtol=0, atol=1e-4)
