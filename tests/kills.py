@@ -2,7 +2,7 @@
 
 Some kills come after a random time. The rest are aimed: a rank is killed at, or just after, a randomly chosen file
 operation of a save, a pruning, an export, the run's records, a stream, a tool or an agent. Each run is forked from
-this process, which has imported everything. The kills during an upload are in tests/run/test_object_stores.py.
+this process, which has imported everything. The kills during an upload are in tests/run/stores/test_outages.py.
 """
 
 import argparse

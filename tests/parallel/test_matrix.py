@@ -224,7 +224,7 @@ def test_a_combination_equals_its_plain_twin(case, groups, tmp_path, monkeypatch
     room = {"tools": 12, "agent": 4}.get(chosen["episodes"], 3 if "pictures" in case else 1)
     budget = f"execution.microbatch_tokens={room * (8 if 'in chunks' in case else 25)}"
     run = tmp_path / "run"
-    # A file:// URL takes the same code as S3. tests/run/test_object_stores.py tries the protocol, against moto.
+    # A file:// URL takes the same code as S3. tests/run/stores tries the protocol, against moto.
     output = f"file://{run}" if "object store" in case else run
     draws = {}
     for stop in (1, 2) if "resumed" in case else (2,):
